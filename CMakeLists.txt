@@ -1,0 +1,26 @@
+cmake_minimum_required(VERSION 3.25)
+project(Lockstep VERSION 0.1.0 LANGUAGES C CXX)
+
+option(LOCKSTEP_CUDA "Build the CUDA device and the NCCL back end" OFF)
+option(LOCKSTEP_TESTS "Build the tests" ON)
+option(LOCKSTEP_WERROR "Treat compiler warnings as errors" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
+list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
+
+include(Dependencies)
+include(Layers)
+
+add_subdirectory(base)
+add_subdirectory(proto)
+add_subdirectory(loader)
+add_subdirectory(collectives)
+add_subdirectory(worker)
+if(LOCKSTEP_TESTS)
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,131 @@
+#include "base/files.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+
+#include "base/checksum.h"
+#include "base/error.h"
+
+namespace lockstep {
+namespace {
+
+Error write_error(const fs::path& path) {
+  return failure("cannot write {}: {}", path.string(), describe_errno());
+}
+
+// Returns false, with errno set, on failure. Reads to the end because pipes and /proc state no size.
+bool read_all(const fs::path& path, std::size_t limit, std::string& bytes) {
+  const Descriptor file(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  struct stat status{};
+  if (!file || ::fstat(file.get(), &status) != 0) return false;
+  std::size_t used = 0;
+  bytes.resize(std::min(static_cast<std::size_t>(status.st_size), limit) + 1);
+  while (used <= limit) {
+    if (used == bytes.size()) bytes.resize((2 * used) + 4096);
+    const ssize_t count = TEMP_FAILURE_RETRY(::read(file.get(), bytes.data() + used, bytes.size() - used));
+    if (count < 0) return false;
+    if (count == 0) break;
+    used += count;
+  }
+  bytes.resize(used);
+  return true;
+}
+
+}  // namespace
+
+Descriptor::~Descriptor() {
+  if (number_ >= 0) ::close(number_);
+}
+
+OutputFile::OutputFile(fs::path path, int flags, mode_t mode)
+    : path_(std::move(path)),
+      descriptor_(::open(path_.c_str(), flags | O_WRONLY | O_CREAT | O_CLOEXEC, mode)) {
+  if (!descriptor_) throw write_error(path_);
+}
+
+OutputFile OutputFile::create(const fs::path& path, mode_t mode) {
+  ::unlink(path.c_str());  // a leftover file would keep its own mode
+  return {path, O_EXCL, mode};
+}
+
+OutputFile OutputFile::append_to(const fs::path& path) { return {path, O_APPEND, 0666}; }
+
+void OutputFile::write(std::string_view bytes) {
+  while (!bytes.empty()) {
+    const ssize_t count = TEMP_FAILURE_RETRY(::write(descriptor_.get(), bytes.data(), bytes.size()));
+    if (count < 0) throw write_error(path_);
+    bytes.remove_prefix(count);
+  }
+}
+
+void OutputFile::sync() {
+  if (::fsync(descriptor_.get()) != 0) throw write_error(path_);
+}
+
+AtomicFile::AtomicFile(fs::path path, mode_t mode)
+    : path_(std::move(path)),
+      // Not the name itself, which a reader such as TensorBoard would pick up.
+      partial_(path_.parent_path() /
+               fmt::format(".partial-{}", Checksum().add(path_.filename().string()).hex())),
+      file_(OutputFile::create(partial_, mode)) {}
+
+AtomicFile::~AtomicFile() {
+  if (!partial_.empty()) ::unlink(partial_.c_str());
+}
+
+void AtomicFile::commit() {
+  file_.sync();
+  rename_durably(partial_, path_);
+  partial_.clear();
+}
+
+std::string read_file(const fs::path& path, std::size_t limit) {
+  std::string bytes;
+  if (!read_all(path, limit, bytes)) throw bad_input("cannot read {}: {}", path.string(), describe_errno());
+  if (bytes.size() > limit) throw bad_input("{} is larger than the limit of {} bytes", path.string(), limit);
+  return bytes;
+}
+
+std::optional<std::string> try_read_file(const fs::path& path) {
+  std::string bytes;
+  if (!read_all(path, std::string::npos, bytes)) return std::nullopt;
+  return bytes;
+}
+
+void write_atomically(const fs::path& path, std::string_view bytes, mode_t mode) {
+  AtomicFile file(path, mode);
+  file.write(bytes);
+  file.commit();
+}
+
+void make_folder(const fs::path& folder) {
+  std::error_code error;
+  fs::create_directories(folder, error);
+  if (error) throw failure("cannot create the folder {}: {}", folder.string(), error.message());
+}
+
+void rename_durably(const fs::path& from, const fs::path& to) {
+  if (::rename(from.c_str(), to.c_str()) != 0) throw write_error(to);
+  sync_folder(to.has_parent_path() ? to.parent_path() : ".");
+}
+
+void sync_folder(const fs::path& folder) {
+  const Descriptor descriptor(::open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  // Some network file systems can't sync a folder, and say so with EINVAL.
+  if (!descriptor || (::fsync(descriptor.get()) != 0 && errno != EINVAL)) throw write_error(folder);
+}
+
+Descriptor try_lock(const fs::path& file) {
+  Descriptor descriptor(::open(file.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
+  if (!descriptor) throw write_error(file);
+  if (::flock(descriptor.get(), LOCK_EX | LOCK_NB) == 0) return descriptor;
+  if (errno == EWOULDBLOCK) return Descriptor();
+  throw failure("cannot lock {}: {}", file.string(), describe_errno());
+}
+
+}  // namespace lockstep

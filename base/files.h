@@ -1,0 +1,86 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <filesystem>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+
+namespace lockstep {
+
+namespace fs = std::filesystem;
+
+// Owns a file descriptor.
+class Descriptor {
+ public:
+  explicit Descriptor(int number = -1) : number_(number) {}
+  Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
+  Descriptor& operator=(Descriptor&& other) noexcept {
+    std::swap(number_, other.number_);
+    return *this;
+  }
+  ~Descriptor();
+
+  int get() const { return number_; }
+  explicit operator bool() const { return number_ >= 0; }
+
+ private:
+  int number_;
+};
+
+// An unbuffered file whose every failure throws.
+class OutputFile {
+ public:
+  static OutputFile create(const fs::path& path, mode_t mode = 0666);
+  static OutputFile append_to(const fs::path& path);
+
+  void write(std::string_view bytes);
+  void sync();
+
+ private:
+  OutputFile(fs::path path, int flags, mode_t mode);
+
+  fs::path path_;
+  Descriptor descriptor_;
+};
+
+// Becomes `path` on commit(), whole and durable. Until then, and after a failure, `path` is untouched.
+class AtomicFile {
+ public:
+  explicit AtomicFile(fs::path path, mode_t mode = 0666);
+  AtomicFile(const AtomicFile&) = delete;
+  AtomicFile& operator=(const AtomicFile&) = delete;
+  ~AtomicFile();
+
+  void write(std::string_view bytes) { file_.write(bytes); }
+  void commit();
+
+ private:
+  fs::path path_;
+  fs::path partial_;
+  OutputFile file_;
+};
+
+// Throws bad input when the file can't be read or holds more than `limit` bytes.
+std::string read_file(const fs::path& path, std::size_t limit = std::string::npos);
+std::optional<std::string> try_read_file(const fs::path& path);
+
+void write_atomically(const fs::path& path, std::string_view bytes, mode_t mode = 0666);
+void make_folder(const fs::path& folder);
+
+// Renames, and syncs the folder so that the new name survives a power cut.
+void rename_durably(const fs::path& from, const fs::path& to);
+void sync_folder(const fs::path& folder);
+
+// An exclusive lock that ends with the descriptor or the process. Empty when another process has it.
+Descriptor try_lock(const fs::path& file);
+
+template <typename T>
+std::string_view bytes_of(std::span<T> values) {
+  return {reinterpret_cast<const char*>(values.data()), values.size_bytes()};
+}
+
+}  // namespace lockstep

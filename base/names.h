@@ -1,0 +1,34 @@
+#pragma once
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/error.h"
+
+namespace lockstep {
+
+// The candidate with the smallest edit distance from `name`, ignoring case.
+std::string nearest_name(std::string_view name, const std::vector<std::string>& candidates);
+
+// "unknown model 'resnet19'; did you mean 'resnet18'? (one of: ...)"
+std::string unknown_name(std::string_view kind, std::string_view name, const std::vector<std::string>& valid);
+
+// Shell-style matching: * ? and [a-z].
+bool matches(const std::string& name, const std::string& pattern);
+
+// The entry of `table` whose `name` member matches; bad input when there is none.
+template <typename Table>
+const auto& find_named(const Table& table, std::string_view kind, std::string_view name) {
+  std::vector<std::string> names;
+  for (const auto& entry : table) {
+    if (entry.name == name) return entry;
+    names.emplace_back(entry.name);
+  }
+  throw bad_input("{}", unknown_name(kind, name, names));
+}
+
+}  // namespace lockstep

@@ -1,0 +1,26 @@
+#include "base/pulse.h"
+
+#include <fmt/format.h>
+
+namespace lockstep {
+
+void Pulse::note_collective(std::string_view name, std::size_t bytes) {
+  beat();
+  const std::scoped_lock lock(mutex_);
+  ++collectives_;
+  last_name_ = name;
+  last_bytes_ = bytes;
+}
+
+std::int64_t Pulse::collectives_started() const {
+  const std::scoped_lock lock(mutex_);
+  return collectives_;
+}
+
+std::string Pulse::last_collective() const {
+  const std::scoped_lock lock(mutex_);
+  if (collectives_ == 0) return "none";
+  return fmt::format("#{} {} of {} bytes", collectives_, last_name_, last_bytes_);
+}
+
+}  // namespace lockstep

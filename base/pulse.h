@@ -1,0 +1,33 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <mutex>
+#include <string>
+#include <string_view>
+
+#include "base/time.h"
+
+namespace lockstep {
+
+// A rank's signs of life. Deadlines count from the last beat, so slow work that moves is not a stall.
+// Safe to use from any thread.
+class Pulse {
+ public:
+  void beat() { last_beat_ = Clock::now(); }
+  Seconds silence() const { return since(last_beat_); }
+
+  // `name` must be a literal.
+  void note_collective(std::string_view name, std::size_t bytes);
+  std::int64_t collectives_started() const;
+  std::string last_collective() const;
+
+ private:
+  std::atomic<Clock::time_point> last_beat_{Clock::now()};
+  mutable std::mutex mutex_;
+  std::int64_t collectives_ = 0;
+  std::string_view last_name_;
+  std::size_t last_bytes_ = 0;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,58 @@
+#include "base/random.h"
+
+#include <algorithm>
+#include <bit>
+#include <utility>
+
+namespace lockstep {
+namespace {
+
+constexpr std::uint64_t kGoldenRatio = 0x9e3779b97f4a7c15;
+constexpr int kFeistelRounds = 8;
+// Feistel networks over very few bits reach some orders much more often than others.
+constexpr int kMinimumHalfBits = 4;
+
+std::uint64_t mix(std::uint64_t x) {
+  x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9;
+  x = (x ^ (x >> 27)) * 0x94d049bb133111eb;
+  return x ^ (x >> 31);
+}
+
+}  // namespace
+
+Random::Random(Purpose purpose, std::initializer_list<std::int64_t> key)
+    : counter_(mix(static_cast<std::uint64_t>(purpose))) {
+  for (const std::int64_t part : key) counter_ = mix(next() ^ static_cast<std::uint64_t>(part));
+}
+
+std::uint64_t Random::next() { return mix(counter_ += kGoldenRatio); }
+
+std::int64_t Random::below(std::int64_t bound) {
+  return static_cast<std::int64_t>((static_cast<__uint128_t>(next()) * bound) >> 64);
+}
+
+double Random::uniform(double low, double high) {
+  return low + ((high - low) * static_cast<double>(next() >> 11) * 0x1p-53);
+}
+
+Permutation::Permutation(std::int64_t size, Random random)
+    : size_(size),
+      key_(random.next()),
+      half_bits_(std::max(kMinimumHalfBits, (static_cast<int>(std::bit_width(size_ - 1)) + 1) / 2)) {}
+
+std::int64_t Permutation::operator()(std::int64_t position) const {
+  const std::uint64_t mask = (std::uint64_t{1} << half_bits_) - 1;
+  auto value = static_cast<std::uint64_t>(position);
+  do {
+    std::uint64_t left = value >> half_bits_;
+    std::uint64_t right = value & mask;
+    for (int round = 0; round < kFeistelRounds; ++round) {
+      left ^= mix(key_ + (((right * kFeistelRounds) + round) * kGoldenRatio)) & mask;
+      std::swap(left, right);
+    }
+    value = (left << half_bits_) | right;
+  } while (value >= size_);
+  return static_cast<std::int64_t>(value);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+
+namespace lockstep {
+
+// Keeps the random numbers of different purposes apart. Stored runs depend on these values.
+enum class Purpose : std::uint8_t { kOrder = 1, kAugmentation, kWeights, kDropout, kGeneratedData };
+
+// Counter-based random numbers (SplitMix64): a function of the key alone, so there is no state to save
+// and no dependence on which rank or thread asks.
+class Random {
+ public:
+  Random(Purpose purpose, std::initializer_list<std::int64_t> key);
+
+  std::uint64_t next();
+  // Uniform in [0, bound).
+  std::int64_t below(std::int64_t bound);
+  double uniform(double low, double high);
+
+ private:
+  std::uint64_t counter_;
+};
+
+// A random bijection of [0, size) with constant memory and random access: a Feistel network over the next
+// power of four, repeated until the result is in range.
+class Permutation {
+ public:
+  Permutation(std::int64_t size, Random random);
+  std::int64_t operator()(std::int64_t position) const;
+
+ private:
+  std::uint64_t size_;
+  std::uint64_t key_;
+  int half_bits_;
+};
+
+}  // namespace lockstep

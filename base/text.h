@@ -1,0 +1,42 @@
+#pragma once
+
+#include <charconv>
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace lockstep {
+
+std::string_view version();
+
+std::string to_lower(std::string_view text);
+std::string_view trim(std::string_view text);
+
+// The non-empty, trimmed pieces between any of `separators`.
+std::vector<std::string> split(std::string_view text, std::string_view separators);
+
+// "1 rank", "2 ranks".
+std::string count_of(std::int64_t count, std::string_view noun);
+
+// A small file that a person wrote, as UTF-8 with LF line ends. Takes byte-order marks, UTF-16, CRLF, CR
+// and no-break spaces.
+std::string read_text_file(const std::filesystem::path& path);
+
+// The value of an environment variable, unless it is unset or empty.
+std::optional<std::string> environment_value(const char* name);
+
+// Empty unless all of `text` is one number.
+template <typename Number>
+std::optional<Number> parse_number(std::string_view text) {
+  if (text.starts_with('+')) text.remove_prefix(1);
+  Number number{};
+  const char* end = text.data() + text.size();
+  const auto [stop, error] = std::from_chars(text.data(), end, number);
+  if (error != std::errc() || stop != end) return std::nullopt;
+  return number;
+}
+
+}  // namespace lockstep

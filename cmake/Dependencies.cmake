@@ -1,0 +1,41 @@
+set(MPI_CXX_SKIP_MPICXX ON)
+
+find_package(CLI11 CONFIG REQUIRED)
+find_package(Crc32c CONFIG REQUIRED)
+find_package(CURL REQUIRED)
+find_package(fmt CONFIG REQUIRED)
+find_package(LibArchive REQUIRED)
+find_package(libjpeg-turbo 3 CONFIG REQUIRED)
+find_package(LibTorch REQUIRED)
+find_package(MPI REQUIRED COMPONENTS CXX)
+find_package(nlohmann_json CONFIG REQUIRED)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+find_package(OpenSSL REQUIRED COMPONENTS Crypto)
+find_package(Protobuf CONFIG REQUIRED)
+find_package(spdlog CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+find_package(yaml-cpp CONFIG REQUIRED)
+find_package(ZLIB REQUIRED)
+
+# For libraries that ship no CMake package: defines the target <name>::<name>.
+function(lockstep_find_library name header)
+  find_path(${name}_INCLUDE_DIR ${header} HINTS ${ARGN} PATH_SUFFIXES include REQUIRED)
+  find_library(${name}_LIBRARY NAMES ${name} lib${name}.so.2 HINTS ${ARGN} PATH_SUFFIXES lib REQUIRED)
+  add_library(${name}::${name} SHARED IMPORTED)
+  set_target_properties(${name}::${name} PROPERTIES
+    IMPORTED_LOCATION "${${name}_LIBRARY}" INTERFACE_INCLUDE_DIRECTORIES "${${name}_INCLUDE_DIR}")
+endfunction()
+
+lockstep_find_library(hwloc hwloc.h)
+lockstep_find_library(xxhash xxhash.h)
+
+if(LOCKSTEP_CUDA)
+  # Machine code for A100 and H100; anything newer, or from Turing on, compiles the PTX at first use.
+  set(CMAKE_CUDA_ARCHITECTURES "75-virtual;80-real;90-real" CACHE STRING "")
+  set(CMAKE_CUDA_STANDARD 20)
+  set(CMAKE_CUDA_RUNTIME_LIBRARY Shared)
+  enable_language(CUDA)
+  find_package(CUDAToolkit REQUIRED)
+  # A process must hold one NCCL, so prefer the one beside PyTorch's wheel, which LibTorch loads.
+  lockstep_find_library(nccl nccl.h "${LibTorch_PREFIX}/../nvidia/nccl")
+endif()
