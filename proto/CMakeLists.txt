@@ -1,0 +1,18 @@
+lockstep_layer(proto command_line.cpp help.cpp layers.cpp manifest.cpp presets.cpp schema.cpp validate.cpp)
+
+# A target of its own, so that the linters can have the headers without a build, and skip them.
+set(generated "${PROJECT_BINARY_DIR}/generated")
+foreach(name config event manifest)
+  set(outputs "${generated}/proto/${name}.pb.cc" "${generated}/proto/${name}.pb.h")
+  add_custom_command(OUTPUT ${outputs} DEPENDS ${name}.proto
+    COMMAND ${CMAKE_COMMAND} -E make_directory "${generated}"
+    COMMAND protobuf::protoc --cpp_out "${generated}" -I "${PROJECT_SOURCE_DIR}" proto/${name}.proto)
+  list(APPEND messages ${outputs})
+endforeach()
+add_custom_target(generated_sources DEPENDS ${messages})
+add_library(lockstep_messages STATIC ${messages})
+add_dependencies(lockstep_messages generated_sources)
+target_include_directories(lockstep_messages SYSTEM PUBLIC "${generated}")
+target_link_libraries(lockstep_messages PUBLIC protobuf::libprotobuf)
+
+target_link_libraries(lockstep_proto PUBLIC lockstep_base lockstep_messages PRIVATE CLI11::CLI11 yaml-cpp::yaml-cpp)

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "proto/layers.h"
+
+namespace lockstep {
+
+struct CommandLine {
+  enum class Action : std::uint8_t { kRun, kHelp, kHelpAll, kReference, kList, kVersion, kPrintConfig };
+
+  Action action = Action::kRun;
+  Configuration configuration;  // for kRun and kPrintConfig
+};
+
+// The trainer's arguments, without the program's name. Reads the files that they name.
+CommandLine parse_command_line(std::vector<std::string> arguments);
+
+}  // namespace lockstep

@@ -1,0 +1,73 @@
+#include "proto/help.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <utility>
+
+#include "base/text.h"
+#include "proto/schema.h"
+
+namespace lockstep {
+namespace {
+
+constexpr std::string_view kUsage = R"(Usage: [mpirun -np N] trainer [flags]
+
+Trains one model on all ranks. Running the same command again resumes it.
+
+  mpirun -np 2 trainer --experiment mnist --download
+  mpirun -np 8 trainer --experiment cifar10 --datadir data --model_dir runs/a --lr 0.2
+
+)";
+
+constexpr std::string_view kOtherFlags = R"(
+  --config_file FILE      YAML or JSON with the sections task, trainer and runtime
+  --params_override TEXT  trainer.lr=0.1,task.hidden_sizes=[64,32]
+  --print_config          Print what the preset, files, overrides and flags add up to
+  --list                  List the presets, models and tasks
+  --help_all              List every setting, with its type and default
+  --version
+)";
+
+std::string section_of(const Setting& setting) { return split(setting.key(), ".").front(); }
+
+}  // namespace
+
+std::string help_text(bool all) {
+  const Config defaults = default_config();
+  std::string text(kUsage);
+  std::string section;
+  for (const Setting& setting : all_settings()) {
+    if (all) {
+      if (std::exchange(section, section_of(setting)) != section_of(setting)) text += section + ":\n";
+      text += fmt::format("  --{} <{}> (default {})\n      {}\n", fmt::join(setting.flags(), ", --"),
+                          setting.type_name(), setting.text(defaults), setting.about().help());
+    } else if (setting.about().common()) {
+      const std::string choices = setting.about().choices().empty() ? "" : ": " + setting.type_name();
+      text += fmt::format("  --{:<22}{}{}\n", setting.flag(), setting.about().help(), choices);
+    }
+  }
+  return text.append(kOtherFlags);
+}
+
+std::string reference_markdown() {
+  const Config defaults = default_config();
+  std::string text;
+  std::string section;
+  for (const Setting& setting : all_settings()) {
+    if (std::exchange(section, section_of(setting)) != section_of(setting)) {
+      text += fmt::format("\n### {}\n\n| Key | Type | Default | Fixed | Meaning |\n|---|---|---|---|---|\n",
+                          section);
+    }
+    const std::string name = split(setting.key(), ".").back();
+    const std::string flags = setting.flags() == std::vector{name}
+                                  ? ""
+                                  : fmt::format(" (`--{}`)", fmt::join(setting.flags(), "`, `--"));
+    text += fmt::format("| `{}`{} | {} | `{}` | {} | {} |\n", name, flags,
+                        fmt::join(split(setting.type_name(), "|"), ", "), setting.text(defaults),
+                        setting.about().role() == About::FREE ? "" : "yes", setting.about().help());
+  }
+  return text;
+}
+
+}  // namespace lockstep

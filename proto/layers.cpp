@@ -1,0 +1,189 @@
+#include "proto/layers.h"
+
+#include <yaml-cpp/yaml.h>
+
+#include <algorithm>
+#include <filesystem>
+
+#include "base/error.h"
+#include "base/names.h"
+#include "base/text.h"
+#include "proto/presets.h"
+#include "proto/validate.h"
+
+namespace lockstep {
+namespace {
+
+template <typename Function>
+decltype(auto) at_origin(std::string_view origin, const Function& function) {
+  try {
+    return function();
+  } catch (const Error& error) {
+    throw bad_input("{}: {}", origin, error.what());
+  }
+}
+
+std::vector<std::string> words_of(const Setting& setting, const YAML::Node& value) {
+  if (value.IsNull()) throw bad_input("has no value");
+  if (value.IsScalar()) return setting.is_list() ? split_list(value.Scalar()) : std::vector{value.Scalar()};
+  if (value.IsMap() || !setting.is_list()) {
+    throw bad_input("expected a value of type {}, not a {}", setting.type_name(),
+                    value.IsMap() ? "map" : "list");
+  }
+  std::vector<std::string> words;
+  for (const YAML::Node& element : value) {
+    if (!element.IsScalar()) throw bad_input("expected a flat list of values");
+    words.push_back(element.Scalar());
+  }
+  return words;
+}
+
+bool is_section(const std::string& name) { return Config::descriptor()->FindFieldByName(name) != nullptr; }
+
+void read_map(const YAML::Node& map, const std::string& prefix, std::string_view source, Layer& layer) {
+  for (const auto& entry : map) {
+    const std::string name = prefix + entry.first.Scalar();
+    const std::string place = fmt::format("{}:{}", source, entry.first.Mark().line + 1);
+    if (is_section(name) && (entry.second.IsMap() || entry.second.IsNull())) {
+      read_map(entry.second, name + ".", source, layer);
+      continue;
+    }
+    if (prefix.empty() && (entry.second.IsMap() || (is_section(name) && name != "task"))) {
+      if (is_section(name)) throw bad_input("{}: the section '{}' must be a map of settings", place, name);
+      throw bad_input("{}: {}", place, unknown_name("section", name, {"task", "trainer", "runtime"}));
+    }
+    const Setting* setting = at_origin(place, [&] { return &find_setting(name); });
+    const std::string origin = fmt::format("{}: {}", place, setting->key());
+    if (const auto first = std::ranges::find(layer, setting, &Assignment::setting); first != layer.end()) {
+      throw bad_input("{} is set twice; the first is at {}", origin, first->origin);
+    }
+    layer.push_back({setting, at_origin(origin, [&] { return words_of(*setting, entry.second); }), origin});
+  }
+}
+
+std::string unquoted(std::string_view text) {
+  const bool quoted = text.size() >= 2 && text.front() == text.back() && (text[0] == '\'' || text[0] == '"');
+  return std::string(quoted ? text.substr(1, text.size() - 2) : text);
+}
+
+// Splits at the commas that are outside brackets and quotes.
+std::vector<std::string> split_pairs(std::string_view text) {
+  std::vector<std::string> pairs(1);
+  int depth = 0;
+  char quote = 0;
+  for (const char c : text) {
+    if (quote != 0) {
+      if (c == quote) quote = 0;
+    } else if (c == '\'' || c == '"') {
+      quote = c;
+    } else if (c == '[' || c == ']') {
+      depth += c == '[' ? 1 : -1;
+    } else if (c == ',' && depth == 0) {
+      pairs.emplace_back();
+      continue;
+    }
+    pairs.back() += c;
+  }
+  if (depth != 0 || quote != 0)
+    throw bad_input("--params_override: a bracket or quote is left open in '{}'", text);
+  std::erase_if(pairs, [](const std::string& pair) { return trim(pair).empty(); });
+  return pairs;
+}
+
+void apply(const Assignment& assignment, Config& config) {
+  at_origin(assignment.origin, [&] { assignment.setting->assign(config, assignment.words); });
+}
+
+}  // namespace
+
+Layer parse_document(const std::string& text, std::string_view source) {
+  std::vector<YAML::Node> documents;
+  try {
+    documents = YAML::LoadAll(text);
+  } catch (const YAML::Exception& error) {
+    const bool tabs = text.find("\n\t") != std::string::npos;
+    throw bad_input("{}:{}: {}{}", source, error.mark.line + 1, error.msg,
+                    tabs ? " (indent with spaces, not tabs)" : "");
+  }
+  Layer layer;
+  for (const YAML::Node& document : documents) {
+    if (!document.IsMap() && !document.IsNull()) {
+      throw bad_input("{}:{}: expected 'key: value' under the sections task, trainer and runtime", source,
+                      document.Mark().line + 1);
+    }
+    read_map(document, "", source, layer);
+  }
+  return layer;
+}
+
+Layer parse_overrides(const std::string& text) {
+  const std::size_t equals = text.find('=');
+  if (equals == std::string::npos || text.find_first_of(":{") < equals) {
+    std::error_code ignored;
+    if (std::filesystem::exists(text, ignored)) return parse_document(read_text_file(text), text);
+    if (text.find(':') != std::string::npos) return parse_document(text, "--params_override");
+  }
+  Layer layer;
+  for (const std::string_view pair : split_pairs(text)) {
+    const std::size_t at = pair.find('=');
+    if (at == std::string_view::npos) {
+      throw bad_input("--params_override: expected key=value, not '{}'; write a list as key=[1,2]", pair);
+    }
+    const Setting* setting =
+        at_origin("--params_override", [&] { return &find_setting(trim(pair.substr(0, at))); });
+    const std::string value = unquoted(trim(pair.substr(at + 1)));
+    layer.push_back({setting, setting->is_list() ? split_list(value) : std::vector{value},
+                     "--params_override: " + setting->key()});
+  }
+  return layer;
+}
+
+std::vector<std::string> split_list(std::string_view text) {
+  if (text.starts_with('[') && text.ends_with(']')) text = text.substr(1, text.size() - 2);
+  std::vector<std::string> words = split(text, ",");
+  std::ranges::transform(words, words.begin(), unquoted);
+  return words;
+}
+
+std::string Configuration::origin(std::string_view name) const {
+  const Setting& setting = find_setting(name);
+  const auto found = origins.find(setting.key());
+  return found != origins.end() ? found->second : "--" + setting.flag();
+}
+
+Configuration resolve_layers(const Layer& assignments) {
+  Configuration configuration{.values = default_config()};
+  for (const Assignment& assignment : assignments) {
+    configuration.origins[assignment.setting->key()] = assignment.origin;
+    if (assignment.setting->flag() == "experiment") apply(assignment, configuration.values);
+  }
+  const Preset preset = at_origin(configuration.origin("experiment"), [&] {
+    return find_named(presets(), "experiment", configuration.values.task().experiment());
+  });
+  for (const Assignment& assignment : parse_document(std::string(preset.yaml), preset.name)) {
+    apply(assignment, configuration.values);
+  }
+  const Config inherited = configuration.values;
+  for (const Assignment& assignment : assignments) apply(assignment, configuration.values);
+  complete_and_validate(configuration, inherited);
+  return configuration;
+}
+
+std::map<std::string, std::string> to_texts(const Config& config) {
+  std::map<std::string, std::string> texts;
+  for (const Setting& setting : all_settings()) texts[setting.key()] = setting.text(config);
+  return texts;
+}
+
+Config from_texts(const std::map<std::string, std::string>& texts) {
+  Config config = default_config();
+  for (const Setting& setting : all_settings()) {
+    if (const auto found = texts.find(setting.key()); found != texts.end()) {
+      apply({&setting, words_of(setting, YAML::Load(found->second)), "manifest.json: " + setting.key()},
+            config);
+    }
+  }
+  return config;
+}
+
+}  // namespace lockstep

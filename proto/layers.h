@@ -1,0 +1,46 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "proto/schema.h"
+
+namespace lockstep {
+
+// One value from one layer, not yet parsed.
+struct Assignment {
+  const Setting* setting;
+  std::vector<std::string> words;
+  std::string origin;  // "a.yaml:3: trainer.lr", "--lr"
+};
+using Layer = std::vector<Assignment>;
+
+// YAML or JSON. `source` names it in errors.
+Layer parse_document(const std::string& text, std::string_view source);
+
+// "a.b=1,c.d=[2,3]", an inline YAML or JSON map, or the name of a file.
+Layer parse_overrides(const std::string& text);
+
+// "0.1,0.01" or "[0.1, 0.01]".
+std::vector<std::string> split_list(std::string_view text);
+
+// The values that the layers add up to, and which of them the user chose.
+struct Configuration {
+  Config values;
+  std::map<std::string, std::string> origins;  // by key; the schema's and the preset's values have none
+
+  bool given(std::string_view name) const { return origins.contains(find_setting(name).key()); }
+  // Where the user set it, or else its flag.
+  std::string origin(std::string_view name) const;
+};
+
+// Defaults, then the preset that `assignments` name, then `assignments` in order. Validates the result.
+Configuration resolve_layers(const Layer& assignments);
+
+// To and from a manifest. A setting that is newer than the manifest takes its default.
+std::map<std::string, std::string> to_texts(const Config& config);
+Config from_texts(const std::map<std::string, std::string>& texts);
+
+}  // namespace lockstep

@@ -1,0 +1,207 @@
+#include "proto/schema.h"
+
+#include <yaml-cpp/yaml.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/error.h"
+#include "base/names.h"
+#include "base/text.h"
+
+namespace lockstep {
+namespace {
+
+using google::protobuf::FieldDescriptor;
+using google::protobuf::Message;
+
+bool parse_switch(const std::string& word) {
+  const std::string lower = to_lower(word);
+  if (lower == "true" || lower == "yes" || lower == "on" || lower == "1") return true;
+  if (lower == "false" || lower == "no" || lower == "off" || lower == "0") return false;
+  throw bad_input("expected true or false, not '{}'", word);
+}
+
+double parse_real(const std::string& word) {
+  const auto number = parse_number<double>(word);
+  if (!number || !std::isfinite(*number)) throw bad_input("expected a number, not '{}'", word);
+  return *number;
+}
+
+// Takes 1e3 and 20.0 too, as long as the value is exact.
+std::int64_t parse_whole(const std::string& word) {
+  if (const auto number = parse_number<std::int64_t>(word)) return *number;
+  const auto real = parse_number<double>(word);
+  if (real && std::abs(*real) <= 0x1p53 && *real == std::trunc(*real))
+    return static_cast<std::int64_t>(*real);
+  throw bad_input("expected a whole number, not '{}'", word);
+}
+
+void check_range(double value, std::string_view range) {
+  if (range.empty()) return;
+  const std::size_t comma = range.find(',');
+  const std::string_view low = range.substr(1, comma - 1);
+  const std::string_view high = range.substr(comma + 1, range.size() - comma - 2);
+  const bool low_open = range.front() == '(';
+  const bool high_open = range.back() == ')';
+  if (const auto bound = parse_number<double>(low); bound && (low_open ? value <= *bound : value < *bound)) {
+    throw bad_input("must be {} {}, not {}", low_open ? "above" : "at least", low, value);
+  }
+  if (const auto bound = parse_number<double>(high);
+      bound && (high_open ? value >= *bound : value > *bound)) {
+    throw bad_input("must be {} {}, not {}", high_open ? "below" : "at most", high, value);
+  }
+}
+
+std::string checked_choice(const std::string& word, const std::string& choices) {
+  if (choices.empty()) return word;
+  const auto valid = split(choices, " ");
+  std::string lower = to_lower(word);
+  if (std::ranges::find(valid, lower) == valid.end())
+    throw bad_input("{}", unknown_name("value", word, valid));
+  return lower;
+}
+
+// With a decimal point, without which YAML 1.1 readers take 1e-05 for text.
+std::string real_text(double value) {
+  std::string text = fmt::format("{}", value);
+  if (text.find('.') == std::string::npos) text.insert(std::min(text.find('e'), text.size()), ".0");
+  return text;
+}
+
+std::string string_text(const std::string& value) {
+  const bool plain =
+      !value.empty() && std::isalpha(static_cast<unsigned char>(value.front())) != 0 &&
+      std::ranges::all_of(value, [](unsigned char c) { return std::isalnum(c) != 0 || c == '_'; });
+  YAML::Emitter emitter;
+  if (!plain) emitter << YAML::DoubleQuoted;
+  emitter << value;
+  return emitter.c_str();
+}
+
+}  // namespace
+
+Setting::Setting(const FieldDescriptor* section, const FieldDescriptor* field)
+    : section_(section),
+      field_(field),
+      key_(fmt::format("{}.{}", section->name(), field->name())),
+      flags_(split(about().flags().empty() ? field->name() : about().flags(), " ")) {}
+
+const About& Setting::about() const { return field_->options().GetExtension(lockstep::about); }
+bool Setting::is_list() const { return field_->is_repeated(); }
+bool Setting::is_switch() const { return field_->cpp_type() == FieldDescriptor::CPPTYPE_BOOL; }
+
+std::string Setting::type_name() const {
+  if (!about().choices().empty()) return fmt::format("{}", fmt::join(split(about().choices(), " "), "|"));
+  const std::string suffix = is_list() && !about().per_member() ? " list" : "";
+  switch (field_->cpp_type()) {
+    case FieldDescriptor::CPPTYPE_BOOL: return "switch";
+    case FieldDescriptor::CPPTYPE_INT64: return "integer" + suffix;
+    case FieldDescriptor::CPPTYPE_DOUBLE: return "number" + suffix;
+    default: return "text" + suffix;
+  }
+}
+
+void Setting::assign(Config& config, const std::vector<std::string>& words) const {
+  if (!is_list() && words.size() != 1) throw bad_input("expected one value, not {}", words.size());
+  Message& section = *Config::GetReflection()->MutableMessage(&config, section_);
+  section.GetReflection()->ClearField(&section, field_);
+  for (const std::string& word : words) store(section, checked_choice(word, about().choices()));
+}
+
+void Setting::store(Message& section, const std::string& word) const {
+  const auto& fields = *section.GetReflection();
+  switch (field_->cpp_type()) {
+    case FieldDescriptor::CPPTYPE_BOOL: fields.SetBool(&section, field_, parse_switch(word)); break;
+    case FieldDescriptor::CPPTYPE_INT64: {
+      const std::int64_t value = parse_whole(word);
+      check_range(static_cast<double>(value), about().range());
+      is_list() ? fields.AddInt64(&section, field_, value) : fields.SetInt64(&section, field_, value);
+      break;
+    }
+    case FieldDescriptor::CPPTYPE_DOUBLE: {
+      const double value = parse_real(word);
+      check_range(value, about().range());
+      is_list() ? fields.AddDouble(&section, field_, value) : fields.SetDouble(&section, field_, value);
+      break;
+    }
+    default: is_list() ? fields.AddString(&section, field_, word) : fields.SetString(&section, field_, word);
+  }
+}
+
+std::string Setting::element_text(const Message& section, int index) const {
+  const auto& fields = *section.GetReflection();
+  switch (field_->cpp_type()) {
+    case FieldDescriptor::CPPTYPE_BOOL: return fields.GetBool(section, field_) ? "true" : "false";
+    case FieldDescriptor::CPPTYPE_INT64:
+      return std::to_string(is_list() ? fields.GetRepeatedInt64(section, field_, index)
+                                      : fields.GetInt64(section, field_));
+    case FieldDescriptor::CPPTYPE_DOUBLE:
+      return real_text(is_list() ? fields.GetRepeatedDouble(section, field_, index)
+                                 : fields.GetDouble(section, field_));
+    default:
+      return string_text(is_list() ? fields.GetRepeatedString(section, field_, index)
+                                   : fields.GetString(section, field_));
+  }
+}
+
+std::string Setting::text(const Config& config) const {
+  const Message& section = Config::GetReflection()->GetMessage(config, section_);
+  if (!is_list()) return element_text(section, 0);
+  std::vector<std::string> elements(section.GetReflection()->FieldSize(section, field_));
+  for (int i = 0; std::string& element : elements) element = element_text(section, i++);
+  if (elements.size() == 1 && about().per_member()) return elements.front();
+  return fmt::format("[{}]", fmt::join(elements, ", "));
+}
+
+const std::vector<Setting>& all_settings() {
+  static const std::vector<Setting> kSettings = [] {
+    std::vector<Setting> settings;
+    for (int s = 0; s < Config::descriptor()->field_count(); ++s) {
+      const FieldDescriptor* section = Config::descriptor()->field(s);
+      for (int f = 0; f < section->message_type()->field_count(); ++f) {
+        settings.emplace_back(section, section->message_type()->field(f));
+      }
+    }
+    return settings;
+  }();
+  return kSettings;
+}
+
+const Setting& find_setting(std::string_view name) {
+  std::string wanted(name);
+  std::ranges::replace(wanted, '-', '_');
+  std::vector<std::string> flags;
+  for (const Setting& setting : all_settings()) {
+    if (setting.key() == wanted) return setting;
+    for (const std::string& flag : setting.flags()) {
+      if (flag == wanted || setting.key().substr(0, setting.key().find('.') + 1) + flag == wanted)
+        return setting;
+      flags.push_back(flag);
+    }
+  }
+  // By the last part alone, so that a key in the wrong section finds its own.
+  const Setting& nearest = find_setting(nearest_name(wanted.substr(wanted.rfind('.') + 1), flags));
+  throw bad_input("unknown key '{}'; did you mean '{}'?", name, nearest.key());
+}
+
+Config default_config() {
+  Config config;
+  for (const Setting& setting : all_settings()) {
+    if (!setting.about().initial().empty()) setting.assign(config, split(setting.about().initial(), ","));
+  }
+  return config;
+}
+
+std::string to_yaml(const Config& config) {
+  std::string yaml;
+  std::string section;
+  for (const Setting& setting : all_settings()) {
+    const auto parts = split(setting.key(), ".");
+    if (std::exchange(section, parts[0]) != parts[0]) yaml += section + ":\n";
+    yaml += fmt::format("  {}: {}\n", parts[1], setting.text(config));
+  }
+  return yaml;
+}
+
+}  // namespace lockstep

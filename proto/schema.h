@@ -1,0 +1,50 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "proto/config.pb.h"
+
+namespace lockstep {
+
+// One field of config.proto, with its text forms.
+class Setting {
+ public:
+  Setting(const google::protobuf::FieldDescriptor* section, const google::protobuf::FieldDescriptor* field);
+
+  const std::string& key() const { return key_; }                   // "trainer.num_epochs"
+  const std::vector<std::string>& flags() const { return flags_; }  // "num_epochs", "epochs"
+  const std::string& flag() const { return flags_.front(); }
+  const About& about() const;
+  bool is_list() const;
+  bool is_switch() const;
+  std::string type_name() const;
+
+  // Parses, checks and stores. A setting that is not a list takes exactly one word.
+  void assign(Config& config, const std::vector<std::string>& words) const;
+  // The value as YAML.
+  std::string text(const Config& config) const;
+
+ private:
+  void store(google::protobuf::Message& section, const std::string& word) const;
+  std::string element_text(const google::protobuf::Message& section, int index) const;
+
+  const google::protobuf::FieldDescriptor* section_;
+  const google::protobuf::FieldDescriptor* field_;
+  std::string key_;
+  std::vector<std::string> flags_;
+};
+
+const std::vector<Setting>& all_settings();
+
+// By key or by flag, with - and _ alike. Throws bad input that names the nearest one.
+const Setting& find_setting(std::string_view name);
+
+Config default_config();
+
+// The text of params.yaml.
+std::string to_yaml(const Config& config);
+
+}  // namespace lockstep

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "proto/layers.h"
+
+namespace lockstep {
+
+// Fills in the settings whose defaults depend on others, and refuses combinations that can't work or that
+// would leave a setting without effect. `preset` is the configuration before the user's layers.
+void complete_and_validate(Configuration& configuration, const Config& preset);
+
+}  // namespace lockstep
