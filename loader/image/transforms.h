@@ -1,0 +1,23 @@
+#pragma once
+
+#include "loader/image/image.h"
+
+namespace lockstep {
+
+// Grey to RGB by copying, and RGB to grey with Pillow's weights.
+ImageView convert_channels(ImageView image, int channels, Pixels& storage);
+
+// The largest centred square, resized to `side` with an antialiased bilinear filter.
+ImageView fit_square(ImageView image, int side, Pixels& storage);
+
+// Pad, crop and mirror, as one mapping.
+struct Jitter {
+  int dy = 0;
+  int dx = 0;
+  bool mirror = false;
+};
+
+// out(y, x) = image(y + dy, x' + dx), where x' is x or its mirror image; black outside the image.
+void apply_jitter(ImageView image, Jitter jitter, std::uint8_t* out);
+
+}  // namespace lockstep

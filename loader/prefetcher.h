@@ -1,0 +1,79 @@
+#pragma once
+
+#include <condition_variable>
+#include <exception>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "loader/dataset.h"
+#include "loader/sample_order.h"
+
+namespace lockstep {
+
+// One rank's slice of a global batch.
+struct HostBatch {
+  Cursor cursor;
+  std::int64_t global_size = 0;
+  std::int64_t size = 0;  // may be 0
+  std::vector<std::shared_ptr<void>> fields;
+};
+
+// Loads a rank's batches ahead, in order and across epochs, into a fixed ring of buffers.
+class Prefetcher {
+ public:
+  struct Options {
+    Cursor start;
+    std::int64_t batches = 0;  // nothing past these is read
+    int rank = 0;
+    int ranks = 1;
+    int threads = 1;  // with 0, next() does the loading
+    int depth = 4;
+    std::function<std::shared_ptr<void>(std::size_t)> allocate;
+  };
+
+  // `dataset` must outlive this.
+  Prefetcher(const Dataset& dataset, SampleOrder order, Options options);
+  ~Prefetcher();
+
+  // The batch holds until the next call. Throws what reading one of its samples threw.
+  const HostBatch& next();
+  // The rows that each field has room for.
+  std::int64_t capacity() const { return divide_up(order_.batch_size({}), options_.ranks); }
+
+ private:
+  struct Slot {
+    HostBatch batch;
+    std::int64_t first_position = 0;
+    std::int64_t claimed = 0;
+    std::int64_t filled = 0;
+    std::exception_ptr error;
+  };
+
+  Slot& slot(std::int64_t batch) { return ring_[batch % std::ssize(ring_)]; }
+  void open_free_slots();
+  bool has_work();
+  void fill_some(std::unique_lock<std::mutex>& lock);
+  void work();
+
+  const Dataset& dataset_;
+  const SampleOrder order_;
+  const Options options_;
+  std::vector<std::size_t> field_bytes_;
+
+  std::mutex mutex_;
+  std::condition_variable work_available_;
+  std::condition_variable batch_filled_;
+  std::vector<Slot> ring_;
+  Cursor cursor_;
+  // Batch numbers: taken_ <= opened_, and loading_ is the oldest with unclaimed samples.
+  std::int64_t taken_ = 0;
+  std::int64_t loading_ = 0;
+  std::int64_t opened_ = 0;
+  bool stopping_ = false;
+  std::vector<std::jthread> threads_;  // last, so that they end before the rest
+};
+
+}  // namespace lockstep
