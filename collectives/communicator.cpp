@@ -1,0 +1,70 @@
+#include "collectives/communicator.h"
+
+#include <new>
+#include <stdexcept>
+#include <thread>
+#include <utility>
+
+#include "base/error.h"
+
+namespace lockstep {
+namespace {
+
+constexpr std::align_val_t kAlignment{64};
+// A wait first spins, for latency, and then sleeps, to leave the core to whoever is late.
+constexpr Seconds kSpinTime{0.005};
+constexpr std::chrono::microseconds kNap{50};
+
+}  // namespace
+
+void Communicator::all_reduce(Buffer buffer, Stream stream) {
+  begin("all_reduce", {Collective::Kind::kAllReduce, buffer}, stream);
+}
+
+void Communicator::broadcast(Buffer buffer, int root, Stream stream) {
+  if (root < 0 || root >= size_) throw std::invalid_argument("broadcast from a rank that does not exist");
+  begin("broadcast", {Collective::Kind::kBroadcast, buffer, root}, stream);
+}
+
+void Communicator::all_gather(Buffer buffer, Stream stream) {
+  if (buffer.count % size_ != 0) throw std::invalid_argument("all_gather needs equal parts");
+  begin("all_gather", {Collective::Kind::kAllGather, buffer}, stream);
+}
+
+void Communicator::begin(std::string_view name, const Collective& collective, Stream stream) {
+  pulse().note_collective(name, collective.buffer.bytes());
+  if (size_ > 1 && collective.buffer.count > 0) guarded([&] { start(collective, stream); });
+}
+
+void Communicator::block_until(const std::function<bool()>& done) {
+  guarded([&] {
+    const auto began = Clock::now();
+    while (!done()) {
+      check_health();
+      const Seconds waited = since(began);
+      if (std::min(waited, pulse().silence()) > deadline_.timeout) {
+        throw Error(ExitCode::kRankLost,
+                    fmt::format("{} made no progress for {:g} s; the last collective was {}", name(),
+                                deadline_.timeout.count(), pulse().last_collective()));
+      }
+      waited < kSpinTime ? std::this_thread::yield() : std::this_thread::sleep_for(kNap);
+    }
+  });
+  pulse().beat();
+}
+
+void Communicator::guarded(const std::function<void()>& action) {
+  if (failed_) throw Error(ExitCode::kRankLost, fmt::format("{} was used after it had failed", name()));
+  try {
+    action();
+  } catch (...) {
+    if (!std::exchange(failed_, true)) abort();
+    throw;
+  }
+}
+
+std::shared_ptr<void> allocate_on_host(std::size_t bytes) {
+  return {::operator new(bytes, kAlignment), [](void* memory) { ::operator delete(memory, kAlignment); }};
+}
+
+}  // namespace lockstep

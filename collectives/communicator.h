@@ -1,0 +1,102 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string_view>
+
+#include "base/pulse.h"
+
+namespace lockstep {
+
+enum class DataType : std::uint8_t { kByte, kInt64, kFloat32, kFloat64 };
+
+constexpr std::size_t size_of(DataType type) {
+  return type == DataType::kByte ? 1 : type == DataType::kFloat32 ? 4 : 8;
+}
+
+// Memory of the back end's kind: the host's for MPI, the GPU's for NCCL.
+struct Buffer {
+  void* data;
+  std::size_t count;
+  DataType type;
+
+  std::size_t bytes() const { return count * size_of(type); }
+};
+
+// The cudaStream_t that produces and consumes a buffer. Host back ends take none.
+using Stream = void*;
+
+struct Deadline {
+  Seconds timeout;  // a wait fails when `pulse` has been silent for this long
+  Pulse& pulse;
+};
+
+// Collectives over all ranks, in place. Each only starts its work; they run in the order of the calls,
+// which must be the same on every rank and come from one thread. A buffer is the back end's until wait().
+// After a failure the communicator is unusable.
+class Communicator {
+ public:
+  Communicator(const Communicator&) = delete;
+  Communicator& operator=(const Communicator&) = delete;
+  virtual ~Communicator() = default;
+
+  int rank() const { return rank_; }
+  int size() const { return size_; }
+  Deadline deadline() const { return deadline_; }
+  virtual std::string_view name() const = 0;
+
+  // Uninitialised memory that this back end reduces best, aligned for any vector instruction.
+  virtual std::shared_ptr<void> allocate(std::size_t bytes) = 0;
+
+  // Sums. Every rank gets the same bits.
+  void all_reduce(Buffer buffer, Stream stream = nullptr);
+  void broadcast(Buffer buffer, int root, Stream stream = nullptr);
+  // `buffer` has one equal part per rank, of which the caller has filled its own.
+  void all_gather(Buffer buffer, Stream stream = nullptr);
+
+  // Makes all results so far visible: to the host, or, without blocking it, to later work on `stream`.
+  virtual void wait(Stream stream) = 0;
+  void wait() { wait(nullptr); }
+
+  // Blocks the host until `done`, watching the deadline and the back end's errors. This is how to wait for
+  // a device whose work may include a collective.
+  void block_until(const std::function<bool()>& done);
+
+  // The orderly end, on all ranks together. Destruction alone talks to no peer.
+  virtual void close() {}
+
+ protected:
+  struct Collective {
+    enum class Kind : std::uint8_t { kAllReduce, kBroadcast, kAllGather };
+    Kind kind;
+    Buffer buffer;
+    int root = 0;
+  };
+
+  Communicator(int rank, int size, Deadline deadline) : rank_(rank), size_(size), deadline_(deadline) {}
+
+  // Never called for a single rank or an empty buffer.
+  virtual void start(const Collective& collective, Stream stream) = 0;
+  // Throws if the back end has failed in the background.
+  virtual void check_health() {}
+  // Stops touching buffers and peers.
+  virtual void abort() = 0;
+
+  Pulse& pulse() const { return deadline_.pulse; }
+
+ private:
+  void begin(std::string_view name, const Collective& collective, Stream stream);
+  void guarded(const std::function<void()>& action);
+
+  int rank_;
+  int size_;
+  Deadline deadline_;
+  bool failed_ = false;
+};
+
+std::shared_ptr<void> allocate_on_host(std::size_t bytes);
+
+}  // namespace lockstep

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "collectives/communicator.h"
+
+namespace lockstep {
+
+// This process's place in the job, as its launcher's environment states it. Known before MPI starts.
+struct Launch {
+  std::string_view launcher;
+  int rank = 0;
+  int size = 1;
+};
+std::optional<Launch> launch_from_environment();
+
+// MPI's lifetime. One per process.
+class World {
+ public:
+  // Blocks until all ranks have come, with no deadline of its own. Throws bad input when the launcher
+  // started several processes but MPI joins none of them.
+  World();
+  World(const World&) = delete;
+  World& operator=(const World&) = delete;
+  ~World() = default;
+
+  int rank() const { return rank_; }
+  int size() const { return size_; }
+  int local_rank() const { return local_rank_; }
+  int local_size() const { return local_size_; }
+
+  // For host memory. Only one may be in use at a time.
+  std::unique_ptr<Communicator> connect(Deadline deadline) const;
+
+  // On all ranks together. A rank that fails alone just exits, and its launcher ends the rest.
+  static void leave();
+
+ private:
+  int rank_ = 0;
+  int size_ = 1;
+  int local_rank_ = 0;
+  int local_size_ = 1;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,162 @@
+#include "collectives/nccl/nccl_communicator.h"
+
+#include <cuda_runtime_api.h>
+#include <nccl.h>
+
+#include <future>
+#include <thread>
+#include <utility>
+
+#include "base/error.h"
+#include "collectives/exchange.h"
+
+namespace lockstep {
+namespace {
+
+// ncclCommAbort waits for every CUDA graph that captured the communicator, which a failing process may
+// never destroy.
+constexpr Seconds kAbortPatience{2};
+
+void check_cuda(cudaError_t status) {
+  if (status != cudaSuccess) throw failure("CUDA failed: {}", cudaGetErrorString(status));
+}
+
+ncclDataType_t nccl_type(DataType type) {
+  switch (type) {
+    case DataType::kByte: return ncclUint8;
+    case DataType::kInt64: return ncclInt64;
+    case DataType::kFloat32: return ncclFloat32;
+    case DataType::kFloat64: break;
+  }
+  return ncclFloat64;
+}
+
+// Collectives run on a stream of their own, so that they overlap with backward; events order the two. The
+// communicator is non-blocking, which is what lets every wait have a deadline and end in an abort.
+class NcclCommunicator : public Communicator {
+ public:
+  NcclCommunicator(const Communicator& host, Deadline deadline)
+      : Communicator(host.rank(), host.size(), deadline) {
+    int lowest_priority = 0;
+    int highest_priority = 0;
+    check_cuda(cudaDeviceGetStreamPriorityRange(&lowest_priority, &highest_priority));
+    check_cuda(cudaStreamCreateWithPriority(&stream_, cudaStreamNonBlocking, highest_priority));
+    check_cuda(cudaEventCreateWithFlags(&produced_, cudaEventDisableTiming));
+    check_cuda(cudaEventCreateWithFlags(&reduced_, cudaEventDisableTiming));
+  }
+
+  ~NcclCommunicator() override {
+    NcclCommunicator::abort();
+    cudaEventDestroy(reduced_);
+    cudaEventDestroy(produced_);
+    cudaStreamDestroy(stream_);
+  }
+
+  void join(Communicator& host) {
+    if (size() == 1) return;
+    ncclUniqueId id{};
+    on_first_rank(host, [&] { check(ncclGetUniqueId(&id)); });
+    host.broadcast({&id, sizeof id, DataType::kByte}, 0);
+    host.wait();
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 0;
+    settle(ncclCommInitRankConfig(&comm_, size(), id, rank(), &config));
+  }
+
+  std::string_view name() const override { return "NCCL"; }
+
+  std::shared_ptr<void> allocate(std::size_t bytes) override {
+    void* memory = nullptr;
+    check_cuda(cudaMalloc(&memory, bytes));
+    return {memory, cudaFree};
+  }
+
+  void wait(Stream stream) override {
+    // With nothing started, a stream that is being captured would wait on one that is not: an error.
+    if (!std::exchange(started_, false)) return;
+    check_cuda(cudaEventRecord(reduced_, stream_));
+    check_cuda(cudaStreamWaitEvent(static_cast<cudaStream_t>(stream), reduced_, 0));
+  }
+
+  void close() override {
+    if (comm_ == nullptr) return;
+    block_until([this] {
+      const cudaError_t status = cudaStreamQuery(stream_);
+      if (status != cudaErrorNotReady) check_cuda(status);
+      return status == cudaSuccess;
+    });
+    settle(ncclCommFinalize(comm_));
+    check(ncclCommDestroy(std::exchange(comm_, nullptr)));
+  }
+
+ private:
+  void start(const Collective& collective, Stream stream) override {
+    check_cuda(cudaEventRecord(produced_, static_cast<cudaStream_t>(stream)));
+    check_cuda(cudaStreamWaitEvent(stream_, produced_, 0));
+    settle(enqueue(collective));
+    started_ = true;
+  }
+
+  ncclResult_t enqueue(const Collective& collective) {
+    const auto [data, count, type] = collective.buffer;
+    switch (collective.kind) {
+      case Collective::Kind::kAllReduce:
+        return ncclAllReduce(data, data, count, nccl_type(type), ncclSum, comm_, stream_);
+      case Collective::Kind::kBroadcast:
+        return ncclBroadcast(data, data, count, nccl_type(type), collective.root, comm_, stream_);
+      case Collective::Kind::kAllGather: break;
+    }
+    const std::size_t part = count / size();
+    return ncclAllGather(static_cast<std::byte*>(data) + (rank() * part * size_of(type)), data, part,
+                         nccl_type(type), comm_, stream_);
+  }
+
+  // A call that is in progress may not have its kernel on the stream yet: an event recorded now would come
+  // before it, and another call would be refused.
+  void settle(ncclResult_t status) {
+    if (check(status) == ncclInProgress) block_until([this] { return state() == ncclSuccess; });
+  }
+
+  ncclResult_t state() {
+    ncclResult_t status = ncclSuccess;
+    check(ncclCommGetAsyncError(comm_, &status));
+    return check(status);
+  }
+
+  void check_health() override {
+    if (comm_ != nullptr) state();
+  }
+
+  ncclResult_t check(ncclResult_t status) const {
+    if (status == ncclSuccess || status == ncclInProgress) return status;
+    const bool peer_or_network = status == ncclRemoteError || status == ncclSystemError;
+    throw Error(peer_or_network ? ExitCode::kRankLost : ExitCode::kFailed,
+                fmt::format("NCCL failed: {} ({})", ncclGetErrorString(status), ncclGetLastError(comm_)));
+  }
+
+  void abort() override {
+    if (comm_ == nullptr) return;
+    std::packaged_task<ncclResult_t()> task(
+        [comm = std::exchange(comm_, nullptr)] { return ncclCommAbort(comm); });
+    const auto aborted = task.get_future();
+    std::thread(std::move(task)).detach();
+    aborted.wait_for(kAbortPatience);
+  }
+
+  ncclComm_t comm_ = nullptr;
+  cudaStream_t stream_ = nullptr;
+  // A stream's wait takes an event as it stands then, so one of each serves all collectives.
+  cudaEvent_t produced_ = nullptr;
+  cudaEvent_t reduced_ = nullptr;
+  bool started_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Communicator> connect_nccl(Communicator& host, Deadline deadline) {
+  auto communicator = std::make_unique<NcclCommunicator>(host, deadline);
+  communicator->join(host);
+  return communicator;
+}
+
+}  // namespace lockstep
