@@ -1,0 +1,134 @@
+#include "worker/checkpoint/store.h"
+
+#include <ranges>
+
+#include "base/checksum.h"
+#include "base/error.h"
+#include "base/log.h"
+#include "base/text.h"
+
+namespace lockstep {
+namespace {
+
+constexpr std::string_view kPrefix = "step-";
+constexpr std::string_view kManifestFile = "manifest.json";
+constexpr std::string_view kScratch = ".scratch";
+constexpr std::size_t kMaxManifestBytes = std::size_t{1} << 24;
+
+Manifest read_manifest(const fs::path& folder) {
+  return open_manifest(read_file(folder / kManifestFile, kMaxManifestBytes));
+}
+
+void read_files(Checkpoint& checkpoint) {
+  for (const Manifest::File& file : checkpoint.manifest.files()) {
+    std::string bytes = read_file(checkpoint.folder / fs::path(file.name()).filename());
+    if (std::ssize(bytes) != file.bytes())
+      throw bad_input("{} has {} bytes, not {}", file.name(), bytes.size(), file.bytes());
+    if (Checksum().add(bytes).hex() != file.xxh3()) throw bad_input("{} fails its checksum", file.name());
+    checkpoint.files[file.name()] = std::move(bytes);
+  }
+}
+
+Manifest::File write_file(const fs::path& folder, const CheckpointStore::File& file) {
+  OutputFile output = OutputFile::create(folder / file.name);
+  Checksum checksum;
+  Manifest::File entry;
+  file.produce([&](std::string_view bytes) {
+    output.write(bytes);
+    checksum.add(bytes);
+    entry.set_bytes(entry.bytes() + std::ssize(bytes));
+  });
+  output.sync();
+  entry.set_name(file.name);
+  entry.set_xxh3(checksum.hex());
+  return entry;
+}
+
+void remove_quietly(const fs::path& path) {
+  std::error_code ignored;
+  fs::remove_all(path, ignored);
+}
+
+}  // namespace
+
+std::map<std::int64_t, fs::path> CheckpointStore::by_step() const {
+  std::map<std::int64_t, fs::path> folders;
+  if (!fs::exists(folder_)) return folders;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder_)) {
+    const std::string name = entry.path().filename().string();
+    if (!name.starts_with(kPrefix)) continue;
+    if (const auto step = parse_number<std::int64_t>(name.substr(kPrefix.size())))
+      folders[*step] = entry.path();
+  }
+  return folders;
+}
+
+std::optional<Checkpoint> CheckpointStore::newest() const {
+  const auto folders = by_step();
+  std::vector<std::string> damage;
+  for (const auto& [step, folder] : std::views::reverse(folders)) {
+    Checkpoint checkpoint{folder};
+    try {
+      checkpoint.manifest = read_manifest(folder);
+      if (checkpoint.manifest.state().step() != step)
+        throw bad_input("it holds step {}", checkpoint.manifest.state().step());
+      if (checkpoint.manifest.format_version() <= kCheckpointFormat) read_files(checkpoint);
+    } catch (const Error& error) {
+      damage.push_back(fmt::format("{} is damaged: {}", folder.string(), error.what()));
+      continue;
+    }
+    if (checkpoint.manifest.format_version() > kCheckpointFormat) {
+      throw bad_input("{} has format {}, from Lockstep {}; this version reads up to format {}",
+                      folder.string(), checkpoint.manifest.format_version(),
+                      checkpoint.manifest.lockstep_version(), kCheckpointFormat);
+    }
+    for (const std::string& line : damage) log::warn("{}; using {}", line, folder.filename().string());
+    return checkpoint;
+  }
+  if (damage.empty()) return std::nullopt;
+  throw bad_input("{}; there is no good checkpoint, so restore one, or start afresh in another --model_dir",
+                  damage.front());
+}
+
+void CheckpointStore::tidy(std::int64_t step) const {
+  remove_quietly(folder_ / kScratch);
+  for (const auto& [later, folder] : by_step()) {
+    if (later <= step) continue;
+    const fs::path aside = folder.string() + ".damaged";
+    remove_quietly(aside);
+    rename_durably(folder, aside);
+  }
+}
+
+void CheckpointStore::commit(Manifest manifest, const std::vector<File>& files, std::int64_t keep) const {
+  const fs::path target = folder_ / fmt::format("{}{:08}", kPrefix, manifest.state().step());
+  if (fs::exists(target)) {
+    Manifest stored = read_manifest(target);
+    *stored.mutable_state() = manifest.state();
+    write_atomically(target / kManifestFile, seal_manifest(stored));
+    return;
+  }
+
+  const fs::path scratch = folder_ / kScratch;
+  try {
+    make_folder(scratch);
+    manifest.set_format_version(kCheckpointFormat);
+    manifest.set_lockstep_version(version());
+    for (const File& file : files) *manifest.add_files() = write_file(scratch, file);
+    write_atomically(scratch / kManifestFile, seal_manifest(manifest));
+    rename_durably(scratch, target);
+  } catch (...) {
+    remove_quietly(scratch);  // on a full disk, this is the room that the next start needs
+    throw;
+  }
+  prune(keep);
+}
+
+void CheckpointStore::prune(std::int64_t keep) const {
+  for (auto folders = by_step(); keep > 0 && std::ssize(folders) > keep; folders.erase(folders.begin())) {
+    rename_durably(folders.begin()->second, folder_ / kScratch);
+    remove_quietly(folder_ / kScratch);
+  }
+}
+
+}  // namespace lockstep

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/files.h"
+#include "proto/manifest.h"
+
+namespace lockstep {
+
+constexpr std::string_view kModelFile = "model.safetensors";
+constexpr std::string_view kOptimizerFile = "optimizer.safetensors";
+
+using ByteSink = std::function<void(std::string_view)>;
+
+// A checkpoint that has been read and has passed its checksums.
+struct Checkpoint {
+  fs::path folder;
+  Manifest manifest;
+  std::map<std::string, std::string, std::less<>> files;
+};
+
+// The checkpoints/ of a run folder. A checkpoint is written under a hidden name and renamed when it is
+// whole and on disk, and is renamed away before it is deleted, so a step-* folder is never half there.
+class CheckpointStore {
+ public:
+  struct File {
+    std::string_view name;
+    std::function<void(const ByteSink&)> produce;
+  };
+
+  explicit CheckpointStore(const fs::path& run_folder) : folder_(run_folder / "checkpoints") {}
+
+  // The newest good one, with a warning for each damaged one after it. Empty only when there are none at
+  // all: damaged ones alone are bad input, as is a newer format.
+  std::optional<Checkpoint> newest() const;
+
+  // The rest is for the holder of the run folder's lock.
+
+  // Removes what interrupted writes left, and renames checkpoints after `step` to *.damaged.
+  void tidy(std::int64_t step) const;
+  // Then deletes all but the newest `keep`, unless that is 0. For a step that is already there the tensors
+  // can't have changed, so only the state in its manifest is replaced.
+  void commit(Manifest manifest, const std::vector<File>& files, std::int64_t keep) const;
+
+ private:
+  std::map<std::int64_t, fs::path> by_step() const;
+  void prune(std::int64_t keep) const;
+
+  fs::path folder_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,29 @@
+#pragma once
+
+#include "collectives/communicator.h"
+#include "proto/config.pb.h"
+#include "worker/control/activity.h"
+#include "worker/device/device.h"
+#include "worker/registry.h"
+
+namespace lockstep {
+
+// What every part of a rank works with. The session owns all of it.
+struct Context {
+  const Config& config;
+  const Registry& registry;
+  Activity& activity;
+  Device& device;
+  Communicator& host;   // for host memory
+  Communicator& peers;  // for the device's memory; on a CPU, the same object
+  int cores;            // this rank's share
+
+  // Blocks until the device has done all that was launched, within the deadline.
+  void synchronize() const {
+    const auto event = device.make_event();
+    event->record();
+    peers.block_until([&] { return event->done(); });
+  }
+};
+
+}  // namespace lockstep

@@ -1,0 +1,10 @@
+#include "worker/control/activity.h"
+
+namespace lockstep {
+
+void Activity::enter(Phase phase) {
+  pulse_.beat();
+  phase_ = phase;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <atomic>
+
+namespace lockstep {
+
+struct Wishes {
+  bool stop = false;
+  bool save = false;
+
+  bool operator==(const Wishes&) const = default;
+};
+
+// What this rank has been asked to do, from any thread or by a signal. Acting on it takes all ranks.
+class Requests {
+ public:
+  // From here on USR1, TERM and INT ask for a stop. A second INT ends the process at once.
+  Requests();
+
+  void ask_to_stop() { stop_ = true; }
+  void ask_to_save() { save_ = true; }
+
+  bool stop_wanted() const;
+  // A wish to save is handed out once; a wish to stop stays.
+  Wishes take() { return {stop_wanted(), save_.exchange(false)}; }
+
+ private:
+  std::atomic<bool> stop_{false};
+  std::atomic<bool> save_{false};
+};
+
+}  // namespace lockstep

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <c10/core/DeviceType.h>
+
+#include <string_view>
+
+namespace lockstep {
+
+// Mixed precision for the operators that this thread calls while it lives. `dtype` is bfloat16, float16 or
+// none.
+class Autocast {
+ public:
+  Autocast(c10::DeviceType device, std::string_view dtype);
+  Autocast(const Autocast&) = delete;
+  Autocast& operator=(const Autocast&) = delete;
+  ~Autocast();
+
+ private:
+  c10::DeviceType device_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,36 @@
+#include "worker/device/cpu_device.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+
+#include <stdexcept>
+
+namespace lockstep {
+namespace {
+
+class PastEvent : public Event {
+ public:
+  void record() override {}
+  bool done() override { return true; }
+};
+
+class InPlaceUploader : public Uploader {
+ public:
+  bool idle() override { return true; }
+  Tensors upload(const Tensors& host, std::int64_t rows) override { return rows_of(host, 0, rows); }
+};
+
+}  // namespace
+
+std::unique_ptr<Event> CpuDevice::make_event() { return std::make_unique<PastEvent>(); }
+std::unique_ptr<Uploader> CpuDevice::make_uploader() { return std::make_unique<InPlaceUploader>(); }
+
+void CpuDevice::seed(std::uint64_t key) {
+  at::Generator generator = at::detail::getDefaultCPUGenerator();
+  generator.set_current_seed(key);
+}
+
+Device::Replay CpuDevice::record(const std::function<void()>& /*work*/, Communicator& /*peers*/) {
+  throw std::logic_error("a CPU can't record its work");
+}
+
+}  // namespace lockstep

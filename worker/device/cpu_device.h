@@ -1,0 +1,26 @@
+#pragma once
+
+#include "worker/device/device.h"
+
+namespace lockstep {
+
+// Work is done by the time it is launched, and batches are used where the loader put them.
+class CpuDevice : public Device {
+ public:
+  at::Device where() const override { return at::kCPU; }
+  Stream stream() const override { return nullptr; }
+  UpdateKernels kernels() const override { return cpu_update_kernels(); }
+  std::unique_ptr<Communicator> connect(Communicator& /*host*/, Deadline /*deadline*/) override {
+    return nullptr;
+  }
+
+  std::shared_ptr<void> allocate_staging(std::size_t bytes) override { return allocate_on_host(bytes); }
+  std::unique_ptr<Event> make_event() override;
+  std::unique_ptr<Uploader> make_uploader() override;
+  void seed(std::uint64_t key) override;
+
+  bool can_record() const override { return false; }
+  Replay record(const std::function<void()>& work, Communicator& peers) override;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+// What the rest of the worker may ask about CUDA, in a build with it or without.
+namespace lockstep {
+
+class Device;
+class RuntimeConfig;
+
+struct Gpu {
+  std::string name;
+  std::string uuid;
+  std::string pci_address;  // "0000:3b:00.0"
+};
+
+struct GpuSurvey {
+  std::vector<Gpu> gpus;  // those that CUDA_VISIBLE_DEVICES leaves
+  std::string why_none;
+};
+
+GpuSurvey survey_gpus();
+std::unique_ptr<Device> open_gpu(int index, const RuntimeConfig& runtime);
+
+}  // namespace lockstep

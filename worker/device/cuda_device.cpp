@@ -1,0 +1,217 @@
+#include <ATen/Context.h>
+#include <ATen/cuda/CUDAGeneratorImpl.h>
+#include <ATen/cuda/CUDAGraph.h>
+#include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAFunctions.h>
+#include <c10/cuda/CUDAGuard.h>
+#include <c10/cuda/CUDAStream.h>
+#include <cuda_runtime_api.h>
+#include <fmt/ranges.h>
+
+#include <array>
+#include <cstdlib>
+
+#include "base/error.h"
+#include "collectives/nccl/nccl_communicator.h"
+#include "proto/config.pb.h"
+#include "worker/device/cuda.h"
+#include "worker/device/device.h"
+
+namespace lockstep {
+namespace {
+
+using c10::cuda::CUDAStream;
+
+void check(cudaError_t status) {
+  if (status != cudaSuccess) throw failure("CUDA failed: {}", cudaGetErrorString(status));
+}
+
+class CudaEvent : public Event {
+ public:
+  explicit CudaEvent(CUDAStream stream) : stream_(stream) {
+    check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming));
+  }
+  CudaEvent(const CudaEvent&) = delete;
+  CudaEvent& operator=(const CudaEvent&) = delete;
+  ~CudaEvent() override { cudaEventDestroy(event_); }
+
+  void record() override { check(cudaEventRecord(event_, stream_)); }
+
+  bool done() override {
+    const cudaError_t status = cudaEventQuery(event_);
+    if (status != cudaErrorNotReady) check(status);
+    return status == cudaSuccess;
+  }
+
+  // An event that was never recorded holds nothing back.
+  void hold_back(CUDAStream other) { check(cudaStreamWaitEvent(other, event_, 0)); }
+
+ private:
+  CUDAStream stream_;
+  cudaEvent_t event_ = nullptr;
+};
+
+// host -> landing on the copy stream, while the step before computes; landing -> inputs on the compute
+// stream. The second copy is what lets a CUDA graph read every batch from one address.
+class CudaUploader : public Uploader {
+ public:
+  CudaUploader(CUDAStream compute, CUDAStream copy)
+      : compute_(compute), copy_(copy), landed_(copy), moved_on_(compute) {}
+
+  bool idle() override { return landed_.done(); }
+
+  Tensors upload(const Tensors& host, std::int64_t rows) override {
+    if (inputs_.empty()) allocate_like(host);
+    moved_on_.hold_back(copy_);
+    copy_rows(landing_, host, rows, copy_);
+    landed_.record();
+    landed_.hold_back(compute_);
+    copy_rows(inputs_, landing_, rows, compute_);
+    moved_on_.record();
+    return rows_of(inputs_, 0, rows);
+  }
+
+ private:
+  // The memory belongs to the compute stream, which may still be working in it for its last owner. At the
+  // other end no care is needed: the compute stream waits for every copy.
+  void allocate_like(const Tensors& host) {
+    for (const at::Tensor& field : host) {
+      const auto options = field.options().device(compute_.device());
+      landing_.push_back(field.new_empty(field.sizes(), options));
+      inputs_.push_back(field.new_empty(field.sizes(), options));
+    }
+    moved_on_.record();
+  }
+
+  static void copy_rows(const Tensors& to, const Tensors& from, std::int64_t rows, CUDAStream stream) {
+    for (std::size_t i = 0; i < to.size(); ++i) {
+      const std::size_t bytes = to[i].nbytes() / to[i].size(0) * rows;
+      check(cudaMemcpyAsync(to[i].data_ptr(), from[i].const_data_ptr(), bytes, cudaMemcpyDefault, stream));
+    }
+  }
+
+  CUDAStream compute_;
+  CUDAStream copy_;
+  CudaEvent landed_;
+  CudaEvent moved_on_;
+  Tensors landing_;
+  Tensors inputs_;
+};
+
+// Makes LibTorch refuse an operator that waits for the GPU, before the wait can invalidate a capture.
+class NoSynchronisation {
+ public:
+  NoSynchronisation() { c10::cuda::warning_state().set_sync_debug_mode(c10::cuda::SyncDebugMode::L_ERROR); }
+  NoSynchronisation(const NoSynchronisation&) = delete;
+  NoSynchronisation& operator=(const NoSynchronisation&) = delete;
+  ~NoSynchronisation() {
+    c10::cuda::warning_state().set_sync_debug_mode(c10::cuda::SyncDebugMode::L_DISABLED);
+  }
+};
+
+class CudaDevice : public Device {
+ public:
+  // All work goes to a stream of our own, because the default stream can't be captured.
+  explicit CudaDevice(c10::DeviceIndex index)
+      : compute_(c10::cuda::getStreamFromPool(false, index)),
+        copy_(c10::cuda::getStreamFromPool(false, index)),
+        generator_(at::cuda::detail::getDefaultCUDAGenerator(index)) {
+    c10::cuda::setCurrentCUDAStream(compute_);
+  }
+
+  at::Device where() const override { return compute_.device(); }
+  Stream stream() const override { return compute_.stream(); }
+  UpdateKernels kernels() const override { return cuda_update_kernels(); }
+  std::unique_ptr<Communicator> connect(Communicator& host, Deadline deadline) override {
+    return connect_nccl(host, deadline);
+  }
+
+  std::shared_ptr<void> allocate_staging(std::size_t bytes) override {
+    void* memory = nullptr;
+    check(cudaMallocHost(&memory, bytes));
+    return {memory, cudaFreeHost};
+  }
+
+  std::unique_ptr<Event> make_event() override { return std::make_unique<CudaEvent>(compute_); }
+  std::unique_ptr<Uploader> make_uploader() override {
+    return std::make_unique<CudaUploader>(compute_, copy_);
+  }
+  // A replay reads the generator as it stands, so it draws what an eager step would.
+  void seed(std::uint64_t key) override { generator_.set_current_seed(key); }
+
+  bool can_record() const override { return true; }
+
+  Replay record(const std::function<void()>& work, Communicator& peers) override {
+    c10::cuda::CUDACachingAllocator::emptyCache();  // the graph gets its own pool, as large as a step
+    const auto graph = std::make_shared<at::cuda::CUDAGraph>();
+    const auto pool = at::cuda::graph_pool_handle();
+    // Thread-local, so that NCCL's and the checkpoint writer's threads may go on calling CUDA.
+    graph->capture_begin(pool, cudaStreamCaptureModeThreadLocal);
+    try {
+      const NoSynchronisation guard;
+      work();
+      graph->capture_end();
+    } catch (...) {
+      abandon(*graph, pool, peers);
+      throw;
+    }
+    return [graph] { graph->replay(); };
+  }
+
+ private:
+  void abandon(at::cuda::CUDAGraph& graph, c10::MempoolId_t pool, Communicator& peers) {
+    const auto succeeds = [](const std::function<void()>& action) {
+      try {
+        action();
+        return true;
+      } catch (const std::exception&) {
+        cudaGetLastError();
+        return false;
+      }
+    };
+    succeeds([&] { peers.wait(stream()); });  // a capture can't end while NCCL's stream is forked from it
+    if (succeeds([&] { graph.capture_end(); })) return;
+    // LibTorch does not clean up after an invalidated capture: its allocator and generator stay in it.
+    succeeds([&] { c10::cuda::CUDACachingAllocator::endAllocateToPool(compute_.device_index(), pool); });
+    generator_.graphsafe_set_state(at::cuda::detail::createCUDAGenerator(compute_.device_index()));
+  }
+
+  CUDAStream compute_;
+  CUDAStream copy_;
+  at::Generator generator_;
+};
+
+}  // namespace
+
+GpuSurvey survey_gpus() {
+  int count = 0;
+  if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) {
+    cudaGetLastError();
+    return {{}, fmt::format("CUDA says: {}", cudaGetErrorString(status))};
+  }
+  GpuSurvey survey{{}, "CUDA sees no GPU"};
+  for (int index = 0; index < count; ++index) {
+    cudaDeviceProp gpu{};
+    check(cudaGetDeviceProperties(&gpu, index));
+    survey.gpus.push_back(
+        {gpu.name, fmt::format("{:02x}", fmt::join(std::as_bytes(std::span(gpu.uuid.bytes)), "")),
+         fmt::format("{:04x}:{:02x}:{:02x}.0", gpu.pciDomainID, gpu.pciBusID, gpu.pciDeviceID)});
+  }
+  return survey;
+}
+
+std::unique_ptr<Device> open_gpu(int index, const RuntimeConfig& runtime) {
+  // cuBLAS repeats its results only with a fixed workspace, and reads this when it starts.
+  if (runtime.deterministic()) ::setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", 0);
+  at::Context& torch = at::globalContext();
+  torch.lazyInitDevice(at::kCUDA);
+  torch.setAllowTF32CuBLAS(runtime.tf32());
+  torch.setAllowTF32CuDNN(runtime.tf32());
+  torch.setBenchmarkCuDNN(runtime.cudnn_autotune() && !runtime.deterministic());
+  torch.setDeterministicCuDNN(runtime.deterministic());
+  c10::cuda::set_device(static_cast<c10::DeviceIndex>(index));
+  check(cudaSetDevice(index));  // LibTorch skips the call for device 0, but NCCL needs the context
+  return std::make_unique<CudaDevice>(index);
+}
+
+}  // namespace lockstep

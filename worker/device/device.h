@@ -1,0 +1,78 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "worker/kernels/update.h"
+#include "worker/tensors.h"
+
+namespace lockstep {
+
+// A point in the device's work.
+class Event {
+ public:
+  virtual ~Event() = default;
+  virtual void record() = 0;
+  // Whether all that was launched before record() has finished. Never blocks.
+  virtual bool done() = 0;
+};
+
+// Brings batches to the device while it computes.
+class Uploader {
+ public:
+  virtual ~Uploader() = default;
+  // Whether the host memory of the last upload has been read. It must be, before the next upload.
+  virtual bool idle() = 0;
+  // The first `rows` of each tensor. Every call gives tensors of the same shapes, in staging memory. A
+  // device that records returns the same addresses each time.
+  virtual Tensors upload(const Tensors& host, std::int64_t rows) = 0;
+};
+
+// The place where a rank computes. Work is launched in order, from one thread.
+class Device {
+ public:
+  using Replay = std::function<void()>;
+
+  virtual ~Device() = default;
+
+  virtual at::Device where() const = 0;
+  virtual Stream stream() const = 0;
+  virtual UpdateKernels kernels() const = 0;
+  // For this device's memory; null when the host's communicator serves.
+  virtual std::unique_ptr<Communicator> connect(Communicator& host, Deadline deadline) = 0;
+
+  // Host memory that the device can copy to and from while it computes.
+  virtual std::shared_ptr<void> allocate_staging(std::size_t bytes) = 0;
+  virtual std::unique_ptr<Event> make_event() = 0;
+  virtual std::unique_ptr<Uploader> make_uploader() = 0;
+  // Restarts the random numbers that operators such as dropout draw.
+  virtual void seed(std::uint64_t key) = 0;
+
+  virtual bool can_record() const = 0;
+  // Notes what `work` launches, without running it. Throws if it can't, and the device is usable after that.
+  virtual Replay record(const std::function<void()>& work, Communicator& peers) = 0;
+
+  bool is_gpu() const { return !where().is_cpu(); }
+};
+
+// A struct or an array that kernels read, in the device's memory.
+template <typename T>
+class DeviceArray {
+ public:
+  DeviceArray(std::span<const T> values, at::Device where)
+      : bytes_(copy_to_device(std::as_bytes(values), where)) {}
+  DeviceArray(const T& value, at::Device where) : DeviceArray(std::span(&value, 1), where) {}
+
+  T* data() const { return static_cast<T*>(bytes_.data_ptr()); }
+  const at::Tensor& bytes() const { return bytes_; }
+  // One member of the first element, as a scalar tensor.
+  at::Tensor member(std::int64_t offset, at::ScalarType type) const {
+    return bytes_.narrow(0, offset, static_cast<std::int64_t>(at::elementSize(type))).view(type).squeeze();
+  }
+
+ private:
+  at::Tensor bytes_;
+};
+
+}  // namespace lockstep

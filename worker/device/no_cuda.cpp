@@ -1,0 +1,14 @@
+#include <stdexcept>
+
+#include "worker/device/cuda.h"
+#include "worker/device/device.h"
+
+namespace lockstep {
+
+GpuSurvey survey_gpus() { return {{}, "this is a CPU build; make the other with ./run build cuda"}; }
+
+std::unique_ptr<Device> open_gpu(int /*index*/, const RuntimeConfig& /*runtime*/) {
+  throw std::logic_error("a CPU build has no GPU to open");
+}
+
+}  // namespace lockstep

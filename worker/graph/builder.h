@@ -1,0 +1,60 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+
+#include "worker/graph/graph.h"
+
+namespace lockstep {
+
+struct Conv {
+  std::int64_t in;
+  std::int64_t out;
+  std::int64_t kernel;
+  std::int64_t stride = 1;
+  std::int64_t padding = 0;
+  bool bias = true;
+  std::optional<Init> init;  // PyTorch's default when empty
+};
+
+// Writes a graph from code that reads like a forward function. Layers take PyTorch's tensor names and first
+// values. A layer called twice under one name shares its weights.
+class Builder {
+ public:
+  Builder(Model& model, bool training);
+
+  bool training() const { return training_; }
+  // The same builder, with `name` added to the module path.
+  Builder operator[](const std::string& name) const;
+
+  Value input();
+  Value parameter(const std::string& name, Shape shape, Init init);
+  Value buffer(const std::string& name, Shape shape, double value);
+  Value op(std::string name, std::vector<Argument> arguments);
+
+  Value conv2d(Value x, const Conv& conv);
+  Value linear(Value x, std::int64_t in, std::int64_t out);
+  Value batch_norm(Value x, std::int64_t channels);
+  Value max_pool2d(Value x, std::int64_t kernel, std::int64_t stride, std::int64_t padding = 0);
+  Value global_average_pool2d(Value x);
+  Value dropout(Value x, double probability);
+  Value flatten(Value x);
+  // These two overwrite `x`.
+  Value relu_(Value x);
+  Value add_(Value x, Value y);
+
+ private:
+  std::string qualified(const std::string& name) const;
+  Value tensor(TensorSpec spec);
+
+  Model* model_;
+  Graph* graph_;
+  bool training_;
+  std::string path_;
+};
+
+// Runs `forward` once for training and once for evaluation.
+Model build_model(const std::function<Value(Builder&, Value)>& forward);
+
+}  // namespace lockstep

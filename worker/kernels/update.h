@@ -1,0 +1,105 @@
+#pragma once
+
+#include <cstdint>
+
+// The passes that turn summed gradients into new weights. Every pointer is to the device's memory, and no
+// pass tells the host anything, so a whole step can be launched, or recorded, without waiting.
+namespace lockstep {
+
+// At most kBlockLength elements of one tensor. Blocks are the unit of parallel work and of summation, so
+// results don't depend on the number of threads.
+struct Block {
+  std::int64_t offset;  // in the flat buffers
+  std::int32_t length;
+  std::int32_t tensor;
+};
+constexpr std::int32_t kBlockLength = 4096;
+
+struct Blocks {
+  const Block* data;
+  std::int64_t count;
+};
+
+enum class Rule : std::uint8_t { kSgd, kMomentum, kNesterov, kAdam, kAmsgrad, kAdadelta };
+
+struct Hyper {
+  double lr;
+  double momentum;
+  double beta1;
+  double beta2;
+  double rho;
+  double eps;
+  double weight_decay;
+  double clip_norm;
+  double loss_upper_bound;
+  bool decoupled_decay;
+};
+
+struct LossScale {
+  enum class Mode : std::uint8_t { kOff, kFixed, kDynamic };
+
+  double scale;
+  std::int64_t good_steps;
+  Mode mode;
+};
+
+// What a rank asks of the job. It is summed with the gradients, so all ranks learn it at the same step.
+enum ControlWord : std::uint8_t { kStopWord, kSaveWord, kControlWords };
+
+// The same on every rank, since it is computed from sums that are.
+struct Verdict {
+  enum class Fault : std::uint8_t { kNone, kOverflow, kLossNotFinite, kGradientNotFinite, kLossTooLarge };
+
+  double loss;
+  double gradient_factor;  // undoes the loss scale, and clips
+  std::int32_t blamed_rank;
+  Fault fault;
+  bool apply;
+  bool stop;
+  bool save;
+};
+
+// `void*` is float, or with `wide` double.
+struct DecideJob {
+  bool wide;
+  int ranks;
+  const void* rank_losses;   // each rank's share of the mean loss
+  const void* rank_squares;  // each rank's squared gradient norm, before the sum
+  const void* control;
+  const double* block_squares;  // of the summed gradient; read only when clipping
+  std::int64_t block_count;
+  std::int64_t tensor_count;
+  const void* used;  // per tensor: how many ranks gave it a gradient
+  std::int64_t* steps;
+  const Hyper* hyper;
+  LossScale* loss_scale;
+  Verdict* verdict;
+};
+
+struct UpdateJob {
+  bool wide;
+  Rule rule;
+  Blocks blocks;
+  void* weights;
+  const void* gradients;
+  void* first;  // the rule's state, laid out like the weights
+  void* second;
+  void* third;
+  const void* used;
+  const std::int64_t* steps;  // per tensor, this one included
+  const bool* decays;
+  const Hyper* hyper;
+  const Verdict* verdict;
+};
+
+// `stream` is the device's.
+struct UpdateKernels {
+  void (*sum_squares)(bool wide, const void* values, Blocks blocks, double* block_squares, void* stream);
+  void (*decide)(const DecideJob& job, void* stream);
+  void (*update)(const UpdateJob& job, void* stream);
+};
+
+UpdateKernels cpu_update_kernels();
+UpdateKernels cuda_update_kernels();
+
+}  // namespace lockstep

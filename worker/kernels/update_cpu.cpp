@@ -1,0 +1,77 @@
+#include <ATen/Parallel.h>
+
+#include <array>
+
+#include "worker/kernels/update_math.h"
+
+// One binary for every x86-64: the loader picks the widest copy that the processor can run.
+#ifdef __x86_64__
+#define LOCKSTEP_CLONED [[gnu::target_clones("avx2", "default")]]
+#else
+#define LOCKSTEP_CLONED
+#endif
+
+namespace lockstep {
+namespace {
+
+constexpr std::int64_t kBlocksPerThread = 8;
+
+template <typename T>
+LOCKSTEP_PORTABLE double squares_of(const T* values, std::int32_t length) {
+  std::array<T, kLanes> lanes{};
+  const T* const end = values + length;
+  for (; end - values >= kLanes; values += kLanes) {
+    for (int lane = 0; lane < kLanes; ++lane) lanes[lane] += values[lane] * values[lane];
+  }
+  for (int lane = 0; lane < end - values; ++lane) lanes[lane] += values[lane] * values[lane];
+  for (int half = kLanes / 2; half > 0; half /= 2) {
+    for (int lane = 0; lane < half; ++lane) lanes[lane] += lanes[lane + half];
+  }
+  return lanes[0];
+}
+
+LOCKSTEP_CLONED double block_squares(bool wide, const void* values, Block block) {
+  return wide ? squares_of(static_cast<const double*>(values) + block.offset, block.length)
+              : squares_of(static_cast<const float*>(values) + block.offset, block.length);
+}
+
+LOCKSTEP_CLONED void update_one(const UpdateJob& job, Block block) {
+  job.wide ? update_block<double>(job, block, 0, 1) : update_block<float>(job, block, 0, 1);
+}
+
+template <typename T>
+void decide_and_count(const DecideJob& job) {
+  decide<T>(job);
+  for (std::int64_t tensor = 0; tensor < job.tensor_count; ++tensor) {
+    if (is_updated<T>(job, tensor)) ++job.steps[tensor];
+  }
+}
+
+template <typename Function>
+void for_each_block(Blocks blocks, const Function& function) {
+  at::parallel_for(0, blocks.count, kBlocksPerThread, [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t i = begin; i < end; ++i) function(i);
+  });
+}
+
+}  // namespace
+
+UpdateKernels cpu_update_kernels() {
+  return {
+      .sum_squares =
+          [](bool wide, const void* values, Blocks blocks, double* squares, void* /*stream*/) {
+            for_each_block(blocks,
+                           [&](std::int64_t i) { squares[i] = block_squares(wide, values, blocks.data[i]); });
+          },
+      .decide =
+          [](const DecideJob& job, void* /*stream*/) {
+            job.wide ? decide_and_count<double>(job) : decide_and_count<float>(job);
+          },
+      .update =
+          [](const UpdateJob& job, void* /*stream*/) {
+            for_each_block(job.blocks, [&](std::int64_t i) { update_one(job, job.blocks.data[i]); });
+          },
+  };
+}
+
+}  // namespace lockstep

@@ -1,0 +1,80 @@
+#include <cuda_runtime.h>
+
+#include <stdexcept>
+#include <string>
+
+#include "worker/kernels/update_math.h"
+
+namespace lockstep {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kWarpsPerGroup = kThreads / kLanes;
+constexpr unsigned kWholeWarp = 0xffffffff;
+static_assert(kLanes == 32, "a warp stands for the lanes");
+
+// One warp per block, adding in the CPU's order.
+template <typename T>
+__global__ void sum_squares_kernel(const T* values, Blocks blocks, double* squares) {
+  const std::int64_t index = (std::int64_t{blockIdx.x} * kWarpsPerGroup) + (threadIdx.x / kLanes);
+  if (index >= blocks.count) return;
+  const Block block = blocks.data[index];
+  const int lane = static_cast<int>(threadIdx.x % kLanes);
+  T sum = 0;
+#pragma unroll 8
+  for (int i = lane; i < block.length; i += kLanes)
+    sum += values[block.offset + i] * values[block.offset + i];
+  for (int half = kLanes / 2; half > 0; half /= 2) sum += __shfl_down_sync(kWholeWarp, sum, half);
+  if (lane == 0) squares[index] = sum;
+}
+
+template <typename T>
+__global__ void decide_kernel(DecideJob job) {
+  if (threadIdx.x == 0) decide<T>(job);
+  __syncthreads();
+  for (std::int64_t tensor = threadIdx.x; tensor < job.tensor_count; tensor += kThreads) {
+    if (is_updated<T>(job, tensor)) ++job.steps[tensor];
+  }
+}
+
+template <typename T>
+__global__ void update_kernel(UpdateJob job) {
+  update_block<T>(job, job.blocks.data[blockIdx.x], static_cast<int>(threadIdx.x), kThreads);
+}
+
+template <typename... Args>
+void launch(void (*kernel)(Args...), std::int64_t groups, void* stream, Args... arguments) {
+  if (groups == 0) return;
+  cudaLaunchConfig_t config{};
+  config.gridDim = static_cast<unsigned>(groups);
+  config.blockDim = kThreads;
+  config.stream = static_cast<cudaStream_t>(stream);
+  if (const cudaError_t status = cudaLaunchKernelEx(&config, kernel, arguments...); status != cudaSuccess) {
+    throw std::runtime_error(std::string("cannot launch an optimizer kernel: ") + cudaGetErrorString(status));
+  }
+}
+
+void sum_squares(bool wide, const void* values, Blocks blocks, double* squares, void* stream) {
+  const std::int64_t groups = (blocks.count + kWarpsPerGroup - 1) / kWarpsPerGroup;
+  if (wide) {
+    launch(sum_squares_kernel<double>, groups, stream, static_cast<const double*>(values), blocks, squares);
+  } else {
+    launch(sum_squares_kernel<float>, groups, stream, static_cast<const float*>(values), blocks, squares);
+  }
+}
+
+void decide_step(const DecideJob& job, void* stream) {
+  launch(job.wide ? decide_kernel<double> : decide_kernel<float>, 1, stream, job);
+}
+
+void update(const UpdateJob& job, void* stream) {
+  launch(job.wide ? update_kernel<double> : update_kernel<float>, job.blocks.count, stream, job);
+}
+
+}  // namespace
+
+UpdateKernels cuda_update_kernels() {
+  return {.sum_squares = sum_squares, .decide = decide_step, .update = update};
+}
+
+}  // namespace lockstep

@@ -1,0 +1,169 @@
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "worker/kernels/update.h"
+
+#ifdef __CUDACC__
+#define LOCKSTEP_PORTABLE __host__ __device__ __forceinline__
+#else
+#define LOCKSTEP_PORTABLE [[gnu::always_inline]] inline
+#endif
+
+// The arithmetic that the CPU's and the GPU's passes share. It uses only operations that IEEE 754 rounds
+// one way, and is compiled without fused multiply-add, so every processor gives the same bits.
+namespace lockstep {
+
+// A block's squares are summed in this many interleaved lanes, and the lanes in a tree.
+constexpr int kLanes = 32;
+constexpr std::int64_t kLossScaleGrowthInterval = 2000;
+
+LOCKSTEP_PORTABLE double integer_power(double base, std::int64_t exponent) {
+  double result = 1;
+  for (; exponent > 0; exponent >>= 1, base *= base) {
+    if ((exponent & 1) != 0) result *= base;
+  }
+  return result;
+}
+
+template <typename T>
+LOCKSTEP_PORTABLE void find_fault(const DecideJob& job, Verdict& verdict) {
+  const auto* losses = static_cast<const T*>(job.rank_losses);
+  const auto* squares = static_cast<const T*>(job.rank_squares);
+  int largest_loss = 0;
+  int bad_loss = -1;
+  int bad_gradient = -1;
+  for (int rank = job.ranks - 1; rank >= 0; --rank) {
+    verdict.loss += losses[rank];
+    if (losses[rank] > losses[largest_loss]) largest_loss = rank;
+    if (!std::isfinite(losses[rank])) bad_loss = rank;
+    if (!std::isfinite(squares[rank])) bad_gradient = rank;
+  }
+  if (bad_loss >= 0) {
+    verdict.fault = Verdict::Fault::kLossNotFinite;
+    verdict.blamed_rank = bad_loss;
+  } else if (verdict.loss > job.hyper->loss_upper_bound) {
+    verdict.fault = Verdict::Fault::kLossTooLarge;
+    verdict.blamed_rank = largest_loss;
+  } else if (bad_gradient >= 0) {
+    // Once the scale is down to 1 it is no longer what overflows.
+    const bool scaled = job.loss_scale->mode != LossScale::Mode::kOff && job.loss_scale->scale > 1;
+    verdict.fault = scaled ? Verdict::Fault::kOverflow : Verdict::Fault::kGradientNotFinite;
+    verdict.blamed_rank = bad_gradient;
+  }
+}
+
+LOCKSTEP_PORTABLE void adapt(LossScale& scale, Verdict::Fault fault) {
+  if (scale.mode != LossScale::Mode::kDynamic) return;
+  if (fault == Verdict::Fault::kOverflow) {
+    scale.scale /= 2;
+    scale.good_steps = 0;
+  } else if (fault == Verdict::Fault::kNone && ++scale.good_steps == kLossScaleGrowthInterval) {
+    if (scale.scale < 0x1p64) scale.scale *= 2;
+    scale.good_steps = 0;
+  }
+}
+
+template <typename T>
+LOCKSTEP_PORTABLE void decide(const DecideJob& job) {
+  Verdict verdict{};
+  find_fault<T>(job, verdict);
+  verdict.apply = verdict.fault == Verdict::Fault::kNone;
+  verdict.stop = static_cast<const T*>(job.control)[kStopWord] > 0;
+  verdict.save = static_cast<const T*>(job.control)[kSaveWord] > 0;
+  verdict.gradient_factor = 1 / job.loss_scale->scale;
+  if (job.hyper->clip_norm > 0) {
+    double squares = 0;
+    for (std::int64_t i = 0; i < job.block_count; ++i) squares += job.block_squares[i];
+    const double limit = job.hyper->clip_norm / ((std::sqrt(squares) / job.loss_scale->scale) + 1e-6);
+    if (limit < 1) verdict.gradient_factor *= limit;
+  }
+  adapt(*job.loss_scale, verdict.fault);
+  *job.verdict = verdict;
+}
+
+// A tensor that no rank used gets no decay, momentum or step, as in PyTorch.
+template <typename T, typename Job>
+LOCKSTEP_PORTABLE bool is_updated(const Job& job, std::int64_t tensor) {
+  return job.verdict->apply && static_cast<const T*>(job.used)[tensor] > 0;
+}
+
+// One tensor's constants for one step, rounded to the weights' type once.
+template <typename T>
+struct Coefficients {
+  T gradient_factor, coupled_decay, shrink, lr, eps;
+  T first_keep, first_take, second_keep, second_take, second_correction;
+};
+
+template <typename T>
+LOCKSTEP_PORTABLE Coefficients<T> coefficients(const UpdateJob& job, std::int32_t tensor) {
+  const Hyper& hyper = *job.hyper;
+  const double decay = job.decays[tensor] ? hyper.weight_decay : 0;
+  const bool adam = job.rule == Rule::kAdam || job.rule == Rule::kAmsgrad;
+  const double first = adam ? hyper.beta1 : hyper.momentum;
+  const double second = adam ? hyper.beta2 : hyper.rho;
+  return {
+      .gradient_factor = static_cast<T>(job.verdict->gradient_factor),
+      .coupled_decay = static_cast<T>(hyper.decoupled_decay ? 0 : decay),
+      .shrink = static_cast<T>(hyper.decoupled_decay ? 1 - (hyper.lr * decay) : 1),
+      .lr = static_cast<T>(adam ? hyper.lr / (1 - integer_power(first, job.steps[tensor])) : hyper.lr),
+      .eps = static_cast<T>(hyper.eps),
+      .first_keep = static_cast<T>(first),
+      .first_take = static_cast<T>(1 - first),
+      .second_keep = static_cast<T>(second),
+      .second_take = static_cast<T>(1 - second),
+      .second_correction =
+          static_cast<T>(adam ? 1 / std::sqrt(1 - integer_power(second, job.steps[tensor])) : 1),
+  };
+}
+
+// Updates the elements begin, begin + stride, ... below end.
+template <Rule kRule, typename T>
+LOCKSTEP_PORTABLE void update_elements(const Coefficients<T> c, T* __restrict__ weights,
+                                       const T* __restrict__ gradients, T* __restrict__ first,
+                                       T* __restrict__ second, T* __restrict__ third, std::int64_t begin,
+                                       std::int64_t end, std::int64_t stride) {
+  for (std::int64_t i = begin; i < end; i += stride) {
+    const T gradient = (gradients[i] * c.gradient_factor) + (c.coupled_decay * weights[i]);
+    T direction = gradient;
+    if constexpr (kRule == Rule::kMomentum || kRule == Rule::kNesterov) {
+      first[i] = (c.first_keep * first[i]) + gradient;
+      direction = kRule == Rule::kNesterov ? gradient + (c.first_keep * first[i]) : first[i];
+    } else if constexpr (kRule == Rule::kAdam || kRule == Rule::kAmsgrad) {
+      first[i] = (c.first_keep * first[i]) + (c.first_take * gradient);
+      T square = second[i] = (c.second_keep * second[i]) + (c.second_take * gradient * gradient);
+      if constexpr (kRule == Rule::kAmsgrad) square = third[i] = third[i] > square ? third[i] : square;
+      direction = first[i] / ((std::sqrt(square) * c.second_correction) + c.eps);
+    } else if constexpr (kRule == Rule::kAdadelta) {
+      first[i] = (c.second_keep * first[i]) + (c.second_take * gradient * gradient);
+      direction = std::sqrt(second[i] + c.eps) / std::sqrt(first[i] + c.eps) * gradient;
+      second[i] = (c.second_keep * second[i]) + (c.second_take * direction * direction);
+    }
+    weights[i] = (c.shrink * weights[i]) - (c.lr * direction);
+  }
+}
+
+template <Rule kRule, typename T>
+LOCKSTEP_PORTABLE void update_by_rule(const UpdateJob& job, Block block, int lane, int lanes) {
+  update_elements<kRule>(coefficients<T>(job, block.tensor), static_cast<T*>(job.weights),
+                         static_cast<const T*>(job.gradients), static_cast<T*>(job.first),
+                         static_cast<T*>(job.second), static_cast<T*>(job.third), block.offset + lane,
+                         block.offset + block.length, lanes);
+}
+
+// The part of one block that falls to thread `lane` of `lanes`.
+template <typename T>
+LOCKSTEP_PORTABLE void update_block(const UpdateJob& job, Block block, int lane, int lanes) {
+  if (!is_updated<T>(job, block.tensor)) return;
+  switch (job.rule) {
+    case Rule::kSgd: return update_by_rule<Rule::kSgd, T>(job, block, lane, lanes);
+    case Rule::kMomentum: return update_by_rule<Rule::kMomentum, T>(job, block, lane, lanes);
+    case Rule::kNesterov: return update_by_rule<Rule::kNesterov, T>(job, block, lane, lanes);
+    case Rule::kAdam: return update_by_rule<Rule::kAdam, T>(job, block, lane, lanes);
+    case Rule::kAmsgrad: return update_by_rule<Rule::kAmsgrad, T>(job, block, lane, lanes);
+    case Rule::kAdadelta: return update_by_rule<Rule::kAdadelta, T>(job, block, lane, lanes);
+  }
+}
+
+}  // namespace lockstep

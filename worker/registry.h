@@ -1,0 +1,44 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "worker/graph/graph.h"
+
+namespace lockstep {
+
+class Device;
+class Task;
+class TaskConfig;
+struct Context;
+
+// What a model is told about its place in a task.
+struct ModelRequest {
+  const TaskConfig& config;
+  std::int64_t outputs;
+};
+
+// Everything that the configuration can name. A program extends a copy of built_ins().
+struct Registry {
+  struct ModelEntry {
+    std::string name;
+    std::string summary;
+    std::function<Model(const ModelRequest&)> make;
+  };
+  struct TaskEntry {
+    std::string name;
+    std::string summary;
+    // Must issue no collective, so that a rank whose data is bad can say so in good order.
+    std::function<std::unique_ptr<Task>(const Context&)> make;
+  };
+
+  std::vector<ModelEntry> models;
+  std::vector<TaskEntry> tasks;
+  std::function<std::unique_ptr<Device>()> open_cpu;
+};
+
+Registry built_ins();
+
+}  // namespace lockstep

@@ -1,0 +1,51 @@
+#include "worker/report/console.h"
+
+#include <unistd.h>
+
+#include "base/files.h"
+#include "base/log.h"
+#include "base/text.h"
+
+namespace lockstep {
+namespace {
+
+constexpr Seconds kRedrawInterval{0.1};
+constexpr int kBarWidth = 30;
+
+// mpirun gives each rank a pseudo-terminal wherever its own output goes, so there its output is what counts.
+bool output_is_terminal() {
+  if (::isatty(STDOUT_FILENO) == 0 || environment_value("TERM").value_or("dumb") == "dumb") return false;
+  if (!environment_value("OMPI_COMM_WORLD_SIZE")) return true;
+  std::error_code ignored;
+  const fs::path target = fs::read_symlink(fmt::format("/proc/{}/fd/1", ::getppid()), ignored);
+  const bool terminal = target.string().starts_with("/dev/pts/") || target.string().starts_with("/dev/tty");
+  return terminal &&
+         target != fs::read_symlink("/proc/self/fd/1", ignored);  // the same would be a wrapper script
+}
+
+}  // namespace
+
+Console::Console(RunExtent extent) : extent_(extent), terminal_(output_is_terminal()) {}
+
+Console::~Console() { log::show_status_line(""); }
+
+void Console::log_step(const StepRecord& record, double smoothed_rate, double overall_rate) const {
+  log::info("epoch {}  step {}/{}  [{}/{} {:3}%]  loss {:.5f}  {:.0f} samples/s ({:.0f} overall)",
+            record.epoch, record.step, extent_.last_step, record.epoch_samples, extent_.samples_per_epoch,
+            100 * record.epoch_samples / extent_.samples_per_epoch, record.loss, smoothed_rate, overall_rate);
+}
+
+void Console::show_progress(const StepRecord& record, Seconds step_time) {
+  ++steps_;
+  time_ += step_time;
+  if (!terminal_ || since(last_drawn_) < kRedrawInterval) return;
+  last_drawn_ = Clock::now();
+  const double done = static_cast<double>(record.step) / static_cast<double>(extent_.last_step);
+  const auto left = static_cast<std::int64_t>((time_ / steps_ * (extent_.last_step - record.step)).count());
+  log::show_status_line(fmt::format("[{:<{}}] {:3.0f}%  step {}/{}  {}:{:02}:{:02} left",
+                                    std::string(static_cast<std::size_t>(done * kBarWidth), '#'), kBarWidth,
+                                    100 * done, record.step, extent_.last_step, left / 3600, left / 60 % 60,
+                                    left % 60));
+}
+
+}  // namespace lockstep

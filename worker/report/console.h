@@ -1,0 +1,32 @@
+#pragma once
+
+#include "base/time.h"
+#include "worker/report/metrics.h"
+
+namespace lockstep {
+
+struct RunExtent {
+  std::int64_t last_step = 0;
+  std::int64_t samples_per_epoch = 0;
+};
+
+// Training's log lines, and on a terminal, a progress bar under them.
+class Console {
+ public:
+  explicit Console(RunExtent extent);
+  Console(const Console&) = delete;
+  Console& operator=(const Console&) = delete;
+  ~Console();
+
+  void log_step(const StepRecord& record, double smoothed_rate, double overall_rate) const;
+  void show_progress(const StepRecord& record, Seconds step_time);
+
+ private:
+  RunExtent extent_;
+  bool terminal_;
+  std::int64_t steps_ = 0;
+  Seconds time_{0};
+  Clock::time_point last_drawn_;
+};
+
+}  // namespace lockstep

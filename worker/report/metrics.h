@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+namespace lockstep {
+
+struct Metric {
+  std::string name;
+  std::variant<std::int64_t, double> value;  // integers are counts, and get no curve
+};
+
+struct Evaluation {
+  std::vector<Metric> metrics;
+  std::string summary;             // for the log
+  std::optional<double> accuracy;  // in percent, for target_accuracy
+};
+
+// A finished step.
+struct StepRecord {
+  std::int64_t step = 0;
+  std::int64_t epoch = 0;
+  std::int64_t samples = 0;        // over all ranks; 0 for a step that was skipped
+  std::int64_t epoch_samples = 0;  // of this epoch so far
+  bool ends_epoch = false;
+  double lr = 0;
+  double loss = 0;
+};
+
+// What a run's logs hold when it goes on from a checkpoint. Anything later is about to be written again.
+struct LogCut {
+  std::int64_t step = 0;
+  std::int64_t epoch = 0;  // the first whose timing is not final
+  bool evaluated = false;  // at `step`
+
+  bool keeps(std::int64_t at, bool is_evaluation) const {
+    return at < step || (at == step && (evaluated || !is_evaluation));
+  }
+};
+
+}  // namespace lockstep

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <optional>
+
+#include "base/files.h"
+#include "base/time.h"
+#include "proto/config.pb.h"
+#include "worker/report/console.h"
+#include "worker/report/metrics.h"
+#include "worker/report/tensorboard.h"
+
+namespace lockstep {
+
+// Rank 0's account of a run: the console, metrics.jsonl, timing.csv and TensorBoard.
+class Reporter {
+ public:
+  // With `cut`, first drops from the files what came after it, so that each step stands there once.
+  Reporter(const TrainerConfig& config, const std::optional<LogCut>& cut, RunExtent extent);
+
+  void step_finished(const StepRecord& record);
+  void evaluated(std::int64_t step, const Evaluation& evaluation);
+  // Leaves the time since the last step out of the rates.
+  void restart_clock();
+
+ private:
+  struct Tally {
+    std::int64_t samples = 0;
+    Seconds time{0};
+
+    double rate() const { return static_cast<double>(samples) / time.count(); }
+  };
+
+  void log_step(const StepRecord& record);
+  void log_epoch(std::int64_t epoch);
+
+  fs::path folder_;
+  std::int64_t log_steps_;
+  RunExtent extent_;
+  OutputFile metrics_;
+  TensorBoardWriter tensorboard_;
+  Console console_;
+  std::int64_t timing_rows_ = 0;
+
+  Clock::time_point last_step_end_ = Clock::now();
+  Tally window_;  // since the last log line
+  Tally overall_;
+  std::optional<double> smoothed_rate_;
+  std::int64_t epoch_samples_ = 0;
+  double epoch_start_ = 0;
+};
+
+}  // namespace lockstep

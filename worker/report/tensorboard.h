@@ -1,0 +1,28 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "base/files.h"
+#include "worker/report/metrics.h"
+
+namespace lockstep {
+
+using Scalar = std::pair<std::string, double>;
+constexpr std::string_view kEvaluationTagSuffix = "/test";
+
+// Writes one TensorBoard event file.
+class TensorBoardWriter {
+ public:
+  // With `cut`, the new file takes over what the folder's older ones hold up to there, and replaces them.
+  TensorBoardWriter(const fs::path& folder, const std::optional<LogCut>& cut);
+
+  void write(std::int64_t step, const std::vector<Scalar>& scalars);
+
+ private:
+  OutputFile file_;
+};
+
+}  // namespace lockstep

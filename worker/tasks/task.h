@@ -1,0 +1,52 @@
+#pragma once
+
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "loader/dataset.h"
+#include "worker/report/metrics.h"
+#include "worker/train/learner.h"
+
+namespace lockstep {
+
+// The loss is the sum over its terms of sum / count. `sum` is over the samples at hand, and `count` over the
+// whole global batch, so that slices and micro-batches of any size add up to the true mean.
+struct LossTerm {
+  at::Tensor sum;
+  double count;
+};
+
+// One training step, as a task sees it.
+class Step {
+ public:
+  // From the fields of a micro-batch.
+  using Loss = std::function<std::vector<LossTerm>(const Tensors&)>;
+
+  virtual ~Step() = default;
+
+  virtual std::int64_t global_size() const = 0;
+  // Forward and backward over this rank's micro-batches, the sum over ranks, and one update of `learner`.
+  virtual void update(Learner& learner, const Loss& loss) = 0;
+};
+
+// Owns its data, models, loss and metrics, and says what a step is. The loop knows no more of it than this.
+class Task {
+ public:
+  virtual ~Task() = default;
+
+  // Only of a split that the mode uses.
+  virtual const Dataset& dataset(Split split) const = 0;
+  virtual std::vector<Learner*> learners() = 0;
+
+  // Must make the same updates on every rank. It may be recorded once and replayed, so whatever changes
+  // from step to step has to come from the batch or from tensors.
+  virtual void train(Step& step) = 0;
+
+  // A float64 vector that adds up over batches and ranks, for a non-empty batch of `split`.
+  virtual at::Tensor evaluate(const Tensors& batch, Split split) = 0;
+  virtual std::size_t evaluation_sums() const = 0;
+  virtual Evaluation summarise(std::span<const double> sums) const = 0;
+};
+
+}  // namespace lockstep

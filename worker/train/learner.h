@@ -1,0 +1,26 @@
+#pragma once
+
+#include <string>
+
+#include "worker/optim/optimizer.h"
+#include "worker/parallel/reducer.h"
+#include "worker/parallel/replica.h"
+
+namespace lockstep {
+
+// A model with all that trains it. A task has one, or like a GAN, several.
+struct Learner {
+  // With several, each needs a `name_prefix` such as "generator." for its tensors in files.
+  Learner(const Model& model, const Context& context, std::string name_prefix = "")
+      : prefix(std::move(name_prefix)),
+        replica(model, context),
+        reducer(replica, context),
+        optimizer(replica, context) {}
+
+  std::string prefix;
+  Replica replica;
+  GradientReducer reducer;
+  Optimizer optimizer;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <optional>
+
+#include "base/error.h"
+#include "worker/report/reporter.h"
+#include "worker/train/replicated_state.h"
+#include "worker/train/stepper.h"
+
+namespace lockstep {
+
+// Trains a task from `start` to the end of the run. Every decision in it rests on values that all ranks
+// share, which is what keeps their collectives in one order.
+class TrainingLoop {
+ public:
+  TrainingLoop(const Context& context, Task& task, ReplicatedState& state, Requests& requests,
+               SampleOrder order, const RunState& start, std::string data_fingerprint);
+
+  bool finished() const { return at_.step() >= last_step_ && !evaluation_due(); }
+  // The state must have been loaded, unless the run is finished.
+  ExitCode run();
+  ExitCode conclude() const;
+
+ private:
+  struct Outcome {
+    Wishes wishes;
+    std::optional<StepResult> divergence;
+  };
+
+  void go_to(const RunState& state);
+  void open_streams();
+  void launch_step();
+  Outcome settle();
+  void roll_back(const StepResult& divergence);
+  bool evaluate_if_due();
+  void save();
+
+  bool every(std::int64_t interval) const;
+  bool evaluation_due() const;
+  bool checkpoint_due() const { return every(config_.checkpoint_interval()); }
+  bool checksum_due() const { return at_.step() % config_.checksum_interval() == 0; }
+
+  const Context& context_;
+  const TrainerConfig& config_;
+  Task& task_;
+  ReplicatedState& state_;
+  Requests& requests_;
+  SampleOrder order_;
+  std::string data_fingerprint_;
+
+  RunState at_;  // counts the steps that were launched
+  std::int64_t last_step_ = 0;
+  Clock::time_point last_save_ = Clock::now();
+  std::optional<Reporter> reporter_;  // on rank 0
+  std::unique_ptr<Feeder> feeder_;
+  std::unique_ptr<Stepper> stepper_;
+};
+
+// kTargetMissed, with a line that says so, if `accuracy` is below the configured target.
+ExitCode judge_accuracy(const Context& context, double accuracy);
+
+}  // namespace lockstep

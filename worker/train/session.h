@@ -1,0 +1,43 @@
+#pragma once
+
+#include <memory>
+
+#include "base/error.h"
+#include "collectives/mpi/world.h"
+#include "proto/layers.h"
+#include "worker/control/activity.h"
+#include "worker/control/requests.h"
+#include "worker/registry.h"
+
+namespace lockstep {
+
+// One start of the trainer on one rank: it sets everything up, in an order that refuses bad input before any
+// file is changed, and runs the mode. Whatever a collective may use is a member, and so outlives a throw.
+class Session {
+ public:
+  Session(Configuration configuration, const Registry& registry, const World& world, Communicator& host,
+          Activity& activity, Requests& requests);
+  ~Session();
+
+  ExitCode run();
+  // On all ranks together, before MPI ends.
+  void close();
+
+ private:
+  struct Parts;
+
+  ExitCode train();
+  ExitCode evaluate_only();
+  void lock_run_folder();
+  void describe_run_folder() const;
+
+  Configuration configuration_;
+  const Registry& registry_;
+  const World& world_;
+  Communicator& host_;
+  Activity& activity_;
+  Requests& requests_;
+  std::unique_ptr<Parts> parts_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,141 @@
+#include "worker/train/stepper.h"
+
+#include "base/log.h"
+#include "base/random.h"
+#include "collectives/exchange.h"
+#include "worker/device/autocast.h"
+#include "worker/train/plan.h"
+
+namespace lockstep {
+namespace {
+
+// cuDNN's tuning, cuBLAS's workspace and NCCL's connections all come on first use, and none can be recorded.
+constexpr std::int64_t kStepsBeforeRecording = 3;
+
+class EagerStep : public Step {
+ public:
+  EagerStep(const Context& context, const DeviceBatch& batch, const at::Tensor& control)
+      : context_(context), batch_(batch), control_(control) {}
+
+  std::int64_t global_size() const override { return batch_.global_size; }
+
+  void update(Learner& learner, const Loss& loss) override {
+    learner.reducer.begin();
+    const std::int64_t passes =
+        micro_batches(context_.config.trainer(), context_.peers.size(), batch_.global_size);
+    // Empty micro-batches come last. They are run only to take part in BatchNorm's collectives.
+    const std::int64_t own_passes =
+        context_.config.runtime().sync_batchnorm() ? passes : std::min(passes, batch_.size);
+    at::Tensor total;
+    for (std::int64_t pass = 0; pass < own_passes; ++pass) {
+      const Range rows = share_of(batch_.size, passes, pass);
+      const at::Tensor part = forward(loss, rows_of(batch_.fields, rows.begin, rows.size));
+      context_.activity.enter(Phase::kBackward);
+      learner.reducer.backward(learner.optimizer.scaled(part), pass + 1 == own_passes);
+      total = total.defined() ? total + part.detach() : part.detach();
+    }
+    const double share =
+        batch_.size == 0 ? 0 : static_cast<double>(batch_.size) / static_cast<double>(batch_.global_size);
+    learner.reducer.finish(total, share, control_);
+    context_.activity.enter(Phase::kUpdate);
+    learner.optimizer.step(learner.reducer);
+  }
+
+ private:
+  at::Tensor forward(const Loss& loss, const Tensors& fields) const {
+    context_.activity.enter(Phase::kForward);
+    const Autocast autocast(context_.device.where().type(),
+                            context_.config.runtime().mixed_precision_dtype());
+    at::Tensor mean;
+    for (const auto& [sum, count] : loss(fields))
+      mean = mean.defined() ? mean + sum.div(count) : sum.div(count);
+    return mean;
+  }
+
+  const Context& context_;
+  const DeviceBatch& batch_;
+  const at::Tensor& control_;
+};
+
+}  // namespace
+
+Stepper::Stepper(const Context& context, Task& task)
+    : context_(context),
+      task_(task),
+      learners_(task.learners()),
+      control_(flat_zeros(context, kControlWords, weight_type(context.config))) {
+  const std::int64_t asked = context.config.runtime().steps_in_flight();
+  mailboxes_.resize(asked > 0 ? asked : context.device.is_gpu() ? 2 : 1);
+  for (Mailbox& mailbox : mailboxes_) {
+    mailbox.verdicts = tensor_over(context.device.allocate_staging(learners_.size() * sizeof(Verdict)),
+                                   {std::ssize(learners_), sizeof(Verdict)}, at::kByte, at::kCPU);
+    mailbox.arrived = context.device.make_event();
+  }
+}
+
+void Stepper::launch(const DeviceBatch& batch, const StepRecord& record, Wishes wishes) {
+  if (in_flight() == capacity()) throw std::logic_error("a step must be retired first");
+  const bool full = batch.global_size == context_.config.trainer().global_batch_size();
+  if (full && full_steps_++ == kStepsBeforeRecording) try_to_record(batch);
+
+  // All that differs between full steps, apart from the batch, goes to the device here.
+  for (Learner* learner : learners_) learner->optimizer.set_learning_rate(record.lr);
+  if (std::exchange(sent_, wishes) != wishes) {
+    control_[kStopWord].fill_(wishes.stop);
+    control_[kSaveWord].fill_(wishes.save);
+  }
+  context_.device.seed(
+      Random(Purpose::kDropout, {context_.config.trainer().seed(), record.step, context_.host.rank()})
+          .next());
+
+  if (full && replay_) {
+    context_.activity.enter(Phase::kForward);
+    replay_();
+  } else {
+    run(batch);
+  }
+
+  Mailbox& mailbox = mailboxes_[launched_++ % capacity()];
+  for (std::int64_t i = 0; const Learner* learner : learners_) {
+    mailbox.verdicts[i++].copy_(learner->optimizer.verdict().bytes(), /*non_blocking=*/true);
+  }
+  mailbox.arrived->record();
+  mailbox.record = record;
+  in_flight_.push_back(&mailbox);
+}
+
+void Stepper::run(const DeviceBatch& batch) {
+  EagerStep step(context_, batch, control_);
+  task_.train(step);
+}
+
+void Stepper::try_to_record(const DeviceBatch& batch) {
+  if (!context_.device.can_record() || !context_.config.runtime().cuda_graphs()) return;
+  context_.synchronize();
+  try {
+    together(context_.host,
+             [&] { replay_ = context_.device.record([this, batch] { run(batch); }, context_.peers); });
+    log::info("full steps now replay as one CUDA graph; a short batch has other shapes, and runs eagerly");
+  } catch (const AgreedError& error) {
+    replay_ = nullptr;
+    log::info("steps run eagerly, because they can't be captured as a CUDA graph: {}", error.what());
+  }
+}
+
+StepResult Stepper::retire() {
+  const Mailbox& mailbox = *in_flight_.front();
+  in_flight_.pop_front();
+  context_.peers.block_until([&] { return mailbox.arrived->done(); });
+
+  StepResult result{mailbox.record};
+  for (const Verdict& verdict :
+       std::span(static_cast<const Verdict*>(mailbox.verdicts.const_data_ptr()), learners_.size())) {
+    result.record.loss += verdict.loss;
+    result.wishes = {verdict.stop, verdict.save};
+    if (verdict.fault > result.fault)
+      std::tie(result.fault, result.blamed_rank) = std::pair(verdict.fault, verdict.blamed_rank);
+  }
+  return result;
+}
+
+}  // namespace lockstep
