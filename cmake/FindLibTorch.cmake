@@ -27,7 +27,7 @@ target_link_libraries(LibTorch::cpu INTERFACE "${LibTorch_torch_cpu}" "${LibTorc
 # Per-operator headers compile in a tenth of the time of ATen/ATen.h.
 target_compile_definitions(LibTorch::cpu INTERFACE AT_PER_OPERATOR_HEADERS)
 # Searched last, because the wheel's folder also holds copies of other projects' headers.
-target_compile_options(LibTorch::cpu INTERFACE "SHELL:-idirafter ${LibTorch_INCLUDE_DIR}")
+target_compile_options(LibTorch::cpu INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:SHELL:-idirafter ${LibTorch_INCLUDE_DIR}>")
 # LibTorch finds its own dependencies at run time.
 target_link_options(LibTorch::cpu INTERFACE "LINKER:--allow-shlib-undefined")
 

@@ -63,12 +63,32 @@ std::string md5_of(std::string_view bytes) {
   return fmt::format("{:02x}", fmt::join(digest, ""));
 }
 
+auto open_gzip(std::string_view bytes, int format) {
+  std::unique_ptr<archive, decltype(&archive_read_free)> reader(archive_read_new(), archive_read_free);
+  archive_read_support_filter_gzip(reader.get());
+  archive_read_support_format_by_code(reader.get(), format);
+  archive_read_open_memory(reader.get(), bytes.data(), bytes.size());
+  return reader;
+}
+
+// As much as decompresses.
+std::string gunzip(std::string_view bytes) {
+  const auto reader = open_gzip(bytes, ARCHIVE_FORMAT_RAW);
+  std::string content;
+  archive_entry* entry = nullptr;
+  if (archive_read_next_header(reader.get(), &entry) != ARCHIVE_OK) return content;
+  std::string piece(std::size_t{1} << 20, '\0');
+  while (content.size() < kMaxDownloadBytes) {
+    const la_ssize_t count = archive_read_data(reader.get(), piece.data(), piece.size());
+    if (count <= 0) break;
+    content.append(piece, 0, count);
+  }
+  return content;
+}
+
 // Members are matched by base name and written under it, so no path in the archive is followed.
 void unpack(std::string_view bytes, const PublishedSet::File& file, const fs::path& folder) {
-  const std::unique_ptr<archive, decltype(&archive_read_free)> reader(archive_read_new(), archive_read_free);
-  archive_read_support_filter_gzip(reader.get());
-  archive_read_support_format_tar(reader.get());
-  archive_read_open_memory(reader.get(), bytes.data(), bytes.size());
+  const auto reader = open_gzip(bytes, ARCHIVE_FORMAT_TAR);
   std::vector<std::string> missing = file.members;
   for (archive_entry* entry = nullptr; archive_read_next_header(reader.get(), &entry) == ARCHIVE_OK;) {
     const std::string name = fs::path(archive_entry_pathname(entry)).filename().string();
@@ -101,31 +121,36 @@ std::span<const PublishedSet> published_sets() {
        "https://ossci-datasets.s3.amazonaws.com/mnist",
        "MNIST/raw",
        10,
-       {{"train-labels-idx1-ubyte.gz", "d53e105ee54ea40749a09fcbcd1e9432"},
-        {"t10k-labels-idx1-ubyte.gz", "ec29112dd5afa0611ce80d1b7f02629c"},
-        {"t10k-images-idx3-ubyte.gz", "9fb629c4189551a2d022fa330f9573f3"},
-        {"train-images-idx3-ubyte.gz", "f68b3c2dcbeaaa9fbdd348bbdeb94873"}}},
+       {{"train-labels-idx1-ubyte.gz", "d53e105ee54ea40749a09fcbcd1e9432",
+         "a25bea736e30d166cdddb491f175f624"},
+        {"t10k-labels-idx1-ubyte.gz", "ec29112dd5afa0611ce80d1b7f02629c", "27ae3e4e09519cfbb04c329615203637"},
+        {"t10k-images-idx3-ubyte.gz", "9fb629c4189551a2d022fa330f9573f3", "2646ac647ad5339dbf082846283269ea"},
+        {"train-images-idx3-ubyte.gz", "f68b3c2dcbeaaa9fbdd348bbdeb94873",
+         "6bbc9ace898e44ae57da46a324031adb"}}},
       {"fashion_mnist",
        "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com",
        "FashionMNIST/raw",
        10,
-       {{"train-labels-idx1-ubyte.gz", "25c81989df183df01b3e8a0aad5dffbe"},
-        {"t10k-labels-idx1-ubyte.gz", "bb300cfdad3c16e7a12a480ee83cd310"},
-        {"t10k-images-idx3-ubyte.gz", "bef4ecab320f06d8554ea6380940ec79"},
-        {"train-images-idx3-ubyte.gz", "8d4fb7e6c68d591d4c3dfef9ec88bf0d"}}},
+       {{"train-labels-idx1-ubyte.gz", "25c81989df183df01b3e8a0aad5dffbe",
+         "9018921c3c673c538a1fc5bad174d6f9"},
+        {"t10k-labels-idx1-ubyte.gz", "bb300cfdad3c16e7a12a480ee83cd310", "15d484375f8d13e6eb1aabb0c3f46965"},
+        {"t10k-images-idx3-ubyte.gz", "bef4ecab320f06d8554ea6380940ec79", "8181f5470baa50b63fa0f6fddb340f0a"},
+        {"train-images-idx3-ubyte.gz", "8d4fb7e6c68d591d4c3dfef9ec88bf0d",
+         "f4a8712d7a061bf5bd6d2ca38dc4d50a"}}},
       {"cifar10",
        "https://www.cs.toronto.edu/~kriz",
        "cifar-10-batches-bin",
        10,
        {{"cifar-10-binary.tar.gz",
          "c32a1d4ab5d03f1284b67883e8d87530",
+         "",
          {"data_batch_1.bin", "data_batch_2.bin", "data_batch_3.bin", "data_batch_4.bin", "data_batch_5.bin",
           "test_batch.bin"}}}},
       {"cifar100",
        "https://www.cs.toronto.edu/~kriz",
        "cifar-100-binary",
        100,
-       {{"cifar-100-binary.tar.gz", "03b5dce01913d631647c71ecec9e9cb8", {"train.bin", "test.bin"}}}},
+       {{"cifar-100-binary.tar.gz", "03b5dce01913d631647c71ecec9e9cb8", "", {"train.bin", "test.bin"}}}},
   };
   return kSets;
 }
@@ -146,7 +171,7 @@ void download(const PublishedSet& set, const fs::path& folder, const std::functi
     const std::string url = fmt::format("{}{}{}", set.url, set.url.ends_with('/') ? "" : "/", file.name);
     log::info("downloading {}", url);
     const std::string bytes = fetch(url, on_progress);
-    if (const std::string md5 = md5_of(bytes); md5 != file.md5) {
+    if (const std::string md5 = md5_of(bytes); md5 != file.md5 && md5_of(gunzip(bytes)) != file.content_md5) {
       throw bad_input("{} has the checksum {}, not the published {}; nothing of it was kept", url, md5,
                       file.md5);
     }

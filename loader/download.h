@@ -12,6 +12,7 @@ struct PublishedSet {
   struct File {
     std::string name;
     std::string md5;                   // the publisher's
+    std::string content_md5;           // of a gzip file's content, since mirrors recompress
     std::vector<std::string> members;  // of an archive: the files to keep
   };
 

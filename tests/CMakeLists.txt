@@ -1,0 +1,28 @@
+find_package(GTest CONFIG REQUIRED)
+find_package(rapidcheck CONFIG REQUIRED)
+include_directories("${CMAKE_CURRENT_SOURCE_DIR}")
+add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-O1>)
+
+lockstep_program(test_trainer support/test_trainer.cpp)
+target_link_libraries(test_trainer PRIVATE lockstep_worker)
+
+# One contract, linked once with each back end.
+add_library(contract OBJECT collectives/contract_test.cpp)
+lockstep_warnings(contract)
+target_link_libraries(contract PUBLIC lockstep_collectives GTest::gmock)
+lockstep_program(contract_mpi collectives/host_memory.cpp)
+target_link_libraries(contract_mpi PRIVATE contract)
+
+if(LOCKSTEP_CUDA)
+  lockstep_program(contract_nccl collectives/gpu_memory.cpp)
+  target_link_libraries(contract_nccl PRIVATE contract CUDA::cudart)
+  return()
+endif()
+
+lockstep_program(contract_nccl_double collectives/gpu_memory.cpp collectives/nccl_faults_test.cpp
+  collectives/double/double.cpp "${PROJECT_SOURCE_DIR}/collectives/nccl/nccl_communicator.cpp")
+target_include_directories(contract_nccl_double BEFORE PRIVATE collectives/double)
+target_link_libraries(contract_nccl_double PRIVATE contract MPI::MPI_CXX)
+
+lockstep_program(unit_tests unit/loader_test.cpp unit/worker_test.cpp)
+target_link_libraries(unit_tests PRIVATE lockstep_worker GTest::gmock_main rapidcheck LibArchive::LibArchive OpenSSL::Crypto)

@@ -1,0 +1,147 @@
+// What every back end promises. Run as: mpirun -np N contract_<back end> N
+
+#include <gtest/gtest.h>
+
+#include <thread>
+#include <vector>
+
+#include "base/random.h"
+#include "base/text.h"
+#include "collectives/back_end.h"
+#include "collectives/exchange.h"
+#include "collectives/mpi/world.h"
+
+namespace lockstep::testing {
+namespace {
+
+Communicator* job = nullptr;
+int expected_ranks = 0;
+
+class Contract : public ::testing::Test {
+ protected:
+  template <typename T>
+  struct Array {
+    std::vector<T> values;
+    std::shared_ptr<void> memory;
+    Buffer buffer;
+  };
+
+  void SetUp() override { ASSERT_EQ(peers.size(), expected_ranks); }
+  void TearDown() override { peers.close(); }
+
+  template <typename T, typename Function>
+  Array<T> put(DataType type, std::size_t count, const Function& value_at) {
+    Array<T> array{std::vector<T>(count), peers.allocate(count * sizeof(T))};
+    for (std::size_t i = 0; i < count; ++i) array.values[i] = static_cast<T>(value_at(i));
+    array.buffer = {array.memory.get(), count, type};
+    back_end.copy(array.buffer.data, array.values.data(), array.buffer.bytes());
+    return array;
+  }
+
+  template <typename T>
+  std::vector<T> get(const Array<T>& array) {
+    peers.wait(stream);
+    std::vector<T> values(array.values.size());
+    back_end.copy(values.data(), array.buffer.data, array.buffer.bytes());
+    back_end.finish();
+    return values;
+  }
+
+  template <typename T>
+  void check_sums(DataType type) {
+    for (const std::size_t count : {0, 1, 3, 1000, 700'001}) {
+      const auto array = put<T>(type, count, [&](std::size_t i) { return (rank + 1) * (i % 1000); });
+      peers.all_reduce(array.buffer, stream);
+      const auto sums = get(array);
+      for (std::size_t i = 0; i < count; ++i)
+        ASSERT_EQ(sums[i], static_cast<T>((i % 1000) * (size * (size + 1) / 2))) << i << " of " << count;
+    }
+  }
+
+  BackEnd back_end;
+  Communicator& peers = back_end.peers();
+  Stream stream = back_end.stream();
+  const int rank = peers.rank();
+  const int size = peers.size();
+};
+
+TEST_F(Contract, AllReduceSumsEveryTypeAndLength) {
+  check_sums<float>(DataType::kFloat32);
+  check_sums<double>(DataType::kFloat64);
+  check_sums<std::int64_t>(DataType::kInt64);
+}
+
+TEST_F(Contract, EveryRankGetsTheSameBitsEveryTime) {
+  std::vector<std::string> results;
+  for (int round = 0; round < 2; ++round) {
+    Random random(Purpose::kGeneratedData, {rank});
+    const auto array =
+        put<float>(DataType::kFloat32, 300'007, [&](std::size_t) { return random.uniform(-1, 1); });
+    peers.all_reduce(array.buffer, stream);
+    const auto sums = get(array);
+    results.emplace_back(reinterpret_cast<const char*>(sums.data()), array.buffer.bytes());
+  }
+  EXPECT_TRUE(results[0] == results[1]);
+  EXPECT_FALSE(odd_one_out(host(), results[0]).has_value());
+}
+
+TEST_F(Contract, BroadcastWorksFromEveryRoot) {
+  for (int root = 0; root < size; ++root) {
+    const auto array = put<std::uint8_t>(DataType::kByte, 2'500'003, [&](std::size_t i) { return i + rank; });
+    peers.broadcast(array.buffer, root, stream);
+    const auto bytes = get(array);
+    for (std::size_t i = 0; i < bytes.size(); ++i) ASSERT_EQ(bytes[i], static_cast<std::uint8_t>(i + root));
+  }
+}
+
+TEST_F(Contract, AllGatherOrdersPartsByRank) {
+  const auto array = put<std::int64_t>(
+      DataType::kInt64, 5UL * size, [&](std::size_t i) { return static_cast<int>(i / 5) == rank ? i : 999; });
+  peers.all_gather(array.buffer, stream);
+  for (std::int64_t i = 0; const std::int64_t value : get(array)) EXPECT_EQ(value, i++);
+}
+
+TEST_F(Contract, CollectivesRunInOrderThoughARankIsLate) {
+  if (rank == size - 1) std::this_thread::sleep_for(Seconds(0.05));
+  const auto array = put<double>(DataType::kFloat64, 1, [&](std::size_t) { return rank + 1; });
+  peers.broadcast(array.buffer, size - 1, stream);
+  for (int i = 0; i < 3; ++i) peers.all_reduce(array.buffer, stream);
+  EXPECT_EQ(get(array)[0], size * size * size * size);
+}
+
+TEST_F(Contract, RefusesImpossibleArguments) {
+  EXPECT_THROW(peers.broadcast({nullptr, 0, DataType::kByte}, size, stream), std::invalid_argument);
+}
+
+TEST(Exchange, OneRanksErrorBecomesEveryones) {
+  try {
+    together(host(), [] {
+      if (host().rank() == host().size() - 1) throw bad_input("no such file");
+    });
+    FAIL() << "nothing was thrown";
+  } catch (const AgreedError& error) {
+    EXPECT_EQ(error.code(), ExitCode::kBadInput);
+    EXPECT_EQ(error.what(),
+              (host().size() == 1 ? "" : fmt::format("rank {} on {}: ", host().size() - 1, host_name())) +
+                  "no such file");
+  }
+}
+
+}  // namespace
+
+Communicator& host() { return *job; }
+
+}  // namespace lockstep::testing
+
+int main(int argc, char** argv) {
+  using namespace lockstep;
+  ::testing::InitGoogleTest(&argc, argv);
+  lockstep::testing::expected_ranks = parse_number<int>(argc == 2 ? argv[1] : "").value_or(0);
+  const World world;
+  Pulse pulse;
+  const auto host = world.connect({Seconds(30), pulse});
+  lockstep::testing::job = host.get();
+  const bool failed = any_rank(*host, RUN_ALL_TESTS() != 0);
+  World::leave();
+  return failed ? 1 : 0;
+}

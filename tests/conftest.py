@@ -1,0 +1,47 @@
+import itertools
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from harness import SMALL, Run, write_images
+
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def data(tmp_path):
+    return write_images(tmp_path / "data")
+
+
+@pytest.fixture
+def new_run(tmp_path, data):
+    """Makes runs of the small MLP, each in a folder of its own."""
+    numbers = itertools.count()
+    return lambda **options: Run(
+        tmp_path / f"run{next(numbers)}", **SMALL | {"datadir": tmp_path / "data"} | options
+    )
+
+
+@pytest.fixture
+def unless():
+    """Skips a test that lacks something, except where everything must run."""
+
+    def check(available, what):
+        if not available:
+            (pytest.fail if os.environ.get("LOCKSTEP_NO_SKIPS") else pytest.skip)(f"needs {what}")
+
+    return check
+
+
+@pytest.fixture
+def real_data(unless):
+    folder = Path(os.environ.get("LOCKSTEP_TEST_DATA", "unset"))
+    unless(folder.is_dir(), "the real data sets: set LOCKSTEP_TEST_DATA")
+    return folder

@@ -1,0 +1,138 @@
+// The trainer, plus what tests need to watch it and to make it fail. All of it is chosen by variables:
+//
+//   TEST_RECORD=folder   append each forward pass's inputs and outputs to files there, as float64
+//   TEST_POISON=x        turn the samples whose first input value is near x into NaN
+//   TEST_DRIFT=rank      that rank nudges a weight in its fifth forward pass
+//   TEST_SLEEP=seconds   every forward pass takes that long, on TEST_SLEEP_RANK or on all ranks
+//   TEST_SYNC=1          every forward pass reads a value back, which no CUDA graph can hold
+//   TEST_REPLAY=rank     a CPU that records and replays steps, except on that rank, where recording fails
+
+#include <ATen/ops/linear.h>
+#include <ATen/ops/where.h>
+#include <torch/library.h>
+
+#include <cmath>
+#include <thread>
+
+#include "base/error.h"
+#include "base/files.h"
+#include "base/text.h"
+#include "collectives/mpi/world.h"
+#include "proto/config.pb.h"
+#include "worker/device/cpu_device.h"
+#include "worker/graph/builder.h"
+#include "worker/trainer.h"
+
+namespace lockstep {
+namespace {
+
+std::optional<double> number(const char* name) {
+  return parse_number<double>(environment_value(name).value_or(""));
+}
+int own_rank() { return launch_from_environment().value_or(Launch{}).rank; }
+
+void record(const at::Tensor& x, const std::string& name) {
+  const fs::path folder = environment_value("TEST_RECORD").value_or("");
+  OutputFile::append_to(folder / fmt::format("{}-{}.bin", name, own_rank()))
+      .write(bytes_of(x.detach().to(at::kCPU, at::kDouble).contiguous()));
+}
+
+at::Tensor meddle(const at::Tensor& x, const at::Tensor& weight) {
+  static int passes = 0;
+  if (++passes == 5 && number("TEST_DRIFT") == own_rank()) weight.variable_data().add_(1e-6);
+  if (number("TEST_SLEEP_RANK").value_or(own_rank()) == own_rank())
+    std::this_thread::sleep_for(Seconds(number("TEST_SLEEP").value_or(0)));
+  if (number("TEST_SYNC")) x.sum().item();
+  const auto poison = number("TEST_POISON");
+  if (!poison) return x;
+  return at::where((x.narrow(2, 0, 1).narrow(3, 0, 1) - *poison).abs() < 1e-3, x * NAN, x);
+}
+
+// Adds a linear layer's output to the rows whose first input is large, and does not call it if there are
+// none.
+at::Tensor sometimes(const at::Tensor& hidden, const at::Tensor& input, const at::Tensor& weight) {
+  const at::Tensor chosen = input.narrow(1, 0, 1) > 0.9;
+  return chosen.any().item<bool>() ? hidden + (chosen * at::linear(hidden, weight)) : hidden;
+}
+
+Model branchy(const ModelRequest& request) {
+  return build_model([&](Builder& net, Value image) {
+    const Init init{Init::Kind::kUniform, 0.3};
+    const Value x = net.flatten(image);
+    const Value hidden = net["fc1"].linear(x, request.config.image_size() * request.config.image_size(), 8);
+    net.parameter("never", {3}, init);
+    const Value mixed =
+        net.op("lockstep_test::sometimes", {hidden, x, net.parameter("sometimes", {8, 8}, init)});
+    return net["fc2"].linear(mixed, 8, request.outputs);
+  });
+}
+
+Model normalised_mlp(const ModelRequest& request) {
+  return build_model([&](Builder& net, Value image) {
+    const Value hidden =
+        net["fc1"].linear(net.flatten(image), request.config.image_size() * request.config.image_size(), 8);
+    return net["fc2"].linear(net.relu_(net["bn"].batch_norm(hidden, 8)), 8, request.outputs);
+  });
+}
+
+void instrument(Graph& graph, const std::string& mode, const std::string& first_weight) {
+  const Value input = graph.inputs[0];
+  graph.inputs[0] = {graph.value_count++};
+  graph.nodes.insert(
+      graph.nodes.begin(),
+      {"lockstep_test::meddle", {graph.inputs[0], graph.tensors.at(first_weight)}, {input}, ""});
+  if (!environment_value("TEST_RECORD")) return;
+  graph.nodes.push_back({"lockstep_test::record", {input, mode + "-inputs"}, {}, ""});
+  graph.nodes.push_back({"lockstep_test::record", {graph.outputs[0], mode + "-outputs"}, {}, ""});
+}
+
+// Keeps a GPU's rules: one address for every batch, and a replay that sees only what it saw when recorded.
+class ReplayingCpu : public CpuDevice {
+ public:
+  std::unique_ptr<Uploader> make_uploader() override { return std::make_unique<FixedUploader>(); }
+  bool can_record() const override { return true; }
+  Replay record(const std::function<void()>& work, Communicator& /*peers*/) override {
+    if (number("TEST_REPLAY") == own_rank()) throw failure("this rank can't record");
+    return work;
+  }
+
+ private:
+  struct FixedUploader : Uploader {
+    bool idle() override { return true; }
+    Tensors upload(const Tensors& host, std::int64_t rows) override {
+      for (std::size_t i = 0; i < host.size(); ++i) {
+        if (i == inputs.size()) inputs.push_back(host[i].clone());
+        inputs[i].copy_(host[i]);
+      }
+      return rows_of(inputs, 0, rows);
+    }
+    Tensors inputs;
+  };
+};
+
+Registry test_registry() {
+  Registry registry = built_ins();
+  registry.models.push_back({"branchy", "a layer that some batches use, and one that none does", branchy});
+  registry.models.push_back({"normalised_mlp", "BatchNorm after a linear layer", normalised_mlp});
+  for (Registry::ModelEntry& entry : registry.models) {
+    entry.make = [make = entry.make](const ModelRequest& request) {
+      Model model = make(request);
+      instrument(model.training, "train", model.tensors[0].name);
+      instrument(model.evaluation, "eval", model.tensors[0].name);
+      return model;
+    };
+  }
+  if (number("TEST_REPLAY")) registry.open_cpu = [] { return std::make_unique<ReplayingCpu>(); };
+  return registry;
+}
+
+}  // namespace
+}  // namespace lockstep
+
+int main(int argc, char** argv) {
+  torch::Library operators(torch::Library::DEF, "lockstep_test", std::nullopt, __FILE__, __LINE__);
+  operators.def("record", lockstep::record)
+      .def("meddle", lockstep::meddle)
+      .def("sometimes", lockstep::sometimes);
+  return lockstep::run_trainer({argv + 1, argv + argc}, lockstep::test_registry());
+}

@@ -1,0 +1,152 @@
+import json
+import re
+from pathlib import Path
+
+import pytest
+import yaml
+
+from harness import Run, assert_identical, execute, mpirun
+
+
+def resolved(*arguments):
+    return yaml.safe_load(execute(["trainer", "--print_config", *arguments]).expect(0).out)
+
+
+def test_later_layers_win(tmp_path):
+    (tmp_path / "a.yaml").write_text(
+        "task: {experiment: cifar10}\ntrainer: {seed: 1, log_steps: 1, max_to_keep: 1, epochs: 1}"
+    )
+    (tmp_path / "b.json").write_text(
+        json.dumps({"trainer": {"log_steps": 2, "max_to_keep": 2, "num_epochs": 2}})
+    )
+    config = resolved(
+        "--epochs=4",
+        "--params_override",
+        "trainer.max_to_keep=3,trainer.num_epochs=3,task.mean=[1,2,3]",
+        "--config_file",
+        tmp_path / "a.yaml",
+        "--config-file",
+        tmp_path / "b.json",
+    )
+    assert [
+        config["trainer"][key] for key in ("momentum", "seed", "log_steps", "max_to_keep", "num_epochs")
+    ] == [0.9, 1, 2, 3, 4]
+    assert config["task"]["mean"] == [1, 2, 3]
+    assert config["trainer"]["model_dir"] == "runs/cifar10"
+
+
+def test_flag_spellings():
+    config = resolved(
+        "--drop-last",
+        "--shuffle=false",
+        "--model",
+        "mlp",
+        "--hidden-sizes",
+        "3",
+        "4,5",
+        "--lr",
+        "1",
+        "--lr",
+        "1e-5",
+        "--outf",
+        "a b: é",
+        "--mean",
+        "-0.5",
+        "--num_workers",
+        "-1",
+        "--datadir=",
+        "--flip",
+    )
+    task = config["task"]
+    assert (task["drop_last"], task["shuffle"], task["flip"]) == (True, False, True)
+    assert (task["hidden_sizes"], task["mean"], task["datadir"]) == ([3, 4, 5], [-0.5], "")
+    assert (config["trainer"]["lr"], config["trainer"]["model_dir"]) == (1e-5, "a b: é")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
+def test_files_as_windows_saves_them(encoding, tmp_path):
+    mark = "\ufeff" if encoding == "utf-16-be" else ""
+    (tmp_path / "c.yaml").write_bytes(f"{mark}trainer:\r\n  model_dir: Zoë 🙂\r\n  lr: 1e-3".encode(encoding))
+    config = resolved("--config_file", tmp_path / "c.yaml")["trainer"]
+    assert (config["model_dir"], config["lr"]) == ("Zoë 🙂", 0.001)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("trainer:\n  seed: 1\n  momentun: 0.9\n", ["c.yaml:3", "did you mean 'trainer.momentum'"]),
+        ("task:\n  lr: 0.1\n", ["c.yaml:2", "did you mean 'trainer.lr'"]),
+        ("traner:\n  lr: 0.1\n", ["c.yaml:1", "did you mean 'trainer'"]),
+        ("trainer:\n\n  batch_size: big\n", ["c.yaml:3", "whole number", "'big'"]),
+        ("trainer:\n  seed: [1, 2]\n", ["c.yaml:2", "not a list"]),
+        ("trainer:\n  seed: 1\n  seed: 2\n", ["c.yaml:3", "set twice"]),
+        ("trainer:\n  lr: [0.1\n", ["c.yaml:3"]),
+        ("trainer:\n  nesterov: true\n  momentum: 0\n", ["c.yaml:2", "momentum"]),
+    ],
+)
+def test_a_bad_file_is_refused_once_by_line(text, words, tmp_path):
+    (tmp_path / "c.yaml").write_text(text)
+    execute(mpirun(3, ["trainer", "--config_file", "c.yaml"]), cwd=tmp_path).expect(2, *words)
+    assert not (tmp_path / "runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("--bach_size 3", "did you mean --batch_size"),
+        ("--experiment mnsit", "did you mean 'mnist'"),
+        ("--model resnet19", "did you mean 'resnet18'"),
+        ("--optimizer adma", "did you mean 'adam'"),
+        ("--batch_size 0", "at least 1"),
+        ("--lr nan", "expected a number"),
+        ("--lr", "--lr needs a value"),
+        ("--model_dir --seed 3", "--model_dir needs a value"),
+        ("--beta1 0.5", "no effect with --optimizer sgd"),
+        ("--amp --dtype float64", "float32 weights"),
+        ("--all_reduce_alg nccl --device cpu", "needs --device cuda"),
+        ("--freeze fc9", "matches no parameter"),
+        ("--drop_last --global_batch_size 9000", "leaves nothing"),
+        ("--params_override trainer.sed=1", "did you mean 'trainer.seed'"),
+        ("--config_file nowhere.yaml", "nowhere.yaml"),
+        ("--mode eval", "no checkpoint"),
+        ("train", "unexpected argument"),
+    ],
+)
+def test_a_bad_flag_is_refused(arguments, words, tmp_path):
+    execute(["trainer", *arguments.split()], cwd=tmp_path).expect(2, words)
+
+
+def test_help_list_and_version_print_once():
+    assert execute(mpirun(2, ["trainer", "--help"])).expect(0, "--model_dir").out.count("Usage:") == 1
+    execute(["trainer", "--help_all"]).expect(0, "--lr_scheduler_divisor")
+    execute(["trainer", "--list"]).expect(0, "cifar10", "resnet152", "classification")
+    assert re.fullmatch(r"trainer \(Lockstep\) \d+\.\d+\.\d+\n", execute(["trainer", "--version"]).out)
+
+
+def test_the_reference_is_current():
+    """Renew it from trainer --help_markdown."""
+    assert (
+        execute(["trainer", "--help_markdown"]).expect(0).out
+        in (Path(__file__).parents[1] / "docs/configuration.md").read_text()
+    )
+
+
+def test_params_yaml_repeats_the_run(tmp_path):
+    first = Run(
+        tmp_path / "a",
+        experiment="mnist",
+        fake_data=True,
+        batch_size=8,
+        accumulation_steps=2,
+        train_steps=3,
+        mode="train",
+    ).train(2)
+    assert first.column("lr") == [0.01 * 32 / 128]
+    assert_identical(Run(tmp_path / "b", config_file=first.folder / "params.yaml").train(2), first)
+
+
+@pytest.mark.parametrize(
+    "variables", [{"WORLD_SIZE": 2, "RANK": 1}, {"SLURM_STEP_NUM_TASKS": 4}, {"PMI_SIZE": 2}]
+)
+def test_alone_in_mpi_under_another_launcher(variables, new_run):
+    new_run().attempt(env=variables).expect(2, "alone in MPI")

@@ -1,0 +1,111 @@
+"""What must hold on any device. gpu-check runs this file with LOCKSTEP_TEST_DEVICE=cuda."""
+
+import pytest
+import torch
+
+import oracle
+from bench import models
+from harness import DEVICE, assert_close, assert_identical, execute, mpirun, write_images
+
+# A CPU has no graphs, so there the test trainer stands in with a device that keeps their rules.
+GRAPHS = {"TEST_REPLAY": -1} if DEVICE == "cpu" else {}
+
+
+@pytest.fixture
+def network_run(new_run, tmp_path):
+    write_images(tmp_path / "data", (28, 28))
+    usual = dict(
+        model="mnist", image_size=28, lr=0.01, crop_padding=3, flip=True, deterministic=True, device=DEVICE
+    )
+    return lambda **options: new_run(**usual | options)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("resident", [False, True])
+def test_matches_the_cpu(ranks, resident, network_run):
+    flags = dict(optimizer="adamw", lr=0.001, eps=1e-4, weight_decay=0.1, clip_norm=1, sync_batchnorm=True)
+    reference = network_run(**flags, device="cpu").train()
+    run = network_run(**flags, device_data=resident, bucket_mb=0.01).train(ranks)
+    assert_close(run.weights(), reference.weights())
+    assert run.column("correct", "eval") == reference.column("correct", "eval")
+
+
+@pytest.mark.parametrize(
+    "flags", [{"nesterov": True}, {"optimizer": "adam", "amsgrad": True}, {"optimizer": "adadelta"}]
+)
+def test_each_update_rule_matches_the_cpu(flags, new_run):
+    assert_close(new_run(device=DEVICE, **flags).train().weights(), new_run(**flags).train().weights())
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_graph_matches_eager(ranks, new_run):
+    flags = dict(
+        device=DEVICE,
+        deterministic=True,
+        dtype="float32",
+        dropout=0.2,
+        lr_scheduler_type="cosine",
+        accumulation_steps=2,
+    )
+    replayed, eager = new_run(**flags, steps_in_flight=2), new_run(**flags, cuda_graphs=False)
+    assert replayed.attempt(ranks, GRAPHS).expect(0).out.count("replay as one CUDA graph") == 1
+    assert "CUDA graph" not in eager.attempt(ranks, GRAPHS).expect(0).out
+    assert_identical(replayed, eager)
+    assert replayed.column("loss") == eager.column("loss")
+
+
+def test_a_model_that_cannot_be_captured_runs_eagerly_on_all_ranks(new_run):
+    flags = dict(device=DEVICE, deterministic=True, dropout=0.2)
+    run = new_run(**flags)
+    result = run.attempt(2, {"TEST_REPLAY": 1} if DEVICE == "cpu" else {"TEST_SYNC": 1}).expect(0)
+    assert result.out.count("steps run eagerly, because") == 1
+    assert_identical(run, new_run(**flags, cuda_graphs=False).train(2))
+
+
+@pytest.mark.parametrize("precision", ["none", "bfloat16", "float16"])
+def test_resume_is_exact(precision, network_run):
+    flags = dict(dtype="float32", mixed_precision_dtype=precision, steps_in_flight=2, mode="train")
+    resumed = network_run(**flags).train(2, GRAPHS, train_steps=9).train(2, GRAPHS)
+    assert_identical(resumed, network_run(**flags).train(2, GRAPHS))
+
+
+@pytest.mark.parametrize(("precision", "epsilon"), [("bfloat16", 2**-8), ("float16", 2**-11)])
+def test_mixed_precision_follows_pytorchs_autocast(precision, epsilon, new_run, data, tmp_path):
+    model = models.Mlp([36, 256, 128, 10])
+    flags = dict(
+        device=DEVICE, dtype="float32", tf32=False, train_steps=5, **oracle.starting_from(model, tmp_path)
+    )
+    run = new_run(**flags, mixed_precision_dtype=precision).train(2)
+    optimizer = torch.optim.SGD(model.parameters(), 0.05, 0.9)
+    losses = oracle.train(model, optimizer, data, steps=5, autocast=getattr(torch, precision))
+    assert run.column("loss") == pytest.approx(losses, rel=epsilon)
+    assert_close(run.weights(), model.state_dict(), epsilon)
+    assert run.column("loss") != new_run(**flags).train(2).column("loss")
+
+
+def test_an_overflow_skips_the_update_and_halves_the_scale_on_all_ranks(new_run, tmp_path):
+    model = models.Mlp([36, 256, 128, 10])
+    with torch.no_grad():
+        model.fc3.weight *= 3000
+    run = new_run(device=DEVICE, dtype="float32", amp=True, lr=1e-7, **oracle.starting_from(model, tmp_path))
+    run.attempt(2, train_steps=1).expect(0, "step 1: float16 overflowed")
+    assert_close(run.weights(), model.state_dict(), 0)
+    skipped = 1 + run.attempt(2).expect(0).out.count("float16 overflowed")
+    assert 1 < skipped < 20
+    assert run.optimizer_state()["loss_scale"] == 65536 / 2**skipped
+    assert run.optimizer_state()["fc1.weight.step"] == 20 - skipped
+
+
+def test_a_fixed_loss_scale_is_undone_before_clipping(new_run):
+    flags = dict(device=DEVICE, dtype="float32", amp=True, clip_norm=0.1, train_steps=5)
+    small, large = (new_run(**flags, loss_scale=scale).train().weights() for scale in (64, 1024))
+    assert_close(small, large, 1e-5)
+
+
+def test_asking_for_gpus_that_are_not_there_is_an_error(new_run):
+    run = new_run(device="cuda")
+    run.attempt(env={"CUDA_VISIBLE_DEVICES": ""}).expect(2, "no GPU can be used")
+    if DEVICE == "cuda":
+        execute(mpirun(2, run.command()), env={"CUDA_VISIBLE_DEVICES": "0"}).expect(
+            2, "1 visible GPU for 2 ranks"
+        )

@@ -1,0 +1,27 @@
+"""The C++ test programs."""
+
+import pytest
+
+from harness import DEVICE, execute, mpirun
+
+
+def test_units():
+    execute(["unit_tests"], env={"RC_PARAMS": "seed=1"}).expect(0, "PASSED")
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
+def test_collectives_contract(ranks):
+    gpu = DEVICE == "cuda"
+    result = execute(mpirun(ranks, ["contract_nccl" if gpu else "contract_mpi", ranks], gpu)).expect(0)
+    assert result.out.count("[  PASSED  ] 7 tests") == ranks
+
+
+def test_the_contract_fails_at_another_rank_count():
+    assert execute(mpirun(1, ["contract_mpi", 2])).code == 1
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
+def test_nccl_against_its_double(ranks):
+    faults = [] if ranks == 2 else ["--gtest_filter=-NcclFaults.*"]
+    result = execute(mpirun(ranks, ["contract_nccl_double", *faults, ranks])).expect(0)
+    assert result.out.count(f"[  PASSED  ] {7 if faults else 13} tests") == ranks

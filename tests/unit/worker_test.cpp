@@ -1,0 +1,136 @@
+#include <gmock/gmock.h>
+
+#include <random>
+
+#include "base/error.h"
+#include "unit/scratch.h"
+#include "worker/checkpoint/safetensors.h"
+#include "worker/device/cores.h"
+#include "worker/device/placement.h"
+#include "worker/kernels/update_math.h"
+
+namespace lockstep {
+namespace {
+
+using ::testing::HasSubstr;
+using ::testing::ThrowsMessage;
+
+auto refuses(const std::string& words) { return ThrowsMessage<Error>(HasSubstr(words)); }
+
+GpuSurvey gpus(std::size_t count) { return {std::vector<Gpu>(count), "a CPU build"}; }
+
+TEST(Placement, LocalRanksTakeTheVisibleGpus) {
+  EXPECT_EQ(place_rank("auto", gpus(4), 3, true).gpu, 3);
+  EXPECT_EQ(place_rank("cuda", gpus(1), 3, true).gpu, 0) << "a scheduler shows each rank one GPU";
+  EXPECT_FALSE(place_rank("cpu", gpus(4), 0, true).gpu.has_value());
+}
+
+TEST(Placement, NeverFallsBackToTheCpuInSilence) {
+  EXPECT_THAT([] { place_rank("cuda", gpus(0), 0, false); }, refuses("no GPU can be used (a CPU build)"));
+  EXPECT_THAT(place_rank("auto", gpus(0), 0, true).warning, HasSubstr("this host has GPUs"));
+  EXPECT_EQ(place_rank("auto", gpus(0), 0, false).warning, "");
+}
+
+TEST(Placement, RefusesSharedGpusAndMixedDevices) {
+  EXPECT_NO_THROW(check_claims({{"a", "0"}, {"a", "1"}, {"b", "0"}}));
+  EXPECT_NO_THROW(check_claims({{"a", ""}, {"a", ""}}));
+  EXPECT_THAT([] { check_claims({{"a", "0"}, {"a", "1"}, {"a", "0"}}); },
+              refuses("a has 2 visible GPUs for 3 ranks"));
+  EXPECT_THAT([] { check_claims({{"a", "0"}, {"b", ""}}); }, refuses("rank 1 on b has no GPU, but rank 0"));
+  EXPECT_THAT([] { check_claims({{"a", ""}, {"b", "0"}}); }, refuses("rank 0 on a has no GPU, but rank 1"));
+}
+
+TEST(CgroupQuota, IsTheTightestOnThePathInVersion2) {
+  const Scratch root;
+  root.put("proc/self/cgroup", "0::/pod/job\n");
+  root.put("sys/fs/cgroup/pod/job/cpu.max", "max 100000\n");
+  EXPECT_FALSE(cgroup_cpu_quota(root.path).has_value());
+  root.put("sys/fs/cgroup/pod/cpu.max", "250000 100000\n");
+  root.put("sys/fs/cgroup/cpu.max", "800000 100000\n");
+  EXPECT_EQ(cgroup_cpu_quota(root.path), 2.5);
+}
+
+TEST(CgroupQuota, IsReadInVersion1) {
+  const Scratch root;
+  root.put("proc/self/cgroup", "5:cpuset:/other\n4:cpu,cpuacct:/docker/abc\n");
+  root.put("sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us", "200000\n");
+  root.put("sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us", "100000\n");
+  EXPECT_EQ(cgroup_cpu_quota(root.path), 2.0);
+}
+
+TEST(Safetensors, EveryTruncationAndHeaderChangeIsRefusedOrStaysInBounds) {
+  const std::string file = safetensors_header({{"a", "F32", {2, 3}}, {"none", "I64", {0}}, {"b", "U8", {}}}) +
+                           std::string(25, 'x');
+  EXPECT_EQ(read_safetensors(file).size(), 3U);
+  EXPECT_THAT([&] { read_safetensors(file + "x"); }, refuses("after its last tensor"));
+  for (std::size_t at = 0; at < file.size(); ++at) {
+    EXPECT_THROW(read_safetensors(file.substr(0, at)), Error) << at;
+    for (const char replacement : {'9', '-', '"', '[', '\xff'}) {
+      std::string changed = file;
+      changed[at] = replacement;
+      std::size_t bytes = 25;
+      try {
+        const auto records = read_safetensors(changed);
+        for (bytes = 0; const TensorRecord& record : records) bytes += record.bytes.size();
+      } catch (const Error& error) {
+        EXPECT_EQ(error.code(), ExitCode::kBadInput);
+      }
+      EXPECT_EQ(bytes, 25U);
+    }
+  }
+}
+
+// The library's copy is vectorised for this processor. This file's is the GPU's division of labour, in
+// scalars.
+TEST(UpdateKernels, GiveTheSameBitsHoweverTheWorkIsDivided) {
+  std::mt19937 random(1);
+  const auto noise = [&](float low) {
+    std::vector<float> values(kBlockLength - 5);
+    for (float& value : values) value = std::uniform_real_distribution<float>(low, 1)(random);
+    return values;
+  };
+  const Block block{0, kBlockLength - 5, 0};
+  const Hyper hyper{
+      .lr = 0.1, .momentum = 0.9, .beta1 = 0.9, .beta2 = 0.99, .rho = 0.9, .eps = 1e-6, .weight_decay = 0.01};
+  const Verdict verdict{.gradient_factor = 0.7, .apply = true};
+  const float used = 1;
+  const std::int64_t step = 3;
+  const bool decays = true;
+  const auto gradients = noise(-1);
+  for (const Rule rule :
+       {Rule::kSgd, Rule::kMomentum, Rule::kNesterov, Rule::kAdam, Rule::kAmsgrad, Rule::kAdadelta}) {
+    const std::array before{noise(-1), noise(0), noise(0), noise(0)};
+    auto fast = before;
+    auto plain = before;
+    const auto job = [&](auto& buffers) {
+      return UpdateJob{false,
+                       rule,
+                       {&block, 1},
+                       buffers[0].data(),
+                       gradients.data(),
+                       buffers[1].data(),
+                       buffers[2].data(),
+                       buffers[3].data(),
+                       &used,
+                       &step,
+                       &decays,
+                       &hyper,
+                       &verdict};
+    };
+    cpu_update_kernels().update(job(fast), nullptr);
+    for (int lane = 0; lane < 256; ++lane) update_block<float>(job(plain), block, lane, 256);
+    EXPECT_TRUE(fast == plain && fast != before) << static_cast<int>(rule);
+  }
+}
+
+TEST(LossScale, HalvesOnOverflowAndDoublesAfterAQuietStretch) {
+  LossScale scale{1024, 7, LossScale::Mode::kDynamic};
+  adapt(scale, Verdict::Fault::kOverflow);
+  for (int step = 1; step < kLossScaleGrowthInterval; ++step) adapt(scale, Verdict::Fault::kNone);
+  EXPECT_EQ(scale.scale, 512);
+  adapt(scale, Verdict::Fault::kNone);
+  EXPECT_EQ(scale.scale, 1024);
+}
+
+}  // namespace
+}  // namespace lockstep
