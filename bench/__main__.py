@@ -1,0 +1,36 @@
+"""./run bench: the trainer beside PyTorch, on the same work and the same machine."""
+
+import argparse
+import subprocess
+import sys
+
+from bench.throughput import compare
+from bench.workloads import WORKLOADS
+
+
+def gpu_count() -> int:
+    """Asked of another process: this one's memory would count towards the peak of those it starts."""
+    return int(
+        subprocess.check_output([sys.executable, "-c", "import torch; print(torch.cuda.device_count())"])
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="./run bench", description=__doc__)
+    parser.add_argument("names", nargs="*", help="workloads (default: all of the device's)")
+    parser.add_argument("--device", choices=list(WORKLOADS), help="default: cuda where there is a GPU")
+    parser.add_argument("--ranks", type=int, help="default: 2 on the CPU, or one per GPU")
+    parser.add_argument("--repeats", type=int, default=3)
+    args = parser.parse_args()
+
+    device = args.device or ("cuda" if gpu_count() else "cpu")
+    ranks = args.ranks or (2 if device == "cpu" else gpu_count())
+    if unknown := set(args.names) - set(WORKLOADS[device]):
+        parser.error(
+            f"unknown workload {unknown.pop()}; on {device} there are: {', '.join(WORKLOADS[device])}"
+        )
+    for name in args.names or WORKLOADS[device]:
+        compare(device, name, ranks, args.repeats)
+
+
+main()

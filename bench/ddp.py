@@ -1,0 +1,118 @@
+"""The peer: PyTorch DDP under torchrun, as usually written, hand-tuned, or hand-tuned and compiled."""
+
+import argparse
+import itertools
+import json
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
+
+from bench import models
+from bench.idx import read_split
+from bench.workloads import LR, MEAN, MOMENTUM, STDDEV, WORKLOADS, Workload
+
+Batches = Iterator[tuple[torch.Tensor, torch.Tensor]]
+
+
+class PillowImages(Dataset):
+    """What torchvision's MNIST and CIFAR classes do for each sample."""
+
+    def __init__(self, images: np.ndarray, labels: np.ndarray) -> None:
+        from PIL import Image
+        from torchvision import transforms
+
+        self.images, self.labels = images, labels
+        self.transform = transforms.Compose(
+            [Image.fromarray, transforms.ToTensor(), transforms.Normalize(MEAN, STDDEV)]
+        )
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+        return self.transform(self.images[index]), int(self.labels[index])
+
+
+def loader_batches(work: Workload, images: np.ndarray, labels: np.ndarray, device: torch.device) -> Batches:
+    dataset = PillowImages(images, labels)
+    sampler = DistributedSampler(dataset)
+    loader = DataLoader(dataset, work.batch, sampler=sampler, num_workers=1, drop_last=True)
+    for epoch in itertools.count():
+        sampler.set_epoch(epoch)
+        for x, y in loader:
+            yield x.to(device), y.to(device)
+
+
+def preloaded_batches(
+    work: Workload, images: np.ndarray, labels: np.ndarray, device: torch.device
+) -> Batches:
+    x = torch.from_numpy(images).to(device).view(-1, work.size, work.size, work.channels)
+    x = x.float().div_(255).sub_(MEAN).div_(STDDEV)
+    y = torch.from_numpy(labels).to(device).long()
+    ranks = dist.get_world_size()
+    for epoch in itertools.count():
+        order = torch.randperm(len(y), generator=torch.Generator().manual_seed(epoch)).to(device)
+        whole = order[: len(y) - len(y) % (work.batch * ranks)].view(-1, ranks, work.batch)
+        for ids in whole[:, dist.get_rank()]:
+            yield x.index_select(0, ids % len(x)).permute(0, 3, 1, 2), y[ids]
+
+
+def load(work: Workload, datadir: Path) -> tuple[np.ndarray, np.ndarray]:
+    if work.samples > 0:
+        return read_split(datadir, "train")
+    random = np.random.default_rng(0)
+    return random.integers(256, size=(251, work.size, work.size, 3), dtype=np.uint8), random.integers(
+        work.classes, size=100_000
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    for name in ("device", "workload", "variant"):
+        parser.add_argument(name)
+    parser.add_argument("datadir", type=Path)
+    parser.add_argument("metrics", type=Path)
+    parser.add_argument("steps", type=int)
+    args = parser.parse_args()
+    work = WORKLOADS[args.device][args.workload]
+    tuned = args.variant != "usual"
+
+    device = torch.device("cpu")
+    if args.device == "cuda":
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(device)
+        torch.backends.cudnn.benchmark = torch.backends.cuda.matmul.allow_tf32 = tuned
+    dist.init_process_group("nccl" if args.device == "cuda" else "gloo")
+
+    model = (
+        models.MnistNetwork() if work.model == "mnist" else models.resnet(work.model, work.stem, work.classes)
+    )
+    model = model.to(device, memory_format=torch.channels_last if tuned else torch.contiguous_format)
+    model = DistributedDataParallel(model, gradient_as_bucket_view=tuned, broadcast_buffers=not tuned)
+    optimizer = torch.optim.SGD(model.parameters(), LR, MOMENTUM, fused=tuned or None)
+    if args.variant == "compiled":
+        model = torch.compile(model, mode="reduce-overhead" if args.device == "cuda" else None)
+
+    batches = (preloaded_batches if tuned else loader_batches)(work, *load(work, args.datadir), device)
+    for step, (x, y) in enumerate(itertools.islice(batches, args.steps), start=1):
+        optimizer.zero_grad()
+        with torch.autocast(device.type, torch.bfloat16, enabled=work.bfloat16):
+            loss = F.cross_entropy(model(x), y)
+        loss.backward()
+        optimizer.step()
+        if dist.get_rank() == 0 and (step % work.warmup == 0 or step == args.steps):
+            with args.metrics.open("a") as metrics:
+                print(json.dumps({"step": step, "loss": loss.item(), "time": time.time()}), file=metrics)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,48 @@
+"""The built-in models, as their users would write them in PyTorch."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+
+class MnistNetwork(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.conv1 = nn.Conv2d(1, 10, 5)
+        self.bn1 = nn.BatchNorm2d(10)
+        self.conv2 = nn.Conv2d(10, 20, 5)
+        self.bn2 = nn.BatchNorm2d(20)
+        self.fc1 = nn.Linear(320, 50)
+        self.fc2 = nn.Linear(50, 10)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        x = self.bn1(F.relu(F.max_pool2d(self.conv1(x), 2)))
+        x = self.bn2(F.relu(F.max_pool2d(self.conv2(x), 2)))
+        return self.fc2(F.relu(self.fc1(x.flatten(1))))
+
+
+class Mlp(nn.Module):
+    def __init__(self, widths: Sequence[int]) -> None:
+        super().__init__()
+        for number, (before, after) in enumerate(pairwise(widths), start=1):
+            self.add_module(f"fc{number}", nn.Linear(before, after))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        *hidden, last = self.children()
+        x = x.flatten(1)
+        for layer in hidden:
+            x = F.relu(layer(x))
+        return last(x)
+
+
+def resnet(name: str, stem: str, classes: int) -> nn.Module:
+    import torchvision  # here, so that the other models don't pay for its start-up
+
+    model = torchvision.models.get_model(name, num_classes=classes)
+    if stem == "cifar":
+        model.conv1 = nn.Conv2d(3, 64, 3, padding=1, bias=False)
+        model.maxpool = nn.Identity()
+    return model

@@ -1,0 +1,167 @@
+"""Samples a second, time to the first step and peak memory: the trainer and each PyTorch variant, in turn."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+
+from bench.idx import write_split
+from bench.workloads import LR, MEAN, MOMENTUM, STDDEV, WORKLOADS, Workload
+
+TIME_LIMIT = 420
+TUNED_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
+
+
+@dataclass(frozen=True)
+class Setup:
+    device: str
+    name: str
+    ranks: int
+    datadir: Path
+
+    @property
+    def work(self) -> Workload:
+        return WORKLOADS[self.device][self.name]
+
+    def trainer_command(self, folder: Path, steps: int) -> list[str]:
+        work = self.work
+        flags: dict[str, object] = {
+            "mode": "train", "device": self.device, "model": work.model, "model_dir": folder,
+            "image_size": work.size, "channels": work.channels, "num_classes": work.classes,
+            "mean": MEAN, "stddev": STDDEV, "batch_size": work.batch, "drop_last": True, "lr": LR,
+            "momentum": MOMENTUM, "train_steps": steps, "log_steps": work.warmup,
+            "checkpoint_interval": steps, "mixed_precision_dtype": "bfloat16" if work.bfloat16 else "none",
+        }  # fmt: skip
+        flags |= (
+            {"datadir": self.datadir} if work.samples else {"fake_data": True, "generated_samples": 100_000}
+        )
+        flags |= {} if work.model == "mnist" else {"stem": work.stem}
+        return [
+            "mpirun",
+            "-np",
+            str(self.ranks),
+            "trainer",
+            *(f"--{key}={value}" for key, value in flags.items()),
+        ]
+
+    def torchrun_command(self, variant: str, folder: Path, steps: int) -> list[str]:
+        launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={self.ranks}"]
+        launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+        script = [
+            "-m",
+            "bench.ddp",
+            self.device,
+            self.name,
+            variant,
+            self.datadir,
+            folder / "metrics.jsonl",
+            steps,
+        ]
+        return [*launcher, *map(str, script)]
+
+    def environment(self, variant: str) -> dict[str, str]:
+        environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+        if variant != "trainer":
+            # The same cores as the trainer takes; torchrun's own default is one thread.
+            environment["OMP_NUM_THREADS"] = str(
+                physical_cores() // self.ranks or 1 if self.device == "cpu" else 1
+            )
+        return environment | (TUNED_ALLOCATOR if variant in ("tuned", "compiled") else {})
+
+
+@dataclass(frozen=True)
+class Timing:
+    seconds_at: dict[int, float]  # from the launch, by step
+    peak_megabytes: float  # of the largest process
+
+
+def physical_cores() -> int:
+    siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    return len({Path(siblings.format(cpu)).read_text() for cpu in os.sched_getaffinity(0)})
+
+
+def run_once(setup: Setup, variant: str, steps: int) -> Timing:
+    with tempfile.TemporaryDirectory() as name, tempfile.TemporaryFile("w+") as log:
+        folder = Path(name)
+        own = variant == "trainer"
+        command = (
+            setup.trainer_command(folder, steps) if own else setup.torchrun_command(variant, folder, steps)
+        )
+        launched = time.time()
+        process = subprocess.Popen(
+            ["timeout", "-k5", str(TIME_LIMIT), *command],
+            env=setup.environment(variant),
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+        )
+        _, status, usage = os.wait4(process.pid, 0)
+        process.returncode = os.waitstatus_to_exitcode(status)
+        if process.returncode != 0:
+            log.seek(0)
+            raise SystemExit(f"{' '.join(command)} exited {process.returncode}:\n{log.read()[-4000:]}")
+        lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+        return Timing({line["step"]: line["time"] - launched for line in lines}, usage.ru_maxrss / 1024)
+
+
+def data_for(work: Workload, scratch: Path) -> Path:
+    """Real MNIST where it is at hand. Noise of the same shape takes the same time."""
+    real = Path(os.environ.get("LOCKSTEP_TEST_DATA", scratch)) / "mnist"
+    if work.model == "mnist" and real.is_dir():
+        return real
+    random = np.random.default_rng(0)
+    shape = (work.samples, work.size, work.size) + ((3,) if work.channels == 3 else ())
+    write_split(
+        scratch,
+        "train",
+        random.integers(256, size=shape, dtype=np.uint8),
+        random.integers(10, size=work.samples),
+    )
+    return scratch
+
+
+def compare(device: str, name: str, ranks: int, repeats: int) -> None:
+    work = WORKLOADS[device][name]
+    last = work.warmup + work.steps
+    rates: dict[str, list[float]] = {variant: [] for variant in ("trainer", *work.variants)}
+    starts: dict[str, list[float]] = {variant: [] for variant in rates}
+    peaks = dict.fromkeys(rates, 0.0)
+    print(
+        f"\n{name} on {device}: {ranks} x batch {work.batch}, {work.steps} steps, median of {repeats}",
+        flush=True,
+    )
+    with tempfile.TemporaryDirectory() as scratch:
+        setup = Setup(device, name, ranks, data_for(work, Path(scratch)))
+        for repeat in range(repeats):
+            for variant in rates:
+                if variant == "compiled" and repeat > 0:  # compiling takes minutes
+                    continue
+                timing = run_once(setup, variant, last)
+                rates[variant].append(
+                    work.steps
+                    * work.batch
+                    * ranks
+                    / (timing.seconds_at[last] - timing.seconds_at[work.warmup])
+                )
+                peaks[variant] = max(peaks[variant], timing.peak_megabytes)
+                if name == "mnist" and variant != "compiled":
+                    starts[variant].append(run_once(setup, variant, 1).seconds_at[1])
+                print(f"  {variant:<10}{rates[variant][-1]:>10.1f} samples/s", flush=True)
+
+    print(f"{'':<10}{'samples/s':>10}{'trainer is':>12}{'target':>16}{'first step':>12}{'MB per rank':>13}")
+    for variant, values in rates.items():
+        ratio = median(rates["trainer"]) / median(values)
+        goal = work.targets.get(variant)
+        target = f"{goal:.2f}x {'met' if ratio >= goal else 'MISSED'}" if goal else ""
+        start = f"{median(starts[variant]):.2f} s" if starts[variant] else ""
+        print(
+            f"{variant:<10}{median(values):>10.1f}{ratio:>11.2f}x{target:>16}{start:>12}{peaks[variant]:>13.0f}",
+            flush=True,
+        )
