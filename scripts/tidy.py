@@ -1,0 +1,98 @@
+"""Runs clang-tidy on the given sources, skipping those that passed before with the same inputs.
+
+Usage: tidy.py CACHE_FOLDER FILE...
+"""
+
+import functools
+import hashlib
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
+
+
+def compile_commands() -> dict[Path, list[str]]:
+    """Each source's command in the CPU build, or failing that, in the CUDA build."""
+    commands: dict[Path, list[str]] = {}
+    for build in ("cpu", "cuda"):
+        for entry in json.loads((ROOT / "build" / build / "compile_commands.json").read_text()):
+            commands.setdefault(Path(entry["file"]), shlex.split(entry["command"]))
+    return commands
+
+
+def clang_flags(command: list[str], source: Path) -> list[str]:
+    """What clang needs of a GCC or nvcc command to parse the source against the same headers."""
+    prefix = Path(command[0]).parents[1]
+    target = "x86_64-conda-linux-gnu"
+    flags = [
+        "-std=c++20",
+        f"--target={target}",
+        f"--gcc-toolchain={prefix}",
+        f"--sysroot={prefix / target / 'sysroot'}",
+    ]
+    for word, following in zip(command, [*command[1:], ""], strict=True):
+        if word.startswith(("-D", "-I")):
+            flags.append(word)
+        elif word in ("-isystem", "-idirafter"):
+            flags += [word, following]
+    if source.suffix == ".cu":
+        # clang's own CUDA wrapper wants the whole toolkit, so the few built-ins in use are declared instead.
+        flags += ["-xc++", "-isystem", str(prefix / "targets/x86_64-linux/include")]
+        flags += ["-include", str(ROOT / "scripts/cuda_builtins.h")]
+    return flags
+
+
+@functools.cache
+def direct_includes(file: Path) -> list[Path]:
+    names = [name.replace(".pb.h", ".proto") for name in INCLUDE.findall(file.read_text())]
+    folders = [ROOT, ROOT / "tests", file.parent, ROOT / "tests/collectives/double"]
+    return [folder / name for name in names for folder in folders if (folder / name).is_file()]
+
+
+def fingerprint(source: Path, flags: list[str]) -> str:
+    """Outside headers need no reading: their environment's name, in the flags, is its checksum."""
+    inputs = [source, ROOT / ".clang-tidy", ROOT / "environment-lint.yml"]
+    for file in inputs:
+        inputs += [included for included in direct_includes(file) if included not in inputs]
+    digest = hashlib.sha256(" ".join(flags).replace(str(ROOT), "").encode())
+    for file in inputs:
+        digest.update(file.read_bytes())
+    return digest.hexdigest()
+
+
+def passes(source: Path, command: list[str] | None, cache: Path) -> bool:
+    if command is None:
+        print(f"{source} is in no build, so it can't be linted")
+        return False
+    flags = clang_flags(command, source)
+    marker = cache / fingerprint(source, flags)
+    if marker.exists():
+        return True
+    result = subprocess.run(["clang-tidy", "--quiet", source, "--", *flags], capture_output=True, text=True)
+    if result.returncode != 0:
+        print(result.stdout or result.stderr, flush=True)
+        return False
+    marker.touch()
+    return True
+
+
+def main() -> int:
+    cache = Path(sys.argv[1])
+    cache.mkdir(parents=True, exist_ok=True)
+    commands = compile_commands()
+    sources = [ROOT / name for name in sys.argv[2:] if not name.endswith(".h")]
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        results = list(pool.map(lambda source: passes(source, commands.get(source), cache), sources))
+    print(f"clang-tidy: {sum(results)} of {len(results)} sources are clean")
+    return 0 if all(results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
