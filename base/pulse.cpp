@@ -4,6 +4,11 @@
 
 namespace lockstep {
 
+void Pulse::excuse(Seconds ago) {
+  last_excuse_ =
+      std::max(last_excuse_.load(), Clock::now() - std::chrono::duration_cast<Clock::duration>(ago));
+}
+
 void Pulse::note_collective(std::string_view name, std::size_t bytes) {
   beat();
   const std::scoped_lock lock(mutex_);

@@ -38,7 +38,7 @@ double Random::uniform(double low, double high) {
 Permutation::Permutation(std::int64_t size, Random random)
     : size_(size),
       key_(random.next()),
-      half_bits_(std::max(kMinimumHalfBits, (static_cast<int>(std::bit_width(size_ - 1)) + 1) / 2)) {}
+      half_bits_(std::max(kMinimumHalfBits, (64 - std::countl_zero(size_ - 1) + 1) / 2)) {}
 
 std::int64_t Permutation::operator()(std::int64_t position) const {
   const std::uint64_t mask = (std::uint64_t{1} << half_bits_) - 1;

@@ -4,6 +4,7 @@ import argparse
 import subprocess
 import sys
 
+from bench import chaos, recovery
 from bench.throughput import compare
 from bench.workloads import WORKLOADS
 
@@ -17,20 +18,26 @@ def gpu_count() -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./run bench", description=__doc__)
-    parser.add_argument("names", nargs="*", help="workloads (default: all of the device's)")
+    parser.add_argument("names", nargs="*", help="workloads (default: all of the device's), recovery, chaos")
     parser.add_argument("--device", choices=list(WORKLOADS), help="default: cuda where there is a GPU")
     parser.add_argument("--ranks", type=int, help="default: 2 on the CPU, or one per GPU")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--faults", type=int, default=100, help="for chaos")
+    parser.add_argument("--seed", type=int, default=1, help="for chaos")
     args = parser.parse_args()
 
     device = args.device or ("cuda" if gpu_count() else "cpu")
     ranks = args.ranks or (2 if device == "cpu" else gpu_count())
-    if unknown := set(args.names) - set(WORKLOADS[device]):
+    others = {
+        "recovery": lambda: recovery.report(args.repeats),
+        "chaos": lambda: chaos.report(args.faults, args.seed),
+    }
+    if unknown := set(args.names) - {*WORKLOADS[device], *others}:
         parser.error(
             f"unknown workload {unknown.pop()}; on {device} there are: {', '.join(WORKLOADS[device])}"
         )
     for name in args.names or WORKLOADS[device]:
-        compare(device, name, ranks, args.repeats)
+        others[name]() if name in others else compare(device, name, ranks, args.repeats)
 
 
 main()

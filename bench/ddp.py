@@ -81,6 +81,9 @@ def main() -> None:
     parser.add_argument("datadir", type=Path)
     parser.add_argument("metrics", type=Path)
     parser.add_argument("steps", type=int)
+    parser.add_argument(
+        "--recoverable", action="store_true", help="log every step, save every 20, and resume"
+    )
     args = parser.parse_args()
     work = WORKLOADS[args.device][args.workload]
     tuned = args.variant != "usual"
@@ -90,7 +93,12 @@ def main() -> None:
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
         torch.backends.cudnn.benchmark = torch.backends.cuda.matmul.allow_tf32 = tuned
-    dist.init_process_group("nccl" if args.device == "cuda" else "gloo")
+    # A restart must not find the addresses that the dead workers left in the launcher's store.
+    store, rank, ranks = next(dist.rendezvous("env://"))
+    store = dist.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
+    dist.init_process_group(
+        "nccl" if args.device == "cuda" else "gloo", store=store, rank=rank, world_size=ranks
+    )
 
     model = (
         models.MnistNetwork() if work.model == "mnist" else models.resnet(work.model, work.stem, work.classes)
@@ -101,6 +109,12 @@ def main() -> None:
     if args.variant == "compiled":
         model = torch.compile(model, mode="reduce-overhead" if args.device == "cuda" else None)
 
+    saved = args.metrics.with_name("checkpoint.pt")
+    args.metrics.with_name(f"pid-{rank}").write_text(str(os.getpid()))
+    if saved.exists():
+        for part, state in zip((model, optimizer), torch.load(saved), strict=True):
+            part.load_state_dict(state)
+
     batches = (preloaded_batches if tuned else loader_batches)(work, *load(work, args.datadir), device)
     for step, (x, y) in enumerate(itertools.islice(batches, args.steps), start=1):
         optimizer.zero_grad()
@@ -108,10 +122,14 @@ def main() -> None:
             loss = F.cross_entropy(model(x), y)
         loss.backward()
         optimizer.step()
-        if dist.get_rank() == 0 and (step % work.warmup == 0 or step == args.steps):
+        if rank == 0 and args.recoverable and step % 20 == 0:
+            torch.save([model.state_dict(), optimizer.state_dict()], saved.with_suffix(".new"))
+            saved.with_suffix(".new").replace(saved)
+        if rank == 0 and (step % work.warmup == 0 or step == args.steps or args.recoverable):
             with args.metrics.open("a") as metrics:
                 print(json.dumps({"step": step, "loss": loss.item(), "time": time.time()}), file=metrics)
-    dist.destroy_process_group()
+    dist.barrier()
+    os._exit(0)  # Gloo's threads sometimes abort an orderly exit
 
 
 if __name__ == "__main__":

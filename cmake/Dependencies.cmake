@@ -25,6 +25,8 @@ function(lockstep_find_library name header)
     IMPORTED_LOCATION "${${name}_LIBRARY}" INTERFACE_INCLUDE_DIRECTORIES "${${name}_INCLUDE_DIR}")
 endfunction()
 
+# The header alone: its CMake package would turn on TLS and compression, which the ranks don't use.
+find_path(httplib_INCLUDE_DIR httplib.h REQUIRED)
 lockstep_find_library(hwloc hwloc.h)
 lockstep_find_library(turbojpeg turbojpeg.h)
 lockstep_find_library(xxhash xxhash.h)

@@ -37,10 +37,12 @@ void Communicator::begin(std::string_view name, const Collective& collective, St
 }
 
 void Communicator::block_until(const std::function<bool()>& done) {
+  pulse().set_waiting(true);
   guarded([&] {
-    const auto began = Clock::now();
-    while (!done()) {
+    auto began = Clock::now();
+    for (auto polled = began; !done();) {
       check_health();
+      if (since(std::exchange(polled, Clock::now())) > kSuspensionGap) began = polled;
       const Seconds waited = since(began);
       if (std::min(waited, pulse().silence()) > deadline_.timeout) {
         throw Error(ExitCode::kRankLost,
@@ -51,6 +53,7 @@ void Communicator::block_until(const std::function<bool()>& done) {
     }
   });
   pulse().beat();
+  pulse().set_waiting(false);
 }
 
 void Communicator::guarded(const std::function<void()>& action) {

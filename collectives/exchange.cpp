@@ -1,9 +1,6 @@
 #include "collectives/exchange.h"
 
-#include <unistd.h>
-
 #include <algorithm>
-#include <array>
 #include <map>
 
 namespace lockstep {
@@ -88,12 +85,6 @@ void together(Communicator& host, const std::function<void()>& action) {
 void on_first_rank(Communicator& host, const std::function<void()>& action) {
   const std::string outcome = broadcast_text(host, host.rank() == 0 ? outcome_of(action) : "");
   if (!outcome.empty()) throw AgreedError(static_cast<ExitCode>(outcome.front()), outcome.substr(1));
-}
-
-std::string host_name() {
-  std::array<char, 256> name{};
-  ::gethostname(name.data(), name.size() - 1);
-  return name.data();
 }
 
 }  // namespace lockstep

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/error.h"
+#include "base/network.h"
 #include "collectives/communicator.h"
 
 // Small, blocking exchanges over a host communicator.
@@ -44,7 +45,5 @@ void together(Communicator& host, const std::function<void()>& action);
 
 // The same for work that rank 0 does for all.
 void on_first_rank(Communicator& host, const std::function<void()>& action);
-
-std::string host_name();
 
 }  // namespace lockstep

@@ -35,7 +35,7 @@ Prefetcher::~Prefetcher() {
 const HostBatch& Prefetcher::next() {
   std::unique_lock lock(mutex_);
   if (taken_ == options_.batches) throw std::logic_error("no batch is left");
-  Slot& wanted = slot(taken_++);
+  const Slot& wanted = slot(taken_++);
   open_free_slots();
   work_available_.notify_all();
   while (wanted.filled < wanted.batch.size) {

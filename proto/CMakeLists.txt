@@ -1,8 +1,9 @@
-lockstep_layer(proto command_line.cpp help.cpp layers.cpp manifest.cpp presets.cpp schema.cpp validate.cpp)
+lockstep_layer(proto command_line.cpp help.cpp job.cpp json.cpp layers.cpp manifest.cpp presets.cpp schema.cpp
+  validate.cpp)
 
 # A target of its own, so that the linters can have the headers without a build, and skip them.
 set(generated "${PROJECT_BINARY_DIR}/generated")
-foreach(name config event manifest)
+foreach(name config control event manifest)
   set(outputs "${generated}/proto/${name}.pb.cc" "${generated}/proto/${name}.pb.h")
   add_custom_command(OUTPUT ${outputs} DEPENDS ${name}.proto
     COMMAND ${CMAKE_COMMAND} -E make_directory "${generated}"

@@ -9,6 +9,7 @@
 #include "base/error.h"
 #include "base/names.h"
 #include "base/text.h"
+#include "proto/job.h"
 
 namespace lockstep {
 namespace {
@@ -106,6 +107,11 @@ CommandLine parse_command_line(std::vector<std::string> arguments) {
   };
   for (const std::string& file : files) add(parse_document(read_text_file(file), file));
   for (const std::string& text : overrides) add(parse_overrides(text));
+  // After the files, since a params.yaml sets everything.
+  for (const auto& [variable, name] :
+       {std::pair(kBasePortVariable, "base_port"), std::pair(kInterfaceVariable, "network_interface")}) {
+    if (const auto value = environment_value(variable)) add({{&find_setting(name), {*value}, variable}});
+  }
   add(flags);
   result.configuration = resolve_layers(assignments);
   return result;

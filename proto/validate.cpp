@@ -35,7 +35,9 @@ constexpr std::array kScopes{
     Scope{"stem", "model", "resnet*"},
     Scope{"hidden_sizes", "model", "mlp"},
     Scope{"dropout", "model", "mlp"},
-    Scope{"target_accuracy", "mode", "eval train_and_eval"},
+    Scope{"target_accuracy", "mode", "eval train_and_eval doctor"},
+    Scope{"profile_steps", "profile_step", "[1-9]*"},
+    Scope{"profile_operators", "profile_step", "[1-9]*"},
     Scope{"loss_scale", "mixed_precision_dtype", "float16"},
     Scope{"download_url", "download", "true"},
 };

@@ -1,7 +1,8 @@
 lockstep_layer(worker
   registry.cpp tensors.cpp trainer.cpp
   checkpoint/safetensors.cpp checkpoint/store.cpp checkpoint/tensor_files.cpp checkpoint/writer.cpp
-  control/activity.cpp control/requests.cpp
+  control/activity.cpp control/arrival.cpp control/endpoint.cpp control/profiler.cpp control/readings.cpp
+  control/requests.cpp control/watchdog.cpp
   device/autocast.cpp device/cores.cpp device/cpu_device.cpp device/placement.cpp device/seat.cpp
   graph/builder.cpp graph/executor.cpp
   kernels/update_cpu.cpp
@@ -10,11 +11,12 @@ lockstep_layer(worker
   parallel/reducer.cpp parallel/replica.cpp parallel/sync_batch_norm.cpp
   report/console.cpp report/reporter.cpp report/tensorboard.cpp
   tasks/classification.cpp tasks/image_input.cpp
-  train/evaluation.cpp train/feeder.cpp train/loop.cpp train/plan.cpp train/replicated_state.cpp
+  train/doctor.cpp train/evaluation.cpp train/feeder.cpp train/loop.cpp train/plan.cpp
+  train/replicated_state.cpp
   train/session.cpp train/stepper.cpp)
 target_link_libraries(lockstep_worker
   PUBLIC lockstep_collectives lockstep_loader lockstep_proto LibTorch::cpu
-  PRIVATE Crc32c::crc32c hwloc::hwloc nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX)
+  PRIVATE Crc32c::crc32c hwloc::hwloc nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX OpenSSL::Crypto)
 # Without contraction every instruction set rounds alike; without errno, sqrt vectorises.
 set_source_files_properties(kernels/update_cpu.cpp PROPERTIES
   COMPILE_OPTIONS "-O3;-ffp-contract=off;-fno-math-errno")

@@ -15,7 +15,9 @@
 #include "proto/help.h"
 #include "proto/presets.h"
 #include "worker/control/activity.h"
+#include "worker/control/arrival.h"
 #include "worker/control/requests.h"
+#include "worker/control/watchdog.h"
 #include "worker/train/session.h"
 
 namespace lockstep {
@@ -53,7 +55,7 @@ std::string answer(const CommandLine& command, const Registry& registry) {
 
 // Runs `body`. What fails on all ranks together is reported once; what fails on this rank alone is reported
 // from here and ends the process, and with it the job.
-ExitCode reporting_failures(const Communicator& host, const Activity& activity,
+ExitCode reporting_failures(const Session& session, const Communicator& host, const Activity& activity,
                             const std::function<ExitCode()>& body) {
   try {
     return body();
@@ -61,40 +63,33 @@ ExitCode reporting_failures(const Communicator& host, const Activity& activity,
     if (host.rank() == 0) log::error("{}", error.what());
     return error.code();
   } catch (const std::exception& error) {
-    exit_now(exit_code_of(error), fmt::format("rank {} on {}, step {}: {}", host.rank(), host_name(),
-                                              activity.step(), first_line(error)));
+    log::error("rank {} on {}, step {}: {}", host.rank(), host_name(), activity.step(), first_line(error));
+    session.announce_failure();
+    std::_Exit(static_cast<int>(exit_code_of(error)));
   }
 }
 
 ExitCode join_and_run(const Configuration& configuration, const std::exception_ptr& refusal,
                       const Registry& registry) {
   const Seconds timeout(configuration.values.runtime().collective_timeout());
-  const auto give_up = [timeout](std::string_view waiting_for) {
-    return [=] {
-      exit_now(ExitCode::kRankLost,
-               fmt::format("not all ranks {} within {:g} s", waiting_for, timeout.count()));
-    };
-  };
   Requests requests;
   Activity activity;
-
-  std::optional<Alarm> alarm(std::in_place, timeout, give_up("joined"));
-  const World world;
-  alarm.reset();
-  if (world.rank() != 0) log::set_threshold(log::Level::kWarning);
-  const auto host = world.connect({timeout, activity.pulse()});
+  const auto world = join_job(configuration.values.runtime());
+  if (world->rank() != 0) log::set_threshold(log::Level::kWarning);
+  const auto host = world->connect({timeout + kWatchdogHeadStart, activity.pulse()});
 
   // Outside the handlers, so that buffers which a collective may still be using outlive a failure.
-  Session session(configuration, registry, world, *host, activity, requests);
-  const ExitCode code = reporting_failures(*host, activity, [&] {
+  Session session(configuration, registry, *world, *host, activity, requests);
+  const ExitCode code = reporting_failures(session, *host, activity, [&] {
     together(*host, [&] {
       if (refusal) std::rethrow_exception(refusal);
     });
     return session.run();
   });
-  return reporting_failures(*host, activity, [&] {
+  return reporting_failures(session, *host, activity, [&] {
     session.close();
-    alarm.emplace(timeout, give_up("finished"));
+    const Alarm alarm(timeout + kWatchdogHeadStart,
+                      [] { exit_now(ExitCode::kRankLost, "the run has ended, but not all ranks left MPI"); });
     World::leave();
     return code;
   });

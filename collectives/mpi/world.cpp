@@ -52,7 +52,7 @@ std::optional<Launch> launch_from_environment() {
   return std::nullopt;
 }
 
-World::World() {
+World::World(const std::function<void()>& on_all_started) {
   const auto launch = launch_from_environment();
   const auto refuse_to_be_alone = [&] {
     if (!launch || launch->size <= 1) return;
@@ -73,6 +73,7 @@ World::World() {
   MPI_Comm_size(MPI_COMM_WORLD, &size_);
   if (size_ == 1) refuse_to_be_alone();
 
+  on_all_started();
   MPI_Comm local = MPI_COMM_NULL;
   MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, rank_, MPI_INFO_NULL, &local);
   MPI_Comm_rank(local, &local_rank_);

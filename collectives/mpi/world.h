@@ -19,8 +19,9 @@ std::optional<Launch> launch_from_environment();
 class World {
  public:
   // Blocks until all ranks have come, with no deadline of its own. Throws bad input when the launcher
-  // started several processes but MPI joins none of them.
-  World();
+  // started several processes but MPI joins none of them. `on_all_started` comes between the
+  // launcher's word that all ranks are there and the first use of the network between them.
+  explicit World(const std::function<void()>& on_all_started = [] {});
   World(const World&) = delete;
   World& operator=(const World&) = delete;
   ~World() = default;

@@ -26,7 +26,8 @@ class IdxReader {
         std::min(kMaxBytes, fs::file_size(path) * (gzdirect(file_.get()) != 0 ? 1 : kMaxDeflateRatio));
   }
 
-  std::vector<std::size_t> read_header(int lowest_rank, int highest_rank, std::string_view content) {
+  std::vector<std::size_t> read_header(unsigned lowest_rank, unsigned highest_rank,
+                                       std::string_view content) {
     const Pixels magic = read(4);
     if (magic[0] != 0 || magic[1] != 0) throw bad_input("{} is not an IDX file", name_);
     if (magic[2] != kUnsignedByte)

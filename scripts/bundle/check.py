@@ -33,7 +33,7 @@ def refuse_unfit_host(device: str) -> None:
             f"the programs were built for torch {built}, but this is {version('torch')}; run ./rebuild"
         )
     if device == "cuda":
-        probe = "import torch; print(torch.cuda.device_count(), 'x', torch.cuda.get_device_name(), '; torch', torch.__version__)"
+        probe = "import torch.cuda as cuda; print(cuda.device_count(), 'x', cuda.get_device_name())"
         if subprocess.run([sys.executable, "-c", probe], stderr=subprocess.DEVNULL).returncode != 0:
             raise SystemExit("PyTorch sees no GPU here; --device cpu rehearses the check without one")
 

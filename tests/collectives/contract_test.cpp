@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "base/random.h"
@@ -49,12 +50,13 @@ class Contract : public ::testing::Test {
 
   template <typename T>
   void check_sums(DataType type) {
+    const int rank_sum = size * (size + 1) / 2;
     for (const std::size_t count : {0, 1, 3, 1000, 700'001}) {
       const auto array = put<T>(type, count, [&](std::size_t i) { return (rank + 1) * (i % 1000); });
       peers.all_reduce(array.buffer, stream);
       const auto sums = get(array);
       for (std::size_t i = 0; i < count; ++i)
-        ASSERT_EQ(sums[i], static_cast<T>((i % 1000) * (size * (size + 1) / 2))) << i << " of " << count;
+        ASSERT_EQ(sums[i], static_cast<T>((i % 1000) * rank_sum)) << i << " of " << count;
     }
   }
 
@@ -95,8 +97,8 @@ TEST_F(Contract, BroadcastWorksFromEveryRoot) {
 }
 
 TEST_F(Contract, AllGatherOrdersPartsByRank) {
-  const auto array = put<std::int64_t>(
-      DataType::kInt64, 5UL * size, [&](std::size_t i) { return static_cast<int>(i / 5) == rank ? i : 999; });
+  const auto array = put<std::int64_t>(DataType::kInt64, 5UL * size,
+                                       [&](std::size_t i) { return std::cmp_equal(i / 5, rank) ? i : 999; });
   peers.all_gather(array.buffer, stream);
   for (std::int64_t i = 0; const std::int64_t value : get(array)) EXPECT_EQ(value, i++);
 }

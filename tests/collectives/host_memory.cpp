@@ -7,6 +7,7 @@ namespace lockstep::testing {
 BackEnd::BackEnd(Seconds /*timeout*/) {}
 BackEnd::~BackEnd() = default;
 
+// NOLINTNEXTLINE(readability-convert-member-functions-to-static): the other definition uses the stream.
 void BackEnd::copy(void* to, const void* from, std::size_t bytes) const {
   std::copy_n(static_cast<const char*>(from), bytes, static_cast<char*>(to));
 }

@@ -4,12 +4,15 @@
 //   TEST_POISON=x        turn the samples whose first input value is near x into NaN
 //   TEST_DRIFT=rank      that rank nudges a weight in its fifth forward pass
 //   TEST_SLEEP=seconds   every forward pass takes that long, on TEST_SLEEP_RANK or on all ranks
+//   TEST_SLOW_SYNC=s     syncing a checkpoint's optimizer file takes that long
 //   TEST_SYNC=1          every forward pass reads a value back, which no CUDA graph can hold
 //   TEST_REPLAY=rank     a CPU that records and replays steps, except on that rank, where recording fails
 
 #include <ATen/ops/linear.h>
 #include <ATen/ops/where.h>
+#include <sys/syscall.h>
 #include <torch/library.h>
+#include <unistd.h>
 
 #include <cmath>
 #include <thread>
@@ -21,6 +24,7 @@
 #include "proto/config.pb.h"
 #include "worker/device/cpu_device.h"
 #include "worker/graph/builder.h"
+#include "worker/tasks/classification.h"
 #include "worker/trainer.h"
 
 namespace lockstep {
@@ -110,8 +114,35 @@ class ReplayingCpu : public CpuDevice {
   };
 };
 
+// Classification, from a disk that is slow on TEST_SLEEP_RANK.
+class SlowLoading : public Task, Dataset {
+ public:
+  explicit SlowLoading(const Context& context) : task_(make_classification(context)) {}
+
+  const Dataset& dataset(Split /*split*/) const override { return *this; }
+  std::vector<Learner*> learners() override { return task_->learners(); }
+  void train(Step& step) override { task_->train(step); }
+  at::Tensor evaluate(const Tensors& batch, Split split) override { return task_->evaluate(batch, split); }
+  std::size_t evaluation_sums() const override { return task_->evaluation_sums(); }
+  Evaluation summarise(std::span<const double> sums) const override { return task_->summarise(sums); }
+
+ private:
+  const Dataset& data() const { return task_->dataset(Split::kTrain); }
+  std::int64_t size() const override { return data().size(); }
+  std::vector<Field> fields() const override { return data().fields(); }
+  std::string fingerprint() const override { return data().fingerprint(); }
+  void read(SampleKey key, std::span<std::byte* const> places) const override {
+    if (number("TEST_SLEEP_RANK") == own_rank()) std::this_thread::sleep_for(Seconds(0.025));
+    data().read(key, places);
+  }
+
+  std::unique_ptr<Task> task_;
+};
+
 Registry test_registry() {
   Registry registry = built_ins();
+  registry.tasks.push_back(
+      {"slow_loading", "", [](const Context& context) { return std::make_unique<SlowLoading>(context); }});
   registry.models.push_back({"branchy", "a layer that some batches use, and one that none does", branchy});
   registry.models.push_back({"normalised_mlp", "BatchNorm after a linear layer", normalised_mlp});
   for (Registry::ModelEntry& entry : registry.models) {
@@ -129,10 +160,21 @@ Registry test_registry() {
 }  // namespace
 }  // namespace lockstep
 
-int main(int argc, char** argv) {
+// Takes the place of the C library's.
+extern "C" int fsync(int fd) {
+  if (std::filesystem::read_symlink("/proc/self/fd/" + std::to_string(fd)).filename() ==
+      "optimizer.safetensors") {
+    std::this_thread::sleep_for(lockstep::Seconds(lockstep::number("TEST_SLOW_SYNC").value_or(0)));
+  }
+  return static_cast<int>(::syscall(SYS_fsync, fd));
+}
+
+int main(int argc, char** argv) try {
   torch::Library operators(torch::Library::DEF, "lockstep_test", std::nullopt, __FILE__, __LINE__);
   operators.def("record", lockstep::record)
       .def("meddle", lockstep::meddle)
       .def("sometimes", lockstep::sometimes);
   return lockstep::run_trainer({argv + 1, argv + argc}, lockstep::test_registry());
+} catch (...) {
+  std::terminate();
 }

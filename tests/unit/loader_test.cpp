@@ -38,9 +38,7 @@ struct KeyDataset : Dataset {
   mutable std::atomic<int> reads = 0;
 };
 
-std::shared_ptr<void> allocate(std::size_t bytes) {
-  return std::make_shared<std::int64_t[]>((bytes / 8) + 1);
-}  // NOLINT(*-c-arrays)
+std::shared_ptr<void> allocate(std::size_t bytes) { return {std::malloc(bytes), std::free}; }
 
 TEST(Permutation, IsABijection) {
   EXPECT_TRUE(rc::check([] {

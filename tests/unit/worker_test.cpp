@@ -1,8 +1,7 @@
 #include <gmock/gmock.h>
 
-#include <random>
-
 #include "base/error.h"
+#include "base/random.h"
 #include "unit/scratch.h"
 #include "worker/checkpoint/safetensors.h"
 #include "worker/device/cores.h"
@@ -83,10 +82,10 @@ TEST(Safetensors, EveryTruncationAndHeaderChangeIsRefusedOrStaysInBounds) {
 // The library's copy is vectorised for this processor. This file's is the GPU's division of labour, in
 // scalars.
 TEST(UpdateKernels, GiveTheSameBitsHoweverTheWorkIsDivided) {
-  std::mt19937 random(1);
+  Random random(Purpose::kGeneratedData, {});
   const auto noise = [&](float low) {
     std::vector<float> values(kBlockLength - 5);
-    for (float& value : values) value = std::uniform_real_distribution<float>(low, 1)(random);
+    for (float& value : values) value = static_cast<float>(random.uniform(low, 1));
     return values;
   };
   const Block block{0, kBlockLength - 5, 0};

@@ -21,6 +21,8 @@ class Requests {
   void ask_to_save() { save_ = true; }
 
   bool stop_wanted() const;
+  // By TERM, which is also how mpirun ends the ranks that are left when one has died.
+  static bool terminated();
   // A wish to save is handed out once; a wish to stop stays.
   Wishes take() { return {stop_wanted(), save_.exchange(false)}; }
 

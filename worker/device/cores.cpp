@@ -12,6 +12,7 @@
 #include "base/files.h"
 #include "base/text.h"
 #include "collectives/exchange.h"
+#include "proto/job.h"
 
 namespace lockstep {
 namespace {
@@ -68,6 +69,7 @@ void narrow_to_gpu(CpuSet& pool, const std::string& pci_address) {
 // Left alone, mpirun gives each of one or two ranks a single core. Its environment doesn't say whether the
 // user asked for that, but its command line does, and so does a wrapper such as taskset.
 bool binding_was_left_open() {
+  if (const auto said = environment_value(kBindingVariable)) return said == "share";
   if (environment_value("OMPI_COMMAND") != program_invocation_short_name) return false;
   for (const char* policy : {"PRTE_MCA_hwloc_default_binding_policy", "OMPI_MCA_hwloc_base_binding_policy"}) {
     if (environment_value(policy)) return false;
@@ -112,7 +114,9 @@ CoreShare share_cores(Communicator& host, int local_size, bool rebind, const std
   const Topology topology = load_topology();
   const CpuSet given = affinity_of(topology, ::getpid());
   const bool moving = rebind && binding_was_left_open();
-  CpuSet pool = affinity_of(topology, moving ? ::getppid() : ::getpid());
+  // trainrun leaves its ranks unbound, so there any narrower mask is the user's.
+  CpuSet pool =
+      affinity_of(topology, moving && !environment_value(kBindingVariable) ? ::getppid() : ::getpid());
   if (moving && !gpu_pci_address.empty()) narrow_to_gpu(pool, gpu_pci_address);
 
   const auto pools = gather_texts(host, host_name() + " " + to_text(pool));

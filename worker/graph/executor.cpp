@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <ranges>
 
 #include "base/error.h"
 
@@ -106,10 +107,10 @@ Executor::Executor(Graph graph, const NamedTensors& tensors, const BoundOperator
   // Walking backwards, the first mention of a value is its last use, after which its memory can go.
   std::vector<bool> needed_later(graph_.value_count);
   for (const Value output : graph_.outputs) needed_later[output.index] = true;
-  for (auto instruction = instructions_.rbegin(); instruction != instructions_.rend(); ++instruction) {
-    for (const std::vector<Value>& mentioned : {instruction->node->outputs, instruction->node->inputs()}) {
+  for (Instruction& instruction : std::views::reverse(instructions_)) {
+    for (const std::vector<Value>& mentioned : {instruction.node->outputs, instruction.node->inputs()}) {
       for (const Value value : mentioned) {
-        if (!needed_later[value.index]) instruction->last_uses.push_back(value);
+        if (!needed_later[value.index]) instruction.last_uses.push_back(value);
         needed_later[value.index] = true;
       }
     }

@@ -17,6 +17,10 @@ struct LossTerm {
   double count;
 };
 
+inline std::string fingerprint_of(const Dataset& dataset) {
+  return std::to_string(dataset.size()) + " samples with checksum " + dataset.fingerprint();
+}
+
 // One training step, as a task sees it.
 class Step {
  public:

@@ -56,6 +56,7 @@ ExitCode TrainingLoop::run() {
       state_.verify(at_.step());
     }
   }
+  profiler_.finish();
   state_.finish_saves();
   reporter_.reset();
   if (finished()) return conclude();
@@ -86,6 +87,7 @@ void TrainingLoop::open_streams() {
 
 void TrainingLoop::launch_step() {
   context_.activity.enter(Phase::kLoading);
+  profiler_.before_step(at_.step() + 1, at_.position() == 0);
   DeviceBatch batch = feeder_->next();
   const Cursor cursor = cursor_of(at_);
   const Cursor next = order_.next(cursor);
@@ -125,7 +127,7 @@ TrainingLoop::Outcome TrainingLoop::settle() {
 
     if (result.fault == Verdict::Fault::kOverflow)
       log::info("step {}: float16 overflowed, so the update was skipped", result.record.step);
-    context_.activity.set_step(result.record.step);
+    context_.activity.finish_step(result.record.step, result.record.samples);
     if (reporter_) reporter_->step_finished(result.record);
   }
   return outcome;

@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "base/error.h"
+#include "worker/control/profiler.h"
 #include "worker/report/reporter.h"
 #include "worker/train/replicated_state.h"
 #include "worker/train/stepper.h"
@@ -52,6 +53,7 @@ class TrainingLoop {
   std::int64_t last_step_ = 0;
   Clock::time_point last_save_ = Clock::now();
   std::optional<Reporter> reporter_;  // on rank 0
+  Profiler profiler_{context_};
   std::unique_ptr<Feeder> feeder_;
   std::unique_ptr<Stepper> stepper_;
 };

@@ -4,13 +4,18 @@
 #include "base/names.h"
 #include "base/text.h"
 #include "collectives/exchange.h"
+#include "worker/control/watchdog.h"
 #include "worker/device/seat.h"
+#include "worker/train/doctor.h"
 #include "worker/train/evaluation.h"
 #include "worker/train/loop.h"
 #include "worker/train/plan.h"
 
 namespace lockstep {
 namespace {
+
+// A trainer that was just killed may take a moment to let go of the run folder.
+constexpr Seconds kLockPatience{3};
 
 SampleOrder training_order(const Config& config, const Dataset& dataset) {
   const SampleOrder order{dataset.size(), config.trainer().global_batch_size(), config.trainer().seed(),
@@ -33,8 +38,27 @@ void refuse_single_value_batch_norm(const Context& context, Task& task, const Sa
   }
 }
 
-std::string fingerprint_of(const Dataset& dataset) {
-  return fmt::format("{} samples with checksum {}", dataset.size(), dataset.fingerprint());
+// Each line is one thing that all ranks must share.
+void refuse_dissent(Communicator& host, const std::string& own) {
+  const auto odd = odd_one_out(host, own);
+  if (!odd) return;
+  const auto theirs = split(odd->text, "\n");
+  const auto usual = split(odd->usual_text, "\n");
+  const auto [their_line, usual_line] = std::ranges::mismatch(theirs, usual);
+  const auto shown = [](auto line, const auto& lines) { return line == lines.end() ? "nothing" : *line; };
+  throw AgreedError(ExitCode::kBadInput,
+                    fmt::format("rank {} on {} has {}, but rank {} has {}", odd->rank, odd->host,
+                                shown(their_line, theirs), odd->usual_rank, shown(usual_line, usual)));
+}
+
+// After a restart that moved rank 0, an empty run folder is not a new run but the wrong disk.
+void refuse_to_start_afresh(const fs::path& folder) {
+  const auto earlier = environment_value(kEarlierFirstHostVariable);
+  if (!earlier || fs::exists(folder / "params.yaml")) return;
+  throw bad_input(
+      "rank 0 has moved from {} to {}, where {} is empty; going on without its host needs a shared run "
+      "folder",
+      *earlier, host_name(), folder.string());
 }
 
 }  // namespace
@@ -43,6 +67,8 @@ std::string fingerprint_of(const Dataset& dataset) {
 struct Session::Parts {
   Descriptor run_folder_lock;
   Seat seat;
+  std::unique_ptr<Endpoint> endpoint;
+  std::unique_ptr<Watchdog> watchdog;
   std::unique_ptr<Communicator> device_peers;
   std::unique_ptr<Context> context;
   std::unique_ptr<Task> task;
@@ -65,16 +91,33 @@ Session::~Session() = default;
 ExitCode Session::run() {
   const Config& config = configuration_.values;
   Parts& parts = *parts_;
+  refuse_disagreement();
   parts.seat = take_seat(config.runtime(), registry_, world_, host_);
+  parts.endpoint = std::make_unique<Endpoint>(config.runtime(), host_, world_.local_rank(),
+                                              parts.seat.device->where().str(), activity_, requests_);
+  parts.watchdog = std::make_unique<Watchdog>(config.runtime(), host_.rank(), *parts.endpoint, activity_);
   parts.device_peers = parts.seat.device->connect(host_, host_.deadline());
-  Communicator& peers = parts.device_peers ? *parts.device_peers : host_;
-  parts.context = std::make_unique<Context>(config, registry_, activity_, *parts.seat.device, host_, peers,
-                                            parts.seat.cores);
+
+  parts.context =
+      std::make_unique<Context>(config, registry_, activity_, *parts.seat.device, host_,
+                                parts.device_peers ? *parts.device_peers : host_, parts.seat.cores);
+  if (config.trainer().mode() == "doctor") return examine_hosts(*parts.context, parts.seat.description);
   together(host_, [&] {
     parts.task = find_named(registry_.tasks, "task", config.task().kind()).make(*parts.context);
   });
   parts.state = std::make_unique<ReplicatedState>(*parts.context, parts.task->learners());
+  if (config.trainer().mode() != "train")
+    refuse_dissent(host_, "evaluation data of " + fingerprint_of(parts.task->dataset(Split::kEval)));
   return config.trainer().mode() == "eval" ? evaluate_only() : train();
+}
+
+void Session::refuse_disagreement() const {
+  std::string own = fmt::format("version {}\n", version());
+  for (const Setting& setting : all_settings()) {
+    if (!setting.about().per_host())
+      own += fmt::format("{} {}\n", setting.key(), setting.text(configuration_.values));
+  }
+  refuse_dissent(host_, own);
 }
 
 ExitCode Session::train() {
@@ -83,6 +126,8 @@ ExitCode Session::train() {
   Parts& parts = *parts_;
   const Dataset& dataset = parts.task->dataset(Split::kTrain);
   const std::string fingerprint = fingerprint_of(dataset);
+
+  refuse_dissent(host_, "training data of " + fingerprint);
 
   on_first_rank(host_, [&] { lock_run_folder(); });
   const std::optional<Manifest> stored = parts.state->find_checkpoint();
@@ -152,10 +197,13 @@ void Session::lock_run_folder() {
   const fs::path folder = configuration_.values.trainer().model_dir();
   if (fs::exists(folder) && !fs::is_directory(folder))
     throw bad_input("--model_dir: {} is a file", folder.string());
+  refuse_to_start_afresh(folder);
   make_folder(folder);
-  parts_->run_folder_lock = try_lock(folder / ".lock");
-  if (!parts_->run_folder_lock)
-    throw bad_input("another trainer is using {}; stop it, or choose another --model_dir", folder.string());
+  for (const auto began = Clock::now(); !(parts_->run_folder_lock = try_lock(folder / ".lock"));) {
+    if (since(began) > kLockPatience)
+      throw bad_input("another trainer is using {}; stop it, or choose another --model_dir", folder.string());
+    std::this_thread::sleep_for(kLockPatience / 100);
+  }
 }
 
 void Session::describe_run_folder() const {
@@ -163,12 +211,18 @@ void Session::describe_run_folder() const {
   make_folder(folder / "logs");
   log::copy_to(folder / "logs" / "trainer.log");
   write_atomically(folder / "params.yaml", to_yaml(configuration_.values));
+  parts_->endpoint->publish(folder);
+}
+
+void Session::announce_failure() const {
+  if (parts_->endpoint) parts_->endpoint->announce_failure();
 }
 
 void Session::close() {
   parts_->loop.reset();  // NCCL can't end while a CUDA graph refers to it
   if (parts_->device_peers) parts_->device_peers->close();
   // mpirun ends all ranks when one exits with an error, so none may leave before rank 0 has had its say.
+  parts_->watchdog.reset();
   any_rank(host_, false);
 }
 

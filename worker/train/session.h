@@ -22,12 +22,15 @@ class Session {
   ExitCode run();
   // On all ranks together, before MPI ends.
   void close();
+  // Before this rank ends the job by itself.
+  void announce_failure() const;
 
  private:
   struct Parts;
 
   ExitCode train();
   ExitCode evaluate_only();
+  void refuse_disagreement() const;
   void lock_run_folder();
   void describe_run_folder() const;
 

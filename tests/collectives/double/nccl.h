@@ -8,13 +8,13 @@
 
 // NOLINTBEGIN(readability-identifier-naming, performance-enum-size): the names are NCCL's.
 enum ncclResult_t {
-  ncclSuccess,
+  ncclSuccess = 0,
   ncclSystemError = 2,
   ncclInvalidArgument = 4,
   ncclRemoteError = 6,
-  ncclInProgress
+  ncclInProgress = 7
 };
-enum ncclDataType_t { ncclUint8 = 1, ncclInt64 = 4, ncclFloat32 = 7, ncclFloat64 };
+enum ncclDataType_t { ncclUint8 = 1, ncclInt64 = 4, ncclFloat32 = 7, ncclFloat64 = 8 };
 enum ncclRedOp_t { ncclSum };
 using ncclComm_t = struct ncclComm*;
 struct ncclUniqueId {

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace lockstep {
+
+struct Interface {
+  std::string name;
+  std::string address;  // IPv4
+  bool loopback;
+};
+
+// Those that are up.
+std::vector<Interface> network_interfaces();
+
+// "eth0 10.0.0.1, docker0 172.17.0.1", without loopback.
+std::string describe_interfaces();
+
+std::string host_name();
+
+}  // namespace lockstep

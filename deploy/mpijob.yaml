@@ -1,0 +1,42 @@
+# For Kubeflow's MPI Operator, with the image of deploy/Containerfile. trainrun finds the operator's hostfile
+# through OMPI_MCA_orte_default_hostfile.
+apiVersion: kubeflow.org/v2beta1
+kind: MPIJob
+metadata:
+  name: lockstep
+spec:
+  slotsPerWorker: 8
+  launcherCreationPolicy: WaitForWorkersReady
+  runPolicy:
+    cleanPodPolicy: Running
+    backoffLimit: 3
+  mpiReplicaSpecs:
+    Launcher:
+      replicas: 1
+      template:
+        spec:
+          terminationGracePeriodSeconds: 70 # more than trainrun's --grace
+          containers:
+            - name: launcher
+              image: lockstep
+              command: [trainrun, --max-restarts, "3", --prtemca, plm_ssh_args, -oStrictHostKeyChecking=no]
+              args: [trainer, --experiment, cifar10, --download, --datadir, /job/data, --model_dir, /job/runs/a]
+    Worker:
+      replicas: 2
+      template:
+        spec:
+          containers:
+            - name: worker
+              image: lockstep
+              command: [sh, -c, ssh-keygen -A && exec /usr/sbin/sshd -De -oStrictModes=no]
+              resources:
+                limits:
+                  nvidia.com/gpu: 8
+              volumeMounts:
+                - {name: job, mountPath: /job}
+                - {name: shm, mountPath: /dev/shm}
+          volumes:
+            - name: job
+              persistentVolumeClaim: {claimName: lockstep}
+            - name: shm
+              emptyDir: {medium: Memory, sizeLimit: 2Gi}

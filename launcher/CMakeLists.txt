@@ -1,0 +1,6 @@
+lockstep_layer(launcher client.cpp daemon.cpp hostfile.cpp options.cpp placement.cpp plan.cpp process.cpp remote.cpp supervisor.cpp)
+target_link_libraries(lockstep_launcher PUBLIC lockstep_proto PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json)
+
+lockstep_program(trainrun main.cpp)
+target_link_libraries(trainrun PRIVATE lockstep_launcher)
+add_dependencies(programs trainrun)

@@ -1,0 +1,223 @@
+#include "launcher/client.h"
+
+#include <CLI/CLI.hpp>
+
+#include <algorithm>
+#include <csignal>
+#include <fstream>
+#include <thread>
+
+#include "base/error.h"
+#include "base/text.h"
+#include "launcher/daemon.h"
+#include "proto/job.h"
+#include "proto/json.h"
+
+namespace lockstep {
+namespace {
+
+constexpr Seconds kAnswerTime{3};
+constexpr Seconds kPollInterval{0.1};
+// A rank straggles when its own work exceeds that of the typical rank by this part of a step.
+constexpr double kStragglerMargin = 0.2;
+
+using Statuses = std::vector<std::optional<RankStatus>>;
+
+JobHandle job_in(const fs::path& folder) {
+  if (!fs::exists(folder / kClusterFile)) {
+    throw bad_input("{} has no {}; give the run folder of a job that has started, on the host of its rank 0",
+                    folder.string(), kClusterFile);
+  }
+  JobHandle job{.token = std::string(trim(read_file(folder / kTokenFile)))};
+  if (!from_json(read_file(folder / kClusterFile), job.cluster))
+    throw bad_input("{} is damaged", (folder / kClusterFile).string());
+  return job;
+}
+
+template <typename Answers>
+bool any_answer(const Answers& answers) {
+  return std::ranges::any_of(answers, [](const auto& answer) { return answer.has_value(); });
+}
+
+bool is_running(const fs::path& folder) {
+  return daemon_of(folder) ||
+         (fs::exists(folder / kClusterFile) && any_answer(job_in(folder).statuses(kAnswerTime)));
+}
+
+Error not_running(const fs::path& folder) {
+  return {ExitCode::kRankLost,
+          fmt::format("no rank of {} answers: the job {}", folder.string(),
+                      daemon_of(folder) ? "is starting or restarting" : "is not running")};
+}
+
+void wait_until(const std::function<bool()>& done, Seconds timeout, std::string_view what) {
+  for (const auto began = Clock::now(); !done(); std::this_thread::sleep_for(kPollInterval)) {
+    if (since(began) > timeout)
+      throw Error(ExitCode::kRankLost,
+                  fmt::format("the request stands, but {} within {:g} s", what, timeout.count()));
+  }
+}
+
+double milliseconds(const RankStatus& status, std::initializer_list<const char*> phases) {
+  double total = 0;
+  for (const char* phase : phases)
+    total += status.step_seconds().contains(phase) ? 1000 * status.step_seconds().at(phase) : 0;
+  return total;
+}
+
+struct Cost {
+  int rank;
+  double loading;
+  double computing;
+  double waiting;
+
+  double own() const { return loading + computing; }
+};
+
+// Time in collectives is the others' waiting, so only a rank's own work can make it the straggler.
+void point_out_straggler(std::vector<Cost> costs) {
+  if (costs.size() < 2) return;
+  std::ranges::sort(costs, {}, &Cost::own);
+  const Cost& slowest = costs.back();
+  const Cost& typical = costs[(costs.size() - 1) / 2];
+  if (slowest.own() - typical.own() <= kStragglerMargin * (slowest.own() + slowest.waiting)) return;
+  const bool in_loading = slowest.loading - typical.loading > slowest.computing - typical.computing;
+  fmt::print("straggler: rank {} is slow in {}, {:.1f} ms a step against {:.1f}\n", slowest.rank,
+             in_loading ? "loading" : "computing", in_loading ? slowest.loading : slowest.computing,
+             in_loading ? typical.loading : typical.computing);
+}
+
+int show_status(const fs::path& folder) {
+  const JobHandle job = job_in(folder);
+  const Statuses statuses = job.statuses(kAnswerTime);
+  if (!any_answer(statuses)) throw not_running(folder);
+  fmt::print("{:>4}  {:<16}{:<8}{:>9}{:>11}{:>9}{:>12}{:>9}  {:<13}{}\n", "rank", "host", "device", "step",
+             "samples/s", "load ms", "compute ms", "wait ms", "phase", "last collective");
+  std::vector<Cost> costs;
+  for (std::size_t i = 0; const Cluster::Rank& rank : job.cluster.ranks()) {
+    fmt::print("{:>4}  {:<16}{:<8}", rank.rank(), rank.host(), rank.device());
+    const std::optional<RankStatus>& status = statuses[i++];
+    if (!status) {
+      fmt::print("no answer at {}\n", rank.address());
+      continue;
+    }
+    const Cost& cost = costs.emplace_back(rank.rank(), milliseconds(*status, {"loading"}),
+                                          milliseconds(*status, {"forward", "backward", "update"}),
+                                          milliseconds(*status, {"collectives"}));
+    fmt::print("{:>9}{:>11.0f}{:>9.1f}{:>12.1f}{:>9.1f}  {:<13}{}\n", status->step(), status->rate(),
+               cost.loading, cost.computing, cost.waiting, status->phase(), status->last_collective());
+  }
+  point_out_straggler(costs);
+  return costs.size() == statuses.size() ? 0 : static_cast<int>(ExitCode::kRankLost);
+}
+
+void show_logs(const fs::path& folder, bool follow) {
+  // The launcher's log has every rank's errors too, unless a later start was not detached.
+  const fs::path own = folder / "logs/trainer.log";
+  const bool detached =
+      daemon_of(folder) ||
+      (fs::exists(folder / kDaemonLog) &&
+       (!fs::exists(own) || fs::last_write_time(folder / kDaemonLog) >= fs::last_write_time(own)));
+  std::ifstream file(detached ? folder / kDaemonLog : own);
+  if (!file) throw bad_input("{} has no log", folder.string());
+  for (bool more = true; more; file.clear()) {
+    more = follow && is_running(folder);
+    fmt::print("{}", std::string(std::istreambuf_iterator<char>(file), {}));
+    std::fflush(stdout);
+    if (more) std::this_thread::sleep_for(5 * kPollInterval);
+  }
+}
+
+fs::path newest_checkpoint(const fs::path& folder) {
+  fs::path newest;
+  std::error_code ignored;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder / "checkpoints", ignored)) {
+    if (entry.path().filename().string().starts_with("step-") && !entry.path().has_extension())
+      newest = std::max(newest, entry.path());
+  }
+  return newest;
+}
+
+void request_checkpoint(const fs::path& folder, Seconds timeout) {
+  const fs::path before = newest_checkpoint(folder);
+  JobHandle first = job_in(folder);
+  first.cluster.mutable_ranks()->DeleteSubrange(
+      1, std::max(0, first.cluster.ranks_size() - 1));  // one wish, one checkpoint
+  if (!any_answer(first.ask_all({"POST", "/checkpoint"}, kAnswerTime))) throw not_running(folder);
+  wait_until([&] { return newest_checkpoint(folder) != before; }, timeout, "no checkpoint appeared");
+  fmt::print("saved {}\n", newest_checkpoint(folder).string());
+}
+
+void request_stop(const fs::path& folder, Seconds timeout) {
+  // The supervisor, where there is one, so that a job between two starts stops too.
+  if (const auto daemon = daemon_of(folder)) {
+    ::kill(*daemon, SIGTERM);
+  } else if (!any_answer(job_in(folder).ask_all({"POST", "/stop"}, kAnswerTime))) {
+    throw not_running(folder);
+  }
+  wait_until([&] { return !is_running(folder); }, timeout, "the job did not stop");
+  const fs::path checkpoint = newest_checkpoint(folder);
+  fmt::print("stopped; {}\n", checkpoint.empty() ? "there is no checkpoint"
+                                                 : "the same command goes on from " + checkpoint.string());
+}
+
+void capture_profile(const fs::path& folder, double seconds, bool operators, fs::path output) {
+  http::Request request{"POST", "/profile", {{"seconds", fmt::format("{}", seconds)}}};
+  if (operators) request.query["operators"] = "1";
+  const JobHandle job = job_in(folder);
+  const auto answers = job.ask_all(request, Seconds(seconds) + (4 * kAnswerTime));
+  if (!any_answer(answers))
+    throw is_running(folder) ? failure("the ranks are busy with another capture") : not_running(folder);
+  std::vector<std::string> events;
+  for (std::size_t rank = 0; const auto& answer : answers) {
+    if (answer) events.push_back(answer->body.substr(1, answer->body.size() - 2));  // out of its brackets
+    if (!answer) fmt::print("rank {} gave no trace\n", rank);
+    ++rank;
+  }
+  if (output.empty()) output = folder / fmt::format("profile-{:.0f}.json", unix_time() * 1000);
+  write_atomically(output, merge_traces(events));
+  fmt::print("wrote {}; open it in Perfetto or chrome://tracing\n", output.string());
+}
+
+}  // namespace
+
+bool is_client_command(const std::string& word) {
+  return std::ranges::count(split("status logs checkpoint stop profile", " "), word) > 0;
+}
+
+int run_client(std::vector<std::string> arguments) {
+  const std::string command = arguments.front();
+  std::string folder;
+  std::string output;
+  bool follow = false;
+  bool operators = false;
+  double seconds = 2;
+  double timeout = 600;
+  CLI::App app("", "trainrun " + command);
+  app.add_option("RUN_FOLDER", folder, "The job's --model_dir")->required();
+  if (command == "logs") app.add_flag("-f,--follow", follow, "Go on until the job ends");
+  if (command == "checkpoint" || command == "stop")
+    app.add_option("--timeout", timeout, "Seconds to wait for it (default: 600)");
+  if (command == "profile") {
+    app.add_option("--seconds", seconds, "Length of the capture (default: 2)")
+        ->check(CLI::Range(0.001, 60.0));
+    app.add_flag("--operators", operators, "Include LibTorch's operators");
+    app.add_option("-o,--output", output, "The trace file (default: in the run folder)");
+  }
+  try {
+    app.parse(std::vector<std::string>(arguments.rbegin(), arguments.rend() - 1));
+  } catch (const CLI::CallForHelp& help) {
+    return app.exit(help);
+  } catch (const CLI::ParseError& error) {
+    throw bad_input("{}; see trainrun {} --help", error.what(), command);
+  }
+
+  if (command == "status") return show_status(folder);
+  if (command == "logs") show_logs(folder, follow);
+  if (command == "checkpoint") request_checkpoint(folder, Seconds(timeout));
+  if (command == "stop") request_stop(folder, Seconds(timeout));
+  if (command == "profile") capture_profile(folder, seconds, operators, output);
+  return 0;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace lockstep {
+
+// status, logs, checkpoint, stop and profile.
+bool is_client_command(const std::string& word);
+
+// `arguments` start with the command. Returns the exit code.
+int run_client(std::vector<std::string> arguments);
+
+}  // namespace lockstep

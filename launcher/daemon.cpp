@@ -1,0 +1,96 @@
+#include "launcher/daemon.h"
+
+#include <fcntl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <thread>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "launcher/process.h"
+#include "launcher/supervisor.h"
+#include "proto/command_line.h"
+#include "proto/job.h"
+
+namespace lockstep {
+namespace {
+
+constexpr std::string_view kDaemonLock = "logs/.trainrun.lock";
+constexpr Seconds kStartPatience{30};
+
+fs::path run_folder_of(const LaunchOptions& options) {
+  const fs::path here = fs::current_path();
+  if (!options.working_folder.empty()) fs::current_path(options.working_folder);
+  const CommandLine line = parse_command_line({options.command.begin() + 1, options.command.end()});
+  if (line.action != CommandLine::Action::kRun) throw bad_input("--detach needs a command that trains");
+  fs::path folder = fs::absolute(line.configuration.values.trainer().model_dir());
+  fs::current_path(here);
+  return folder;
+}
+
+// A record lock rather than a file with a number in it: the kernel names its holder, and never a stale one.
+struct flock whole_file() { return {.l_type = F_WRLCK, .l_whence = SEEK_SET}; }
+
+[[noreturn]] void run_in_background(const LaunchOptions& options, const fs::path& folder) {
+  ::setsid();
+  int result = 0;
+  try {
+    const Descriptor lock(::open((folder / kDaemonLock).c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
+    const Descriptor output(
+        ::open((folder / kDaemonLog).c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666));
+    const Descriptor nothing(::open("/dev/null", O_RDONLY | O_CLOEXEC));
+    struct flock region = whole_file();
+    if (!output || ::fcntl(lock.get(), F_SETLK, &region) != 0)
+      throw failure("cannot use {}: {}", (folder / "logs").string(), describe_errno());
+    ::dup2(nothing.get(), STDIN_FILENO);
+    ::dup2(output.get(), STDOUT_FILENO);
+    ::dup2(output.get(), STDERR_FILENO);
+    result = supervise(options);
+    log::info("the job ended with exit code {}", result);
+  } catch (const std::exception& error) {
+    log::error("{}", error.what());
+    result = static_cast<int>(exit_code_of(error));
+  }
+  std::_Exit(result);
+}
+
+}  // namespace
+
+std::optional<pid_t> daemon_of(const fs::path& run_folder) {
+  const Descriptor lock(::open((run_folder / kDaemonLock).c_str(), O_RDONLY | O_CLOEXEC));
+  struct flock region = whole_file();
+  if (::fcntl(lock.get(), F_GETLK, &region) != 0 || region.l_type == F_UNLCK || region.l_pid <= 0)
+    return std::nullopt;
+  return region.l_pid;
+}
+
+int detach(const LaunchOptions& options) {
+  const fs::path folder = run_folder_of(options);
+  if (daemon_of(folder)) throw bad_input("another trainrun is running the job in {}", folder.string());
+  make_folder(folder / "logs");
+  const auto earlier_token = try_read_file(folder / kTokenFile);
+  const auto earlier_cluster = try_read_file(folder / kClusterFile);
+  const std::size_t earlier_log = try_read_file(folder / kDaemonLog).value_or("").size();
+
+  const pid_t child = ::fork();
+  if (child < 0) throw failure("cannot detach: {}", describe_errno());
+  if (child == 0) run_in_background(options, folder);
+
+  const auto is_up = [&] {
+    return try_read_file(folder / kTokenFile) != earlier_token &&
+           try_read_file(folder / kClusterFile) != earlier_cluster;
+  };
+  for (const auto began = Clock::now(); !is_up() && since(began) < kStartPatience;) {
+    if (int status = 0; ::waitpid(child, &status, WNOHANG) == child) {
+      fmt::print(stderr, "{}", read_file(folder / kDaemonLog).substr(earlier_log));
+      return WIFEXITED(status) ? WEXITSTATUS(status) : static_cast<int>(ExitCode::kFailed);
+    }
+    std::this_thread::sleep_for(Seconds(0.05));
+  }
+  fmt::print("{} in the background as process {}; see: trainrun status|logs|stop {}\n",
+             is_up() ? "running" : "still starting", child, shell_quoted({folder}));
+  return 0;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/time.h"
+
+namespace lockstep {
+
+struct LaunchOptions {
+  // mpirun's, which the placement needs to understand.
+  std::optional<int> ranks;
+  std::optional<int> ranks_per_host;
+  std::string hostfile;
+  std::string host_list;
+  std::string map_by;
+  bool oversubscribe = false;
+  bool binding_given = false;
+  std::string working_folder;
+  std::string ssh_agent;
+  std::string ssh_arguments;
+
+  // trainrun's own.
+  std::string network_interface;
+  std::optional<int> base_port;
+  int max_restarts = 0;
+  std::optional<int> min_ranks;
+  Seconds backoff{1};
+  Seconds grace{60};
+  bool dry_run = false;
+  bool json = false;
+  bool detach = false;
+  bool help = false;
+  bool version = false;
+
+  std::vector<std::string> for_mpirun;  // as they were typed
+  std::vector<std::string> command;
+
+  bool runs_trainer() const;
+};
+
+// mpirun's grammar: one dash or two, and the first word that is no option starts the command.
+LaunchOptions parse_launch_options(const std::vector<std::string>& arguments);
+
+std::string_view launcher_help();
+
+}  // namespace lockstep

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <vector>
+
+#include "launcher/hostfile.h"
+#include "launcher/options.h"
+#include "launcher/remote.h"
+
+namespace lockstep {
+
+struct Machine {
+  Host host;
+  Hardware hardware;
+};
+
+// Where the ranks go, worked out as mpirun does.
+struct Placement {
+  Hosts hosts;                    // with the slots that make mpirun arrive at the same
+  std::vector<int> host_of_rank;  // into `hosts`
+  std::string map_by;             // for mpirun
+  std::string default_used;       // how the rank count came about, if it was not given
+
+  bool operator==(const Placement&) const = default;
+};
+
+// With `shrink`, takes fewer ranks than -np when the slots run out.
+Placement place_ranks(const std::vector<Machine>& machines, const LaunchOptions& options, bool shrink);
+
+}  // namespace lockstep

@@ -1,0 +1,231 @@
+#include "launcher/supervisor.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cmath>
+#include <csignal>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "base/text.h"
+#include "launcher/plan.h"
+#include "proto/job.h"
+
+namespace lockstep {
+namespace {
+
+constexpr Seconds kTick{0.02};
+constexpr Seconds kLongestBackoff{60};
+constexpr Seconds kHealthyRun{60};  // after this long, the back-off starts anew
+constexpr Seconds kHostfileInterval{0.5};
+constexpr Seconds kReminderInterval{0.5};
+// mpirun ends its ranks in half a second, but may then wait for ever on a host that is cut off.
+constexpr Seconds kTeardownTime{1.5};
+constexpr int kInterrupted = 128 + SIGINT;
+
+constexpr int code(ExitCode value) { return static_cast<int>(value); }
+
+// Running it again would end the same way.
+bool is_final(int exit_code) {
+  return std::ranges::count(std::array{ExitCode::kDone, ExitCode::kBadInput, ExitCode::kDiverged,
+                                       ExitCode::kTargetMissed, ExitCode::kStopped},
+                            exit_code, code) > 0;
+}
+
+// A file with no name to clean up, which mpirun can open for as long as this process lives.
+class MemoryFile {
+ public:
+  explicit MemoryFile(std::string_view text) : descriptor_(::memfd_create("hostfile", MFD_CLOEXEC)) {
+    if (::write(descriptor_.get(), text.data(), text.size()) != std::ssize(text))
+      throw failure("cannot make a hostfile: {}", describe_errno());
+  }
+  std::string path() const { return fmt::format("/proc/{}/fd/{}", ::getpid(), descriptor_.get()); }
+
+ private:
+  Descriptor descriptor_;
+};
+
+class Supervisor {
+ public:
+  explicit Supervisor(const LaunchOptions& options) : options_(options) {
+    sigemptyset(&signals_);
+    for (const int number : {SIGINT, SIGTERM, SIGUSR1, SIGHUP}) {
+      struct sigaction inherited{};
+      ::sigaction(number, nullptr, &inherited);
+      if (number != SIGHUP || inherited.sa_handler != SIG_IGN) sigaddset(&signals_, number);  // nohup
+    }
+    ::sigprocmask(SIG_BLOCK, &signals_, nullptr);
+    ::signal(SIGPIPE, SIG_IGN);
+  }
+
+  int run() {
+    int failures_in_a_row = 0;
+    for (int restarts = 0;;) {
+      const auto began = Clock::now();
+      const int result = attempt(restarts > 0);
+      if (stop_asked_) return result;
+      if (std::exchange(resizing_, false) && result == code(ExitCode::kStopped)) continue;
+      if (is_final(result) || restarts == options_.max_restarts) return result;
+      if (since(began) > kHealthyRun) failures_in_a_row = 0;
+      const Seconds delay =
+          failures_in_a_row == 0
+              ? Seconds(0)
+              : std::min(kLongestBackoff, options_.backoff * std::exp2(std::min(failures_in_a_row - 1, 30)));
+      ++failures_in_a_row;
+      log::warn("the job failed with exit code {}; restart {} of {} in {:g} s", result, ++restarts,
+                options_.max_restarts, delay.count());
+      for (const auto waiting = Clock::now(); since(waiting) < delay && !stop_asked_;) take_signal(kTick);
+    }
+  }
+
+ private:
+  int attempt(bool restarting) {
+    try {
+      seen_hostfile_ = try_read_file(options_.hostfile);
+      if (!stop_asked_) placement_ = plan_placement(options_);
+    } catch (const Error& error) {
+      if (!restarting) throw;
+      log::error("{}", error.what());  // a host may be back by the next try
+      return code(error.code());
+    }
+    take_signal(Seconds(0));
+    if (stop_asked_) return code(ExitCode::kStopped);
+    if (!placement_.default_used.empty())
+      log::info("starting {}: {}", count_of(std::ssize(placement_.host_of_rank), "rank"),
+                placement_.default_used);
+
+    const MemoryFile hostfile(to_hostfile(placement_.hosts));
+    Command command = mpirun_command(options_, placement_, hostfile.path());
+    const std::string& first_host = placement_.hosts[placement_.host_of_rank.front()].name;
+    if (original_first_host_.empty()) original_first_host_ = first_host;
+    if (first_host != original_first_host_) {
+      log::warn("rank 0 moves from {} to {}, which needs a run folder that both share", original_first_host_,
+                first_host);
+      command.insert(command.begin() + 1,
+                     {"-x", fmt::format("{}={}", kEarlierFirstHostVariable, original_first_host_)});
+    }
+    Process mpirun(command, Process::Capture::kErrors);
+    return watch(mpirun);
+  }
+
+  int watch(Process& mpirun) {
+    std::optional<Clock::time_point> lost_at;
+    Clock::time_point reminded;
+    std::string recent;
+    while (!mpirun.exit_code()) {
+      const std::string text = relay(mpirun, kTick);
+      recent.erase(0, recent.size() - std::min(recent.size(), kLostRankMarker.size())).append(text);
+      if (!lost_at && recent.find(kLostRankMarker) != std::string::npos) lost_at = Clock::now();
+      take_signal(Seconds(0));
+      watch_hostfile();
+      if (interrupts_ > 1) return end_now(mpirun, kInterrupted);
+      if (lost_at && since(*lost_at) > kTeardownTime) return code(ExitCode::kRankLost);
+      if (!stop_asked_ && !resizing_) continue;
+      if (since(asked_at_) > options_.grace) {
+        log::error(
+            "the ranks did not save within --grace of {:g} s; the run will go on from its last checkpoint",
+            options_.grace.count());
+        return end_now(mpirun, code(ExitCode::kRankLost));
+      }
+      // TERM would have mpirun kill the ranks; USR1 it hands on, though only to those that have started.
+      if (since(reminded) > kReminderInterval) {
+        mpirun.signal(SIGUSR1);
+        reminded = Clock::now();
+      }
+    }
+    while (!relay(mpirun, Seconds(0)).empty()) {
+    }
+    const int result = mpirun.exit_code().value_or(0);
+    // A process that USR1 could kill had not begun to train.
+    if ((stop_asked_ || resizing_) && result == 128 + SIGUSR1) return code(ExitCode::kStopped);
+    return lost_at || (options_.runs_trainer() && result == 128 + SIGKILL) ? code(ExitCode::kRankLost)
+                                                                           : result;
+  }
+
+  static std::string relay(Process& mpirun, Seconds patience) {
+    std::string text = mpirun.read(patience);
+    std::fwrite(text.data(), 1, text.size(), stderr);
+    return text;
+  }
+
+  static int end_now(Process& mpirun, int result) {
+    mpirun.signal(SIGTERM);
+    for (const auto began = Clock::now(); !mpirun.exit_code() && since(began) < kTeardownTime;)
+      relay(mpirun, kTick);
+    return result;
+  }
+
+  void take_signal(Seconds patience) {
+    const timespec time{0, std::chrono::duration_cast<std::chrono::nanoseconds>(patience).count()};
+    const int number = ::sigtimedwait(&signals_, nullptr, &time);
+    if (number < 0) return;
+    if (number == SIGINT) ++interrupts_;
+    if (std::exchange(stop_asked_, true)) return;
+    asked_at_ = Clock::now();
+    log::info("asking the ranks to save and stop{}",
+              number == SIGINT ? "; interrupt again to stop at once" : "");
+  }
+
+  void watch_hostfile() {
+    const bool can_resume = options_.runs_trainer() || options_.min_ranks || options_.max_restarts > 0;
+    if (options_.hostfile.empty() || !can_resume || resizing_ || stop_asked_ ||
+        since(hostfile_read_) < kHostfileInterval)
+      return;
+    hostfile_read_ = Clock::now();
+    // Only a text that has stood for two readings, since an editor may be half way through writing it.
+    const auto text = try_read_file(options_.hostfile);
+    if (std::exchange(settling_hostfile_, text) != text || std::exchange(seen_hostfile_, text) == text)
+      return;
+    try {
+      const Placement wanted = plan_placement(options_);
+      if (wanted == placement_) return;
+      log::info("{} has changed: going from {} to {} at the next step", options_.hostfile,
+                placement_.host_of_rank.size(), count_of(std::ssize(wanted.host_of_rank), "rank"));
+      resizing_ = true;
+      asked_at_ = Clock::now();
+    } catch (const Error& error) {
+      log::warn("{}; the job goes on as it is", error.what());
+    }
+  }
+
+  const LaunchOptions& options_;
+  sigset_t signals_{};
+  Placement placement_;
+  std::string original_first_host_;
+  bool stop_asked_ = false;
+  bool resizing_ = false;
+  int interrupts_ = 0;
+  Clock::time_point asked_at_;
+  Clock::time_point hostfile_read_;
+  std::optional<std::string> seen_hostfile_;
+  std::optional<std::string> settling_hostfile_;
+};
+
+}  // namespace
+
+int supervise(const LaunchOptions& options) { return Supervisor(options).run(); }
+
+int doctor(LaunchOptions options) {
+  if (options.command.empty()) options.command = {"trainer"};
+  const Hosts hosts = requested_hosts(options);
+  const auto replies = run_on_hosts(hosts, options, shell_quoted({program_path(options), "--version"}));
+  bool ready = true;
+  for (std::size_t i = 0; i < hosts.size(); ++i) {
+    std::string problem = replies[i].failure;
+    if (problem.empty() && !replies[i].last_line.ends_with(fmt::format(" {}", version()))) {
+      problem = fmt::format("it has {}, but this is version {}", replies[i].last_line, version());
+    }
+    fmt::print("{:<8}host {}: {}\n", problem.empty() ? "ok" : "FAILED", hosts[i].name,
+               problem.empty() ? replies[i].last_line : problem);
+    ready = ready && problem.empty();
+  }
+  std::fflush(stdout);
+  if (!ready) throw bad_input("the hosts are not ready; see the rows marked FAILED");
+  options.command.emplace_back("--mode=doctor");
+  options.max_restarts = 0;
+  return supervise(options);
+}
+
+}  // namespace lockstep

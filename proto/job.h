@@ -1,0 +1,39 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/http.h"
+#include "proto/control.pb.h"
+
+// What the launcher and the workers agree on.
+namespace lockstep {
+
+constexpr int kDefaultBasePort = 2410;
+constexpr std::string_view kClusterFile = "cluster.json";
+constexpr std::string_view kTokenFile = "control.token";
+// In every report of a lost rank, and in no other line. The launcher watches for it.
+constexpr std::string_view kLostRankMarker = "; last collective: ";
+
+// From the launcher to its workers. Variables rather than flags, because it can launch any program.
+constexpr const char* kBasePortVariable = "LOCKSTEP_BASE_PORT";
+constexpr const char* kInterfaceVariable = "LOCKSTEP_NETWORK_INTERFACE";
+constexpr const char* kBindingVariable = "LOCKSTEP_BINDING";  // "share" or "keep"
+constexpr const char* kEarlierFirstHostVariable =
+    "LOCKSTEP_EARLIER_FIRST_HOST";  // where rank 0 ran before a restart
+
+// The ranks of a running job, and the right to ask them.
+struct JobHandle {
+  Cluster cluster;
+  std::string token;
+
+  std::vector<std::optional<http::Response>> ask_all(http::Request request, Seconds timeout) const;
+  // By rank; empty for one that gave no answer.
+  std::vector<std::optional<RankStatus>> statuses(Seconds timeout) const;
+};
+
+// One Chrome trace from each rank's comma-separated events.
+std::string merge_traces(const std::vector<std::string>& events);
+
+}  // namespace lockstep

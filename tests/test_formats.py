@@ -1,0 +1,20 @@
+"""What each released format version stored must open in every later one."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file
+
+from harness import Run, assert_close
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+@pytest.mark.parametrize("version", [1])
+def test_a_stored_run_resumes_to_the_weights_that_its_own_version_reached(version, tmp_path):
+    stored = FIXTURES / f"format-{version}"
+    shutil.copytree(stored / "checkpoints", tmp_path / "checkpoints")
+    run = Run(tmp_path, config_file=stored / "params.yaml", train_steps=12)
+    run.attempt(3).expect(0, "resuming from step 5, saved by 2 ranks")
+    assert_close(run.weights(), load_file(stored / "step-12.safetensors"))

@@ -1,0 +1,213 @@
+"""Jobs across hosts, through a hostfile and real ssh."""
+
+import json
+import shutil
+import signal
+import time
+
+import pytest
+
+from harness import Job, assert_close, execute, wait_for, write_images
+from network import Network, can_make_hosts
+
+SLOW = ["-x", "TEST_SLEEP=0.05"]
+
+
+@pytest.fixture
+def network(tmp_path, unless):
+    unless(can_make_hosts(), "network namespaces (root), iproute2 and OpenSSH")
+    (tmp_path / "net").mkdir()
+    with Network(tmp_path / "net", 3) as hosts:
+        yield hosts
+
+
+@pytest.fixture
+def hostfile(tmp_path):
+    (tmp_path / "hosts").write_text("node1:1\nnode2 slots=2\n")
+    return tmp_path / "hosts"
+
+
+def slow_command(run, **changes):
+    return run.command(env={"TEST_SLEEP": 1}, **changes)
+
+
+def test_two_hosts_without_a_shared_folder_match_one(network, hostfile, new_run):
+    run = new_run()
+    for steps in (9, 20):
+        command = run.command(model_dir=network.private / "run", train_steps=steps)
+        execute(network.trainrun("--hostfile", hostfile, *command)).expect(0, "3 ranks")
+    run.folder = network.folder / "node1/run"
+    assert_close(run.weights(), new_run().train().weights())
+    assert list((network.folder / "node2").iterdir()) == []
+    ranks = json.loads((run.folder / "cluster.json").read_text())["ranks"]
+    assert [(rank["host"], rank["address"]) for rank in ranks] == [
+        ("node1", "10.77.0.1:2410"), ("node2", "10.77.0.2:2410"), ("node2", "10.77.0.2:2411"),
+    ]  # fmt: skip
+
+
+PLACEMENTS = [
+    ("node1 slots=2\nnode2 slots=3\n", "-np 4"),
+    ("node1 slots=2\nnode2 slots=1\n", ""),
+    ("node2 slots=2\nnode1 slots=2\n", "-np 3"),
+    ("node1\nnode2\nnode2\nnode2\n", "-np 5"),
+    ("node1 slots = 1 # one\nnode1\nnode2 max_slots=2\n", "-n 4"),
+    ("node1 slots=1\nnode2 slots=3\nnode3 cpu=2\n", "-np 6 --map-by node"),
+    ("node1 slots=3\nnode2 slots=3\n", "-np 5 --map-by node"),
+    ("node1 slots=3\nnode2 slots=3\n", "-N 2"),
+    ("node1 slots=3\nnode2 slots=3\n", "-np 3 --map-by ppr:2:node"),
+    ("node1 slots=1\nnode2 slots=2\n", "-np 6 --map-by slot:OVERSUBSCRIBE"),
+    ("node1 slots=1\nnode2 slots=2\n", "-np 6 --oversubscribe"),
+    ("node1 slots=1\nnode2 slots=2\n", "-np 7 --map-by node:OVERSUBSCRIBE"),
+    (None, "-H node2,node1:2,node2"),
+    ("node1 slots=2\nnode2 slots=2\nnode3 slots=2\n", "-H node1:1,node3:2 -np 3"),
+]
+
+
+def test_placement_equals_mpiruns(network, hostfile):
+    report = [
+        "--bind-to",
+        "none",
+        "sh",
+        "-c",
+        "echo @ $OMPI_COMM_WORLD_RANK $(hostname) $OMPI_COMM_WORLD_LOCAL_RANK",
+    ]
+
+    def placed(launcher):
+        lines = execute(network.on(1, launcher)).expect(0).out.splitlines()
+        return sorted(
+            (int(words[1]), words[2], int(words[3])) for words in map(str.split, lines) if words[0] == "@"
+        )
+
+    found = {"mpirun": {}, "trainrun": {}, "--dry-run": {}}
+    for text, flags in PLACEMENTS:
+        hostfile.write_text(text or "")
+        arguments = [*network.ssh, *(["--hostfile", hostfile] if text else []), *flags.split(), *report]
+        for launcher in ("mpirun", "trainrun"):
+            found[launcher][text, flags] = placed([shutil.which(launcher), *arguments])
+        plan = json.loads(
+            execute(network.on(1, ["trainrun", "--dry-run", "--json", *arguments])).expect(0).out
+        )
+        found["--dry-run"][text, flags] = [
+            (rank["rank"], rank["host"], rank["local_rank"]) for rank in plan["ranks"]
+        ]
+    for way in ("trainrun", "--dry-run"):
+        assert {
+            case: (ranks, found["mpirun"][case])
+            for case, ranks in found[way].items()
+            if ranks != found["mpirun"][case]
+        } == {}
+
+
+def test_arguments_and_nccl_variables_arrive_unchanged(network):
+    words = ["a b", "it's", '"quoted"', "$HOME `id` $(id)", "", "*;\\", "--mca", "-x"]
+    script = 'printf "<%s>" "$NCCL_DEBUG" "$MINE" "$@"'
+    command = network.trainrun("-H", "node2", "-x", "MINE=x 'y' $z", "sh", "-c", script, "-", *words)
+    assert (
+        execute(command, env={"NCCL_DEBUG": "WARN"})
+        .expect(0)
+        .out.endswith("".join(f"<{word}>" for word in ["WARN", "x 'y' $z", *words]))
+    )
+
+
+def test_an_unreachable_host_fails_by_name(network, new_run):
+    execute(network.trainrun("-H", "node1,node9", *new_run().command()), timeout=30).expect(69, "node9")
+
+
+def test_a_rank_with_other_data_or_settings_is_named(network, hostfile, new_run):
+    for host, samples, seed in ((1, 101, 1), (2, 101, 1), (3, 100, 2)):
+        write_images(network.folder / f"node{host}", train=samples)
+        (network.folder / f"node{host}/c.yaml").write_text(f"trainer: {{seed: {seed}}}")
+    launch = network.trainrun("-H", "node1,node2,node3")
+    execute([*launch, *new_run(datadir=network.private).command()]).expect(
+        2, "rank 2 on node3", "100 samples"
+    )
+    execute([*launch, *new_run(config_file=network.private / "c.yaml").command()]).expect(
+        2, "rank 2 on node3 has trainer.seed 2"
+    )
+
+
+def test_decoy_bridges(network, hostfile, new_run):
+    network.add_decoys()
+    execute(
+        network.trainrun("--hostfile", hostfile, "--network-interface", "eth0", *new_run().command())
+    ).expect(0)
+    unaided = execute(network.trainrun("--hostfile", hostfile, *new_run().command()), timeout=30)
+    assert unaided.code == 0 or "docker0" in unaided.errors[0]
+
+
+def test_doctor(network, hostfile, new_run):
+    write_images(network.folder / "node1")
+    doctor = network.on(1, ["trainrun", "doctor", *network.ssh, "--hostfile", hostfile])
+    execute([*doctor, *new_run().command()]).expect(
+        0, "host node2", "rank 2 on node2", "shared memory", "GB/s"
+    )
+    report = execute([*doctor, *new_run(datadir=network.private).command()]).expect(2).out
+    assert "FAILED" not in report.partition("rank 1")[0]
+    assert "holds no data set" in report.partition("rank 1")[2]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_no_worker_outlives_the_launcher(number, network, hostfile, new_run):
+    run = new_run(train_steps=100_000)
+    with Job(network.trainrun("--hostfile", hostfile, *SLOW, *slow_command(run))) as job:
+        wait_for(lambda: run.lines("train"))
+        assert len(network.workers()) == 3
+        job.process.send_signal(number)
+        assert job.finish(30).code == (-number if number == signal.SIGKILL else 75)
+        wait_for(lambda: not network.workers(), 10)
+
+
+def test_a_partition_ends_the_job_and_names_the_rank(network, hostfile, new_run):
+    run = new_run(train_steps=100_000, collective_timeout=3)
+    with Job(network.trainrun("--hostfile", hostfile, *SLOW, *slow_command(run))) as job:
+        wait_for(lambda: run.lines("train"))
+        network.cut_off(2)
+        result = job.finish(3 + 5).expect(69, "rank 1 on node2", "last collective")
+        assert result.err.startswith("error: ")
+        wait_for(lambda: not network.workers(), 10)
+
+
+def test_a_lost_host_is_dropped_and_the_run_goes_on(network, hostfile, new_run):
+    run = new_run(train_steps=60, collective_timeout=3)
+    with Job(
+        network.trainrun(
+            "--hostfile", hostfile, "--max-restarts", 1, "--min-np", 1, *SLOW, *slow_command(run)
+        )
+    ) as job:
+        wait_for(run.checkpoints)
+        network.cut_off(2)
+        job.finish().expect(0, "node2 is unreachable", "saved by 3 ranks", "; 1 rank over")
+    assert_close(run.weights(), new_run(train_steps=60).train().weights())
+
+
+def test_losing_rank_zeros_host_never_starts_afresh(network, new_run):
+    run = new_run(train_steps=100_000, collective_timeout=3)
+    command = slow_command(run, model_dir=network.private / "run")
+    run.folder = network.folder / "node2/run"
+    with Job(
+        network.trainrun("-H", "node2,node3", "--max-restarts", 3, "--min-np", 1, *SLOW, *command)
+    ) as job:
+        wait_for(run.checkpoints)
+        network.cut_off(2)
+        result = job.finish()
+    assert result.code == 2
+    assert "needs a shared run folder" in result.errors[-1]
+
+
+def test_a_changed_hostfile_grows_and_shrinks_the_job(network, hostfile, new_run):
+    run = new_run(train_steps=150)
+    hostfile.write_text("node1:1\n")
+    with Job(network.trainrun("--hostfile", hostfile, *SLOW, *slow_command(run))) as job:
+        wait_for(lambda: run.lines("train"))
+        hostfile.write_text("node1 slots=oops\n")
+        time.sleep(1.5)
+        for text, ranks in (("node1:1\nnode2:2\n", 3), ("node1:1\nnode3:1\n", 2)):
+            hostfile.write_text(text)
+            wait_for(
+                lambda ranks=ranks: (
+                    len(json.loads((run.folder / "cluster.json").read_text())["ranks"]) == ranks
+                )
+            )
+        job.finish().expect(0, "the job goes on as it is")
+    assert run.column("step") == list(range(1, 151))
+    assert_close(run.weights(), new_run(train_steps=150).train().weights())
