@@ -19,7 +19,8 @@ find_package(ZLIB REQUIRED)
 # For libraries that ship no CMake package: defines the target <name>::<name>.
 function(lockstep_find_library name header)
   find_path(${name}_INCLUDE_DIR ${header} HINTS ${ARGN} PATH_SUFFIXES include REQUIRED)
-  find_library(${name}_LIBRARY NAMES ${name} lib${name}.so.2 HINTS ${ARGN} PATH_SUFFIXES lib REQUIRED)
+  find_library(${name}_LIBRARY NAMES ${name} lib${name}.so.2 NAMES_PER_DIR
+    HINTS ${ARGN} PATH_SUFFIXES lib REQUIRED)
   add_library(${name}::${name} SHARED IMPORTED)
   set_target_properties(${name}::${name} PROPERTIES
     IMPORTED_LOCATION "${${name}_LIBRARY}" INTERFACE_INCLUDE_DIRECTORIES "${${name}_INCLUDE_DIR}")

@@ -34,4 +34,6 @@ target_link_options(LibTorch::cpu INTERFACE "LINKER:--allow-shlib-undefined")
 if(LOCKSTEP_CUDA)
   add_library(LibTorch::cuda INTERFACE IMPORTED)
   target_link_libraries(LibTorch::cuda INTERFACE "${LibTorch_torch_cuda}" "${LibTorch_c10_cuda}" LibTorch::cpu)
+  # NVRTC loads its built-ins by name, and outside Python nothing has loaded the wheel's copy for it.
+  target_link_options(LibTorch::cuda INTERFACE "LINKER:-rpath,${LibTorch_PREFIX}/../nvidia/cu13/lib")
 endif()

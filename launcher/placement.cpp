@@ -49,14 +49,14 @@ std::vector<int> by_slot(const Counts& slots, int ranks) {
 // Each host with a free slot takes an equal share, again and again; then the ranks are dealt out in turn.
 std::vector<int> by_node(const Counts& slots, int ranks) {
   const int hosts = static_cast<int>(slots.size());
+  const bool ignore_slots = ranks > sum(slots);
   Counts taken(hosts);
   for (int left = ranks; left > 0;) {
-    const bool full = sum(taken) >= sum(slots);
     int open = 0;
-    for (int host = 0; host < hosts; ++host) open += full || taken[host] < slots[host] ? 1 : 0;
+    for (int host = 0; host < hosts; ++host) open += ignore_slots || taken[host] < slots[host] ? 1 : 0;
     const int share = std::max(1, left / open);
     for (int host = 0; host < hosts; ++host) {
-      const int count = std::min({share, left, full ? share : slots[host] - taken[host]});
+      const int count = std::min({share, left, ignore_slots ? share : slots[host] - taken[host]});
       taken[host] += count;
       left -= count;
     }

@@ -97,6 +97,7 @@ void apply(const Assignment& assignment, Config& config) {
 }  // namespace
 
 Layer parse_document(const std::string& text, std::string_view source) {
+  if (trim(text).empty()) throw bad_input("{} is empty", source);
   std::vector<YAML::Node> documents;
   try {
     documents = YAML::LoadAll(text);

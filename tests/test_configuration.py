@@ -76,6 +76,7 @@ def test_files_as_windows_saves_them(encoding, tmp_path):
     [
         ("trainer:\n  seed: 1\n  momentun: 0.9\n", ["c.yaml:3", "did you mean 'trainer.momentum'"]),
         ("task:\n  lr: 0.1\n", ["c.yaml:2", "did you mean 'trainer.lr'"]),
+        ("\n", ["c.yaml is empty"]),
         ("traner:\n  lr: 0.1\n", ["c.yaml:1", "did you mean 'trainer'"]),
         ("trainer:\n\n  batch_size: big\n", ["c.yaml:3", "whole number", "'big'"]),
         ("trainer:\n  seed: [1, 2]\n", ["c.yaml:2", "not a list"]),

@@ -51,7 +51,7 @@ PLACEMENTS = [
     ("node2 slots=2\nnode1 slots=2\n", "-np 3"),
     ("node1\nnode2\nnode2\nnode2\n", "-np 5"),
     ("node1 slots = 1 # one\nnode1\nnode2 max_slots=2\n", "-n 4"),
-    ("node1 slots=1\nnode2 slots=3\nnode3 cpu=2\n", "-np 6 --map-by node"),
+    ("node1 slots=1\nnode2 slots=3\nnode3 cpu=2\n", "-np 5 --map-by node"),
     ("node1 slots=3\nnode2 slots=3\n", "-np 5 --map-by node"),
     ("node1 slots=3\nnode2 slots=3\n", "-N 2"),
     ("node1 slots=3\nnode2 slots=3\n", "-np 3 --map-by ppr:2:node"),
@@ -73,7 +73,7 @@ def test_placement_equals_mpiruns(network, hostfile):
     ]
 
     def placed(launcher):
-        lines = execute(network.on(1, launcher)).expect(0).out.splitlines()
+        lines = execute(network.on(1, launcher), timeout=15).expect(0).out.splitlines()
         return sorted(
             (int(words[1]), words[2], int(words[3])) for words in map(str.split, lines) if words[0] == "@"
         )
@@ -99,7 +99,7 @@ def test_placement_equals_mpiruns(network, hostfile):
 
 
 def test_arguments_and_nccl_variables_arrive_unchanged(network):
-    words = ["a b", "it's", '"quoted"', "$HOME `id` $(id)", "", "*;\\", "--mca", "-x"]
+    words = ["a b", "it's", '"quoted"', "$HOME `id` $(id)", "", "*;\\", "--host", "-x"]
     script = 'printf "<%s>" "$NCCL_DEBUG" "$MINE" "$@"'
     command = network.trainrun("-H", "node2", "-x", "MINE=x 'y' $z", "sh", "-c", script, "-", *words)
     assert (

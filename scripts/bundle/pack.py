@@ -122,27 +122,9 @@ def main() -> None:
         copy_needed_libraries(environment, bundle)
         relocate(bundle)
         copy_source(bundle)
-        output_of(
-            sys.executable,
-            "-m",
-            "pip",
-            "install",
-            "--no-compile",
-            "--target",
-            bundle / "python",
-            "pytest==9.*",
-        )
-        output_of(
-            sys.executable,
-            "-m",
-            "pip",
-            "install",
-            "--no-compile",
-            "--no-deps",
-            "--target",
-            bundle / "python",
-            "safetensors==0.8.*",
-        )
+        install = [sys.executable, "-m", "pip", "install", "--no-compile", "--target", str(bundle / "python")]
+        output_of(*install, "pytest==9.*")
+        output_of(*install, "--no-deps", "safetensors==0.8.*")
         output_of(
             "tar", "-C", scratch, "--owner=0", "--group=0", "-I", "xz -T0 -6", "-cf", archive, bundle.name
         )

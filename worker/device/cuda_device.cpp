@@ -1,4 +1,5 @@
 #include <ATen/Context.h>
+#include <ATen/core/CachingHostAllocator.h>
 #include <ATen/cuda/CUDAGeneratorImpl.h>
 #include <ATen/cuda/CUDAGraph.h>
 #include <c10/cuda/CUDACachingAllocator.h>
@@ -171,8 +172,9 @@ class CudaDevice : public Device {
     };
     succeeds([&] { peers.wait(stream()); });  // a capture can't end while NCCL's stream is forked from it
     if (succeeds([&] { graph.capture_end(); })) return;
-    // LibTorch does not clean up after an invalidated capture: its allocator and generator stay in it.
+    // LibTorch does not clean up after an invalidated capture: its allocators and generator stay in it.
     succeeds([&] { c10::cuda::CUDACachingAllocator::endAllocateToPool(compute_.device_index(), pool); });
+    succeeds([&] { at::getHostAllocator(at::kCUDA)->end_allocate_to_pool(pool); });
     generator_.graphsafe_set_state(at::cuda::detail::createCUDAGenerator(compute_.device_index()));
   }
 
