@@ -69,7 +69,7 @@ def test_placement_equals_mpiruns(network, hostfile):
         "none",
         "sh",
         "-c",
-        "echo @ $OMPI_COMM_WORLD_RANK $(hostname) $OMPI_COMM_WORLD_LOCAL_RANK",
+        "echo @ $OMPI_COMM_WORLD_RANK $(hostname) $OMPI_COMM_WORLD_LOCAL_RANK; sleep 0.2",
     ]
 
     def placed(launcher):
