@@ -47,7 +47,8 @@ bool is_running(const fs::path& folder) {
 Error not_running(const fs::path& folder) {
   return {ExitCode::kRankLost,
           fmt::format("no rank of {} answers: the job {}", folder.string(),
-                      daemon_of(folder) ? "is starting or restarting" : "is not running")};
+                      daemon_of(folder) ? "is starting or restarting"
+                                        : "is not running, or listens only on another host's loopback")};
 }
 
 void wait_until(const std::function<bool()>& done, Seconds timeout, std::string_view what) {
@@ -138,17 +139,38 @@ fs::path newest_checkpoint(const fs::path& folder) {
   return newest;
 }
 
+std::int64_t saved_step(const fs::path& folder) {
+  const auto parts = split(newest_checkpoint(folder).filename().string(), "-");
+  return parts.empty() ? 0 : parse_number<std::int64_t>(parts.back()).value_or(0);
+}
+
+std::int64_t current_step(const fs::path& folder) {
+  std::int64_t step = 0;
+  if (!fs::exists(folder / kClusterFile)) return step;
+  for (const auto& status : job_in(folder).statuses(kAnswerTime))
+    step = std::max(step, status ? status->step() : 0);
+  return step;
+}
+
+void require_saved(const fs::path& folder, std::int64_t step) {
+  if (saved_step(folder) < step)
+    throw failure("the job ended without saving step {}; see trainrun logs {}", step, folder.string());
+}
+
 void request_checkpoint(const fs::path& folder, Seconds timeout) {
-  const fs::path before = newest_checkpoint(folder);
+  const std::int64_t step = std::max<std::int64_t>(1, current_step(folder));
   JobHandle first = job_in(folder);
   first.cluster.mutable_ranks()->DeleteSubrange(
       1, std::max(0, first.cluster.ranks_size() - 1));  // one wish, one checkpoint
   if (!any_answer(first.ask_all({"POST", "/checkpoint"}, kAnswerTime))) throw not_running(folder);
-  wait_until([&] { return newest_checkpoint(folder) != before; }, timeout, "no checkpoint appeared");
+  wait_until([&] { return saved_step(folder) >= step || !is_running(folder); }, timeout,
+             "no checkpoint appeared");
+  require_saved(folder, step);
   fmt::print("saved {}\n", newest_checkpoint(folder).string());
 }
 
 void request_stop(const fs::path& folder, Seconds timeout) {
+  const std::int64_t step = current_step(folder);
   // The supervisor, where there is one, so that a job between two starts stops too.
   if (const auto daemon = daemon_of(folder)) {
     ::kill(*daemon, SIGTERM);
@@ -156,6 +178,7 @@ void request_stop(const fs::path& folder, Seconds timeout) {
     throw not_running(folder);
   }
   wait_until([&] { return !is_running(folder); }, timeout, "the job did not stop");
+  require_saved(folder, step);
   const fs::path checkpoint = newest_checkpoint(folder);
   fmt::print("stopped; {}\n", checkpoint.empty() ? "there is no checkpoint"
                                                  : "the same command goes on from " + checkpoint.string());

@@ -63,8 +63,7 @@ Hosts requested_hosts(const LaunchOptions& options) {
   return hosts;
 }
 
-Placement plan_placement(const LaunchOptions& options) {
-  const Hosts hosts = requested_hosts(options);
+Placement plan_placement(const Hosts& hosts, const LaunchOptions& options) {
   const auto replies = run_on_hosts(hosts, options, hardware_script());
   std::vector<Machine> machines;
   for (std::size_t i = 0; i < hosts.size(); ++i) {

@@ -13,7 +13,7 @@ namespace lockstep {
 Hosts requested_hosts(const LaunchOptions& options);
 
 // Asks each host for its hardware. One that does not answer is an error, or with --min-np is left out.
-Placement plan_placement(const LaunchOptions& options);
+Placement plan_placement(const Hosts& hosts, const LaunchOptions& options);
 
 // `hostfile` is where to_hostfile(placement.hosts) will stand.
 Command mpirun_command(const LaunchOptions& options, const Placement& placement, const std::string& hostfile);

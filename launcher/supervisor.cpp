@@ -49,7 +49,11 @@ class MemoryFile {
 
 class Supervisor {
  public:
-  explicit Supervisor(const LaunchOptions& options) : options_(options) {
+  explicit Supervisor(const LaunchOptions& options)
+      : options_(options),
+        seen_hostfile_(try_read_file(options.hostfile)),
+        hosts_(requested_hosts(options)),
+        original_first_host_(hosts_.front().name) {
     sigemptyset(&signals_);
     for (const int number : {SIGINT, SIGTERM, SIGUSR1, SIGHUP}) {
       struct sigaction inherited{};
@@ -61,10 +65,17 @@ class Supervisor {
   }
 
   int run() {
+    const int result = start_and_restart();
+    finish_teardown();
+    return result;
+  }
+
+ private:
+  int start_and_restart() {
     int failures_in_a_row = 0;
     for (int restarts = 0;;) {
       const auto began = Clock::now();
-      const int result = attempt(restarts > 0);
+      const int result = attempt();
       if (stop_asked_) return result;
       if (std::exchange(resizing_, false) && result == code(ExitCode::kStopped)) continue;
       if (is_final(result) || restarts == options_.max_restarts) return result;
@@ -74,20 +85,19 @@ class Supervisor {
               ? Seconds(0)
               : std::min(kLongestBackoff, options_.backoff * std::exp2(std::min(failures_in_a_row - 1, 30)));
       ++failures_in_a_row;
+      if (delay > Seconds(0)) finish_teardown();
       log::warn("the job failed with exit code {}; restart {} of {} in {:g} s", result, ++restarts,
                 options_.max_restarts, delay.count());
       for (const auto waiting = Clock::now(); since(waiting) < delay && !stop_asked_;) take_signal(kTick);
     }
   }
 
- private:
-  int attempt(bool restarting) {
+  int attempt() {
     try {
-      seen_hostfile_ = try_read_file(options_.hostfile);
-      if (!stop_asked_) placement_ = plan_placement(options_);
+      if (!stop_asked_) placement_ = plan_placement(hosts_, options_);
     } catch (const Error& error) {
-      if (!restarting) throw;
-      log::error("{}", error.what());  // a host may be back by the next try
+      if (placement_.hosts.empty()) throw;  // the first start
+      log::error("{}", error.what());       // a host may be back by the next try
       return code(error.code());
     }
     take_signal(Seconds(0));
@@ -99,31 +109,45 @@ class Supervisor {
     const MemoryFile hostfile(to_hostfile(placement_.hosts));
     Command command = mpirun_command(options_, placement_, hostfile.path());
     const std::string& first_host = placement_.hosts[placement_.host_of_rank.front()].name;
-    if (original_first_host_.empty()) original_first_host_ = first_host;
     if (first_host != original_first_host_) {
       log::warn("rank 0 moves from {} to {}, which needs a run folder that both share", original_first_host_,
                 first_host);
       command.insert(command.begin() + 1,
                      {"-x", fmt::format("{}={}", kEarlierFirstHostVariable, original_first_host_)});
     }
-    Process mpirun(command, Process::Capture::kErrors);
-    return watch(mpirun);
+    auto mpirun = std::make_unique<Process>(command, Process::Capture::kErrors);
+    const int result = watch(*mpirun);
+    // The next start need not wait while mpirun ends the ranks: it waits for their ports and lock itself.
+    finish_teardown();
+    ending_ = std::move(mpirun);
+    ending_since_ = Clock::now();
+    return result;
+  }
+
+  void tend_teardown(Seconds patience) {
+    if (!ending_) return;
+    const bool ended = ending_->exit_code().has_value();
+    const bool silent = relay(*ending_, ended ? Seconds(0) : patience).empty();
+    if ((ended && silent) || since(ending_since_) > kTeardownTime) ending_.reset();
+  }
+
+  void finish_teardown() {
+    while (ending_) tend_teardown(kTick);
   }
 
   int watch(Process& mpirun) {
-    std::optional<Clock::time_point> lost_at;
     Clock::time_point reminded;
     std::string recent;
     while (!mpirun.exit_code()) {
       const std::string text = relay(mpirun, kTick);
       recent.erase(0, recent.size() - std::min(recent.size(), kLostRankMarker.size())).append(text);
-      if (!lost_at && recent.find(kLostRankMarker) != std::string::npos) lost_at = Clock::now();
+      if (recent.find(kLostRankMarker) != std::string::npos) return code(ExitCode::kRankLost);
+      tend_teardown(Seconds(0));
       take_signal(Seconds(0));
       watch_hostfile();
       if (interrupts_ > 1) return end_now(mpirun, kInterrupted);
-      if (lost_at && since(*lost_at) > kTeardownTime) return code(ExitCode::kRankLost);
       if (!stop_asked_ && !resizing_) continue;
-      if (since(asked_at_) > options_.grace) {
+      if (stop_asked_ && since(asked_at_) > options_.grace) {
         log::error(
             "the ranks did not save within --grace of {:g} s; the run will go on from its last checkpoint",
             options_.grace.count());
@@ -138,10 +162,10 @@ class Supervisor {
     while (!relay(mpirun, Seconds(0)).empty()) {
     }
     const int result = mpirun.exit_code().value_or(0);
-    // A process that USR1 could kill had not begun to train.
+    if (!options_.runs_trainer()) return result;
+    // A trainer that USR1 could kill had not begun to train.
     if ((stop_asked_ || resizing_) && result == 128 + SIGUSR1) return code(ExitCode::kStopped);
-    return lost_at || (options_.runs_trainer() && result == 128 + SIGKILL) ? code(ExitCode::kRankLost)
-                                                                           : result;
+    return result == 128 + SIGKILL ? code(ExitCode::kRankLost) : result;
   }
 
   static std::string relay(Process& mpirun, Seconds patience) {
@@ -152,8 +176,6 @@ class Supervisor {
 
   static int end_now(Process& mpirun, int result) {
     mpirun.signal(SIGTERM);
-    for (const auto began = Clock::now(); !mpirun.exit_code() && since(began) < kTeardownTime;)
-      relay(mpirun, kTick);
     return result;
   }
 
@@ -179,27 +201,31 @@ class Supervisor {
     if (std::exchange(settling_hostfile_, text) != text || std::exchange(seen_hostfile_, text) == text)
       return;
     try {
-      const Placement wanted = plan_placement(options_);
+      const Hosts hosts = requested_hosts(options_);
+      const Placement wanted = plan_placement(hosts, options_);
+      hosts_ = hosts;
       if (wanted == placement_) return;
       log::info("{} has changed: going from {} to {} at the next step", options_.hostfile,
                 placement_.host_of_rank.size(), count_of(std::ssize(wanted.host_of_rank), "rank"));
       resizing_ = true;
-      asked_at_ = Clock::now();
     } catch (const Error& error) {
       log::warn("{}; the job goes on as it is", error.what());
     }
   }
 
   const LaunchOptions& options_;
+  std::optional<std::string> seen_hostfile_;
+  Hosts hosts_;  // from the last hostfile that was good
+  std::string original_first_host_;
   sigset_t signals_{};
   Placement placement_;
-  std::string original_first_host_;
+  std::unique_ptr<Process> ending_;  // the mpirun before
+  Clock::time_point ending_since_;
   bool stop_asked_ = false;
   bool resizing_ = false;
   int interrupts_ = 0;
   Clock::time_point asked_at_;
   Clock::time_point hostfile_read_;
-  std::optional<std::string> seen_hostfile_;
   std::optional<std::string> settling_hostfile_;
 };
 

@@ -192,6 +192,9 @@ def test_losing_rank_zeros_host_never_starts_afresh(network, new_run):
         result = job.finish()
     assert result.code == 2
     assert "needs a shared run folder" in result.errors[-1]
+    execute(network.trainrun("-H", "node2,node3", "--min-np", 1, *command)).expect(
+        2, "needs a shared run folder"
+    )
 
 
 def test_a_changed_hostfile_grows_and_shrinks_the_job(network, hostfile, new_run):

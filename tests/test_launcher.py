@@ -253,6 +253,18 @@ def test_a_bad_configuration_is_never_restarted(new_run):
     assert "restart" not in result.err
 
 
+def test_a_restart_keeps_its_ports_and_the_last_good_hostfile(new_run, tmp_path):
+    (tmp_path / "hosts").write_text("localhost:2")
+    run = new_run(train_steps=150)
+    flags = ["--hostfile", tmp_path / "hosts", "--max-restarts", 1, "--base-port", 24810]
+    with Job(["trainrun", *flags, *run.command(env=SLOW)], SLOW) as job:
+        wait_for(run.checkpoints)
+        (tmp_path / "hosts").write_text("localhost:two")
+        os.kill(job.pid_of(1), signal.SIGKILL)
+        job.finish().expect(0, "restart 1 of 1", "the job goes on as it is")
+    assert_identical(run, new_run(train_steps=150).train(2))
+
+
 def test_restarts_back_off_and_end():
     result = execute(["trainrun", "--max-restarts", 3, "--backoff", 0.1, "sh", "-c", "exit 7"])
     assert result.code == 7

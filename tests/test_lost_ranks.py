@@ -98,7 +98,9 @@ def test_a_full_disk_is_loud_and_keeps_what_was_there(new_run, unless, tmp_path)
 def test_a_small_shared_memory_is_enough(new_run, unless):
     small = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs -o size=64m none /dev/shm && exec "$@"', "-"]
     unless(execute([*small, "true"]).code == 0, "the right to mount a small file system")
-    execute([*small, *new_run(hidden_sizes=[4096, 4096], train_steps=2, momentum=0).command(2)]).expect(0, "finished")
+    execute([*small, *new_run(hidden_sizes=[4096, 4096], train_steps=2, momentum=0).command(2)]).expect(
+        0, "finished"
+    )
 
 
 def test_chaos(tmp_path):

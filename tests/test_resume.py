@@ -108,6 +108,15 @@ def test_a_second_trainer_on_a_run_folder_is_refused(new_run):
         run.attempt().expect(2, "another trainer is using")
 
 
+def test_evaluating_other_weights_leaves_a_runs_logs_alone(new_run):
+    run, other = new_run().train(), new_run(seed=2).train()
+    before = run.lines("eval")
+    run.attempt(mode="eval", init_checkpoint=other.folder).expect(
+        0, f"test loss {other.column('loss', 'eval')[-1]:.4f}"
+    )
+    assert run.lines("eval") == before
+
+
 def test_checkpoints_by_time(new_run):
     run = new_run(train_steps=6, checkpoint_seconds=0.01, max_to_keep=0, mode="train").train(
         2, {"TEST_SLEEP": 0.05}

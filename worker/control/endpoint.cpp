@@ -20,6 +20,7 @@ namespace {
 
 constexpr double kMaxProfileSeconds = 60;
 constexpr Seconds kAnnouncementTime{0.3};
+constexpr Seconds kPortPatience{2};  // in a restart, the port's last owner may still be ending
 
 std::string new_token() {
   std::array<unsigned char, 32> bytes{};
@@ -73,7 +74,12 @@ Endpoint::Endpoint(const RuntimeConfig& runtime, Communicator& host, int local_r
 int Endpoint::bind(const RuntimeConfig& runtime, const std::string& address, int local_rank) {
   const bool chosen = runtime.base_port() > 0;
   const int wanted = static_cast<int>(chosen ? runtime.base_port() : kDefaultBasePort) + local_rank;
-  auto port = wanted <= 65535 ? server_.bind(address, wanted) : std::nullopt;
+  const auto try_wanted = [&] { return wanted <= 65535 ? server_.bind(address, wanted) : std::nullopt; };
+  auto port = try_wanted();
+  for (const auto began = Clock::now(); !port && chosen && since(began) < kPortPatience;
+       port = try_wanted()) {
+    std::this_thread::sleep_for(kPortPatience / 100);
+  }
   if (!port && !chosen) port = server_.bind(address, 0);
   if (!port)
     throw bad_input("cannot listen on port {} of {}: it is taken or not allowed; choose another --base-port",

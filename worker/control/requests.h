@@ -21,8 +21,8 @@ class Requests {
   void ask_to_save() { save_ = true; }
 
   bool stop_wanted() const;
-  // By TERM, which is also how mpirun ends the ranks that are left when one has died.
-  static bool terminated();
+  // Whether CONT or TERM has come since the last call. When a rank dies, mpirun sends the others both.
+  static bool take_teardown_signal();
   // A wish to save is handed out once; a wish to stop stays.
   Wishes take() { return {stop_wanted(), save_.exchange(false)}; }
 

@@ -9,11 +9,14 @@
 namespace lockstep {
 namespace {
 
-// Well within the quarter of a second between mpirun's TERM and its KILL.
-constexpr Seconds kTick{0.05};
+constexpr Seconds kTick{0.02};
 constexpr Seconds kAnswerTime{1};
 // The time that the rank whose turn it is to report gets, before the others do it themselves.
-constexpr Seconds kDeference{1.5};
+constexpr Seconds kDeference{1};
+
+bool all_answered(const std::vector<std::optional<RankStatus>>& statuses) {
+  return std::ranges::all_of(statuses, [](const auto& status) { return status.has_value(); });
+}
 
 }  // namespace
 
@@ -26,13 +29,13 @@ Watchdog::Watchdog(const RuntimeConfig& runtime, int rank, const Endpoint& endpo
       thread_([this](const std::stop_token& stop) { watch(stop); }) {}
 
 void Watchdog::watch(const std::stop_token& stop) {
-  bool looked = false;
+  Clock::time_point woken;
   for (auto before = Clock::now(); sleep_unless_stopped(stop, kTick); before = Clock::now()) {
     // A rank that was itself suspended has learned nothing about the others.
     const bool suspended = since(before) > kSuspensionGap;
+    if (suspended) woken = Clock::now();
     if (suspended || in_patient_work()) activity_.pulse().beat();
-    looked = looked || suspended;
-    if (Requests::terminated() && !std::exchange(looked, true)) look_for_the_dead();
+    if (Requests::take_teardown_signal() && since(woken) > kSuspensionGap) look_for_the_dead(stop);
     if (activity_.pulse().silence() > timeout_) inquire(stop);
   }
 }
@@ -45,27 +48,33 @@ bool Watchdog::in_patient_work() const {
 }
 
 void Watchdog::inquire(const std::stop_token& stop) {
-  const Statuses statuses = endpoint_.job().statuses(kAnswerTime);
-  const bool all_answered =
-      std::ranges::all_of(statuses, [](const auto& status) { return status.has_value(); });
+  Statuses statuses = endpoint_.job().statuses(kAnswerTime);
+  if (!all_answered(statuses))
+    statuses = endpoint_.job().statuses(kAnswerTime);  // one lost packet is no verdict
+  const bool complete = all_answered(statuses);
   for (const auto& status : statuses) {
-    if (all_answered && status) activity_.pulse().excuse(Seconds(status->idle_seconds()));
+    if (complete && status) activity_.pulse().excuse(Seconds(status->idle_seconds()));
   }
-  if (activity_.pulse().silence() <= timeout_) return;
+  if (activity_.pulse().silence() > timeout_) end_job(statuses, stop);
+}
+
+// mpirun's own report of a dead rank comes later, and knows of no step. A dead rank's port refuses at once;
+// one that is merely slow to answer proves nothing.
+void Watchdog::look_for_the_dead(const std::stop_token& stop) {
+  const auto began = Clock::now();
+  if (all_answered(endpoint_.job().statuses(kAnswerTime))) return;
+  const Statuses statuses = endpoint_.job().statuses(kAnswerTime);
+  if (!all_answered(statuses) && since(began) < kAnswerTime && !endpoint_.failure_announced())
+    end_job(statuses, stop);
+}
+
+void Watchdog::end_job(const Statuses& statuses, const std::stop_token& stop) {
   if (!is_spokesman(statuses) || endpoint_.failure_announced()) sleep_unless_stopped(stop, kDeference);
   if (stop.stop_requested()) return;
   if (endpoint_.failure_announced()) std::_Exit(static_cast<int>(ExitCode::kRankLost));
   log::error("{}", accusation(statuses));
   endpoint_.announce_failure();
   std::_Exit(static_cast<int>(ExitCode::kRankLost));
-}
-
-// When a rank dies, mpirun sends the others TERM. Its own report comes later, and knows of no step.
-void Watchdog::look_for_the_dead() {
-  const Statuses statuses = endpoint_.job().statuses(kAnswerTime);
-  const bool one_is_gone = std::ranges::any_of(statuses, [](const auto& status) { return !status; });
-  if (one_is_gone && is_spokesman(statuses) && !endpoint_.failure_announced())
-    log::error("{}", accusation(statuses));
 }
 
 bool Watchdog::is_spokesman(const Statuses& statuses) const {

@@ -21,7 +21,8 @@ class Watchdog {
   void watch(const std::stop_token& stop);
   bool in_patient_work() const;
   void inquire(const std::stop_token& stop);
-  void look_for_the_dead();
+  void look_for_the_dead(const std::stop_token& stop);
+  void end_job(const Statuses& statuses, const std::stop_token& stop);
   std::string accusation(const Statuses& statuses) const;
   bool is_spokesman(const Statuses& statuses) const;
 

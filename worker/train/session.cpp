@@ -189,7 +189,12 @@ ExitCode Session::evaluate_only() {
     log::info("stopped on request");
     return ExitCode::kStopped;
   }
-  on_first_rank(host_, [&] { Reporter(config.trainer(), std::nullopt, {}).evaluated(step, *result); });
+  on_first_rank(host_, [&] {
+    // A run's logs are about its own weights.
+    if (!stored && fs::exists(fs::path(config.trainer().model_dir()) / "params.yaml"))
+      return log::info("{}", result->summary);
+    Reporter(config.trainer(), std::nullopt, {}).evaluated(step, *result);
+  });
   return judge_accuracy(*parts.context, result->accuracy.value_or(0));
 }
 
@@ -200,8 +205,12 @@ void Session::lock_run_folder() {
   refuse_to_start_afresh(folder);
   make_folder(folder);
   for (const auto began = Clock::now(); !(parts_->run_folder_lock = try_lock(folder / ".lock"));) {
-    if (since(began) > kLockPatience)
-      throw bad_input("another trainer is using {}; stop it, or choose another --model_dir", folder.string());
+    if (since(began) > kLockPatience) {
+      // A file server keeps a lost host's lock for a while, so there another restart may succeed.
+      throw Error(environment_value(kEarlierFirstHostVariable) ? ExitCode::kRankLost : ExitCode::kBadInput,
+                  fmt::format("another trainer is using {}; stop it, or choose another --model_dir",
+                              folder.string()));
+    }
     std::this_thread::sleep_for(kLockPatience / 100);
   }
 }
@@ -222,8 +231,8 @@ void Session::close() {
   parts_->loop.reset();  // NCCL can't end while a CUDA graph refers to it
   if (parts_->device_peers) parts_->device_peers->close();
   // mpirun ends all ranks when one exits with an error, so none may leave before rank 0 has had its say.
-  parts_->watchdog.reset();
   any_rank(host_, false);
+  parts_->watchdog.reset();
 }
 
 }  // namespace lockstep
