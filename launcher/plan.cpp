@@ -110,6 +110,8 @@ Command mpirun_command(const LaunchOptions& options, const Placement& placement,
   const bool user_binds = options.binding_given || to_lower(options.map_by).find(":pe") != std::string::npos;
   if (!user_binds) add({"--bind-to", "none"});
   send(kBindingVariable, user_binds ? "keep" : "share");
+  // Where Open MPI links UCX, loading it spins for 0.4 s to patch mmap. One host has no use for that.
+  if (on_one_host(placement) && !environment_value("UCX_MEM_EVENTS")) send("UCX_MEM_EVENTS", "no");
   if (options.base_port) send(kBasePortVariable, std::to_string(*options.base_port));
   if (!options.network_interface.empty()) {
     send(kInterfaceVariable, options.network_interface);
