@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <map>
 
 #include "base/error.h"
 #include "base/log.h"
@@ -36,6 +37,22 @@ Hosts picked_from(const Hosts& all, const Hosts& wanted, const std::string& host
     if (host.slots) picked.back().slots = host.slots;
   }
   return picked;
+}
+
+// Open MPI tries such an address, reaches its own host, and then hangs or aborts without naming it.
+void warn_of_shared_addresses(const std::vector<Machine>& machines) {
+  std::map<std::string, std::string> owners;
+  for (const auto& [host, hardware] : machines) {
+    for (const std::string& interface : hardware.interfaces) {
+      const auto [owner, added] = owners.try_emplace(interface, host.name);
+      if (added) continue;
+      log::warn(
+          "{} and {} both have the interface {}; if MPI can't connect, name the right one with "
+          "--network-interface",
+          owner->second, host.name, interface);
+      return;
+    }
+  }
 }
 
 bool on_one_host(const Placement& placement) {
@@ -75,6 +92,7 @@ Placement plan_placement(const Hosts& hosts, const LaunchOptions& options) {
     if (!options.min_ranks) throw Error(ExitCode::kRankLost, problem);
     log::warn("{}; going on without it", problem);
   }
+  if (options.network_interface.empty()) warn_of_shared_addresses(machines);
   Placement placement =
       machines.empty() ? Placement() : place_ranks(machines, options, options.min_ranks.has_value());
   if (std::ssize(placement.host_of_rank) < options.min_ranks.value_or(1)) {

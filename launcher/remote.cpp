@@ -49,17 +49,19 @@ std::vector<Reply> run_on_hosts(const Hosts& hosts, const LaunchOptions& options
   return replies;
 }
 
-// Physical cores, which are mpirun's slots; GPUs; and what CUDA would be allowed to see of them.
+// Physical cores, which are mpirun's slots; GPUs; what CUDA would be allowed to see of them; interfaces.
 std::string hardware_script() {
   return R"(echo $(cat /sys/devices/system/cpu/cpu*/topology/thread_siblings_list 2>/dev/null | sort -u | wc -l) )"
-         R"($(nvidia-smi -L 2>/dev/null | grep -c ^GPU) "=${CUDA_VISIBLE_DEVICES-all}")";
+         R"($(nvidia-smi -L 2>/dev/null | grep -c ^GPU) "=${CUDA_VISIBLE_DEVICES-all}" )"
+         R"sh($(ip -o -4 addr show up scope global 2>/dev/null | awk '{print $2 "=" $4}'))sh";
 }
 
 Hardware parse_hardware(const std::string& line) {
   auto words = split(line, " ");
-  words.resize(3, "=all");
+  if (words.size() < 3) words.resize(3, "=all");
   Hardware hardware{std::max(1, parse_number<int>(words[0]).value_or(1)),
-                    parse_number<int>(words[1]).value_or(0)};
+                    parse_number<int>(words[1]).value_or(0),
+                    {words.begin() + 3, words.end()}};
   if (words[2] != "=all") {
     const auto visible = split(words[2].substr(1), ",");
     const auto end =

@@ -20,6 +20,7 @@ std::vector<Reply> run_on_hosts(const Hosts& hosts, const LaunchOptions& options
 struct Hardware {
   int cores = 1;
   int gpus = 0;
+  std::vector<std::string> interfaces;  // "eth0=10.0.0.1/24"
 };
 
 // Prints a host's hardware for parse_hardware().

@@ -110,9 +110,9 @@ class Job:
 
     def finish(self, timeout=TIMEOUT):
         self.process.wait(timeout)
-        for file in self.files:
+        for file in self.files:  # mpirun ends its own messages with a zero byte
             file.seek(0)
-        return Result(self.process.returncode, *(file.read() for file in self.files))
+        return Result(self.process.returncode, *(file.read().replace("\0", "") for file in self.files))
 
     def __enter__(self):
         return self

@@ -132,7 +132,7 @@ def test_decoy_bridges(network, hostfile, new_run):
         network.trainrun("--hostfile", hostfile, "--network-interface", "eth0", *new_run().command())
     ).expect(0)
     unaided = execute(network.trainrun("--hostfile", hostfile, *new_run().command()), timeout=30)
-    assert unaided.code == 0 or "docker0" in unaided.errors[0]
+    assert unaided.err.startswith("warning: node1 and node2 both have the interface docker0")
 
 
 def test_doctor(network, hostfile, new_run):
@@ -163,7 +163,8 @@ def test_a_partition_ends_the_job_and_names_the_rank(network, hostfile, new_run)
         wait_for(lambda: run.lines("train"))
         network.cut_off(2)
         result = job.finish(3 + 5).expect(69, "rank 1 on node2", "last collective")
-        assert result.err.startswith("error: ")
+        # mpirun sometimes warns of a harmless race as it starts ssh.
+        assert next(line for line in result.err.splitlines() if "plm:ssh" not in line).startswith("error: ")
         wait_for(lambda: not network.workers(), 10)
 
 

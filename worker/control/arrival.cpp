@@ -16,7 +16,7 @@ namespace lockstep {
 namespace {
 
 // All ranks have started by then, so only the network can make the first exchange slow.
-constexpr Seconds kFirstContactTime{20};
+constexpr Seconds kFirstContactTime{15};
 constexpr Seconds kDeference{2};
 
 // Before MPI is up, the launcher's session folder on each host is all that the ranks have in common.
