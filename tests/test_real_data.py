@@ -36,7 +36,9 @@ def test_cifar10_learns_from_its_jpeg_folders(real_data, tmp_path):
         datadir=tmp_path / "cifar10-jpeg",
         batch_size=16,
         lr=0.01,
-        train_steps=60,
+        train_steps=120,
+        lr_scheduler_type="cosine",
+        warmup_steps=10,
     )
     (result,) = run.train(2, timeout=600).lines("eval")
     assert result["count"] == 1000
