@@ -17,8 +17,11 @@ dependencies:
   - libarchive=3.8
   - libcurl=8
   - libhwloc=2.13
+  - libhwy=1
   - libjpeg-turbo=3
+  - libpng=1.6
   - libprotobuf=7.35
+  - libwebp-base=1.6
   - nlohmann_json=3.12
   - openssl=3
   - spdlog=1.17

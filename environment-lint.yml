@@ -8,5 +8,4 @@ dependencies:
   - ruff=0.16
   - mypy=1.20
   - python=3.12
-  - types-psutil
   - types-pyyaml

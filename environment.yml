@@ -14,8 +14,11 @@ dependencies:
   - libarchive=3.8
   - libcurl=8
   - libhwloc=2.13
+  - libhwy=1
   - libjpeg-turbo=3
+  - libpng=1.6
   - libprotobuf=7.35
+  - libwebp-base=1.6
   - nlohmann_json=3.12
   - openssl=3
   - spdlog=1.17
@@ -30,9 +33,10 @@ dependencies:
   - torchvision=0.28
   - safetensors=0.8
   - pyyaml=6
-  - psutil=7
   - pytest=9
   - pytest-timeout=2.4
   - pip
   - pip:
       - tensorboard==2.22.*
+      - timm==1.0.*
+      - transformers==5.*

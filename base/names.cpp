@@ -41,6 +41,24 @@ std::string unknown_name(std::string_view kind, std::string_view name,
                      nearest_name(name, valid), fmt::join(valid, ", "));
 }
 
+std::set<std::string> select_names(const std::vector<std::string>& names,
+                                   const std::vector<std::string>& patterns, std::string_view flag,
+                                   std::string_view kind) {
+  std::set<std::string> selected;
+  for (const std::string& pattern : patterns) {
+    bool found = false;
+    for (const std::string& name : names) {
+      if (!matches(name, pattern) && !matches(name, pattern + ".*")) continue;
+      selected.insert(name);
+      found = true;
+    }
+    if (!found)
+      throw bad_input("{}: '{}' matches no {}; the nearest is '{}'", flag, pattern, kind,
+                      nearest_name(pattern, names));
+  }
+  return selected;
+}
+
 bool matches(const std::string& name, const std::string& pattern) {
   return ::fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
 }

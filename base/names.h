@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -19,6 +20,12 @@ std::string unknown_name(std::string_view kind, std::string_view name, const std
 
 // Shell-style matching: * ? and [a-z].
 bool matches(const std::string& name, const std::string& pattern);
+
+// The names that match one of `patterns`, or lie under one that does: "layer1" takes "layer1.0.conv1". A
+// pattern that takes none is bad input, which says that `flag` matches no `kind`.
+std::set<std::string> select_names(const std::vector<std::string>& names,
+                                   const std::vector<std::string>& patterns, std::string_view flag,
+                                   std::string_view kind);
 
 // The entry of `table` whose `name` member matches; bad input when there is none.
 template <typename Table>

@@ -6,7 +6,15 @@
 namespace lockstep {
 
 // Keeps the random numbers of different purposes apart. Stored runs depend on these values.
-enum class Purpose : std::uint8_t { kOrder = 1, kAugmentation, kWeights, kDropout, kGeneratedData };
+enum class Purpose : std::uint8_t {
+  kOrder = 1,
+  kAugmentation,
+  kWeights,
+  kDropout,
+  kGeneratedData,
+  kHoldOut,
+  kSearch
+};
 
 // Counter-based random numbers (SplitMix64): a function of the key alone, so there is no state to save
 // and no dependence on which rank or thread asks.

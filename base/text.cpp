@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cctype>
 #include <cstdlib>
 
@@ -11,7 +12,8 @@
 namespace lockstep {
 namespace {
 
-constexpr std::size_t kTextFileLimit = std::size_t{4} << 20;
+// Bytes 0x80 to 0x9f. The others are their own code points.
+constexpr std::u16string_view kWindows1252 = u"€\u0081‚ƒ„…†‡ˆ‰Š‹Œ\u008dŽ\u008f\u0090‘’“”•–—˜™š›œ\u009džŸ";
 
 void append_utf8(std::string& text, char32_t code) {
   constexpr std::array<unsigned, 4> kLead{0x00, 0xc0, 0xe0, 0xf0};
@@ -35,6 +37,25 @@ std::string from_utf16(std::string_view bytes, bool big_endian) {
       code = 0x10000 + ((code & 0x3ff) << 10) + (unit(at) & 0x3ff);
     }
     append_utf8(text, code);
+  }
+  return text;
+}
+
+bool is_utf8(std::string_view text) {
+  int awaited = 0;
+  for (const char byte : text) {
+    const int ones = std::countl_one(static_cast<unsigned char>(byte));
+    if ((ones == 1) != (awaited > 0) || ones > 4) return false;
+    awaited = ones == 1 ? awaited - 1 : std::max(0, ones - 1);
+  }
+  return awaited == 0;
+}
+
+std::string from_windows_1252(std::string_view bytes) {
+  std::string text;
+  for (const char byte : bytes) {
+    const char32_t code = static_cast<unsigned char>(byte);
+    append_utf8(text, code >= 0x80 && code < 0xa0 ? char32_t{kWindows1252[code - 0x80]} : code);
   }
   return text;
 }
@@ -74,18 +95,27 @@ std::vector<std::string> split(std::string_view text, std::string_view separator
   return pieces;
 }
 
+std::string csv_cell(std::string_view text) {
+  const bool formula = text.find_first_of("=+-@\t\r") == 0 && !parse_number<double>(text);
+  const std::string cell = (formula ? "'" : "") + replace_all(text, "\"", "\"\"");
+  return text.find_first_of(",\"\n\r") == std::string_view::npos ? cell : '"' + cell + '"';
+}
+
 std::string count_of(std::int64_t count, std::string_view noun) {
   return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
 }
 
-std::string read_text_file(const fs::path& path) {
-  std::string text = read_file(path, kTextFileLimit);
+std::string read_text_file(const fs::path& path, std::size_t limit) {
+  std::string text = read_file(path, limit);
   if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff"))
     text = from_utf16(text, text[0] == '\xfe');
   if (text.starts_with("\xef\xbb\xbf")) text.erase(0, 3);
   if (text.find('\0') != std::string::npos)
     throw bad_input("{} is not text; save it as UTF-8", path.string());
-  return replace_all(replace_all(replace_all(text, "\r\n", "\n"), "\r", "\n"), "\xc2\xa0", " ");
+  if (!is_utf8(text)) text = from_windows_1252(text);
+  for (const auto& [from, to] : {std::pair("\r\n", "\n"), {"\r", "\n"}, {"\xc2\xa0", " "}})
+    text = replace_all(text, from, to);
+  return text;
 }
 
 std::optional<std::string> environment_value(const char* name) {

@@ -18,12 +18,15 @@ std::string_view trim(std::string_view text);
 // The non-empty, trimmed pieces between any of `separators`.
 std::vector<std::string> split(std::string_view text, std::string_view separators);
 
+// Quoted where it must be, and with an apostrophe before what a spreadsheet would run as a formula.
+std::string csv_cell(std::string_view text);
+
 // "1 rank", "2 ranks".
 std::string count_of(std::int64_t count, std::string_view noun);
 
-// A small file that a person wrote, as UTF-8 with LF line ends. Takes byte-order marks, UTF-16, CRLF, CR
-// and no-break spaces.
-std::string read_text_file(const std::filesystem::path& path);
+// A file that a person wrote, as UTF-8 with LF line ends. Takes byte-order marks, UTF-16, Windows-1252, CRLF,
+// CR and no-break spaces.
+std::string read_text_file(const std::filesystem::path& path, std::size_t limit = std::size_t{4} << 20);
 
 // The value of an environment variable, unless it is unset or empty.
 std::optional<std::string> environment_value(const char* name);

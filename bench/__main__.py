@@ -4,7 +4,7 @@ import argparse
 import subprocess
 import sys
 
-from bench import chaos, recovery
+from bench import all_reduce, arrays, chaos, costs, finetune, link, loader, recovery
 from bench.throughput import compare
 from bench.workloads import WORKLOADS
 
@@ -18,7 +18,12 @@ def gpu_count() -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./run bench", description=__doc__)
-    parser.add_argument("names", nargs="*", help="workloads (default: all of the device's), recovery, chaos")
+    parser.add_argument(
+        "names",
+        nargs="*",
+        help="workloads (default: all of the device's); or arrays, all_reduce, link, overhead, import, scale, loader, finetune, recovery, chaos",
+    )
+    parser.add_argument("--members", type=int, nargs="+", default=arrays.MEMBERS, help="for arrays")
     parser.add_argument("--device", choices=list(WORKLOADS), help="default: cuda where there is a GPU")
     parser.add_argument("--ranks", type=int, help="default: 2 on the CPU, or one per GPU")
     parser.add_argument("--repeats", type=int, default=3)
@@ -29,6 +34,14 @@ def main() -> None:
     device = args.device or ("cuda" if gpu_count() else "cpu")
     ranks = args.ranks or (2 if device == "cpu" else gpu_count())
     others = {
+        "arrays": lambda: arrays.report(device, ranks, args.repeats, args.members),
+        "all_reduce": lambda: all_reduce.report(args.repeats),
+        "link": lambda: link.report(args.repeats),
+        "overhead": lambda: costs.report_overhead(args.repeats),
+        "import": lambda: costs.report_import(args.repeats),
+        "scale": lambda: costs.report_scale(args.repeats),
+        "loader": lambda: loader.report(args.repeats),
+        "finetune": lambda: finetune.report(args.repeats),
         "recovery": lambda: recovery.report(args.repeats),
         "chaos": lambda: chaos.report(args.faults, args.seed),
     }

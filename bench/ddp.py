@@ -1,4 +1,7 @@
-"""The peer: PyTorch DDP under torchrun, as usually written, hand-tuned, or hand-tuned and compiled."""
+"""The peer: PyTorch DDP under torchrun, as usually written, hand-tuned, or hand-tuned and compiled.
+
+For arrays there are two more: vmap, and independent, where each process trains a model of its own.
+"""
 
 import argparse
 import itertools
@@ -17,7 +20,8 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from bench import models
 from bench.idx import read_split
-from bench.workloads import LR, MEAN, MOMENTUM, STDDEV, WORKLOADS, Workload
+from bench.stacked import Stacked
+from bench.workloads import ADAM_LR, HIDDEN_SIZES, LR, MEAN, MOMENTUM, STDDEV, WORKLOADS, Workload
 
 Batches = Iterator[tuple[torch.Tensor, torch.Tensor]]
 
@@ -74,6 +78,14 @@ def load(work: Workload, datadir: Path) -> tuple[np.ndarray, np.ndarray]:
     )
 
 
+def make_model(work: Workload) -> torch.nn.Module:
+    if work.model == "mlp":
+        return models.Mlp([work.size**2, *HIDDEN_SIZES, work.classes])
+    return (
+        models.MnistNetwork() if work.model == "mnist" else models.resnet(work.model, work.stem, work.classes)
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser()
     for name in ("device", "workload", "variant"):
@@ -84,28 +96,38 @@ def main() -> None:
     parser.add_argument(
         "--recoverable", action="store_true", help="log every step, save every 20, and resume"
     )
+    parser.add_argument("--members", type=int, default=1)
     args = parser.parse_args()
+    independent = args.variant == "independent"
     work = WORKLOADS[args.device][args.workload]
     tuned = args.variant != "usual"
 
     device = torch.device("cpu")
     if args.device == "cuda":
-        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
         torch.cuda.set_device(device)
         torch.backends.cudnn.benchmark = torch.backends.cuda.matmul.allow_tf32 = tuned
     # A restart must not find the addresses that the dead workers left in the launcher's store.
     store, rank, ranks = next(dist.rendezvous("env://"))
     store = dist.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
     dist.init_process_group(
-        "nccl" if args.device == "cuda" else "gloo", store=store, rank=rank, world_size=ranks
+        "nccl" if args.device == "cuda" and not independent else "gloo",
+        store=store,
+        rank=rank,
+        world_size=ranks,
     )
 
-    model = (
-        models.MnistNetwork() if work.model == "mnist" else models.resnet(work.model, work.stem, work.classes)
-    )
-    model = model.to(device, memory_format=torch.channels_last if tuned else torch.contiguous_format)
-    model = DistributedDataParallel(model, gradient_as_bucket_view=tuned, broadcast_buffers=not tuned)
-    optimizer = torch.optim.SGD(model.parameters(), LR, MOMENTUM, fused=tuned or None)
+    layout = torch.channels_last if tuned else torch.contiguous_format
+    if args.variant == "vmap":  # which refuses channels last
+        model = Stacked([make_model(work).to(device) for _ in range(args.members)])
+    else:
+        model = make_model(work).to(device, memory_format=layout)
+    if not independent:
+        model = DistributedDataParallel(model, gradient_as_bucket_view=tuned, broadcast_buffers=not tuned)
+    if work.adam:
+        optimizer = torch.optim.Adam(model.parameters(), ADAM_LR, fused=tuned or None)
+    else:
+        optimizer = torch.optim.SGD(model.parameters(), LR, MOMENTUM, fused=tuned or None)
     if args.variant == "compiled":
         model = torch.compile(model, mode="reduce-overhead" if args.device == "cuda" else None)
 
@@ -119,9 +141,12 @@ def main() -> None:
     for step, (x, y) in enumerate(itertools.islice(batches, args.steps), start=1):
         optimizer.zero_grad()
         with torch.autocast(device.type, torch.bfloat16, enabled=work.bfloat16):
-            loss = F.cross_entropy(model(x), y)
+            loss = F.cross_entropy(model(x), y if args.members == 1 else y.repeat(args.members))
         loss.backward()
         optimizer.step()
+        if independent and step in (work.warmup, args.steps):
+            loss.item()
+            dist.barrier()
         if rank == 0 and args.recoverable and step % 20 == 0:
             torch.save([model.state_dict(), optimizer.state_dict()], saved.with_suffix(".new"))
             saved.with_suffix(".new").replace(saved)

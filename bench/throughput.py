@@ -6,17 +6,28 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
 
 import numpy as np
 
 from bench.idx import write_split
-from bench.workloads import LR, MEAN, MOMENTUM, STDDEV, WORKLOADS, Workload
+from bench.workloads import ADAM_LR, HIDDEN_SIZES, LR, MEAN, MOMENTUM, STDDEV, WORKLOADS, Workload
 
 TIME_LIMIT = 420
 TUNED_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
+
+
+def torchrun(ranks: int) -> list[str]:
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    return [*launcher, "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+
+
+def verdict(ratio: float, target: float | None) -> str:
+    return f"{ratio:.2f}x" + (
+        f" (target {target:g}x: {'met' if ratio >= target else 'MISSED'})" if target else ""
+    )
 
 
 @dataclass(frozen=True)
@@ -25,6 +36,9 @@ class Setup:
     name: str
     ranks: int
     datadir: Path
+    members: int = 1
+    flags: dict[str, object] = field(default_factory=dict)  # for the trainer
+    shortened: int = 1  # divides the steps
 
     @property
     def work(self) -> Workload:
@@ -42,7 +56,11 @@ class Setup:
         flags |= (
             {"datadir": self.datadir} if work.samples else {"fake_data": True, "generated_samples": 100_000}
         )
-        flags |= {} if work.model == "mnist" else {"stem": work.stem}
+        flags |= {"mnist": {}, "mlp": {"hidden_sizes": ",".join(map(str, HIDDEN_SIZES))}}.get(
+            work.model, {"stem": work.stem}
+        )
+        flags |= {"optimizer": "adam", "momentum": 0, "lr": ADAM_LR} if work.adam else {}
+        flags |= {"lr": ",".join([str(flags["lr"])] * self.members)} | self.flags
         return [
             "mpirun",
             "-np",
@@ -52,8 +70,6 @@ class Setup:
         ]
 
     def torchrun_command(self, variant: str, folder: Path, steps: int) -> list[str]:
-        launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={self.ranks}"]
-        launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
         script = [
             "-m",
             "bench.ddp",
@@ -64,7 +80,7 @@ class Setup:
             folder / "metrics.jsonl",
             steps,
         ]
-        return [*launcher, *map(str, script)]
+        return [*torchrun(self.ranks), *map(str, script), f"--members={self.members}"]
 
     def environment(self, variant: str) -> dict[str, str]:
         environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
@@ -73,7 +89,7 @@ class Setup:
             environment["OMP_NUM_THREADS"] = str(
                 physical_cores() // self.ranks or 1 if self.device == "cpu" else 1
             )
-        return environment | (TUNED_ALLOCATOR if variant in ("tuned", "compiled") else {})
+        return environment | ({} if variant in ("trainer", "usual") else TUNED_ALLOCATOR)
 
 
 @dataclass(frozen=True)
@@ -111,6 +127,20 @@ def run_once(setup: Setup, variant: str, steps: int) -> Timing:
         return Timing({line["step"]: line["time"] - launched for line in lines}, usage.ru_maxrss / 1024)
 
 
+@dataclass(frozen=True)
+class Speed:
+    rate: float  # samples x members a second
+    peak_megabytes: float
+
+
+def measure(setup: Setup, variant: str) -> Speed:
+    work = setup.work
+    steps = max(work.warmup, work.steps // (setup.shortened * setup.members))
+    timing = run_once(setup, variant, work.warmup + steps)
+    seconds = timing.seconds_at[work.warmup + steps] - timing.seconds_at[work.warmup]
+    return Speed(steps * work.batch * setup.ranks * setup.members / seconds, timing.peak_megabytes)
+
+
 def data_for(work: Workload, scratch: Path) -> Path:
     """Real MNIST where it is at hand. Noise of the same shape takes the same time."""
     real = Path(os.environ.get("LOCKSTEP_TEST_DATA", scratch)) / "mnist"
@@ -129,7 +159,6 @@ def data_for(work: Workload, scratch: Path) -> Path:
 
 def compare(device: str, name: str, ranks: int, repeats: int) -> None:
     work = WORKLOADS[device][name]
-    last = work.warmup + work.steps
     rates: dict[str, list[float]] = {variant: [] for variant in ("trainer", *work.variants)}
     starts: dict[str, list[float]] = {variant: [] for variant in rates}
     peaks = dict.fromkeys(rates, 0.0)
@@ -141,27 +170,23 @@ def compare(device: str, name: str, ranks: int, repeats: int) -> None:
         setup = Setup(device, name, ranks, data_for(work, Path(scratch)))
         for repeat in range(repeats):
             for variant in rates:
-                if variant == "compiled" and repeat > 0:  # compiling takes minutes
+                if variant == "compiled" and repeat > 0 and device == "cuda":  # compiling takes minutes
                     continue
-                timing = run_once(setup, variant, last)
-                rates[variant].append(
-                    work.steps
-                    * work.batch
-                    * ranks
-                    / (timing.seconds_at[last] - timing.seconds_at[work.warmup])
-                )
-                peaks[variant] = max(peaks[variant], timing.peak_megabytes)
+                speed = measure(setup, variant)
+                rates[variant].append(speed.rate)
+                peaks[variant] = max(peaks[variant], speed.peak_megabytes)
                 if name == "mnist" and variant != "compiled":
                     starts[variant].append(run_once(setup, variant, 1).seconds_at[1])
                 print(f"  {variant:<10}{rates[variant][-1]:>10.1f} samples/s", flush=True)
 
-    print(f"{'':<10}{'samples/s':>10}{'trainer is':>12}{'target':>16}{'first step':>12}{'MB per rank':>13}")
-    for variant, values in rates.items():
-        ratio = median(rates["trainer"]) / median(values)
-        goal = work.targets.get(variant)
-        target = f"{goal:.2f}x {'met' if ratio >= goal else 'MISSED'}" if goal else ""
+    medians = {variant: median(values) for variant, values in rates.items()}
+    print(f"{'':<10}{'samples/s':>10}{'first step':>12}{'MB per rank':>13}  the trainer is")
+    for variant, rate in medians.items():
         start = f"{median(starts[variant]):.2f} s" if starts[variant] else ""
-        print(
-            f"{variant:<10}{median(values):>10.1f}{ratio:>11.2f}x{target:>16}{start:>12}{peaks[variant]:>13.0f}",
-            flush=True,
-        )
+        ratio = verdict(medians["trainer"] / rate, work.targets.get(variant))
+        print(f"{variant:<10}{rate:>10.1f}{start:>12}{peaks[variant]:>13.0f}  {ratio}")
+    best = max(medians["tuned"], medians["compiled"])
+    print(
+        f"against hand-tuned: {verdict(medians['trainer'] / best, work.targets.get('hand-tuned'))}",
+        flush=True,
+    )

@@ -14,7 +14,9 @@ class Workload:
     steps: int  # timed; a multiple of warmup
     samples: int = 0  # in an IDX file; 0 is a pool of fake images
     bfloat16: bool = False
+    adam: bool = False
     variants: tuple[str, ...] = ("tuned", "compiled")
+    # "hand-tuned" is the faster of tuned and compiled.
     targets: dict[str, float] = field(default_factory=dict)
 
     @property
@@ -22,21 +24,14 @@ class Workload:
         return "cifar" if self.size == 32 else "imagenet"
 
 
+ALL = ("usual", "tuned", "compiled")
 WORKLOADS = {
     "cpu": {
         "mnist": Workload(
-            "mnist",
-            28,
-            1,
-            10,
-            128,
-            40,
-            400,
-            60_000,
-            variants=("usual", "tuned"),
-            targets={"usual": 2.7, "tuned": 1.15},
+            "mnist", 28, 1, 10, 128, 80, 800, 60_000, variants=ALL, targets={"usual": 2.7, "hand-tuned": 2.0}
         ),
-        "resnet18": Workload("resnet18", 32, 3, 10, 32, 3, 9, 50_000, variants=("usual", "tuned")),
+        "resnet18": Workload("resnet18", 32, 3, 10, 32, 3, 9, 50_000, targets={"hand-tuned": 1.4}),
+        "mlp": Workload("mlp", 28, 1, 10, 32, 10, 40, 60_000, adam=True, targets={"hand-tuned": 1.5}),
     },
     "cuda": {
         "mnist": Workload("mnist", 28, 1, 10, 128, 200, 2000, 60_000, targets={"tuned": 5.0}),
@@ -47,7 +42,9 @@ WORKLOADS = {
     },
 }
 
+HIDDEN_SIZES = (4096, 4096)  # of the MLP: 20 million weights
 LR = 0.01
+ADAM_LR = 1e-4
 MOMENTUM = 0.5
 MEAN = 0.1307
 STDDEV = 0.3081

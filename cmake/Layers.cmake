@@ -10,7 +10,7 @@ function(lockstep_layer name)
   file(MAKE_DIRECTORY "${view}")
   file(CREATE_LINK "${CMAKE_CURRENT_SOURCE_DIR}" "${view}/${name}" SYMBOLIC)
   add_library(lockstep_${name} STATIC ${ARGN})
-  target_include_directories(lockstep_${name} PUBLIC "${view}")
+  target_include_directories(lockstep_${name} PUBLIC "$<BUILD_INTERFACE:${view}>")
   lockstep_warnings(lockstep_${name})
 endfunction()
 

@@ -31,6 +31,11 @@ void Communicator::all_gather(Buffer buffer, Stream stream) {
   begin("all_gather", {Collective::Kind::kAllGather, buffer}, stream);
 }
 
+void Communicator::reduce_scatter(Buffer buffer, Stream stream) {
+  if (buffer.count % size_ != 0) throw std::invalid_argument("reduce_scatter needs equal parts");
+  begin("reduce_scatter", {Collective::Kind::kReduceScatter, buffer}, stream);
+}
+
 void Communicator::begin(std::string_view name, const Collective& collective, Stream stream) {
   pulse().note_collective(name, collective.buffer.bytes());
   if (size_ > 1 && collective.buffer.count > 0) guarded([&] { start(collective, stream); });

@@ -34,6 +34,13 @@ struct Deadline {
   Pulse& pulse;
 };
 
+struct Collective {
+  enum class Kind : std::uint8_t { kAllReduce, kBroadcast, kAllGather, kReduceScatter };
+  Kind kind;
+  Buffer buffer;
+  int root = 0;
+};
+
 // Collectives over all ranks, in place. Each only starts its work; they run in the order of the calls,
 // which must be the same on every rank and come from one thread. A buffer is the back end's until wait().
 // After a failure the communicator is unusable.
@@ -47,6 +54,8 @@ class Communicator {
   int size() const { return size_; }
   Deadline deadline() const { return deadline_; }
   virtual std::string_view name() const = 0;
+  // Whether all ranks exchange through one host's memory.
+  virtual bool all_share_memory() const { return false; }
 
   // Uninitialised memory that this back end reduces best, aligned for any vector instruction.
   virtual std::shared_ptr<void> allocate(std::size_t bytes) = 0;
@@ -56,6 +65,8 @@ class Communicator {
   void broadcast(Buffer buffer, int root, Stream stream = nullptr);
   // `buffer` has one equal part per rank, of which the caller has filled its own.
   void all_gather(Buffer buffer, Stream stream = nullptr);
+  // `buffer` has one equal part per rank. The caller's own gets the sum, and the others hold anything.
+  void reduce_scatter(Buffer buffer, Stream stream = nullptr);
 
   // Makes all results so far visible: to the host, or, without blocking it, to later work on `stream`.
   virtual void wait(Stream stream) = 0;
@@ -69,13 +80,6 @@ class Communicator {
   virtual void close() {}
 
  protected:
-  struct Collective {
-    enum class Kind : std::uint8_t { kAllReduce, kBroadcast, kAllGather };
-    Kind kind;
-    Buffer buffer;
-    int root = 0;
-  };
-
   Communicator(int rank, int size, Deadline deadline) : rank_(rank), size_(size), deadline_(deadline) {}
 
   // Never called for a single rank or an empty buffer.

@@ -1,6 +1,11 @@
 lockstep_layer(loader
-  download.cpp prefetcher.cpp sample_order.cpp
-  formats/cifar.cpp formats/class_folders.cpp formats/generated.cpp formats/idx.cpp formats/open.cpp
-  image/image_dataset.cpp image/jpeg.cpp image/source.cpp image/transforms.cpp)
+  columns.cpp download.cpp hold_out.cpp prefetcher.cpp sample_order.cpp
+  formats/arrays.cpp formats/cifar.cpp formats/class_folders.cpp formats/csv.cpp formats/generated.cpp
+  formats/idx.cpp formats/list.cpp formats/npy.cpp formats/open.cpp formats/shards.cpp formats/splits.cpp
+  formats/tar_index.cpp
+  image/bmp.cpp image/cache.cpp image/decode.cpp image/framing.cpp image/image_dataset.cpp
+  image/image_files.cpp image/jpeg.cpp image/orientation.cpp image/png.cpp image/resize.cpp image/source.cpp
+  image/transforms.cpp)
 target_link_libraries(lockstep_loader PUBLIC lockstep_base
-  PRIVATE CURL::libcurl LibArchive::LibArchive turbojpeg::turbojpeg OpenSSL::Crypto ZLIB::ZLIB)
+  PRIVATE CURL::libcurl JPEG::JPEG LibArchive::LibArchive OpenSSL::Crypto PNG::PNG webp::webp ZLIB::ZLIB)
+set_source_files_properties(image/resize.cpp image/transforms.cpp PROPERTIES COMPILE_OPTIONS -O3)

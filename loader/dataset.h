@@ -6,13 +6,17 @@
 #include <string>
 #include <vector>
 
+#include "base/error.h"
+
 namespace lockstep {
+
+constexpr std::int32_t kMaxClasses = 1 << 24;
 
 enum class Split : std::uint8_t { kTrain, kEval };
 
 // One tensor of a sample. A batch stacks it along a new first dimension.
 struct Field {
-  enum class Type : std::uint8_t { kUint8, kInt64, kFloat32 };
+  enum class Type : std::uint8_t { kUint8, kInt64, kFloat32, kFloat64 };
 
   Type type;
   std::vector<std::int64_t> shape;
@@ -27,6 +31,12 @@ struct Field {
 struct SampleKey {
   std::int64_t id;
   std::int64_t epoch;
+};
+
+// What read() throws when one sample's file is missing or damaged, and the others may be fine.
+class BadSample : public Error {
+ public:
+  explicit BadSample(const std::string& message) : Error(ExitCode::kBadInput, message) {}
 };
 
 // Samples by number.

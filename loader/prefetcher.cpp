@@ -1,6 +1,7 @@
 #include "loader/prefetcher.h"
 
 #include <algorithm>
+#include <cstring>
 #include <stdexcept>
 
 namespace lockstep {
@@ -35,10 +36,10 @@ Prefetcher::~Prefetcher() {
 const HostBatch& Prefetcher::next() {
   std::unique_lock lock(mutex_);
   if (taken_ == options_.batches) throw std::logic_error("no batch is left");
-  const Slot& wanted = slot(taken_++);
+  Slot& wanted = slot(taken_++);
   open_free_slots();
   work_available_.notify_all();
-  while (wanted.filled < wanted.batch.size) {
+  while (wanted.filled < wanted.rows) {
     if (threads_.empty() && has_work()) {
       fill_some(lock);
     } else {
@@ -46,7 +47,26 @@ const HostBatch& Prefetcher::next() {
     }
   }
   if (wanted.error) std::rethrow_exception(wanted.error);
+  close_gaps(wanted);
   return wanted.batch;
+}
+
+std::byte* Prefetcher::place(const Slot& entry, std::size_t field, std::int64_t row) const {
+  return static_cast<std::byte*>(entry.batch.fields[field].get()) + (row * field_bytes_[field]);
+}
+
+void Prefetcher::close_gaps(Slot& entry) const {
+  entry.batch.skipped.clear();
+  entry.batch.size = entry.bad_rows.empty() ? entry.rows : entry.bad_rows.begin()->first;
+  for (std::int64_t row = entry.batch.size; row < entry.rows; ++row) {
+    if (const auto bad = entry.bad_rows.extract(row)) {
+      entry.batch.skipped.push_back(bad.mapped());
+      continue;
+    }
+    for (std::size_t f = 0; f < field_bytes_.size(); ++f)
+      std::memcpy(place(entry, f, entry.batch.size), place(entry, f, row), field_bytes_[f]);
+    ++entry.batch.size;
+  }
 }
 
 void Prefetcher::open_free_slots() {
@@ -57,7 +77,8 @@ void Prefetcher::open_free_slots() {
     entry.batch.cursor = cursor_;
     entry.batch.global_size = order_.batch_size(cursor_);
     const Range slice = share_of(entry.batch.global_size, options_.ranks, options_.rank);
-    entry.batch.size = slice.size;
+    entry.rows = slice.size;
+    entry.bad_rows.clear();
     entry.first_position = cursor_.position + slice.begin;
     entry.claimed = entry.filled = 0;
     entry.error = nullptr;
@@ -66,14 +87,14 @@ void Prefetcher::open_free_slots() {
 }
 
 bool Prefetcher::has_work() {
-  while (loading_ < opened_ && slot(loading_).claimed == slot(loading_).batch.size) ++loading_;
+  while (loading_ < opened_ && slot(loading_).claimed == slot(loading_).rows) ++loading_;
   return loading_ < opened_;
 }
 
 void Prefetcher::fill_some(std::unique_lock<std::mutex>& lock) {
   Slot& entry = slot(loading_);
   const std::int64_t begin = entry.claimed;
-  const std::int64_t end = entry.claimed = std::min(begin + kSamplesPerClaim, entry.batch.size);
+  const std::int64_t end = entry.claimed = std::min(begin + kSamplesPerClaim, entry.rows);
   lock.unlock();
 
   std::exception_ptr error;
@@ -81,9 +102,15 @@ void Prefetcher::fill_some(std::unique_lock<std::mutex>& lock) {
     const std::int64_t epoch = entry.batch.cursor.epoch;
     std::vector<std::byte*> places(field_bytes_.size());
     for (std::int64_t row = begin; row < end; ++row) {
-      for (std::size_t f = 0; f < places.size(); ++f)
-        places[f] = static_cast<std::byte*>(entry.batch.fields[f].get()) + (row * field_bytes_[f]);
-      dataset_.read({order_.id_at(epoch, entry.first_position + row), epoch}, places);
+      for (std::size_t f = 0; f < places.size(); ++f) places[f] = place(entry, f, row);
+      try {
+        dataset_.read({order_.id_at(epoch, entry.first_position + row), epoch}, places);
+      } catch (const BadSample& bad) {
+        if (!options_.skip_bad_samples)
+          throw bad_input("{}; --skip_bad_files leaves such files out", bad.what());
+        const std::scoped_lock briefly(mutex_);
+        entry.bad_rows[row] = bad.what();
+      }
     }
   } catch (...) {
     error = std::current_exception();
@@ -92,7 +119,7 @@ void Prefetcher::fill_some(std::unique_lock<std::mutex>& lock) {
   lock.lock();
   if (!entry.error) entry.error = error;
   entry.filled += end - begin;
-  if (entry.filled == entry.batch.size) batch_filled_.notify_all();
+  if (entry.filled == entry.rows) batch_filled_.notify_all();
 }
 
 void Prefetcher::work() {

@@ -3,6 +3,7 @@
 #include <condition_variable>
 #include <exception>
 #include <functional>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <thread>
@@ -19,6 +20,7 @@ struct HostBatch {
   std::int64_t global_size = 0;
   std::int64_t size = 0;  // may be 0
   std::vector<std::shared_ptr<void>> fields;
+  std::vector<std::string> skipped;  // why each bad sample was left out; `size` does not count them
 };
 
 // Loads a rank's batches ahead, in order and across epochs, into a fixed ring of buffers.
@@ -32,6 +34,7 @@ class Prefetcher {
     int threads = 1;  // with 0, next() does the loading
     int depth = 4;
     std::function<std::shared_ptr<void>(std::size_t)> allocate;
+    bool skip_bad_samples = false;
   };
 
   // `dataset` must outlive this.
@@ -47,8 +50,10 @@ class Prefetcher {
   struct Slot {
     HostBatch batch;
     std::int64_t first_position = 0;
+    std::int64_t rows = 0;
     std::int64_t claimed = 0;
     std::int64_t filled = 0;
+    std::map<std::int64_t, std::string> bad_rows;
     std::exception_ptr error;
   };
 
@@ -57,6 +62,8 @@ class Prefetcher {
   bool has_work();
   void fill_some(std::unique_lock<std::mutex>& lock);
   void work();
+  std::byte* place(const Slot& entry, std::size_t field, std::int64_t row) const;
+  void close_gaps(Slot& entry) const;
 
   const Dataset& dataset_;
   const SampleOrder order_;

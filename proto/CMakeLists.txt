@@ -1,5 +1,5 @@
-lockstep_layer(proto command_line.cpp help.cpp job.cpp json.cpp layers.cpp manifest.cpp presets.cpp schema.cpp
-  validate.cpp)
+lockstep_layer(proto command_line.cpp help.cpp job.cpp json.cpp layers.cpp manifest.cpp members.cpp presets.cpp schema.cpp
+  search_space.cpp validate.cpp)
 
 # A target of its own, so that the linters can have the headers without a build, and skip them.
 set(generated "${PROJECT_BINARY_DIR}/generated")
@@ -13,7 +13,7 @@ endforeach()
 add_custom_target(generated_sources DEPENDS ${messages})
 add_library(lockstep_messages STATIC ${messages})
 add_dependencies(lockstep_messages generated_sources)
-target_include_directories(lockstep_messages SYSTEM PUBLIC "${generated}")
+target_include_directories(lockstep_messages SYSTEM PUBLIC "$<BUILD_INTERFACE:${generated}>")
 target_link_libraries(lockstep_messages PUBLIC protobuf::libprotobuf)
 
 target_link_libraries(lockstep_proto PUBLIC lockstep_base lockstep_messages PRIVATE CLI11::CLI11 yaml-cpp::yaml-cpp)

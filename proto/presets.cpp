@@ -24,6 +24,22 @@ task:
    generated_samples: 50000, generated_eval_samples: 10000}
 trainer: {batch_size: 128, num_epochs: 20, lr: 0.1, momentum: 0.9, weight_decay: 5e-4, seed: 42}
 )"},
+    Preset{"imagenet", "ResNet-50 on ImageNet in class folders or tar shards, with random resized crops", R"(
+task:
+  {model: resnet50, dataset: imagenet, image_size: 224, resize_size: 256, channels: 3,
+   mean: [0.485, 0.456, 0.406], stddev: [0.229, 0.224, 0.225], random_resized_crop: true, flip: true,
+   generated_samples: 1200000, generated_eval_samples: 50000}
+trainer: {batch_size: 128, num_epochs: 18, lr: 0.1, momentum: 0.9, weight_decay: 1e-4, seed: 42}
+)"},
+    Preset{"mobilenet", "MobileNet V3-small on CIFAR-10, with Adam", R"(
+task:
+  {model: mobilenet_v3_small, dropout: 0.2, dataset: cifar10, image_size: 32, channels: 3,
+   mean: [0.4914, 0.4822, 0.4465], stddev: [0.2023, 0.1994, 0.2010],
+   generated_samples: 50000, generated_eval_samples: 10000}
+trainer:
+  {batch_size: 1024, num_epochs: 14, optimizer: adam, lr: 0.01, lr_scheduler_type: step, step_size: 20,
+   gamma: 0.5, seed: 13452}
+)"},
 };
 
 }  // namespace

@@ -89,6 +89,17 @@ Setting::Setting(const FieldDescriptor* section, const FieldDescriptor* field)
 
 const About& Setting::about() const { return field_->options().GetExtension(lockstep::about); }
 bool Setting::is_list() const { return field_->is_repeated(); }
+bool Setting::is_integer() const {
+  return field_->cpp_type() == google::protobuf::FieldDescriptor::CPPTYPE_INT64;
+}
+
+void Setting::copy(const Config& from, Config& to) const {
+  Config source = from;
+  google::protobuf::Message* section = Config::GetReflection()->MutableMessage(&to, section_);
+  section->GetReflection()->SwapFields(section, Config::GetReflection()->MutableMessage(&source, section_),
+                                       {field_});
+}
+
 bool Setting::is_switch() const { return field_->cpp_type() == FieldDescriptor::CPPTYPE_BOOL; }
 
 std::string Setting::type_name() const {
@@ -149,7 +160,7 @@ std::string Setting::text(const Config& config) const {
   const Message& section = Config::GetReflection()->GetMessage(config, section_);
   if (!is_list()) return element_text(section, 0);
   std::vector<std::string> elements(section.GetReflection()->FieldSize(section, field_));
-  for (int i = 0; std::string& element : elements) element = element_text(section, i++);
+  for (int i = 0; std::string & element : elements) element = element_text(section, i++);
   if (elements.size() == 1 && about().per_member()) return elements.front();
   return fmt::format("[{}]", fmt::join(elements, ", "));
 }

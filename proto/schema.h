@@ -20,10 +20,12 @@ class Setting {
   const About& about() const;
   bool is_list() const;
   bool is_switch() const;
+  bool is_integer() const;
   std::string type_name() const;
 
   // Parses, checks and stores. A setting that is not a list takes exactly one word.
   void assign(Config& config, const std::vector<std::string>& words) const;
+  void copy(const Config& from, Config& to) const;
   // The value as YAML.
   std::string text(const Config& config) const;
 

@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/names.h"
 #include "base/text.h"
+#include "proto/members.h"
 
 namespace lockstep {
 namespace {
@@ -34,8 +35,18 @@ constexpr std::array kScopes{
     Scope{"lr_scheduler_divide_every_n_epochs", "lr_scheduler_type", "staircase"},
     Scope{"stem", "model", "resnet*"},
     Scope{"hidden_sizes", "model", "mlp"},
-    Scope{"dropout", "model", "mlp"},
-    Scope{"target_accuracy", "mode", "eval train_and_eval doctor"},
+    Scope{"dropout", "model", "mlp mobilenet*"},
+    Scope{"label_smoothing", "task", "classification"},
+    Scope{"crop_scale", "random_resized_crop", "true"},
+    Scope{"crop_ratio", "random_resized_crop", "true"},
+    Scope{"split_seed", "validation_fraction", "0.* *e-*"},
+    Scope{"search_space", "mode", "tune"},
+    Scope{"search", "mode", "tune"},
+    Scope{"max_array_size", "mode", "tune"},
+    Scope{"trials", "search", "random"},
+    Scope{"eta", "search", "hyperband"},
+    Scope{"skip_last", "search", "hyperband"},
+    Scope{"target_accuracy", "mode", "eval train_and_eval tune doctor"},
     Scope{"profile_steps", "profile_step", "[1-9]*"},
     Scope{"profile_operators", "profile_step", "[1-9]*"},
     Scope{"loss_scale", "mixed_precision_dtype", "float16"},
@@ -61,13 +72,22 @@ void refuse_settings_without_effect(const Configuration& configuration, const Co
 }
 
 void check_member_lists(const Configuration& configuration) {
+  std::optional<std::pair<std::string, std::size_t>> first_list;
   for (const Setting& setting : all_settings()) {
     if (!setting.about().per_member()) continue;
     const std::size_t count = split_list(setting.text(configuration.values)).size();
-    const bool may_be_empty = setting.flag() == "eps" ||
+    const std::string origin = configuration.origin(setting.key());
+    const bool may_be_empty = setting.flag() == "eps" || setting.flag() == "init_seed" ||
                               (setting.flag() == "lr" && configuration.values.trainer().lr_per_sample() > 0);
-    if (count > 1 || (count == 0 && !may_be_empty)) {
-      throw bad_input("{}: expected one value, not {}", configuration.origin(setting.key()), count);
+    if (count == 0 && !may_be_empty) throw bad_input("{}: expected a value, or one per member", origin);
+    if (count > kMaxMembers)
+      throw bad_input("{}: an array has at most {} members, not {}", origin, kMaxMembers, count);
+    if (count <= 1) continue;
+    if (!first_list) first_list = {origin, count};
+    if (first_list->second != count) {
+      throw bad_input(
+          "{} has {} values, but {} has {}; each list needs one value, or one per member of the array",
+          first_list->first, first_list->second, origin, count);
     }
   }
 }
@@ -94,7 +114,24 @@ void check_combinations(const Configuration& configuration) {
   require(!task.fake_data() || !task.download(), "download", "can't be combined with --fake_data");
   require(!task.download() || task.dataset() != "demo", "download",
           "the demo set is generated; name another with --dataset or --experiment");
-  require(!trainer.nesterov() || trainer.momentum(0) > 0, "nesterov", "needs a --momentum above 0");
+  const auto bounds = [](const auto& values) { return values.size() == 2 && values[0] <= values[1]; };
+  require(bounds(task.crop_scale()), "crop_scale", "expected the least and the greatest value");
+  require(bounds(task.crop_ratio()), "crop_ratio", "expected the least and the greatest value");
+  require(task.init_exclude().empty() || !task.init_checkpoint().empty(), "init_exclude",
+          "needs an --init_checkpoint");
+  require(runtime.device_data() != "true" || !task.augment() || !task.random_resized_crop(), "device_data",
+          "can't be combined with --random_resized_crop");
+  require(runtime.device_data() != "true" || !task.skip_bad_files(), "device_data",
+          "can't be combined with --skip_bad_files");
+  const bool tuning = trainer.mode() == "tune";
+  const bool array = member_count(configuration.values) > 1;
+  require(!tuning || !trainer.search_space().empty(), "mode", "tune needs a --search_space");
+  require(!tuning || trainer.train_steps() == 0, "train_steps", "a search counts epochs; see --num_epochs");
+  require(!tuning || !array, "mode", "tune makes its own arrays; move the lists into the --search_space");
+  require(trainer.recovery_max_trials() == 0 || (!array && !tuning), "recovery_max_trials",
+          "an array does not roll back: a member that diverges is frozen, and the rest go on");
+  require(!trainer.nesterov() || std::ranges::max(trainer.momentum()) > 0, "nesterov",
+          "needs a --momentum above 0");
   require(trainer.decay_steps() == 0 || trainer.decay_steps() > trainer.warmup_steps(), "decay_steps",
           "must be larger than --warmup_steps");
   require(trainer.global_batch_size() == 0 || trainer.global_batch_size() >= trainer.accumulation_steps(),
@@ -106,8 +143,9 @@ void check_combinations(const Configuration& configuration) {
           "expected 'dynamic' or a number above 0");
   require(runtime.device() != "cpu" || runtime.all_reduce_alg() != "nccl", "all_reduce_alg",
           "nccl needs --device cuda");
-  require(runtime.device() != "cuda" || runtime.all_reduce_alg() != "mpi", "all_reduce_alg",
-          "mpi needs --device cpu");
+  require(
+      runtime.device() != "cuda" || runtime.all_reduce_alg() == "auto" || runtime.all_reduce_alg() == "nccl",
+      "all_reduce_alg", runtime.all_reduce_alg() + " needs --device cpu");
   for (const std::string& name : trainer.allow_change()) {
     try {
       if (name != "data") find_setting(name);

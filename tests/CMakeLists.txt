@@ -6,6 +6,10 @@ add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-O1>)
 lockstep_program(test_trainer support/test_trainer.cpp)
 target_link_libraries(test_trainer PRIVATE lockstep_worker)
 
+# Never built here: a test builds it against an installed copy. This shows it to the linter.
+add_library(example OBJECT EXCLUDE_FROM_ALL "${PROJECT_SOURCE_DIR}/examples/extension/waves.cpp")
+target_link_libraries(example PRIVATE lockstep_worker)
+
 # One contract, linked once with each back end.
 add_library(contract OBJECT collectives/contract_test.cpp)
 lockstep_warnings(contract)
@@ -24,5 +28,5 @@ lockstep_program(contract_nccl_double collectives/gpu_memory.cpp collectives/ncc
 target_include_directories(contract_nccl_double BEFORE PRIVATE collectives/double)
 target_link_libraries(contract_nccl_double PRIVATE contract MPI::MPI_CXX)
 
-lockstep_program(unit_tests unit/loader_test.cpp unit/worker_test.cpp)
-target_link_libraries(unit_tests PRIVATE lockstep_worker GTest::gmock_main rapidcheck LibArchive::LibArchive OpenSSL::Crypto)
+lockstep_program(unit_tests unit/kernels_test.cpp unit/loader_test.cpp unit/worker_test.cpp)
+target_link_libraries(unit_tests PRIVATE lockstep_worker GTest::gmock_main rapidcheck hwy::hwy LibArchive::LibArchive OpenSSL::Crypto)

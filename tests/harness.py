@@ -176,8 +176,9 @@ class Run:
     def checkpoints(self):
         return sorted(path for path in (self.folder / "checkpoints").glob("step-*") if not path.suffix)
 
-    def weights(self):
-        return load_file(self.folder / "export/latest/model.safetensors")
+    def weights(self, member=None):
+        suffix = "" if member is None else f"-{member}"
+        return load_file(self.folder / f"export/latest/model{suffix}.safetensors")
 
     def optimizer_state(self):
         return load_file(self.checkpoints()[-1] / "optimizer.safetensors")

@@ -35,3 +35,12 @@ def train(model, optimizer, data, steps=20, batch=16, clip_norm=None, autocast=N
         optimizer.step()
         losses.append(loss.item())
     return losses
+
+
+def fit(model, optimizer, tensors, loss_of, steps=20, batch=16):
+    """For any data: the model's arguments, and then the targets."""
+    batches = zip(*(tensor.split(batch) for tensor in tensors), strict=True)
+    for *inputs, targets in itertools.islice(itertools.cycle(batches), steps):
+        optimizer.zero_grad()
+        loss_of(model(*(tensor.clone() for tensor in inputs)), targets).backward()
+        optimizer.step()

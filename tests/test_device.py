@@ -109,3 +109,13 @@ def test_asking_for_gpus_that_are_not_there_is_an_error(new_run):
         execute(mpirun(2, run.command()), env={"CUDA_VISIBLE_DEVICES": "0"}).expect(
             2, "1 visible GPU for 2 ranks"
         )
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_fused_array_with_a_sharded_update_matches_the_cpu(ranks, network_run):
+    flags = dict(lr=[0.01, 0.003, 1e200], clip_norm=[0, 1, 0], sync_batchnorm=True)
+    reference = network_run(**flags, device="cpu", fusion="off").train()
+    run = network_run(**flags, fusion="on", shard_update="on", steps_in_flight=2)
+    run.train(ranks, GRAPHS, train_steps=9).train(ranks, GRAPHS)
+    for member in (0, 1):
+        assert_close(run.weights(member), reference.weights(member))

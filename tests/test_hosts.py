@@ -3,12 +3,13 @@
 import json
 import shutil
 import signal
+import sys
 import time
 
 import pytest
 
+from bench.network import Network, can_make_hosts
 from harness import Job, assert_close, execute, wait_for, write_images
-from network import Network, can_make_hosts
 
 SLOW = ["-x", "TEST_SLEEP=0.05"]
 
@@ -43,6 +44,14 @@ def test_two_hosts_without_a_shared_folder_match_one(network, hostfile, new_run)
     assert [(rank["host"], rank["address"]) for rank in ranks] == [
         ("node1", "10.77.0.1:2410"), ("node2", "10.77.0.2:2410"), ("node2", "10.77.0.2:2411"),
     ]  # fmt: skip
+
+
+@pytest.mark.parametrize("hosts", ["node1:2,node2:2", "node1:3,node2:2", "node1:1,node2:2,node3:1"])
+def test_the_collectives_contract_across_hosts(hosts, network):
+    ranks = sum(int(host[-1]) for host in hosts.split(","))
+    command = ["mpirun", *network.ssh, "-H", hosts, "--bind-to", "none", shutil.which("contract_mpi"), ranks]
+    result = execute(network.on(1, [*command[:1], "--prefix", sys.prefix, *command[1:]])).expect(0)
+    assert result.out.count("[  PASSED  ]") == ranks
 
 
 PLACEMENTS = [

@@ -23,7 +23,16 @@ def test_every_file_shows_each_step_once_after_a_resume(new_run):
     assert run.column("loss") == losses
     assert run.column("epoch") == [0] * 7 + [1] * 7 + [2] * 6
     assert list(run.lines("train")[0]) == ["event", "step", "epoch", "loss", "lr", "rate", "time"]
-    assert list(run.lines("eval")[0]) == ["event", "step", "loss", "count", "correct", "accuracy", "time"]
+    assert list(run.lines("eval")[0]) == [
+        "event",
+        "step",
+        "loss",
+        "count",
+        "correct",
+        "accuracy",
+        "top5_accuracy",
+        "time",
+    ]
     assert run.column("step", "eval") == [7, 14, 20]
     assert run.column("time")[-1] == pytest.approx(time.time(), abs=600)
 

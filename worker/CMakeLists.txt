@@ -1,25 +1,34 @@
 lockstep_layer(worker
   registry.cpp tensors.cpp trainer.cpp
-  checkpoint/safetensors.cpp checkpoint/store.cpp checkpoint/tensor_files.cpp checkpoint/writer.cpp
+  checkpoint/store.cpp checkpoint/tensor_files.cpp checkpoint/writer.cpp
   control/activity.cpp control/arrival.cpp control/endpoint.cpp control/profiler.cpp control/readings.cpp
   control/requests.cpp control/watchdog.cpp
   device/autocast.cpp device/cores.cpp device/cpu_device.cpp device/placement.cpp device/seat.cpp
-  graph/builder.cpp graph/executor.cpp
-  kernels/update_cpu.cpp
-  models/resnet.cpp models/small.cpp
+  fusion/call.cpp fusion/fusion.cpp fusion/rules.cpp fusion/vmap.cpp
+  graph/aliases.cpp graph/arithmetic.cpp graph/builder.cpp graph/executor.cpp graph/graph.cpp graph/operators.cpp
+  import/adapt.cpp import/import.cpp import/program.cpp import/zip.cpp
+  kernels/few_channels.cpp kernels/lanes.cpp kernels/own_convolutions.cpp kernels/tiles.cpp
+  kernels/update_cpu.cpp kernels/winograd.cpp
+  models/mobilenet.cpp models/resnet.cpp models/small.cpp
   optim/optimizer.cpp optim/schedule.cpp
-  parallel/reducer.cpp parallel/replica.cpp parallel/sync_batch_norm.cpp
-  report/console.cpp report/reporter.cpp report/tensorboard.cpp
-  tasks/classification.cpp tasks/image_input.cpp
-  train/doctor.cpp train/evaluation.cpp train/feeder.cpp train/loop.cpp train/plan.cpp
-  train/replicated_state.cpp
-  train/session.cpp train/stepper.cpp)
+  parallel/buckets.cpp parallel/flat.cpp parallel/reducer.cpp parallel/replica.cpp parallel/sync_batch_norm.cpp
+  report/console.cpp report/ranking.cpp report/reporter.cpp report/tensorboard.cpp
+  tasks/classification.cpp tasks/custom.cpp tasks/image_input.cpp tasks/input.cpp tasks/model_task.cpp
+  tasks/regression.cpp tasks/sources.cpp
+  train/doctor.cpp train/evaluation.cpp train/feeder.cpp train/loader_timing.cpp train/loop.cpp train/plan.cpp
+  train/replicated_state.cpp train/run.cpp train/session.cpp train/stepper.cpp
+  tune/brackets.cpp tune/trial.cpp tune/tuner.cpp)
 target_link_libraries(lockstep_worker
   PUBLIC lockstep_collectives lockstep_loader lockstep_proto LibTorch::cpu
-  PRIVATE Crc32c::crc32c hwloc::hwloc nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX OpenSSL::Crypto)
+  PRIVATE Crc32c::crc32c hwloc::hwloc hwy::hwy LibArchive::LibArchive nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX OpenSSL::Crypto)
 # Without contraction every instruction set rounds alike; without errno, sqrt vectorises.
 set_source_files_properties(kernels/update_cpu.cpp PROPERTIES
   COMPILE_OPTIONS "-O3;-ffp-contract=off;-fno-math-errno")
+
+# Highway compiles each kernel for SSE2, AVX2 and AVX-512; the steps between those would only cost build time.
+target_compile_definitions(lockstep_worker PUBLIC
+  "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4|HWY_AVX3_DL|HWY_AVX3_ZEN4|HWY_AVX3_SPR|HWY_AVX10_2|HWY_ALL_SVE)")
+set_source_files_properties(kernels/few_channels.cpp kernels/lanes.cpp kernels/tiles.cpp PROPERTIES COMPILE_OPTIONS -O3)
 
 if(LOCKSTEP_CUDA)
   target_sources(lockstep_worker PRIVATE device/cuda_device.cpp kernels/update_cuda.cu)

@@ -14,9 +14,14 @@ struct Context {
   const Registry& registry;
   Activity& activity;
   Device& device;
-  Communicator& host;   // for host memory
-  Communicator& peers;  // for the device's memory; on a CPU, the same object
-  int cores;            // this rank's share
+  Communicator& host;               // for host memory
+  Communicator& peers;              // for the device's memory; on a CPU, the same object
+  int cores;                        // this rank's share
+  const Model* imported = nullptr;  // when --model names a file
+
+  const Signature* signature() const {
+    return imported != nullptr && imported->signature ? &*imported->signature : nullptr;
+  }
 
   // Blocks until the device has done all that was launched, within the deadline.
   void synchronize() const {

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "loader/dataset.h"
 #include "worker/graph/graph.h"
 
 namespace lockstep {
@@ -17,7 +18,11 @@ struct Context;
 // What a model is told about its place in a task.
 struct ModelRequest {
   const TaskConfig& config;
+  Shape input;  // of one sample; [channels, height, width] for an image
   std::int64_t outputs;
+
+  // Throws bad input unless the input is an image.
+  std::int64_t image_channels() const;
 };
 
 // Everything that the configuration can name. A program extends a copy of built_ins().
@@ -34,6 +39,14 @@ struct Registry {
     std::function<std::unique_ptr<Task>(const Context&)> make;
   };
 
+  struct DatasetEntry {
+    std::string name;
+    std::string summary;
+    // A sample's fields are the model's inputs, and then its target.
+    std::function<std::unique_ptr<Dataset>(const TaskConfig&, Split)> open;
+  };
+
+  std::vector<DatasetEntry> datasets;  // besides the published sets
   std::vector<ModelEntry> models;
   std::vector<TaskEntry> tasks;
   std::function<std::unique_ptr<Device>()> open_cpu;

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "base/array.h"
 #include "collectives/communicator.h"
 
 namespace lockstep {
@@ -17,6 +18,11 @@ struct NamedTensor {
   at::Tensor tensor;
 };
 using NamedTensors = std::vector<NamedTensor>;
+
+at::ScalarType scalar_type(Element type);
+std::optional<Element> element_of(at::ScalarType type);
+// A host copy, since nothing aligns an array within its file.
+at::Tensor to_tensor(const Array& array);
 
 // The same rows of each field.
 Tensors rows_of(const Tensors& batch, std::int64_t begin, std::int64_t count);

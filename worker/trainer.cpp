@@ -1,6 +1,7 @@
 #include "worker/trainer.h"
 
 #include <malloc.h>
+#include <torch/headeronly/version.h>
 
 #include <climits>
 #include <exception>
@@ -11,6 +12,7 @@
 #include "base/text.h"
 #include "collectives/exchange.h"
 #include "collectives/mpi/world.h"
+#include "loader/download.h"
 #include "proto/command_line.h"
 #include "proto/help.h"
 #include "proto/presets.h"
@@ -39,6 +41,10 @@ std::string listing(const Registry& registry) {
   add("Presets (--experiment)", presets());
   add("Models (--model)", registry.models);
   add("Tasks (--task)", registry.tasks);
+  text += "Data sets (--dataset):\n  demo imagenet";
+  for (const PublishedSet& set : published_sets()) text += fmt::format(" {}", set.name);
+  text += "\n";
+  if (!registry.datasets.empty()) add("Added data sets", registry.datasets);
   return text;
 }
 
@@ -49,7 +55,7 @@ std::string answer(const CommandLine& command, const Registry& registry) {
     case CommandLine::Action::kReference: return reference_markdown();
     case CommandLine::Action::kList: return listing(registry);
     case CommandLine::Action::kPrintConfig: return to_yaml(command.configuration.values);
-    default: return fmt::format("trainer (Lockstep) {}\n", version());
+    default: return fmt::format("trainer (Lockstep) {}\nwith PyTorch {}\n", version(), TORCH_VERSION);
   }
 }
 
@@ -90,7 +96,7 @@ ExitCode join_and_run(const Configuration& configuration, const std::exception_p
     session.close();
     const Alarm alarm(timeout + kWatchdogHeadStart,
                       [] { exit_now(ExitCode::kRankLost, "the run has ended, but not all ranks left MPI"); });
-    World::leave();
+    world->leave();
     return code;
   });
 }

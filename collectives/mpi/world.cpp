@@ -6,7 +6,9 @@
 #include <cstdlib>
 
 #include "base/error.h"
+#include "base/log.h"
 #include "base/text.h"
+#include "collectives/mpi/host_window.h"
 
 namespace lockstep {
 namespace {
@@ -33,6 +35,8 @@ std::optional<int> environment_number(const char* name) {
 void tune_open_mpi() {
   // For a non-blocking all-reduce the default is a tree that moves the whole buffer at every level.
   ::setenv("OMPI_MCA_coll_libnbc_iallreduce_algorithm", "rabenseifner", 0);
+  // The only window is in shared memory, and the other components print errors while they look for networks.
+  ::setenv("OMPI_MCA_osc", "sm", 0);
   // On one host, probing the network libraries would only add to the start-up.
   if (environment_number("OMPI_COMM_WORLD_SIZE") == environment_number("OMPI_COMM_WORLD_LOCAL_SIZE") &&
       (environment_value("OMPI_COMM_WORLD_SIZE") || !environment_value("PMIX_RANK"))) {
@@ -52,7 +56,7 @@ std::optional<Launch> launch_from_environment() {
   return std::nullopt;
 }
 
-World::World(const std::function<void()>& on_all_started) {
+World::World(bool share_memory, const std::function<void()>& on_all_started) {
   const auto launch = launch_from_environment();
   const auto refuse_to_be_alone = [&] {
     if (!launch || launch->size <= 1) return;
@@ -78,10 +82,19 @@ World::World(const std::function<void()>& on_all_started) {
   MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, rank_, MPI_INFO_NULL, &local);
   MPI_Comm_rank(local, &local_rank_);
   MPI_Comm_size(local, &local_size_);
+  std::string why_not;
+  window_ = HostWindow::open(local, share_memory, why_not);
+  if (rank_ == 0 && !why_not.empty())
+    log::warn("{}, so ranks exchange by messages, which is slower", why_not);
   MPI_Comm_free(&local);
   MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN);
 }
 
-void World::leave() { MPI_Finalize(); }
+World::~World() = default;
+
+void World::leave() {
+  if (window_) window_->close();
+  MPI_Finalize();
+}
 
 }  // namespace lockstep

@@ -15,16 +15,20 @@ struct Launch {
 };
 std::optional<Launch> launch_from_environment();
 
+class HostWindow;
+
 // MPI's lifetime. One per process.
 class World {
  public:
   // Blocks until all ranks have come, with no deadline of its own. Throws bad input when the launcher
   // started several processes but MPI joins none of them. `on_all_started` comes between the
   // launcher's word that all ranks are there and the first use of the network between them.
-  explicit World(const std::function<void()>& on_all_started = [] {});
+  // With `share_memory`, the ranks of a host add up in shared memory, where there is room for it.
+  explicit World(
+      bool share_memory = true, const std::function<void()>& on_all_started = [] {});
   World(const World&) = delete;
   World& operator=(const World&) = delete;
-  ~World() = default;
+  ~World();
 
   int rank() const { return rank_; }
   int size() const { return size_; }
@@ -35,13 +39,14 @@ class World {
   std::unique_ptr<Communicator> connect(Deadline deadline) const;
 
   // On all ranks together. A rank that fails alone just exits, and its launcher ends the rest.
-  static void leave();
+  void leave();
 
  private:
   int rank_ = 0;
   int size_ = 1;
   int local_rank_ = 0;
   int local_size_ = 1;
+  std::unique_ptr<HostWindow> window_;
 };
 
 }  // namespace lockstep

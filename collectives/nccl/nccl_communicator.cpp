@@ -104,11 +104,14 @@ class NcclCommunicator : public Communicator {
         return ncclAllReduce(data, data, count, nccl_type(type), ncclSum, comm_, stream_);
       case Collective::Kind::kBroadcast:
         return ncclBroadcast(data, data, count, nccl_type(type), collective.root, comm_, stream_);
-      case Collective::Kind::kAllGather: break;
+      case Collective::Kind::kAllGather:
+      case Collective::Kind::kReduceScatter: break;
     }
     const std::size_t part = count / size();
-    return ncclAllGather(static_cast<std::byte*>(data) + (rank() * part * size_of(type)), data, part,
-                         nccl_type(type), comm_, stream_);
+    void* own = static_cast<std::byte*>(data) + (rank() * part * size_of(type));
+    if (collective.kind == Collective::Kind::kAllGather)
+      return ncclAllGather(own, data, part, nccl_type(type), comm_, stream_);
+    return ncclReduceScatter(data, own, part, nccl_type(type), ncclSum, comm_, stream_);
   }
 
   // A call that is in progress may not have its kernel on the stream yet: an event recorded now would come

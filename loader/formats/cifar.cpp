@@ -38,8 +38,8 @@ Variant cifar100() { return {{"train.bin"}, "test.bin", 2, 100}; }
 
 bool holds_cifar(const fs::path& folder) { return cifar10().is_in(folder) || cifar100().is_in(folder); }
 
-std::unique_ptr<ImageSource> read_cifar(const ImageRequest& request) {
-  const Variant variant = cifar10().is_in(request.folder) ? cifar10() : cifar100();
+StoredData read_cifar(const DataRequest& request) {
+  const Variant variant = cifar10().is_in(request.path) ? cifar10() : cifar100();
   const auto names = request.split == Split::kTrain ? variant.train_files : std::vector{variant.test_file};
   const std::int64_t classes = request.classes > 0 ? request.classes : variant.classes;
   const std::size_t record_bytes = variant.label_bytes + kShape.bytes();
@@ -47,7 +47,7 @@ std::unique_ptr<ImageSource> read_cifar(const ImageRequest& request) {
   Pixels pixels;
   std::vector<std::int32_t> labels;
   for (const std::string& name : names) {
-    const fs::path path = request.folder / name;
+    const fs::path path = request.path / name;
     const std::string bytes = read_file(path);
     if (bytes.empty() || bytes.size() % record_bytes != 0) {
       throw bad_input("{} is truncated: its {} bytes are not whole records of {}", path.string(),
@@ -64,7 +64,7 @@ std::unique_ptr<ImageSource> read_cifar(const ImageRequest& request) {
       for (std::size_t at = 0; at < kShape.bytes(); ++at) out[at] = planes[((at % 3) * kPlane) + (at / 3)];
     }
   }
-  return std::make_unique<ImageArray>(kShape, std::move(pixels), std::move(labels), classes);
+  return {std::make_shared<ImageArray>(kShape, std::move(pixels)), class_targets(std::move(labels), classes)};
 }
 
 }  // namespace lockstep

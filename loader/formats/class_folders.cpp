@@ -1,123 +1,69 @@
 #include <algorithm>
-#include <array>
-#include <span>
 
-#include "base/checksum.h"
-#include "base/error.h"
-#include "base/files.h"
-#include "base/text.h"
 #include "loader/formats/formats.h"
-#include "loader/image/jpeg.h"
+#include "loader/formats/splits.h"
+#include "loader/image/decode.h"
 
 namespace lockstep {
 namespace {
 
-constexpr std::size_t kMaxFileBytes = std::size_t{1} << 30;
 constexpr int kMaxDepth = 16;  // ends a cycle of links
-constexpr std::array<std::string_view, 2> kJpegExtensions{".jpg", ".jpeg"};
-// torchvision would train on these, so passing over them would change the data in silence.
-constexpr std::array<std::string_view, 7> kOtherImageExtensions{".png", ".ppm",  ".bmp", ".pgm",
-                                                                ".tif", ".tiff", ".webp"};
 
-struct Listing {
-  std::vector<std::string> folders;
-  std::vector<std::string> files;
-};
-
-Listing list_sorted(const fs::path& folder) {
-  Listing listing;
-  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
-    std::string name = entry.path().filename().string();
-    if (name.starts_with('.') || name == "__MACOSX") continue;
-    (entry.is_directory() ? listing.folders : listing.files).push_back(std::move(name));
+void add_images(const fs::path& root, const std::string& folder, int depth, PathList& paths) {
+  if (depth > kMaxDepth)
+    throw bad_input("{} is nested more than {} deep", (root / folder).string(), kMaxDepth);
+  const Listing listing = list_folder(root / folder);
+  for (const std::string& file : listing.files) {
+    if (has_image_extension(file)) paths.add(fmt::format("{}/{}", folder, file));
   }
-  std::ranges::sort(listing.folders);
-  std::ranges::sort(listing.files);
-  return listing;
-}
-
-class ClassFolders : public ImageSource {
- public:
-  ClassFolders(fs::path root, const std::vector<std::string>& class_names, std::int64_t classes)
-      : root_(std::move(root)), classes_(classes) {
-    for (const std::string& name : list_sorted(root_).folders) {
-      const auto known = std::ranges::lower_bound(class_names, name);
-      if (known == class_names.end() || *known != name) {
-        throw bad_input("{} is a class that the training set does not have", (root_ / name).string());
-      }
-      const std::size_t before = labels_.size();
-      add_images(name, static_cast<std::int32_t>(known - class_names.begin()), 0);
-      if (labels_.size() == before) throw bad_input("{} holds no JPEG images", (root_ / name).string());
-    }
-    if (labels_.empty()) throw bad_input("{} holds no class folders", root_.string());
-  }
-
-  std::int64_t size() const override { return std::ssize(labels_); }
-  std::int64_t classes() const override { return classes_; }
-  std::int64_t label(std::int64_t id) const override { return labels_[id]; }
-  bool decodes() const override { return true; }
-
-  // Of the names alone: reading every file at each start would take as long as an epoch.
-  std::string fingerprint() const override {
-    return Checksum().add(names_).add(bytes_of(std::span(labels_))).hex();
-  }
-
-  ImageView image(std::int64_t id, Pixels& scratch) const override {
-    const fs::path path = root_ / &names_[name_offsets_[id]];
-    const std::string bytes = read_file(path, kMaxFileBytes);
-    try {
-      return decode_jpeg(bytes, scratch);
-    } catch (const Error& error) {
-      throw bad_input("cannot decode {}: {}", path.string(), error.what());
-    }
-  }
-
- private:
-  void add_images(const std::string& folder, std::int32_t label, int depth) {
-    if (depth > kMaxDepth)
-      throw bad_input("{} is nested more than {} deep", (root_ / folder).string(), kMaxDepth);
-    const Listing listing = list_sorted(root_ / folder);
-    for (const std::string& file : listing.files) {
-      const std::string extension = to_lower(fs::path(file).extension().string());
-      if (std::ranges::count(kOtherImageExtensions, extension) > 0) {
-        throw bad_input("{}: class folders may hold JPEG images only", (root_ / folder / file).string());
-      }
-      if (std::ranges::count(kJpegExtensions, extension) == 0) continue;
-      name_offsets_.push_back(names_.size());
-      names_.append(folder).append("/").append(file).push_back('\0');
-      labels_.push_back(label);
-    }
-    for (const std::string& child : listing.folders)
-      add_images(fmt::format("{}/{}", folder, child), label, depth + 1);
-  }
-
-  fs::path root_;
-  std::int64_t classes_;
-  std::string names_;  // one allocation for all paths, each ended by a zero
-  std::vector<std::size_t> name_offsets_;
-  std::vector<std::int32_t> labels_;
-};
-
-fs::path split_folder(const ImageRequest& request) {
-  if (request.split == Split::kTrain) return request.folder / "train";
-  for (const char* name : {"val", "test"}) {
-    if (fs::is_directory(request.folder / name)) return request.folder / name;
-  }
-  throw bad_input("{} has neither val/ nor test/; add one, or pass --mode train", request.folder.string());
+  for (const std::string& child : listing.folders)
+    add_images(root, fmt::format("{}/{}", folder, child), depth + 1, paths);
 }
 
 }  // namespace
 
-bool holds_class_folders(const fs::path& folder) { return fs::is_directory(folder / "train"); }
+bool holds_class_folders(const fs::path& folder) {
+  if (!fs::is_directory(folder)) return false;
+  return folder_of(folder, Split::kTrain) ||
+         std::ranges::any_of(list_folder(folder).folders, [&](const std::string& name) {
+           return !part_named(name) &&
+                  std::ranges::any_of(list_folder(folder / name).files, has_image_extension);
+         });
+}
 
-std::unique_ptr<ImageSource> read_class_folders(const ImageRequest& request) {
-  const auto names = list_sorted(request.folder / "train").folders;
-  if (request.classes > 0 && request.classes < std::ssize(names)) {
-    throw bad_input("{} has {} classes, but --num_classes is {}", (request.folder / "train").string(),
-                    names.size(), request.classes);
+StoredData read_class_folders(const DataRequest& request) {
+  // In one folder of classes, one may well be called "train": it then holds images, not folders.
+  const auto train = folder_of(request.path, Split::kTrain);
+  const bool has_splits =
+      train && (!list_folder(*train).folders.empty() || folder_of(request.path, Split::kEval));
+  const fs::path training = has_splits ? *train : request.path;
+  fs::path root = training;
+  if (request.split == Split::kEval) {
+    const auto evaluation = folder_of(request.path, Split::kEval);
+    if (!has_splits || !evaluation) throw no_evaluation_data(request.path);
+    root = *evaluation;
   }
-  return std::make_unique<ClassFolders>(split_folder(request), names,
-                                        std::max(request.classes, std::ssize(names)));
+
+  auto class_names = list_folder(training).folders;
+  const Listing listing = list_folder(root);
+  if (listing.folders.empty()) throw bad_input("{} holds no class folders", root.string());
+  if (const auto stray = std::ranges::find_if(listing.files, has_image_extension);
+      stray != listing.files.end())
+    throw bad_input("{} is in no class folder", (root / *stray).string());
+
+  auto paths = std::make_unique<PathList>(root);
+  std::vector<std::int32_t> labels;
+  for (const std::string& name : listing.folders) {
+    const auto known = std::ranges::lower_bound(class_names, name);
+    if (known == class_names.end() || *known != name)
+      throw bad_input("{} is a class that the training set does not have", (root / name).string());
+    add_images(root, name, 0, *paths);
+    if (paths->size() == std::ssize(labels)) throw bad_input("{} holds no images", (root / name).string());
+    labels.resize(paths->size(), static_cast<std::int32_t>(known - class_names.begin()));
+  }
+  const std::int64_t classes = class_count(request, std::ssize(class_names));
+  return {decode_files(std::move(paths), request.decoding, root),
+          class_targets(std::move(labels), classes, std::move(class_names))};
 }
 
 }  // namespace lockstep

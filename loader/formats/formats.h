@@ -1,35 +1,58 @@
 #pragma once
 
-#include <filesystem>
 #include <memory>
+#include <optional>
 
-#include "loader/dataset.h"
-#include "loader/image/source.h"
+#include "loader/columns.h"
+#include "loader/image/image_files.h"
 
 namespace lockstep {
 
-struct ImageRequest {
-  std::filesystem::path folder;
+// What a task does with the targets.
+enum class TargetUse : std::uint8_t { kClasses, kNumbers, kAsStored };
+
+struct DataRequest {
+  fs::path path;
   Split split = Split::kTrain;
-  std::int64_t classes = 0;  // 0 takes the format's own count
+  std::int64_t classes = 0;  // 0 takes the data's own count
+  TargetUse targets = TargetUse::kClasses;
+  Decoding decoding;
 };
 
-// Recognises the format in `folder`, or in the subfolder where its publisher's archive or torchvision puts
+// One split: images, or arrays to pass on as they are.
+struct StoredData {
+  std::shared_ptr<const ImageSource> images;
+  std::optional<Targets> targets;  // images always have them
+  std::vector<Column> arrays;
+};
+
+// Recognises the format at `path`, or in the subfolder where its publisher's archive or torchvision puts
 // it. `dataset` picks the subfolder when several sets share a folder.
-std::unique_ptr<ImageSource> open_images(ImageRequest request, std::string_view dataset);
+StoredData open_data(DataRequest request, std::string_view dataset);
 
-// Each format: whether any of its files are in a folder, and its reader.
-bool holds_idx(const std::filesystem::path& folder);
-std::unique_ptr<ImageSource> read_idx(const ImageRequest& request);
+// Each format: whether any of its files are at a path, and its reader.
+bool holds_idx(const fs::path& folder);
+StoredData read_idx(const DataRequest& request);
 
-bool holds_cifar(const std::filesystem::path& folder);
-std::unique_ptr<ImageSource> read_cifar(const ImageRequest& request);
+bool holds_cifar(const fs::path& folder);
+StoredData read_cifar(const DataRequest& request);
 
-bool holds_class_folders(const std::filesystem::path& folder);
-std::unique_ptr<ImageSource> read_class_folders(const ImageRequest& request);
+bool holds_arrays(const fs::path& folder);
+StoredData read_arrays(const DataRequest& request);
+
+bool holds_shards(const fs::path& folder);
+StoredData read_shards(const DataRequest& request);
+
+bool holds_list(const fs::path& path);
+StoredData read_list(const DataRequest& request);
+
+bool holds_class_folders(const fs::path& folder);
+StoredData read_class_folders(const DataRequest& request);
 
 // Throws bad input that names the file and the sample.
-void check_label(std::int64_t label, std::int64_t classes, const std::filesystem::path& file,
-                 std::size_t sample);
+void check_label(std::int64_t label, std::int64_t classes, const fs::path& file, std::size_t sample);
+
+// The number of outputs for training data that has `found` classes.
+std::int64_t class_count(const DataRequest& request, std::int64_t found);
 
 }  // namespace lockstep

@@ -53,7 +53,7 @@ void draw_digit(int digit, Random& random, std::uint8_t* out) {
 
 }  // namespace
 
-std::unique_ptr<ImageSource> generate_digits(Split split, std::int64_t count) {
+StoredData generate_digits(Split split, std::int64_t count) {
   Pixels pixels(count * kDigitShape.bytes());
   std::vector<std::int32_t> labels(count);
   for (std::int64_t id = 0; id < count; ++id) {
@@ -61,17 +61,34 @@ std::unique_ptr<ImageSource> generate_digits(Split split, std::int64_t count) {
     labels[id] = static_cast<std::int32_t>(random.below(std::ssize(kDigits)));
     draw_digit(labels[id], random, &pixels[id * kDigitShape.bytes()]);
   }
-  return std::make_unique<ImageArray>(kDigitShape, std::move(pixels), std::move(labels), std::ssize(kDigits));
+  return {std::make_shared<ImageArray>(kDigitShape, std::move(pixels)),
+          class_targets(std::move(labels), std::ssize(kDigits))};
 }
 
-std::unique_ptr<ImageSource> generate_noise(Split split, std::int64_t count, ImageShape shape,
-                                            std::int64_t classes) {
+StoredData generate_noise(Split split, std::int64_t count, ImageShape shape, std::int64_t classes) {
   Random random(Purpose::kGeneratedData, {static_cast<std::int64_t>(split)});
   Pixels pixels(std::min(count, kNoiseImages) * shape.bytes());
   std::vector<std::int32_t> labels(count);
   std::ranges::generate(pixels, [&] { return random.below(256); });
   std::ranges::generate(labels, [&] { return random.below(classes); });
-  return std::make_unique<ImageArray>(shape, std::move(pixels), std::move(labels), classes);
+  return {std::make_shared<ImageArray>(shape, std::move(pixels)), class_targets(std::move(labels), classes)};
+}
+
+Column noise_column(Split split, std::int64_t count, std::string name, Element type, Shape row) {
+  Random random(Purpose::kGeneratedData,
+                {static_cast<std::int64_t>(split), static_cast<std::int64_t>(Checksum().add(name).value())});
+  const auto draw = [&]<typename T>(Element element, T /*type*/) {
+    std::vector<T> values(count + count_elements(row));
+    for (T& value : values)
+      value = static_cast<T>(is_floating(element) ? random.uniform(-1, 1) : random.uniform(0, 2));
+    return array_of(element, std::move(values));
+  };
+  Array array = is_floating(type) ? draw(Element::kFloat32, float{}) : draw(Element::kUint8, std::uint8_t{});
+  row.insert(row.begin(), count);
+  array.strides = row_major_strides(row);
+  array.strides[0] = 1;
+  array.shape = std::move(row);
+  return {std::move(name), std::move(array)};
 }
 
 }  // namespace lockstep

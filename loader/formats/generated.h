@@ -1,17 +1,16 @@
 #pragma once
 
-#include <memory>
-
-#include "loader/dataset.h"
-#include "loader/image/source.h"
+#include "loader/formats/formats.h"
 
 namespace lockstep {
 
 // Seven-segment digits, 28x28 and grey, of random size, place and slant, over noise.
-std::unique_ptr<ImageSource> generate_digits(Split split, std::int64_t count);
+StoredData generate_digits(Split split, std::int64_t count);
 
 // Noise with random labels. A few hundred images repeat, so any count fits in memory.
-std::unique_ptr<ImageSource> generate_noise(Split split, std::int64_t count, ImageShape shape,
-                                            std::int64_t classes);
+StoredData generate_noise(Split split, std::int64_t count, ImageShape shape, std::int64_t classes);
+
+// Real numbers from -1 to 1, or integers 0 and 1. Rows overlap in memory, so any count fits.
+Column noise_column(Split split, std::int64_t count, std::string name, Element type, Shape row);
 
 }  // namespace lockstep

@@ -97,10 +97,10 @@ std::optional<fs::path> find_file(const fs::path& folder, std::string_view stem,
   return std::nullopt;
 }
 
-fs::path require_file(const ImageRequest& request, std::string_view content, int rank) {
+fs::path require_file(const DataRequest& request, std::string_view content, int rank) {
   const std::string stem = fmt::format("{}-{}", request.split == Split::kTrain ? "train" : "t10k", content);
-  if (auto path = find_file(request.folder, stem, rank)) return *path;
-  throw bad_input("{}-idx{}-ubyte[.gz] is missing", (request.folder / stem).string(), rank);
+  if (auto path = find_file(request.path, stem, rank)) return *path;
+  throw bad_input("{}-idx{}-ubyte[.gz] is missing", (request.path / stem).string(), rank);
 }
 
 }  // namespace
@@ -111,7 +111,7 @@ bool holds_idx(const fs::path& folder) {
   });
 }
 
-std::unique_ptr<ImageSource> read_idx(const ImageRequest& request) {
+StoredData read_idx(const DataRequest& request) {
   const fs::path image_path = require_file(request, "images", 3);
   const fs::path label_path = require_file(request, "labels", 1);
   IdxReader image_file(image_path);
@@ -132,8 +132,8 @@ std::unique_ptr<ImageSource> read_idx(const ImageRequest& request) {
 
   const ImageShape shape{static_cast<int>(extents[1]), static_cast<int>(extents[2]),
                          static_cast<int>(channels)};
-  return std::make_unique<ImageArray>(shape, image_file.read_body(extents),
-                                      std::vector<std::int32_t>(labels.begin(), labels.end()), classes);
+  return {std::make_shared<ImageArray>(shape, image_file.read_body(extents)),
+          class_targets({labels.begin(), labels.end()}, classes)};
 }
 
 }  // namespace lockstep

@@ -11,13 +11,13 @@ namespace {
 
 struct Format {
   bool (*holds)(const fs::path&);
-  std::unique_ptr<ImageSource> (*read)(const ImageRequest&);
+  StoredData (*read)(const DataRequest&);
 };
 
 constexpr std::array kFormats{
-    Format{holds_idx, read_idx},
-    Format{holds_cifar, read_cifar},
-    Format{holds_class_folders, read_class_folders},
+    Format{holds_idx, read_idx},       Format{holds_cifar, read_cifar},
+    Format{holds_list, read_list},     Format{holds_shards, read_shards},
+    Format{holds_arrays, read_arrays}, Format{holds_class_folders, read_class_folders},
 };
 
 const Format* format_of(const fs::path& folder) {
@@ -30,9 +30,10 @@ const Format* format_of(const fs::path& folder) {
 fs::path locate(const fs::path& folder, std::string_view dataset) {
   if (!fs::exists(folder))
     throw bad_input("{} does not exist; pass --datadir, --download or --fake_data", folder.string());
-  if (!fs::is_directory(folder))
-    throw bad_input("{} is a file; --datadir takes a folder (unpack an archive first)", folder.string());
   if (format_of(folder) != nullptr) return folder;
+  if (!fs::is_directory(folder))
+    throw bad_input("{} is a file; --datadir takes a folder or a CSV list (unpack an archive first)",
+                    folder.string());
 
   std::vector<fs::path> others;
   for (const PublishedSet& set : published_sets()) {
@@ -53,21 +54,28 @@ fs::path locate(const fs::path& folder, std::string_view dataset) {
         folder.string());
   }
   throw bad_input(
-      "{} holds no data set: expected train-images-idx3-ubyte[.gz], data_batch_1.bin, train.bin or "
-      "train/<class>/*.jpg",
+      "{} holds no data set: expected [train/]<class>/<images>, train.csv, train*.tar, train*.npy, "
+      "train.safetensors, train-images-idx3-ubyte[.gz], data_batch_1.bin or train.bin",
       folder.string());
 }
 
 }  // namespace
 
-std::unique_ptr<ImageSource> open_images(ImageRequest request, std::string_view dataset) {
+StoredData open_data(DataRequest request, std::string_view dataset) {
   try {
-    request.folder = locate(request.folder, dataset);
-    return format_of(request.folder)->read(request);
+    request.path = locate(request.path, dataset);
+    return format_of(request.path)->read(request);
   } catch (const fs::filesystem_error& error) {
-    const fs::path& path = error.path1().empty() ? request.folder : error.path1();
+    const fs::path& path = error.path1().empty() ? request.path : error.path1();
     throw bad_input("cannot read {}: {}", path.string(), error.code().message());
   }
+}
+
+std::int64_t class_count(const DataRequest& request, std::int64_t found) {
+  if (request.classes > 0 && request.classes < found)
+    throw bad_input("{} has {} classes, but --num_classes is {}", request.path.string(), found,
+                    request.classes);
+  return std::max(request.classes, found);
 }
 
 void check_label(std::int64_t label, std::int64_t classes, const fs::path& file, std::size_t sample) {

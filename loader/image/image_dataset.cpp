@@ -3,45 +3,91 @@
 #include <array>
 #include <cstring>
 
-#include "base/random.h"
+#include "loader/image/resize.h"
 
 namespace lockstep {
+namespace {
 
-Jitter Augmentation::draw(SampleKey key) const {
-  Random random(Purpose::kAugmentation, {seed, key.epoch, key.id});
-  const auto offset = [&] { return static_cast<int>(random.below((2 * padding) + 1)) - padding; };
-  return {.dy = offset(), .dx = offset(), .mirror = flip && random.below(2) == 1};
+Jitter draw_jitter(const Augmentation& augmentation, Random& random) {
+  const auto offset = [&] {
+    return static_cast<int>(random.below((2 * augmentation.padding) + 1)) - augmentation.padding;
+  };
+  return {.dy = offset(), .dx = offset(), .mirror = augmentation.flip && random.below(2) == 1};
 }
 
-ImageDataset::ImageDataset(std::shared_ptr<const ImageSource> source, ImageShape shape,
-                           Augmentation augmentation, Delivery delivery)
-    : source_(std::move(source)), shape_(shape), augmentation_(augmentation), delivery_(delivery) {}
+bool needs_no_resize(const Patch& patch, int side) {
+  const auto whole = [&](Interval axis, int extent) {
+    return extent == side && axis.begin == 0 && axis.length == side;
+  };
+  return whole(patch.window.rows, patch.image.shape.height) &&
+         whole(patch.window.columns, patch.image.shape.width);
+}
+
+}  // namespace
+
+ImageDataset::ImageDataset(std::shared_ptr<const ImageSource> source, Column targets, Options options)
+    : source_(std::move(source)), targets_(std::move(targets)), options_(options) {}
 
 std::vector<Field> ImageDataset::fields() const {
-  const Field label{Field::Type::kInt64, {}};
-  if (delivery_ == Delivery::kPlans) return {{Field::Type::kInt64, {4}}, label};
-  return {{Field::Type::kUint8, {shape_.height, shape_.width, shape_.channels}}, label};
+  const auto [height, width, channels] = options_.shape;
+  if (options_.delivery == Delivery::kPlans) return {{Field::Type::kInt64, {4}}, targets_.field()};
+  return {{Field::Type::kUint8, {height, width, channels}}, targets_.field()};
+}
+
+std::string ImageDataset::fingerprint() const {
+  Checksum checksum;
+  source_->add_to(checksum);
+  targets_.add_to(checksum);
+  return checksum.hex();
+}
+
+bool ImageDataset::decodes() const {
+  return options_.delivery == Delivery::kPixels && (source_->decodes() || options_.augmentation.random_crop);
 }
 
 void ImageDataset::read(SampleKey key, std::span<std::byte* const> places) const {
-  const Jitter jitter = augmentation_.draw(key);
-  if (delivery_ == Delivery::kPlans) {
-    const std::array<std::int64_t, 4> plan{key.id % source_->distinct_images(), jitter.dy, jitter.dx,
-                                           jitter.mirror ? 1 : 0};
+  const Augmentation& augmentation = options_.augmentation;
+  Random random(Purpose::kAugmentation, {augmentation.seed, key.epoch, key.id});
+  const Jitter jitter = draw_jitter(augmentation, random);
+  const std::int64_t image = key.id % source_->size();
+  if (options_.delivery == Delivery::kPlans) {
+    const std::array<std::int64_t, 4> plan{image, jitter.dy, jitter.dx, jitter.mirror ? 1 : 0};
     std::memcpy(places[0], plan.data(), sizeof plan);
   } else {
-    read_image(key.id, jitter, reinterpret_cast<std::uint8_t*>(places[0]));
+    Framing framing = centred();
+    if (const auto& crop = augmentation.random_crop)
+      framing.choose = [&](ImageShape shape) { return random_crop(shape, crop->area, crop->ratio, random); };
+    render(image, framing, jitter, reinterpret_cast<std::uint8_t*>(places[0]));
   }
-  const std::int64_t label = source_->label(key.id);
-  std::memcpy(places[1], &label, sizeof label);
+  targets_.read(key.id, places[1]);
 }
 
-void ImageDataset::read_image(std::int64_t id, Jitter jitter, std::uint8_t* out) const {
+void ImageDataset::read_plain(std::int64_t image, std::uint8_t* out) const {
+  render(image, centred(), {}, out);
+}
+
+Framing ImageDataset::centred() const {
+  return {[this](ImageShape shape) { return centre_crop(shape, options_.resize_to, options_.shape.height); },
+          options_.shape.height};
+}
+
+void ImageDataset::render(std::int64_t image, const Framing& framing, Jitter jitter,
+                          std::uint8_t* out) const {
   thread_local Pixels decoded;
   thread_local Pixels converted;
-  thread_local Pixels fitted;
-  const ImageView image = convert_channels(source_->image(id, decoded), shape_.channels, converted);
-  apply_jitter(fit_square(image, shape_.height, fitted), jitter, out);
+  thread_local Pixels resized;
+  const ImageShape shape = options_.shape;
+  Patch patch = source_->read(image, framing, decoded);
+  patch.image = convert_channels(patch.image, shape.channels, converted);
+  if (needs_no_resize(patch, shape.height)) {
+    apply_jitter(patch.image, jitter, out);
+  } else if (jitter.dy == 0 && jitter.dx == 0) {
+    resize(patch, shape.height, shape.width, jitter.mirror, out);
+  } else {
+    resized.resize(shape.bytes());
+    resize(patch, shape.height, shape.width, false, resized.data());
+    apply_jitter({shape, resized.data()}, jitter, out);
+  }
 }
 
 }  // namespace lockstep

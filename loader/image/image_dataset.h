@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include "loader/dataset.h"
 #include "loader/image/source.h"
@@ -9,15 +10,20 @@
 namespace lockstep {
 
 struct Augmentation {
+  struct Crop {
+    Bounds area;
+    Bounds ratio;
+  };
+
   std::int64_t seed = 0;
   int padding = 0;
   bool flip = false;
+  std::optional<Crop> random_crop;  // instead of the centre crop
 
-  bool any() const { return padding > 0 || flip; }
-  Jitter draw(SampleKey key) const;
+  bool jitters() const { return padding > 0 || flip; }
 };
 
-// Square images in the model's shape, and their labels.
+// Square images in the model's shape, and their targets. With more targets than images, the images repeat.
 class ImageDataset : public Dataset {
  public:
   enum class Delivery : std::uint8_t {
@@ -25,22 +31,31 @@ class ImageDataset : public Dataset {
     kPlans,  // int64 {image, dy, dx, mirror}, for a device that holds the plain images and applies the jitter
   };
 
-  ImageDataset(std::shared_ptr<const ImageSource> source, ImageShape shape, Augmentation augmentation,
-               Delivery delivery);
+  struct Options {
+    ImageShape shape;
+    int resize_to;  // the shorter side before the centre crop
+    Augmentation augmentation;
+    Delivery delivery = Delivery::kPixels;
+  };
 
-  std::int64_t size() const override { return source_->size(); }
+  ImageDataset(std::shared_ptr<const ImageSource> source, Column targets, Options options);
+
+  std::int64_t size() const override { return targets_.size(); }
   std::vector<Field> fields() const override;
-  std::string fingerprint() const override { return source_->fingerprint(); }
-  bool decodes() const override { return delivery_ == Delivery::kPixels && source_->decodes(); }
+  std::string fingerprint() const override;
+  bool decodes() const override;
   void read(SampleKey key, std::span<std::byte* const> places) const override;
 
-  void read_image(std::int64_t id, Jitter jitter, std::uint8_t* out) const;
+  // Without augmentation.
+  void read_plain(std::int64_t image, std::uint8_t* out) const;
 
  private:
+  void render(std::int64_t image, const Framing& framing, Jitter jitter, std::uint8_t* out) const;
+  Framing centred() const;
+
   std::shared_ptr<const ImageSource> source_;
-  ImageShape shape_;
-  Augmentation augmentation_;
-  Delivery delivery_;
+  Column targets_;
+  Options options_;
 };
 
 }  // namespace lockstep

@@ -1,27 +1,52 @@
 #include "loader/image/source.h"
 
-#include <span>
-#include <utility>
+#include <algorithm>
 
-#include "base/checksum.h"
-#include "base/files.h"
+#include "loader/image/decode.h"
 
 namespace lockstep {
+namespace {
 
-ImageArray::ImageArray(ImageShape shape, Pixels pixels, std::vector<std::int32_t> labels,
-                       std::int64_t classes)
-    : shape_(shape), pixels_(std::move(pixels)), labels_(std::move(labels)), classes_(classes) {}
+bool is_channel_count(std::int64_t extent) { return extent == 1 || extent == 3; }
 
-ImageView ImageArray::image(std::int64_t id, Pixels& /*scratch*/) const {
-  return {shape_, pixels_.data() + ((id % distinct_images()) * shape_.bytes())};
+Array channels_last(Array array) {
+  if (array.shape.size() == 3) {
+    array.shape.push_back(1);
+    array.strides.push_back(1);
+  } else if (!is_channel_count(array.shape[3])) {
+    for (Shape* list : {&array.shape, &array.strides})
+      std::rotate(list->begin() + 1, list->begin() + 2, list->end());
+  }
+  checked_shape(array.shape[1], array.shape[2], 1);
+  return array;
 }
 
-std::string ImageArray::fingerprint() const {
-  return Checksum().add(bytes_of(std::span(pixels_))).add(bytes_of(std::span(labels_))).hex();
+}  // namespace
+
+bool ImageArray::fits(const Array& array) {
+  const Shape& shape = array.shape;
+  return array.type == Element::kUint8 &&
+         (shape.size() == 3 ||
+          (shape.size() == 4 && (is_channel_count(shape[1]) || is_channel_count(shape[3]))));
 }
 
-std::int64_t ImageArray::distinct_images() const {
-  return static_cast<std::int64_t>(pixels_.size() / shape_.bytes());
+ImageArray::ImageArray(Array array)
+    : images_{"image", channels_last(std::move(array))},
+      packed_(images_.values.strides == row_major_strides(images_.values.shape)) {}
+
+ImageArray::ImageArray(ImageShape shape, Pixels pixels)
+    : ImageArray(array_of(Element::kUint8, std::move(pixels), {shape.height, shape.width, shape.channels})) {}
+
+Patch ImageArray::read(std::int64_t id, const Framing& framing, Pixels& scratch) const {
+  const Array& array = images_.values;
+  const ImageShape shape{static_cast<int>(array.shape[1]), static_cast<int>(array.shape[2]),
+                         static_cast<int>(array.shape[3])};
+  if (packed_)
+    return {{shape, reinterpret_cast<const std::uint8_t*>(array.bytes.data()) + (id * shape.bytes())},
+            framing.choose(shape)};
+  scratch.resize(shape.bytes());
+  array.read_row(id, scratch.data());
+  return {{shape, scratch.data()}, framing.choose(shape)};
 }
 
 }  // namespace lockstep

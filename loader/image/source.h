@@ -1,46 +1,39 @@
 #pragma once
 
 #include <string>
-#include <vector>
 
-#include "loader/image/image.h"
+#include "loader/columns.h"
+#include "loader/image/framing.h"
 
 namespace lockstep {
 
-// Labelled images as they are stored, of any size.
+// Images as they are stored, of any size.
 class ImageSource {
  public:
   virtual ~ImageSource() = default;
 
   virtual std::int64_t size() const = 0;
-  virtual std::int64_t classes() const = 0;
-  virtual std::int64_t label(std::int64_t id) const = 0;
   // The result points into the source or into `scratch`.
-  virtual ImageView image(std::int64_t id, Pixels& scratch) const = 0;
-  virtual std::string fingerprint() const = 0;
-  virtual bool decodes() const = 0;
-  // Sample `id` has the image of sample `id % distinct_images()`.
-  virtual std::int64_t distinct_images() const { return size(); }
+  virtual Patch read(std::int64_t id, const Framing& framing, Pixels& scratch) const = 0;
+  virtual void add_to(Checksum& checksum) const = 0;
+  virtual bool decodes() const { return false; }
 };
 
-// Images of one shape, in memory. With more labels than images, the images repeat.
+// uint8 [N, H, W], [N, H, W, C] or [N, C, H, W], where C is 1 or 3.
 class ImageArray : public ImageSource {
  public:
-  ImageArray(ImageShape shape, Pixels pixels, std::vector<std::int32_t> labels, std::int64_t classes);
+  static bool fits(const Array& array);
 
-  std::int64_t size() const override { return std::ssize(labels_); }
-  std::int64_t classes() const override { return classes_; }
-  std::int64_t label(std::int64_t id) const override { return labels_[id]; }
-  ImageView image(std::int64_t id, Pixels& scratch) const override;
-  std::string fingerprint() const override;
-  bool decodes() const override { return false; }
-  std::int64_t distinct_images() const override;
+  explicit ImageArray(Array array);
+  ImageArray(ImageShape shape, Pixels pixels);
+
+  std::int64_t size() const override { return images_.size(); }
+  Patch read(std::int64_t id, const Framing& framing, Pixels& scratch) const override;
+  void add_to(Checksum& checksum) const override { images_.add_to(checksum); }
 
  private:
-  ImageShape shape_;
-  Pixels pixels_;
-  std::vector<std::int32_t> labels_;
-  std::int64_t classes_;
+  Column images_;  // [N, H, W, C]
+  bool packed_;
 };
 
 }  // namespace lockstep

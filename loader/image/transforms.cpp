@@ -1,36 +1,9 @@
 #include "loader/image/transforms.h"
 
 #include <algorithm>
-#include <cmath>
 #include <cstring>
 
 namespace lockstep {
-namespace {
-
-// The source pixels, along one axis, that make one output pixel.
-struct Taps {
-  int first;
-  std::vector<float> weights;
-};
-
-std::vector<Taps> triangle_taps(int source_size, int crop_size, int output_size) {
-  const double scale = static_cast<double>(crop_size) / output_size;
-  const double radius = std::max(scale, 1.0);
-  std::vector<Taps> all;
-  for (int i = 0; i < output_size; ++i) {
-    const double centre = ((source_size - crop_size) / 2.0) + ((i + 0.5) * scale);
-    Taps& taps = all.emplace_back(std::max(0, static_cast<int>(std::lround(centre - radius))));
-    const int end = std::min(source_size, static_cast<int>(std::lround(centre + radius)));
-    float total = 0;
-    for (int at = taps.first; at < end; ++at) {
-      total += taps.weights.emplace_back(std::max(0.0, 1 - (std::abs(at + 0.5 - centre) / radius)));
-    }
-    for (float& weight : taps.weights) weight /= total;
-  }
-  return all;
-}
-
-}  // namespace
 
 ImageView convert_channels(ImageView image, int channels, Pixels& storage) {
   if (image.shape.channels == channels) return image;
@@ -42,35 +15,6 @@ ImageView convert_channels(ImageView image, int channels, Pixels& storage) {
     } else {
       const std::uint8_t* rgb = image.pixels + (3 * i);
       storage[i] = ((19595 * rgb[0]) + (38470 * rgb[1]) + (7471 * rgb[2]) + 0x8000) >> 16;
-    }
-  }
-  return {shape, storage.data()};
-}
-
-ImageView fit_square(ImageView image, int side, Pixels& storage) {
-  const auto [height, width, channels] = image.shape;
-  if (height == side && width == side) return image;
-  const int crop = std::min(height, width);
-  const auto columns = triangle_taps(width, crop, side);
-  const ImageShape shape{side, side, channels};
-  storage.resize(shape.bytes());
-
-  std::uint8_t* out = storage.data();
-  std::vector<float> line(static_cast<std::size_t>(width) * channels);
-  for (const Taps& rows : triangle_taps(height, crop, side)) {
-    std::ranges::fill(line, 0.0F);
-    for (std::size_t r = 0; r < rows.weights.size(); ++r) {
-      const std::uint8_t* source = image.pixels + ((rows.first + r) * line.size());
-      for (std::size_t i = 0; i < line.size(); ++i)
-        line[i] += rows.weights[r] * static_cast<float>(source[i]);
-    }
-    for (const Taps& taps : columns) {
-      for (int c = 0; c < channels; ++c) {
-        float sum = 0.5F;  // so that the conversion rounds
-        for (std::size_t t = 0; t < taps.weights.size(); ++t)
-          sum += taps.weights[t] * line[((taps.first + t) * channels) + c];
-        *out++ = static_cast<std::uint8_t>(std::min(sum, 255.0F));
-      }
     }
   }
   return {shape, storage.data()};

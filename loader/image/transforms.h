@@ -7,9 +7,6 @@ namespace lockstep {
 // Grey to RGB by copying, and RGB to grey with Pillow's weights.
 ImageView convert_channels(ImageView image, int channels, Pixels& storage);
 
-// The largest centred square, resized to `side` with an antialiased bilinear filter.
-ImageView fit_square(ImageView image, int side, Pixels& storage);
-
 // Pad, crop and mirror, as one mapping.
 struct Jitter {
   int dy = 0;

@@ -16,14 +16,24 @@ TESTS = {
     "agreement": ["tests/test_device.py", "-k", "matches_the_cpu or gpus_that"],
     "graphs": ["tests/test_device.py", "-k", "eager"],
     "resume": ["tests/test_device.py", "-k", "resume"],
-    "precision": ["tests/test_device.py", "-k", "not (matches_the_cpu or gpus_that or eager or resume)"],
+    "precision": [
+        "tests/test_device.py",
+        "-k",
+        "not (matches_the_cpu or gpus_that or eager or resume or array)",
+    ],
+    "arrays": ["tests/test_device.py", "-k", "array"],
 }
 
 
 def parts_for(device: str, repeats: int) -> dict[str, list[str]]:
     tests = {name: ["pytest", "-v", "--no-header", "--tb=short", *words] for name, words in TESTS.items()}
     bench = ["bench", "--device", device, "--repeats", str(repeats)]
-    return tests | {f"bench-{name}": [*bench, name] for name in WORKLOADS[device]}
+    arrays = ["bench", "--device", device, "--repeats", "1", "arrays", "--members"]
+    return (
+        tests
+        | {f"bench-{name}": [*bench, name] for name in WORKLOADS[device]}
+        | {"bench-arrays-small": [*arrays, "1", "2", "4"], "bench-arrays-large": [*arrays, "8", "16"]}
+    )
 
 
 def refuse_unfit_host(device: str) -> None:

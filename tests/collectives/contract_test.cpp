@@ -103,6 +103,16 @@ TEST_F(Contract, AllGatherOrdersPartsByRank) {
   for (std::int64_t i = 0; const std::int64_t value : get(array)) EXPECT_EQ(value, i++);
 }
 
+TEST_F(Contract, ReduceScatterAndAllGatherMakeAnAllReduce) {
+  for (const std::size_t part : {1, 64, 300'007}) {
+    const auto array =
+        put<double>(DataType::kFloat64, part * size, [&](std::size_t i) { return (rank + 1) * i; });
+    peers.reduce_scatter(array.buffer, stream);
+    peers.all_gather(array.buffer, stream);
+    for (std::int64_t i = 0; const double sum : get(array)) ASSERT_EQ(sum, i++ * size * (size + 1) / 2);
+  }
+}
+
 TEST_F(Contract, CollectivesRunInOrderThoughARankIsLate) {
   if (rank == size - 1) std::this_thread::sleep_for(Seconds(0.05));
   const auto array = put<double>(DataType::kFloat64, 1, [&](std::size_t) { return rank + 1; });
@@ -139,11 +149,11 @@ int main(int argc, char** argv) {
   using namespace lockstep;
   ::testing::InitGoogleTest(&argc, argv);
   lockstep::testing::expected_ranks = parse_number<int>(argc == 2 ? argv[1] : "").value_or(0);
-  const World world;
+  World world(!environment_value("TEST_WITHOUT_SHARED_MEMORY"));
   Pulse pulse;
   const auto host = world.connect({Seconds(30), pulse});
   lockstep::testing::job = host.get();
   const bool failed = any_rank(*host, RUN_ALL_TESTS() != 0);
-  World::leave();
+  world.leave();
   return failed ? 1 : 0;
 }

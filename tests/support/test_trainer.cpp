@@ -24,7 +24,7 @@
 #include "proto/config.pb.h"
 #include "worker/device/cpu_device.h"
 #include "worker/graph/builder.h"
-#include "worker/tasks/classification.h"
+#include "worker/tasks/supervised.h"
 #include "worker/trainer.h"
 
 namespace lockstep {

@@ -2,8 +2,8 @@
 
 #include "base/error.h"
 #include "base/random.h"
+#include "base/safetensors.h"
 #include "unit/scratch.h"
-#include "worker/checkpoint/safetensors.h"
 #include "worker/device/cores.h"
 #include "worker/device/placement.h"
 #include "worker/kernels/update_math.h"
@@ -33,8 +33,11 @@ TEST(Placement, NeverFallsBackToTheCpuInSilence) {
 TEST(Placement, RefusesSharedGpusAndMixedDevices) {
   EXPECT_NO_THROW(check_claims({{"a", "0"}, {"a", "1"}, {"b", "0"}}));
   EXPECT_NO_THROW(check_claims({{"a", ""}, {"a", ""}}));
-  EXPECT_THAT([] { check_claims({{"a", "0"}, {"a", "1"}, {"a", "0"}}); },
-              refuses("a has 2 visible GPUs for 3 ranks"));
+  EXPECT_THAT(
+      [] {
+        check_claims({{"a", "0"}, {"a", "1"}, {"a", "0"}});
+      },
+      refuses("a has 2 visible GPUs for 3 ranks"));
   EXPECT_THAT([] { check_claims({{"a", "0"}, {"b", ""}}); }, refuses("rank 1 on b has no GPU, but rank 0"));
   EXPECT_THAT([] { check_claims({{"a", ""}, {"b", "0"}}); }, refuses("rank 0 on a has no GPU, but rank 1"));
 }
@@ -58,19 +61,21 @@ TEST(CgroupQuota, IsReadInVersion1) {
 }
 
 TEST(Safetensors, EveryTruncationAndHeaderChangeIsRefusedOrStaysInBounds) {
-  const std::string file = safetensors_header({{"a", "F32", {2, 3}}, {"none", "I64", {0}}, {"b", "U8", {}}}) +
+  const std::string file = safetensors_header({{"a", {Element::kFloat32, {2, 3}}},
+                                               {"none", {Element::kInt64, {0}}},
+                                               {"b", {Element::kUint8, {}}}}) +
                            std::string(25, 'x');
-  EXPECT_EQ(read_safetensors(file).size(), 3U);
-  EXPECT_THAT([&] { read_safetensors(file + "x"); }, refuses("after its last tensor"));
+  EXPECT_EQ(read_safetensors({file}).size(), 3U);
+  EXPECT_THAT([&] { read_safetensors({file + "x"}); }, refuses("after its last tensor"));
   for (std::size_t at = 0; at < file.size(); ++at) {
-    EXPECT_THROW(read_safetensors(file.substr(0, at)), Error) << at;
+    EXPECT_THROW(read_safetensors({file.substr(0, at)}), Error) << at;
     for (const char replacement : {'9', '-', '"', '[', '\xff'}) {
       std::string changed = file;
       changed[at] = replacement;
       std::size_t bytes = 25;
       try {
-        const auto records = read_safetensors(changed);
-        for (bytes = 0; const TensorRecord& record : records) bytes += record.bytes.size();
+        const auto records = read_safetensors({changed});
+        for (bytes = 0; const NamedArray& record : records) bytes += record.array.bytes.size();
       } catch (const Error& error) {
         EXPECT_EQ(error.code(), ExitCode::kBadInput);
       }

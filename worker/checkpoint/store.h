@@ -28,7 +28,7 @@ struct Checkpoint {
 class CheckpointStore {
  public:
   struct File {
-    std::string_view name;
+    std::string name;
     std::function<void(const ByteSink&)> produce;
   };
 

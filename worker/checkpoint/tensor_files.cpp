@@ -1,42 +1,26 @@
 #include "worker/checkpoint/tensor_files.h"
 
-#include <ATen/ops/empty.h>
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <array>
-#include <cstring>
 #include <map>
 
 #include "base/error.h"
 #include "base/names.h"
-#include "worker/checkpoint/safetensors.h"
 
 namespace lockstep {
 namespace {
 
 constexpr std::size_t kNamesListed = 6;
 
-struct Dtype {
-  std::string_view name;
-  at::ScalarType type;
-};
-constexpr std::array<Dtype, 10> kDtypes{{{"F64", at::kDouble},
-                                         {"F32", at::kFloat},
-                                         {"F16", at::kHalf},
-                                         {"BF16", at::kBFloat16},
-                                         {"I64", at::kLong},
-                                         {"I32", at::kInt},
-                                         {"I16", at::kShort},
-                                         {"I8", at::kChar},
-                                         {"U8", at::kByte},
-                                         {"BOOL", at::kBool}}};
-
-// A copy, since nothing aligns a record within its file.
-at::Tensor to_tensor(const TensorRecord& record) {
-  at::Tensor tensor = at::empty(record.shape, find_named(kDtypes, "dtype", record.dtype).type);
-  if (!record.bytes.empty()) std::memcpy(tensor.data_ptr(), record.bytes.data(), record.bytes.size());
-  return tensor;
+std::map<std::string, Array> arrays_in(const SharedBytes& file, std::string_view source) {
+  std::map<std::string, Array> arrays;
+  try {
+    for (auto& [name, array] : read_safetensors(file)) arrays[name] = std::move(array);
+  } catch (const Error& error) {
+    throw bad_input("cannot load {}: {}", source, error.what());
+  }
+  return arrays;
 }
 
 std::string listed(std::string_view label, std::vector<std::string> names) {
@@ -49,47 +33,54 @@ std::string listed(std::string_view label, std::vector<std::string> names) {
 
 }  // namespace
 
-void write_tensors(NamedTensors tensors, const ByteSink& sink) {
+void write_tensors(NamedTensors tensors, const ByteSink& sink, const Metadata& metadata) {
   // Wider types first, so that a reader that maps the file finds each tensor aligned.
   std::ranges::stable_sort(tensors, std::greater(),
                            [](const NamedTensor& named) { return named.tensor.element_size(); });
-  std::vector<TensorRecord> records;
+  std::vector<NamedArray> arrays;
   for (const auto& [name, tensor] : tensors) {
-    const auto* dtype = std::ranges::find(kDtypes, tensor.scalar_type(), &Dtype::type);
-    if (dtype == kDtypes.end()) throw failure("{} has a type that safetensors can't hold", name);
-    records.push_back({name, std::string(dtype->name), tensor.sizes().vec()});
+    const auto type = element_of(tensor.scalar_type());
+    if (!type) throw failure("{} has a type that safetensors can't hold", name);
+    arrays.push_back({name, {*type, tensor.sizes().vec()}});
   }
-  sink(safetensors_header(records));
+  sink(safetensors_header(arrays, metadata));
   for (const NamedTensor& named : tensors) sink(bytes_of(named.tensor.contiguous()));
 }
 
-void load_tensors(std::string_view file, std::string_view source, const NamedTensors& targets, Match match) {
-  std::map<std::string, TensorRecord> stored;
-  try {
-    for (const TensorRecord& record : read_safetensors(file)) stored[record.name] = record;
-  } catch (const Error& error) {
-    throw bad_input("cannot load {}: {}", source, error.what());
-  }
+void load_tensors(const SharedBytes& file, std::string_view source, const NamedTensors& targets,
+                  const Match& match) {
+  std::map<std::string, Array> stored = arrays_in(file, source);
+  std::vector<std::string> names;
+  for (const auto& [name, array] : stored) names.push_back(name);
+  std::ranges::transform(targets, std::back_inserter(names), &NamedTensor::name);
+  const std::set<std::string> excluded = select_names(names, match.excluded, "--init_exclude", "tensor");
 
-  std::vector<std::string> missing;
+  std::set<const void*> found;
   std::vector<std::string> reshaped;
   for (const auto& [name, tensor] : targets) {
-    const auto found = stored.extract(name);
-    if (found.empty()) {
-      missing.push_back(name);
-    } else if (tensor.sizes() != at::IntArrayRef(found.mapped().shape)) {
-      reshaped.push_back(fmt::format("{} is {}, not {}", name, found.mapped().shape, tensor.sizes().vec()));
+    const auto entry = stored.extract(name);
+    // PyTorch does without BatchNorm's count too, since old files lack it.
+    if (!entry.empty() || excluded.contains(name) || name.ends_with("num_batches_tracked"))
+      found.insert(tensor.const_data_ptr());
+    if (entry.empty() || excluded.contains(name)) continue;
+    if (tensor.sizes() == at::IntArrayRef(entry.mapped().shape)) {
+      tensor.copy_(to_tensor(entry.mapped()));
     } else {
-      tensor.detach().copy_(to_tensor(found.mapped()));
+      reshaped.push_back(fmt::format("{} is {}, not {}", name, entry.mapped().shape, tensor.sizes().vec()));
     }
   }
+  std::vector<std::string> missing;
   std::vector<std::string> extra;
-  extra.reserve(stored.size());
-  for (const auto& entry : stored) extra.push_back(entry.first);
+  for (const auto& [name, tensor] : targets) {
+    if (!found.contains(tensor.const_data_ptr())) missing.push_back(name);
+  }
+  for (const auto& [name, array] : stored) {
+    if (!excluded.contains(name)) extra.push_back(name);
+  }
 
   std::string problems = listed("wrong shape", reshaped);
-  if (match == Match::kExactly) problems += listed("missing", missing) + listed("unexpected", extra);
-  if (!problems.empty()) throw bad_input("{} does not fit the model{}", source, problems);
+  if (match.exactly) problems += listed("missing", missing) + listed("unexpected", extra);
+  if (!problems.empty()) throw bad_input("{} does not fit the model{}{}", source, problems, match.remedy);
 }
 
 }  // namespace lockstep

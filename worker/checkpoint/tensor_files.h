@@ -1,17 +1,24 @@
 #pragma once
 
+#include "base/safetensors.h"
 #include "worker/checkpoint/store.h"
 #include "worker/tensors.h"
 
 namespace lockstep {
 
 // Host tensors as a safetensors file, in PyTorch's logical layout whatever their strides.
-void write_tensors(NamedTensors tensors, const ByteSink& sink);
+void write_tensors(NamedTensors tensors, const ByteSink& sink, const Metadata& metadata = {});
 
-enum class Match : std::uint8_t { kExactly, kWhatIsThere };
+struct Match {
+  bool exactly = true;  // otherwise takes what is there
+  // Patterns of names to pass over, in the file and in the targets. Each must match one.
+  std::vector<std::string> excluded;
+  std::string_view remedy;
+};
 
-// Copies the tensors of a safetensors file into `targets`, converting their type. Throws bad input that
-// names `source` and lists what is missing, extra or of another shape.
-void load_tensors(std::string_view file, std::string_view source, const NamedTensors& targets, Match match);
+// Copies the tensors of a safetensors file into `targets`, converting their type. One name of a tied tensor
+// is enough. Throws bad input that names `source` and lists what is missing, extra or of another shape.
+void load_tensors(const SharedBytes& file, std::string_view source, const NamedTensors& targets,
+                  const Match& match);
 
 }  // namespace lockstep

@@ -1,6 +1,9 @@
 #include "worker/checkpoint/writer.h"
 
 #include <c10/util/ParallelGuard.h>
+#include <nlohmann/json.hpp>
+
+#include <algorithm>
 
 #include "base/error.h"
 #include "worker/checkpoint/tensor_files.h"
@@ -8,44 +11,47 @@
 namespace lockstep {
 namespace {
 
-// With the strides of the originals, so that each copy is one run of bytes. Reordering is the background's
-// job.
-NamedTensors staging_like(const NamedTensors& originals, Device& device) {
-  const auto room_for = [](const at::Tensor& tensor) {
-    return static_cast<std::int64_t>((tensor.nbytes() + 63) / 64 * 64);
-  };
-  std::int64_t total = 0;
-  for (const NamedTensor& named : originals) total += room_for(named.tensor);
-  const at::Tensor block = tensor_over(device.allocate_staging(total), {total}, at::kByte, at::kCPU);
-
-  NamedTensors copies;
-  std::int64_t offset = 0;
-  for (const auto& [name, tensor] : originals) {
-    const at::Tensor room = block.narrow(0, offset, room_for(tensor)).view(tensor.scalar_type());
-    copies.push_back({name, room.as_strided(tensor.sizes(), tensor.strides())});
-    offset += room_for(tensor);
-  }
-  return copies;
-}
-
-void copy_all(const NamedTensors& from, const NamedTensors& to) {
-  for (std::size_t i = 0; i < from.size(); ++i)
-    to[i].tensor.copy_(from[i].tensor.detach(), /*non_blocking=*/true);
+std::int64_t room_for(const at::Tensor& tensor) {
+  return static_cast<std::int64_t>((tensor.nbytes() + 63) / 64 * 64);
 }
 
 }  // namespace
 
-CheckpointWriter::CheckpointWriter(const Context& context, NamedTensors model, NamedTensors optimizer)
-    : context_(context),
-      model_(std::move(model)),
-      optimizer_(std::move(optimizer)),
-      model_copy_(staging_like(model_, context.device)),
-      optimizer_copy_(staging_like(optimizer_, context.device)) {}
+fs::path export_folder(const fs::path& run_folder) { return run_folder / "export" / "latest"; }
+
+// Copies keep the strides of the originals, so that each is one run of bytes. Reordering is the background's
+// job.
+CheckpointWriter::CheckpointWriter(const Context& context, Contents contents)
+    : context_(context), staged_(std::move(contents)) {
+  std::map<const void*, std::vector<at::Tensor*>>
+      users;  // a tensor that stands in several places is copied once
+  for (auto* files : {&staged_.checkpoint, &staged_.exported}) {
+    for (TensorFile& file : *files) {
+      for (auto& [name, tensor] : file.tensors) {
+        const auto holds = [&held = tensor](const at::Tensor& snapshot) {
+          return snapshot.is_alias_of(held);
+        };
+        if (tensor.numel() > 0 && std::ranges::none_of(staged_.snapshots, holds))
+          users[tensor.const_data_ptr()].push_back(&tensor);
+      }
+    }
+  }
+  std::int64_t total = 0;
+  for (const auto& [address, places] : users) total += room_for(*places[0]);
+  const at::Tensor block = tensor_over(context.device.allocate_staging(total), {total}, at::kByte, at::kCPU);
+  std::int64_t offset = 0;
+  for (const auto& [address, places] : users) {
+    const at::Tensor original = *places[0];
+    const at::Tensor room = block.narrow(0, offset, room_for(original)).view(original.scalar_type());
+    copies_.emplace_back(room.as_strided(original.sizes(), original.strides()), original);
+    for (at::Tensor* place : places) *place = copies_.back().first;
+    offset += room_for(original);
+  }
+}
 
 void CheckpointWriter::save(Manifest manifest) {
   wait();
-  copy_all(model_, model_copy_);
-  copy_all(optimizer_, optimizer_copy_);
+  for (const auto& [to, from] : copies_) to.copy_(from, /*non_blocking=*/true);
   context_.synchronize();
   writing_ = std::async(std::launch::async, &CheckpointWriter::write, this, std::move(manifest));
 }
@@ -58,23 +64,35 @@ void CheckpointWriter::wait() {
   if (writing_.valid()) writing_.get();
 }
 
+void CheckpointWriter::write_export() const {
+  const fs::path folder = export_folder(context_.config.trainer().model_dir());
+  make_folder(folder);
+  Metadata metadata;
+  if (!staged_.class_names.empty()) {
+    metadata["classes"] =
+        nlohmann::json(staged_.class_names).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+    write_atomically(folder / "classes.json", metadata["classes"] + "\n");
+  }
+  for (const TensorFile& file : staged_.exported) {
+    AtomicFile output(folder / file.name);
+    write_tensors(
+        file.tensors, [&](std::string_view bytes) { output.write(bytes); }, metadata);
+    output.commit();
+  }
+}
+
 void CheckpointWriter::write(Manifest manifest) const {
   const c10::ParallelGuard stay_on_this_thread(true);
   const TrainerConfig& config = context_.config.trainer();
   const std::int64_t step = manifest.state().step();
   try {
     // The export comes first: a run whose last checkpoint is there counts as finished, and writes no more.
-    const fs::path latest = fs::path(config.model_dir()) / "export" / "latest";
-    make_folder(latest);
-    AtomicFile exported(latest / kModelFile);
-    write_tensors(model_copy_, [&](std::string_view bytes) { exported.write(bytes); });
-    exported.commit();
-
-    CheckpointStore(config.model_dir())
-        .commit(std::move(manifest),
-                {{kModelFile, [&](const ByteSink& sink) { write_tensors(model_copy_, sink); }},
-                 {kOptimizerFile, [&](const ByteSink& sink) { write_tensors(optimizer_copy_, sink); }}},
-                config.max_to_keep());
+    write_export();
+    std::vector<CheckpointStore::File> files;
+    files.reserve(staged_.checkpoint.size());
+    for (const TensorFile& file : staged_.checkpoint)
+      files.push_back({file.name, [&file](const ByteSink& sink) { write_tensors(file.tensors, sink); }});
+    CheckpointStore(config.model_dir()).commit(std::move(manifest), files, config.max_to_keep());
   } catch (const std::exception& error) {
     throw failure("the checkpoint of step {} failed, and earlier ones are kept: {}", step, first_line(error));
   }

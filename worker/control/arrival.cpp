@@ -67,15 +67,16 @@ std::unique_ptr<World> join_job(const RuntimeConfig& runtime) {
 
   const Seconds timeout(runtime.collective_timeout());
   auto alarm = std::make_unique<Alarm>(timeout, [&] { report_absence(launch, timeout); });
-  return std::make_unique<World>([&] {
-    alarm = std::make_unique<Alarm>(std::min(timeout, kFirstContactTime), [&] {
-      exit_now(
-          ExitCode::kRankLost,
-          fmt::format("rank {} on {}: all ranks started, but MPI can't reach them over the interfaces {}; "
-                      "name the right one with --network-interface",
-                      launch.rank, host_name(), describe_interfaces()));
-    });
-  });
+  return std::make_unique<World>(
+      runtime.all_reduce_alg() == "auto" || runtime.all_reduce_alg() == "hierarchical", [&] {
+        alarm = std::make_unique<Alarm>(std::min(timeout, kFirstContactTime), [&] {
+          exit_now(ExitCode::kRankLost,
+                   fmt::format(
+                       "rank {} on {}: all ranks started, but MPI can't reach them over the interfaces {}; "
+                       "name the right one with --network-interface",
+                       launch.rank, host_name(), describe_interfaces()));
+        });
+      });
 }
 
 }  // namespace lockstep

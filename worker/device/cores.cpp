@@ -94,20 +94,44 @@ std::optional<double> quota_in(const fs::path& group) {
 
 }  // namespace
 
-std::optional<double> cgroup_cpu_quota(const fs::path& root) {
-  std::optional<double> tightest;
+namespace {
+
+// This process's cgroups that have `controller`, and their parents.
+std::vector<fs::path> cgroup_folders(const fs::path& root, std::string_view controller) {
+  std::vector<fs::path> folders;
   for (const std::string& line : split(try_read_file(root / "proc/self/cgroup").value_or(""), "\n")) {
     const std::size_t first = line.find(':');
     const std::size_t second = line.find(':', first + 1);
     const std::string controllers = line.substr(first + 1, second - first - 1);
-    if (!controllers.empty() && std::ranges::count(split(controllers, ","), "cpu") == 0) continue;
+    if (!controllers.empty() && std::ranges::count(split(controllers, ","), controller) == 0) continue;
     const fs::path mount = root / "sys/fs/cgroup" / controllers;
     for (fs::path group = fs::path(line.substr(second + 1)).relative_path();; group = group.parent_path()) {
-      if (const auto quota = quota_in(mount / group)) tightest = std::min(*quota, tightest.value_or(*quota));
+      folders.push_back(mount / group);
       if (group.empty()) break;
     }
   }
+  return folders;
+}
+
+}  // namespace
+
+std::optional<double> cgroup_cpu_quota(const fs::path& root) {
+  std::optional<double> tightest;
+  for (const fs::path& folder : cgroup_folders(root, "cpu")) {
+    if (const auto quota = quota_in(folder)) tightest = std::min(*quota, tightest.value_or(*quota));
+  }
   return tightest;
+}
+
+std::int64_t host_memory_bytes(const fs::path& root) {
+  std::int64_t bytes = ::sysconf(_SC_PHYS_PAGES) * ::sysconf(_SC_PAGESIZE);
+  for (const fs::path& folder : cgroup_folders(root, "memory")) {
+    for (const char* limit : {"memory.max", "memory.limit_in_bytes"})
+      bytes = std::min(
+          bytes,
+          parse_number<std::int64_t>(trim(try_read_file(folder / limit).value_or(""))).value_or(bytes));
+  }
+  return bytes;
 }
 
 CoreShare share_cores(Communicator& host, int local_size, bool rebind, const std::string& gpu_pci_address) {

@@ -20,4 +20,7 @@ CoreShare share_cores(Communicator& host, int local_size, bool rebind, const std
 // The tightest CPU quota on this process's cgroup and its parents, in cores. `root` stands for "/".
 std::optional<double> cgroup_cpu_quota(const std::filesystem::path& root = "/");
 
+// The host's memory, or the tightest limit on those cgroups.
+std::int64_t host_memory_bytes(const std::filesystem::path& root = "/");
+
 }  // namespace lockstep

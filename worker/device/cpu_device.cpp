@@ -4,6 +4,8 @@
 
 #include <stdexcept>
 
+#include "worker/device/cores.h"
+
 namespace lockstep {
 namespace {
 
@@ -23,6 +25,8 @@ class InPlaceUploader : public Uploader {
 
 std::unique_ptr<Event> CpuDevice::make_event() { return std::make_unique<PastEvent>(); }
 std::unique_ptr<Uploader> CpuDevice::make_uploader() { return std::make_unique<InPlaceUploader>(); }
+
+std::int64_t CpuDevice::memory_bytes() const { return host_memory_bytes(); }
 
 void CpuDevice::seed(std::uint64_t key) {
   at::Generator generator = at::detail::getDefaultCPUGenerator();

@@ -8,6 +8,7 @@ namespace lockstep {
 class CpuDevice : public Device {
  public:
   at::Device where() const override { return at::kCPU; }
+  std::int64_t memory_bytes() const override;
   Stream stream() const override { return nullptr; }
   UpdateKernels kernels() const override { return cpu_update_kernels(); }
   std::unique_ptr<Communicator> connect(Communicator& /*host*/, Deadline /*deadline*/) override {

@@ -121,6 +121,12 @@ class CudaDevice : public Device {
   }
 
   at::Device where() const override { return compute_.device(); }
+  std::int64_t memory_bytes() const override {
+    std::size_t free = 0;
+    std::size_t total = 0;
+    C10_CUDA_CHECK(cudaMemGetInfo(&free, &total));
+    return static_cast<std::int64_t>(total);
+  }
   Stream stream() const override { return compute_.stream(); }
   UpdateKernels kernels() const override { return cuda_update_kernels(); }
   std::unique_ptr<Communicator> connect(Communicator& host, Deadline deadline) override {

@@ -37,6 +37,8 @@ class Device {
   virtual ~Device() = default;
 
   virtual at::Device where() const = 0;
+  // In all; a CPU shares it with the host's other ranks.
+  virtual std::int64_t memory_bytes() const = 0;
   virtual Stream stream() const = 0;
   virtual UpdateKernels kernels() const = 0;
   // For this device's memory; null when the host's communicator serves.
@@ -56,19 +58,20 @@ class Device {
   bool is_gpu() const { return !where().is_cpu(); }
 };
 
-// A struct or an array that kernels read, in the device's memory.
+// Structs that kernels read, in the device's memory.
 template <typename T>
 class DeviceArray {
  public:
   DeviceArray(std::span<const T> values, at::Device where)
       : bytes_(copy_to_device(std::as_bytes(values), where)) {}
-  DeviceArray(const T& value, at::Device where) : DeviceArray(std::span(&value, 1), where) {}
-
+  std::int64_t size() const { return bytes_.numel() / std::int64_t{sizeof(T)}; }
   T* data() const { return static_cast<T*>(bytes_.data_ptr()); }
   const at::Tensor& bytes() const { return bytes_; }
-  // One member of the first element, as a scalar tensor.
-  at::Tensor member(std::int64_t offset, at::ScalarType type) const {
-    return bytes_.narrow(0, offset, static_cast<std::int64_t>(at::elementSize(type))).view(type).squeeze();
+  // One field of every element, as a vector.
+  at::Tensor field(std::int64_t offset, at::ScalarType type) const {
+    return bytes_.view(type)
+        .view({size(), -1})
+        .select(1, offset / static_cast<std::int64_t>(at::elementSize(type)));
   }
 
  private:

@@ -23,7 +23,7 @@ std::vector<Claim> gather_claims(Communicator& host, const Gpu& gpu) {
 }
 
 void check_back_end(const RuntimeConfig& runtime, bool on_gpu) {
-  if (runtime.all_reduce_alg() == (on_gpu ? "mpi" : "nccl")) {
+  if (runtime.all_reduce_alg() != "auto" && (runtime.all_reduce_alg() == "nccl") != on_gpu) {
     throw bad_input("--all_reduce_alg {} needs --device {}", runtime.all_reduce_alg(),
                     on_gpu ? "cpu" : "cuda");
   }

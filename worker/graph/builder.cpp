@@ -8,9 +8,6 @@
 namespace lockstep {
 namespace {
 
-constexpr double kBatchNormMomentum = 0.1;
-constexpr double kBatchNormEps = 1e-5;
-
 Init default_init(std::int64_t fan_in) {
   return {Init::Kind::kUniform, 1 / std::sqrt(static_cast<double>(fan_in))};
 }
@@ -18,6 +15,10 @@ Init default_init(std::int64_t fan_in) {
 Shape square(std::int64_t side) { return {side, side}; }
 
 }  // namespace
+
+Init he_fan_out(std::int64_t out, std::int64_t kernel) {
+  return {Init::Kind::kNormal, std::sqrt(2.0 / static_cast<double>(out * kernel * kernel))};
+}
 
 Builder::Builder(Model& model, bool training)
     : model_(&model), graph_(training ? &model.training : &model.evaluation), training_(training) {}
@@ -62,11 +63,13 @@ Value Builder::op(std::string name, std::vector<Argument> arguments) {
 }
 
 Value Builder::conv2d(Value x, const Conv& conv) {
-  const Init init = default_init(conv.in * conv.kernel * conv.kernel);
+  const std::int64_t in = conv.in / conv.groups;
+  const Init init = default_init(in * conv.kernel * conv.kernel);
   const Value weight =
-      parameter("weight", {conv.out, conv.in, conv.kernel, conv.kernel}, conv.init.value_or(init));
-  const Argument bias = conv.bias ? parameter("bias", {conv.out}, init) : Argument();
-  return op("aten::conv2d", {x, weight, bias, square(conv.stride), square(conv.padding)});
+      parameter("weight", {conv.out, in, conv.kernel, conv.kernel}, conv.init.value_or(init));
+  const Argument bias = conv.bias ? parameter("bias", {conv.out}, conv.bias_init.value_or(init)) : Argument();
+  return op("aten::conv2d",
+            {x, weight, bias, square(conv.stride), square(conv.padding), square(1), conv.groups});
 }
 
 Value Builder::linear(Value x, std::int64_t in, std::int64_t out) {
@@ -74,15 +77,15 @@ Value Builder::linear(Value x, std::int64_t in, std::int64_t out) {
                              parameter("bias", {out}, default_init(in))});
 }
 
-Value Builder::batch_norm(Value x, std::int64_t channels) {
+Value Builder::batch_norm(Value x, std::int64_t channels, BatchNorm norm) {
   const Value weight = parameter("weight", {channels}, {.scale = 1});
   const Value bias = parameter("bias", {channels}, {.scale = 0});
   const Value mean = buffer("running_mean", {channels}, 0);
   const Value variance = buffer("running_var", {channels}, 1);
   const Value batches = tensor({"num_batches_tracked", {}, TensorSpec::Role::kCounter, {}});
   if (training_) op("aten::add_.Scalar", {batches, 1});
-  return op("aten::batch_norm", {x, weight, bias, mean, variance, training_, kBatchNormMomentum,
-                                 kBatchNormEps, /*cudnn_enabled=*/true});
+  return op("aten::batch_norm",
+            {x, weight, bias, mean, variance, training_, norm.momentum, norm.eps, /*cudnn_enabled=*/true});
 }
 
 Value Builder::max_pool2d(Value x, std::int64_t kernel, std::int64_t stride, std::int64_t padding) {

@@ -14,9 +14,25 @@ struct Conv {
   std::int64_t kernel;
   std::int64_t stride = 1;
   std::int64_t padding = 0;
+  std::int64_t groups = 1;
   bool bias = true;
   std::optional<Init> init;  // PyTorch's default when empty
+  std::optional<Init> bias_init;
 };
+
+struct BatchNorm {
+  double momentum = 0.1;
+  double eps = 1e-5;
+};
+
+// An [N, C, ...] value and its C.
+struct Features {
+  Value value;
+  std::int64_t channels;
+};
+
+// torchvision's first values for a convolution.
+Init he_fan_out(std::int64_t out, std::int64_t kernel);
 
 // Writes a graph from code that reads like a forward function. Layers take PyTorch's tensor names and first
 // values. A layer called twice under one name shares its weights.
@@ -35,7 +51,7 @@ class Builder {
 
   Value conv2d(Value x, const Conv& conv);
   Value linear(Value x, std::int64_t in, std::int64_t out);
-  Value batch_norm(Value x, std::int64_t channels);
+  Value batch_norm(Value x, std::int64_t channels, BatchNorm norm = {});
   Value max_pool2d(Value x, std::int64_t kernel, std::int64_t stride, std::int64_t padding = 0);
   Value global_average_pool2d(Value x);
   Value dropout(Value x, double probability);

@@ -1,9 +1,10 @@
 #include "worker/graph/executor.h"
 
-#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ScalarOps.h>
+#include <ATen/core/List.h>
+#include <c10/core/GradMode.h>
 
 #include <algorithm>
-#include <optional>
 #include <ranges>
 
 #include "base/error.h"
@@ -11,102 +12,158 @@
 namespace lockstep {
 namespace {
 
-c10::OperatorHandle find_operator(const Node& node) {
-  const std::size_t dot = node.op.find('.');
-  const std::string overload = dot == std::string::npos ? "" : node.op.substr(dot + 1);
-  auto handle = c10::Dispatcher::singleton().findSchema({node.op.substr(0, dot), overload});
-  if (!handle)
-    throw bad_input("'{}' uses the operator {}, which this LibTorch does not have", node.module, node.op);
-  return *handle;
+c10::TypePtr without_optional(const c10::TypePtr& type) {
+  const auto* optional = type->castRaw<c10::OptionalType>();
+  return optional != nullptr ? optional->getElementType() : type;
 }
 
-// Tensors are left as None, for each run to fill in.
-c10::IValue constant_of(const Argument& argument) {
+// The conversions that Python's argument parser makes.
+c10::IValue coerce(c10::IValue value, const c10::Argument* formal) {
+  if (formal == nullptr || value.isTensor()) return value;
+  const c10::TypePtr type = without_optional(formal->type());
+  if (value.isScalar() && type->kind() == c10::TypeKind::TensorType)
+    return at::native::wrapped_scalar_tensor(value.toScalar());
+  if (value.isInt() && type->kind() == c10::TypeKind::FloatType) return static_cast<double>(value.toInt());
+  if (value.isInt() && type->kind() == c10::TypeKind::ListType)
+    return Shape(formal->N().value_or(1), value.toInt());
+  return value;
+}
+
+c10::IValue resolve(Deferred deferred, const c10::Argument* formal, at::TensorOptions weights) {
+  if (deferred == Deferred::kDevice) return weights.device();
+  if (deferred == Deferred::kWeightType) return c10::typeMetaToScalarType(weights.dtype());
+  if (formal != nullptr) {
+    if (const auto& fallback = formal->default_value()) return *fallback;
+  }
+  throw bad_input("its argument '{}' is missing", formal != nullptr ? formal->name() : "");
+}
+
+template <typename T>
+constexpr bool kHoldsValues =
+    std::is_same_v<T, Value> || std::is_same_v<T, std::vector<Value>> || std::is_same_v<T, std::vector<Size>>;
+
+// Values are left as None, for each run to fill in.
+c10::IValue constant_of(const Argument& argument, const c10::Argument* formal, at::TensorOptions weights) {
   return std::visit(
-      []<typename T>(const T& value) -> c10::IValue {
-        if constexpr (std::is_same_v<T, std::monostate> || std::is_same_v<T, Value> ||
-                      std::is_same_v<T, std::vector<Value>>) {
+      [&]<typename T>(const T& value) -> c10::IValue {
+        if constexpr (std::is_same_v<T, Deferred>) {
+          return resolve(value, formal, weights);
+        } else if constexpr (std::is_same_v<T, std::monostate> || kHoldsValues<T>) {
           return {};
         } else {
-          return value;
+          return coerce(value, formal);
         }
       },
       argument);
 }
 
-std::vector<c10::IValue> constants_of(const Node& node, const c10::FunctionSchema& schema) {
-  std::vector<c10::IValue> stack;
-  std::ranges::transform(node.arguments, std::back_inserter(stack), constant_of);
-  while (stack.size() < schema.arguments().size()) {
-    const auto& fallback = schema.arguments()[stack.size()].default_value();
-    if (!fallback) break;
-    stack.push_back(*fallback);
+c10::IValue tensor_list(const std::vector<Value>& list, const Stack& values, const c10::Argument* formal) {
+  if (formal != nullptr && *formal->type() == *c10::ListType::ofOptionalTensors()) {
+    c10::List<std::optional<at::Tensor>> tensors;
+    for (const Value value : list)
+      tensors.push_back(value.index < 0 ? std::nullopt : std::optional(values[value.index].toTensor()));
+    return tensors;
   }
-  if (stack.size() != schema.arguments().size()) {
-    throw bad_input("'{}' gives {} {} arguments, not {}", node.module, node.op, node.arguments.size(),
-                    schema.arguments().size());
+  Tensors tensors;
+  for (const Value value : list) tensors.push_back(values.at(value.index).toTensor());
+  return tensors;
+}
+
+Shape size_list(const std::vector<Size>& list, const Stack& values) {
+  Shape sizes;
+  for (const Size& size : list) {
+    const auto* value = std::get_if<Value>(&size);
+    sizes.push_back(value != nullptr ? values[value->index].toScalar().toLong()
+                                     : std::get<std::int64_t>(size));
   }
-  return stack;
+  return sizes;
+}
+
+void store_results(Stack& results, const Node& node, Stack& values) {
+  std::size_t stored = 0;
+  const auto store = [&](c10::IValue result) {
+    if (stored < node.outputs.size()) values[node.outputs[stored++].index] = std::move(result);
+  };
+  for (c10::IValue& result : results) {
+    if (result.isTensorList()) {
+      for (at::Tensor& tensor : result.toTensorVector()) store(std::move(tensor));
+    } else {
+      store(std::move(result));
+    }
+  }
+  if (stored < node.outputs.size())
+    throw bad_input("it gave {} results, not {}", stored, node.outputs.size());
 }
 
 }  // namespace
 
 struct Executor::Instruction {
   const Node* node;
-  BoundOperators::mapped_type bound;
-  std::optional<c10::OperatorHandle> handle;
-  std::vector<c10::IValue> constants;
+  Operator op;
+  Stack constants;
   std::vector<Value> last_uses;
 
-  Tensors call(const Tensors& values) const {
-    return handle ? call_dispatcher(*handle, values) : call_bound(values);
+  const c10::Argument* formal(std::size_t i) const {
+    return op.schema != nullptr ? &op.schema->arguments()[i] : nullptr;
   }
 
-  Tensors call_bound(const Tensors& values) const {
-    Tensors tensors;
-    for (const Argument& argument : node->arguments) {
-      if (const auto* value = std::get_if<Value>(&argument)) tensors.push_back(values[value->index]);
-      if (std::holds_alternative<std::monostate>(argument)) tensors.emplace_back();
-    }
-    return bound(*node, tensors);
+  void prepare(at::TensorOptions weights) {
+    const std::size_t given = node->arguments.size();
+    const std::size_t count = op.schema != nullptr ? op.schema->arguments().size() : given;
+    if (given > count) throw bad_input("it takes {} arguments, not {}", count, given);
+    for (std::size_t i = 0; i < count; ++i)
+      constants.push_back(
+          constant_of(i < given ? node->arguments[i] : Deferred::kSchemaDefault, formal(i), weights));
   }
 
-  Tensors call_dispatcher(const c10::OperatorHandle& op, const Tensors& values) const {
-    std::vector<c10::IValue> stack = constants;
+  void run(Stack& values, const Interpreter& interpreter) const {
+    Stack stack = constants;
     for (std::size_t i = 0; i < node->arguments.size(); ++i) {
-      if (const auto* value = std::get_if<Value>(&node->arguments[i])) stack[i] = values[value->index];
-      if (const auto* list = std::get_if<std::vector<Value>>(&node->arguments[i])) {
-        Tensors tensors;
-        for (const Value element : *list) tensors.push_back(values[element.index]);
-        stack[i] = tensors;
-      }
+      const Argument* argument = &node->arguments[i];
+      if (const auto* value = std::get_if<Value>(argument))
+        stack[i] = coerce(values[value->index], formal(i));
+      if (const auto* list = std::get_if<std::vector<Value>>(argument))
+        stack[i] = tensor_list(*list, values, formal(i));
+      if (const auto* list = std::get_if<std::vector<Size>>(argument)) stack[i] = size_list(*list, values);
     }
-    op.callBoxed(stack);
-    if (stack.size() == 1 && stack[0].isTensorList()) return stack[0].toTensorVector();
-    Tensors results;
-    for (c10::IValue& result : stack) results.push_back(std::move(result).toTensor());
-    return results;
+    const c10::AutoGradMode gradients(c10::GradMode::is_enabled() && !node->without_gradient);
+    const c10::impl::ExcludeDispatchKeyGuard precision(node->without_autocast ? c10::autocast_dispatch_keyset
+                                                                              : c10::DispatchKeySet());
+    interpreter(*node, op, stack);
+    store_results(stack, *node, values);
+    for (const Value value : last_uses) values[value.index] = {};
+  }
+
+  // Names the node in what `action` throws.
+  void blame(const auto& action) const {
+    try {
+      action();
+    } catch (const c10::Error& error) {
+      throw failure("{} in '{}': {}", node->op, node->module, error.what_without_backtrace());
+    } catch (const Error& error) {
+      if (error.code() != ExitCode::kBadInput) throw;
+      throw bad_input("{} in '{}': {}", node->op, node->module, error.what());
+    }
   }
 };
 
-Executor::Executor(Graph graph, const NamedTensors& tensors, const BoundOperators& bound)
-    : graph_(std::move(graph)), initial_values_(graph_.value_count) {
+Executor::Executor(std::shared_ptr<const Graph> graph, const NamedTensors& tensors,
+                   const BoundOperators& bound, at::TensorOptions weights)
+    : graph_(std::move(graph)), initial_values_(graph_->value_count) {
   for (const auto& [name, tensor] : tensors) {
-    if (const auto used = graph_.tensors.find(name); used != graph_.tensors.end())
+    if (const auto used = graph_->tensors.find(name); used != graph_->tensors.end())
       initial_values_[used->second.index] = tensor;
   }
-  for (const Node& node : graph_.nodes) {
-    Instruction& instruction = instructions_.emplace_back(&node);
-    if (const auto found = bound.find(node.op); found != bound.end()) {
-      instruction.bound = found->second;
-    } else {
-      instruction.constants = constants_of(node, instruction.handle.emplace(find_operator(node)).schema());
-    }
+  for (const Node& node : graph_->nodes) {
+    const auto found = bound.find(node.op);
+    Instruction& instruction =
+        instructions_.emplace_back(&node, found != bound.end() ? found->second : operator_of(node));
+    instruction.blame([&] { instruction.prepare(weights); });
   }
 
   // Walking backwards, the first mention of a value is its last use, after which its memory can go.
-  std::vector<bool> needed_later(graph_.value_count);
-  for (const Value output : graph_.outputs) needed_later[output.index] = true;
+  std::vector<bool> needed_later(graph_->value_count);
+  for (const Value output : graph_->outputs) needed_later[output.index] = true;
   for (Instruction& instruction : std::views::reverse(instructions_)) {
     for (const std::vector<Value>& mentioned : {instruction.node->outputs, instruction.node->inputs()}) {
       for (const Value value : mentioned) {
@@ -117,32 +174,20 @@ Executor::Executor(Graph graph, const NamedTensors& tensors, const BoundOperator
   }
 }
 
+Executor::Executor(Executor&&) noexcept = default;
 Executor::~Executor() = default;
 
-Tensors Executor::run(const Tensors& inputs, const Observer& observer) const {
-  if (inputs.size() != graph_.inputs.size()) {
-    throw bad_input("the model takes {} inputs, but the task gives it {}", graph_.inputs.size(),
+Tensors Executor::run(const Tensors& inputs, const Interpreter& interpreter) const {
+  if (inputs.size() != graph_->inputs.size())
+    throw bad_input("the model takes {} inputs, but the task gives it {}", graph_->inputs.size(),
                     inputs.size());
-  }
-  Tensors values = initial_values_;
-  for (std::size_t i = 0; i < inputs.size(); ++i) values[graph_.inputs[i].index] = inputs[i];
-
-  for (const Instruction& instruction : instructions_) {
-    const Node& node = *instruction.node;
-    Tensors results;
-    try {
-      results = instruction.call(values);
-    } catch (const c10::Error& error) {
-      throw failure("{} in '{}': {}", node.op, node.module, error.what_without_backtrace());
-    }
-    if (!results.empty()) observer(node, results.front());
-    for (std::size_t i = 0; i < node.outputs.size(); ++i)
-      values[node.outputs[i].index] = std::move(results.at(i));
-    for (const Value value : instruction.last_uses) values[value.index].reset();
-  }
+  Stack values = initial_values_;
+  for (std::size_t i = 0; i < inputs.size(); ++i) values[graph_->inputs[i].index] = inputs[i];
+  for (const Instruction& instruction : instructions_)
+    instruction.blame([&] { instruction.run(values, interpreter); });
 
   Tensors outputs;
-  for (const Value output : graph_.outputs) outputs.push_back(values[output.index]);
+  for (const Value output : graph_->outputs) outputs.push_back(values[output.index].toTensor());
   return outputs;
 }
 

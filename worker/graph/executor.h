@@ -1,35 +1,30 @@
 #pragma once
 
-#include <functional>
-#include <map>
-#include <memory>
-
-#include "worker/graph/graph.h"
+#include "worker/graph/operators.h"
 #include "worker/tensors.h"
 
 namespace lockstep {
 
-// Operators that need more than their arguments, such as a communicator, and so can't live in the
-// dispatcher. Each gets its node and the node's tensor arguments, in order; None is an undefined tensor.
-using BoundOperators = std::map<std::string, std::function<Tensors(const Node&, const Tensors&)>>;
-
 // Runs a graph through LibTorch's dispatcher, so that autograd and autocast apply as they do in Python.
 class Executor {
  public:
-  // Called after each node, with its first output.
-  using Observer = std::function<void(const Node&, const at::Tensor&)>;
+  // Replaces the node's arguments on the stack with its results, in the simplest case by `op.call(stack)`.
+  using Interpreter = std::function<void(const Node&, const Operator& op, Stack& stack)>;
 
-  // Throws bad input for an operator that LibTorch does not have.
-  Executor(Graph graph, const NamedTensors& tensors, const BoundOperators& bound);
+  // `weights` gives the run's type and device. Throws bad input for an operator that LibTorch does not have.
+  Executor(std::shared_ptr<const Graph> graph, const NamedTensors& tensors, const BoundOperators& bound,
+           at::TensorOptions weights);
+  Executor(Executor&&) noexcept;
   ~Executor();
 
-  Tensors run(const Tensors& inputs, const Observer& observer) const;
+  const Graph& graph() const { return *graph_; }
+  Tensors run(const Tensors& inputs, const Interpreter& interpreter) const;
 
  private:
   struct Instruction;
 
-  Graph graph_;
-  Tensors initial_values_;
+  std::shared_ptr<const Graph> graph_;
+  Stack initial_values_;
   std::vector<Instruction> instructions_;
 };
 

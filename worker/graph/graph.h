@@ -2,40 +2,42 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
 
+#include "base/array.h"
+
 // Every model is plain data in this form, so that one executor runs it and one pass can rewrite it.
 namespace lockstep {
 
-using Shape = std::vector<std::int64_t>;
-
-// A tensor that flows through a graph.
+// What flows through a graph: a tensor, or a number such as the batch size.
 struct Value {
-  int index = -1;
+  int index = -1;  // in a list, -1 is None
 };
 
-// std::monostate is None.
-using Argument =
-    std::variant<std::monostate, Value, bool, std::int64_t, double, std::string, Shape, std::vector<Value>>;
+// Arguments that are known only when a run starts.
+enum class Deferred : std::uint8_t { kSchemaDefault, kDevice, kWeightType };
+
+using Size = std::variant<std::int64_t, Value>;
+
+// std::monostate is None. Types, layouts and memory formats are LibTorch's integers.
+using Argument = std::variant<std::monostate, Value, bool, std::int64_t, double, std::string, Shape,
+                              std::vector<Value>, std::vector<Size>, std::vector<double>, Deferred>;
 
 struct Node {
   std::string op;                   // a dispatcher name: "aten::conv2d", "aten::add.Tensor"
   std::vector<Argument> arguments;  // in the schema's order; defaults at the end may be left out
-  std::vector<Value> outputs;
-  std::string module;  // "layer1.0.conv1"
+  std::vector<Value> outputs;       // with lists flattened
+  std::string module;               // "layer1.0.conv1"
+  bool without_gradient = false;
+  bool without_autocast = false;
 
-  std::vector<Value> inputs() const {
-    std::vector<Value> values;
-    for (const Argument& argument : arguments) {
-      if (const auto* value = std::get_if<Value>(&argument)) values.push_back(*value);
-      if (const auto* list = std::get_if<std::vector<Value>>(&argument))
-        values.insert(values.end(), list->begin(), list->end());
-    }
-    return values;
-  }
+  std::vector<Value> inputs() const;
 };
+
+std::vector<Value> values_in(const Argument& argument);
 
 struct Graph {
   int value_count = 0;
@@ -43,6 +45,8 @@ struct Graph {
   std::map<std::string, Value> tensors;  // the parameters and buffers that it reads
   std::vector<Node> nodes;               // in order of execution
   std::vector<Value> outputs;
+
+  Value new_value() { return {value_count++}; }
 };
 
 struct Init {
@@ -53,12 +57,36 @@ struct Init {
 };
 
 struct TensorSpec {
-  enum class Role : std::uint8_t { kParameter, kBuffer, kCounter };  // a counter is an int64 buffer
+  enum class Role : std::uint8_t {
+    kParameter,
+    kFrozen,    // has the weights' type, and never changes
+    kBuffer,    // has the weights' type, and forward changes it
+    kCounter,   // int64, and forward changes it
+    kConstant,  // keeps the type of `stored`, never changes, and is one for all members of an array
+  };
 
   std::string name;
   Shape shape;
   Role role;
   Init init;
+  std::optional<Array> stored;       // first values, instead of `init`
+  std::vector<std::string> aliases;  // the other names of a tied tensor
+  bool in_state_dict = true;
+};
+
+// One sample of an input or output. An extent of -1 may be anything.
+struct Port {
+  std::string name;
+  Element type = Element::kFloat32;
+  Shape shape;
+};
+
+// What an imported model says of itself. A built-in one is made to fit the data instead.
+struct Signature {
+  std::vector<Port> inputs;
+  bool returns_loss = false;  // as its first output, a mean over the batch
+  std::optional<Port> prediction;
+  std::string fingerprint;  // of the graphs, and not of the weights
 };
 
 // Two graphs over one set of tensors.
@@ -66,6 +94,8 @@ struct Model {
   std::vector<TensorSpec> tensors;
   Graph training;
   Graph evaluation;
+  std::optional<Signature> signature;
+  bool needs_default_strides = false;  // its results would change with channels last
 };
 
 }  // namespace lockstep

@@ -9,9 +9,10 @@ namespace lockstep {
 // At most kBlockLength elements of one tensor. Blocks are the unit of parallel work and of summation, so
 // results don't depend on the number of threads.
 struct Block {
-  std::int64_t offset;  // in the flat buffers
+  std::int64_t offset;  // in the weights and the gradients
   std::int32_t length;
-  std::int32_t tensor;
+  std::int32_t tensor;  // its slot x members + its member
+  std::int64_t state_offset;
 };
 constexpr std::int32_t kBlockLength = 4096;
 
@@ -33,6 +34,7 @@ struct Hyper {
   double clip_norm;
   double loss_upper_bound;
   bool decoupled_decay;
+  bool frozen;  // set by a divergence
 };
 
 struct LossScale {
@@ -59,7 +61,7 @@ struct Verdict {
   bool save;
 };
 
-// `void*` is float, or with `wide` double.
+// `void*` is float, or with `wide` double. Every array but `control` has the members as its last dimension.
 struct DecideJob {
   bool wide;
   int ranks;
@@ -71,9 +73,10 @@ struct DecideJob {
   std::int64_t tensor_count;
   const void* used;  // per tensor: how many ranks gave it a gradient
   std::int64_t* steps;
-  const Hyper* hyper;
+  Hyper* hyper;
   LossScale* loss_scale;
   Verdict* verdict;
+  int members = 1;
 };
 
 struct UpdateJob {
@@ -82,7 +85,7 @@ struct UpdateJob {
   Blocks blocks;
   void* weights;
   const void* gradients;
-  void* first;  // the rule's state, laid out like the weights
+  void* first;  // the rule's state
   void* second;
   void* third;
   const void* used;
@@ -90,6 +93,7 @@ struct UpdateJob {
   const bool* decays;
   const Hyper* hyper;
   const Verdict* verdict;
+  int members = 1;
 };
 
 // `stream` is the device's.

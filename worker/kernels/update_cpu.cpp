@@ -2,14 +2,8 @@
 
 #include <array>
 
+#include "base/vectorised.h"
 #include "worker/kernels/update_math.h"
-
-// One binary for every x86-64: the loader picks the widest copy that the processor can run.
-#ifdef __x86_64__
-#define LOCKSTEP_CLONED [[gnu::target_clones("avx2", "default")]]
-#else
-#define LOCKSTEP_CLONED
-#endif
 
 namespace lockstep {
 namespace {
@@ -30,18 +24,18 @@ LOCKSTEP_PORTABLE double squares_of(const T* values, std::int32_t length) {
   return lanes[0];
 }
 
-LOCKSTEP_CLONED double block_squares(bool wide, const void* values, Block block) {
+LOCKSTEP_VECTORISED double block_squares(bool wide, const void* values, Block block) {
   return wide ? squares_of(static_cast<const double*>(values) + block.offset, block.length)
               : squares_of(static_cast<const float*>(values) + block.offset, block.length);
 }
 
-LOCKSTEP_CLONED void update_one(const UpdateJob& job, Block block) {
+LOCKSTEP_VECTORISED void update_one(const UpdateJob& job, Block block) {
   job.wide ? update_block<double>(job, block, 0, 1) : update_block<float>(job, block, 0, 1);
 }
 
 template <typename T>
 void decide_and_count(const DecideJob& job) {
-  decide<T>(job);
+  for (int member = 0; member < job.members; ++member) decide<T>(job, member);
   for (std::int64_t tensor = 0; tensor < job.tensor_count; ++tensor) {
     if (is_updated<T>(job, tensor)) ++job.steps[tensor];
   }

@@ -30,7 +30,8 @@ __global__ void sum_squares_kernel(const T* values, Blocks blocks, double* squar
 
 template <typename T>
 __global__ void decide_kernel(DecideJob job) {
-  if (threadIdx.x == 0) decide<T>(job);
+  for (int member = static_cast<int>(threadIdx.x); member < job.members; member += kThreads)
+    decide<T>(job, member);
   __syncthreads();
   for (std::int64_t tensor = threadIdx.x; tensor < job.tensor_count; tensor += kThreads) {
     if (is_updated<T>(job, tensor)) ++job.steps[tensor];

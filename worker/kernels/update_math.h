@@ -28,27 +28,30 @@ LOCKSTEP_PORTABLE double integer_power(double base, std::int64_t exponent) {
 }
 
 template <typename T>
-LOCKSTEP_PORTABLE void find_fault(const DecideJob& job, Verdict& verdict) {
-  const auto* losses = static_cast<const T*>(job.rank_losses);
-  const auto* squares = static_cast<const T*>(job.rank_squares);
+LOCKSTEP_PORTABLE void find_fault(const DecideJob& job, int member, Verdict& verdict) {
+  const auto of_rank = [&](const void* values, int rank) {
+    return static_cast<const T*>(values)[(rank * job.members) + member];
+  };
   int largest_loss = 0;
   int bad_loss = -1;
   int bad_gradient = -1;
   for (int rank = job.ranks - 1; rank >= 0; --rank) {
-    verdict.loss += losses[rank];
-    if (losses[rank] > losses[largest_loss]) largest_loss = rank;
-    if (!std::isfinite(losses[rank])) bad_loss = rank;
-    if (!std::isfinite(squares[rank])) bad_gradient = rank;
+    const T loss = of_rank(job.rank_losses, rank);
+    verdict.loss += loss;
+    if (loss > of_rank(job.rank_losses, largest_loss)) largest_loss = rank;
+    if (!std::isfinite(loss)) bad_loss = rank;
+    if (!std::isfinite(of_rank(job.rank_squares, rank))) bad_gradient = rank;
   }
   if (bad_loss >= 0) {
     verdict.fault = Verdict::Fault::kLossNotFinite;
     verdict.blamed_rank = bad_loss;
-  } else if (verdict.loss > job.hyper->loss_upper_bound) {
+  } else if (verdict.loss > job.hyper[member].loss_upper_bound) {
     verdict.fault = Verdict::Fault::kLossTooLarge;
     verdict.blamed_rank = largest_loss;
   } else if (bad_gradient >= 0) {
     // Once the scale is down to 1 it is no longer what overflows.
-    const bool scaled = job.loss_scale->mode != LossScale::Mode::kOff && job.loss_scale->scale > 1;
+    const bool scaled =
+        job.loss_scale[member].mode != LossScale::Mode::kOff && job.loss_scale[member].scale > 1;
     verdict.fault = scaled ? Verdict::Fault::kOverflow : Verdict::Fault::kGradientNotFinite;
     verdict.blamed_rank = bad_gradient;
   }
@@ -66,27 +69,30 @@ LOCKSTEP_PORTABLE void adapt(LossScale& scale, Verdict::Fault fault) {
 }
 
 template <typename T>
-LOCKSTEP_PORTABLE void decide(const DecideJob& job) {
+LOCKSTEP_PORTABLE void decide(const DecideJob& job, int member) {
+  Hyper& hyper = job.hyper[member];
+  LossScale& loss_scale = job.loss_scale[member];
   Verdict verdict{};
-  find_fault<T>(job, verdict);
-  verdict.apply = verdict.fault == Verdict::Fault::kNone;
+  if (!hyper.frozen) find_fault<T>(job, member, verdict);
+  hyper.frozen = hyper.frozen || verdict.fault > Verdict::Fault::kOverflow;
+  verdict.apply = !hyper.frozen && verdict.fault == Verdict::Fault::kNone;
   verdict.stop = static_cast<const T*>(job.control)[kStopWord] > 0;
   verdict.save = static_cast<const T*>(job.control)[kSaveWord] > 0;
-  verdict.gradient_factor = 1 / job.loss_scale->scale;
-  if (job.hyper->clip_norm > 0) {
+  verdict.gradient_factor = 1 / loss_scale.scale;
+  if (hyper.clip_norm > 0) {
     double squares = 0;
-    for (std::int64_t i = 0; i < job.block_count; ++i) squares += job.block_squares[i];
-    const double limit = job.hyper->clip_norm / ((std::sqrt(squares) / job.loss_scale->scale) + 1e-6);
+    for (std::int64_t i = member; i < job.block_count; i += job.members) squares += job.block_squares[i];
+    const double limit = hyper.clip_norm / ((std::sqrt(squares) / loss_scale.scale) + 1e-6);
     if (limit < 1) verdict.gradient_factor *= limit;
   }
-  adapt(*job.loss_scale, verdict.fault);
-  *job.verdict = verdict;
+  if (!hyper.frozen) adapt(loss_scale, verdict.fault);
+  job.verdict[member] = verdict;
 }
 
 // A tensor that no rank used gets no decay, momentum or step, as in PyTorch.
 template <typename T, typename Job>
 LOCKSTEP_PORTABLE bool is_updated(const Job& job, std::int64_t tensor) {
-  return job.verdict->apply && static_cast<const T*>(job.used)[tensor] > 0;
+  return job.verdict[tensor % job.members].apply && static_cast<const T*>(job.used)[tensor] > 0;
 }
 
 // One tensor's constants for one step, rounded to the weights' type once.
@@ -98,13 +104,14 @@ struct Coefficients {
 
 template <typename T>
 LOCKSTEP_PORTABLE Coefficients<T> coefficients(const UpdateJob& job, std::int32_t tensor) {
-  const Hyper& hyper = *job.hyper;
+  const int member = tensor % job.members;
+  const Hyper& hyper = job.hyper[member];
   const double decay = job.decays[tensor] ? hyper.weight_decay : 0;
   const bool adam = job.rule == Rule::kAdam || job.rule == Rule::kAmsgrad;
   const double first = adam ? hyper.beta1 : hyper.momentum;
   const double second = adam ? hyper.beta2 : hyper.rho;
   return {
-      .gradient_factor = static_cast<T>(job.verdict->gradient_factor),
+      .gradient_factor = static_cast<T>(job.verdict[member].gradient_factor),
       .coupled_decay = static_cast<T>(hyper.decoupled_decay ? 0 : decay),
       .shrink = static_cast<T>(hyper.decoupled_decay ? 1 - (hyper.lr * decay) : 1),
       .lr = static_cast<T>(adam ? hyper.lr / (1 - integer_power(first, job.steps[tensor])) : hyper.lr),
@@ -146,16 +153,18 @@ LOCKSTEP_PORTABLE void update_elements(const Coefficients<T> c, T* __restrict__ 
 
 template <Rule kRule, typename T>
 LOCKSTEP_PORTABLE void update_by_rule(const UpdateJob& job, Block block, int lane, int lanes) {
-  update_elements<kRule>(coefficients<T>(job, block.tensor), static_cast<T*>(job.weights),
-                         static_cast<const T*>(job.gradients), static_cast<T*>(job.first),
-                         static_cast<T*>(job.second), static_cast<T*>(job.third), block.offset + lane,
-                         block.offset + block.length, lanes);
+  const auto state = [&](void* flat) {
+    return flat != nullptr ? static_cast<T*>(flat) + block.state_offset : nullptr;
+  };
+  update_elements<kRule>(coefficients<T>(job, block.tensor), static_cast<T*>(job.weights) + block.offset,
+                         static_cast<const T*>(job.gradients) + block.offset, state(job.first),
+                         state(job.second), state(job.third), lane, block.length, lanes);
 }
 
 // The part of one block that falls to thread `lane` of `lanes`.
 template <typename T>
 LOCKSTEP_PORTABLE void update_block(const UpdateJob& job, Block block, int lane, int lanes) {
-  if (!is_updated<T>(job, block.tensor)) return;
+  if (block.length == 0 || !is_updated<T>(job, block.tensor)) return;
   switch (job.rule) {
     case Rule::kSgd: return update_by_rule<Rule::kSgd, T>(job, block, lane, lanes);
     case Rule::kMomentum: return update_by_rule<Rule::kMomentum, T>(job, block, lane, lanes);

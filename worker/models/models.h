@@ -10,6 +10,9 @@ namespace lockstep {
 Model mnist_network(const ModelRequest& request);
 Model mlp(const ModelRequest& request);
 
+Model mobilenet_v2(const ModelRequest& request);
+Model mobilenet_v3(const ModelRequest& request, bool large);
+
 struct ResNetPlan {
   bool bottleneck;
   std::array<int, 4> blocks;

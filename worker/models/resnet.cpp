@@ -1,5 +1,3 @@
-#include <cmath>
-
 #include "proto/config.pb.h"
 #include "worker/graph/builder.h"
 #include "worker/models/models.h"
@@ -10,21 +8,15 @@ namespace {
 constexpr std::int64_t kStemWidth = 64;
 constexpr std::int64_t kBottleneckExpansion = 4;
 
-struct Features {
-  Value value;
-  std::int64_t channels;
-};
-
 Features conv_norm(Builder conv, Builder norm, Features x, std::int64_t out, std::int64_t kernel,
                    std::int64_t stride) {
-  const Init he_fan_out{Init::Kind::kNormal, std::sqrt(2.0 / static_cast<double>(out * kernel * kernel))};
   const Value y = conv.conv2d(x.value, {.in = x.channels,
                                         .out = out,
                                         .kernel = kernel,
                                         .stride = stride,
                                         .padding = kernel / 2,
                                         .bias = false,
-                                        .init = he_fan_out});
+                                        .init = he_fan_out(out, kernel)});
   return {norm.batch_norm(y, out), out};
 }
 
@@ -50,7 +42,7 @@ Features block(Builder net, Features x, bool bottleneck, std::int64_t width, std
 Model resnet(const ModelRequest& request, ResNetPlan plan) {
   const bool small_stem = request.config.stem() == "cifar";
   return build_model([&](Builder& net, Value image) {
-    Features x{image, request.config.channels()};
+    Features x{image, request.image_channels()};
     x = relu(net, conv_norm(net["conv1"], net["bn1"], x, kStemWidth, small_stem ? 3 : 7, small_stem ? 1 : 2));
     if (!small_stem) x.value = net["maxpool"].max_pool2d(x.value, 3, 2, 1);
     for (std::size_t stage = 0; stage < plan.blocks.size(); ++stage) {

@@ -6,16 +6,18 @@
 namespace lockstep {
 
 Model mnist_network(const ModelRequest& request) {
-  const TaskConfig& config = request.config;
-  const std::int64_t side = (((config.image_size() - 4) / 2) - 4) / 2;
-  if (side < 1) throw bad_input("--model mnist needs an --image_size of at least 16");
+  const std::int64_t channels = request.image_channels();
+  const auto shrunk = [](std::int64_t side) { return (((side - 4) / 2) - 4) / 2; };
+  const std::int64_t height = shrunk(request.input[1]);
+  const std::int64_t width = shrunk(request.input[2]);
+  if (height < 1 || width < 1) throw bad_input("--model mnist needs an --image_size of at least 16");
 
   return build_model([&](Builder& net, Value x) {
-    x = net["conv1"].conv2d(x, {.in = config.channels(), .out = 10, .kernel = 5});
+    x = net["conv1"].conv2d(x, {.in = channels, .out = 10, .kernel = 5});
     x = net["bn1"].batch_norm(net.relu_(net.max_pool2d(x, 2, 2)), 10);
     x = net["conv2"].conv2d(x, {.in = 10, .out = 20, .kernel = 5});
     x = net["bn2"].batch_norm(net.relu_(net.max_pool2d(x, 2, 2)), 20);
-    x = net.relu_(net["fc1"].linear(net.flatten(x), 20 * side * side, 50));
+    x = net.relu_(net["fc1"].linear(net.flatten(x), 20 * height * width, 50));
     return net["fc2"].linear(x, 50, request.outputs);
   });
 }
@@ -25,7 +27,7 @@ Model mlp(const ModelRequest& request) {
   return build_model([&](Builder& net, Value x) {
     int layers = 0;
     const auto next_layer = [&] { return net[fmt::format("fc{}", ++layers)]; };
-    std::int64_t width = config.channels() * config.image_size() * config.image_size();
+    std::int64_t width = count_elements(request.input);
     x = net.flatten(x);
     for (const std::int64_t hidden : config.hidden_sizes()) {
       x = net.dropout(net.relu_(next_layer().linear(x, width, hidden)), config.dropout());

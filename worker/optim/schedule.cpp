@@ -4,9 +4,11 @@
 #include <cmath>
 #include <numbers>
 
+#include "proto/members.h"
+
 namespace lockstep {
 
-double learning_rate(const TrainerConfig& config, std::int64_t step, std::int64_t epoch,
+double learning_rate(const TrainerConfig& config, int member, std::int64_t step, std::int64_t epoch,
                      std::int64_t last_step) {
   const std::string& type = config.lr_scheduler_type();
   const std::int64_t warmup = config.warmup_steps();
@@ -21,8 +23,9 @@ double learning_rate(const TrainerConfig& config, std::int64_t step, std::int64_
   const double progress =
       fraction(step - warmup, (config.decay_steps() > 0 ? config.decay_steps() : last_step) - warmup);
 
-  double rate = config.lr(0);
-  if (type == "step") rate *= stairs(config.gamma(0), config.step_size(0));
+  double rate = member_value(config.lr(), member);
+  if (type == "step")
+    rate *= stairs(member_value(config.gamma(), member), member_value(config.step_size(), member));
   if (type == "staircase")
     rate /= stairs(config.lr_scheduler_divisor(), config.lr_scheduler_divide_every_n_epochs());
   if (type == "cosine")

@@ -1,8 +1,10 @@
 #include "worker/parallel/reducer.h"
 
 #include <ATen/ops/_foreach_copy.h>
+#include <ATen/ops/stack.h>
 #include <ATen/ops/sub.h>
 #include <ATen/ops/where.h>
+#include <ATen/ops/zeros.h>
 #include <c10/core/GradMode.h>
 #include <torch/csrc/autograd/function_hook.h>
 #include <torch/csrc/autograd/variable.h>
@@ -11,9 +13,6 @@
 
 namespace lockstep {
 namespace {
-
-// The last bucket can't overlap with backward, so it is kept small.
-constexpr double kLastBucketBytes = 1 << 20;
 
 class GradientHook : public torch::autograd::PostAccumulateGradHook {
  public:
@@ -24,19 +23,14 @@ class GradientHook : public torch::autograd::PostAccumulateGradHook {
   std::function<void()> action_;
 };
 
-std::vector<Block> cut_into_blocks(const std::vector<Slot>& slots, std::vector<std::int64_t>& first_block) {
-  std::vector<Block> blocks;
-  for (std::int32_t tensor = 0; const Slot& slot : slots) {
-    first_block.push_back(std::ssize(blocks));
-    for (std::int64_t at = 0; at < slot.length; at += kBlockLength) {
-      blocks.push_back({slot.offset + at,
-                        static_cast<std::int32_t>(std::min<std::int64_t>(kBlockLength, slot.length - at)),
-                        tensor});
-    }
-    ++tensor;
+// Undefined for a solo run.
+at::Tensor member_of_each(const at::Tensor& flat, const std::vector<Slot>& slots, int members) {
+  if (members == 1) return {};
+  const at::Tensor owners = at::zeros({flat.numel()}, at::kLong);
+  for (const Slot& slot : slots) {
+    for (int member = 1; member < members; ++member) slot.view_in(owners, member).fill_(member);
   }
-  first_block.push_back(std::ssize(blocks));
-  return blocks;
+  return owners.to(flat.device());
 }
 
 }  // namespace
@@ -44,53 +38,66 @@ std::vector<Block> cut_into_blocks(const std::vector<Slot>& slots, std::vector<s
 GradientReducer::GradientReducer(const Replica& replica, const Context& context)
     : replica_(replica),
       context_(context),
+      buckets_(replica, context),
       buffers_before_(replica.buffers().clone()),
       counters_before_(replica.counters().clone()),
-      blocks_(cut_into_blocks(replica.slots(), first_block_), context.device.where()),
-      block_squares_(replica.weights().new_zeros({first_block_.back()}, at::kDouble)) {
-  const std::int64_t ranks = context.peers.size();
+      buffer_members_(member_of_each(replica.buffers(), replica.buffer_slots(), replica.members())),
+      counter_members_(member_of_each(replica.counters(), replica.counter_slots(), replica.members())),
+      blocks_(plan_measurements(), context.device.where()),
+      block_squares_(replica.weights().new_zeros({first_block_.back() / replica.members(), replica.members()},
+                                                 at::kDouble)),
+      pending_(buckets_.size()) {
+  const std::int64_t members = replica.members();
+  const std::int64_t per_rank = context.peers.size() * members;
   const Shape lengths{replica.weights().numel(), replica.buffers().numel(), replica.counters().numel(),
-                      std::ssize(replica.slots()), (2 * ranks) + kControlWords};
+                      std::ssize(replica.slots()) * members, (2 * per_rank) + kControlWords};
   flat_ = flat_zeros(context, c10::sum_integers(lengths), replica.weights().scalar_type());
   const Tensors parts = flat_.split_with_sizes(lengths);
   buffer_changes_ = parts[1];
   counter_changes_ = parts[2];
   agreement_ = parts[4];
-  const Tensors agreed = agreement_.split_with_sizes({ranks, ranks, kControlWords});
+  const Tensors agreed = agreement_.split_with_sizes({per_rank, per_rank, kControlWords});
   sums_ = {.gradients = parts[0],
-           .used = parts[3],
-           .rank_losses = agreed[0],
-           .rank_squares = agreed[1],
+           .used = parts[3].view({-1, members}),
+           .rank_losses = agreed[0].view({-1, members}),
+           .rank_squares = agreed[1].view({-1, members}),
            .control = agreed[2]};
-  for (const Slot& slot : replica.slots()) gradient_views_.push_back(slot.view_in(flat_));
+  own_losses_ = sums_.rank_losses[context.peers.rank()];
+  own_squares_ = sums_.rank_squares[context.peers.rank()];
 
-  plan_buckets();
   for (std::size_t b = 0; b < buckets_.size(); ++b) {
-    for (std::size_t p = buckets_[b].first_parameter; p < buckets_[b].end_parameter; ++p) {
-      torch::autograd::impl::set_post_acc_grad_hooks(
-          replica.parameters()[p], std::make_unique<GradientHook>([this, b] { on_gradient(b); }));
+    for (std::size_t slot = buckets_[b].first_slot; slot < buckets_[b].end_slot; ++slot) {
+      for (const auto& [parameter, group] : replica.leaves(slot)) {
+        gradient_views_.push_back(replica.slots()[slot].view_in(flat_, group));
+        torch::autograd::impl::set_post_acc_grad_hooks(
+            parameter, std::make_unique<GradientHook>([this, b] { on_gradient(b); }));
+      }
     }
   }
 }
 
-void GradientReducer::plan_buckets() {
-  const double limit = context_.config.runtime().bucket_mb() * (1 << 20);
-  double room = 0;
-  for (std::size_t end = gradient_views_.size(); end > 0; --end) {
-    const auto bytes = static_cast<double>(gradient_views_[end - 1].nbytes());
-    if (buckets_.empty() || bytes > room) {
-      room = buckets_.empty() ? std::min(limit, kLastBucketBytes) : limit;
-      buckets_.push_back({end, end});
-    }
-    --buckets_.back().first_parameter;
-    room -= bytes;
-  }
-  std::ranges::reverse(buckets_);
+std::vector<Block> GradientReducer::plan_measurements() {
+  std::vector<Block> blocks;
+  const auto add = [&](std::span<const Slot> slots, const at::Tensor& flat, std::int64_t shift) {
+    const Range whole{0, flat.numel()};
+    first_block_.push_back(std::ssize(blocks));
+    for (const Block& block : cut_into_blocks(slots, replica_.members(), {&whole, 1}))
+      blocks.push_back({block.offset + shift, block.length});
+  };
+  for (std::size_t b = 0; b < buckets_.size(); ++b)
+    add(std::span(replica_.slots()).first(buckets_[b].end_slot).subspan(buckets_[b].first_slot),
+        replica_.weights(), 0);
+  add(replica_.buffer_slots(), replica_.buffers(), replica_.weights().numel());
+  first_block_.push_back(std::ssize(blocks));
+  return blocks;
 }
 
 void GradientReducer::begin() {
-  for (const at::Tensor& parameter : replica_.parameters()) parameter.mutable_grad().reset();
-  for (Bucket& bucket : buckets_) bucket.pending = bucket.end_parameter - bucket.first_parameter;
+  for (std::size_t slot = 0; slot < replica_.slots().size(); ++slot) {
+    for (const Replica::Leaf& leaf : replica_.leaves(slot)) leaf.parameter.mutable_grad().reset();
+  }
+  for (std::size_t b = 0; b < buckets_.size(); ++b)
+    pending_[b] = (buckets_[b].end_slot - buckets_[b].first_slot) * replica_.groups();
   next_bucket_ = 0;
   sums_.used.fill_(1);
   buffers_before_.copy_(replica_.buffers());
@@ -108,56 +115,63 @@ void GradientReducer::backward(const at::Tensor& loss, bool last) {
 void GradientReducer::on_gradient(std::size_t bucket) {
   context_.activity.pulse().beat();
   if (!sending_) return;
-  --buckets_[bucket].pending;
-  for (; next_bucket_ + 1 < buckets_.size() && buckets_[next_bucket_].pending == 0; ++next_bucket_) {
-    pack(buckets_[next_bucket_]);
+  --pending_[bucket];
+  for (; next_bucket_ + 1 < buckets_.size() && pending_[next_bucket_] == 0; ++next_bucket_) {
+    pack(next_bucket_);
     send(next_bucket_);
   }
 }
 
 // Autograd keeps its own gradient tensors until here: one copy is cheaper than zeroing the flat buffer and
 // adding to it.
-void GradientReducer::pack(const Bucket& bucket) {
+void GradientReducer::pack(std::size_t bucket) {
   const c10::AutoGradMode no_grad(false);
   Tensors to;
   Tensors from;
-  for (std::size_t p = bucket.first_parameter; p < bucket.end_parameter; ++p) {
-    at::Tensor& gradient = replica_.parameters()[p].mutable_grad();
-    if (gradient.defined()) {
-      to.push_back(gradient_views_[p]);
-      from.push_back(std::exchange(gradient, {}));
-    } else {
-      gradient_views_[p].zero_();
-      sums_.used[static_cast<std::int64_t>(p)].zero_();
+  std::size_t view = buckets_[bucket].first_slot * replica_.groups();
+  for (std::size_t slot = buckets_[bucket].first_slot; slot < buckets_[bucket].end_slot; ++slot) {
+    for (const auto& [parameter, group] : replica_.leaves(slot)) {
+      if (at::Tensor& gradient = parameter.mutable_grad(); gradient.defined()) {
+        to.push_back(gradient_views_[view++]);
+        from.push_back(std::exchange(gradient, {}));
+      } else {
+        gradient_views_[view++].zero_();
+        sums_.used[static_cast<std::int64_t>(slot)].narrow(0, group.begin, group.size).zero_();
+      }
     }
   }
   if (!to.empty()) at::_foreach_copy_(to, from);
-  measure(first_block_[bucket.first_parameter], first_block_[bucket.end_parameter]);
+  measure(bucket);
 }
 
 void GradientReducer::send(std::size_t bucket) {
-  const auto start_of = [this](std::size_t b) {
-    return b < buckets_.size() ? replica_.slots()[buckets_[b].first_parameter].offset : flat_.numel();
+  const auto [begin, size] = buckets_[bucket].span;
+  const bool last = bucket + 1 == buckets_.size();
+  const auto part = [this](std::int64_t from, std::int64_t to) {
+    return buffer_of(flat_.slice(0, from, to));
   };
-  context_.peers.all_reduce(buffer_of(flat_.slice(0, start_of(bucket), start_of(bucket + 1))),
-                            context_.device.stream());
+  if (!buckets_.sharded())
+    return context_.peers.all_reduce(part(begin, last ? flat_.numel() : begin + size),
+                                     context_.device.stream());
+  context_.peers.reduce_scatter(part(begin, begin + size), context_.device.stream());
+  if (last) context_.peers.all_reduce(part(begin + size, flat_.numel()), context_.device.stream());
 }
 
-void GradientReducer::finish(const at::Tensor& loss, double share, const at::Tensor& control) {
+void GradientReducer::finish(const Tensors& losses, double share, const at::Tensor& control) {
   for (; next_bucket_ + 1 < buckets_.size(); ++next_bucket_) {
-    pack(buckets_[next_bucket_]);
+    pack(next_bucket_);
     send(next_bucket_);
   }
-  pack(buckets_.back());
+  pack(next_bucket_);
 
   // Changes rather than values, so that a buffer which no rank changed keeps its bits.
   at::sub_out(buffer_changes_, replica_.buffers(), buffers_before_).mul_(share);
   counter_changes_.copy_(replica_.counters() - counters_before_).mul_(share);
+  measure(buckets_.size());
   agreement_.zero_();
-  const int rank = context_.peers.rank();
-  if (loss.defined()) sums_.rank_losses[rank].copy_(loss);
+  if (!losses.empty()) own_losses_.copy_(losses.size() == 1 ? losses[0] : at::stack(losses));
   // A finite sum of squares also bounds each element far below where the sum over ranks could overflow.
-  sums_.rank_squares[rank].copy_(block_squares_.sum() + buffer_changes_.square().sum());
+  own_squares_.copy_(block_squares_.sum(0));
   sums_.control.copy_(control);
 
   context_.activity.enter(Phase::kCollectives);
@@ -166,22 +180,21 @@ void GradientReducer::finish(const at::Tensor& loss, double share, const at::Ten
 }
 
 void GradientReducer::commit_buffers(const at::Tensor& apply) {
+  const auto spread = [&](const at::Tensor& members) {
+    return members.defined() ? apply.index_select(0, members) : apply;
+  };
   at::Tensor buffers = replica_.buffers();
   at::Tensor counters = replica_.counters();
-  at::where_out(buffers, apply, buffers_before_ + buffer_changes_, buffers_before_);
-  at::where_out(counters, apply, counters_before_ + counter_changes_.round().to(at::kLong), counters_before_);
+  at::where_out(buffers, spread(buffer_members_), buffers_before_ + buffer_changes_, buffers_before_);
+  at::where_out(counters, spread(counter_members_), counters_before_ + counter_changes_.round().to(at::kLong),
+                counters_before_);
 }
 
-const at::Tensor& GradientReducer::measure_blocks() {
-  measure(0, block_squares_.numel());
-  return block_squares_;
-}
-
-void GradientReducer::measure(std::int64_t first_block, std::int64_t end_block) {
+void GradientReducer::measure(std::size_t bucket) {
+  const std::int64_t first = first_block_[bucket];
   context_.device.kernels().sum_squares(flat_.scalar_type() == at::kDouble, flat_.data_ptr(),
-                                        {blocks_.data() + first_block, end_block - first_block},
-                                        block_squares_.data_ptr<double>() + first_block,
-                                        context_.device.stream());
+                                        {blocks_.data() + first, first_block_[bucket + 1] - first},
+                                        block_squares_.data_ptr<double>() + first, context_.device.stream());
 }
 
 }  // namespace lockstep

@@ -7,39 +7,57 @@
 #include <algorithm>
 
 #include "base/checksum.h"
+#include "base/log.h"
 #include "base/names.h"
 #include "base/random.h"
-#include "loader/sample_order.h"
+#include "proto/members.h"
+#include "worker/fusion/fusion.h"
+#include "worker/kernels/own_convolutions.h"
 #include "worker/parallel/sync_batch_norm.h"
 
 namespace lockstep {
 namespace {
 
-constexpr std::int64_t kAlignment = 64;  // elements: enough for any vector load and for cuDNN
+using Role = TensorSpec::Role;
 
 Shape strides_for(const TensorSpec& spec, bool channels_last) {
   if (channels_last && spec.shape.size() == 4) return c10::get_channels_last_strides_2d(spec.shape);
-  const auto strides = c10::contiguous_strides(spec.shape);
-  return {strides.begin(), strides.end()};
+  return row_major_strides(spec.shape);
 }
 
 // Backward finishes a parameter at the node that first reads it, so that order is the reverse of first use.
 // Parameters that the training graph never reads come last, where they hold up no bucket.
-void sort_for_backward(std::vector<const TensorSpec*>& specs, const Graph& graph) {
-  std::vector<int> first_use(graph.value_count, -1);
+std::map<std::string, int> first_uses(const Graph& graph) {
+  std::vector<int> by_value(graph.value_count, 0);
   int uses = 0;
   for (const Node& node : graph.nodes) {
     for (const Value value : node.inputs()) {
-      if (first_use[value.index] < 0) first_use[value.index] = uses++;
+      if (by_value[value.index] == 0) by_value[value.index] = ++uses;
     }
   }
-  std::ranges::stable_sort(specs, std::greater(), [&](const TensorSpec* spec) {
-    const auto value = graph.tensors.find(spec->name);
-    return value == graph.tensors.end() ? -1 : first_use[value->second.index];
-  });
+  std::map<std::string, int> by_name;
+  for (const auto& [name, value] : graph.tensors) by_name[name] = by_value[value.index];
+  return by_name;
+}
+
+std::set<std::string> frozen_by_flag(const Model& model, const TaskConfig& task) {
+  std::vector<std::string> names;
+  for (const TensorSpec& spec : model.tensors) {
+    if (spec.role != Role::kParameter) continue;
+    names.push_back(spec.name);
+    names.insert(names.end(), spec.aliases.begin(), spec.aliases.end());
+  }
+  return select_names(names, {task.freeze().begin(), task.freeze().end()}, "--freeze", "parameter");
+}
+
+std::set<std::string> unfused_modules(const Model& model, const RuntimeConfig& runtime) {
+  std::vector<std::string> modules;
+  for (const Node& node : model.training.nodes) modules.push_back(node.module);
+  return select_names(modules, {runtime.unfused().begin(), runtime.unfused().end()}, "--unfused", "module");
 }
 
 at::Tensor first_values(const TensorSpec& spec, std::int64_t seed, std::string_view prefix) {
+  if (spec.stored) return to_tensor(*spec.stored);
   const auto name = static_cast<std::int64_t>(Checksum().add(prefix).add(spec.name).value());
   const at::Generator generator =
       at::detail::createCPUGenerator(Random(Purpose::kWeights, {seed, name}).next());
@@ -52,107 +70,202 @@ at::Tensor first_values(const TensorSpec& spec, std::int64_t seed, std::string_v
   return values.fill_(spec.init.scale);
 }
 
+bool wants_fusion(const Model& model, const Context& context) {
+  const std::string& fusion = context.config.runtime().fusion();
+  // One model already fills a core, and one member's activations fit its cache better than all members' do.
+  if (fusion == "off" || (fusion == "auto" && !context.device.is_gpu())) return false;
+  if (model.needs_default_strides)
+    log::info("the model depends on its tensors' strides, so its members can't be fused");
+  return !model.needs_default_strides;
+}
+
 }  // namespace
 
-// Not a view to autograd: views share a version counter, so one BatchNorm's update would seem to have
-// changed every tensor that backward has saved.
-at::Tensor Slot::view_in(const at::Tensor& flat) const {
-  return flat.as_strided(shape, strides, flat.storage_offset() + offset).variable_data();
-}
+struct Replica::Entry {
+  TensorSpec spec;
+  Kind kind = kKinds;  // none, for a constant
+  std::size_t slot = 0;
+  at::Tensor constant;
+};
 
-Replica::Replica(const Model& model, const Context& context) : context_(context), specs_(model.tensors) {
-  std::vector<const TensorSpec*> parameters;
-  std::vector<const TensorSpec*> buffers;
-  std::vector<const TensorSpec*> counters;
-  std::vector<std::string> names;
-  for (const TensorSpec& spec : specs_) {
-    tensors_.push_back({spec.name, {}});
-    const bool is_parameter = spec.role == TensorSpec::Role::kParameter;
-    if (is_parameter) names.push_back(spec.name);
-    (is_parameter                             ? parameters
-     : spec.role == TensorSpec::Role::kBuffer ? buffers
-                                              : counters)
-        .push_back(&spec);
+struct Replica::Runner {
+  Executor executor;
+  std::unique_ptr<Fusion> fusion;
+
+  std::vector<Tensors> run(const Tensors& inputs, const Fusion::Observer& observer) const {
+    if (fusion) return fusion->run(executor, inputs, observer);
+    return {executor.run(inputs, [&](const Node& node, const Operator& op, Stack& stack) {
+      op.call(stack);
+      observer(node, stack);
+    })};
   }
-  std::vector<const TensorSpec*> trained;
-  std::vector<const TensorSpec*> frozen;
-  const auto is_frozen = select_by_patterns(names, context.config.task().freeze(), "--freeze");
-  for (std::size_t i = 0; i < parameters.size(); ++i)
-    (is_frozen[i] ? frozen : trained).push_back(parameters[i]);
-  if (trained.empty()) throw bad_input("the model has no parameter left to train");
-  sort_for_backward(trained, model.training);
+};
 
-  const auto lay_out = [&](const std::vector<const TensorSpec*>& group, at::ScalarType type,
-                           std::int64_t alignment, at::Tensor& flat) {
-    std::vector<Slot> slots;
-    std::int64_t end = 0;
-    for (const TensorSpec* spec : group) {
-      slots.push_back({spec->name, spec->shape, strides_for(*spec, context.config.runtime().channels_last()),
-                       end, c10::multiply_integers(spec->shape)});
-      end += divide_up(slots.back().length, alignment) * alignment;
-    }
-    flat = flat_zeros(context, end, type);
-    for (std::size_t i = 0; i < slots.size(); ++i)
-      tensors_[group[i] - specs_.data()].tensor = slots[i].view_in(flat);
-    return slots;
-  };
-  const at::ScalarType type = weight_type(context.config);
-  slots_ = lay_out(trained, type, kAlignment, weights_);
-  lay_out(frozen, type, kAlignment, frozen_);
-  lay_out(buffers, type, kAlignment, buffers_);
-  lay_out(counters, at::kLong, 1, counters_);
-  for (const TensorSpec* spec : trained)
-    parameters_.push_back(tensors_[spec - specs_.data()].tensor.requires_grad_());
-
-  const BoundOperators bound{{std::string(kSyncBatchNorm), sync_batch_norm(context)}};
+Replica::Replica(const Model& model, const Context& context)
+    : context_(context),
+      members_(member_count(context.config)),
+      fused_(members_ > 1 && wants_fusion(model, context)),
+      channels_last_(context.config.runtime().channels_last() && !model.needs_default_strides),
+      unfused_(unfused_modules(model, context.config.runtime())) {
+  lay_out(model);
+  if (context.config.trainer().ema_decay() > 0) {
+    Flats& average = average_.emplace(live_);
+    for (const Kind kind : {kWeights, kBuffers})
+      average[kind] = flat_zeros(context, live_[kind].numel(), live_[kind].scalar_type());
+  }
+  for (const Slot& slot : slots()) {
+    for (int group = 0; group < groups(); ++group)
+      leaves_.push_back({slot.view_in(weights(), members_of(group)).requires_grad_(), members_of(group)});
+  }
   const bool pooled = context.config.runtime().sync_batchnorm() && context.peers.size() > 1;
-  training_ = std::make_unique<Executor>(pooled ? with_sync_batch_norm(model.training) : model.training,
-                                         tensors_, bound);
-  evaluation_ = std::make_unique<Executor>(model.evaluation, tensors_, bound);
+  training_ = make_runners(pooled ? with_sync_batch_norm(model.training) : model.training, true);
+  evaluation_ = make_runners(model.evaluation, false);
 }
 
-void Replica::initialise(std::int64_t seed, std::string_view prefix) {
-  for (std::size_t i = 0; i < specs_.size(); ++i)
-    tensors_[i].tensor.detach().copy_(first_values(specs_[i], seed, prefix));
-}
+Replica::~Replica() = default;
 
-Tensors Replica::train(const Tensors& inputs) const {
-  return training_->run(inputs, [this](const Node&, const at::Tensor&) { context_.activity.pulse().beat(); });
-}
-
-Tensors Replica::evaluate(const Tensors& inputs) const {
-  return evaluation_->run(inputs, [this](const Node& node, const at::Tensor& output) {
-    context_.activity.pulse().beat();
-    if (!single_value_batch_norm_ && node.op == "aten::batch_norm" && output.numel() == output.size(1)) {
-      single_value_batch_norm_ = node.module;
+void Replica::lay_out(const Model& model) {
+  const std::set<std::string> frozen = frozen_by_flag(model, context_.config.task());
+  const auto is_frozen = [&](const std::string& name) { return frozen.contains(name); };
+  for (const TensorSpec& spec : model.tensors) {
+    Entry& entry = entries_.emplace_back(spec);
+    switch (spec.role) {
+      case Role::kParameter:
+        entry.kind =
+            is_frozen(spec.name) || std::ranges::any_of(spec.aliases, is_frozen) ? kFrozen : kWeights;
+        break;
+      case Role::kFrozen:
+        if (spec.in_state_dict) {
+          entry.kind = kFrozen;
+        } else {  // no checkpoint can give the members different values
+          entry.constant = first_values(spec, 0, "")
+                               .contiguous()
+                               .to(context_.device.where(), weight_type(context_.config));
+        }
+        break;
+      case Role::kBuffer: entry.kind = kBuffers; break;
+      case Role::kCounter: entry.kind = kCounters; break;
+      case Role::kConstant:
+        entry.constant = first_values(spec, 0, "").contiguous().to(context_.device.where());
     }
-  });
-}
-
-at::ScalarType weight_type(const Config& config) {
-  return config.runtime().dtype() == "float64" ? at::kDouble : at::kFloat;
-}
-
-at::Tensor flat_zeros(const Context& context, std::int64_t length, at::ScalarType type) {
-  return tensor_over(context.peers.allocate(length * at::elementSize(type)), {length}, type,
-                     context.device.where())
-      .zero_();
-}
-
-std::vector<bool> select_by_patterns(const std::vector<std::string>& names,
-                                     const google::protobuf::RepeatedPtrField<std::string>& patterns,
-                                     std::string_view flag) {
-  std::vector<bool> selected(names.size());
-  for (const std::string& pattern : patterns) {
-    bool found = false;
-    for (std::size_t i = 0; i < names.size(); ++i) {
-      if (matches(names[i], pattern) || names[i].starts_with(pattern + ".")) selected[i] = found = true;
-    }
-    if (!found)
-      throw bad_input("{}: '{}' matches no parameter; the nearest is '{}'", flag, pattern,
-                      nearest_name(pattern, names));
   }
-  return selected;
+
+  std::vector<Entry*> order;
+  for (Entry& entry : entries_) {
+    if (entry.kind != kKinds) order.push_back(&entry);
+  }
+  auto uses = first_uses(model.training);
+  std::ranges::stable_sort(order, std::greater(), [&](const Entry* entry) { return uses[entry->spec.name]; });
+  std::array<std::int64_t, kKinds> ends{};
+  for (Entry* entry : order) {
+    const TensorSpec& spec = entry->spec;
+    const std::int64_t length = count_elements(spec.shape);
+    const std::int64_t alignment = entry->kind == kCounters ? 1 : kAlignment;
+    entry->slot = slots_[entry->kind].size();
+    slots_[entry->kind].push_back(
+        {spec.name, spec.shape, strides_for(spec, channels_last_), ends[entry->kind], length});
+    ends[entry->kind] += divide_up(length * members_, alignment) * alignment;
+  }
+  if (slots().empty()) throw bad_input("the model has no parameter left to train");
+  const std::int64_t whole_shards = kAlignment * context_.peers.size();
+  ends[kWeights] = divide_up(ends[kWeights], whole_shards) * whole_shards;
+  for (int kind = 0; kind < kKinds; ++kind)
+    live_[kind] =
+        flat_zeros(context_, ends[kind], kind == kCounters ? at::kLong : weight_type(context_.config));
+}
+
+std::vector<Replica::Runner> Replica::make_runners(Graph graph, bool training) {
+  const bool own_kernels =
+      context_.config.runtime().own_kernels() && !context_.device.is_gpu() && !fused_ && channels_last_;
+  const auto shared_graph =
+      std::make_shared<const Graph>(own_kernels ? with_own_convolutions(std::move(graph)) : std::move(graph));
+  const BoundOperators bound{{std::string(kSyncBatchNorm), sync_batch_norm(context_)},
+                             {std::string(kOwnConvolution), own_convolution()}};
+  std::vector<Runner> runners;
+  for (int group = 0; group < groups(); ++group) {
+    NamedTensors tensors;
+    std::set<std::string> constants;
+    for (const Entry& entry : entries_) {
+      if (entry.kind == kKinds) constants.insert(entry.spec.name);
+      tensors.push_back({entry.spec.name,
+                         training && entry.kind == kWeights
+                             ? leaves(entry.slot)[group].parameter
+                             : view(entry, training ? live_ : average_.value_or(live_), members_of(group))});
+    }
+    runners.push_back(
+        {Executor(shared_graph, tensors, bound, weights().options()),
+         fused_ ? std::make_unique<Fusion>(*shared_graph, members_, constants, unfused_) : nullptr});
+  }
+  return runners;
+}
+
+at::Tensor Replica::view(const Entry& entry, const Flats& flats, Range members) const {
+  return entry.kind == kKinds ? entry.constant
+                              : slots_[entry.kind][entry.slot].view_in(flats[entry.kind], members);
+}
+
+NamedTensors Replica::named(const Flats& flats, int member, bool in_state_dict) const {
+  NamedTensors tensors;
+  for (const Entry& entry : entries_) {
+    const bool changes = entry.kind == kWeights || entry.kind == kBuffers || entry.kind == kCounters;
+    if (entry.spec.in_state_dict != in_state_dict || (!in_state_dict && !changes)) continue;
+    const at::Tensor tensor = view(entry, flats, {member, 1});
+    tensors.push_back({entry.spec.name, tensor});
+    for (const std::string& alias : entry.spec.aliases) tensors.push_back({alias, tensor});
+  }
+  return tensors;
+}
+
+NamedTensors Replica::hidden_state(int member) const {
+  NamedTensors tensors = named(live_, member, false);
+  if (!average_) return tensors;
+  for (const Kind kind : {kWeights, kBuffers}) {
+    for (const Slot& slot : slots_[kind])
+      tensors.push_back({slot.name + ".average", slot.view_in((*average_)[kind], member)});
+  }
+  return tensors;
+}
+
+Tensors Replica::flat_buffers() const {
+  Tensors buffers(live_.begin(), live_.end());
+  if (average_) buffers.insert(buffers.end(), {(*average_)[kWeights], (*average_)[kBuffers]});
+  for (const Entry& entry : entries_) {
+    if (entry.kind == kKinds) buffers.push_back(entry.constant);
+  }
+  return buffers;
+}
+
+void Replica::initialise(int member, std::int64_t seed, std::string_view prefix) {
+  for (const Entry& entry : entries_)
+    view(entry, live_, {member, 1}).copy_(first_values(entry.spec, seed, prefix));
+}
+
+void Replica::restart_average() {
+  if (!average_) return;
+  for (const Kind kind : {kWeights, kBuffers}) (*average_)[kind].copy_(live_[kind]);
+}
+
+void Replica::update_average() {
+  if (!average_) return;
+  for (const Kind kind : {kWeights, kBuffers})
+    (*average_)[kind].lerp_(live_[kind], 1 - context_.config.trainer().ema_decay());
+}
+
+std::vector<Tensors> Replica::train(int group, const Tensors& inputs) const {
+  return training_[group].run(inputs,
+                              [this](const Node&, const Stack&) { context_.activity.pulse().beat(); });
+}
+
+std::vector<Tensors> Replica::evaluate(int group, const Tensors& inputs) const {
+  return evaluation_[group].run(inputs, [this](const Node& node, const Stack& results) {
+    context_.activity.pulse().beat();
+    if (probe_ == nullptr || results.empty() || !results[0].isTensor()) return;
+    const at::Tensor& output = results[0].toTensor();
+    if (!output.is_view()) probe_->bytes_per_sample += output.numel() * output.element_size();
+    const std::int64_t channels = node.op == "aten::batch_norm" ? output.size(1) : -1;
+    if (!probe_->single_value_batch_norm && output.numel() == channels)
+      probe_->single_value_batch_norm = node.module;
+  });
 }
 
 }  // namespace lockstep

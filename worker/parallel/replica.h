@@ -1,74 +1,95 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
-#include "worker/context.h"
-#include "worker/graph/executor.h"
+#include "worker/parallel/flat.h"
 
 namespace lockstep {
 
-// Where one tensor lies in a flat buffer.
-struct Slot {
-  std::string name;
-  Shape shape;
-  Shape strides;
-  std::int64_t offset;
-  std::int64_t length;
-
-  at::Tensor view_in(const at::Tensor& flat) const;
+// What the evaluation of a single sample shows of a model.
+struct Probe {
+  std::optional<std::string> single_value_batch_norm;  // the first that got one value per channel
+  std::int64_t bytes_per_sample = 0;                   // of all results
 };
 
-// One rank's copy of a model. Its tensors are views into a few flat buffers, so that a broadcast, an
-// all-reduce or an update is one pass.
+// One rank's copy of a model, or of each member of an array. Its tensors are views into a few flat buffers,
+// so that a broadcast, an all-reduce or an update is one pass.
+//
+// Members run in groups: one group of all when they are fused, and otherwise a group each.
 class Replica {
  public:
+  // What autograd gives a gradient: one slot's tensor, for one group.
+  struct Leaf {
+    at::Tensor parameter;
+    Range members;
+  };
+
   Replica(const Model& model, const Context& context);
+  ~Replica();
 
-  // A function of the seed and each tensor's name, with `prefix` before it.
-  void initialise(std::int64_t seed, std::string_view prefix);
+  // An imported model's own values, or a function of the seed and each tensor's name, with `prefix` before
+  // it.
+  void initialise(int member, std::int64_t seed, std::string_view prefix);
 
-  Tensors train(const Tensors& inputs) const;
-  Tensors evaluate(const Tensors& inputs) const;
+  int members() const { return members_; }
+  int groups() const { return fused_ ? 1 : members_; }
+  bool channels_last() const { return channels_last_; }
+  // The outputs of each member of the group. Evaluation uses the moving average, if there is one.
+  std::vector<Tensors> train(int group, const Tensors& inputs) const;
+  std::vector<Tensors> evaluate(int group, const Tensors& inputs) const;
 
-  // Under PyTorch's names, in the model's order.
-  const NamedTensors& tensors() const { return tensors_; }
-  Tensors flat_buffers() const { return {weights_, frozen_, buffers_, counters_}; }
+  // PyTorch's state dict; tied names have the same tensor.
+  NamedTensors state_dict(int member) const { return named(live_, member, true); }
+  NamedTensors exported(int member) const { return named(average_ ? *average_ : live_, member, true); }
+  // What else an exact resume needs: the average, and buffers that are not in the state dict.
+  NamedTensors hidden_state(int member) const;
+  Tensors flat_buffers() const;
+
+  void restart_average();
+  void update_average();
 
   // The parameters that are trained, in the order in which backward finishes them.
-  const std::vector<Slot>& slots() const { return slots_; }
-  const Tensors& parameters() const { return parameters_; }
-  const at::Tensor& weights() const { return weights_; }
-  const at::Tensor& buffers() const { return buffers_; }
-  const at::Tensor& counters() const { return counters_; }
+  const std::vector<Slot>& slots() const { return slots_[kWeights]; }
+  std::span<const Leaf> leaves(std::size_t slot) const {
+    return std::span(leaves_).subspan(slot * groups(), groups());
+  }
+  const at::Tensor& weights() const { return live_[kWeights]; }
+  const at::Tensor& buffers() const { return live_[kBuffers]; }
+  const at::Tensor& counters() const { return live_[kCounters]; }
+  const std::vector<Slot>& buffer_slots() const { return slots_[kBuffers]; }
+  const std::vector<Slot>& counter_slots() const { return slots_[kCounters]; }
 
-  // The first BatchNorm that evaluate() has given a single value per channel.
-  const std::optional<std::string>& single_value_batch_norm() const { return single_value_batch_norm_; }
+  // evaluate() adds what it sees to `probe`, unless that is null.
+  void watch(Probe* probe) { probe_ = probe; }
 
  private:
+  enum Kind : std::uint8_t { kWeights, kFrozen, kBuffers, kCounters, kKinds };
+  using Flats = std::array<at::Tensor, kKinds>;
+  struct Entry;
+  struct Runner;
+
+  Range members_of(int group) const { return fused_ ? Range{0, members_} : Range{group, 1}; }
+  void lay_out(const Model& model);
+  std::vector<Runner> make_runners(Graph graph, bool training);
+  at::Tensor view(const Entry& entry, const Flats& flats, Range members) const;
+  NamedTensors named(const Flats& flats, int member, bool in_state_dict) const;
+
   const Context& context_;
-  std::vector<TensorSpec> specs_;
-  at::Tensor weights_;
-  at::Tensor frozen_;
-  at::Tensor buffers_;
-  at::Tensor counters_;
-  std::vector<Slot> slots_;
-  Tensors parameters_;
-  NamedTensors tensors_;
-  std::unique_ptr<Executor> training_;
-  std::unique_ptr<Executor> evaluation_;
-  mutable std::optional<std::string> single_value_batch_norm_;
+  int members_;
+  bool fused_;
+  bool channels_last_;
+  std::set<std::string> unfused_;
+  std::vector<Entry> entries_;  // in the model's order
+  std::array<std::vector<Slot>, kKinds> slots_;
+  Flats live_;
+  std::optional<Flats> average_;
+  std::vector<Leaf> leaves_;
+  std::vector<Runner> training_;  // by group
+  std::vector<Runner> evaluation_;
+  Probe* probe_ = nullptr;
 };
-
-at::ScalarType weight_type(const Config& config);
-
-// Zeros, in memory that the communicator reduces best.
-at::Tensor flat_zeros(const Context& context, std::int64_t length, at::ScalarType type);
-
-// Which of `names` match one of `patterns`. A pattern that matches none is bad input, named by `flag`.
-std::vector<bool> select_by_patterns(const std::vector<std::string>& names,
-                                     const google::protobuf::RepeatedPtrField<std::string>& patterns,
-                                     std::string_view flag);
 
 }  // namespace lockstep

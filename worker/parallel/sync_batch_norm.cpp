@@ -105,21 +105,25 @@ Graph with_sync_batch_norm(Graph graph) {
   return graph;
 }
 
-BoundOperators::mapped_type sync_batch_norm(const Context& context) {
-  return [&context](const Node& node, const Tensors& tensors) -> Tensors {
-    const at::Tensor& input = tensors[0];
-    const at::Tensor& weight = tensors[1];
-    const at::Tensor& bias = tensors[2];
-    const Running running{tensors[3], tensors[4], std::get<double>(node.arguments[kMomentumArgument])};
+Operator sync_batch_norm(const Context& context) {
+  Operator op = operator_of({"aten::batch_norm"});
+  op.call = [&context](Stack& stack) {
+    const auto tensor = [&](std::size_t i) {
+      return stack[i].isTensor() ? stack[i].toTensor() : at::Tensor();
+    };
+    const at::Tensor input = tensor(0);
+    const at::Tensor weight = tensor(1);
+    const at::Tensor bias = tensor(2);
+    const Running running{tensor(3), tensor(4), stack[kMomentumArgument].toDouble()};
     const at::Tensor wide = input.element_size() < 4 ? input.to(at::kFloat) : input;
-    const at::Tensor standard =
-        Standardise::apply(wide, &context, running, std::get<double>(node.arguments[kEpsArgument]));
+    const at::Tensor standard = Standardise::apply(wide, &context, running, stack[kEpsArgument].toDouble());
 
     // Always a new tensor, since the next operator may overwrite it and backward needs `standard`.
     const Shape shape = ChannelSums(context, input).shape;
     const at::Tensor scaled = weight.defined() ? standard * weight.view(shape) : standard.clone();
-    return {(bias.defined() ? scaled.add_(bias.view(shape)) : scaled).to(input.scalar_type())};
+    stack = {(bias.defined() ? scaled.add_(bias.view(shape)) : scaled).to(input.scalar_type())};
   };
+  return op;
 }
 
 }  // namespace lockstep

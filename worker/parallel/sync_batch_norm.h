@@ -11,6 +11,6 @@ constexpr std::string_view kSyncBatchNorm = "lockstep::sync_batch_norm";
 Graph with_sync_batch_norm(Graph graph);
 
 // The operator. It issues one collective in forward and one in backward, also for an empty batch.
-BoundOperators::mapped_type sync_batch_norm(const Context& context);
+Operator sync_batch_norm(const Context& context);
 
 }  // namespace lockstep

@@ -30,9 +30,12 @@ Console::Console(RunExtent extent) : extent_(extent), terminal_(output_is_termin
 Console::~Console() { log::show_status_line(""); }
 
 void Console::log_step(const StepRecord& record, double smoothed_rate, double overall_rate) const {
-  log::info("epoch {}  step {}/{}  [{}/{} {:3}%]  loss {:.5f}  {:.0f} samples/s ({:.0f} overall)",
-            record.epoch, record.step, extent_.last_step, record.epoch_samples, extent_.samples_per_epoch,
-            100 * record.epoch_samples / extent_.samples_per_epoch, record.loss, smoothed_rate, overall_rate);
+  std::string losses;
+  for (const StepRecord::Member& member : record.members)
+    losses += member.frozen ? " -" : fmt::format(" {:.5f}", member.loss);
+  log::info("epoch {}  step {}/{}  [{}/{} {:3}%]  loss{}  {:.0f} samples/s ({:.0f} overall)", record.epoch,
+            record.step, extent_.last_step, record.epoch_samples, extent_.samples_per_epoch,
+            100 * record.epoch_samples / extent_.samples_per_epoch, losses, smoothed_rate, overall_rate);
 }
 
 void Console::show_progress(const StepRecord& record, Seconds step_time) {

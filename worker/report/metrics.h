@@ -17,7 +17,10 @@ struct Evaluation {
   std::vector<Metric> metrics;
   std::string summary;             // for the log
   std::optional<double> accuracy;  // in percent, for target_accuracy
+  double score = 0;                // ranks the members of an array; higher is better
 };
+
+using Evaluations = std::vector<Evaluation>;  // by member
 
 // A finished step.
 struct StepRecord {
@@ -26,8 +29,12 @@ struct StepRecord {
   std::int64_t samples = 0;        // over all ranks; 0 for a step that was skipped
   std::int64_t epoch_samples = 0;  // of this epoch so far
   bool ends_epoch = false;
-  double lr = 0;
-  double loss = 0;
+  struct Member {
+    double lr = 0;
+    double loss = 0;
+    bool frozen = false;  // since it diverged
+  };
+  std::vector<Member> members;
 };
 
 // What a run's logs hold when it goes on from a checkpoint. Anything later is about to be written again.

@@ -7,6 +7,7 @@
 
 #include "base/log.h"
 #include "base/text.h"
+#include "proto/members.h"
 
 namespace lockstep {
 namespace {
@@ -44,13 +45,15 @@ OutputFile open_metrics(const fs::path& folder, const std::optional<LogCut>& cut
 
 }  // namespace
 
-Reporter::Reporter(const TrainerConfig& config, const std::optional<LogCut>& cut, RunExtent extent)
-    : folder_(config.model_dir()),
-      log_steps_(config.log_steps()),
+Reporter::Reporter(const Config& config, const std::optional<LogCut>& cut, RunExtent extent)
+    : folder_(config.trainer().model_dir()),
+      log_steps_(config.trainer().log_steps()),
       extent_(extent),
       metrics_(open_metrics(folder_, cut)),
-      tensorboard_(folder_ / "tensorboard", cut),
       console_(extent) {
+  const fs::path board = folder_ / "tensorboard";
+  for (int member = 0, members = member_count(config); member < members; ++member)
+    tensorboards_.emplace_back(members == 1 ? board : board / fmt::format("member-{}", member), cut);
   if (!cut) return;
   timing_rows_ = keep_lines(folder_ / "timing.csv", kTimingHeader, [&](const std::string& line) {
     const auto cells = split(line, ",");
@@ -66,7 +69,9 @@ void Reporter::step_finished(const StepRecord& record) {
   restart_clock();
   if (epoch_samples_ == 0) epoch_start_ = unix_time() - took.count();
   epoch_samples_ += record.samples;
-  for (Tally* tally : {&window_, &overall_}) *tally = {tally->samples + record.samples, tally->time + took};
+  const std::int64_t work =
+      record.samples * std::ranges::count(record.members, false, &StepRecord::Member::frozen);
+  for (Tally* tally : {&window_, &overall_}) *tally = {tally->samples + work, tally->time + took};
 
   const bool last = record.step == extent_.last_step;
   if (record.samples > 0 && (record.step % log_steps_ == 0 || last)) log_step(record);
@@ -78,14 +83,21 @@ void Reporter::log_step(const StepRecord& record) {
   const double rate = std::exchange(window_, {}).rate();
   const double smoothed = smoothed_rate_.emplace(std::lerp(rate, smoothed_rate_.value_or(rate), kSmoothing));
   console_.log_step(record, smoothed, overall_.rate());
-  const nlohmann::ordered_json line{{"event", "train"},    {"step", record.step}, {"epoch", record.epoch},
-                                    {"loss", record.loss}, {"lr", record.lr},     {"rate", rate},
-                                    {"time", unix_time()}};
-  metrics_.write(line.dump() + "\n");
-  tensorboard_.write(record.step, {{"Loss/train", record.loss},
-                                   {"LearningRate", record.lr},
-                                   {"examples/sec", rate},
-                                   {"average_examples/sec", overall_.rate()}});
+  std::string lines;
+  for (std::size_t index = 0; index < record.members.size(); ++index) {
+    const auto [lr, loss, frozen] = record.members[index];
+    if (frozen) continue;
+    nlohmann::ordered_json line{
+        {"event", "train"}, {"step", record.step}, {"epoch", record.epoch}, {"loss", loss},
+        {"lr", lr},         {"rate", rate},        {"time", unix_time()}};
+    if (record.members.size() > 1) line["member"] = index;
+    lines += line.dump() + "\n";
+    tensorboards_[index].write(record.step, {{"Loss/train", loss},
+                                             {"LearningRate", lr},
+                                             {"examples/sec", rate},
+                                             {"average_examples/sec", overall_.rate()}});
+  }
+  metrics_.write(lines);
 }
 
 void Reporter::log_epoch(std::int64_t epoch) {
@@ -94,9 +106,18 @@ void Reporter::log_epoch(std::int64_t epoch) {
                          std::exchange(epoch_samples_, 0)));
 }
 
-void Reporter::evaluated(std::int64_t step, const Evaluation& evaluation) {
-  log::info("step {}  {}", step, evaluation.summary);
+void Reporter::evaluated(const RunState& state, const Evaluations& evaluations) {
+  for (int member = 0; member < std::ssize(evaluations); ++member) {
+    if (!state.members(member).has_diverged_step()) log_evaluation(state.step(), member, evaluations[member]);
+  }
+  restart_clock();
+}
+
+void Reporter::log_evaluation(std::int64_t step, int member, const Evaluation& evaluation) {
+  const bool array = tensorboards_.size() > 1;
+  log::info("step {}  {}{}", step, array ? fmt::format("member {}  ", member) : "", evaluation.summary);
   nlohmann::ordered_json line{{"event", "eval"}, {"step", step}};
+  if (array) line["member"] = member;
   std::vector<Scalar> scalars;
   for (const auto& [name, value] : evaluation.metrics) {
     std::visit([&](auto number) { line[name] = number; }, value);
@@ -107,8 +128,7 @@ void Reporter::evaluated(std::int64_t step, const Evaluation& evaluation) {
   }
   line["time"] = unix_time();
   metrics_.write(line.dump() + "\n");
-  tensorboard_.write(step, scalars);
-  restart_clock();
+  tensorboards_[member].write(step, scalars);
 }
 
 }  // namespace lockstep

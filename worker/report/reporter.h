@@ -5,6 +5,7 @@
 #include "base/files.h"
 #include "base/time.h"
 #include "proto/config.pb.h"
+#include "proto/manifest.h"
 #include "worker/report/console.h"
 #include "worker/report/metrics.h"
 #include "worker/report/tensorboard.h"
@@ -15,16 +16,17 @@ namespace lockstep {
 class Reporter {
  public:
   // With `cut`, first drops from the files what came after it, so that each step stands there once.
-  Reporter(const TrainerConfig& config, const std::optional<LogCut>& cut, RunExtent extent);
+  Reporter(const Config& config, const std::optional<LogCut>& cut, RunExtent extent);
 
   void step_finished(const StepRecord& record);
-  void evaluated(std::int64_t step, const Evaluation& evaluation);
+  // Passes over the members that have diverged.
+  void evaluated(const RunState& state, const Evaluations& evaluations);
   // Leaves the time since the last step out of the rates.
   void restart_clock();
 
  private:
   struct Tally {
-    std::int64_t samples = 0;
+    std::int64_t samples = 0;  // times the members that trained on them
     Seconds time{0};
 
     double rate() const { return static_cast<double>(samples) / time.count(); }
@@ -32,12 +34,13 @@ class Reporter {
 
   void log_step(const StepRecord& record);
   void log_epoch(std::int64_t epoch);
+  void log_evaluation(std::int64_t step, int member, const Evaluation& evaluation);
 
   fs::path folder_;
   std::int64_t log_steps_;
   RunExtent extent_;
   OutputFile metrics_;
-  TensorBoardWriter tensorboard_;
+  std::vector<TensorBoardWriter> tensorboards_;  // by member
   Console console_;
   std::int64_t timing_rows_ = 0;
 

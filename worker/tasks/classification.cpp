@@ -1,66 +1,63 @@
-#include "worker/tasks/classification.h"
-
 #include <ATen/core/Reduction.h>
 #include <ATen/ops/cross_entropy_loss.h>
-#include <ATen/ops/stack.h>
+#include <fmt/ranges.h>
 
-#include "base/names.h"
-#include "worker/tasks/image_input.h"
+#include "worker/tasks/model_task.h"
+#include "worker/tasks/supervised.h"
 
 namespace lockstep {
 namespace {
 
-at::Tensor summed_cross_entropy(const at::Tensor& logits, const at::Tensor& labels) {
-  // A sum over a large batch can overflow 16 bits.
-  const at::Tensor wide = logits.element_size() < 4 ? logits.to(at::kFloat) : logits;
-  return at::cross_entropy_loss(wide, labels, /*weight=*/{}, at::Reduction::Sum);
-}
+constexpr std::int64_t kNoIgnoredLabel = -100;  // PyTorch's default
+constexpr std::int64_t kTop = 5;
 
-class Classification : public Task {
+class Classification : public ModelTask {
  public:
-  Classification(const Context& context, const Registry::ModelEntry& model)
-      : images_(context), learner_(model.make({context.config.task(), images_.classes()}), context) {}
-
-  const Dataset& dataset(Split split) const override { return images_.dataset(split); }
-  std::vector<Learner*> learners() override { return {&learner_}; }
-
-  void train(Step& step) override {
-    step.update(learner_, [&](const Tensors& batch) -> std::vector<LossTerm> {
-      const at::Tensor logits = learner_.replica.train({images_.prepare(batch[0], Split::kTrain)}).front();
-      return {{summed_cross_entropy(logits, batch[1]), static_cast<double>(step.global_size())}};
-    });
-  }
-
-  at::Tensor evaluate(const Tensors& batch, Split split) override {
-    const at::Tensor logits = learner_.replica.evaluate({images_.prepare(batch[0], split)}).front();
-    const at::Tensor loss = summed_cross_entropy(logits, batch[1]).to(at::kDouble);
-    return at::stack(
-        {loss, logits.argmax(1).eq(batch[1]).sum(at::kDouble), loss.new_full({}, logits.size(0))});
-  }
-
-  std::size_t evaluation_sums() const override { return 3; }
-
-  Evaluation summarise(std::span<const double> sums) const override {
-    const double loss = sums[0] / sums[2];
-    const double accuracy = 100 * sums[1] / sums[2];
-    const auto correct = static_cast<std::int64_t>(sums[1]);
-    const auto count = static_cast<std::int64_t>(sums[2]);
-    return {
-        .metrics = {{"loss", loss}, {"count", count}, {"correct", correct}, {"accuracy", accuracy}},
-        .summary = fmt::format("test loss {:.4f}  correct {}/{} ({:.2f}%)", loss, correct, count, accuracy),
-        .accuracy = accuracy};
+  explicit Classification(const Context& context)
+      : ModelTask(context, TargetUse::kClasses), smoothing_(context.config.task().label_smoothing()) {
+    const auto& model = signature();
+    if (!model) return;
+    if (!model->prediction || model->prediction->shape.size() != 1) {
+      throw bad_input(
+          "classification needs a model that returns [batch, classes]; see --task regression and --task "
+          "custom");
+    }
+    if (outputs() >= 0 && outputs() < input().classes())
+      throw bad_input("the model has {} outputs, but the data has {} classes", outputs(), input().classes());
+    if (model->returns_loss && smoothing_ > 0)
+      throw bad_input("--label_smoothing has no effect on a model that returns its own loss");
   }
 
  private:
-  ImageInput images_;
-  Learner learner_;
+  at::Tensor loss(const at::Tensor& logits, const at::Tensor& labels, bool training) const override {
+    return at::cross_entropy_loss(logits, labels, /*weight=*/{}, at::Reduction::Sum, kNoIgnoredLabel,
+                                  training ? smoothing_ : 0);
+  }
+
+  Tensors measure(const at::Tensor& logits, const at::Tensor& labels) const override {
+    const at::Tensor best = std::get<1>(logits.topk(std::min(kTop, logits.size(1)), 1));
+    return {logits.argmax(1).eq(labels).sum(), best.eq(labels.unsqueeze(1)).sum()};
+  }
+  std::size_t measures() const override { return 2; }
+
+  void report(std::span<const double> sums, double count, Evaluation& evaluation) const override {
+    const auto correct = static_cast<std::int64_t>(sums[0]);
+    const double accuracy = 100 * sums[0] / count;
+    const double top5 = 100 * sums[1] / count;
+    evaluation.metrics.insert(evaluation.metrics.end(),
+                              {{"correct", correct}, {"accuracy", accuracy}, {"top5_accuracy", top5}});
+    evaluation.summary += fmt::format("  correct {}/{:.0f} ({:.2f}%)", correct, count, accuracy);
+    if (outputs() > kTop) evaluation.summary += fmt::format("  top-5 {:.2f}%", top5);
+    evaluation.accuracy = evaluation.score = accuracy;
+  }
+
+  double smoothing_;
 };
 
 }  // namespace
 
 std::unique_ptr<Task> make_classification(const Context& context) {
-  return std::make_unique<Classification>(
-      context, find_named(context.registry.models, "model", context.config.task().model()));
+  return std::make_unique<Classification>(context);
 }
 
 }  // namespace lockstep

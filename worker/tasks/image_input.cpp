@@ -7,39 +7,19 @@
 #include <ATen/ops/index.h>
 #include <ATen/ops/where.h>
 
-#include "base/names.h"
-#include "loader/download.h"
-#include "loader/formats/formats.h"
-#include "loader/formats/generated.h"
-#include "worker/parallel/replica.h"
+#include "worker/parallel/flat.h"
 
 namespace lockstep {
 namespace {
 
 constexpr std::size_t kResidentLimit = std::size_t{1} << 30;
-constexpr std::int64_t kDemoClasses = 10;
-
-std::filesystem::path data_folder(const TaskConfig& task) {
-  return task.datadir().empty() ? "data/" + task.dataset() : task.datadir();
-}
-
-void download_published(const TaskConfig& task, Pulse& pulse) {
-  PublishedSet set = find_named(published_sets(), "data set", task.dataset());
-  if (!task.download_url().empty()) set.url = task.download_url();
-  download(set, data_folder(task), [&] { pulse.beat(); });
-}
-
-std::unique_ptr<ImageSource> open_source(const TaskConfig& task, Split split, ImageShape shape) {
-  const std::int64_t count =
-      split == Split::kTrain ? task.generated_samples() : task.generated_eval_samples();
-  const bool demo = task.dataset() == "demo";
-  if (task.fake_data()) {
-    const std::int64_t usual =
-        demo ? kDemoClasses : find_named(published_sets(), "data set", task.dataset()).classes;
-    return generate_noise(split, count, shape, task.num_classes() > 0 ? task.num_classes() : usual);
-  }
-  if (demo && task.datadir().empty()) return generate_digits(split, count);
-  return open_images({data_folder(task), split, task.num_classes()}, task.dataset());
+Augmentation augmentation_of(const Config& config) {
+  const TaskConfig& task = config.task();
+  Augmentation augmentation{config.trainer().seed(), static_cast<int>(task.crop_padding()), task.flip()};
+  if (task.random_resized_crop())
+    augmentation.random_crop = {{task.crop_scale(0), task.crop_scale(1)},
+                                {task.crop_ratio(0), task.crop_ratio(1)}};
+  return augmentation;
 }
 
 at::Tensor per_channel(const google::protobuf::RepeatedField<double>& values) {
@@ -48,13 +28,12 @@ at::Tensor per_channel(const google::protobuf::RepeatedField<double>& values) {
 
 }  // namespace
 
-ImageInput::ImageInput(const Context& context) : channels_last_(context.config.runtime().channels_last()) {
+ImageInput::ImageInput(const Context& context) : context_(context) {
   const TaskConfig& task = context.config.task();
   const auto side = static_cast<int>(task.image_size());
   shape_ = {side, side, static_cast<int>(task.channels())};
-  if (task.download()) download_published(task, context.activity.pulse());
-  if (context.config.trainer().mode() != "eval") open(Split::kTrain, context);
-  if (context.config.trainer().mode() != "train") open(Split::kEval, context);
+  if (task.mean_size() > shape_.channels || task.stddev_size() > shape_.channels)
+    throw bad_input("the model takes grey images, so --mean and --stddev take one value each");
 
   // As long as a row of pixels, since a loop over three channels does not vectorise.
   const auto as_row = [&](const at::Tensor& values) {
@@ -67,36 +46,28 @@ ImageInput::ImageInput(const Context& context) : channels_last_(context.config.r
   framed_positions_ = at::arange(1, side + 1, at::TensorOptions(at::kLong).device(context.device.where()));
 }
 
-void ImageInput::open(Split split, const Context& context) {
-  const TaskConfig& task = context.config.task();
-  const std::shared_ptr<const ImageSource> source = open_source(task, split, shape_);
-  if (task.num_classes() > 0 && task.num_classes() < source->classes()) {
-    throw bad_input("the data has {} classes, but --num_classes is {}", source->classes(),
-                    task.num_classes());
-  }
-  classes_ = std::max(task.num_classes(), source->classes());
+std::shared_ptr<const Dataset> ImageInput::open(const std::shared_ptr<const ImageSource>& source,
+                                                const Column& targets, Split split) {
+  const TaskConfig& task = context_.config.task();
+  ImageDataset::Options options{shape_, static_cast<int>(std::max(task.resize_size(), task.image_size()))};
+  if (split == Split::kTrain && task.augment()) options.augmentation = augmentation_of(context_.config);
+  const std::string& wanted = context_.config.runtime().device_data();
+  const bool suits = !source->decodes() && !options.augmentation.random_crop &&
+                     source->size() * shape_.bytes() <= kResidentLimit;
+  const bool resident = wanted == "true" || (wanted == "auto" && context_.device.is_gpu() && suits);
+  if (resident) options.delivery = ImageDataset::Delivery::kPlans;
 
-  Augmentation augmentation;
-  if (split == Split::kTrain && task.augment()) {
-    augmentation = {context.config.trainer().seed(), static_cast<int>(task.crop_padding()), task.flip()};
-  }
-  const std::string& wanted = context.config.runtime().device_data();
-  const bool small = !source->decodes() && source->distinct_images() * shape_.bytes() <= kResidentLimit;
-  const bool resident = wanted == "true" || (wanted == "auto" && context.device.is_gpu() && small);
-
+  const auto dataset = std::make_shared<ImageDataset>(source, targets, options);
   Part& part = parts_[split];
-  part.augmented = augmentation.any();
-  part.dataset = std::make_unique<ImageDataset>(
-      source, shape_, augmentation,
-      resident ? ImageDataset::Delivery::kPlans : ImageDataset::Delivery::kPixels);
-  if (!resident) return;
+  part.augmented = options.augmentation.jitters();
+  if (!resident) return dataset;
   const at::Tensor images =
-      at::empty({source->distinct_images(), shape_.height, shape_.width, shape_.channels}, at::kByte);
-  for (std::int64_t id = 0; id < images.size(0); ++id) {
-    part.dataset->read_image(id, {}, images.data_ptr<std::uint8_t>() + (id * shape_.bytes()));
-  }
-  part.resident = images.to(context.device.where());
+      at::empty({source->size(), shape_.height, shape_.width, shape_.channels}, at::kByte);
+  for (std::int64_t id = 0; id < images.size(0); ++id)
+    dataset->read_plain(id, images.data_ptr<std::uint8_t>() + (id * shape_.bytes()));
+  part.resident = images.to(context_.device.where());
   if (part.augmented) part.resident = at::constant_pad_nd(part.resident, {0, 0, 1, 1, 1, 1});
+  return dataset;
 }
 
 // apply_jitter() for a whole batch. Positions outside an image are clamped onto its frame.
@@ -111,11 +82,12 @@ at::Tensor ImageInput::gather(const Part& part, const at::Tensor& plans) const {
                                       {plan[0].unsqueeze(2), rows.unsqueeze(2), columns.unsqueeze(1)}));
 }
 
-at::Tensor ImageInput::prepare(const at::Tensor& field, Split split) const {
+at::Tensor ImageInput::prepare(const at::Tensor& field, Split split, bool channels_last) const {
   const Part& part = parts_.at(split);
   const at::Tensor pixels = part.resident.defined() ? gather(part, field) : field;
   const at::Tensor images = pixels.to(scale_.scalar_type()).mul_(scale_).add_(shift_).permute({0, 3, 1, 2});
-  return channels_last_ ? images : images.contiguous();
+  // contiguous() would leave a grey image's strides as they are, and a convolution goes by those.
+  return channels_last ? images : images.clone(at::MemoryFormat::Contiguous);
 }
 
 }  // namespace lockstep

@@ -17,6 +17,8 @@ struct LossTerm {
   double count;
 };
 
+using LossTerms = std::vector<LossTerm>;
+
 inline std::string fingerprint_of(const Dataset& dataset) {
   return std::to_string(dataset.size()) + " samples with checksum " + dataset.fingerprint();
 }
@@ -24,8 +26,8 @@ inline std::string fingerprint_of(const Dataset& dataset) {
 // One training step, as a task sees it.
 class Step {
  public:
-  // From the fields of a micro-batch.
-  using Loss = std::function<std::vector<LossTerm>(const Tensors&)>;
+  // From the fields of a micro-batch, the loss of each member in one of the replica's groups.
+  using Loss = std::function<std::vector<LossTerms>(const Tensors& batch, int group)>;
 
   virtual ~Step() = default;
 
@@ -47,10 +49,15 @@ class Task {
   // from step to step has to come from the batch or from tensors.
   virtual void train(Step& step) = 0;
 
-  // A float64 vector that adds up over batches and ranks, for a non-empty batch of `split`.
+  // For a non-empty batch of `split`, a float64 vector that adds up over batches and ranks: each member's
+  // sums in turn.
   virtual at::Tensor evaluate(const Tensors& batch, Split split) = 0;
   virtual std::size_t evaluation_sums() const = 0;
+  // Of one member.
   virtual Evaluation summarise(std::span<const double> sums) const = 0;
+
+  // Exported with the weights.
+  virtual std::vector<std::string> class_names() const { return {}; }
 };
 
 }  // namespace lockstep

@@ -2,6 +2,7 @@
 
 #include <c10/core/GradMode.h>
 
+#include "base/text.h"
 #include "collectives/exchange.h"
 #include "worker/device/autocast.h"
 #include "worker/train/feeder.h"
@@ -17,7 +18,7 @@ at::Tensor evaluate_batch(const Context& context, Task& task, const DeviceBatch&
 
 }  // namespace
 
-std::optional<Evaluation> evaluate(const Context& context, Task& task, const Requests& requests) {
+std::optional<Evaluations> evaluate(const Context& context, Task& task, const Requests& requests) {
   context.activity.enter(Phase::kEvaluation);
   const Dataset& dataset = task.dataset(Split::kEval);
   const SampleOrder order{dataset.size(), context.config.trainer().batch_size() * context.host.size()};
@@ -33,25 +34,53 @@ std::optional<Evaluation> evaluate(const Context& context, Task& task, const Req
   }
 
   context.synchronize();
-  std::vector<double> sums(task.evaluation_sums());
+  const std::size_t each = task.evaluation_sums();
+  std::vector<double> sums(each * task.learners().front()->replica.members());
   if (total.defined()) std::copy_n(total.cpu().const_data_ptr<double>(), sums.size(), sums.begin());
   sum_over_ranks(context.host, sums);
-  return task.summarise(sums);
+  Evaluations results;
+  for (std::size_t at = 0; at < sums.size(); at += each) {
+    Evaluation& result = results.emplace_back(task.summarise(std::span(sums).subspan(at, each)));
+    if (feeder.skipped() == 0) continue;
+    result.metrics.push_back({"skipped_files", feeder.skipped()});
+    result.summary += fmt::format("  ({} left out)", count_of(feeder.skipped(), "bad file"));
+  }
+  return results;
 }
 
-std::optional<std::string> single_value_batch_norm(const Context& context, Task& task) {
+void note_evaluations(const Evaluations& results, RunState& state) {
+  state.set_evaluated_step(state.step());
+  while (state.members_size() < std::ssize(results)) state.add_members();
+  for (int index = 0; const Evaluation& result : results) {
+    RunState::Member& member = *state.mutable_members(index++);
+    if (member.has_diverged_step()) continue;
+    member.Clear();
+    if (std::isfinite(result.score)) member.set_score(result.score);
+    for (const auto& [name, value] : result.metrics) {
+      const auto* real = std::get_if<double>(&value);
+      if (real != nullptr && std::isfinite(*real)) (*member.mutable_metrics())[name] = *real;
+    }
+    if (result.accuracy) state.set_best_accuracy(std::max(*result.accuracy, state.best_accuracy()));
+  }
+}
+
+Probe probe_model(const Context& context, Task& task) {
   const Dataset& dataset = task.dataset(Split::kTrain);
   const DeviceBatch first = [&] {
-    Feeder feeder(context, dataset, {dataset.size(), 1}, {}, 1);
+    Feeder feeder(context, dataset, {dataset.size(), 1}, {}, dataset.size());
     DeviceBatch batch = feeder.next();
+    while (batch.global_size == 0) batch = feeder.next();
+    for (at::Tensor& field : batch.fields) field = field.clone();
     context.synchronize();
     return batch;
   }();
-  if (first.size == 1) evaluate_batch(context, task, first, Split::kTrain);
-  for (const Learner* learner : task.learners()) {
-    if (const auto& module = learner->replica.single_value_batch_norm()) return learner->prefix + *module;
-  }
-  return std::nullopt;
+  Probe probe;
+  for (Learner* learner : task.learners()) learner->replica.watch(&probe);
+  together(context.host, [&] {
+    if (first.size == 1) evaluate_batch(context, task, first, Split::kTrain);
+  });
+  for (Learner* learner : task.learners()) learner->replica.watch(nullptr);
+  return probe;
 }
 
 }  // namespace lockstep

@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "proto/manifest.h"
 #include "worker/control/requests.h"
 #include "worker/tasks/task.h"
 
@@ -9,9 +10,12 @@ namespace lockstep {
 
 // Each sample of the evaluation split once, shared between the ranks. Empty if any rank was asked to stop.
 // Collective.
-std::optional<Evaluation> evaluate(const Context& context, Task& task, const Requests& requests);
+std::optional<Evaluations> evaluate(const Context& context, Task& task, const Requests& requests);
 
-// The BatchNorm, if any, that would get one value per channel from a single sample. Changes nothing.
-std::optional<std::string> single_value_batch_norm(const Context& context, Task& task);
+// Keeps the results of the members that have not diverged, and the best accuracy.
+void note_evaluations(const Evaluations& results, RunState& state);
+
+// What one training sample shows of a model. Changes nothing. Collective, but only rank 0 gets the sample.
+Probe probe_model(const Context& context, Task& task);
 
 }  // namespace lockstep

@@ -1,9 +1,16 @@
 #include "worker/train/feeder.h"
 
 #include <algorithm>
+#include <array>
+#include <set>
+
+#include "base/log.h"
+#include "collectives/exchange.h"
 
 namespace lockstep {
 namespace {
+
+constexpr std::size_t kBadFilesNamed = 100;  // per rank
 
 int loader_threads(const Context& context, const Dataset& dataset) {
   if (const std::int64_t asked = context.config.runtime().num_workers(); asked >= 0)
@@ -14,7 +21,7 @@ int loader_threads(const Context& context, const Dataset& dataset) {
 }
 
 at::ScalarType scalar_type(Field::Type type) {
-  return type == Field::Type::kUint8 ? at::kByte : type == Field::Type::kInt64 ? at::kLong : at::kFloat;
+  return std::array{at::kByte, at::kLong, at::kFloat, at::kDouble}[static_cast<int>(type)];
 }
 
 }  // namespace
@@ -22,6 +29,7 @@ at::ScalarType scalar_type(Field::Type type) {
 Feeder::Feeder(const Context& context, const Dataset& dataset, SampleOrder order, Cursor start,
                std::int64_t batches)
     : context_(context),
+      samples_(dataset.size()),
       fields_(dataset.fields()),
       prefetcher_(
           dataset, order,
@@ -31,7 +39,8 @@ Feeder::Feeder(const Context& context, const Dataset& dataset, SampleOrder order
            .ranks = context.host.size(),
            .threads = loader_threads(context, dataset),
            .depth = static_cast<int>(context.config.runtime().prefetch_batches()),
-           .allocate = [&context](std::size_t bytes) { return context.device.allocate_staging(bytes); }}),
+           .allocate = [&context](std::size_t bytes) { return context.device.allocate_staging(bytes); },
+           .skip_bad_samples = context.config.task().skip_bad_files()}),
       uploader_(context.device.make_uploader()) {}
 
 DeviceBatch Feeder::next() {
@@ -44,7 +53,24 @@ DeviceBatch Feeder::next() {
     shape.insert(shape.begin(), prefetcher_.capacity());
     host.push_back(tensor_over(batch.fields[f], shape, scalar_type(fields_[f].type), at::kCPU));
   }
-  return {batch.global_size, batch.size, uploader_->upload(host, batch.size)};
+  const std::int64_t good = batch.global_size - count_skipped(batch);
+  return {good > 0 ? batch.global_size : 0, good, batch.size, uploader_->upload(host, batch.size)};
+}
+
+std::int64_t Feeder::count_skipped(const HostBatch& batch) {
+  if (!context_.config.task().skip_bad_files()) return 0;
+  static std::set<std::string> named;
+  for (const std::string& reason : batch.skipped) {
+    if (named.size() < kBadFilesNamed && named.insert(reason).second) log::warn("{}; leaving it out", reason);
+  }
+  std::array total{static_cast<double>(batch.skipped.size())};
+  sum_over_ranks(context_.host, total);
+  const auto count = static_cast<std::int64_t>(total[0]);
+  skipped_ += count;
+  skipped_in_a_row_ = count == batch.global_size ? skipped_in_a_row_ + count : 0;
+  if (skipped_in_a_row_ >= samples_)
+    throw AgreedError(ExitCode::kBadInput, "--skip_bad_files has left no sample: every file is bad");
+  return count;
 }
 
 }  // namespace lockstep

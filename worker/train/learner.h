@@ -15,7 +15,7 @@ struct Learner {
       : prefix(std::move(name_prefix)),
         replica(model, context),
         reducer(replica, context),
-        optimizer(replica, context) {}
+        optimizer(replica, reducer, context) {}
 
   std::string prefix;
   Replica replica;

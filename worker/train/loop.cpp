@@ -3,20 +3,24 @@
 #include <algorithm>
 
 #include "base/log.h"
+#include "base/text.h"
 #include "collectives/exchange.h"
+#include "proto/members.h"
 #include "worker/optim/schedule.h"
+#include "worker/report/ranking.h"
 #include "worker/train/evaluation.h"
 #include "worker/train/plan.h"
 
 namespace lockstep {
 namespace {
 
-std::string describe_fault(const StepResult& result, const TrainerConfig& config) {
-  switch (result.fault) {
+bool is_divergence(const Fault& fault) { return fault.kind > Verdict::Fault::kOverflow; }
+
+std::string describe_fault(Verdict::Fault fault, double loss, const TrainerConfig& config) {
+  switch (fault) {
     case Verdict::Fault::kLossNotFinite: return "the loss is not finite";
     case Verdict::Fault::kLossTooLarge:
-      return fmt::format("the loss {:g} is over --loss_upper_bound {:g}", result.record.loss,
-                         config.loss_upper_bound());
+      return fmt::format("the loss {:g} is over --loss_upper_bound {:g}", loss, config.loss_upper_bound());
     default: return "a gradient or buffer is not finite";
   }
 }
@@ -66,6 +70,7 @@ ExitCode TrainingLoop::run() {
 
 void TrainingLoop::go_to(const RunState& state) {
   at_ = state;
+  while (at_.members_size() < member_count(context_.config)) at_.add_members();
   const Cursor cursor = order_.usable(cursor_of(state));
   at_.set_epoch(cursor.epoch);
   at_.set_position(cursor.position);
@@ -78,8 +83,12 @@ void TrainingLoop::go_to(const RunState& state) {
 void TrainingLoop::open_streams() {
   on_first_rank(context_.host, [&] {
     const LogCut cut{at_.step(), at_.epoch() + (at_.step() >= last_step_ ? 1 : 0), !evaluation_due()};
-    reporter_.emplace(config_, cut, RunExtent{last_step_, order_.samples_per_epoch()});
+    reporter_.emplace(context_.config, cut, RunExtent{last_step_, order_.samples_per_epoch()});
   });
+  for (int member = 0; member < at_.members_size(); ++member) {
+    if (!at_.members(member).has_diverged_step()) continue;
+    for (Learner* learner : task_.learners()) learner->optimizer.freeze(member);
+  }
   stepper_ = std::make_unique<Stepper>(context_, task_);
   feeder_ = std::make_unique<Feeder>(context_, task_.dataset(Split::kTrain), order_, cursor_of(at_),
                                      last_step_ - at_.step());
@@ -88,18 +97,21 @@ void TrainingLoop::open_streams() {
 void TrainingLoop::launch_step() {
   context_.activity.enter(Phase::kLoading);
   profiler_.before_step(at_.step() + 1, at_.position() == 0);
+  const std::int64_t skipped_before = feeder_->skipped();
   DeviceBatch batch = feeder_->next();
+  at_.set_skipped_files(at_.skipped_files() + feeder_->skipped() - skipped_before);
   const Cursor cursor = cursor_of(at_);
   const Cursor next = order_.next(cursor);
   StepRecord record{.step = at_.step() + 1,
                     .epoch = cursor.epoch,
                     .samples = batch.global_size,
-                    .epoch_samples = cursor.position + batch.global_size,
-                    .ends_epoch = next.epoch != cursor.epoch,
-                    .lr = learning_rate(config_, at_.step(), cursor.epoch, last_step_)};
+                    .epoch_samples = cursor.position + order_.batch_size(cursor),
+                    .ends_epoch = next.epoch != cursor.epoch};
+  for (int member = 0; member < at_.members_size(); ++member)
+    record.members.push_back({learning_rate(config_, member, at_.step(), cursor.epoch, last_step_)});
   // A step without samples changes nothing, but still carries the ranks' wishes.
   if (std::ranges::count(at_.skipped_steps(), record.step) > 0)
-    record.samples = batch.global_size = batch.size = 0;
+    record.samples = batch.planned_size = batch.global_size = batch.size = 0;
 
   state_.check_saves();
   if (context_.host.rank() == 0 && config_.checkpoint_seconds() > 0 &&
@@ -119,26 +131,52 @@ TrainingLoop::Outcome TrainingLoop::settle() {
   Outcome outcome;
   bool draining = evaluation_due() || checkpoint_due() || checksum_due();
   while (stepper_->in_flight() > (draining ? 0 : stepper_->capacity() - 1)) {
-    const StepResult result = stepper_->retire();
+    StepResult result = stepper_->retire();
     outcome.wishes = {outcome.wishes.stop || result.wishes.stop, outcome.wishes.save || result.wishes.save};
-    if (!outcome.divergence && result.fault > Verdict::Fault::kOverflow) outcome.divergence = result;
+    if (!outcome.divergence && freeze_diverged(result)) outcome.divergence = result;
     draining = draining || outcome.divergence || outcome.wishes != Wishes{};
     if (outcome.divergence) continue;
 
-    if (result.fault == Verdict::Fault::kOverflow)
-      log::info("step {}: float16 overflowed, so the update was skipped", result.record.step);
-    context_.activity.finish_step(result.record.step, result.record.samples);
+    for (std::size_t member = 0; member < result.faults.size(); ++member) {
+      if (result.faults[member].kind != Verdict::Fault::kOverflow) continue;
+      log::info("step {}: float16 overflowed, so the update {}was skipped", result.record.step,
+                result.faults.size() > 1 ? fmt::format("of member {} ", member) : "");
+    }
+    context_.activity.finish_step(result.record.step, result.record.samples * at_.members_size());
     if (reporter_) reporter_->step_finished(result.record);
   }
   return outcome;
 }
 
+// The device has frozen them already. Returns whether none is left.
+bool TrainingLoop::freeze_diverged(StepResult& result) {
+  std::vector<StepRecord::Member>& members = result.record.members;
+  for (int index = 0; index < at_.members_size(); ++index)
+    members[index].frozen = is_divergence(result.faults[index]) || at_.members(index).has_diverged_step();
+  if (std::ranges::all_of(members, &StepRecord::Member::frozen)) return true;
+
+  for (int index = 0; index < at_.members_size(); ++index) {
+    if (!is_divergence(result.faults[index])) continue;
+    at_.mutable_members(index)->Clear();
+    at_.mutable_members(index)->set_diverged_step(result.record.step);
+    if (context_.host.rank() != 0) continue;
+    log::warn("step {}: member {} ({}) has diverged, and is frozen: {}", result.record.step, index,
+              describe_member(context_.config, index),
+              describe_fault(result.faults[index].kind, members[index].loss, config_));
+  }
+  return false;
+}
+
 void TrainingLoop::roll_back(const StepResult& divergence) {
-  const std::string cause = fmt::format("rank {} on {}, step {}: {}", divergence.blamed_rank,
-                                        gather_texts(context_.host, host_name())[divergence.blamed_rank],
-                                        divergence.record.step, describe_fault(divergence, config_));
+  const auto fault = std::ranges::find_if(divergence.faults, is_divergence);
+  const double loss = divergence.record.members[fault - divergence.faults.begin()].loss;
+  const std::string cause = fmt::format("rank {} on {}, step {}: {}", fault->blamed_rank,
+                                        gather_texts(context_.host, host_name())[fault->blamed_rank],
+                                        divergence.record.step, describe_fault(fault->kind, loss, config_));
   state_.finish_saves();
   reporter_.reset();
+  if (at_.members_size() > 1)
+    throw AgreedError(ExitCode::kDiverged, cause + "; every member of the array has diverged");
   if (at_.skipped_steps_size() >= config_.recovery_max_trials()) {
     throw AgreedError(
         ExitCode::kDiverged,
@@ -164,18 +202,21 @@ void TrainingLoop::roll_back(const StepResult& divergence) {
 // Returns false if a stop cut it short.
 bool TrainingLoop::evaluate_if_due() {
   if (!evaluation_due()) return true;
-  const std::optional<Evaluation> result = evaluate(context_, task_, requests_);
-  if (!result) return false;
-  at_.set_evaluated_step(at_.step());
-  if (result->accuracy) at_.set_best_accuracy(std::max(*result->accuracy, at_.best_accuracy()));
-  if (reporter_) reporter_->evaluated(at_.step(), *result);
+  const std::optional<Evaluations> results = evaluate(context_, task_, requests_);
+  if (!results) return false;
+  note_evaluations(*results, at_);
+  if (reporter_) reporter_->evaluated(at_, *results);
   return true;
 }
 
 void TrainingLoop::save() {
   context_.activity.enter(Phase::kCheckpoint);
   state_.verify(at_.step());
-  state_.save([&] { return make_manifest(context_.config, at_, context_.host.size(), data_fingerprint_); });
+  state_.save([&] {
+    Manifest manifest = make_manifest(context_.config, at_, context_.host.size(), data_fingerprint_);
+    if (const Signature* model = context_.signature()) manifest.set_model_fingerprint(model->fingerprint);
+    return manifest;
+  });
   last_save_ = Clock::now();
   if (reporter_) reporter_->restart_clock();
 }
@@ -194,8 +235,12 @@ bool TrainingLoop::evaluation_due() const {
 ExitCode TrainingLoop::conclude() const {
   const std::string best =
       at_.has_best_accuracy() ? fmt::format("; best accuracy {:.2f}%", at_.best_accuracy()) : "";
+  const fs::path folder = export_folder(config_.model_dir());
+  if (at_.members_size() > 1) on_first_rank(context_.host, [this] { report_members(context_.config, at_); });
+  if (at_.skipped_files() > 0)
+    log::info("bad files were left out of training {}", count_of(at_.skipped_files(), "time"));
   log::info("finished at step {}{}; the weights are in {}", at_.step(), best,
-            (fs::path(config_.model_dir()) / "export" / "latest" / kModelFile).string());
+            (at_.members_size() > 1 ? folder : folder / kModelFile).string());
   return judge_accuracy(context_, at_.best_accuracy());
 }
 

@@ -21,6 +21,7 @@ class TrainingLoop {
   // The state must have been loaded, unless the run is finished.
   ExitCode run();
   ExitCode conclude() const;
+  const RunState& state() const { return at_; }
 
  private:
   struct Outcome {
@@ -32,6 +33,7 @@ class TrainingLoop {
   void open_streams();
   void launch_step();
   Outcome settle();
+  bool freeze_diverged(StepResult& result);
   void roll_back(const StepResult& divergence);
   bool evaluate_if_due();
   void save();

@@ -5,6 +5,8 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/text.h"
+#include "proto/members.h"
 
 namespace lockstep {
 namespace {
@@ -60,8 +62,20 @@ void resolve_batches(Configuration& configuration, const std::optional<Manifest>
   config.set_accumulation_steps(std::max(least_passes, divide_up(slice, config.batch_size())));
 }
 
-void refuse_changes(const Config& config, const Manifest& stored, About::Role role) {
-  const Config before = stored_config(stored);
+void refuse_changes(const Config& config, const std::string& model_fingerprint, const Manifest& stored,
+                    About::Role role) {
+  Config before = stored_config(stored);
+  // A search gathers checkpoints whose settings are still those of a larger array.
+  const int members = stored.files_size() / 2;
+  if (members != member_count(config)) {
+    throw bad_input(
+        "{} holds another run: it has {}, not {}; give the same lists, or choose a new --model_dir",
+        config.trainer().model_dir(), count_of(members, "member"), member_count(config));
+  }
+  if (!model_fingerprint.empty() && !stored.model_fingerprint().empty())
+    before.mutable_task()->set_model(model_fingerprint == stored.model_fingerprint()
+                                         ? config.task().model()
+                                         : "another graph, from " + before.task().model());
   std::vector<std::string> names;
   std::vector<std::string> changes;
   for (const Setting& setting : all_settings()) {

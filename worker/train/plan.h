@@ -15,7 +15,9 @@ namespace lockstep {
 void resolve_batches(Configuration& configuration, const std::optional<Manifest>& stored, int ranks);
 
 // Throws bad input that names each setting of at least `role` that differs from the checkpoint's.
-void refuse_changes(const Config& config, const Manifest& stored, About::Role role);
+// An imported model is known by its fingerprint, not by its path.
+void refuse_changes(const Config& config, const std::string& model_fingerprint, const Manifest& stored,
+                    About::Role role);
 void refuse_other_data(const Config& config, const Manifest& stored, const std::string& fingerprint);
 
 Config stored_config(const Manifest& stored);

@@ -4,6 +4,7 @@
 
 #include "base/checksum.h"
 #include "collectives/exchange.h"
+#include "proto/members.h"
 #include "worker/checkpoint/tensor_files.h"
 
 namespace lockstep {
@@ -11,31 +12,53 @@ namespace {
 
 fs::path weights_file_at(const fs::path& path) {
   if (!fs::is_directory(path)) return path;
-  for (const fs::path& folder : {path, path / "latest", path / "export" / "latest"}) {
+  for (const fs::path& folder : {path, path / "latest", export_folder(path)}) {
     if (fs::exists(folder / kModelFile)) return folder / kModelFile;
   }
-  throw bad_input("--init_checkpoint: {} holds no {}", path.string(), kModelFile);
-}
-
-void append(NamedTensors& all, const std::string& prefix, const NamedTensors& some) {
-  for (const auto& [name, tensor] : some) all.push_back({prefix + name, tensor});
+  throw bad_input("--init_checkpoint: {} holds no {}; for a member of an array, name its file", path.string(),
+                  kModelFile);
 }
 
 }  // namespace
 
-ReplicatedState::ReplicatedState(const Context& context, std::vector<Learner*> learners)
-    : context_(context), learners_(std::move(learners)) {}
+ReplicatedState::ReplicatedState(const Context& context, Task& task)
+    : context_(context),
+      learners_(task.learners()),
+      members_(member_count(context.config)),
+      class_names_(task.class_names()) {}
 
-NamedTensors ReplicatedState::model_tensors() const {
+NamedTensors ReplicatedState::of_all(const std::function<NamedTensors(const Learner&)>& tensors) const {
   NamedTensors all;
-  for (const Learner* learner : learners_) append(all, learner->prefix, learner->replica.tensors());
+  for (const Learner* learner : learners_) {
+    for (const auto& [name, tensor] : tensors(*learner)) all.push_back({learner->prefix + name, tensor});
+  }
   return all;
 }
 
-NamedTensors ReplicatedState::optimizer_tensors() const {
-  NamedTensors all;
-  for (const Learner* learner : learners_) append(all, learner->prefix, learner->optimizer.tensors());
-  return all;
+NamedTensors ReplicatedState::model_tensors(int member) const {
+  return of_all([&](const Learner& learner) { return learner.replica.state_dict(member); });
+}
+
+NamedTensors ReplicatedState::optimizer_tensors(int member) const {
+  return of_all([&](const Learner& learner) {
+    NamedTensors tensors = learner.optimizer.tensors(member);
+    std::ranges::copy(learner.replica.hidden_state(member), std::back_inserter(tensors));
+    return tensors;
+  });
+}
+
+CheckpointWriter::Contents ReplicatedState::contents() const {
+  CheckpointWriter::Contents contents{.class_names = class_names_};
+  for (int member = 0; member < members_; ++member) {
+    const std::string model_file = member_file(kModelFile, member, members_);
+    contents.checkpoint.push_back({model_file, model_tensors(member)});
+    contents.checkpoint.push_back({member_file(kOptimizerFile, member, members_), optimizer_tensors(member)});
+    contents.exported.push_back(
+        {model_file, of_all([&](const Learner& learner) { return learner.replica.exported(member); })});
+  }
+  for (const Learner* learner : learners_)
+    std::ranges::copy(learner->optimizer.snapshots(), std::back_inserter(contents.snapshots));
+  return contents;
 }
 
 std::optional<Manifest> ReplicatedState::find_checkpoint() {
@@ -50,27 +73,45 @@ void ReplicatedState::load_found() {
   load([&] {
     if (!found_) throw std::logic_error("no checkpoint was found");
     const TrainerConfig& config = context_.config.trainer();
-    const auto load_file = [&](std::string_view name, const NamedTensors& targets, Match match) {
-      load_tensors(found_->files[std::string(name)], (found_->folder / name).string(), targets, match);
+    const auto load_files = [&](std::string_view solo_name, auto targets, bool exactly) {
+      for (int member = 0; member < members_; ++member) {
+        const std::string name = member_file(solo_name, member, members_);
+        load_tensors({found_->files[name]}, (found_->folder / name).string(), (this->*targets)(member),
+                     {exactly});
+      }
     };
-    load_file(kModelFile, model_tensors(), Match::kExactly);
-    if (config.mode() == "eval") return;
+    if (context_.imported != nullptr) initialise();  // its constants are in no checkpoint
+    load_files(kModelFile, &ReplicatedState::model_tensors, true);
+    for (Learner* learner : learners_) learner->replica.restart_average();
     // An allowed change, of the optimizer say, may need state that was never stored. That starts at zero.
-    load_file(kOptimizerFile, optimizer_tensors(),
-              config.allow_change().empty() ? Match::kExactly : Match::kWhatIsThere);
+    load_files(kOptimizerFile, &ReplicatedState::optimizer_tensors,
+               config.mode() != "eval" && config.allow_change().empty());
   });
 }
 
 void ReplicatedState::load_first() {
   load([&] {
-    if (const std::string& source = context_.config.task().init_checkpoint(); !source.empty()) {
-      const fs::path file = weights_file_at(source);
-      load_tensors(read_file(file), file.string(), model_tensors(), Match::kExactly);
-    } else {
-      for (Learner* learner : learners_)
-        learner->replica.initialise(context_.config.trainer().seed(), learner->prefix);
+    initialise();
+    if (const TaskConfig& task = context_.config.task(); !task.init_checkpoint().empty()) {
+      const fs::path path = weights_file_at(task.init_checkpoint());
+      const SharedBytes file = InputFile(path).map();
+      const Match match{true,
+                        {task.init_exclude().begin(), task.init_exclude().end()},
+                        "; --init_exclude leaves tensors out"};
+      for (int member = 0; member < members_; ++member)
+        load_tensors(file, path.string(), model_tensors(member), match);
     }
+    for (Learner* learner : learners_) learner->replica.restart_average();
   });
+}
+
+void ReplicatedState::initialise() {
+  const TrainerConfig& config = context_.config.trainer();
+  for (int member = 0; member < members_; ++member) {
+    const std::int64_t seed =
+        config.init_seed().empty() ? config.seed() : member_value(config.init_seed(), member);
+    for (Learner* learner : learners_) learner->replica.initialise(member, seed, learner->prefix);
+  }
 }
 
 void ReplicatedState::load(const std::function<void()>& on_rank_zero) {
@@ -78,11 +119,10 @@ void ReplicatedState::load(const std::function<void()>& on_rank_zero) {
   for (Learner* learner : learners_) learner->optimizer.reset();
   on_first_rank(context_.host, on_rank_zero);
   found_.reset();
-  for (const Learner* learner : learners_) {
-    for (const Tensors& buffers : {learner->replica.flat_buffers(), learner->optimizer.flat_buffers()}) {
-      for (const at::Tensor& buffer : buffers)
-        context_.peers.broadcast(buffer_of(buffer), 0, context_.device.stream());
-    }
+  for (Learner* learner : learners_) {
+    for (const at::Tensor& buffer : learner->replica.flat_buffers())
+      context_.peers.broadcast(buffer_of(buffer), 0, context_.device.stream());
+    learner->optimizer.distribute();
   }
   context_.peers.wait(context_.device.stream());
   context_.synchronize();
@@ -106,8 +146,10 @@ void ReplicatedState::verify(std::int64_t step) {
 }
 
 void ReplicatedState::save(const std::function<Manifest()>& manifest) {
+  if (writer_) writer_->wait();  // it may be reading the snapshots
+  for (Learner* learner : learners_) learner->optimizer.collect();
   if (context_.host.rank() != 0) return;
-  if (!writer_) writer_.emplace(context_, model_tensors(), optimizer_tensors());
+  if (!writer_) writer_.emplace(context_, contents());
   writer_->save(manifest());
 }
 

@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "worker/checkpoint/writer.h"
-#include "worker/train/learner.h"
+#include "worker/tasks/task.h"
 
 namespace lockstep {
 
@@ -11,7 +11,7 @@ namespace lockstep {
 // hosts need no shared file system. Unless it says otherwise, each method is collective.
 class ReplicatedState {
  public:
-  ReplicatedState(const Context& context, std::vector<Learner*> learners);
+  ReplicatedState(const Context& context, Task& task);
 
   // Reads the run folder's newest good checkpoint, for load_found().
   std::optional<Manifest> find_checkpoint();
@@ -22,19 +22,25 @@ class ReplicatedState {
   // Throws if the replicas have drifted apart.
   void verify(std::int64_t step);
 
-  // These two are not collective: rank 0 starts a write, or throws if one has failed.
+  // Rank 0 starts a write.
   void save(const std::function<Manifest()>& manifest);
+  // Not collective: throws on rank 0 if a write has failed.
   void check_saves();
   // Returns when the last checkpoint is on disk.
   void finish_saves();
 
  private:
-  NamedTensors model_tensors() const;
-  NamedTensors optimizer_tensors() const;
+  NamedTensors of_all(const std::function<NamedTensors(const Learner&)>& tensors) const;
+  NamedTensors model_tensors(int member) const;
+  NamedTensors optimizer_tensors(int member) const;
+  CheckpointWriter::Contents contents() const;
+  void initialise();
   void load(const std::function<void()>& on_rank_zero);
 
   const Context& context_;
   std::vector<Learner*> learners_;
+  int members_;
+  std::vector<std::string> class_names_;
   std::optional<Checkpoint> found_;
   std::optional<CheckpointWriter> writer_;
 };

@@ -11,8 +11,8 @@
 
 namespace lockstep {
 
-// One start of the trainer on one rank: it sets everything up, in an order that refuses bad input before any
-// file is changed, and runs the mode. Whatever a collective may use is a member, and so outlives a throw.
+// One start of the trainer on one rank: it takes its device, joins its peers and runs the mode. Whatever a
+// collective may use is a member, and so outlives a throw.
 class Session {
  public:
   Session(Configuration configuration, const Registry& registry, const World& world, Communicator& host,
@@ -28,11 +28,8 @@ class Session {
  private:
   struct Parts;
 
-  ExitCode train();
-  ExitCode evaluate_only();
   void refuse_disagreement() const;
-  void lock_run_folder();
-  void describe_run_folder() const;
+  void publish() const;
 
   Configuration configuration_;
   const Registry& registry_;

@@ -12,6 +12,8 @@ namespace {
 // cuDNN's tuning, cuBLAS's workspace and NCCL's connections all come on first use, and none can be recorded.
 constexpr std::int64_t kStepsBeforeRecording = 3;
 
+void accumulate(at::Tensor& total, const at::Tensor& part) { total = total.defined() ? total + part : part; }
+
 class EagerStep : public Step {
  public:
   EagerStep(const Context& context, const DeviceBatch& batch, const at::Tensor& control)
@@ -22,34 +24,45 @@ class EagerStep : public Step {
   void update(Learner& learner, const Loss& loss) override {
     learner.reducer.begin();
     const std::int64_t passes =
-        micro_batches(context_.config.trainer(), context_.peers.size(), batch_.global_size);
+        micro_batches(context_.config.trainer(), context_.peers.size(), batch_.planned_size);
     // Empty micro-batches come last. They are run only to take part in BatchNorm's collectives.
     const std::int64_t own_passes =
         context_.config.runtime().sync_batchnorm() ? passes : std::min(passes, batch_.size);
-    at::Tensor total;
+    Tensors totals(own_passes > 0 ? learner.replica.members() : 0);
     for (std::int64_t pass = 0; pass < own_passes; ++pass) {
       const Range rows = share_of(batch_.size, passes, pass);
-      const at::Tensor part = forward(loss, rows_of(batch_.fields, rows.begin, rows.size));
-      context_.activity.enter(Phase::kBackward);
-      learner.reducer.backward(learner.optimizer.scaled(part), pass + 1 == own_passes);
-      total = total.defined() ? total + part.detach() : part.detach();
+      const Tensors fields = rows_of(batch_.fields, rows.begin, rows.size);
+      int member = 0;
+      for (int group = 0; group < learner.replica.groups(); ++group) {
+        // Members share no weight, so the gradient of the sum is each one's own.
+        at::Tensor sum;
+        for (const at::Tensor& mean : forward(loss, fields, group)) {
+          accumulate(sum, learner.optimizer.scaled(member, mean));
+          accumulate(totals[member++], mean.detach());
+        }
+        context_.activity.enter(Phase::kBackward);
+        learner.reducer.backward(sum, pass + 1 == own_passes);
+      }
     }
     const double share =
         batch_.size == 0 ? 0 : static_cast<double>(batch_.size) / static_cast<double>(batch_.global_size);
-    learner.reducer.finish(total, share, control_);
+    learner.reducer.finish(totals, share, control_);
     context_.activity.enter(Phase::kUpdate);
-    learner.optimizer.step(learner.reducer);
+    learner.optimizer.step();
+    if (batch_.global_size > 0) learner.replica.update_average();
   }
 
  private:
-  at::Tensor forward(const Loss& loss, const Tensors& fields) const {
+  Tensors forward(const Loss& loss, const Tensors& fields, int group) const {
     context_.activity.enter(Phase::kForward);
     const Autocast autocast(context_.device.where().type(),
                             context_.config.runtime().mixed_precision_dtype());
-    at::Tensor mean;
-    for (const auto& [sum, count] : loss(fields))
-      mean = mean.defined() ? mean + sum.div(count) : sum.div(count);
-    return mean;
+    Tensors means;
+    for (const LossTerms& terms : loss(fields, group)) {
+      at::Tensor& mean = means.emplace_back();
+      for (const auto& [sum, count] : terms) accumulate(mean, sum.div(count));
+    }
+    return means;
   }
 
   const Context& context_;
@@ -66,9 +79,10 @@ Stepper::Stepper(const Context& context, Task& task)
       control_(flat_zeros(context, kControlWords, weight_type(context.config))) {
   const std::int64_t asked = context.config.runtime().steps_in_flight();
   mailboxes_.resize(asked > 0 ? asked : context.device.is_gpu() ? 2 : 1);
+  const std::int64_t bytes = learners_.front()->optimizer.verdicts().bytes().numel();
   for (Mailbox& mailbox : mailboxes_) {
-    mailbox.verdicts = tensor_over(context.device.allocate_staging(learners_.size() * sizeof(Verdict)),
-                                   {std::ssize(learners_), sizeof(Verdict)}, at::kByte, at::kCPU);
+    mailbox.verdicts = tensor_over(context.device.allocate_staging(learners_.size() * bytes),
+                                   {std::ssize(learners_), bytes}, at::kByte, at::kCPU);
     mailbox.arrived = context.device.make_event();
   }
 }
@@ -79,7 +93,10 @@ void Stepper::launch(const DeviceBatch& batch, const StepRecord& record, Wishes 
   if (full && full_steps_++ == kStepsBeforeRecording) try_to_record(batch);
 
   // All that differs between full steps, apart from the batch, goes to the device here.
-  for (Learner* learner : learners_) learner->optimizer.set_learning_rate(record.lr);
+  for (Learner* learner : learners_) {
+    for (int member = 0; const StepRecord::Member& entry : record.members)
+      learner->optimizer.set_learning_rate(member++, entry.lr);
+  }
   if (std::exchange(sent_, wishes) != wishes) {
     control_[kStopWord].fill_(wishes.stop);
     control_[kSaveWord].fill_(wishes.save);
@@ -97,7 +114,7 @@ void Stepper::launch(const DeviceBatch& batch, const StepRecord& record, Wishes 
 
   Mailbox& mailbox = mailboxes_[launched_++ % capacity()];
   for (std::int64_t i = 0; const Learner* learner : learners_) {
-    mailbox.verdicts[i++].copy_(learner->optimizer.verdict().bytes(), /*non_blocking=*/true);
+    mailbox.verdicts[i++].copy_(learner->optimizer.verdicts().bytes(), /*non_blocking=*/true);
   }
   mailbox.arrived->record();
   mailbox.record = record;
@@ -127,13 +144,15 @@ StepResult Stepper::retire() {
   in_flight_.pop_front();
   context_.peers.block_until([&] { return mailbox.arrived->done(); });
 
-  StepResult result{mailbox.record};
-  for (const Verdict& verdict :
-       std::span(static_cast<const Verdict*>(mailbox.verdicts.const_data_ptr()), learners_.size())) {
-    result.record.loss += verdict.loss;
+  const std::size_t members = mailbox.record.members.size();
+  StepResult result{mailbox.record, std::vector<Fault>(members)};
+  const auto* verdicts = static_cast<const Verdict*>(mailbox.verdicts.const_data_ptr());
+  for (std::size_t i = 0; i < learners_.size() * members; ++i) {
+    const Verdict& verdict = verdicts[i];
+    result.record.members[i % members].loss += verdict.loss;
     result.wishes = {verdict.stop, verdict.save};
-    if (verdict.fault > result.fault)
-      std::tie(result.fault, result.blamed_rank) = std::pair(verdict.fault, verdict.blamed_rank);
+    if (Fault& fault = result.faults[i % members]; verdict.fault > fault.kind)
+      fault = {verdict.fault, verdict.blamed_rank};
   }
   return result;
 }

@@ -8,11 +8,15 @@
 
 namespace lockstep {
 
+struct Fault {
+  Verdict::Fault kind = Verdict::Fault::kNone;
+  int blamed_rank = 0;
+};
+
 struct StepResult {
   StepRecord record;
-  Verdict::Fault fault = Verdict::Fault::kNone;
-  int blamed_rank = 0;
-  Wishes wishes;  // of any rank
+  std::vector<Fault> faults;  // per member
+  Wishes wishes;              // of any rank
 };
 
 // Launches a task's steps on the device and collects their verdicts later, so that the host can stay ahead.
@@ -21,7 +25,7 @@ class Stepper {
  public:
   Stepper(const Context& context, Task& task);
 
-  // `record` comes back from retire(), with the loss.
+  // `record` comes back from retire(), with the losses.
   void launch(const DeviceBatch& batch, const StepRecord& record, Wishes wishes);
   // Waits for the oldest step in flight.
   StepResult retire();

@@ -185,6 +185,19 @@ ncclResult_t ncclBroadcast(const void* from, void* to, std::size_t count, ncclDa
                 [=] { MPI_Bcast(to, static_cast<int>(count), mpi_type(type), root, MPI_COMM_WORLD); });
 }
 
+ncclResult_t ncclReduceScatter(const void* from, void* to, std::size_t count, ncclDataType_t type,
+                               ncclRedOp_t /*op*/, ncclComm_t comm, cudaStream_t stream) {
+  int bytes = 0;
+  MPI_Type_size(mpi_type(type), &bytes);
+  if (to != static_cast<const char*>(from) + (comm->rank * count * bytes)) return ncclInvalidArgument;
+  return launch(comm, stream, [=] {
+    std::vector<char> sum(count * bytes);
+    MPI_Reduce_scatter_block(from, sum.data(), static_cast<int>(count), mpi_type(type), MPI_SUM,
+                             MPI_COMM_WORLD);
+    std::ranges::copy(sum, static_cast<char*>(to));
+  });
+}
+
 ncclResult_t ncclAllGather(const void* from, void* to, std::size_t count, ncclDataType_t type,
                            ncclComm_t comm, cudaStream_t stream) {
   int bytes = 0;

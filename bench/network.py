@@ -5,14 +5,15 @@ import os
 import shutil
 import signal
 import subprocess
+import time
+from collections.abc import Sequence
 from pathlib import Path
-
-from harness import wait_for
+from typing import Self
 
 SSHD = "/usr/sbin/sshd"
 
 
-def can_make_hosts():
+def can_make_hosts() -> bool:
     tools = Path(SSHD).exists() and shutil.which("ip") and shutil.which("ssh")
     return (
         bool(tools)
@@ -20,20 +21,20 @@ def can_make_hosts():
     )
 
 
-def sh(line):
+def sh(line: str) -> str:
     return subprocess.run(line, shell=True, check=True, capture_output=True, text=True, timeout=30).stdout
 
 
 class Network:
     """Host i is node<i>, at 10.77.0.<i>. Each sees a folder of its own at `private`."""
 
-    def __init__(self, folder, count):
+    def __init__(self, folder: Path, count: int) -> None:
         self.folder, self.hosts = folder, range(1, count + 1)
         self.prefix = f"lockstep{os.getpid()}-"
         self.private = folder / "private"
         self.ssh = ["--prtemca", "plm_ssh_args", f"-F {folder}/ssh_config"]
 
-    def __enter__(self):
+    def __enter__(self) -> Self:
         try:
             self._build()
         except BaseException:
@@ -41,7 +42,7 @@ class Network:
             raise
         return self
 
-    def _build(self):
+    def _build(self) -> None:
         folder, hub = self.folder, f"{self.prefix}hub"
         self.private.mkdir()
         sh(f"ssh-keygen -q -t ed25519 -N '' -f {folder}/key")
@@ -70,9 +71,13 @@ class Network:
                 f"ip -n {name} link set eth0 up && ip -n {name} link set lo up"
             )
             subprocess.run(self.on(i, [SSHD, "-f", folder / "sshd_config"]), check=True, timeout=30)
-            wait_for(lambda name=name: ":22" in sh(f"ip netns exec {name} ss -ltn"))
+            deadline = time.monotonic() + 60
+            while ":22" not in sh(f"ip netns exec {name} ss -ltn"):
+                if time.monotonic() > deadline:
+                    raise TimeoutError(f"sshd does not listen in {name}")
+                time.sleep(0.02)
 
-    def on(self, host, command):
+    def on(self, host: int, command: Sequence[object]) -> list[str]:
         setup = (
             f"hostname node{host} && mount --bind {self.folder}/hosts /etc/hosts && "
             "mount -t tmpfs none /dev/shm && "
@@ -80,15 +85,15 @@ class Network:
             f"mount --bind {self.folder}/node{host} {self.private}"
         )
         enter = ["ip", "netns", "exec", f"{self.prefix}{host}", "unshare", "--uts", "--mount"]
-        return [*enter, "sh", "-c", f'{setup} && exec "$@"', "-", *command]
+        return [*enter, "sh", "-c", f'{setup} && exec "$@"', "-", *map(str, command)]
 
-    def trainrun(self, *arguments, host=1):
+    def trainrun(self, *arguments: object, host: int = 1) -> list[str]:
         return self.on(host, ["trainrun", *self.ssh, *arguments])
 
-    def cut_off(self, host):
+    def cut_off(self, host: int) -> None:
         sh(f"ip -n {self.prefix}hub link set port{host} down")
 
-    def add_decoys(self):
+    def add_decoys(self) -> None:
         """The same unconnected bridge on every host, as Docker makes."""
         for i in self.hosts:
             ip = f"ip -n {self.prefix}{i}"
@@ -97,7 +102,7 @@ class Network:
                 f"{ip} link set far up && {ip} addr add 172.17.0.1/16 dev docker0"
             )
 
-    def processes(self, host):
+    def processes(self, host: int | str) -> dict[int, str]:
         """{pid: name} of the living."""
         found = {}
         for pid in sh(f"ip netns pids {self.prefix}{host}").split():
@@ -105,12 +110,12 @@ class Network:
                 found[int(pid)] = Path(f"/proc/{pid}/comm").read_text().strip()
         return found
 
-    def workers(self):
+    def workers(self) -> list[int]:
         return [
             pid for i in self.hosts for pid, name in self.processes(i).items() if name.endswith("trainer")
         ]
 
-    def __exit__(self, *_):
+    def __exit__(self, *_: object) -> None:
         for host in (*self.hosts, "hub"):
             with contextlib.suppress(subprocess.CalledProcessError):
                 for pid in self.processes(host):

@@ -1,0 +1,89 @@
+#include "base/safetensors.h"
+
+#include <nlohmann/json.hpp>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+#include "base/error.h"
+
+namespace lockstep {
+namespace {
+
+constexpr std::uint64_t kMaxHeaderBytes = 100'000'000;  // the format's own limit
+constexpr int kMaxHeaderDepth = 3;
+
+std::uint64_t bytes_needed(const Array& array) { return count_elements(array.shape) * size_of(array.type); }
+
+std::vector<NamedArray> read_header(std::string_view header, const SharedBytes& data) {
+  const auto json = nlohmann::json::parse(header, [](int depth, auto /*event*/, auto& /*value*/) {
+    if (depth > kMaxHeaderDepth) throw bad_input("its header is nested too deeply");
+    return true;
+  });
+  std::vector<NamedArray> arrays;
+  for (const auto& [name, entry] : json.items()) {
+    if (name == "__metadata__") continue;
+    const auto shape = entry.at("shape").get<Shape>();
+    Array array{
+        element_named(entry.at("dtype").get<std::string>()), shape, row_major_strides(shape), {}, data.owner};
+    const auto [begin, end] = entry.at("data_offsets").get<std::array<std::uint64_t, 2>>();
+    if (end > data.view.size()) throw bad_input("it is truncated");
+    if (begin > end || end - begin != bytes_needed(array))
+      throw bad_input("the size of {} does not fit its shape", name);
+    array.bytes = data.view.substr(begin, end - begin);
+    arrays.push_back({name, std::move(array)});
+  }
+  return arrays;
+}
+
+}  // namespace
+
+std::vector<NamedArray> read_safetensors(const SharedBytes& file) {
+  std::string_view rest = file.view;
+  std::uint64_t length = 0;
+  if (rest.size() <= sizeof length || rest[sizeof length] != '{') {
+    if (!rest.starts_with("PK\x03\x04") && !rest.starts_with('\x80'))
+      throw bad_input("it is not a safetensors file");
+    throw bad_input(
+        "it is a torch.save archive, which is never unpickled; save it with safetensors.torch.save_file");
+  }
+  std::memcpy(&length, rest.data(), sizeof length);
+  rest.remove_prefix(sizeof length);
+  if (length > kMaxHeaderBytes) throw bad_input("its header is over the limit of {} bytes", kMaxHeaderBytes);
+  if (length > rest.size()) throw bad_input("it is truncated");
+
+  const std::string_view data = rest.substr(length);
+  std::vector<NamedArray> arrays;
+  try {
+    arrays = read_header(rest.substr(0, length), {data, file.owner});
+  } catch (const nlohmann::json::exception& error) {
+    throw bad_input("its header is damaged: {}", error.what());
+  }
+  std::ranges::sort(arrays, {}, [](const NamedArray& named) {
+    return std::pair(named.array.bytes.begin(), named.array.bytes.end());
+  });
+  const char* covered = data.begin();
+  for (const auto& [name, array] : arrays) {
+    if (array.bytes.begin() != covered) throw bad_input("its tensors overlap or leave a gap at {}", name);
+    covered = array.bytes.end();
+  }
+  if (covered != data.end()) throw bad_input("it has bytes after its last tensor");
+  return arrays;
+}
+
+std::string safetensors_header(const std::vector<NamedArray>& arrays, Metadata metadata) {
+  metadata["format"] = "pt";
+  nlohmann::json json{{"__metadata__", metadata}};
+  std::uint64_t end = 0;
+  for (const auto& [name, array] : arrays) {
+    const std::uint64_t begin = std::exchange(end, end + bytes_needed(array));
+    json[name] = {{"dtype", name_of(array.type)}, {"shape", array.shape}, {"data_offsets", {begin, end}}};
+  }
+  std::string text = json.dump();
+  text.append(-text.size() % 8, ' ');
+  const std::uint64_t length = text.size();
+  return std::string(reinterpret_cast<const char*>(&length), sizeof length) + text;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,2 @@
+lockstep_program(bench_all_reduce all_reduce.cpp)
+target_link_libraries(bench_all_reduce PRIVATE lockstep_collectives)

@@ -1,0 +1,24 @@
+# The programs, and the worker as a library: find_package(Lockstep), then link Lockstep::worker.
+include(CMakePackageConfigHelpers)
+include(GNUInstallDirs)
+
+set(package_dir "${CMAKE_INSTALL_LIBDIR}/cmake/Lockstep")
+set(header_dir "${CMAKE_INSTALL_INCLUDEDIR}/lockstep")
+
+foreach(layer base collectives loader messages proto worker)
+  set_target_properties(lockstep_${layer} PROPERTIES EXPORT_NAME ${layer})
+  target_compile_features(lockstep_${layer} PUBLIC cxx_std_20)
+  install(TARGETS lockstep_${layer} EXPORT Lockstep INCLUDES DESTINATION "${header_dir}")
+endforeach()
+install(DIRECTORY base collectives loader proto worker "${PROJECT_BINARY_DIR}/generated/proto"
+  DESTINATION "${header_dir}" FILES_MATCHING PATTERN "*.h")
+install(EXPORT Lockstep NAMESPACE Lockstep:: FILE LockstepTargets.cmake DESTINATION "${package_dir}")
+
+configure_file(cmake/LockstepConfig.cmake.in LockstepConfig.cmake @ONLY)
+write_basic_package_version_file(LockstepConfigVersion.cmake COMPATIBILITY SameMajorVersion)
+install(FILES "${PROJECT_BINARY_DIR}/LockstepConfig.cmake" "${PROJECT_BINARY_DIR}/LockstepConfigVersion.cmake"
+  cmake/Dependencies.cmake cmake/FindLibTorch.cmake DESTINATION "${package_dir}")
+
+set_target_properties(trainer trainrun PROPERTIES
+  INSTALL_RPATH "$ORIGIN/../${CMAKE_INSTALL_LIBDIR}" INSTALL_RPATH_USE_LINK_PATH ON)
+install(TARGETS trainer trainrun)

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <mpi.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+namespace lockstep {
+
+// A little memory that the ranks of a host share: for each, a counter and two trays. Its size does not depend
+// on the model's, so it fits a container's /dev/shm, and what passes through it stays in the cache.
+class HostWindow {
+ public:
+  static constexpr std::size_t kTrayBytes = std::size_t{1} << 20;
+
+  // Collective over all ranks, and blocking. Null on all if any host can't have one, with the reason in `why`
+  // unless there is nothing to gain.
+  static std::unique_ptr<HostWindow> open(MPI_Comm host, bool wanted, std::string& why);
+  // Collective. The destructor talks to no peer.
+  void close();
+
+  int rank() const { return rank_; }
+  int size() const { return static_cast<int>(segments_.size()); }
+  // The first lanes() ranks of each host own a part of every sum, and add it up with the same rank of the
+  // others.
+  int lanes() const { return lanes_; }
+  // MPI_COMM_NULL on one host, or beyond the lanes.
+  MPI_Comm across_hosts() const { return across_hosts_; }
+
+  // A rank writes its own trays alone. It may write one again after a barrier that follows the one its
+  // readers passed.
+  std::byte* tray(int owner, std::uint64_t turn) const;
+
+  // A barrier that does not block.
+  void arrive();
+  bool all_arrived() const;
+
+ private:
+  MPI_Win window_ = MPI_WIN_NULL;
+  MPI_Comm across_hosts_ = MPI_COMM_NULL;
+  std::vector<std::byte*> segments_;
+  int rank_ = 0;
+  int lanes_ = 1;
+  std::uint64_t arrivals_ = 0;
+};
+
+}  // namespace lockstep

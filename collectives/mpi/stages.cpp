@@ -1,0 +1,179 @@
+#include "collectives/mpi/stages.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+#include "base/error.h"
+#include "base/vectorised.h"
+#include "collectives/mpi/host_window.h"
+
+namespace lockstep {
+namespace {
+
+using Kind = Collective::Kind;
+
+constexpr std::size_t kMessageBytes = std::size_t{1} << 20;
+// What a rank sums at a time on one host. With the copies around it, that stays in a core's own cache.
+constexpr std::size_t kChunkBytes = std::size_t{128} << 10;
+constexpr std::size_t kLineElements = 64;
+
+MPI_Datatype mpi_type(DataType type) {
+  switch (type) {
+    case DataType::kByte: return MPI_UINT8_T;
+    case DataType::kInt64: return MPI_INT64_T;
+    case DataType::kFloat32: return MPI_FLOAT;
+    case DataType::kFloat64: break;
+  }
+  return MPI_DOUBLE;
+}
+
+void check(int status) {
+  if (status == MPI_SUCCESS) return;
+  std::array<char, MPI_MAX_ERROR_STRING> text{};
+  int length = 0;
+  MPI_Error_string(status, text.data(), &length);
+  throw Error(ExitCode::kRankLost, fmt::format("MPI failed: {}", text.data()));
+}
+
+// Elements [begin, begin + count), or as many of them as there are.
+Buffer piece_of(Buffer whole, std::size_t begin, std::size_t count) {
+  begin = std::min(begin, whole.count);
+  return {static_cast<std::byte*>(whole.data) + (begin * size_of(whole.type)),
+          std::min(count, whole.count - begin), whole.type};
+}
+
+// A stage that makes one non-blocking call, and ends with it.
+Stage mpi_stage(std::function<int(MPI_Request*)> issue) {
+  return [issue = std::move(issue), request = MPI_REQUEST_NULL]() mutable {
+    if (request == MPI_REQUEST_NULL) check(issue(&request));
+    int done = 0;
+    check(MPI_Test(&request, &done, MPI_STATUS_IGNORE));
+    return done != 0;
+  };
+}
+
+Stage all_reduce_stage(Buffer piece, MPI_Comm group) {
+  return mpi_stage([=](MPI_Request* request) {
+    return MPI_Iallreduce(MPI_IN_PLACE, piece.data, static_cast<int>(piece.count), mpi_type(piece.type),
+                          MPI_SUM, group, request);
+  });
+}
+
+template <typename T>
+[[gnu::always_inline]] inline void add_as(Buffer sum, const void* term) {
+  T* __restrict to = static_cast<T*>(sum.data);
+  const T* __restrict from = static_cast<const T*>(term);
+  for (std::size_t i = 0; i < sum.count; ++i) to[i] += from[i];
+}
+
+LOCKSTEP_VECTORISED void add(Buffer sum, const void* term) {
+  switch (sum.type) {
+    case DataType::kByte: return add_as<std::uint8_t>(sum, term);
+    case DataType::kInt64: return add_as<std::uint64_t>(sum, term);
+    case DataType::kFloat32: return add_as<float>(sum, term);
+    case DataType::kFloat64: return add_as<double>(sum, term);
+  }
+}
+
+// One turn of the trays: a chunk of the buffer for each lane. A chunk has one owner, who alone adds it up, so
+// all ranks get the same bits.
+struct Round {
+  HostWindow* window;
+  std::uint64_t turn;
+  Buffer whole;
+  std::size_t first;
+  std::size_t stride;  // from one lane's chunk to the next
+  std::size_t length;
+
+  Buffer chunk(int lane) const { return piece_of(whole, first + (lane * stride), length); }
+  std::byte* on_tray(int owner, int lane) const {
+    return window->tray(owner, turn) + (lane * length * size_of(whole.type));
+  }
+  bool owns_lane() const { return window->rank() < window->lanes(); }
+
+  bool offer(bool own_chunk) const {
+    for (int lane = 0; lane < window->lanes(); ++lane) {
+      if ((lane == window->rank()) == own_chunk)
+        std::memcpy(on_tray(window->rank(), lane), chunk(lane).data, chunk(lane).bytes());
+    }
+    window->arrive();
+    return true;
+  }
+
+  bool sum() const {
+    if (!window->all_arrived()) return false;
+    for (int other = 0; owns_lane() && other < window->size(); ++other) {
+      if (other != window->rank()) add(chunk(window->rank()), on_tray(other, window->rank()));
+    }
+    return true;
+  }
+
+  bool collect() const {
+    if (!window->all_arrived()) return false;
+    for (int lane = 0; lane < window->lanes(); ++lane) {
+      if (lane != window->rank()) std::memcpy(chunk(lane).data, on_tray(lane, lane), chunk(lane).bytes());
+    }
+    return true;
+  }
+};
+
+}  // namespace
+
+void plan_with_mpi(const Collective& collective, int rank, int ranks, Stages& stages) {
+  const Buffer whole = collective.buffer;
+  auto* const type = mpi_type(whole.type);
+  if (collective.kind == Kind::kAllGather) {  // its parts are strided, so it can't be cut
+    stages.push_back(mpi_stage([=](MPI_Request* request) {
+      return MPI_Iallgather(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, whole.data,
+                            static_cast<int>(whole.count / ranks), type, MPI_COMM_WORLD, request);
+    }));
+    return;
+  }
+  const std::size_t part = collective.kind == Kind::kReduceScatter ? whole.count / ranks : whole.count;
+  for (std::size_t at = 0; at < whole.count;) {
+    const Buffer piece =
+        piece_of(whole, at, std::min(kMessageBytes / size_of(whole.type), part - (at % part)));
+    const auto count = static_cast<int>(piece.count);
+    const int root = collective.kind == Kind::kBroadcast ? collective.root : static_cast<int>(at / part);
+    at += piece.count;
+    if (collective.kind == Kind::kAllReduce) {
+      stages.push_back(all_reduce_stage(piece, MPI_COMM_WORLD));
+    } else if (collective.kind == Kind::kBroadcast) {
+      stages.push_back(mpi_stage([=](MPI_Request* request) {
+        return MPI_Ibcast(piece.data, count, type, root, MPI_COMM_WORLD, request);
+      }));
+    } else {
+      stages.push_back(mpi_stage([=](MPI_Request* request) {
+        return MPI_Ireduce(rank == root ? MPI_IN_PLACE : piece.data, rank == root ? piece.data : nullptr,
+                           count, type, MPI_SUM, root, MPI_COMM_WORLD, request);
+      }));
+    }
+  }
+}
+
+void plan_with_window(const Collective& collective, HostWindow& window, std::uint64_t& turn, Stages& stages) {
+  const Buffer whole = collective.buffer;
+  const std::size_t lanes = window.lanes();
+  int ranks = 0;
+  MPI_Comm_size(MPI_COMM_WORLD, &ranks);
+  const std::size_t room = HostWindow::kTrayBytes / lanes;
+  const std::size_t most = (window.size() == ranks ? std::min(room, kChunkBytes) : room) /
+                           size_of(whole.type) / kLineElements * kLineElements;
+  const std::size_t part = (whole.count + lanes - 1) / lanes;
+  for (std::size_t at = 0; at < part; at += most) {
+    const Round round{&window, turn++, whole, at, part, std::min(most, part - at)};
+    if (collective.kind != Kind::kAllGather) {
+      stages.emplace_back([round] { return round.offer(false); });
+      stages.emplace_back([round] { return round.sum(); });
+    }
+    if (window.across_hosts() != MPI_COMM_NULL)
+      stages.push_back(all_reduce_stage(round.chunk(window.rank()), window.across_hosts()));
+    if (collective.kind != Kind::kReduceScatter) {
+      stages.emplace_back([round] { return round.offer(true); });
+      stages.emplace_back([round] { return round.collect(); });
+    }
+  }
+}
+
+}  // namespace lockstep

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+
+#include "collectives/communicator.h"
+
+// A collective becomes a queue of small stages. Pieces stay in cache, keep counts within MPI's int, and show
+// progress on a slow link.
+namespace lockstep {
+
+class HostWindow;
+
+// Is called until it returns true. Never blocks, since a blocked call can neither time out nor give up its
+// core.
+using Stage = std::function<bool()>;
+using Stages = std::deque<Stage>;
+
+// With MPI's own collectives, over all `ranks`.
+void plan_with_mpi(const Collective& collective, int rank, int ranks, Stages& stages);
+
+// An all-reduce; or on one host, a reduce-scatter or an all-gather too. `turn` counts the trays used.
+void plan_with_window(const Collective& collective, HostWindow& window, std::uint64_t& turn, Stages& stages);
+
+}  // namespace lockstep

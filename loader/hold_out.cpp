@@ -1,0 +1,50 @@
+#include "loader/hold_out.h"
+
+#include <cmath>
+
+#include "base/checksum.h"
+#include "base/error.h"
+#include "base/files.h"
+#include "base/random.h"
+
+namespace lockstep {
+namespace {
+
+class Subset : public Dataset {
+ public:
+  Subset(std::shared_ptr<const Dataset> whole, std::vector<std::int64_t> ids)
+      : whole_(std::move(whole)), ids_(std::move(ids)) {}
+
+  std::int64_t size() const override { return std::ssize(ids_); }
+  std::vector<Field> fields() const override { return whole_->fields(); }
+  bool decodes() const override { return whole_->decodes(); }
+  std::string fingerprint() const override {
+    return Checksum().add(whole_->fingerprint()).add(bytes_of(std::span(ids_))).hex();
+  }
+  void read(SampleKey key, std::span<std::byte* const> places) const override {
+    whole_->read({ids_[key.id], key.epoch}, places);
+  }
+
+ private:
+  std::shared_ptr<const Dataset> whole_;
+  std::vector<std::int64_t> ids_;
+};
+
+}  // namespace
+
+std::unique_ptr<Dataset> hold_out(std::shared_ptr<const Dataset> whole, Split side, double fraction,
+                                  std::int64_t seed) {
+  const std::int64_t size = whole->size();
+  const std::int64_t held = std::llround(fraction * static_cast<double>(size));
+  if (held == 0 || held == size)
+    throw bad_input("--validation_fraction {} of {} samples leaves one side empty", fraction, size);
+  const Permutation place(size, Random(Purpose::kHoldOut, {seed}));
+  std::vector<std::int64_t> ids;
+  ids.reserve(side == Split::kEval ? held : size - held);
+  for (std::int64_t id = 0; id < size; ++id) {
+    if ((place(id) < held) == (side == Split::kEval)) ids.push_back(id);
+  }
+  return std::make_unique<Subset>(std::move(whole), std::move(ids));
+}
+
+}  // namespace lockstep

@@ -1,0 +1,79 @@
+#include <array>
+#include <bit>
+#include <cstdlib>
+#include <cstring>
+
+#include "base/error.h"
+#include "loader/image/decode.h"
+
+namespace lockstep {
+namespace {
+
+constexpr std::size_t kFileHeaderBytes = 14;
+constexpr std::size_t kCoreHeaderBytes = 12;  // OS/2's, with 16-bit sizes and 3-byte colours
+constexpr std::size_t kMasksAt = 54;
+constexpr std::uint32_t kUncompressed = 0;
+constexpr std::uint32_t kBitFields = 3;
+
+using Masks = std::array<std::uint32_t, 3>;  // of red, green and blue
+
+std::uint32_t number_at(std::string_view bytes, std::size_t at, std::size_t size) {
+  if (at + size > bytes.size()) throw bad_input("it is truncated");
+  std::uint32_t value = 0;
+  std::memcpy(&value, bytes.data() + at, size);
+  return value;
+}
+
+Masks masks_of(std::string_view bytes, std::uint32_t compression, std::size_t bits) {
+  if (compression == kUncompressed)
+    return bits == 16 ? Masks{0x7c00, 0x03e0, 0x001f} : Masks{0xff0000, 0xff00, 0xff};
+  if (compression != kBitFields) throw bad_input("it is a compressed BMP; save it uncompressed, or as PNG");
+  Masks masks{};
+  for (std::size_t c = 0; c < masks.size(); ++c) {
+    masks[c] = number_at(bytes, kMasksAt + (4 * c), 4);
+    if (masks[c] == 0) throw bad_input("a colour mask is empty");
+  }
+  return masks;
+}
+
+}  // namespace
+
+ImageView decode_bmp(std::string_view bytes, Pixels& storage) {
+  const std::size_t pixels_at = number_at(bytes, 10, 4);
+  const std::size_t header_bytes = number_at(bytes, kFileHeaderBytes, 4);
+  const bool core = header_bytes == kCoreHeaderBytes;
+  const std::int64_t width = static_cast<std::int32_t>(number_at(bytes, 18, core ? 2 : 4));
+  const std::int64_t signed_height =
+      static_cast<std::int32_t>(core ? number_at(bytes, 20, 2) : number_at(bytes, 22, 4));
+  const std::size_t bits = number_at(bytes, core ? 24 : 28, 2);
+  if (bits != 24 && (!std::has_single_bit(bits) || bits > 32))
+    throw bad_input("it has {} bits per pixel", bits);
+  const Masks masks = masks_of(bytes, core ? kUncompressed : number_at(bytes, 30, 4), bits);
+  const ImageShape shape = checked_shape(std::abs(signed_height), width, 3);
+
+  const std::size_t pitch = ((width * bits) + 31) / 32 * 4;
+  if (pixels_at + (pitch * shape.height) > bytes.size()) throw bad_input("it is truncated");
+  const std::size_t palette_at = kFileHeaderBytes + header_bytes;
+  const std::size_t palette_stride = core ? 3 : 4;
+  const auto colour_at = [&](std::size_t row, std::size_t x) {
+    if (bits > 8) return number_at(bytes, row + (x * bits / 8), bits / 8);
+    const std::size_t index =
+        number_at(bytes, row + (x * bits / 8), 1) >> (8 - bits - (x * bits % 8)) & ((1U << bits) - 1);
+    if (palette_at + ((index + 1) * palette_stride) > pixels_at)
+      throw bad_input("a pixel is outside its palette");
+    return number_at(bytes, palette_at + (index * palette_stride), 3);
+  };
+
+  storage.resize(shape.bytes());
+  std::uint8_t* out = storage.data();
+  for (std::int64_t y = 0; y < shape.height; ++y) {
+    const std::size_t row = pixels_at + (pitch * (signed_height < 0 ? y : shape.height - 1 - y));
+    for (std::int64_t x = 0; x < width; ++x) {
+      const std::uint64_t colour = colour_at(row, x);
+      for (const std::uint32_t mask : masks) *out++ = (colour & mask) * 255 / mask;
+    }
+  }
+  return {shape, storage.data()};
+}
+
+}  // namespace lockstep

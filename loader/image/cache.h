@@ -1,0 +1,28 @@
+#pragma once
+
+#include "base/files.h"
+#include "loader/image/framing.h"
+
+namespace lockstep {
+
+// Decoded, shrunk images in a sparse file with a slot for each, filled on first use. Threads and processes
+// share it without locks: two writers of a slot write the same bytes, and a reader takes a slot whose
+// checksum is wrong for an empty one. That also covers a crash, and a source file that has changed.
+class ImageCache {
+ public:
+  ImageCache(fs::path path, int shorter_side);
+
+  // `stamp` is the source file's. On a miss, `decode` gives the whole image.
+  ImageView fetch(std::int64_t id, std::uint64_t stamp, Pixels& storage,
+                  const std::function<Patch(Pixels&)>& decode) const;
+
+ private:
+  ImageShape shrunk_shape(const Patch& whole) const;
+
+  fs::path path_;
+  int side_;
+  std::size_t slot_bytes_;
+  Descriptor file_;
+};
+
+}  // namespace lockstep

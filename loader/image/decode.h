@@ -1,0 +1,26 @@
+#pragma once
+
+#include <string_view>
+
+#include "loader/image/framing.h"
+
+// Decoders give grey or RGB at 8 bits, and drop alpha as Pillow's convert("RGB") does. A damaged or
+// truncated image throws bad input; it is never filled in.
+namespace lockstep {
+
+constexpr std::int64_t kMaxImagePixels = std::int64_t{1} << 27;
+
+// Recognises the format by content. `upright` applies a JPEG's EXIF orientation.
+Patch decode_image(std::string_view bytes, const Framing& framing, bool upright, Pixels& storage);
+
+// Whether a file's name promises an image, be it of a kind that can't be decoded.
+bool has_image_extension(std::string_view name);
+
+Patch decode_jpeg(std::string_view bytes, const Framing& framing, bool upright, Pixels& storage);
+ImageView decode_png(std::string_view bytes, Pixels& storage);
+ImageView decode_bmp(std::string_view bytes, Pixels& storage);
+
+// For decoders, before they allocate.
+ImageShape checked_shape(std::int64_t height, std::int64_t width, int channels);
+
+}  // namespace lockstep

@@ -1,0 +1,94 @@
+#include "loader/image/image_files.h"
+
+#include <algorithm>
+#include <optional>
+
+#include "loader/image/cache.h"
+#include "loader/image/decode.h"
+
+namespace lockstep {
+namespace {
+
+constexpr std::int64_t kMaxFileBytes = std::int64_t{1} << 30;
+constexpr std::size_t kPathBlockBytes = std::size_t{1} << 20;
+
+class DecodedFiles : public ImageSource {
+ public:
+  DecodedFiles(std::unique_ptr<FileIndex> files, Decoding decoding, const fs::path& origin)
+      : files_(std::move(files)), decoding_(std::move(decoding)) {
+    if (decoding_.cache_side == 0) return;
+    Checksum identity;
+    DecodedFiles::add_to(identity.add(fs::canonical(origin).string()));
+    cache_.emplace(decoding_.cache_folder / (identity.hex() + ".images"), decoding_.cache_side);
+  }
+
+  std::int64_t size() const override { return files_->size(); }
+  bool decodes() const override { return true; }
+
+  void add_to(Checksum& checksum) const override {
+    files_->add_to(checksum);
+    if (decoding_.upright) checksum.add("upright");
+    if (decoding_.cache_side > 0) checksum.add(fmt::format("shrunk to {}", decoding_.cache_side));
+  }
+
+  Patch read(std::int64_t id, const Framing& framing, Pixels& scratch) const override {
+    try {
+      const FileIndex::Entry entry = files_->open(id);
+      if (!cache_) return decode(id, entry, framing, scratch);
+      const ImageView image = cache_->fetch(id, entry.file.stamp(), scratch, [&](Pixels& storage) {
+        return decode(id, entry, {whole_image, decoding_.cache_side}, storage);
+      });
+      return {image, framing.choose(image.shape)};
+    } catch (const Error& error) {
+      if (error.code() != ExitCode::kBadInput) throw;
+      throw BadSample(error.what());
+    }
+  }
+
+ private:
+  Patch decode(std::int64_t id, const FileIndex::Entry& entry, const Framing& framing,
+               Pixels& storage) const {
+    if (entry.size > kMaxFileBytes)
+      throw bad_input("{} is larger than the limit of {} bytes", files_->describe(id), kMaxFileBytes);
+    thread_local std::string bytes;
+    bytes.resize(entry.size);
+    entry.file.read(entry.offset, bytes);
+    try {
+      return decode_image(bytes, framing, decoding_.upright, storage);
+    } catch (const Error& error) {
+      throw bad_input("cannot decode {}: {}", files_->describe(id), error.what());
+    }
+  }
+
+  std::unique_ptr<FileIndex> files_;
+  Decoding decoding_;
+  std::optional<ImageCache> cache_;
+};
+
+}  // namespace
+
+void PathList::add(std::string_view path) {
+  if (blocks_.empty() || blocks_.back().size() + path.size() >= blocks_.back().capacity())
+    blocks_.emplace_back().reserve(std::max(kPathBlockBytes, path.size() + 1));
+  std::vector<char>& block = blocks_.back();
+  starts_.push_back(block.data() + block.size());
+  block.insert(block.end(), path.begin(), path.end());
+  block.push_back('\0');
+}
+
+FileIndex::Entry PathList::open(std::int64_t id) const {
+  InputFile file(root_ / starts_[id]);
+  const std::int64_t bytes = file.size();
+  return {std::move(file), 0, bytes};
+}
+
+void PathList::add_to(Checksum& checksum) const {
+  for (const std::vector<char>& block : blocks_) checksum.add(bytes_of(std::span(block)));
+}
+
+std::unique_ptr<ImageSource> decode_files(std::unique_ptr<FileIndex> files, const Decoding& decoding,
+                                          const fs::path& origin) {
+  return std::make_unique<DecodedFiles>(std::move(files), decoding, origin);
+}
+
+}  // namespace lockstep

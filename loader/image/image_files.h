@@ -1,0 +1,59 @@
+#pragma once
+
+#include <memory>
+
+#include "base/input_file.h"
+#include "loader/image/source.h"
+
+namespace lockstep {
+
+// Where encoded images lie.
+class FileIndex {
+ public:
+  struct Entry {
+    InputFile file;
+    std::int64_t offset;
+    std::int64_t size;
+  };
+
+  virtual ~FileIndex() = default;
+
+  virtual std::int64_t size() const = 0;
+  virtual Entry open(std::int64_t id) const = 0;
+  // For messages; may be slow.
+  virtual std::string describe(std::int64_t id) const = 0;
+  // Without the images' content: reading it at each start would take as long as an epoch.
+  virtual void add_to(Checksum& checksum) const = 0;
+};
+
+// One file per image.
+class PathList : public FileIndex {
+ public:
+  explicit PathList(fs::path root) : root_(std::move(root)) {}
+
+  // Relative to the root, or absolute.
+  void add(std::string_view path);
+
+  std::int64_t size() const override { return std::ssize(starts_); }
+  Entry open(std::int64_t id) const override;
+  std::string describe(std::int64_t id) const override { return root_ / starts_[id]; }
+  void add_to(Checksum& checksum) const override;
+
+ private:
+  fs::path root_;
+  // Paths, each ended by a zero, in blocks that never move, so that growing copies nothing.
+  std::vector<std::vector<char>> blocks_;
+  std::vector<const char*> starts_;
+};
+
+struct Decoding {
+  bool upright = false;  // apply EXIF orientation
+  int cache_side = 0;    // unless 0, images are shrunk to this shorter side and kept in `cache_folder`
+  fs::path cache_folder;
+};
+
+// `origin` tells this data's cache from those of other data with the same file names.
+std::unique_ptr<ImageSource> decode_files(std::unique_ptr<FileIndex> files, const Decoding& decoding,
+                                          const fs::path& origin);
+
+}  // namespace lockstep

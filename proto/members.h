@@ -1,0 +1,28 @@
+#pragma once
+
+#include <string>
+
+#include "proto/config.pb.h"
+
+// A list in a per-member setting makes a training array. A solo run is an array of one.
+namespace lockstep {
+
+constexpr int kMaxMembers = 1024;
+
+int member_count(const Config& config);
+
+template <typename T>
+T member_value(const google::protobuf::RepeatedField<T>& values, int member) {
+  return values[values.size() == 1 ? 0 : member];
+}
+
+// What tells it from the others: "lr=0.1 momentum=0.9".
+std::string describe_member(const Config& config, int member);
+
+// The configuration of the member's solo run.
+Config solo_config(const Config& config, int member);
+
+// "model.safetensors" for a solo run, and "model-3.safetensors" in an array.
+std::string member_file(std::string_view solo_name, int member, int members);
+
+}  // namespace lockstep

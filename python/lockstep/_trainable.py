@@ -1,0 +1,103 @@
+"""A model and its loss as one module, from tensors to tensors."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+Tensors = tuple[torch.Tensor, ...]
+Loss = Callable[..., torch.Tensor]
+
+
+class ExportError(ValueError):
+    """The trainer would not train this as PyTorch does."""
+
+
+def tensors_in(result: Any) -> Iterator[torch.Tensor]:
+    if isinstance(result, torch.Tensor):
+        yield result
+    elif isinstance(result, Mapping):
+        yield from tensors_in(list(result.values()))
+    elif isinstance(result, list | tuple):
+        for item in result:
+            yield from tensors_in(item)
+    elif hasattr(result, "__dataclass_fields__"):
+        yield from tensors_in(vars(result))
+
+
+def positional_names(model: nn.Module, count: int) -> list[str]:
+    kinds = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    names = [p.name for p in inspect.signature(model.forward).parameters.values() if p.kind in kinds]
+    return [names[i] if i < len(names) else f"input{i}" for i in range(count)]
+
+
+class Trainable(nn.Module):
+    """Takes the tensors among the model's arguments, then the target. Returns the loss, then the outputs."""
+
+    def __init__(
+        self, model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], loss: Loss | None
+    ) -> None:
+        super().__init__()
+        self.model = model
+        self.lockstep_loss = loss
+        self.keywords = list(kwargs)
+        values = [*args, *kwargs.values()]
+        names = [*positional_names(model, len(args)), *kwargs]
+        for name, value in zip(names, values, strict=True):
+            if not isinstance(value, torch.Tensor) and any(True for _ in tensors_in(value)):
+                raise ExportError(f"the argument '{name}' holds tensors; give each its own argument")
+        self.places = [i for i, value in enumerate(values) if isinstance(value, torch.Tensor)]
+        self.input_names = [names[i] for i in self.places] + ["target"] * (loss is not None)
+        self.constants = [None if isinstance(value, torch.Tensor) else value for value in values]
+
+    def call_model(self, tensors: Sequence[torch.Tensor]) -> Any:
+        values = list(self.constants)
+        for place, tensor in zip(self.places, tensors, strict=False):
+            values[place] = tensor
+        positional = len(values) - len(self.keywords)
+        return self.model(*values[:positional], **dict(zip(self.keywords, values[positional:], strict=True)))
+
+    def forward(self, *tensors: torch.Tensor) -> Tensors:
+        result = self.call_model(tensors)
+        if self.lockstep_loss is None:
+            return tuple(tensors_in(result))
+        return (self.lockstep_loss(result, tensors[-1]), *tensors_in(result))
+
+
+@contextlib.contextmanager
+def in_mode(module: Trainable, training: bool) -> Iterator[None]:
+    """A model that is in training mode keeps the layers that its owner has put in evaluation mode."""
+    before = {part: part.training for part in module.modules()}
+    if not (training and module.model.training):
+        module.train(training)
+    try:
+        with torch.enable_grad():
+            yield
+    finally:
+        for part, was_training in before.items():
+            part.training = was_training
+
+
+@contextlib.contextmanager
+def leaving_no_trace(module: nn.Module) -> Iterator[None]:
+    """Draws the same random numbers each time, and afterwards restores those and the buffers."""
+    before = [(buffer, buffer.clone()) for buffer in module.buffers()]
+    gpus = {p.device.index for p in module.parameters() if p.is_cuda}
+    try:
+        with torch.random.fork_rng(gpus), torch.no_grad():
+            torch.default_generator.manual_seed(0)
+            for index in gpus:
+                torch.cuda.default_generators[index].manual_seed(0)
+            yield
+    finally:
+        with torch.no_grad():
+            for buffer, values in before:
+                buffer.copy_(values)
+
+
+def with_rows(tensors: Sequence[torch.Tensor], rows: int) -> Tensors:
+    """The examples' own rows, repeated as far as needed."""
+    return tuple(t.detach()[torch.arange(rows, device=t.device) % len(t)] for t in tensors)

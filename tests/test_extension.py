@@ -1,0 +1,59 @@
+"""The example project, built against an installed Lockstep."""
+
+import re
+import shutil
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import oracle
+from harness import Run, assert_close, execute, flags_of, mpirun
+
+EXAMPLE = Path(__file__).parent.parent / "examples/extension"
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.value, self.head = nn.Linear(8, 32), nn.Linear(8, 32), nn.Linear(32, 1)
+
+    def forward(self, x):
+        return self.head(self.gate(x).sigmoid() * self.value(x))
+
+
+def test_an_outside_project_adds_a_model_a_task_and_a_data_set(tmp_path):
+    assert sum(len(path.read_text().splitlines()) for path in EXAMPLE.iterdir()) < 100
+    ours = Path(shutil.which("trainer")).parent.parent
+    cache = (ours / "CMakeCache.txt").read_text()
+    compiler, libraries = (
+        re.search(rf"^{name}:\w+=(.*)", cache, re.M)[1]
+        for name in ("CMAKE_CXX_COMPILER", "CMAKE_PREFIX_PATH")
+    )
+    execute(["cmake", "--install", ours, "--prefix", tmp_path / "installed"]).expect(0)
+    (tmp_path / "installed").rename(tmp_path / "moved")
+    options = [f"-DCMAKE_CXX_COMPILER={compiler}", f"-DCMAKE_PREFIX_PATH={tmp_path / 'moved'};{libraries}"]
+    execute(["cmake", "-S", EXAMPLE, "-B", tmp_path / "build", "-G", "Ninja", *options]).expect(0)
+    execute(["cmake", "--build", tmp_path / "build"], timeout=600).expect(0)
+
+    model = Gated().double()
+    run = Run(
+        tmp_path / "run",
+        dataset="waves",
+        model="gated",
+        task="huber",
+        dtype="float64",
+        device="cpu",
+        lr=0.1,
+        momentum=0.9,
+        global_batch_size=25,
+        train_steps=20,
+        **oracle.starting_from(model, tmp_path),
+    )
+    execute(mpirun(2, [tmp_path / "build/waves", *flags_of(run.options)])).expect(0, "test loss")
+    waves = (torch.arange(500.0).double()[:, None] + 0.5 * torch.arange(9)).sin()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, 0.9)
+    oracle.fit(model, optimizer, (waves[:, :8], waves[:, 8:]), F.huber_loss, batch=25)
+    assert_close(run.weights(), model.state_dict())
+    execute([tmp_path / "moved/bin/trainer", "--version"]).expect(0, "Lockstep")

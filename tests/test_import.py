@@ -1,0 +1,303 @@
+"""Exported models train as they do in PyTorch."""
+
+import copy
+import json
+import os
+import pickle
+import random
+import zipfile
+
+import pytest
+import torch
+import torch.nn.functional as F
+import torchvision
+from safetensors.torch import save_file
+from torch import nn
+
+import lockstep
+import oracle
+import zoo
+from bench.idx import read_split
+from harness import assert_close, assert_identical, write_images
+
+ANY_BATCH = ({0: torch.export.Dim.DYNAMIC},)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "my model.pt2"
+
+
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), 0.05, 0.9)
+
+
+def save_plain(model, example, path, dynamic=True):
+    program = torch.export.export(model, (example,), dynamic_shapes=ANY_BATCH if dynamic else None)
+    with path.open("wb") as file:
+        torch.export.save(program, file)
+
+
+def rewrite(path, change):
+    """Passes the training graph's JSON through `change`."""
+    with zipfile.ZipFile(path) as archive:
+        entries = {name: archive.read(name) for name in archive.namelist()}
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, content in entries.items():
+            archive.writestr(
+                name, change(content.decode()) if name.endswith("/models/model.json") else content
+            )
+
+
+@pytest.mark.parametrize("how", ["helper", "plain", "baked cuda"])
+def test_training_and_evaluation_match_pytorch(how, new_run, data, path):
+    model, example = zoo.Convolutional(), torch.randn(3, 1, 6, 6)
+    save_plain(model, example, path) if how == "plain" else lockstep.export(model, example, path)
+    if how == "baked cuda":
+        rewrite(path, lambda text: text.replace('"type": "cpu", "index": null', '"type": "cuda", "index": 3'))
+    run = new_run(model=path, image_size=None, shuffle=False, validation_interval=20).train()
+    losses = oracle.train(model.double(), sgd(model), data)
+    assert run.column("loss") == pytest.approx(losses, abs=1e-8)
+    assert_close(run.weights(), model.state_dict())
+    zoo.Convolutional().load_state_dict(run.weights(), strict=True)
+
+    images, labels = read_split(run.options["datadir"], "t10k")
+    logits, labels = model.eval()(oracle.normalise(images)), torch.from_numpy(labels).long()
+    (result,) = run.lines("eval")
+    assert result["loss"] == pytest.approx(F.cross_entropy(logits, labels).item(), abs=1e-8)
+    assert result["top5_accuracy"] == pytest.approx(
+        100 * (logits.topk(5)[1] == labels[:, None]).sum().item() / 101
+    )
+
+
+@pytest.mark.parametrize("plain", [False, True])
+def test_dropout_is_on_in_training_and_off_in_evaluation(plain, new_run, data, path):
+    model, example = nn.Sequential(nn.Flatten(), nn.Linear(36, 10), nn.Dropout(0.5)), torch.randn(2, 1, 6, 6)
+    save_plain(model, example, path) if plain else lockstep.export(model.eval(), example, path)
+    run = new_run(model=path, shuffle=False, lr=0, train_steps=1, global_batch_size=101).train()
+    model.double().eval()
+
+    def loss_on(images, labels):
+        return F.cross_entropy(model(oracle.normalise(images)), torch.from_numpy(labels).long()).item()
+
+    assert abs(run.column("loss")[0] - loss_on(*data)) > 0.01
+    assert run.column("loss", "eval") == pytest.approx(
+        [loss_on(*read_split(run.options["datadir"], "t10k"))], abs=1e-8
+    )
+
+
+def test_named_inputs_tied_weights_and_label_smoothing_on_three_ranks(new_run, tmp_path, path):
+    model, arrays = zoo.Transformer(), zoo.text_data()
+    lockstep.export(model, {"padding": arrays["padding"], "tokens": arrays["tokens"]}, path)
+    run = new_run(
+        model=path, datadir=zoo.write_arrays(tmp_path / "text", **arrays), shuffle=False, label_smoothing=0.1
+    ).train(3)
+    oracle.fit(
+        model.double(),
+        sgd(model),
+        arrays.values(),
+        lambda out, y: F.cross_entropy(out[0], y, label_smoothing=0.1),
+    )
+    assert_close(run.weights(), model.state_dict())
+
+    (tmp_path / "text/tokens_train.npy").rename(tmp_path / "text/ids_train.npy")
+    run.attempt(mode="train").expect(2, "the model takes (padding, tokens)", "ids")
+
+
+@pytest.mark.parametrize(
+    ("task", "loss"), [("regression", None), ("regression", nn.SmoothL1Loss()), ("custom", F.l1_loss)]
+)
+def test_regression_and_carried_losses(task, loss, new_run, tmp_path, path):
+    model, arrays = zoo.Stateful(), zoo.series_data()
+    lockstep.export(model, arrays["x"].float(), path, loss=loss)
+    run = new_run(
+        model=path,
+        task=task,
+        datadir=zoo.write_arrays(tmp_path / "series", **arrays),
+        shuffle=False,
+        accumulation_steps=2,
+    ).train(2)
+    oracle.fit(model.double(), sgd(model), arrays.values(), loss or F.mse_loss)
+    assert_close(run.weights(), model.state_dict())
+    result, prediction = run.lines("eval")[-1], model(arrays["x"].clone())
+    assert result["loss"] == pytest.approx((loss or F.mse_loss)(prediction, arrays["y"]).item(), abs=1e-8)
+    if task == "regression":
+        assert result["mae"] == pytest.approx(F.l1_loss(prediction, arrays["y"]).item(), abs=1e-8)
+    new_run(model=path, task=task, fake_data=True, datadir=None).train()
+
+
+def test_an_imported_model_resumes_exactly_and_is_known_by_its_graph(new_run, path, tmp_path):
+    lockstep.export(zoo.Convolutional(dropout=0.3), torch.randn(2, 1, 6, 6), path)
+    flags = dict(model=path, dtype="float32", ema_decay=0.9, sync_batchnorm=True)
+    whole, parts = new_run(**flags).train(2), new_run(**flags).train(2, train_steps=9)
+    moved = path.rename(tmp_path / "moved.pt2")
+    assert_identical(parts.train(2, model=moved), whole)
+    lockstep.export(zoo.Convolutional(dropout=0.4), torch.randn(2, 1, 6, 6), path)
+    parts.attempt(train_steps=30).expect(2, "another graph")
+
+
+def test_the_moving_average_is_what_is_evaluated_and_exported(new_run, data, path):
+    model = zoo.Convolutional()
+    lockstep.export(model, torch.randn(2, 1, 6, 6), path)
+    run = new_run(model=path, shuffle=False, ema_decay=0.8).train().train(mode="eval")
+    average, optimizer = copy.deepcopy(model.double()), sgd(model)
+
+    def update(*_):
+        for mean, value in zip(average.state_dict().values(), model.state_dict().values(), strict=True):
+            mean.lerp_(value, 0.2) if mean.is_floating_point() else mean.copy_(value)
+
+    optimizer.register_step_post_hook(update)
+    oracle.train(model, optimizer, data)
+    assert_close(run.weights(), average.state_dict())
+    images, labels = read_split(run.options["datadir"], "t10k")
+    expected = F.cross_entropy(
+        average.eval()(oracle.normalise(images)), torch.from_numpy(labels).long()
+    ).item()
+    assert run.column("loss", "eval")[-2:] == pytest.approx([expected] * 2, abs=1e-8)
+
+
+class Flattening(nn.Module):
+    def __init__(self, body):
+        super().__init__()
+        self.fc, self.body = nn.Linear(36, 10), body
+
+    def forward(self, x):
+        return self.body(self.fc(x.view(x.size(0), -1)))
+
+
+def test_a_fixed_batch_size_is_freed_where_that_is_safe(new_run, data, path):
+    model = Flattening(F.relu)
+    save_plain(model, torch.randn(4, 1, 6, 6), path, dynamic=False)
+    run = new_run(model=path, shuffle=False).train()
+    oracle.train(model.double(), sgd(model), data)
+    assert_close(run.weights(), model.state_dict())
+    save_plain(
+        Flattening(lambda x: x.view(2, -1).softmax(1).view(4, -1)),
+        torch.randn(4, 1, 6, 6),
+        path,
+        dynamic=False,
+    )
+    new_run(model=path).attempt().expect(2, "fixed at 4", "lockstep.export")
+
+
+def test_a_write_through_a_view_survives_channels_last(new_run, data, path):
+    class Writes(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv = nn.Conv2d(1, 10, 3)
+
+        def forward(self, x):
+            x = self.conv(x)
+            x.view(x.size(0), -1)[:, ::3] *= 2
+            return x.mean((2, 3))
+
+    lockstep.export(model := Writes(), torch.randn(2, 1, 6, 6), path)
+    run = new_run(model=path, shuffle=False).train()
+    oracle.train(model.double(), sgd(model), data)
+    assert_close(run.weights(), model.state_dict())
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)
+
+
+def test_other_kinds_of_file_are_named_with_the_remedy(new_run, path, tmp_path):
+    model, example = Flattening(nn.Dropout()), torch.randn(2, 1, 6, 6)
+
+    def refused(*words):
+        new_run(model=path).attempt().expect(2, path.name, *words)
+
+    def edited(old, new):
+        save_plain(model, example, path)
+        rewrite(path, lambda text: text.replace(old, new))
+
+    refused("No such file")
+    torch.save(Trap(tmp_path / "sprung"), path)
+    refused("torch.save", "lockstep.export")
+    path.write_bytes(pickle.dumps(Trap(tmp_path / "sprung")))
+    refused("pickle")
+    assert not (tmp_path / "sprung").exists()
+    torch.jit.save(torch.jit.trace(model.eval(), example), path)
+    refused("TorchScript")
+    save_plain(model, example, path)
+    refused("evaluation mode")
+    model.train()
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("archive/data/aotinductor/model/model.so", "")
+    refused("AOTInductor")
+    save_file(model.state_dict(), path)
+    refused("--init_checkpoint")
+    edited('"major": 8', '"major": 9')
+    refused("schema version is 9")
+    edited("aten.linear.default", "aten.from_file.default")
+    refused("touches files")
+    edited("aten.linear.default", "aten.quadratic.default")
+    refused("'fc'", "aten.quadratic")
+    edited("aten.linear.default", "torchvision.nms.default")
+    refused("torchvision.nms")
+    save_plain(Flattening(lambda x: x + torch.randn_like(x)), example, path)
+    refused("random numbers", "lockstep.export")
+    path.write_bytes(path.read_bytes()[:-200])
+    refused("truncated")
+
+
+def test_a_model_that_does_not_fit_the_data_or_the_task_is_refused(new_run, path):
+    lockstep.export(nn.Sequential(nn.Flatten(), nn.Linear(36, 4)), torch.randn(2, 1, 6, 6), path)
+    new_run(model=path).attempt(2).expect(2, "4 outputs", "10 classes")
+    new_run(model=path, image_size=8).attempt().expect(2, "[1, 6, 6]", "[1, 8, 8]")
+    new_run(model=path, task="regression").attempt().expect(2, "predicts [4]")
+    new_run(model=path, task="custom").attempt().expect(2, "loss=")
+
+
+def test_the_helper_refuses_what_it_cannot_reproduce_and_leaves_the_model_alone(path):
+    example = torch.randn(2, 1, 6, 6)
+    with pytest.raises(lockstep.ExportError, match="differs from the model"):
+        lockstep.export(Flattening(lambda x: x * random.random()), example, path)
+    with pytest.raises(lockstep.ExportError, match="is a sum"):
+        lockstep.export(Flattening(F.relu), example, path, loss=nn.CrossEntropyLoss(reduction="sum"))
+    assert list(path.parent.iterdir()) == []
+
+    model = zoo.Convolutional(0.5).eval()
+    before, generator = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    lockstep.export(model, example[:1], path)
+    assert_close(model.state_dict(), before, 0)
+    assert not any(part.training for part in model.modules())
+    assert torch.equal(generator, torch.get_rng_state())
+    assert json.loads(zipfile.ZipFile(path).read("model/lockstep/extras.json"))["inputs"] == ["x"]
+
+
+@pytest.mark.parametrize("name", ["mobilenet_v2", "mobilenet_v3_small", "mobilenet_v3_large"])
+def test_mobilenets_are_torchvisions(name, new_run, tmp_path):
+    model = torchvision.models.get_model(name, num_classes=10, dropout=0).double()
+    data = write_images(tmp_path / "data", (32, 32, 3), train=16, test=2)
+    run = new_run(
+        model=name, image_size=32, channels=3, train_steps=1, **oracle.starting_from(model, tmp_path)
+    ).train()
+    assert run.column("loss") == pytest.approx(oracle.train(model, sgd(model), data, steps=1), abs=1e-8)
+    assert_close(run.weights(), model.state_dict())
+
+
+def test_init_checkpoint_can_leave_out_a_head(new_run, tmp_path):
+    model = torchvision.models.resnet18()
+    save_file(
+        {name: tensor.half() if tensor.dim() else tensor for name, tensor in model.state_dict().items()},
+        tmp_path / "w.safetensors",
+    )
+    write_images(tmp_path / "data", (8, 8, 3), train=16, test=2)
+    run = new_run(
+        model="resnet18",
+        channels=3,
+        dtype="float32",
+        train_steps=1,
+        init_checkpoint=tmp_path / "w.safetensors",
+        freeze="layer*",
+    )
+    run.attempt().expect(2, "fc.weight is [1000, 512], not [10, 512]", "--init_exclude")
+    run.attempt(init_exclude="head").expect(2, "'head' matches no tensor")
+    weights = run.train(init_exclude="fc").weights()
+    assert torch.equal(weights["layer4.1.conv2.weight"], model.layer4[1].conv2.weight.half().float())
+    assert weights["fc.weight"].std() > 0.01

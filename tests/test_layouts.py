@@ -1,0 +1,181 @@
+"""The same samples in every layout give the same run."""
+
+import io
+import json
+import tarfile
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import save_file
+
+from harness import assert_close, to_pixels
+
+NAMES = ["ant", "bée, large", "cat"]
+
+
+@pytest.fixture
+def samples(tmp_path):
+    """Class folders, and their (path, pixels, label) by split."""
+    random, splits = np.random.default_rng(0), {}
+    for split, count in (("train", 7), ("val", 2)):
+        for label, name in enumerate(NAMES):
+            (tmp_path / "set" / split / name).mkdir(parents=True)
+            for number in range(count):
+                pixels, path = (
+                    random.integers(256, size=(6, 6, 3), dtype=np.uint8),
+                    f"{split}/{name}/{number}.png",
+                )
+                Image.fromarray(pixels).save(tmp_path / "set" / path)
+                splits.setdefault(split, []).append((path, pixels, label))
+    return splits
+
+
+@pytest.fixture
+def run_on(new_run, tmp_path):
+    return lambda path, **flags: new_run(
+        datadir=tmp_path / path, channels=3, train_steps=4, cache_dir=tmp_path / "cache", **flags
+    )
+
+
+@pytest.fixture
+def same_as_folders(run_on, samples):
+    expected = run_on("set").train()
+
+    def check(path, ranks=1):
+        run = run_on(path).train(ranks)
+        assert_close(run.weights(), expected.weights())
+        assert run.column("loss", "eval") == pytest.approx(expected.column("loss", "eval"), abs=1e-8)
+        return run
+
+    return check
+
+
+def write_shard(path, members):
+    with tarfile.open(path, "w") as tar:
+        for name, content in members:
+            entry = tarfile.TarInfo(name)
+            entry.size = len(content)
+            tar.addfile(entry, io.BytesIO(content))
+
+
+def test_tar_shards(same_as_folders, samples, run_on, tmp_path):
+    (tmp_path / "wds").mkdir()
+    for split, rows in samples.items():
+        members = []
+        for number, (path, _, label) in enumerate(rows):
+            key = f"./{'long' * 30}/{number}"
+            members += [
+                (f"{key}.cls", b"%d\n" % label),
+                (f"{key}.json", b"{}"),
+                (f"{key}.png", (tmp_path / "set" / path).read_bytes()),
+            ]
+        for shard, at in enumerate(range(0, len(members), 24)):
+            write_shard(tmp_path / f"wds/pets-{split}-{shard:04}.tar", members[at : at + 24])
+    same_as_folders("wds", ranks=2)
+    indexes = {path: path.stat().st_mtime_ns for path in (tmp_path / "cache").iterdir()}
+    same_as_folders("wds")
+    assert len(indexes) == 4
+    assert indexes == {path: path.stat().st_mtime_ns for path in indexes}
+
+    shard = tmp_path / "wds/pets-train-0000.tar"
+    shard.write_bytes(shard.read_bytes()[:5000])
+    run_on("wds").attempt().expect(2, shard.name)
+    write_shard(shard, [("a.cls", b"0"), ("a.jpg", b"junk")])
+    run_on("wds").attempt().expect(2, "a.jpg in", shard.name)
+    write_shard(shard, [("a.cls", b"0"), ("b.cls", b"0"), ("a.jpg", b"")])
+    run_on("wds").attempt().expect(2, "sample a has no image")
+
+
+@pytest.mark.parametrize("kind", ["npy", "fortran", "safetensors"])
+def test_arrays(kind, same_as_folders, samples, tmp_path):
+    (tmp_path / "arrays").mkdir()
+    for split, rows in samples.items():
+        images, labels = np.stack([row[1] for row in rows]), np.array([row[2] for row in rows])
+        if kind == "safetensors":
+            tensors = {
+                "images": torch.from_numpy(images).permute(0, 3, 1, 2).contiguous(),
+                "labels": torch.from_numpy(labels).half(),
+            }
+            save_file(tensors, tmp_path / f"arrays/{split}.safetensors")
+        else:
+            np.save(
+                tmp_path / f"arrays/X_{split}.npy", np.asfortranarray(images) if kind == "fortran" else images
+            )
+            np.save(tmp_path / f"arrays/y_{split}.npy", labels.astype(np.int16)[:, None])
+    same_as_folders("arrays")
+
+
+@pytest.mark.parametrize(
+    ("labels", "words"),
+    [
+        (np.array([0, 1]), ["has 2 rows"]),
+        (np.array([0, 0.5, 1]), ["sample 1 has label 0.5"]),
+        (np.array([0, -1, 1]), ["label -1"]),
+        (np.array(["a", "b", "c"]), ["not supported"]),
+        (np.array([{}, {}, {}]), ["never unpickled"]),
+        (np.eye(3), ["one class number per sample"]),
+    ],
+)
+def test_bad_arrays(labels, words, run_on, tmp_path):
+    (tmp_path / "arrays/train").mkdir(parents=True)
+    np.save(tmp_path / "arrays/train/x.npy", np.zeros((3, 4)))
+    np.save(tmp_path / "arrays/train/y.npy", labels)
+    run_on("arrays", mode="train").attempt().expect(2, *words)
+
+
+@pytest.mark.parametrize(
+    ("top", "row", "encoding"),
+    [
+        ("", '"{path}","{name}"\n', "utf-8"),
+        ("My pets;;\r\n\r\nID;Label;File\r\n", "7;{name};{windows}\r\n;;\r\n", "cp1252"),
+        ("sep=,\nimage,class\n", '"{path}",{label}.0\n', "utf-8-sig"),
+        ("path\tkind\r\n", "{path}\t {name} \r\n", "utf-16"),
+    ],
+)
+def test_lists_as_spreadsheets_save_them(top, row, encoding, same_as_folders, samples, tmp_path):
+    for split, rows in samples.items():
+        lines = [
+            row.format(path=path, windows=path.replace("/", "\\"), name=NAMES[label], label=label)
+            for path, _, label in rows
+        ]
+        (tmp_path / f"set/{split}.csv").write_bytes((top + "".join(lines)).encode(encoding))
+    run = same_as_folders("set")
+    if "{name}" in row:
+        assert json.loads((run.folder / "export/latest/classes.json").read_text()) == NAMES
+
+
+def test_one_list_with_a_split_column_and_bad_lists(same_as_folders, samples, run_on, tmp_path):
+    table = tmp_path / "set/all.csv"
+    text = "split,path,label\n" + "".join(
+        f'{split},"{path}",{label}\n' for split, rows in samples.items() for path, _, label in rows
+    )
+    table.write_text(text)
+    same_as_folders("set/all.csv")
+    for last, words in [
+        ("train,x.png,", ["all.csv:29", "no label"]),
+        ("val,x.png,9", ["'9' is a class"]),
+        ('train,"x.png,1', ["never closed"]),
+        ("train,x.png,1,5", ["more cells"]),
+        ("train,x.png,0.5", ["--task regression"]),
+        ("train,gone.png,1", ["gone.png"]),
+    ]:
+        table.write_text(text + last)
+        run_on("set/all.csv").attempt().expect(2, *words)
+
+
+def test_one_folder_is_split_by_its_own_seed(run_on, samples):
+    run_on("set/train").attempt().expect(2, "--validation_fraction")
+
+    def sides(**flags):
+        read = run_on("set/train", validation_fraction=1 / 3, **flags).record(train_steps=1)
+        return [
+            {tuple(row) for row in to_pixels(read(name, 0, 108)).tolist()}
+            for name in ("train-inputs", "eval-inputs")
+        ]
+
+    training, held = sides()
+    assert (len(training), len(held), len(training | held)) == (14, 7, 21)
+    assert sides(seed=5)[1] == held
+    assert sides(split_seed=5)[1] != held

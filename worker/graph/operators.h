@@ -1,0 +1,33 @@
+#pragma once
+
+#include <ATen/core/function_schema.h>
+
+#include <functional>
+#include <optional>
+
+#include "worker/graph/graph.h"
+
+namespace lockstep {
+
+// An operator's arguments, which a call replaces with its results.
+using Stack = std::vector<c10::IValue>;
+
+struct Operator {
+  std::function<void(Stack&)> call;
+  const c10::FunctionSchema* schema = nullptr;  // null for arithmetic on sizes
+  bool random = false;
+  bool pointwise = false;
+
+  std::optional<std::size_t> position_of(std::string_view argument) const;
+};
+
+// Operators that need more than their arguments, such as a communicator, and so can't live in the dispatcher.
+using BoundOperators = std::map<std::string, Operator>;
+
+// From LibTorch's dispatcher, or "python::floordiv" and the like.
+std::optional<Operator> find_operator(const std::string& name);
+
+// The same, or bad input that names the node's module.
+Operator operator_of(const Node& node);
+
+}  // namespace lockstep

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+// The loops of a convolution whose vector lanes run across samples, which keeps them full however few the
+// channels are. Data is packed as [element][lane]; tables of offsets, in vectors, stand for the geometry.
+// T is float or double. Each call takes the widest instruction set of this processor.
+namespace lockstep::lanes {
+
+constexpr std::int64_t kTile = 4;  // tables of positions and of taps are padded to a multiple of this
+
+using Offsets = std::span<const std::int32_t>;
+
+// The vector at (row, position) is data[rows[row] + positions[position]].
+template <typename T>
+struct Matrix {
+  T* data;
+  Offsets rows;
+  Offsets positions;
+};
+
+template <typename T>
+int count();
+
+// out(i, p) += the sum over r of weights[i][r] * in(r, p). Vectors of `out` may coincide.
+template <typename T>
+void multiply(const T* weights, Matrix<T> in, Matrix<T> out);
+
+// sums[i][r] += the sum over p of left(i, p) * right(r, p), lane by lane. `right` has whole tiles of rows.
+template <typename T>
+void correlate(Matrix<T> left, Matrix<T> right, T* sums);
+
+struct Epilogue {
+  std::int64_t channels;
+  std::int64_t windows;  // per channel
+  std::int64_t window;   // 4 vectors to take the maximum of, or 1
+  std::int64_t pitch;    // from one channel's vectors to the next's
+  bool relu;
+};
+
+// `choices` gets which vector of its window each lane of `out` came from, or -1 where ReLU cut it off.
+template <typename T>
+void pool(const Epilogue& epilogue, const T* in, T* out, T* choices);
+
+// The gradient of that. Also adds each channel's sum to its vector of `totals`.
+template <typename T>
+void unpool(const Epilogue& epilogue, const T* gradient, const T* choices, T* out, T* totals);
+
+}  // namespace lockstep::lanes

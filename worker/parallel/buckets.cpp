@@ -1,0 +1,63 @@
+#include "worker/parallel/buckets.h"
+
+#include <algorithm>
+
+namespace lockstep {
+namespace {
+
+// The last bucket can't overlap with backward, so it is kept small.
+constexpr double kLastBucketBytes = 1 << 20;
+// Below this, the second exchange costs more than the smaller update saves.
+constexpr std::size_t kLeastShardedBytes = std::size_t{4} << 20;
+
+// The gather comes after the update, where nothing hides it, so by default only memory has to carry it.
+bool wants_shards(const Replica& replica, const Context& context) {
+  const std::string& wish = context.config.runtime().shard_update();
+  if (context.peers.size() == 1 || wish == "off") return false;
+  return wish == "on" ||
+         (context.peers.all_share_memory() && replica.weights().nbytes() >= kLeastShardedBytes);
+}
+
+}  // namespace
+
+Buckets::Buckets(const Replica& replica, const Context& context)
+    : context_(context), sharded_(wants_shards(replica, context)) {
+  const std::vector<Slot>& slots = replica.slots();
+  const double limit = context.config.runtime().bucket_mb() * (1 << 20);
+  double room = 0;
+  for (std::size_t end = slots.size(); end > 0; --end) {
+    const auto bytes =
+        static_cast<double>(slots[end - 1].length * replica.members() * replica.weights().element_size());
+    if (buckets_.empty() || bytes > room) {
+      room = buckets_.empty() ? std::min(limit, kLastBucketBytes) : limit;
+      buckets_.push_back({end, end});
+    }
+    --buckets_.back().first_slot;
+    room -= bytes;
+  }
+  std::ranges::reverse(buckets_);
+
+  // Rounding down leaves the end of a bucket's last tensor to the next bucket, which is sent later.
+  const std::int64_t unit = kAlignment * context.peers.size();
+  const std::int64_t total = replica.weights().numel();
+  std::int64_t begin = 0;
+  for (Bucket& bucket : buckets_) {
+    const std::int64_t end =
+        bucket.end_slot < slots.size() ? slots[bucket.end_slot].offset / unit * unit : total;
+    bucket.span = {begin, end - begin};
+    const Range share = share_of(bucket.span.size, context.peers.size(), context.peers.rank());
+    own_.push_back({begin + share.begin, share.size});
+    begin = end;
+  }
+  if (!sharded_) own_ = {{0, total}};
+}
+
+void Buckets::gather(const at::Tensor& flat) const {
+  if (!sharded_) return;
+  for (const Bucket& bucket : buckets_)
+    context_.peers.all_gather(buffer_of(flat.narrow(0, bucket.span.begin, bucket.span.size)),
+                              context_.device.stream());
+  context_.peers.wait(context_.device.stream());
+}
+
+}  // namespace lockstep

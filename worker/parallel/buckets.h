@@ -1,0 +1,34 @@
+#pragma once
+
+#include "worker/parallel/replica.h"
+
+namespace lockstep {
+
+// How a replica's weights are cut for communication, and which part of them this rank updates.
+class Buckets {
+ public:
+  struct Bucket {
+    std::size_t first_slot;
+    std::size_t end_slot;  // once these have their gradients, the span is complete
+    Range span;            // a whole number of aligned elements per rank; may be empty
+  };
+
+  Buckets(const Replica& replica, const Context& context);
+
+  std::size_t size() const { return buckets_.size(); }
+  const Bucket& operator[](std::size_t i) const { return buckets_[i]; }
+
+  // If so, each rank sums and updates its share of every bucket, and holds optimizer state for that alone.
+  bool sharded() const { return sharded_; }
+  const std::vector<Range>& own() const { return own_; }
+  // Completes `flat`, of which each rank has filled its own ranges.
+  void gather(const at::Tensor& flat) const;
+
+ private:
+  const Context& context_;
+  std::vector<Bucket> buckets_;
+  bool sharded_;
+  std::vector<Range> own_;
+};
+
+}  // namespace lockstep

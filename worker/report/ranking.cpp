@@ -1,0 +1,91 @@
+#include "worker/report/ranking.h"
+
+#include <fmt/ranges.h>
+#include <nlohmann/json.hpp>
+
+#include <algorithm>
+#include <numeric>
+#include <set>
+
+#include "base/files.h"
+#include "base/log.h"
+#include "base/text.h"
+#include "proto/members.h"
+
+namespace lockstep {
+namespace {
+
+using Member = RunState::Member;
+
+std::string cell(const Member& member, const std::string& metric, double unit = 1) {
+  const auto found = member.metrics().find(metric);
+  return found == member.metrics().end() ? "" : fmt::format("{:.10g}", found->second / unit);
+}
+
+std::string outcome_of(const Member& member) {
+  if (member.has_diverged_step()) return fmt::format("diverged at step {}", member.diverged_step());
+  std::vector<std::string> parts;
+  for (const char* metric : {"accuracy", "loss"}) {
+    if (member.metrics().contains(metric))
+      parts.push_back(fmt::format("{} {:#.4g}", metric, member.metrics().at(metric)));
+  }
+  return parts.empty() ? "not evaluated" : fmt::format("{}", fmt::join(parts, "  "));
+}
+
+void log_table(const Config& config, const RunState& state) {
+  std::vector<int> order(state.members_size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater(), [&](int index) {
+    const Member& member = state.members(index);
+    return std::tuple(!member.has_diverged_step(), member.has_score(), member.score());
+  });
+  log::info("place  member  {:<30}  settings", "result");
+  for (int place = 0; const int index : order)
+    log::info("{:>5}  {:>6}  {:<30}  {}", ++place, index, outcome_of(state.members(index)),
+              describe_member(config, index));
+}
+
+std::string evaluation_table(const Config& config, const RunState& state) {
+  std::string text = ",acc:top1,acc:top5,loss,diverged_step,settings\n";
+  for (int index = 0; const Member& member : state.members()) {
+    text += fmt::format("{},{},{},{},{},{}\n", index, cell(member, "accuracy", 100),
+                        cell(member, "top5_accuracy", 100), cell(member, "loss"),
+                        member.has_diverged_step() ? std::to_string(member.diverged_step()) : "",
+                        describe_member(config, index));
+    ++index;
+  }
+  return text;
+}
+
+// From metrics.jsonl, where each step stands once however often the run was resumed.
+std::string convergence_table(const Config& config, int members) {
+  const TrainerConfig& trainer = config.trainer();
+  const bool rates_differ = std::ssize(std::set(trainer.lr().begin(), trainer.lr().end())) == members;
+  std::string text;
+  for (int member = 0; member < members; ++member)
+    text += rates_differ ? fmt::format(",{}", trainer.lr(member))
+                         : fmt::format(",{}: {}", member, describe_member(config, member));
+
+  std::map<std::int64_t, std::vector<std::string>> rows;
+  for (const std::string& line :
+       split(try_read_file(fs::path(trainer.model_dir()) / "metrics.jsonl").value_or(""), "\n")) {
+    auto json = nlohmann::json::parse(line, nullptr, /*allow_exceptions=*/false);
+    if (!json.is_object() || json["event"] != "train" || !json["member"].is_number_unsigned() ||
+        json["member"] >= members)
+      continue;
+    rows.try_emplace(json["step"], members).first->second[json["member"]] = json["loss"].dump();
+  }
+  for (const auto& [step, losses] : rows) text += fmt::format("\n{},{}", step, fmt::join(losses, ","));
+  return text + "\n";
+}
+
+}  // namespace
+
+void report_members(const Config& config, const RunState& state) {
+  const fs::path folder = config.trainer().model_dir();
+  log_table(config, state);
+  write_atomically(folder / "eval.csv", evaluation_table(config, state));
+  write_atomically(folder / "convergence.csv", convergence_table(config, state.members_size()));
+}
+
+}  // namespace lockstep

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "proto/config.pb.h"
+#include "proto/manifest.h"
+
+namespace lockstep {
+
+// At the end of an array's run: logs its members from best to worst, and writes eval.csv and convergence.csv.
+void report_members(const Config& config, const RunState& state);
+
+}  // namespace lockstep

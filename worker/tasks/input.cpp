@@ -1,0 +1,107 @@
+#include "worker/tasks/input.h"
+
+#include <algorithm>
+
+#include "base/names.h"
+#include "loader/hold_out.h"
+#include "worker/parallel/flat.h"
+#include "worker/tasks/image_input.h"
+#include "worker/tasks/sources.h"
+
+namespace lockstep {
+namespace {
+
+std::vector<Split> splits_used(const std::string& mode) {
+  if (mode == "eval") return {Split::kEval};
+  if (mode == "train" || mode == "bench_data") return {Split::kTrain};
+  return {Split::kTrain, Split::kEval};
+}
+
+std::string describe_ports(const std::vector<Port>& ports) {
+  std::vector<std::string> parts;
+  parts.reserve(ports.size());
+  for (const Port& port : ports)
+    parts.push_back(
+        fmt::format("{} {} {}", port.name, is_floating(port.type) ? "real" : "integer", port.shape));
+  return fmt::format("{}", fmt::join(parts, ", "));
+}
+
+}  // namespace
+
+Input::Input(const Context& context, TargetUse use)
+    : context_(context), classes_(context.config.task().num_classes()) {
+  const TaskConfig& task = context.config.task();
+  const auto added =
+      std::ranges::find(context.registry.datasets, task.dataset(), &Registry::DatasetEntry::name);
+  const bool held_out = task.validation_fraction() > 0;
+  std::optional<StoredData> stored;
+  for (const Split split : splits_used(context.config.trainer().mode())) {
+    const Split source = held_out ? Split::kTrain : split;
+    std::shared_ptr<const Dataset> dataset;
+    if (added != context.registry.datasets.end()) {
+      dataset = added->open(task, source);
+      describe(*dataset, {}, true);
+    } else {
+      if (!held_out || !stored) stored = open_source(context, source, use);
+      dataset = make_dataset(*stored, split);
+    }
+    datasets_[split] =
+        held_out ? hold_out(dataset, split, task.validation_fraction(), task.split_seed()) : dataset;
+  }
+}
+
+Input::~Input() = default;
+
+std::shared_ptr<const Dataset> Input::make_dataset(const StoredData& data, Split split) {
+  if (data.targets) {
+    classes_ = std::max(classes_, data.targets->classes);
+    class_names_ = data.targets->class_names;
+  }
+  std::vector<std::string> names;
+  std::shared_ptr<const Dataset> dataset;
+  if (data.images && data.targets) {
+    if (!images_) images_ = std::make_unique<ImageInput>(context_);
+    dataset = images_->open(data.images, data.targets->column, split);
+  } else {
+    std::vector<Column> columns = data.arrays;
+    std::ranges::transform(columns, std::back_inserter(names), &Column::name);
+    if (data.targets) columns.push_back(data.targets->column);
+    dataset = std::make_shared<ColumnDataset>(std::move(columns));
+  }
+  describe(*dataset, names, data.targets.has_value());
+  return dataset;
+}
+
+void Input::describe(const Dataset& dataset, const std::vector<std::string>& names, bool has_target) {
+  std::vector<Port> ports;
+  for (const Field& field : dataset.fields()) {
+    const bool whole = field.type == Field::Type::kInt64 || field.type == Field::Type::kUint8;
+    ports.push_back({ports.size() < names.size() ? names[ports.size()] : "",
+                     whole ? Element::kInt64 : Element::kFloat32, field.shape});
+  }
+  if (ports.size() < (has_target ? 2 : 1) || dataset.size() == 0)
+    throw bad_input("the data set has no samples, or no inputs");
+  if (images_) ports[0] = {"", Element::kFloat32, images_->shape()};
+
+  std::vector<Port> before = inputs_;
+  if (target_) before.push_back(*target_);
+  if (has_target) ports.back().name = "target";
+  if (!before.empty() && describe_ports(before) != describe_ports(ports))
+    throw bad_input("a training sample is ({}), but an evaluation sample is ({})", describe_ports(before),
+                    describe_ports(ports));
+  if (has_target) target_ = ports.back();
+  inputs_.assign(ports.begin(), ports.end() - (has_target ? 1 : 0));
+}
+
+Sample Input::prepare(const Tensors& fields, Split split, bool channels_last) const {
+  const auto convert = [&](const at::Tensor& field) {
+    return field.is_floating_point() ? field.to(weight_type(context_.config)) : field;
+  };
+  Sample sample;
+  for (std::size_t i = 0; i < inputs_.size(); ++i)
+    sample.inputs.push_back(images_ ? images_->prepare(fields[i], split, channels_last) : convert(fields[i]));
+  if (target_) sample.target = convert(fields.back());
+  return sample;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <map>
+
+#include "loader/formats/formats.h"
+#include "worker/context.h"
+
+namespace lockstep {
+
+class ImageInput;
+
+// A micro-batch on the device, as a model and a loss take it.
+struct Sample {
+  Tensors inputs;
+  at::Tensor target;  // undefined if the data has none
+};
+
+// The configured data, from its files to the model's inputs.
+class Input {
+ public:
+  // Downloads if asked to, and opens the splits that the mode uses.
+  Input(const Context& context, TargetUse use);
+  ~Input();
+
+  const Dataset& dataset(Split split) const { return *datasets_.at(split); }
+  // Of one sample. Images are [channels, height, width].
+  const std::vector<Port>& inputs() const { return inputs_; }
+  const std::optional<Port>& target() const { return target_; }
+  // 0 unless the targets are class numbers, and it knows how many.
+  std::int64_t classes() const { return classes_; }
+  const std::vector<std::string>& class_names() const { return class_names_; }
+
+  Sample prepare(const Tensors& fields, Split split, bool channels_last) const;
+
+ private:
+  std::shared_ptr<const Dataset> make_dataset(const StoredData& data, Split split);
+  void describe(const Dataset& dataset, const std::vector<std::string>& names, bool has_target);
+
+  const Context& context_;
+  std::unique_ptr<ImageInput> images_;
+  std::map<Split, std::shared_ptr<const Dataset>> datasets_;
+  std::vector<Port> inputs_;
+  std::optional<Port> target_;
+  std::int64_t classes_ = 0;
+  std::vector<std::string> class_names_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,261 @@
+#include "worker/train/run.h"
+
+#include <thread>
+
+#include "base/log.h"
+#include "base/names.h"
+#include "base/text.h"
+#include "collectives/exchange.h"
+#include "proto/job.h"
+#include "proto/members.h"
+#include "worker/import/import.h"
+#include "worker/train/evaluation.h"
+#include "worker/train/loader_timing.h"
+#include "worker/train/loop.h"
+#include "worker/train/plan.h"
+
+namespace lockstep {
+namespace {
+
+// A trainer that was just killed may take a moment to let go of the run folder.
+constexpr Seconds kLockPatience{3};
+// Weights, two copies of the gradients, three of optimizer state, an average, and a checkpoint's copies.
+constexpr std::int64_t kCopiesOfTheWeights = 12;
+
+SampleOrder training_order(const Config& config, const Dataset& dataset) {
+  const SampleOrder order{dataset.size(), config.trainer().global_batch_size(), config.trainer().seed(),
+                          config.task().shuffle(), config.task().drop_last()};
+  if (order.steps_per_epoch() == 0) {
+    throw bad_input("--drop_last leaves nothing: the global batch of {} exceeds the {} training samples",
+                    order.global_batch, order.samples);
+  }
+  return order;
+}
+
+void refuse_single_value_batch_norm(const Context& context, Task& task, const SampleOrder& order,
+                                    Cursor start) {
+  const bool pooled = context.config.runtime().sync_batchnorm();
+  if (!has_single_sample_pass(context.config.trainer(), order, start, context.host.size(), pooled)) return;
+  const Probe probe = probe_model(context, task);
+  on_first_rank(context.host, [&] {
+    if (!probe.single_value_batch_norm) return;
+    throw bad_input(
+        "a batch would give BatchNorm '{}' one value per channel; use --drop_last{} or another batch size",
+        *probe.single_value_batch_norm, pooled ? "" : ", --sync_batchnorm");
+  });
+}
+
+std::string model_fingerprint(const Context& context) {
+  return context.signature() != nullptr ? context.signature()->fingerprint : "";
+}
+
+// An imported model knows the size of its images.
+void adopt_image_shape(Configuration& configuration, const Signature& model) {
+  const Shape& shape = model.inputs[0].shape;
+  if (shape.size() != 3 || (shape[0] != 1 && shape[0] != 3)) return;
+  TaskConfig& task = *configuration.values.mutable_task();
+  if (!configuration.given("channels")) task.set_channels(shape[0]);
+  if (!configuration.given("image_size") && shape[1] > 0 && shape[1] == shape[2])
+    task.set_image_size(shape[1]);
+}
+
+// After a restart that moved rank 0, an empty run folder is not a new run but the wrong disk.
+void refuse_to_start_afresh(const fs::path& folder) {
+  const auto earlier = environment_value(kEarlierFirstHostVariable);
+  const bool in_search = fs::exists(folder.parent_path().parent_path() / "search.json");
+  if (!earlier || in_search || fs::exists(folder / "params.yaml")) return;
+  throw bad_input(
+      "rank 0 has moved from {} to {}, where {} is empty; going on without its host needs a shared run "
+      "folder",
+      *earlier, host_name(), folder.string());
+}
+
+}  // namespace
+
+void refuse_dissent(Communicator& host, const std::string& own) {
+  const auto odd = odd_one_out(host, own);
+  if (!odd) return;
+  const auto theirs = split(odd->text, "\n");
+  const auto usual = split(odd->usual_text, "\n");
+  const auto [their_line, usual_line] = std::ranges::mismatch(theirs, usual);
+  const auto shown = [](auto line, const auto& lines) { return line == lines.end() ? "nothing" : *line; };
+  throw AgreedError(ExitCode::kBadInput,
+                    fmt::format("rank {} on {} has {}, but rank {} has {}", odd->rank, odd->host,
+                                shown(their_line, theirs), odd->usual_rank, shown(usual_line, usual)));
+}
+
+Run::Run(Configuration configuration, const Context& job, Requests& requests, std::string seat)
+    : configuration_(std::move(configuration)),
+      requests_(requests),
+      seat_(std::move(seat)),
+      context_{
+          configuration_.values, job.registry, job.activity, job.device, job.host, job.peers, job.cores} {}
+
+Run::~Run() = default;
+
+void Run::import() {
+  const Config& config = configuration_.values;
+  if (names_a_file(config.task().model()))
+    context_.imported = &imported_.emplace(import_model(config.task().model()));
+  if (const Signature* signature = context_.signature()) adopt_image_shape(configuration_, *signature);
+  const bool all_given =
+      imported_ || (!config.task().init_checkpoint().empty() && config.task().init_exclude().empty());
+  if (all_given && !config.trainer().init_seed().empty())
+    throw bad_input("--init_seed has no effect, since all first weights come from a file");
+}
+
+void Run::open_task() {
+  const Config& config = configuration_.values;
+  context_.activity.enter(Phase::kStarting);
+  together(context_.host, [&] {
+    import();
+    task_ = find_named(context_.registry.tasks, "task", config.task().kind()).make(context_);
+  });
+  if (imported_) refuse_dissent(context_.host, "a model with checksum " + model_fingerprint(context_));
+  state_ = std::make_unique<ReplicatedState>(context_, *task_);
+  if (config.trainer().mode().ends_with("eval"))
+    refuse_dissent(context_.host, "evaluation data of " + fingerprint_of(task_->dataset(Split::kEval)));
+}
+
+ExitCode Run::train(const TrainOptions& options) {
+  open_task();
+  const Config& config = configuration_.values;
+  const TrainerConfig& trainer = config.trainer();
+  const fs::path folder = trainer.model_dir();
+  Communicator& host = context_.host;
+  const Dataset& dataset = task_->dataset(Split::kTrain);
+  const std::string fingerprint = fingerprint_of(dataset);
+  refuse_dissent(host, "training data of " + fingerprint);
+
+  on_first_rank(host, [&] {
+    if (fs::exists(folder / "search.json"))
+      throw bad_input("{} holds a search; choose a new --model_dir", folder.string());
+    folder_lock_ = lock_run_folder(folder);
+  });
+  const std::optional<Manifest> stored = state_->find_checkpoint();
+  const RunState start = stored ? stored->state() : RunState();
+  SampleOrder order{};
+  together(host, [&] {
+    resolve_batches(configuration_, stored, host.size());
+    order = training_order(config, dataset);
+    const bool decays =
+        trainer.lr_scheduler_type() == "cosine" || trainer.lr_scheduler_type() == "polynomial";
+    if (decays && trainer.decay_steps() == 0)
+      configuration_.values.mutable_trainer()->set_decay_steps(options.schedule_epochs *
+                                                               order.steps_per_epoch());
+    if (stored) refuse_changes(config, model_fingerprint(context_), *stored, About::TRAINING);
+    if (stored) refuse_other_data(config, *stored, fingerprint);
+    loop_ = std::make_unique<TrainingLoop>(context_, *task_, *state_, requests_, order, start, fingerprint);
+  });
+  if (loop_->finished()) {
+    log::info("{} is already finished; raise --num_epochs or --train_steps to go on", trainer.model_dir());
+    return loop_->conclude();
+  }
+  stored ? state_->load_found() : state_->load_first();
+  refuse_single_value_batch_norm(context_, *task_, order, order.usable(cursor_of(start)));
+
+  on_first_rank(host, [&] {
+    CheckpointStore(folder).tidy(start.step());
+    write_atomically(folder / "params.yaml", to_yaml(config));
+    if (options.on_start) options.on_start();
+  });
+  const Learner& learner = *task_->learners().front();
+  log::info("{} on {} samples; {} over {}{}; rank 0 has {}", config.task().model(), dataset.size(),
+            count_of(host.size(), "rank"), context_.peers.name(),
+            learner.reducer.buckets().sharded() ? ", each updating a slice" : "", seat_);
+  log::info("global batch {} in {} per rank; {} at a rate of {:g}; run folder {}",
+            trainer.global_batch_size(), count_of(trainer.accumulation_steps(), "accumulation step"),
+            trainer.optimizer(), fmt::join(trainer.lr(), ", "), trainer.model_dir());
+  if (const int members = learner.replica.members(); members > 1)
+    log::info("an array of {} members, {}", members,
+              learner.replica.groups() == 1 ? "fused" : "run in turn on each batch");
+  if (stored)
+    log::info("resuming from step {}, saved by {}", start.step(), count_of(stored->ranks(), "rank"));
+  return loop_->run();
+}
+
+const RunState& Run::state() const { return loop_->state(); }
+
+std::int64_t Run::bytes_per_member() {
+  open_task();
+  state_->load_first();
+  // Forward's results, and as much again for their gradients. Members that run in turn reuse that memory, but
+  // this keeps a search's arrays the same with and without fusion.
+  std::int64_t bytes =
+      2 * probe_model(context_, *task_).bytes_per_sample * context_.config.trainer().batch_size();
+  for (const Learner* learner : task_->learners()) {
+    for (const at::Tensor& buffer : learner->replica.flat_buffers())
+      bytes += kCopiesOfTheWeights * static_cast<std::int64_t>(buffer.nbytes());
+  }
+  return bytes;
+}
+
+ExitCode Run::time_loader() {
+  open_task();
+  const Dataset& dataset = task_->dataset(Split::kTrain);
+  SampleOrder order{};
+  together(context_.host, [&] {
+    resolve_batches(configuration_, std::nullopt, context_.host.size());
+    order = training_order(context_.config, dataset);
+  });
+  return time_batches(context_, dataset, order, requests_);
+}
+
+ExitCode Run::evaluate_only() {
+  open_task();
+  const Config& config = configuration_.values;
+  Communicator& host = context_.host;
+  const std::string& given = config.task().init_checkpoint();
+  std::optional<Manifest> stored = state_->find_checkpoint();
+  together(host, [&] {
+    // A fine-tuning run's own command names the weights that it began with, and means those it has now.
+    if (stored && !given.empty() && stored_config(*stored).task().init_checkpoint() != given) stored.reset();
+    if (stored) refuse_changes(config, model_fingerprint(context_), *stored, About::MODEL);
+    if (!stored && given.empty() && (!imported_ || configuration_.given("model_dir")))
+      throw bad_input("{} has no checkpoint to evaluate; see --model_dir and --init_checkpoint",
+                      config.trainer().model_dir());
+  });
+  stored ? state_->load_found() : state_->load_first();
+  RunState at = stored ? stored->state() : RunState();
+  context_.activity.set_step(at.step());
+  const std::string& source = given.empty() ? config.task().model() : given;
+  log::info("evaluating {} on {}; rank 0 has {}",
+            stored ? fmt::format("step {} of {}", at.step(), config.trainer().model_dir()) : source,
+            count_of(host.size(), "rank"), seat_);
+
+  const std::optional<Evaluations> results = evaluate(context_, *task_, requests_);
+  if (!results) {
+    log::info("stopped on request");
+    return ExitCode::kStopped;
+  }
+  at.clear_best_accuracy();
+  note_evaluations(*results, at);
+  on_first_rank(host, [&] {
+    // A run's logs are about its own weights.
+    if (!stored && fs::exists(fs::path(config.trainer().model_dir()) / "params.yaml")) {
+      for (const Evaluation& result : *results) log::info("{}", result.summary);
+      return;
+    }
+    Reporter(config, std::nullopt, {}).evaluated(at, *results);
+  });
+  return judge_accuracy(context_, at.best_accuracy());
+}
+
+Descriptor lock_run_folder(const fs::path& folder) {
+  if (fs::exists(folder) && !fs::is_directory(folder))
+    throw bad_input("--model_dir: {} is a file", folder.string());
+  refuse_to_start_afresh(folder);
+  make_folder(folder);
+  for (const auto began = Clock::now();;) {
+    if (Descriptor lock = try_lock(folder / ".lock")) return lock;
+    if (since(began) > kLockPatience) {
+      // A file server keeps a lost host's lock for a while, so there another restart may succeed.
+      throw Error(environment_value(kEarlierFirstHostVariable) ? ExitCode::kRankLost : ExitCode::kBadInput,
+                  fmt::format("another trainer is using {}; stop it, or choose another --model_dir",
+                              folder.string()));
+    }
+    std::this_thread::sleep_for(kLockPatience / 100);
+  }
+}
+
+}  // namespace lockstep

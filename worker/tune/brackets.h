@@ -1,0 +1,21 @@
+#pragma once
+
+#include <vector>
+
+#include "proto/config.pb.h"
+
+namespace lockstep {
+
+// The best `trials` of the round before go on until they have had `epochs` in all.
+struct Round {
+  std::int64_t trials;
+  std::int64_t epochs;
+};
+
+// Its first round draws new trials.
+using Bracket = std::vector<Round>;
+
+// Hyperband's (Li et al., 2018), or for a random search one bracket of one round.
+std::vector<Bracket> plan_search(const TrainerConfig& config);
+
+}  // namespace lockstep
