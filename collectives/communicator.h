@@ -57,7 +57,9 @@ class Communicator {
   // Whether all ranks exchange through one host's memory.
   virtual bool all_share_memory() const { return false; }
 
-  // Uninitialised memory that this back end reduces best, aligned for any vector instruction.
+  // Uninitialised memory that this back end reduces best, aligned for any vector instruction. A collective's
+  // buffer must come from here on all ranks or on none, and then lie at the same place of the same
+  // allocation.
   virtual std::shared_ptr<void> allocate(std::size_t bytes) = 0;
 
   // Sums. Every rank gets the same bits.

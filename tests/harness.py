@@ -18,6 +18,7 @@ from bench.idx import write_split
 
 DEVICE = os.environ.get("LOCKSTEP_TEST_DEVICE", "cpu")
 TIMEOUT = 120
+FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 
 # 101 samples of 6x6 in global batches of 16: slices are uneven, and each epoch ends with a short batch.
 SMALL = dict(model="mlp", image_size=6, global_batch_size=16, train_steps=20, log_steps=1, dtype="float64",

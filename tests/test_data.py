@@ -2,7 +2,6 @@ import functools
 import gzip
 import http.server
 import threading
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,9 +11,7 @@ from PIL import Image
 from torchvision import transforms
 
 from bench.idx import write_split
-from harness import Run, to_pixels, write_images
-
-FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
+from harness import FASHION_MNIST, Run, to_pixels, write_images
 
 
 def ids_seen(read, ranks):

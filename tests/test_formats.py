@@ -12,6 +12,12 @@ FIXTURES = Path(__file__).parent / "fixtures"
 
 
 @pytest.mark.parametrize("version", [1])
+def test_a_stored_export_trains_to_the_weights_that_pytorch_reached(version, new_run):
+    run = new_run(model=FIXTURES / f"export-{version}.pt2", shuffle=False).train()
+    assert_close(run.weights(), load_file(FIXTURES / f"export-{version}-trained.safetensors"))
+
+
+@pytest.mark.parametrize("version", [1])
 def test_a_stored_run_resumes_to_the_weights_that_its_own_version_reached(version, tmp_path):
     stored = FIXTURES / f"format-{version}"
     shutil.copytree(stored / "checkpoints", tmp_path / "checkpoints")

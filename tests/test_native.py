@@ -13,13 +13,13 @@ def test_units():
 def test_collectives_contract(ranks):
     gpu = DEVICE == "cuda"
     result = execute(mpirun(ranks, ["contract_nccl" if gpu else "contract_mpi", ranks], gpu)).expect(0)
-    assert result.out.count("[  PASSED  ] 8 tests") == ranks
+    assert result.out.count("[  PASSED  ] 9 tests") == ranks
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 4])
 def test_collectives_contract_with_messages_alone(ranks):
     result = execute(mpirun(ranks, ["contract_mpi", ranks]), env={"TEST_WITHOUT_SHARED_MEMORY": 1}).expect(0)
-    assert result.out.count("[  PASSED  ] 8 tests") == ranks
+    assert result.out.count("[  PASSED  ] 9 tests") == ranks
 
 
 def test_the_contract_fails_at_another_rank_count():
@@ -30,4 +30,4 @@ def test_the_contract_fails_at_another_rank_count():
 def test_nccl_against_its_double(ranks):
     faults = [] if ranks == 2 else ["--gtest_filter=-NcclFaults.*"]
     result = execute(mpirun(ranks, ["contract_nccl_double", *faults, ranks])).expect(0)
-    assert result.out.count(f"[  PASSED  ] {8 if faults else 14} tests") == ranks
+    assert result.out.count(f"[  PASSED  ] {9 if faults else 15} tests") == ranks

@@ -8,7 +8,7 @@ import torch
 import oracle
 from bench.idx import read_split
 from bench.models import MnistNetwork
-from harness import Run
+from harness import FASHION_MNIST, Run
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])
@@ -23,6 +23,25 @@ def test_mnist_passes_98_percent_and_its_export_agrees_in_pytorch(ranks, real_da
     with torch.no_grad():
         guesses = model(oracle.normalise(images, torch.float32, 0.1307, 0.3081)).argmax(1)
     assert (guesses.numpy() == labels).sum() == run.column("correct", "eval")[-1]
+
+
+@pytest.mark.large
+def test_hyperband_beats_the_preset_on_fashion_mnist(unless, tmp_path):
+    unless(FASHION_MNIST.is_dir(), "Debian's dataset-fashion-mnist")
+    space = "lr: {low: 1e-3, high: 1, log: true}\nmomentum: {low: 0, high: 0.95}\nweight_decay: {low: 1e-6, high: 1e-2, log: true}\n"
+    (tmp_path / "space.yaml").write_text(space)
+    data = dict(experiment="mnist", datadir=FASHION_MNIST)
+    flags = data | dict(validation_fraction=0.1, epochs=9, lr_scheduler_type="cosine")
+    Run(tmp_path / "search", **flags, mode="tune", search_space=tmp_path / "space.yaml").train(2, timeout=800)
+    Run(tmp_path / "preset", **flags).train(2)
+
+    def test_accuracy(weights):
+        run = Run(tmp_path / f"test-{weights.parent.name}", **data, mode="eval", init_checkpoint=weights)
+        return run.train().column("accuracy", "eval")[0]
+
+    found, usual = test_accuracy(tmp_path / "search/best"), test_accuracy(tmp_path / "preset")
+    print(f"search {found}, preset {usual}")
+    assert found > usual
 
 
 def test_cifar10_learns_from_its_jpeg_folders(real_data, tmp_path):

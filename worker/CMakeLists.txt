@@ -7,8 +7,8 @@ lockstep_layer(worker
   fusion/call.cpp fusion/fusion.cpp fusion/rules.cpp fusion/vmap.cpp
   graph/aliases.cpp graph/arithmetic.cpp graph/builder.cpp graph/executor.cpp graph/graph.cpp graph/operators.cpp
   import/adapt.cpp import/import.cpp import/program.cpp import/zip.cpp
-  kernels/few_channels.cpp kernels/lanes.cpp kernels/own_convolutions.cpp kernels/tiles.cpp
-  kernels/update_cpu.cpp kernels/winograd.cpp
+  kernels/few_channels.cpp kernels/lanes.cpp kernels/own_kernels.cpp kernels/skinny_linear.cpp
+  kernels/tiles.cpp kernels/update_cpu.cpp kernels/winograd.cpp
   models/mobilenet.cpp models/resnet.cpp models/small.cpp
   optim/optimizer.cpp optim/schedule.cpp
   parallel/buckets.cpp parallel/flat.cpp parallel/reducer.cpp parallel/replica.cpp parallel/sync_batch_norm.cpp

@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "collectives/mpi/shared_region.h"
 
 namespace lockstep {
 namespace {
@@ -23,6 +24,23 @@ std::atomic_ref<std::uint64_t> counter_in(std::byte* segment) {
 int over_all_ranks(int value, MPI_Op operation) {
   MPI_Allreduce(MPI_IN_PLACE, &value, 1, MPI_INT, operation, MPI_COMM_WORLD);
   return value;
+}
+
+// Ranks in containers of their own may share /dev/shm, and yet not see each other's processes.
+bool can_reach_regions(MPI_Comm host, int rank, int size) {
+  std::optional<SharedRegion> probe;
+  std::vector<SharedRegion::Address> addresses(size);
+  const auto succeeds = [](const auto& action) {
+    try {
+      action();
+      return true;
+    } catch (const Error&) {
+      return false;
+    }
+  };
+  const bool made = succeeds([&] { addresses[rank] = probe.emplace(kPageBytes).address(); });
+  MPI_Allgather(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, addresses.data(), sizeof addresses[0], MPI_BYTE, host);
+  return over_all_ranks(made && succeeds([&] { probe->attach(addresses, rank); }) ? 1 : 0, MPI_MIN) == 1;
 }
 
 }  // namespace
@@ -66,6 +84,7 @@ std::unique_ptr<HostWindow> HostWindow::open(MPI_Comm host, bool wanted, std::st
   }
   counter_in(self->segments_[self->rank_]).store(0);
   self->lanes_ = over_all_ranks(size, MPI_MIN);  // also the barrier after that store
+  self->regions_reachable_ = can_reach_regions(host, self->rank_, size);
   if (size < world_size) {
     MPI_Comm_split(MPI_COMM_WORLD, self->rank_ < self->lanes_ ? self->rank_ : MPI_UNDEFINED, world_rank,
                    &self->across_hosts_);

@@ -27,6 +27,8 @@ class HostWindow {
   // The first lanes() ranks of each host own a part of every sum, and add it up with the same rank of the
   // others.
   int lanes() const { return lanes_; }
+  // Whether each rank can map the SharedRegions of the others on its host.
+  bool regions_reachable() const { return regions_reachable_; }
   // MPI_COMM_NULL on one host, or beyond the lanes.
   MPI_Comm across_hosts() const { return across_hosts_; }
 
@@ -44,6 +46,7 @@ class HostWindow {
   std::vector<std::byte*> segments_;
   int rank_ = 0;
   int lanes_ = 1;
+  bool regions_reachable_ = false;
   std::uint64_t arrivals_ = 0;
 };
 

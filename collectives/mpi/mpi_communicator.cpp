@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "collectives/mpi/host_window.h"
+#include "collectives/mpi/shared_region.h"
 #include "collectives/mpi/stages.h"
 #include "collectives/mpi/world.h"
 
@@ -11,6 +12,8 @@ namespace lockstep {
 namespace {
 
 constexpr std::chrono::microseconds kBackgroundPause{500};
+// Less than this passes through the window's trays in one turn, and is not worth a descriptor.
+constexpr std::size_t kLeastRegionBytes = std::size_t{256} << 10;
 
 // Works through a queue of stages. A caller that waits drives them itself. While it computes, a thread nudges
 // them, so that the network works meanwhile; within one host there is only copying, which would take the same
@@ -25,7 +28,14 @@ class MpiCommunicator : public Communicator {
 
   std::string_view name() const override { return window_ != nullptr ? "MPI with shared memory" : "MPI"; }
   bool all_share_memory() const override { return window_ != nullptr && window_->size() == size(); }
-  std::shared_ptr<void> allocate(std::size_t bytes) override { return allocate_on_host(bytes); }
+  std::shared_ptr<void> allocate(std::size_t bytes) override {
+    if (bytes < kLeastRegionBytes || !all_share_memory() || !window_->regions_reachable())
+      return allocate_on_host(bytes);
+    const auto region = std::make_shared<SharedRegion>(bytes);
+    std::erase_if(regions_, [](const auto& known) { return known.expired(); });
+    regions_.push_back(region);
+    return {region, region->data()};
+  }
 
   void wait(Stream /*stream*/) override {
     block_until([this] {
@@ -41,9 +51,21 @@ class MpiCommunicator : public Communicator {
     const bool through_window = all_share_memory()
                                     ? collective.kind != Collective::Kind::kBroadcast
                                     : window_ != nullptr && collective.kind == Collective::Kind::kAllReduce;
-    through_window ? plan_with_window(collective, *window_, turn_, queue_)
-                   : plan_with_mpi(collective, rank(), size(), queue_);
+    if (!through_window) {
+      plan_with_mpi(collective, rank(), size(), queue_);
+    } else if (const auto region = region_of(collective.buffer)) {
+      plan_in_place(collective, region, *window_, turn_, queue_);
+    } else {
+      plan_with_window(collective, *window_, turn_, queue_);
+    }
     queued_.notify_one();
+  }
+
+  std::shared_ptr<SharedRegion> region_of(Buffer buffer) const {
+    for (const auto& known : regions_) {
+      if (auto region = known.lock(); region && region->holds(buffer.data)) return region;
+    }
+    return nullptr;
   }
 
   void abort() override {
@@ -81,6 +103,7 @@ class MpiCommunicator : public Communicator {
   Stages queue_;
   HostWindow* window_;
   std::uint64_t turn_ = 0;
+  std::vector<std::weak_ptr<SharedRegion>> regions_;
   std::exception_ptr error_;
   std::jthread thread_;
 };

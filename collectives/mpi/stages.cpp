@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/vectorised.h"
 #include "collectives/mpi/host_window.h"
+#include "collectives/mpi/shared_region.h"
 
 namespace lockstep {
 namespace {
@@ -16,6 +17,8 @@ using Kind = Collective::Kind;
 constexpr std::size_t kMessageBytes = std::size_t{1} << 20;
 // What a rank sums at a time on one host. With the copies around it, that stays in a core's own cache.
 constexpr std::size_t kChunkBytes = std::size_t{128} << 10;
+// What it sums and hands out at a time, so that the second pass finds it in the first-level cache.
+constexpr std::size_t kStripBytes = std::size_t{4} << 10;
 constexpr std::size_t kLineElements = 64;
 
 MPI_Datatype mpi_type(DataType type) {
@@ -118,7 +121,63 @@ struct Round {
   }
 };
 
+void plan_barrier(HostWindow& window, Stages& stages) {
+  stages.emplace_back([&window] {
+    window.arrive();
+    return true;
+  });
+  stages.emplace_back([&window] { return window.all_arrived(); });
+}
+
+void plan_attachment(const std::shared_ptr<SharedRegion>& region, HostWindow& window, std::uint64_t turn,
+                     Stages& stages) {
+  stages.emplace_back([region, &window, turn] {
+    const SharedRegion::Address own = region->address();
+    std::memcpy(window.tray(window.rank(), turn), &own, sizeof own);
+    return true;
+  });
+  plan_barrier(window, stages);
+  stages.emplace_back([region, &window, turn] {
+    std::vector<SharedRegion::Address> addresses(window.size());
+    for (int rank = 0; rank < window.size(); ++rank)
+      std::memcpy(&addresses[rank], window.tray(rank, turn), sizeof addresses[0]);
+    region->attach(addresses, window.rank());
+    return true;
+  });
+}
+
+// `own` lies in this rank's part, which no other rank touches in any region.
+void exchange_in_place(Kind kind, Buffer own, const SharedRegion& region, const HostWindow& window) {
+  const std::size_t step = kind == Kind::kAllReduce ? kStripBytes / size_of(own.type) : own.count;
+  for (std::size_t at = 0; at < own.count; at += step) {
+    const Buffer strip = piece_of(own, at, step);
+    for (int other = 0; kind != Kind::kAllGather && other < window.size(); ++other) {
+      if (other != window.rank()) add(strip, region.in_rank(other, strip.data));
+    }
+    for (int other = 0; kind != Kind::kReduceScatter && other < window.size(); ++other) {
+      if (other != window.rank()) std::memcpy(region.in_rank(other, strip.data), strip.data, strip.bytes());
+    }
+  }
+}
+
 }  // namespace
+
+void plan_in_place(const Collective& collective, const std::shared_ptr<SharedRegion>& region,
+                   HostWindow& window, std::uint64_t& turn, Stages& stages) {
+  if (!std::exchange(region->announced, true)) plan_attachment(region, window, turn++, stages);
+  const Buffer whole = collective.buffer;
+  const std::size_t part = (whole.count + window.size() - 1) / window.size();
+  const Buffer own = piece_of(whole, window.rank() * part, part);
+  const std::size_t most = kMessageBytes / size_of(whole.type);
+  plan_barrier(window, stages);
+  for (std::size_t at = 0; at < own.count; at += most) {
+    stages.emplace_back([kind = collective.kind, piece = piece_of(own, at, most), region, &window] {
+      exchange_in_place(kind, piece, *region, window);
+      return true;
+    });
+  }
+  plan_barrier(window, stages);
+}
 
 void plan_with_mpi(const Collective& collective, int rank, int ranks, Stages& stages) {
   const Buffer whole = collective.buffer;

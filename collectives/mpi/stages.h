@@ -10,6 +10,7 @@
 namespace lockstep {
 
 class HostWindow;
+class SharedRegion;
 
 // Is called until it returns true. Never blocks, since a blocked call can neither time out nor give up its
 // core.
@@ -21,5 +22,9 @@ void plan_with_mpi(const Collective& collective, int rank, int ranks, Stages& st
 
 // An all-reduce; or on one host, a reduce-scatter or an all-gather too. `turn` counts the trays used.
 void plan_with_window(const Collective& collective, HostWindow& window, std::uint64_t& turn, Stages& stages);
+
+// The same three on one host, for a buffer in `region`. Nothing is copied on the way.
+void plan_in_place(const Collective& collective, const std::shared_ptr<SharedRegion>& region,
+                   HostWindow& window, std::uint64_t& turn, Stages& stages);
 
 }  // namespace lockstep

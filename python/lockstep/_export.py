@@ -98,7 +98,11 @@ def trace(module: Trainable, examples: Tensors, training: bool) -> ExportedProgr
             module, with_rows(examples, TRACED_ROWS), dynamic_shapes=shapes, strict=False
         )
         check_graph(module, program, examples, "training" if training else "evaluation")
-    program.example_inputs = None  # they would be pickled, and may be private
+    # The examples would be pickled, and both they and the paths in stack traces may be private.
+    program.example_inputs = None
+    for part in program.graph_module.modules():
+        for node in part.graph.nodes if isinstance(part, torch.fx.GraphModule) else ():
+            node.meta.pop("stack_trace", None)
     return program
 
 

@@ -125,6 +125,17 @@ TEST_F(Contract, RefusesImpossibleArguments) {
   EXPECT_THROW(peers.broadcast({nullptr, 0, DataType::kByte}, size, stream), std::invalid_argument);
 }
 
+TEST(Exchange, SumsMemoryThatTheBackEndDidNotAllocate) {
+  std::vector<double> values(400'003);
+  for (std::size_t i = 0; i < values.size(); ++i) values[i] = static_cast<double>(i * (host().rank() + 1));
+  sum_over_ranks(host(), values);
+  for (std::int64_t i = 0; const double sum : values)
+    ASSERT_EQ(sum, i++ * host().size() * (host().size() + 1) / 2);
+  const auto texts = gather_texts(host(), std::string(300'000, static_cast<char>('a' + host().rank())));
+  for (char letter = 'a'; const std::string& text : texts)
+    ASSERT_TRUE(text == std::string(300'000, letter++));
+}
+
 TEST(Exchange, OneRanksErrorBecomesEveryones) {
   try {
     together(host(), [] {

@@ -1,4 +1,4 @@
-// Lockstep's convolutions against LibTorch's in float64, on every instruction set that this processor has.
+// Lockstep's kernels against LibTorch's in float64, on every instruction set that this processor has.
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Parallel.h>
@@ -13,7 +13,8 @@
 #include "base/random.h"
 #include "worker/graph/builder.h"
 #include "worker/kernels/convolution.h"
-#include "worker/kernels/own_convolutions.h"
+#include "worker/kernels/own_kernels.h"
+#include "worker/kernels/skinny_linear.h"
 #include "worker/tensors.h"
 
 namespace lockstep {
@@ -105,6 +106,15 @@ TEST_P(Kernels, Winograd) {
   }
 }
 
+TEST_P(Kernels, SkinnyLinear) {
+  for (int trial = 0; trial < 25; ++trial) {
+    const std::int64_t in = 16 * any(1, 140);
+    compare([](const Convolution& c) { return skinny_linear(c.input, c.weight); },
+            [](const Convolution& c) { return c.input.mm(c.weight.t()); },
+            {noise({any(1, 70), in}), noise({any(1, 50), in})});
+  }
+}
+
 TEST_P(Kernels, NanPassesThroughPoolingAndReluInItsOwnSample) {
   const Convolution c{noise({9, 1, 6, 6}), noise({2, 1, 3, 3})};
   c.input[4][0][3][3].fill_(NAN);
@@ -124,7 +134,7 @@ TEST(OwnConvolutions, TakeInOnlyWhatNothingElseReads) {
     return net.max_pool2d(net["c"].conv2d(x, conv), 2, 1);
   });
   std::string ops;
-  for (const Node& node : with_own_convolutions(model.training).nodes)
+  for (const Node& node : with_own_kernels(model.training).nodes)
     ops += node.op.substr(node.op.rfind(':') + 1) + " ";
   EXPECT_EQ(ops, "conv2d max_pool2d conv2d relu add_.Tensor conv2d max_pool2d ");
 }

@@ -166,8 +166,8 @@ at::Tensor run_forward(const Plan& plan, const Convolution& c, const at::Tensor&
       for (std::int64_t o = 0; o < plan.epilogue.channels; ++o)
         std::fill_n(y.data() + (plan.channels[o] * lanes), plan.epilogue.pitch * lanes,
                     bias.const_data_ptr<T>()[o]);
-      lanes::multiply<T>(weight.const_data_ptr<T>(), {x.data(), plan.taps, plan.origins},
-                         {y.data(), plan.channels, plan.positions()});
+      lanes::multiply<T>({weight.const_data_ptr<T>(), std::ssize(plan.taps), 1},
+                         {x.data(), plan.taps, plan.origins}, {y.data(), plan.channels, plan.positions()});
       lanes::pool(plan.epilogue, y.data(), pooled.data(),
                   choices.data_ptr<T>() + (block * choices.stride(0)));
       outputs.unpack(block, pooled.data());
@@ -208,7 +208,8 @@ variable_list run_backward(const Plan& plan, const variable_list& saved, const a
                       dy.data(), own + (weight_vectors * lanes::count<T>()));
         if (of_input) {
           x.clear();
-          lanes::multiply<T>(transposed.const_data_ptr<T>(), dy_matrix, {x.data(), plan.taps, plan.origins});
+          lanes::multiply<T>({transposed.const_data_ptr<T>(), channels, 1}, dy_matrix,
+                             {x.data(), plan.taps, plan.origins});
           input_gradients.unpack(block, x.data());
           if (plan.input_vectors > std::ssize(plan.interior)) x.clear();  // the padding
         }

@@ -31,9 +31,10 @@ HWY_INLINE void for_each_tile(std::int64_t rows, const Kernel& kernel) {
 
 template <typename T>
 struct Multiply {
-  const T* weights;
+  Factors<T> weights;
   Matrix<T> in;
   Matrix<T> out;
+  bool adds;
   std::size_t position;
 
   template <int kRows>
@@ -50,7 +51,7 @@ struct Multiply {
     for (std::int64_t r = 0; r < depth; ++r) {
       std::array<hn::Vec<Tag<T>>, kRows> factors;
       LOCKSTEP_UNROLL for (int i = 0; i < kRows; ++i) factors[i] =
-          hn::Set(kTag, weights[((row + i) * depth) + r]);
+          hn::Set(kTag, weights.data[((row + i) * weights.row_step) + (r * weights.depth_step)]);
       LOCKSTEP_UNROLL for (int p = 0; p < kTile; ++p) {
         const auto value = hn::Load(kTag, columns[p] + (in.rows[r] * kLanes));
         LOCKSTEP_UNROLL for (int i = 0; i < kRows; ++i) sums[i][p] =
@@ -60,7 +61,7 @@ struct Multiply {
     LOCKSTEP_UNROLL for (int i = 0; i < kRows; ++i) {
       LOCKSTEP_UNROLL for (int p = 0; p < kTile; ++p) {
         T* place = out.data + ((out.rows[row + i] + out.positions[position + p]) * kLanes);
-        hn::Store(hn::Add(hn::Load(kTag, place), sums[i][p]), kTag, place);
+        hn::Store(adds ? hn::Add(hn::Load(kTag, place), sums[i][p]) : sums[i][p], kTag, place);
       }
     }
   }
@@ -112,9 +113,9 @@ int count_lanes() {
 }
 
 template <typename T>
-void multiply_tiles(const T* weights, Matrix<T> in, Matrix<T> out) {
+void multiply_tiles(Factors<T> factors, Matrix<T> in, Matrix<T> out, bool adds) {
   for (std::size_t position = 0; position < in.positions.size(); position += kTile)
-    for_each_tile(std::ssize(out.rows), Multiply<T>{weights, in, out, position});
+    for_each_tile(std::ssize(out.rows), Multiply<T>{factors, in, out, adds, position});
 }
 
 template <typename T>
@@ -183,8 +184,8 @@ int count() {
 }
 
 template <typename T>
-void multiply(const T* weights, Matrix<T> in, Matrix<T> out) {
-  HWY_EXPORT_AND_DYNAMIC_DISPATCH_T(multiply_tiles<T>)(weights, in, out);
+void multiply(Factors<T> factors, Matrix<T> in, Matrix<T> out, bool adds) {
+  HWY_EXPORT_AND_DYNAMIC_DISPATCH_T(multiply_tiles<T>)(factors, in, out, adds);
 }
 
 template <typename T>
@@ -204,8 +205,8 @@ void unpool(const Epilogue& epilogue, const T* gradient, const T* choices, T* ou
 
 template int count<float>();
 template int count<double>();
-template void multiply(const float*, Matrix<float>, Matrix<float>);
-template void multiply(const double*, Matrix<double>, Matrix<double>);
+template void multiply(Factors<float>, Matrix<float>, Matrix<float>, bool);
+template void multiply(Factors<double>, Matrix<double>, Matrix<double>, bool);
 template void correlate(Matrix<float>, Matrix<float>, float*);
 template void correlate(Matrix<double>, Matrix<double>, double*);
 template void pool(const Epilogue&, const float*, float*, float*);

@@ -23,9 +23,18 @@ struct Matrix {
 template <typename T>
 int count();
 
-// out(i, p) += the sum over r of weights[i][r] * in(r, p). Vectors of `out` may coincide.
+// The number at (i, r) is data[i x row_step + r x depth_step].
 template <typename T>
-void multiply(const T* weights, Matrix<T> in, Matrix<T> out);
+struct Factors {
+  const T* data;
+  std::int64_t row_step;
+  std::int64_t depth_step;
+};
+
+// out(i, p) gets the sum over r of factors(i, r) * in(r, p), or with `adds` gains it. Vectors of `out` may
+// coincide.
+template <typename T>
+void multiply(Factors<T> factors, Matrix<T> in, Matrix<T> out, bool adds = true);
 
 // sums[i][r] += the sum over p of left(i, p) * right(r, p), lane by lane. `right` has whole tiles of rows.
 template <typename T>

@@ -104,8 +104,7 @@ Optimizer::Optimizer(const Replica& replica, GradientReducer& reducer, const Con
   const at::Tensor& weights = replica.weights();
   const bool sharded = reducer.buckets().sharded();
   for (const std::string& name : state_names(rule_)) {
-    state_.push_back({name, flat_zeros(context, weights.numel() / (sharded ? context.peers.size() : 1),
-                                       weights.scalar_type())});
+    state_.push_back({name, weights.new_zeros({weights.numel() / (sharded ? context.peers.size() : 1)})});
     if (sharded && context.host.rank() == 0)
       snapshots_.push_back(at::zeros({weights.numel()}, weights.scalar_type()));
   }

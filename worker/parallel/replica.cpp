@@ -12,7 +12,7 @@
 #include "base/random.h"
 #include "proto/members.h"
 #include "worker/fusion/fusion.h"
-#include "worker/kernels/own_convolutions.h"
+#include "worker/kernels/own_kernels.h"
 #include "worker/parallel/sync_batch_norm.h"
 
 namespace lockstep {
@@ -175,12 +175,12 @@ void Replica::lay_out(const Model& model) {
 }
 
 std::vector<Replica::Runner> Replica::make_runners(Graph graph, bool training) {
-  const bool own_kernels =
+  const bool ours =
       context_.config.runtime().own_kernels() && !context_.device.is_gpu() && !fused_ && channels_last_;
   const auto shared_graph =
-      std::make_shared<const Graph>(own_kernels ? with_own_convolutions(std::move(graph)) : std::move(graph));
-  const BoundOperators bound{{std::string(kSyncBatchNorm), sync_batch_norm(context_)},
-                             {std::string(kOwnConvolution), own_convolution()}};
+      std::make_shared<const Graph>(ours ? with_own_kernels(std::move(graph)) : std::move(graph));
+  BoundOperators bound = own_kernels();
+  bound[std::string(kSyncBatchNorm)] = sync_batch_norm(context_);
   std::vector<Runner> runners;
   for (int group = 0; group < groups(); ++group) {
     NamedTensors tensors;

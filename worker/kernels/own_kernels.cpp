@@ -1,18 +1,23 @@
-#include "worker/kernels/own_convolutions.h"
+#include "worker/kernels/own_kernels.h"
 
 #include <ATen/autocast_mode.h>
 #include <ATen/ops/conv2d.h>
+#include <ATen/ops/linear.h>
 #include <ATen/ops/max_pool2d.h>
 #include <torch/csrc/jit/frontend/function_schema_parser.h>
 
 #include <algorithm>
 
 #include "worker/kernels/convolution.h"
+#include "worker/kernels/skinny_linear.h"
 
 namespace lockstep {
 namespace {
 
-// Positions in the schema.
+constexpr const char* kOwnConvolution = "lockstep::conv2d";
+constexpr const char* kOwnLinear = "lockstep::linear";
+
+// Positions in the convolution's schema.
 constexpr std::size_t kGroups = 6;
 constexpr std::size_t kPool = 7;
 constexpr std::size_t kRelu = 8;
@@ -39,20 +44,35 @@ Convolution::Pair pair_of(const c10::IValue& list) {
   return {values.at(0), values.back()};
 }
 
+at::Tensor tensor_or_none(const c10::IValue& value) {
+  return value.isNone() ? at::Tensor() : value.toTensor();
+}
+
 // Anything else goes to LibTorch, which also has the error messages.
+bool is_plain_layer(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
+                    std::int64_t rank) {
+  const at::ScalarType type = input.scalar_type();
+  return (type == at::kFloat || type == at::kDouble) && weight.scalar_type() == type && input.dim() == rank &&
+         weight.dim() == rank && input.size(1) == weight.size(1) && input.numel() > 0 && weight.numel() > 0 &&
+         (!bias.defined() ||
+          (bias.scalar_type() == type && bias.dim() == 1 && bias.size(0) == weight.size(0))) &&
+         !at::autocast::is_autocast_enabled(at::kCPU);
+}
+
+at::Tensor linear(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias) {
+  if (!is_plain_layer(input, weight, bias, 2) || !weight.is_contiguous() ||
+      !suits_skinny_linear(input, weight))
+    return at::linear(input, weight, bias);
+  const at::Tensor output = skinny_linear(input, weight);
+  return bias.defined() ? output.add_(bias) : output;
+}
+
 bool is_ordinary(const Convolution& c, Afterwards afterwards) {
-  const at::ScalarType type = c.input.scalar_type();
-  const bool bias_fits = !c.bias.defined() || (c.bias.scalar_type() == type && c.bias.dim() == 1 &&
-                                               c.bias.size(0) == c.weight.size(0));
-  if (c.input.dim() != 4 || c.weight.dim() != 4 || c.input.size(1) != c.weight.size(1) ||
-      c.input.numel() == 0 || c.weight.numel() == 0)
-    return false;
+  if (!is_plain_layer(c.input, c.weight, c.bias, 4)) return false;
   if (std::ranges::min(
           {c.stride[0], c.stride[1], c.dilation[0], c.dilation[1], c.padding[0] + 1, c.padding[1] + 1}) < 1)
     return false;
-  return (type == at::kFloat || type == at::kDouble) && c.weight.scalar_type() == type && bias_fits &&
-         std::min(c.output_size(0), c.output_size(1)) >= (afterwards.pool ? 2 : 1) &&
-         !at::autocast::is_autocast_enabled(at::kCPU);
+  return std::min(c.output_size(0), c.output_size(1)) >= (afterwards.pool ? 2 : 1);
 }
 
 at::Tensor convolve(const Convolution& c, std::int64_t groups, Afterwards afterwards) {
@@ -71,7 +91,7 @@ at::Tensor convolve(const Convolution& c, std::int64_t groups, Afterwards afterw
 
 }  // namespace
 
-Graph with_own_convolutions(Graph graph) {
+Graph with_own_kernels(Graph graph) {
   std::vector<int> readers(graph.value_count);
   for (const Value output : graph.outputs) ++readers[output.index];
   for (const Node& node : graph.nodes) {
@@ -96,24 +116,28 @@ Graph with_own_convolutions(Graph graph) {
       node.arguments.resize(kPool, Deferred::kSchemaDefault);
       node.arguments.resize(kRelu + 1, false);
     }
+    if (node.op == "aten::linear") node.op = kOwnLinear;
     nodes.push_back(std::move(node));
   }
   graph.nodes = std::move(nodes);
   return graph;
 }
 
-Operator own_convolution() {
+BoundOperators own_kernels() {
   static const c10::FunctionSchema kSchema = torch::jit::parseSchema(
       "lockstep::conv2d(Tensor input, Tensor weight, Tensor? bias=None, int[2] stride=1, int[2] padding=0, "
       "int[2] dilation=1, int groups=1, "
       "bool pool=False, bool relu=False) -> Tensor");
   const auto call = [](Stack& stack) {
-    const Convolution convolution{
-        stack[0].toTensor(), stack[1].toTensor(), stack[2].isNone() ? at::Tensor() : stack[2].toTensor(),
-        pair_of(stack[3]),   pair_of(stack[4]),   pair_of(stack[5])};
+    const Convolution convolution{stack[0].toTensor(), stack[1].toTensor(), tensor_or_none(stack[2]),
+                                  pair_of(stack[3]),   pair_of(stack[4]),   pair_of(stack[5])};
     stack = {convolve(convolution, stack[kGroups].toInt(), {stack[kPool].toBool(), stack[kRelu].toBool()})};
   };
-  return {call, &kSchema};
+  Operator own_linear = operator_of({"aten::linear"});
+  own_linear.call = [](Stack& stack) {
+    stack = {linear(stack[0].toTensor(), stack[1].toTensor(), tensor_or_none(stack[2]))};
+  };
+  return {{kOwnConvolution, {call, &kSchema}}, {kOwnLinear, own_linear}};
 }
 
 }  // namespace lockstep
