@@ -22,7 +22,7 @@ Error read_error(const fs::path& path, std::string_view why = describe_errno()) 
 // Without O_NONBLOCK, opening a named pipe would wait for a writer.
 InputFile::InputFile(fs::path path)
     : path_(std::move(path)), descriptor_(::open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
-  struct stat status {};
+  struct stat status{};
   if (!descriptor_ || ::fstat(descriptor_.get(), &status) != 0) throw read_error(path_);
   if (!S_ISREG(status.st_mode)) throw read_error(path_, "it is not a regular file");
   size_ = status.st_size;

@@ -21,7 +21,8 @@ def main() -> None:
     parser.add_argument(
         "names",
         nargs="*",
-        help="workloads (default: all of the device's); or arrays, all_reduce, link, overhead, import, scale, loader, finetune, recovery, chaos",
+        help="workloads (default: all of the device's); or arrays, all_reduce, link, overhead, import, "
+        "scale, loader, finetune, recovery, chaos",
     )
     parser.add_argument("--members", type=int, nargs="+", default=arrays.MEMBERS, help="for arrays")
     parser.add_argument("--device", choices=list(WORKLOADS), help="default: cuda where there is a GPU")

@@ -17,12 +17,9 @@ def report(device: str, ranks: int, repeats: int, members: tuple[int, ...] = MEM
     name, judged, target = TARGETS[device]
     work = WORKLOADS[device][name]
     other = "on" if device == "cpu" else "off"
-    print(
-        f"\narrays of {name} on {device}: {ranks} x batch {work.batch}; samples x members a second, median of {repeats}"
-    )
-    print(
-        f"{'members':>7}{'trainer':>10}{'MB':>6}{'fusion ' + other:>12}{'in turn':>10}{'processes':>11}{'vmap':>10}  against in turn"
-    )
+    print(f"\narrays of {name} on {device}: {ranks} x batch {work.batch}")
+    print(f"samples x members a second; the trainer's and those in turn are medians of {repeats}")
+    print(f"members   trainer    MB{'fusion ' + other:>12}   in turn  processes      vmap  against in turn")
     with tempfile.TemporaryDirectory() as scratch:
         solo = Setup(device, name, ranks, data_for(work, Path(scratch)))
         # Runs one after another have the rate of one.

@@ -44,10 +44,8 @@ def report_overhead(repeats: int) -> None:
         shares = {phase: median(run.get(phase, 0) for run in runs) for phase in runs[0]}
         rest = median(100 - run["forward"] - run["backward"] for run in runs)
         goal = "" if name == "mlp" else f" (target under 5: {'met' if rest < 5 else 'MISSED'})"
-        print(
-            f"{name}: {', '.join(f'{phase} {share:.1f}' for phase, share in shares.items())}; all but forward and backward {rest:.1f}{goal}",
-            flush=True,
-        )
+        phases = ", ".join(f"{phase} {share:.1f}" for phase, share in shares.items())
+        print(f"{name}: {phases}; all but forward and backward {rest:.1f}{goal}", flush=True)
 
 
 def report_import(repeats: int) -> None:
@@ -76,7 +74,5 @@ def report_scale(repeats: int) -> None:
         }
         for name, setup in setups.items():
             results = [measure(setup, "trainer") for _ in range(repeats)]
-            print(
-                f"{name:<32}{median(r.rate for r in results):>9.0f} samples/s{results[0].peak_megabytes:>7.0f} MB per rank",
-                flush=True,
-            )
+            rate, peak = median(result.rate for result in results), results[0].peak_megabytes
+            print(f"{name:<32}{rate:>9.0f} samples/s{peak:>7.0f} MB per rank", flush=True)

@@ -27,9 +27,9 @@ def unpack_part(folder: Path) -> None:
 def in_the_trainer(folder: Path, weights: str, seed: int) -> float:
     flags = {
         "model": folder / "resnet18.pt2", "datadir": folder, "init_checkpoint": weights, "init_exclude": "fc",
-        "mean": ",".join(map(str, MEAN)), "stddev": ",".join(map(str, STDDEV)), "flip": True, "optimizer": "adamw", "lr": LR,
-        "lr_scheduler_type": "cosine", "global_batch_size": BATCH, "epochs": EPOCHS, "seed": seed, "sync_batchnorm": True,
-        "model_dir": folder / f"run{seed}", "device": "cpu",
+        "mean": ",".join(map(str, MEAN)), "stddev": ",".join(map(str, STDDEV)), "flip": True,
+        "optimizer": "adamw", "lr": LR, "lr_scheduler_type": "cosine", "global_batch_size": BATCH,
+        "epochs": EPOCHS, "seed": seed, "sync_batchnorm": True, "model_dir": folder / f"run{seed}",
     }  # fmt: skip
     subprocess.run(
         ["mpirun", "-np", "2", "trainer", *(f"--{name}={value}" for name, value in flags.items())],
@@ -89,11 +89,9 @@ def report(repeats: int) -> None:
             folder / "resnet18.pt2",
         )
         print("\nfine-tuned accuracy in percent, by seed")
-        for side, run in (
-            ("trainer", lambda seed: in_the_trainer(folder, weights, seed)),
-            ("PyTorch", lambda seed: in_pytorch(folder, seed)),
-        ):
-            results = [run(seed) for seed in range(1, repeats + 1)]
+        seeds = range(1, repeats + 1)
+        ours = [in_the_trainer(folder, weights, seed) for seed in seeds]
+        for side, results in (("trainer", ours), ("PyTorch", [in_pytorch(folder, seed) for seed in seeds])):
             print(
                 f"{side}: {', '.join(f'{result:.2f}' for result in results)}; mean {mean(results):.2f}",
                 flush=True,

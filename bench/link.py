@@ -33,10 +33,8 @@ def report(repeats: int) -> None:
         free = median(step_seconds(network, setup) for _ in range(repeats))
         bits = round(8 * GRADIENT_BYTES / (free / 2))
         for host in network.hosts:
-            sh(
-                f"tc -n {network.prefix}{host} qdisc add dev eth0 root tbf rate {bits} burst 256kb latency 50ms"
-            )
+            limit = f"tbf rate {bits} burst 256kb latency 50ms"
+            sh(f"tc -n {network.prefix}{host} qdisc add dev eth0 root {limit}")
         limited = median(step_seconds(network, setup) for _ in range(repeats))
-    print(
-        f"\nResNet-18 on two hosts: {free:.3f} s a step, and {limited:.3f} s at {bits / 1e6:.0f} Mbit/s: {verdict(free / limited, 0.85)}"
-    )
+    print(f"\nResNet-18 on two hosts: {free:.3f} s a step, and {limited:.3f} s at {bits / 1e6:.0f} Mbit/s")
+    print(verdict(free / limited, 0.85))

@@ -78,9 +78,9 @@ def index_memory(scratch: Path, photo: Path) -> None:
             ["trainer", *FLAGS, f"--datadir={scratch / str(classes)}", "--image_size=8", f"--epochs={EPOCHS}"]
         )
         peaks[classes] = [int(number) for number in re.findall(r"peak memory (\d+)", log)]
-    print(
-        f"an index of {INDEXED_FILES} files adds {peaks[1000][-1] - peaks[1][-1]} MiB (target: under 150); peaks by epoch {peaks[1000]}"
-    )
+    added = peaks[1000][-1] - peaks[1][-1]
+    print(f"an index of {INDEXED_FILES} files adds {added} MiB (target: under 150)")
+    print(f"peak MiB by epoch: {peaks[1000]}")
 
 
 def report(repeats: int) -> None:
@@ -104,9 +104,8 @@ def report(repeats: int) -> None:
         ours, cached, pillow, uint8 = map(median, zip(*rounds, strict=True))
         print(f"\nrandom resized crops at 224 px, images a second on one core, median of {repeats}")
         print(f"torchvision: {pillow:.0f} with Pillow, {uint8:.0f} in uint8")
-        print(
-            f"trainer {ours:.0f}: {verdict(ours / pillow, 2.5)} of Pillow, {verdict(ours / uint8, 1.6)} of uint8"
-        )
+        print(f"trainer {ours:.0f}: {verdict(ours / pillow, 2.5)} of Pillow")
+        print(f"trainer {ours:.0f}: {verdict(ours / uint8, 1.6)} of uint8")
         print(f"cached {cached:.0f}: {verdict(cached / pillow, 8)} of Pillow", flush=True)
         index_memory(Path(name), photos[0])
 

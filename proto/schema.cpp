@@ -160,7 +160,7 @@ std::string Setting::text(const Config& config) const {
   const Message& section = Config::GetReflection()->GetMessage(config, section_);
   if (!is_list()) return element_text(section, 0);
   std::vector<std::string> elements(section.GetReflection()->FieldSize(section, field_));
-  for (int i = 0; std::string & element : elements) element = element_text(section, i++);
+  for (int i = 0; std::string& element : elements) element = element_text(section, i++);
   if (elements.size() == 1 && about().per_member()) return elements.front();
   return fmt::format("[{}]", fmt::join(elements, ", "));
 }

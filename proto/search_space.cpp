@@ -22,10 +22,13 @@ bool may_vary(const Setting& setting) {
 
 std::vector<std::string> words_of(const YAML::Node& choice) {
   if (choice.IsScalar()) return {choice.Scalar()};
-  if (!choice.IsSequence() ||
-      !std::all_of(choice.begin(), choice.end(), [](const YAML::Node& word) { return word.IsScalar(); }))
+  std::vector<std::string> words;
+  for (const YAML::Node& word : choice.IsSequence() ? choice : YAML::Node()) {
+    if (word.IsScalar()) words.push_back(word.Scalar());
+  }
+  if (!choice.IsSequence() || words.size() != choice.size())
     throw bad_input("a choice must be a value, or a list of values");
-  return choice.as<std::vector<std::string>>();
+  return words;
 }
 
 std::string number_text(double value, bool whole) {

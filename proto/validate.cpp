@@ -100,13 +100,18 @@ void complete(Config& config) {
     runtime.set_mixed_precision_dtype("float16");
 }
 
-void check_combinations(const Configuration& configuration) {
-  const TaskConfig& task = configuration.values.task();
-  const TrainerConfig& trainer = configuration.values.trainer();
-  const RuntimeConfig& runtime = configuration.values.runtime();
-  const auto require = [&](bool holds, std::string_view setting, std::string_view problem) {
+struct Requirement {
+  const Configuration& configuration;
+
+  void operator()(bool holds, std::string_view setting, std::string_view problem) const {
     if (!holds) throw bad_input("{}: {}", configuration.origin(setting), problem);
-  };
+  }
+};
+
+void check_data(const Configuration& configuration) {
+  const TaskConfig& task = configuration.values.task();
+  const RuntimeConfig& runtime = configuration.values.runtime();
+  const Requirement require{configuration};
   const auto per_channel = [&](int count) { return count == 1 || count == task.channels(); };
 
   require(per_channel(task.mean_size()), "mean", "expected one value, or one per channel");
@@ -123,6 +128,12 @@ void check_combinations(const Configuration& configuration) {
           "can't be combined with --random_resized_crop");
   require(runtime.device_data() != "true" || !task.skip_bad_files(), "device_data",
           "can't be combined with --skip_bad_files");
+}
+
+void check_training(const Configuration& configuration) {
+  const TrainerConfig& trainer = configuration.values.trainer();
+  const RuntimeConfig& runtime = configuration.values.runtime();
+  const Requirement require{configuration};
   const bool tuning = trainer.mode() == "tune";
   const bool array = member_count(configuration.values) > 1;
   require(!tuning || !trainer.search_space().empty(), "mode", "tune needs a --search_space");
@@ -161,7 +172,8 @@ void complete_and_validate(Configuration& configuration, const Config& preset) {
   complete(configuration.values);
   check_member_lists(configuration);
   refuse_settings_without_effect(configuration, preset);
-  check_combinations(configuration);
+  check_data(configuration);
+  check_training(configuration);
 }
 
 }  // namespace lockstep

@@ -253,12 +253,54 @@ def test_a_model_that_does_not_fit_the_data_or_the_task_is_refused(new_run, path
     new_run(model=path, task="custom").attempt().expect(2, "loss=")
 
 
+def test_an_empty_slice_passes_through_an_imported_view(new_run, path, tmp_path):
+    lockstep.export(zoo.Convolutional(), torch.randn(2, 1, 6, 6), path)
+    write_images(tmp_path / "data", train=18)
+    flags = dict(model=path, sync_batchnorm=True, train_steps=4)
+    assert_close(new_run(**flags).train(3).weights(), new_run(**flags).train().weights())
+
+
+def test_models_that_would_train_otherwise_than_in_pytorch_are_refused(new_run, path):
+    def refused(model, *words):
+        lockstep.export(model, torch.randn(2, 1, 6, 6), path)
+        new_run(model=path).attempt().expect(2, *words)
+
+    class Counting(Flattening):
+        def forward(self, x):
+            self.calls += 1
+            return super().forward(x)
+
+    counting = Counting(F.relu)
+    counting.register_buffer("calls", torch.zeros(()))
+    refused(counting, "'calls' in evaluation")
+    moody = Flattening(None)
+    moody.body = lambda x: (x.mean(), x) if moody.training else x
+    refused(moody, "differ between training and evaluation")
+    tied = Flattening(nn.Sequential(nn.Linear(10, 10), nn.Linear(10, 10)))
+    tied.body[1].weight = nn.Parameter(tied.body[0].weight.t())
+    refused(tied, "different views")
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(_, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(_, gradient):
+        return -gradient
+
+
 def test_the_helper_refuses_what_it_cannot_reproduce_and_leaves_the_model_alone(path):
     example = torch.randn(2, 1, 6, 6)
     with pytest.raises(lockstep.ExportError, match="differs from the model"):
         lockstep.export(Flattening(lambda x: x * random.random()), example, path)
     with pytest.raises(lockstep.ExportError, match="is a sum"):
         lockstep.export(Flattening(F.relu), example, path, loss=nn.CrossEntropyLoss(reduction="sum"))
+    with pytest.raises(lockstep.ExportError, match="another gradient"):
+        lockstep.export(Flattening(Reversed.apply), example, path)
+    with pytest.raises(lockstep.ExportError, match="batches over 32"):
+        lockstep.export(Flattening(lambda x: x * 2 if x.size(0) > 32 else x), example, path)
     assert list(path.parent.iterdir()) == []
 
     model = zoo.Convolutional(0.5).eval()

@@ -28,7 +28,11 @@ def test_mnist_passes_98_percent_and_its_export_agrees_in_pytorch(ranks, real_da
 @pytest.mark.large
 def test_hyperband_beats_the_preset_on_fashion_mnist(unless, tmp_path):
     unless(FASHION_MNIST.is_dir(), "Debian's dataset-fashion-mnist")
-    space = "lr: {low: 1e-3, high: 1, log: true}\nmomentum: {low: 0, high: 0.95}\nweight_decay: {low: 1e-6, high: 1e-2, log: true}\n"
+    space = """
+    lr: {low: 1e-3, high: 1, log: true}
+    momentum: {low: 0, high: 0.95}
+    weight_decay: {low: 1e-6, high: 1e-2, log: true}
+    """
     (tmp_path / "space.yaml").write_text(space)
     data = dict(experiment="mnist", datadir=FASHION_MNIST)
     flags = data | dict(validation_fraction=0.1, epochs=9, lr_scheduler_type="cosine")

@@ -44,8 +44,7 @@ at::Tensor tensor_over(const std::shared_ptr<void>& memory, at::IntArrayRef shap
   const auto options = at::TensorOptions(type).device(where);
   if (c10::multiply_integers(shape) == 0)
     return at::empty(shape, options);  // there may be no address to ask CUDA about
-  return at::from_blob(
-      memory.get(), shape, [memory](void*) {}, options);
+  return at::from_blob(memory.get(), shape, [memory](void*) {}, options);
 }
 
 at::Tensor copy_to_device(std::span<const std::byte> bytes, at::Device where) {

@@ -12,7 +12,7 @@ namespace {
 
 // 0 unless it is a file of `bytes`.
 std::uint64_t inode_of(const fs::path& path, std::size_t bytes) {
-  struct stat status {};
+  struct stat status{};
   return ::stat(path.c_str(), &status) == 0 && std::cmp_equal(status.st_size, bytes) ? status.st_ino : 0;
 }
 
@@ -40,7 +40,8 @@ std::shared_ptr<std::byte> SharedRegion::map(const Descriptor& file) const {
 }
 
 bool SharedRegion::holds(const void* place) const {
-  return std::less_equal<const void*>()(data(), place) && std::less<const void*>()(place, data() + bytes_);
+  const auto* byte = static_cast<const std::byte*>(place);
+  return std::less_equal()(data(), byte) && std::less()(byte, data() + bytes_);
 }
 
 void SharedRegion::attach(const std::vector<Address>& addresses, int own_rank) {

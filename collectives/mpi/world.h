@@ -24,8 +24,7 @@ class World {
   // started several processes but MPI joins none of them. `on_all_started` comes between the
   // launcher's word that all ranks are there and the first use of the network between them.
   // With `share_memory`, the ranks of a host add up in shared memory, where there is room for it.
-  explicit World(
-      bool share_memory = true, const std::function<void()>& on_all_started = [] {});
+  explicit World(bool share_memory = true, const std::function<void()>& on_all_started = [] {});
   World(const World&) = delete;
   World& operator=(const World&) = delete;
   ~World();

@@ -38,7 +38,9 @@ std::vector<SplitFile> list_files(const fs::path& folder, Split split) {
 }
 
 std::size_t filled_width(const Cells& cells) {
-  return cells.rend() - std::find_if_not(cells.rbegin(), cells.rend(), std::mem_fn(&std::string::empty));
+  std::size_t width = cells.size();
+  while (width > 0 && cells[width - 1].empty()) --width;
+  return width;
 }
 
 std::optional<std::size_t> column_headed(const Cells& header, std::span<const std::string_view> headings) {
@@ -163,9 +165,11 @@ Targets to_classes(const Rows& rows, const Rows& training, const DataRequest& re
     if (numbered) continue;
     names.push_back(label);
     // Single letters may well be classes in both cases.
-    if (const auto [other, fresh] = spellings.try_emplace(to_lower(label), label); !fresh && label.size() > 1)
-      throw bad_input("{}: the labels '{}' and '{}' differ only in case", request.path.string(),
-                      other->second, label);
+    if (const auto [other, fresh] =
+            spellings.try_emplace(to_lower(label.substr(0, label.find_last_not_of(".,;") + 1)), label);
+        !fresh && other->first.size() > 1)
+      throw bad_input("{}: the labels '{}' and '{}' differ only in case or punctuation",
+                      request.path.string(), other->second, label);
   }
   const std::int64_t classes = class_count(request, found);
   auto labels = translate<std::int32_t>(rows, [&](const std::string& label) {

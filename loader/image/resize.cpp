@@ -30,7 +30,7 @@ Filter triangle_filter(Interval window, int extent, bool cropped_first, int outp
   filter.weights.resize(outputs * filter.taps);
   for (int i = 0; i < outputs; ++i) {
     const double centre = window.begin + (((reversed ? outputs - 1 - i : i) + 0.5) * scale);
-    const long first = std::clamp(static_cast<long>(centre - radius + 0.5), low, high - filter.taps);
+    const long first = std::clamp(std::lround(centre - radius), low, high - filter.taps);
     filter.first.push_back(first);
     float* weights = &filter.weights[i * filter.taps];
     float total = 0;

@@ -1,5 +1,7 @@
 """Comparisons of an exported graph with the eager model."""
 
+from collections.abc import Callable
+
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
@@ -8,6 +10,8 @@ from lockstep._trainable import ExportError, Tensors, Trainable, leaving_no_trac
 
 BATCH_SIZES = (1, 2, 5)
 TOLERANCE = 1e-4
+GRADIENT_TOLERANCE = 1e-2  # a GPU's backward does not repeat exactly
+LEAST_BATCH_LIMIT = 2**16 - 1  # from here on, a limit is a kernel's and not the model's
 
 
 def run_graph(program: ExportedProgram, inputs: Tensors) -> Tensors:
@@ -42,8 +46,41 @@ def check_graph(module: Trainable, program: ExportedProgram, examples: Tensors, 
             ) from error
 
 
+def check_gradients(module: Trainable, program: ExportedProgram, examples: Tensors) -> None:
+    """An export keeps only the forward of a torch.autograd.Function, and no hook."""
+    trained = {name: p for name, p in module.named_parameters() if p.requires_grad}
+
+    def gradients(forward: Callable[[Tensors], Tensors]) -> Tensors:
+        with leaving_no_trace(module), torch.enable_grad():
+            output = forward(with_rows(examples, 2))[0]
+            if not output.requires_grad:
+                raise ExportError("the first output does not depend on any parameter that is trained")
+            weights = torch.randn_like(output)
+            return torch.autograd.grad(output, list(trained.values()), weights, materialize_grads=True)
+
+    expected = gradients(lambda inputs: module(*inputs))
+    actual = gradients(lambda inputs: run_graph(program, inputs))
+    noise = TOLERANCE * max(gradient.norm() for gradient in expected)
+    for name, ours, theirs in zip(trained, actual, expected, strict=True):
+        if (ours - theirs).norm() > GRADIENT_TOLERANCE * theirs.norm() + noise:
+            raise ExportError(
+                f"the graph gives '{name}' another gradient than the model does. A custom backward is not "
+                "exported; write it with detach(), as in x + (x.round() - x).detach()"
+            )
+
+
+def check_batch_range(program: ExportedProgram) -> None:
+    for bounds in program.range_constraints.values():
+        if 2 <= bounds.upper < LEAST_BATCH_LIMIT:
+            raise ExportError(
+                f"the model takes another path for batches over {bounds.upper}; remove that branch"
+            )
+
+
 def check_loss(module: Trainable, examples: Tensors) -> None:
     """The trainer weighs each slice of a batch by its size, which is right for a mean alone."""
+    # Examples are often zeros, whose loss may be zero either way.
+    examples = tuple(t if t.any() or not t.is_floating_point() else t + 0.5 for t in examples)
     with leaving_no_trace(module):
         once, twice = (
             module(*(torch.cat([t] * copies) for t in with_rows(examples, 2)))[0] for copies in (1, 2)

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.export import Dim, ExportedProgram
 
-from lockstep._checks import check_graph, check_loss
+from lockstep._checks import check_batch_range, check_gradients, check_graph, check_loss
 from lockstep._trainable import (
     ExportError,
     Loss,
@@ -41,10 +41,10 @@ def export(
     `example_args` is one batch of the model's arguments: a tensor, a tuple, or a dictionary by name. Every
     tensor has the batch as its first dimension, of any size; the other dimensions become fixed.
 
-    `loss(output, target)` must return a mean over the batch. Without `example_target`, a target is taken to be
-    a class number for a cross-entropy or NLL loss, and otherwise to be like the model's first output.
+    `loss(output, target)` must return a mean over the batch. Without `example_target`, a target is a class
+    number for a cross-entropy or NLL loss, and otherwise like the model's first output.
 
-    Raises ExportError if the result does not match the model at batch sizes 1, 2 and 5; `path` is then untouched.
+    Raises ExportError, and leaves `path` alone, if the result differs from the model at batch size 1, 2 or 5.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected an nn.Module, not {type(model).__name__}")
@@ -98,6 +98,9 @@ def trace(module: Trainable, examples: Tensors, training: bool) -> ExportedProgr
             module, with_rows(examples, TRACED_ROWS), dynamic_shapes=shapes, strict=False
         )
         check_graph(module, program, examples, "training" if training else "evaluation")
+        check_batch_range(program)
+        if training:
+            check_gradients(module, program, examples)
     # The examples would be pickled, and both they and the paths in stack traces may be private.
     program.example_inputs = None
     for part in program.graph_module.modules():

@@ -115,7 +115,7 @@ class ReplayingCpu : public CpuDevice {
 };
 
 // Classification, from a disk that is slow on TEST_SLEEP_RANK.
-class SlowLoading : public Task, Dataset {
+class SlowLoading : public Task, Dataset {  // NOLINT(misc-multiple-inheritance): both are interfaces
  public:
   explicit SlowLoading(const Context& context) : task_(make_classification(context)) {}
 

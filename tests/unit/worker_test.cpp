@@ -33,11 +33,8 @@ TEST(Placement, NeverFallsBackToTheCpuInSilence) {
 TEST(Placement, RefusesSharedGpusAndMixedDevices) {
   EXPECT_NO_THROW(check_claims({{"a", "0"}, {"a", "1"}, {"b", "0"}}));
   EXPECT_NO_THROW(check_claims({{"a", ""}, {"a", ""}}));
-  EXPECT_THAT(
-      [] {
-        check_claims({{"a", "0"}, {"a", "1"}, {"a", "0"}});
-      },
-      refuses("a has 2 visible GPUs for 3 ranks"));
+  EXPECT_THAT([] { check_claims({{"a", "0"}, {"a", "1"}, {"a", "0"}}); },
+              refuses("a has 2 visible GPUs for 3 ranks"));
   EXPECT_THAT([] { check_claims({{"a", "0"}, {"b", ""}}); }, refuses("rank 1 on b has no GPU, but rank 0"));
   EXPECT_THAT([] { check_claims({{"a", ""}, {"b", "0"}}); }, refuses("rank 0 on a has no GPU, but rank 1"));
 }

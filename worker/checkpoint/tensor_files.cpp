@@ -51,6 +51,7 @@ void load_tensors(const SharedBytes& file, std::string_view source, const NamedT
                   const Match& match) {
   std::map<std::string, Array> stored = arrays_in(file, source);
   std::vector<std::string> names;
+  names.reserve(stored.size() + targets.size());
   for (const auto& [name, array] : stored) names.push_back(name);
   std::ranges::transform(targets, std::back_inserter(names), &NamedTensor::name);
   const std::set<std::string> excluded = select_names(names, match.excluded, "--init_exclude", "tensor");

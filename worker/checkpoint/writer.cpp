@@ -75,8 +75,7 @@ void CheckpointWriter::write_export() const {
   }
   for (const TensorFile& file : staged_.exported) {
     AtomicFile output(folder / file.name);
-    write_tensors(
-        file.tensors, [&](std::string_view bytes) { output.write(bytes); }, metadata);
+    write_tensors(file.tensors, [&](std::string_view bytes) { output.write(bytes); }, metadata);
     output.commit();
   }
 }

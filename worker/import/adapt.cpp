@@ -71,17 +71,36 @@ Graph evaluation_graph(Graph training) {
   if (evaluating && !any_training)
     throw bad_input("it was exported in evaluation mode (see '{}'); {}", *evaluating, kRemedy);
 
-  const Aliases aliases(training);
-  for (std::size_t i = 0; i < training.nodes.size(); ++i) {
+  return training;
+}
+
+void refuse_writes_in_evaluation(Graph graph) {
+  const Aliases aliases(graph);
+  for (std::size_t i = 0; i < graph.nodes.size(); ++i) {
+    const bool* updates = mode_switch(graph.nodes[i]);
+    if (has_running_statistics(graph.nodes[i]) && updates != nullptr && !*updates) continue;
     for (const Value written : aliases.written_by(i)) {
-      const auto tensor = std::ranges::find(training.tensors, written.index,
+      const auto tensor = std::ranges::find(graph.tensors, written.index,
                                             [](const auto& entry) { return entry.second.index; });
-      if (tensor != training.tensors.end() && !has_running_statistics(training.nodes[i]))
-        throw bad_input("it changes '{}', and whether it does so in evaluation is not in the archive; {}",
+      if (tensor != graph.tensors.end())
+        throw bad_input("it would change '{}' in evaluation too; do that only if self.training, and {}",
                         tensor->first, kRemedy);
     }
   }
-  return training;
+}
+
+void spell_out_sizes(Program& program) {
+  for (Node& node : program.graph.nodes) {
+    if (!is_reshape(node) || node.arguments.size() < 2 || node.outputs.empty()) continue;
+    auto* sizes = std::get_if<std::vector<Size>>(&node.arguments[1]);
+    const auto type = program.types.find(node.outputs[0].index);
+    if (sizes == nullptr || type == program.types.end() || type->second.shape.size() != sizes->size())
+      continue;
+    for (std::size_t i = 1; i < sizes->size(); ++i) {
+      if (auto* size = std::get_if<std::int64_t>(&(*sizes)[i]); size != nullptr && *size == -1)
+        *size = type->second.shape[i];
+    }
+  }
 }
 
 // Safe only while every tensor that depends on the input has the batch as its first dimension, and the number
@@ -143,6 +162,8 @@ bool needs_default_strides(const Graph& graph) {
     ++i;
   }
   for (const Value output : graph.outputs) last_read[output.index] = std::ssize(graph.nodes);
+
+  for (const auto& [name, value] : graph.tensors) last_read[value.index] = std::ssize(graph.nodes);
 
   std::vector<std::int64_t> root_read(last_read);  // by root: the last read of any alias made so far
   for (std::int64_t i = 0; const Node& node : graph.nodes) {

@@ -12,6 +12,13 @@ Graph evaluation_graph(Graph training);
 // For a graph that was exported at one batch size.
 void free_batch_size(Program& program);
 
+// Throws if it changes a buffer: each rank would do so with its own part of the evaluation data.
+void refuse_writes_in_evaluation(Graph graph);
+
+// Replaces a reshape's -1 by the size it stands for. An empty slice of a batch has no elements to infer it
+// from.
+void spell_out_sizes(Program& program);
+
 // `view` fails on a tensor that is not laid out as the exporter's was, and `reshape` copies instead.
 void replace_views(Graph& graph);
 

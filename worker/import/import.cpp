@@ -241,12 +241,33 @@ Signature signature_of(const Program& program) {
   return signature;
 }
 
+bool same_results(const Signature& a, const Signature& b) {
+  if (a.returns_loss != b.returns_loss) return false;
+  return a.prediction && b.prediction ? a.prediction->shape == b.prediction->shape
+                                      : a.prediction.has_value() == b.prediction.has_value();
+}
+
+// Two views of one parameter would train as two parameters.
+void refuse_partial_ties(const StoredTensors& weights) {
+  std::map<const char*, const StoredTensors::value_type*> by_start;
+  for (const auto& entry : weights) {
+    const auto& [name, stored] = entry;
+    if (!stored.trained || stored.array.bytes.empty()) continue;
+    const auto* first = by_start.try_emplace(stored.array.bytes.data(), &entry).first->second;
+    if (first->second.place != stored.place)
+      throw bad_input(
+          "'{}' and '{}' are different views of one tensor; keep one parameter, and take the view in forward",
+          first->first, name);
+  }
+}
+
 Model read_model(const Archive& archive) {
   const Json extras = archive.has(kExtras) ? archive.json(kExtras) : Json::object();
   if (extras.value("format", kExtrasFormat) != kExtrasFormat)
     throw bad_input("a newer lockstep.export wrote it; upgrade the trainer");
   const StoredTensors weights = archive.tensors("", "weights");
   const Element weight_type = weight_type_of(weights);
+  refuse_partial_ties(weights);
 
   Model model;
   TensorTable table(model, weight_type, extras.value("wrapper", ""));
@@ -255,13 +276,18 @@ Model read_model(const Archive& archive) {
     program.input_names = extras.value("inputs", program.input_names);
     if (program.input_names.size() != program.graph.inputs.size())
       throw bad_input("{} does not fit its graph", kExtras);
-    if (prefix.empty()) model.signature = signature_of(program);
+    const Signature signature = signature_of(program);
+    if (!model.signature) model.signature = signature;
+    if (!same_results(signature, *model.signature))
+      throw bad_input("its first outputs differ between training and evaluation; return the same in both");
     free_batch_size(program);
+    spell_out_sizes(program);
     table.add(program, weights, archive.tensors(prefix, "constants"));
     return std::move(program.graph);
   };
   model.training = load("");
   model.evaluation = archive.has(kExtras) ? load(kEvaluation) : evaluation_graph(model.training);
+  refuse_writes_in_evaluation(model.evaluation);
   model.needs_default_strides =
       needs_default_strides(model.training) || needs_default_strides(model.evaluation);
   if (!model.needs_default_strides) {

@@ -9,6 +9,7 @@
 
 HWY_BEFORE_NAMESPACE();
 namespace lockstep::lanes::HWY_NAMESPACE {
+namespace {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
@@ -171,6 +172,7 @@ void unpool_windows(const Epilogue& epilogue, const T* gradient, const T* choice
   }
 }
 
+}  // namespace
 }  // namespace lockstep::lanes::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

@@ -9,6 +9,7 @@
 
 HWY_BEFORE_NAMESPACE();
 namespace lockstep::tiles::HWY_NAMESPACE {
+namespace {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
@@ -60,6 +61,7 @@ void transform_square(Transform which, const Square<T>& from, const Square<T>& t
   }
 }
 
+}  // namespace
 }  // namespace lockstep::tiles::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

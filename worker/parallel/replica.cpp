@@ -52,6 +52,7 @@ std::set<std::string> frozen_by_flag(const Model& model, const TaskConfig& task)
 
 std::set<std::string> unfused_modules(const Model& model, const RuntimeConfig& runtime) {
   std::vector<std::string> modules;
+  modules.reserve(model.training.nodes.size());
   for (const Node& node : model.training.nodes) modules.push_back(node.module);
   return select_names(modules, {runtime.unfused().begin(), runtime.unfused().end()}, "--unfused", "module");
 }

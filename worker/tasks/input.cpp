@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/log.h"
 #include "base/names.h"
 #include "loader/hold_out.h"
 #include "worker/parallel/flat.h"
@@ -10,6 +11,8 @@
 
 namespace lockstep {
 namespace {
+
+constexpr std::size_t kClassesShown = 12;
 
 std::vector<Split> splits_used(const std::string& mode) {
   if (mode == "eval") return {Split::kEval};
@@ -48,6 +51,11 @@ Input::Input(const Context& context, TargetUse use)
     datasets_[split] =
         held_out ? hold_out(dataset, split, task.validation_fraction(), task.split_seed()) : dataset;
   }
+  if (class_names_.empty()) return;
+  // A stray folder or a misspelt label shows here, as a class too many.
+  const auto shown = std::span(class_names_).first(std::min(class_names_.size(), kClassesShown));
+  log::info("{} classes: {}{}", class_names_.size(), fmt::join(shown, ", "),
+            shown.size() < class_names_.size() ? ", ..." : "");
 }
 
 Input::~Input() = default;

@@ -37,6 +37,7 @@ std::vector<std::size_t> match_inputs(const Signature& model, const Input& data)
     std::iota(sources.begin(), sources.end(), 0);
   if (std::ranges::count(sources, target) > (takes_target ? 1 : 0)) {
     std::vector<std::string> names;
+    names.reserve(offered.size());
     for (const Port& port : offered) names.push_back(port.name.empty() ? "one input" : port.name);
     throw bad_input("the model takes ({}), but the data has ({}); name each array after its input",
                     fmt::join(wanted_names, ", "), fmt::join(names, ", "));
@@ -115,7 +116,7 @@ ModelTask::Result ModelTask::result_of(const Tensors& outputs, const Sample& sam
   }
   const std::int64_t samples = sample.inputs[0].size(0);
   const at::Tensor mean = samples > 0 ? wide(outputs[0]) : wide(outputs[0]).nan_to_num();
-  return {mean * samples, signature_->prediction ? wide(outputs[1]) : at::Tensor()};
+  return {mean * samples, signature_->prediction ? wide(outputs.at(1)) : at::Tensor()};
 }
 
 void ModelTask::train(Step& step) {

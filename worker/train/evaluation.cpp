@@ -60,7 +60,8 @@ void note_evaluations(const Evaluations& results, RunState& state) {
       const auto* real = std::get_if<double>(&value);
       if (real != nullptr && std::isfinite(*real)) (*member.mutable_metrics())[name] = *real;
     }
-    if (result.accuracy) state.set_best_accuracy(std::max(*result.accuracy, state.best_accuracy()));
+    if (const auto accuracy = result.accuracy)
+      state.set_best_accuracy(std::max(*accuracy, state.best_accuracy()));
   }
 }
 

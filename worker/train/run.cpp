@@ -178,6 +178,7 @@ const RunState& Run::state() const { return loop_->state(); }
 
 std::int64_t Run::bytes_per_member() {
   open_task();
+  together(context_.host, [&] { resolve_batches(configuration_, std::nullopt, context_.host.size()); });
   state_->load_first();
   // Forward's results, and as much again for their gradients. Members that run in turn reuse that memory, but
   // this keeps a search's arrays the same with and without fusion.

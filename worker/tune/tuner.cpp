@@ -176,7 +176,7 @@ bool Tuner::run_array(std::span<Trial> trials, const fs::path& folder, std::int6
     log::info("{}", error.what());
     all_diverged = true;
   }
-  for (int member = 0; Trial & trial : trials) {
+  for (int member = 0; Trial& trial : trials) {
     trial = {trial.id,
              trial.settings,
              folder,
