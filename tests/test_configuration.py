@@ -121,9 +121,7 @@ def test_help_list_and_version_print_once():
     assert execute(mpirun(2, ["trainer", "--help"])).expect(0, "--model_dir").out.count("Usage:") == 1
     execute(["trainer", "--help_all"]).expect(0, "--lr_scheduler_divisor")
     execute(["trainer", "--list"]).expect(0, "cifar10", "resnet152", "classification")
-    assert re.fullmatch(
-        r"trainer \(Lockstep\) \d+\.\d+\.\d+\nwith PyTorch 2\S+\n", execute(["trainer", "--version"]).out
-    )
+    assert re.fullmatch(r"trainer \(Lockstep\) \d+\.\d+\.\d+\n", execute(["trainer", "--version"]).out)
 
 
 def test_the_reference_is_current():

@@ -1,7 +1,6 @@
 #include "worker/trainer.h"
 
 #include <malloc.h>
-#include <torch/headeronly/version.h>
 
 #include <climits>
 #include <exception>
@@ -55,7 +54,7 @@ std::string answer(const CommandLine& command, const Registry& registry) {
     case CommandLine::Action::kReference: return reference_markdown();
     case CommandLine::Action::kList: return listing(registry);
     case CommandLine::Action::kPrintConfig: return to_yaml(command.configuration.values);
-    default: return fmt::format("trainer (Lockstep) {}\nwith PyTorch {}\n", version(), TORCH_VERSION);
+    default: return fmt::format("trainer (Lockstep) {}\n", version());
   }
 }
 

@@ -137,6 +137,7 @@ TEST(Exchange, SumsMemoryThatTheBackEndDidNotAllocate) {
 }
 
 TEST(Exchange, OneRanksErrorBecomesEveryones) {
+  const std::string last_host = gather_texts(host(), host_name()).back();
   try {
     together(host(), [] {
       if (host().rank() == host().size() - 1) throw bad_input("no such file");
@@ -145,7 +146,7 @@ TEST(Exchange, OneRanksErrorBecomesEveryones) {
   } catch (const AgreedError& error) {
     EXPECT_EQ(error.code(), ExitCode::kBadInput);
     EXPECT_EQ(error.what(),
-              (host().size() == 1 ? "" : fmt::format("rank {} on {}: ", host().size() - 1, host_name())) +
+              (host().size() == 1 ? "" : fmt::format("rank {} on {}: ", host().size() - 1, last_host)) +
                   "no such file");
   }
 }

@@ -1,6 +1,7 @@
 #include "worker/import/program.h"
 
 #include <nlohmann/json.hpp>
+#include <torch/headeronly/version.h>
 
 #include <algorithm>
 #include <array>
@@ -71,9 +72,8 @@ std::string operator_name(const std::string& target, const std::string& module) 
     throw bad_input("'{}' uses {}, which touches files and is never run; keep such data in a buffer", module,
                     name);
   if (!find_operator(name)) {
-    throw bad_input(
-        "'{}' uses {}, which this LibTorch does not have; export with the trainer's PyTorch (see --version)",
-        module, target);
+    throw bad_input("'{}' uses {}, which this LibTorch does not have; export with PyTorch " TORCH_VERSION,
+                    module, target);
   }
   return name;
 }
@@ -270,8 +270,7 @@ Shape shape_of(const Json& sizes) {
 Program parse_program(const Json& model, Element weight_type) {
   if (const Json& version = model.at("schema_version"); version.at("major") != kSchemaMajor) {
     throw bad_input(
-        "its schema version is {}.{}, and this trainer reads {}.x; export with the trainer's PyTorch (see "
-        "--version)",
+        "its schema version is {}.{}, and this trainer reads {}.x; export with PyTorch " TORCH_VERSION,
         version.at("major").dump(), version.at("minor").dump(), kSchemaMajor);
   }
   const Json& module = model.at("graph_module");

@@ -218,7 +218,7 @@ variable_list run_backward(const Plan& plan, const variable_list& saved, const a
       }
     }
   });
-  const at::Tensor totals = sums.tensor.view({shares, -1, lanes::count<T>()}).sum({0, 2});
+  const at::Tensor totals = sums.tensor.view({shares, -1, lanes::count<T>()}).sum(at::IntArrayRef{0, 2});
   const at::Tensor weight_gradient =
       totals.narrow(0, 0, weight_vectors).view({channels, -1}).narrow(1, 0, std::ssize(plan.taps));
   return {input_gradient, weight_gradient.reshape(weight.sizes()),
