@@ -10,11 +10,12 @@ import lockstep
 import zoo
 from harness import Run, assert_close
 
+# Large enough that no BatchNorm sees only the three samples, which would blow up rounding errors.
 SIDES = {
     "alexnet": 64,
     "densenet121": 32,
-    "inception_v3": 75,
-    "resnet50": 32,
+    "inception_v3": 139,
+    "resnet50": 96,
     "vgg11_bn": 32,
     "convnext_tiny": 32,
 }
