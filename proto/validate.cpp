@@ -112,7 +112,10 @@ void check_data(const Configuration& configuration) {
   const TaskConfig& task = configuration.values.task();
   const RuntimeConfig& runtime = configuration.values.runtime();
   const Requirement require{configuration};
-  const auto per_channel = [&](int count) { return count == 1 || count == task.channels(); };
+  // An imported model has yet to say how many channels it takes.
+  const std::int64_t channels =
+      names_a_file(task.model()) && !configuration.given("channels") ? 3 : task.channels();
+  const auto per_channel = [&](int count) { return count == 1 || count == channels; };
 
   require(per_channel(task.mean_size()), "mean", "expected one value, or one per channel");
   require(per_channel(task.stddev_size()), "stddev", "expected one value, or one per channel");

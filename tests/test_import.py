@@ -245,6 +245,14 @@ def test_other_kinds_of_file_are_named_with_the_remedy(new_run, path, tmp_path):
     refused("truncated")
 
 
+def test_the_image_shape_comes_from_the_model(new_run, path):
+    flags = dict(model=path, image_size=None, mean=[0.4, 0.5, 0.6], train_steps=1)
+    lockstep.export(nn.Sequential(nn.Flatten(), nn.Linear(48, 10)), torch.randn(2, 3, 4, 4), path)
+    new_run(**flags).train()
+    lockstep.export(Flattening(F.relu), torch.randn(2, 1, 6, 6), path)
+    new_run(**flags).attempt().expect(2, "grey images")
+
+
 def test_a_model_that_does_not_fit_the_data_or_the_task_is_refused(new_run, path):
     lockstep.export(nn.Sequential(nn.Flatten(), nn.Linear(36, 4)), torch.randn(2, 1, 6, 6), path)
     new_run(model=path).attempt(2).expect(2, "4 outputs", "10 classes")

@@ -300,8 +300,6 @@ Model read_model(const Archive& archive) {
 
 }  // namespace
 
-bool names_a_file(std::string_view model) { return model.find_first_of("./") != std::string_view::npos; }
-
 Model import_model(const fs::path& path) {
   const SharedBytes file = InputFile(path).map();
   try {

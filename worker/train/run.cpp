@@ -8,6 +8,7 @@
 #include "collectives/exchange.h"
 #include "proto/job.h"
 #include "proto/members.h"
+#include "proto/validate.h"
 #include "worker/import/import.h"
 #include "worker/train/evaluation.h"
 #include "worker/train/loader_timing.h"
