@@ -1,13 +1,16 @@
-"""The fine-tune of docs/models.md, beside the same recipe in PyTorch."""
+"""The fine-tune of docs/models.md, beside the same recipe in PyTorch.
+
+Both sides get the same new head and the same order of samples, so that only the trainer differs.
+"""
 
 import json
 import os
+import random
 import subprocess
 import tarfile
 import tempfile
 from collections import Counter
 from pathlib import Path
-from statistics import mean
 
 PER_CLASS = {"train": 200, "test": 200}
 SIDE, BATCH, EPOCHS, LR = 64, 64, 3, 1e-3
@@ -24,10 +27,19 @@ def unpack_part(folder: Path) -> None:
                 archive.extract(member.replace(name=str(path)), folder, filter="data")
 
 
+def write_list(folder: Path, seed: int) -> list[Path]:
+    """Returns the training images in the list's order."""
+    paths = sorted(folder.glob("t*/*/*"))
+    random.Random(seed).shuffle(paths)
+    rows = [f"{path},{path.parent.name},{path.parts[-3]}\n" for path in paths]
+    (folder / "list.csv").write_text("path,label,split\n" + "".join(rows))
+    return [path for path in paths if path.parts[-3] == "train"]
+
+
 def in_the_trainer(folder: Path, weights: str, seed: int) -> float:
     flags = {
-        "model": folder / "resnet18.pt2", "datadir": folder, "init_checkpoint": weights, "init_exclude": "fc",
-        "mean": ",".join(map(str, MEAN)), "stddev": ",".join(map(str, STDDEV)), "flip": True,
+        "model": folder / "resnet18.pt2", "datadir": folder / "list.csv", "init_checkpoint": weights, "init_exclude": "fc",
+        "mean": ",".join(map(str, MEAN)), "stddev": ",".join(map(str, STDDEV)), "shuffle": False,
         "optimizer": "adamw", "lr": LR, "lr_scheduler_type": "cosine", "global_batch_size": BATCH,
         "epochs": EPOCHS, "seed": seed, "sync_batchnorm": True, "model_dir": folder / f"run{seed}",
     }  # fmt: skip
@@ -40,18 +52,17 @@ def in_the_trainer(folder: Path, weights: str, seed: int) -> float:
     return json.loads((folder / f"run{seed}/metrics.jsonl").read_text().splitlines()[-1])["accuracy"]
 
 
-def in_pytorch(folder: Path, seed: int) -> float:
+def in_pytorch(folder: Path, order: list[Path], head: object) -> float:
     import timm
     import torch
     from torchvision import datasets, transforms
 
-    torch.manual_seed(seed)
     model = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=10)
     plain = [transforms.Resize(SIDE), transforms.ToTensor(), transforms.Normalize(MEAN, STDDEV)]
-    flipped = transforms.Compose([transforms.RandomHorizontalFlip(), *plain])
-    batches = torch.utils.data.DataLoader(
-        datasets.ImageFolder(folder / "train", flipped), BATCH, shuffle=True
-    )
+    model.fc.load_state_dict(head)
+    train = datasets.ImageFolder(folder / "train", transforms.Compose(plain))
+    train.samples = [(path, train.class_to_idx[path.parent.name]) for path in order]
+    batches = torch.utils.data.DataLoader(train, BATCH)
     optimizer = torch.optim.AdamW(model.parameters(), LR, weight_decay=0)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, EPOCHS * len(batches))
     for _ in range(EPOCHS):
@@ -83,16 +94,11 @@ def report(repeats: int) -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         unpack_part(folder)
-        lockstep.export(
-            timm.create_model("resnet18", num_classes=10),
-            torch.zeros(2, 3, SIDE, SIDE),
-            folder / "resnet18.pt2",
-        )
-        print("\nfine-tuned accuracy in percent, by seed")
-        seeds = range(1, repeats + 1)
-        ours = [in_the_trainer(folder, weights, seed) for seed in seeds]
-        for side, results in (("trainer", ours), ("PyTorch", [in_pytorch(folder, seed) for seed in seeds])):
-            print(
-                f"{side}: {', '.join(f'{result:.2f}' for result in results)}; mean {mean(results):.2f}",
-                flush=True,
-            )
+        model = timm.create_model("resnet18", num_classes=10)
+        lockstep.export(model, torch.zeros(2, 3, SIDE, SIDE), folder / "resnet18.pt2")
+        print("\nfine-tuned accuracy in percent")
+        for seed in range(1, repeats + 1):
+            order = write_list(folder, seed)
+            ours = in_the_trainer(folder, weights, seed)
+            theirs = in_pytorch(folder, order, model.fc.state_dict())
+            print(f"order {seed}: trainer {ours:.2f}, PyTorch {theirs:.2f}", flush=True)
