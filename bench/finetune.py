@@ -38,7 +38,8 @@ def write_list(folder: Path, seed: int) -> list[Path]:
 
 def in_the_trainer(folder: Path, weights: str, seed: int) -> float:
     flags = {
-        "model": folder / "resnet18.pt2", "datadir": folder / "list.csv", "init_checkpoint": weights, "init_exclude": "fc",
+        "model": folder / "resnet18.pt2", "datadir": folder / "list.csv",
+        "init_checkpoint": weights, "init_exclude": "fc",
         "mean": ",".join(map(str, MEAN)), "stddev": ",".join(map(str, STDDEV)), "shuffle": False,
         "optimizer": "adamw", "lr": LR, "lr_scheduler_type": "cosine", "global_batch_size": BATCH,
         "epochs": EPOCHS, "seed": seed, "sync_batchnorm": True, "model_dir": folder / f"run{seed}",
