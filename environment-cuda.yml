@@ -21,6 +21,7 @@ dependencies:
   - libjpeg-turbo=3
   - libpng=1.6
   - libprotobuf=7.35
+  - libutf8proc=2.11
   - libwebp-base=1.6
   - nlohmann_json=3.12
   - openssl=3

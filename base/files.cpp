@@ -85,9 +85,13 @@ void AtomicFile::commit() {
 }
 
 std::string read_file(const fs::path& path, std::size_t limit) {
+  std::error_code unknown;  // as a pipe's is
+  const bool too_large = fs::file_size(path, unknown) > limit && !unknown;
   std::string bytes;
-  if (!read_all(path, limit, bytes)) throw bad_input("cannot read {}: {}", path.string(), describe_errno());
-  if (bytes.size() > limit) throw bad_input("{} is larger than the limit of {} bytes", path.string(), limit);
+  if (!too_large && !read_all(path, limit, bytes))
+    throw bad_input("cannot read {}: {}", path.string(), describe_errno());
+  if (too_large || bytes.size() > limit)
+    throw bad_input("{} is larger than the limit of {} bytes", path.string(), limit);
   return bytes;
 }
 

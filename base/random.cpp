@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
+#include <numbers>
 #include <utility>
 
 namespace lockstep {
@@ -33,6 +35,11 @@ std::int64_t Random::below(std::int64_t bound) {
 
 double Random::uniform(double low, double high) {
   return low + ((high - low) * static_cast<double>(next() >> 11) * 0x1p-53);
+}
+
+double Random::normal() {
+  const double radius = std::sqrt(-2 * std::log(1 - uniform(0, 1)));
+  return radius * std::cos(uniform(0, 2 * std::numbers::pi));
 }
 
 Permutation::Permutation(std::int64_t size, Random random)

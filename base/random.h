@@ -13,7 +13,11 @@ enum class Purpose : std::uint8_t {
   kDropout,
   kGeneratedData,
   kHoldOut,
-  kSearch
+  kSearch,
+  kTokenMask,
+  kNoise,
+  kPoints,
+  kTaskChoice
 };
 
 // Counter-based random numbers (SplitMix64): a function of the key alone, so there is no state to save
@@ -26,6 +30,8 @@ class Random {
   // Uniform in [0, bound).
   std::int64_t below(std::int64_t bound);
   double uniform(double low, double high);
+  // With mean 0 and variance 1.
+  double normal();
 
  private:
   std::uint64_t counter_;

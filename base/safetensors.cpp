@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "base/error.h"
+#include "base/json_limits.h"
 
 namespace lockstep {
 namespace {
@@ -17,10 +18,8 @@ constexpr int kMaxHeaderDepth = 3;
 std::uint64_t bytes_needed(const Array& array) { return count_elements(array.shape) * size_of(array.type); }
 
 std::vector<NamedArray> read_header(std::string_view header, const SharedBytes& data) {
-  const auto json = nlohmann::json::parse(header, [](int depth, auto /*event*/, auto& /*value*/) {
-    if (depth > kMaxHeaderDepth) throw bad_input("its header is nested too deeply");
-    return true;
-  });
+  check_json_limits(header, "its header", kMaxHeaderDepth);
+  const auto json = nlohmann::json::parse(header);
   std::vector<NamedArray> arrays;
   for (const auto& [name, entry] : json.items()) {
     if (name == "__metadata__") continue;

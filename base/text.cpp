@@ -106,16 +106,32 @@ std::string count_of(std::int64_t count, std::string_view noun) {
 }
 
 std::string read_text_file(const fs::path& path, std::size_t limit) {
-  std::string text = read_file(path, limit);
+  return decode_text(read_file(path, limit), path.string());
+}
+
+std::string decode_text(std::string bytes, std::string_view source) {
+  std::string text = std::move(bytes);
   if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff"))
     text = from_utf16(text, text[0] == '\xfe');
   if (text.starts_with("\xef\xbb\xbf")) text.erase(0, 3);
-  if (text.find('\0') != std::string::npos)
-    throw bad_input("{} is not text; save it as UTF-8", path.string());
+  if (text.find('\0') != std::string::npos) throw bad_input("{} is not text; save it as UTF-8", source);
   if (!is_utf8(text)) text = from_windows_1252(text);
   for (const auto& [from, to] : {std::pair("\r\n", "\n"), {"\r", "\n"}, {"\xc2\xa0", " "}})
     text = replace_all(text, from, to);
   return text;
+}
+
+void for_each_line(std::string_view text, std::string_view source,
+                   const std::function<void(std::string_view)>& visit) {
+  for (std::int64_t number = 1; !text.empty(); ++number) {
+    const std::size_t end = std::min(text.find('\n'), text.size());
+    try {
+      visit(text.substr(0, end));
+    } catch (const Error& error) {
+      throw bad_input("{}:{}: {}", source, number, error.what());
+    }
+    text.remove_prefix(std::min(end + 1, text.size()));
+  }
 }
 
 std::optional<std::string> environment_value(const char* name) {

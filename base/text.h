@@ -3,6 +3,7 @@
 #include <charconv>
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -27,6 +28,12 @@ std::string count_of(std::int64_t count, std::string_view noun);
 // A file that a person wrote, as UTF-8 with LF line ends. Takes byte-order marks, UTF-16, Windows-1252, CRLF,
 // CR and no-break spaces.
 std::string read_text_file(const std::filesystem::path& path, std::size_t limit = std::size_t{4} << 20);
+// The same for a file's bytes. `source` names it in errors.
+std::string decode_text(std::string bytes, std::string_view source);
+
+// Visits each line without its end. Bad input that `visit` throws gets "source:line: " in front.
+void for_each_line(std::string_view text, std::string_view source,
+                   const std::function<void(std::string_view)>& visit);
 
 // The value of an environment variable, unless it is unset or empty.
 std::optional<std::string> environment_value(const char* name);

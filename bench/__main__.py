@@ -4,7 +4,7 @@ import argparse
 import subprocess
 import sys
 
-from bench import all_reduce, arrays, chaos, costs, finetune, link, loader, recovery
+from bench import all_reduce, arrays, chaos, costs, finetune, language, link, loader, recovery, shapes, soak
 from bench.throughput import compare
 from bench.workloads import WORKLOADS
 
@@ -22,7 +22,7 @@ def main() -> None:
         "names",
         nargs="*",
         help="workloads (default: all of the device's); or arrays, all_reduce, link, overhead, import, "
-        "scale, loader, finetune, recovery, chaos",
+        "scale, accuracy, loader, finetune, language, shapes, recovery, chaos, soak",
     )
     parser.add_argument("--members", type=int, nargs="+", default=arrays.MEMBERS, help="for arrays")
     parser.add_argument("--device", choices=list(WORKLOADS), help="default: cuda where there is a GPU")
@@ -30,6 +30,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--faults", type=int, default=100, help="for chaos")
     parser.add_argument("--seed", type=int, default=1, help="for chaos")
+    parser.add_argument("--minutes", type=float, default=20, help="for soak")
     args = parser.parse_args()
 
     device = args.device or ("cuda" if gpu_count() else "cpu")
@@ -43,6 +44,10 @@ def main() -> None:
         "scale": lambda: costs.report_scale(args.repeats),
         "loader": lambda: loader.report(args.repeats),
         "finetune": lambda: finetune.report(args.repeats),
+        "accuracy": costs.report_accuracy,
+        "language": lambda: language.report(args.repeats),
+        "shapes": shapes.report,
+        "soak": lambda: soak.report(args.minutes),
         "recovery": lambda: recovery.report(args.repeats),
         "chaos": lambda: chaos.report(args.faults, args.seed),
     }

@@ -17,25 +17,24 @@ def report(device: str, ranks: int, repeats: int, members: tuple[int, ...] = MEM
     name, judged, target = TARGETS[device]
     work = WORKLOADS[device][name]
     other = "on" if device == "cpu" else "off"
-    print(f"\narrays of {name} on {device}: {ranks} x batch {work.batch}")
-    print(f"samples x members a second; the trainer's and those in turn are medians of {repeats}")
-    print(f"members   trainer    MB{'fusion ' + other:>12}   in turn  processes      vmap  against in turn")
+    print(f"\narrays of {name} on {device}: {ranks} x batch {work.batch}; samples x members a second")
+    print(f"the first three rates are medians of {repeats} rounds, in each of which they ran back to back")
+    titles = ("array", "our solo", "in turn", f"fusion {other}", "processes", "vmap", "MB")
+    print("members" + "".join(f"{title:>11}" for title in titles) + "  against in turn")
     with tempfile.TemporaryDirectory() as scratch:
         solo = Setup(device, name, ranks, data_for(work, Path(scratch)))
-        # Runs one after another have the rate of one.
-        in_turn = median(measure(solo, "tuned").rate for _ in range(repeats))
         for count in members:
             array = replace(solo, members=count)
-            ours = [measure(array, "trainer") for _ in range(repeats)]
-            rate = median(result.rate for result in ours)
-            others = [measure(replace(array, flags={"fusion": other}), "trainer").rate, in_turn]
-            # A process for each member, on one GPU or on all the cores.
-            others += [
-                measure(replace(solo, ranks=count, shortened=count), "independent").rate,
-                measure(array, "vmap").rate,
+            # Runs one after another have the rate of one.
+            paired = ((array, "trainer"), (solo, "trainer"), (replace(solo, shortened=2), "tuned"))
+            rounds = [[measure(*entry) for entry in paired] for _ in range(repeats)]
+            rates = [median(speed.rate for speed in column) for column in zip(*rounds, strict=True)]
+            rates += [
+                measure(replace(array, flags={"fusion": other}), "trainer").rate,
+                # A process for each member, on one GPU or on all the cores.
+                measure(replace(solo, ranks=count, shortened=2 * count), "independent").rate,
+                measure(replace(array, shortened=2), "vmap").rate,
             ]
-            cells = "".join(
-                f"{value:>{width}.0f}" for value, width in zip(others, (12, 10, 11, 10), strict=True)
-            )
-            ratio = verdict(rate / in_turn, target if count == judged else None)
-            print(f"{count:>7}{rate:>10.0f}{ours[0].peak_megabytes:>6.0f}{cells}  {ratio}", flush=True)
+            cells = "".join(f"{value:>11.0f}" for value in (*rates, rounds[0][0].peak_megabytes))
+            ratio = verdict(rates[0] / rates[2], target if count == judged else None)
+            print(f"{count:>7}{cells}  {ratio}", flush=True)

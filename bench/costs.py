@@ -1,15 +1,16 @@
-"""The trainer against itself: where a step's time goes, an imported model, and ten times the size."""
+"""The trainer against itself: where a step's time goes, an imported model, ten times the size, its kernels."""
 
 import collections
 import json
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
-from bench.throughput import Setup, data_for, measure, verdict
+from bench.throughput import Setup, data_for, measure, real_data, train, verdict
 from bench.workloads import WORKLOADS
 
 EXPORT = """
@@ -58,17 +59,27 @@ def report_import(repeats: int) -> None:
     print(f"\nResNet-18 built in {ours:.1f} samples/s, imported {theirs:.1f}: {verdict(theirs / ours, 0.97)}")
 
 
+def report_accuracy() -> None:
+    print("\ntest accuracy of the mnist preset after 3 epochs, for seeds 1, 2 and 3")
+    for datadir in (real_data("mnist"), Path("/usr/share/datasets/fashion-mnist")):
+        for own in (True, False):
+            flags = {"experiment": "mnist", "datadir": datadir, "num_epochs": 3, "own_kernels": own}
+            with tempfile.TemporaryDirectory() as scratch:
+                last = [train(Path(scratch, str(seed)), 2, seed=seed, **flags)[-1] for seed in (1, 2, 3)]
+            print(f"{datadir.name}, own kernels {own}:", *(line["accuracy"] for line in last), flush=True)
+
+
 def report_scale(repeats: int) -> None:
     print(f"\nten times the size, median of {repeats}")
     with tempfile.TemporaryDirectory() as small, tempfile.TemporaryDirectory() as large:
         work = replace(WORKLOADS["cpu"]["mnist"], model="noise")
-        mnist = Setup("cpu", "mnist", 2, data_for(work, Path(small)))
+        with ProcessPoolExecutor(1) as other:  # this process's peak memory would count as its children's
+            list(other.map(data_for, (work, replace(work, samples=600_000)), (Path(small), Path(large))))
+        mnist = Setup("cpu", "mnist", 2, Path(small))
         mlp = replace(mnist, name="mlp")
         setups = {
             "MNIST network, 60,000 images": mnist,
-            "MNIST network, 600,000 images": replace(
-                mnist, datadir=data_for(replace(work, samples=600_000), Path(large))
-            ),
+            "MNIST network, 600,000 images": replace(mnist, datadir=Path(large)),
             "MLP, 20M weights": mlp,
             "MLP, 200M weights": replace(mlp, flags={"hidden_sizes": "13750,13750"}, shortened=4),
         }

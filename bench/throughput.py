@@ -9,6 +9,7 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import numpy as np
 
@@ -139,6 +140,21 @@ def measure(setup: Setup, variant: str) -> Speed:
     timing = run_once(setup, variant, work.warmup + steps)
     seconds = timing.seconds_at[work.warmup + steps] - timing.seconds_at[work.warmup]
     return Speed(steps * work.batch * setup.ranks * setup.members / seconds, timing.peak_megabytes)
+
+
+def train(folder: Path, ranks: int = 2, **flags: object) -> list[dict[str, Any]]:
+    """A whole run of the trainer. Returns the lines of its metrics.jsonl."""
+    arguments = [f"--{name}={value}" for name, value in (flags | {"model_dir": folder}).items()]
+    command = ["mpirun", "-np", str(ranks), "trainer", *arguments]
+    subprocess.run(command, check=True, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, timeout=3600)
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def real_data(name: str) -> Path:
+    folder = Path(os.environ.get("LOCKSTEP_TEST_DATA", "unset")) / name
+    if not folder.exists():
+        raise SystemExit(f"this benchmark needs {name}: set LOCKSTEP_TEST_DATA to the folder that holds it")
+    return folder
 
 
 def data_for(work: Workload, scratch: Path) -> Path:

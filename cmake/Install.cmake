@@ -1,4 +1,4 @@
-# The programs, and the worker as a library: find_package(Lockstep), then link Lockstep::worker.
+# The component "programs", and the worker as a library: find_package(Lockstep), then link Lockstep::worker.
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 
@@ -21,4 +21,9 @@ install(FILES "${PROJECT_BINARY_DIR}/LockstepConfig.cmake" "${PROJECT_BINARY_DIR
 
 set_target_properties(trainer trainrun PROPERTIES
   INSTALL_RPATH "$ORIGIN/../${CMAKE_INSTALL_LIBDIR}" INSTALL_RPATH_USE_LINK_PATH ON)
-install(TARGETS trainer trainrun)
+install(TARGETS trainer trainrun COMPONENT programs)
+foreach(program trainer trainrun)
+  install(FILES deploy/completion.bash RENAME ${program} COMPONENT programs
+    DESTINATION "${CMAKE_INSTALL_DATADIR}/bash-completion/completions")
+endforeach()
+install(FILES LICENSE DESTINATION "${CMAKE_INSTALL_DATADIR}/doc/lockstep" COMPONENT programs)

@@ -1,4 +1,5 @@
-lockstep_layer(launcher client.cpp daemon.cpp hostfile.cpp options.cpp placement.cpp plan.cpp process.cpp remote.cpp supervisor.cpp)
+lockstep_layer(launcher client.cpp daemon.cpp hostfile.cpp options.cpp placement.cpp plan.cpp process.cpp
+  remote.cpp supervisor.cpp report/chart.cpp report/html.cpp report/report.cpp report/run_record.cpp)
 target_link_libraries(lockstep_launcher PUBLIC lockstep_proto PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json)
 
 lockstep_program(trainrun main.cpp)

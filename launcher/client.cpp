@@ -10,8 +10,10 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "launcher/daemon.h"
+#include "launcher/report/report.h"
 #include "proto/job.h"
 #include "proto/json.h"
+#include "proto/manifest.h"
 
 namespace lockstep {
 namespace {
@@ -130,18 +132,13 @@ void show_logs(const fs::path& folder, bool follow) {
 }
 
 fs::path newest_checkpoint(const fs::path& folder) {
-  fs::path newest;
-  std::error_code ignored;
-  for (const fs::directory_entry& entry : fs::directory_iterator(folder / "checkpoints", ignored)) {
-    if (entry.path().filename().string().starts_with("step-") && !entry.path().has_extension())
-      newest = std::max(newest, entry.path());
-  }
-  return newest;
+  const auto found = checkpoints_in(folder);
+  return found.empty() ? fs::path() : found.rbegin()->second;
 }
 
 std::int64_t saved_step(const fs::path& folder) {
-  const auto parts = split(newest_checkpoint(folder).filename().string(), "-");
-  return parts.empty() ? 0 : parse_number<std::int64_t>(parts.back()).value_or(0);
+  const auto found = checkpoints_in(folder);
+  return found.empty() ? 0 : found.rbegin()->first;
 }
 
 std::int64_t current_step(const fs::path& folder) {
@@ -202,10 +199,16 @@ void capture_profile(const fs::path& folder, double seconds, bool operators, fs:
   fmt::print("wrote {}; open it in Perfetto or chrome://tracing\n", output.string());
 }
 
+void write_report(const fs::path& folder, fs::path output) {
+  if (output.empty()) output = folder / "report.html";
+  write_atomically(output, report_page(folder));
+  fmt::print("wrote {}\n", output.string());
+}
+
 }  // namespace
 
 bool is_client_command(const std::string& word) {
-  return std::ranges::count(split("status logs checkpoint stop profile", " "), word) > 0;
+  return std::ranges::count(split("status logs checkpoint stop profile report", " "), word) > 0;
 }
 
 int run_client(std::vector<std::string> arguments) {
@@ -227,6 +230,8 @@ int run_client(std::vector<std::string> arguments) {
     app.add_flag("--operators", operators, "Include LibTorch's operators");
     app.add_option("-o,--output", output, "The trace file (default: in the run folder)");
   }
+  if (command == "report")
+    app.add_option("-o,--output", output, "The page (default: RUN_FOLDER/report.html)");
   try {
     app.parse(std::vector<std::string>(arguments.rbegin(), arguments.rend() - 1));
   } catch (const CLI::CallForHelp& help) {
@@ -237,6 +242,7 @@ int run_client(std::vector<std::string> arguments) {
 
   if (command == "status") return show_status(folder);
   if (command == "logs") show_logs(folder, follow);
+  if (command == "report") write_report(folder, output);
   if (command == "checkpoint") request_checkpoint(folder, Seconds(timeout));
   if (command == "stop") request_stop(folder, Seconds(timeout));
   if (command == "profile") capture_profile(folder, seconds, operators, output);

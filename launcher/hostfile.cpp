@@ -1,5 +1,7 @@
 #include "launcher/hostfile.h"
 
+#include <strings.h>
+
 #include <algorithm>
 #include <regex>
 #include <span>
@@ -13,6 +15,7 @@ namespace lockstep {
 namespace {
 
 constexpr int kMaxCount = 65535;
+constexpr std::int64_t kMaxEntries = 16384;
 constexpr std::size_t kMaxLineLength = 1024;
 
 // Comments become spaces, so that lines keep their numbers.
@@ -94,7 +97,7 @@ void set_key(Host& host, const std::string& word) {
 Host* find_same(Hosts& hosts, const std::string& name) {
   const bool local = is_local(name);
   const auto found = std::ranges::find_if(hosts, [&](const Host& host) {
-    return to_lower(host.name) == to_lower(name) || (local && is_local(host.name));
+    return ::strcasecmp(host.name.c_str(), name.c_str()) == 0 || (local && is_local(host.name));
   });
   return found == hosts.end() ? nullptr : &*found;
 }
@@ -126,18 +129,13 @@ void add_line(Hosts& hosts, const std::string& line) {
 }  // namespace
 
 Hosts parse_hostfile(std::string_view text, std::string_view source) {
-  const std::string bare = without_comments(text, source);
   Hosts hosts;
-  int number = 1;
-  for (std::size_t begin = 0; begin < bare.size(); ++number) {
-    const std::size_t end = std::min(bare.find('\n', begin), bare.size());
-    try {
-      add_line(hosts, std::string(trim(std::string_view(bare).substr(begin, end - begin))));
-    } catch (const Error& error) {
-      throw bad_input("{}:{}: {}", source, number, error.what());
-    }
-    begin = end + 1;
-  }
+  std::int64_t entries = 0;
+  for_each_line(without_comments(text, source), source, [&](std::string_view line) {
+    if (trim(line).empty()) return;
+    if (++entries > kMaxEntries) throw bad_input("there are more than {} entries", kMaxEntries);
+    add_line(hosts, std::string(trim(line)));
+  });
   if (hosts.empty()) throw bad_input("{} lists no host", source);
   return hosts;
 }

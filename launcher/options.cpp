@@ -13,27 +13,26 @@ namespace {
 
 constexpr std::string_view kHelp = R"(Usage: trainrun [options] trainer [flags]     Launch and supervise a job
        trainrun doctor [options] [trainer [flags]]
-       trainrun status|logs|checkpoint|stop|profile RUN_FOLDER
+       trainrun status|logs|checkpoint|stop|profile|report RUN_FOLDER
 
   trainrun -np 2 trainer --experiment mnist --download
   trainrun --hostfile hosts --max-restarts 3 --detach trainer --model_dir runs/a
 
 As in mpirun; its other options pass through:
-  -np, -n N                  Ranks (default: one per GPU; without GPUs, one per stated slot, or per host)
-  -N, --npernode N           Ranks per host
-  -H, --host a,b:4           Hosts and their slots
-  --hostfile, --machinefile FILE
-  -x NAME[=VALUE], --map-by, --bind-to, --oversubscribe, --mca KEY VALUE, --wdir, --tag-output
+  -np, -n N                 Ranks (default: one per GPU, stated slot or host)
+  -N, --npernode N          Ranks per host
+  -H, --host a,b:4          Hosts and their slots; or --hostfile FILE
+  -x NAME[=VALUE], --map-by, --bind-to, --oversubscribe, --mca KEY VALUE, --wdir
 
 Its own:
-  --network-interface NAME   The interface for MPI, NCCL and the ranks' addresses
-  --base-port PORT           The port of each host's first rank (default: 2410, or any free one)
-  --max-restarts N           Restart from the last checkpoint after a failure (default: 0)
-  --backoff SECONDS          The second restart's delay, doubled up to 60 s; the first has none (default: 1)
-  --min-np N                 Go on without lost hosts, as long as N ranks are left
-  --grace SECONDS            Time to save after TERM or INT (default: 60)
-  --detach                   Run in the background, with the output in RUN_FOLDER/logs/trainrun.log
-  --dry-run [--json]         Print the placement and the mpirun command, and connect to nothing
+  --network-interface NAME  For MPI, NCCL and the ranks' addresses
+  --base-port PORT          Of each host's first rank (default: 2410, or any)
+  --max-restarts N          Go on from the last checkpoint after a failure
+  --backoff SECONDS         The second restart's delay, then doubled (default 1)
+  --min-np N                Go on without lost hosts while N ranks are left
+  --grace SECONDS           Time to save after TERM or INT (default: 60)
+  --detach                  Run in the background; see trainrun logs
+  --dry-run [--json]        Print the placement and the mpirun command
 )";
 
 // mpirun's options that take one value and that trainrun only hands on.

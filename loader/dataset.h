@@ -11,6 +11,7 @@
 namespace lockstep {
 
 constexpr std::int32_t kMaxClasses = 1 << 24;
+constexpr std::int64_t kNoTarget = -100;  // PyTorch's ignore_index
 
 enum class Split : std::uint8_t { kTrain, kEval };
 
@@ -21,6 +22,7 @@ struct Field {
   Type type;
   std::vector<std::int64_t> shape;
 
+  bool operator==(const Field&) const = default;
   std::size_t bytes() const {
     std::size_t total = type == Type::kUint8 ? 1 : type == Type::kFloat32 ? 4 : 8;
     for (const std::int64_t extent : shape) total *= extent;
@@ -31,6 +33,7 @@ struct Field {
 struct SampleKey {
   std::int64_t id;
   std::int64_t epoch;
+  std::int64_t batch_position = 0;  // where in the epoch its global batch begins
 };
 
 // What read() throws when one sample's file is missing or damaged, and the others may be fine.

@@ -22,7 +22,8 @@ class Subset : public Dataset {
     return Checksum().add(whole_->fingerprint()).add(bytes_of(std::span(ids_))).hex();
   }
   void read(SampleKey key, std::span<std::byte* const> places) const override {
-    whole_->read({ids_[key.id], key.epoch}, places);
+    key.id = ids_[key.id];
+    whole_->read(key, places);
   }
 
  private:

@@ -99,12 +99,12 @@ void Prefetcher::fill_some(std::unique_lock<std::mutex>& lock) {
 
   std::exception_ptr error;
   try {
-    const std::int64_t epoch = entry.batch.cursor.epoch;
+    const auto [epoch, position] = entry.batch.cursor;
     std::vector<std::byte*> places(field_bytes_.size());
     for (std::int64_t row = begin; row < end; ++row) {
       for (std::size_t f = 0; f < places.size(); ++f) places[f] = place(entry, f, row);
       try {
-        dataset_.read({order_.id_at(epoch, entry.first_position + row), epoch}, places);
+        dataset_.read({order_.id_at(epoch, entry.first_position + row), epoch, position}, places);
       } catch (const BadSample& bad) {
         if (!options_.skip_bad_samples)
           throw bad_input("{}; --skip_bad_files leaves such files out", bad.what());

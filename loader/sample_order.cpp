@@ -25,7 +25,8 @@ Cursor SampleOrder::next(Cursor cursor) const {
 }
 
 std::int64_t SampleOrder::steps_left(Cursor cursor) const {
-  const std::int64_t remaining = samples - cursor.position;
+  const std::int64_t end = most_steps > 0 ? std::min(samples, most_steps * global_batch) : samples;
+  const std::int64_t remaining = end - cursor.position;
   return drop_last ? remaining / global_batch : divide_up(remaining, global_batch);
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 namespace lockstep {
@@ -27,6 +28,7 @@ struct SampleOrder {
   std::int64_t seed = 0;
   bool shuffle = false;
   bool drop_last = false;
+  std::int64_t most_steps = 0;  // of an epoch, unless 0
 
   std::int64_t id_at(std::int64_t epoch, std::int64_t position) const;
   std::int64_t batch_size(Cursor cursor) const;
@@ -36,7 +38,7 @@ struct SampleOrder {
   // Steps from `cursor` to the end of its epoch.
   std::int64_t steps_left(Cursor cursor) const;
   std::int64_t steps_per_epoch() const { return steps_left({}); }
-  std::int64_t samples_per_epoch() const { return drop_last ? steps_per_epoch() * global_batch : samples; }
+  std::int64_t samples_per_epoch() const { return std::min(steps_per_epoch() * global_batch, samples); }
 };
 
 }  // namespace lockstep

@@ -1,5 +1,5 @@
-lockstep_layer(proto command_line.cpp help.cpp job.cpp json.cpp layers.cpp manifest.cpp members.cpp presets.cpp schema.cpp
-  search_space.cpp validate.cpp)
+lockstep_layer(proto command_line.cpp foreign.cpp help.cpp job.cpp json.cpp layers.cpp manifest.cpp members.cpp
+  presets.cpp schema.cpp search_space.cpp validate.cpp yaml.cpp)
 
 # A target of its own, so that the linters can have the headers without a build, and skip them.
 set(generated "${PROJECT_BINARY_DIR}/generated")

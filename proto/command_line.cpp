@@ -9,6 +9,7 @@
 #include "base/error.h"
 #include "base/names.h"
 #include "base/text.h"
+#include "proto/foreign.h"
 #include "proto/job.h"
 
 namespace lockstep {
@@ -69,6 +70,7 @@ void add_setting(CLI::App& app, const Setting& setting, Layer& flags) {
     for (const std::string& name : option->get_lnames()) flags.push_back("--" + name);
   }
   const std::string name = argument.substr(0, argument.find('='));
+  refuse_foreign(name.substr(std::min(name.find_first_not_of('-'), name.size())), name);
   throw bad_input("unknown flag {}; did you mean {}?", name, nearest_name(name, flags));
 }
 
@@ -91,6 +93,11 @@ CommandLine parse_command_line(std::vector<std::string> arguments) {
   for (const Setting& setting : all_settings()) add_setting(app, setting, flags);
   try {
     arguments = normalised(std::move(arguments));
+    for (std::size_t i = 0; i < arguments.size(); ++i) {
+      const bool has_value = i + 1 < arguments.size() && !arguments[i + 1].starts_with('-');
+      if (arguments[i].starts_with("--version=") || (arguments[i] == "--version" && has_value))
+        refuse_foreign("version", "--version with a value");
+    }
     std::ranges::reverse(arguments);
     app.parse(arguments);
   } catch (const CLI::ArgumentMismatch& error) {

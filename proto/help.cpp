@@ -12,21 +12,19 @@ namespace lockstep {
 namespace {
 
 constexpr std::string_view kUsage = R"(Usage: [mpirun -np N] trainer [flags]
-
 Trains one model on all ranks. Running the same command again resumes it.
 
   mpirun -np 2 trainer --experiment mnist --download
-  mpirun -np 8 trainer --experiment cifar10 --datadir data --model_dir runs/a --lr 0.2
+  mpirun -np 8 trainer --model mine.pt2 --datadir photos --lr 0.1,0.03
 
 )";
 
-constexpr std::string_view kOtherFlags = R"(
-  --config_file FILE      YAML or JSON with the sections task, trainer and runtime
-  --params_override TEXT  trainer.lr=0.1,task.hidden_sizes=[64,32]
-  --print_config          Print what the preset, files, overrides and flags add up to
-  --list                  List the presets, models and tasks
-  --help_all              List every setting, with its type and default
-  --version
+constexpr std::string_view kOtherFlags =
+    R"(  --config_file      YAML or JSON with the sections task, trainer and runtime
+  --params_override  trainer.lr=0.1,task.hidden_sizes=[64,32]
+  --print_config     Print what the preset, files and flags add up to
+  --list             List the presets, models and tasks
+  --help_all         List every setting, with its type and default; --version
 )";
 
 std::string section_of(const Setting& setting) { return split(setting.key(), ".").front(); }
@@ -42,9 +40,8 @@ std::string help_text(bool all) {
       if (std::exchange(section, section_of(setting)) != section_of(setting)) text += section + ":\n";
       text += fmt::format("  --{} <{}> (default {})\n      {}\n", fmt::join(setting.flags(), ", --"),
                           setting.type_name(), setting.text(defaults), setting.about().help());
-    } else if (setting.about().common()) {
-      const std::string choices = setting.about().choices().empty() ? "" : ": " + setting.type_name();
-      text += fmt::format("  --{:<22}{}{}\n", setting.flag(), setting.about().help(), choices);
+    } else if (!setting.about().brief().empty()) {
+      text += fmt::format("  --{:<17}{}\n", setting.flag(), setting.about().brief());
     }
   }
   return text.append(kOtherFlags);

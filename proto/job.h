@@ -1,5 +1,6 @@
 #pragma once
 
+#include <filesystem>
 #include <optional>
 #include <string>
 #include <vector>
@@ -35,5 +36,8 @@ struct JobHandle {
 
 // One Chrome trace from each rank's comma-separated events.
 std::string merge_traces(const std::vector<std::string>& events);
+
+// Holds a Start. They count from 1.
+std::filesystem::path start_file(const std::filesystem::path& run_folder, int number);
 
 }  // namespace lockstep

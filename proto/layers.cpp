@@ -1,7 +1,5 @@
 #include "proto/layers.h"
 
-#include <yaml-cpp/yaml.h>
-
 #include <algorithm>
 #include <filesystem>
 
@@ -10,6 +8,7 @@
 #include "base/text.h"
 #include "proto/presets.h"
 #include "proto/validate.h"
+#include "proto/yaml.h"
 
 namespace lockstep {
 namespace {
@@ -98,16 +97,8 @@ void apply(const Assignment& assignment, Config& config) {
 
 Layer parse_document(const std::string& text, std::string_view source) {
   if (trim(text).empty()) throw bad_input("{} is empty", source);
-  std::vector<YAML::Node> documents;
-  try {
-    documents = YAML::LoadAll(text);
-  } catch (const YAML::Exception& error) {
-    const bool tabs = text.find("\n\t") != std::string::npos;
-    throw bad_input("{}:{}: {}{}", source, error.mark.line + 1, error.msg,
-                    tabs ? " (indent with spaces, not tabs)" : "");
-  }
   Layer layer;
-  for (const YAML::Node& document : documents) {
+  for (const YAML::Node& document : load_yaml(text, source)) {
     if (!document.IsMap() && !document.IsNull()) {
       throw bad_input("{}:{}: expected 'key: value' under the sections task, trainer and runtime", source,
                       document.Mark().line + 1);
@@ -180,8 +171,9 @@ Config from_texts(const std::map<std::string, std::string>& texts) {
   Config config = default_config();
   for (const Setting& setting : all_settings()) {
     if (const auto found = texts.find(setting.key()); found != texts.end()) {
-      apply({&setting, words_of(setting, YAML::Load(found->second)), "manifest.json: " + setting.key()},
-            config);
+      for (const Assignment& assignment :
+           parse_document(setting.key() + ": " + found->second, "manifest.json"))
+        apply(assignment, config);
     }
   }
   return config;

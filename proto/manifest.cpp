@@ -2,14 +2,31 @@
 
 #include "base/checksum.h"
 #include "base/error.h"
+#include "base/files.h"
+#include "base/text.h"
 #include "proto/json.h"
 
 namespace lockstep {
 namespace {
 
 constexpr std::string_view kBlankChecksum = "0000000000000000";
+constexpr std::string_view kPrefix = "step-";
 
 }  // namespace
+
+std::string checkpoint_name(std::int64_t step) { return fmt::format("{}{:08}", kPrefix, step); }
+
+std::map<std::int64_t, fs::path> checkpoints_in(const fs::path& run_folder) {
+  std::map<std::int64_t, fs::path> folders;
+  if (!fs::exists(run_folder / "checkpoints")) return folders;
+  for (const fs::directory_entry& entry : fs::directory_iterator(run_folder / "checkpoints")) {
+    const std::string name = entry.path().filename().string();
+    if (!name.starts_with(kPrefix)) continue;
+    if (const auto step = parse_number<std::int64_t>(name.substr(kPrefix.size())))
+      folders[*step] = entry.path();
+  }
+  return folders;
+}
 
 std::string seal_manifest(Manifest manifest) {
   manifest.set_checksum(kBlankChecksum);

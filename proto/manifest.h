@@ -1,5 +1,7 @@
 #pragma once
 
+#include <filesystem>
+#include <map>
 #include <string>
 #include <string_view>
 
@@ -8,6 +10,11 @@
 namespace lockstep {
 
 constexpr int kCheckpointFormat = 1;
+
+// "step-00000100".
+std::string checkpoint_name(std::int64_t step);
+// The folders of a run's checkpoints, by step.
+std::map<std::int64_t, std::filesystem::path> checkpoints_in(const std::filesystem::path& run_folder);
 
 // The text of manifest.json, sealed with its own checksum.
 std::string seal_manifest(Manifest manifest);

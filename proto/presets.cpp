@@ -40,6 +40,50 @@ trainer:
   {batch_size: 1024, num_epochs: 14, optimizer: adam, lr: 0.01, lr_scheduler_type: step, step_size: 20,
    gamma: 0.5, seed: 13452}
 )"},
+    Preset{"transformer", "a causal language model on text or token files", R"(
+task: {kind: transformer, model: transformer, dataset: wikitext-2, dropout: 0.2}
+trainer:
+  {batch_size: 32, num_epochs: 10, optimizer: adam, lr: 0.002, lr_scheduler_type: step, step_size: 5,
+   gamma: 0.25, clip_norm: 1, seed: 1117}
+)"},
+    Preset{"bert", "a masked language model on text or token files", R"(
+task:
+  {kind: bert, model: bert, dataset: wikitext-2, width: 512, num_layers: 8, num_heads: 8,
+   feed_forward_size: 2048, dropout: 0.1}
+trainer:
+  {batch_size: 32, num_epochs: 40, optimizer: adamw, lr: 2e-4, weight_decay: 0.01, warmup_steps: 100,
+   clip_norm: 1, seed: 1117}
+)"},
+    Preset{"dcgan", "a GAN on MNIST, or any images; writes grids of samples", R"(
+task: {kind: dcgan, model: dcgan, dataset: mnist, image_size: 64}
+trainer: {batch_size: 128, num_epochs: 25, optimizer: adam, lr: 2e-4, beta1: 0.5, seed: 1117}
+)"},
+    Preset{"pointnet_cls", "PointNet classifies the shapes of ShapeNet-part or ModelNet", R"(
+task: {kind: pointnet_cls, model: pointnet_cls, dataset: shapenet, dropout: 0.3}
+trainer:
+  {batch_size: 32, num_epochs: 250, optimizer: adam, lr: 0.001, lr_scheduler_type: step, step_size: 20,
+   gamma: 0.5, seed: 1117}
+)"},
+    Preset{"pointnet_seg", "PointNet finds the parts of ShapeNet-part's shapes", R"(
+task: {kind: pointnet_seg, model: pointnet_seg, dataset: shapenet}
+trainer:
+  {batch_size: 32, num_epochs: 25, optimizer: adam, lr: 0.001, lr_scheduler_type: step, step_size: 20,
+   gamma: 0.5, seed: 1117}
+)"},
+    Preset{"tagger", "a BiLSTM tags the words of CoNLL or CoNLL-U files", R"(
+task: {kind: tagger, model: bilstm, dataset: conll, sequence_length: 128, dropout: 0.3, word_dropout: 0.25}
+trainer: {batch_size: 16, num_epochs: 10, optimizer: adam, lr: 0.003, clip_norm: 5}
+)"},
+    Preset{"video", "an AssembleNet-style classifier on folders of frames or .npy clips", R"(
+task:
+  {kind: video, model: assemblenet, dataset: video, width: 32, image_size: 112, channels: 3,
+   generated_samples: 1024, generated_eval_samples: 128}
+trainer: {batch_size: 8, num_epochs: 30, optimizer: adam, lr: 0.001}
+)"},
+    Preset{"multitask", "one backbone, with a head for each data set in datadir", R"(
+task: {kind: multitask, model: mnist, dataset: multitask}
+trainer: {batch_size: 64, num_epochs: 10, lr: 0.02, momentum: 0.9}
+)"},
 };
 
 }  // namespace

@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/names.h"
 #include "base/text.h"
+#include "proto/foreign.h"
 
 namespace lockstep {
 namespace {
@@ -53,13 +54,14 @@ void check_range(double value, std::string_view range) {
   }
 }
 
-std::string checked_choice(const std::string& word, const std::string& choices) {
+std::string checked_choice(const std::string& word, const Setting& setting) {
+  const std::string& choices = setting.about().choices();
   if (choices.empty()) return word;
   const auto valid = split(choices, " ");
   std::string lower = to_lower(word);
-  if (std::ranges::find(valid, lower) == valid.end())
-    throw bad_input("{}", unknown_name("value", word, valid));
-  return lower;
+  if (std::ranges::count(valid, lower) > 0) return lower;
+  refuse_foreign(setting.flag() + "=" + lower, "'" + word + "'");
+  throw bad_input("{}", unknown_name("value", word, valid));
 }
 
 // With a decimal point, without which YAML 1.1 readers take 1e-05 for text.
@@ -117,7 +119,7 @@ void Setting::assign(Config& config, const std::vector<std::string>& words) cons
   if (!is_list() && words.size() != 1) throw bad_input("expected one value, not {}", words.size());
   Message& section = *Config::GetReflection()->MutableMessage(&config, section_);
   section.GetReflection()->ClearField(&section, field_);
-  for (const std::string& word : words) store(section, checked_choice(word, about().choices()));
+  for (const std::string& word : words) store(section, checked_choice(word, *this));
 }
 
 void Setting::store(Message& section, const std::string& word) const {
@@ -192,7 +194,9 @@ const Setting& find_setting(std::string_view name) {
     }
   }
   // By the last part alone, so that a key in the wrong section finds its own.
-  const Setting& nearest = find_setting(nearest_name(wanted.substr(wanted.rfind('.') + 1), flags));
+  const std::string last_part = wanted.substr(wanted.rfind('.') + 1);
+  refuse_foreign(last_part, fmt::format("'{}'", name));
+  const Setting& nearest = find_setting(nearest_name(last_part, flags));
   throw bad_input("unknown key '{}'; did you mean '{}'?", name, nearest.key());
 }
 

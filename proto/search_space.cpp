@@ -1,13 +1,12 @@
 #include "proto/search_space.h"
 
-#include <yaml-cpp/yaml.h>
-
 #include <algorithm>
 #include <array>
 #include <cmath>
 
 #include "base/names.h"
 #include "base/text.h"
+#include "proto/yaml.h"
 
 namespace lockstep {
 namespace {
@@ -78,12 +77,7 @@ struct SpaceReader {
 };
 
 SearchSpace::SearchSpace(const std::filesystem::path& file) {
-  std::vector<YAML::Node> documents;
-  try {
-    documents = YAML::LoadAll(read_text_file(file));
-  } catch (const YAML::Exception& error) {
-    throw bad_input("{}:{}: {}", file.string(), error.mark.line + 1, error.msg);
-  }
+  std::vector<YAML::Node> documents = load_yaml(read_text_file(file), file.string());
   std::erase_if(documents, [](const YAML::Node& document) { return document.IsNull(); });
   if (documents.size() != 1 || !documents[0].IsMap() || documents[0].size() == 0)
     throw bad_input("{}: expected one map of settings, such as 'lr: {{low: 0.001, high: 1, log: true}}'",

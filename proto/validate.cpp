@@ -11,64 +11,84 @@
 namespace lockstep {
 namespace {
 
-// `setting` acts only while `selector` matches one of `patterns`.
+// `settings` act only while `selector` matches one of `patterns`.
 struct Scope {
-  std::string_view setting;
+  std::string_view settings;
   std::string_view selector;
   std::string_view patterns;
 };
 
 constexpr std::array kScopes{
-    Scope{"momentum", "optimizer", "sgd"},
-    Scope{"nesterov", "optimizer", "sgd"},
-    Scope{"beta1", "optimizer", "adam adamw"},
-    Scope{"beta2", "optimizer", "adam adamw"},
-    Scope{"amsgrad", "optimizer", "adam adamw"},
+    Scope{"momentum nesterov", "optimizer", "sgd"},
+    Scope{"beta1 beta2 amsgrad", "optimizer", "adam adamw"},
     Scope{"rho", "optimizer", "adadelta"},
     Scope{"eps", "optimizer", "adam adamw adadelta"},
-    Scope{"step_size", "lr_scheduler_type", "step"},
-    Scope{"gamma", "lr_scheduler_type", "step"},
-    Scope{"decay_steps", "lr_scheduler_type", "cosine polynomial"},
-    Scope{"end_lr", "lr_scheduler_type", "cosine polynomial"},
+    Scope{"step_size gamma", "lr_scheduler_type", "step"},
+    Scope{"decay_steps end_lr", "lr_scheduler_type", "cosine polynomial"},
     Scope{"power", "lr_scheduler_type", "polynomial"},
-    Scope{"lr_scheduler_divisor", "lr_scheduler_type", "staircase"},
-    Scope{"lr_scheduler_divide_every_n_epochs", "lr_scheduler_type", "staircase"},
+    Scope{"lr_scheduler_divisor lr_scheduler_divide_every_n_epochs", "lr_scheduler_type", "staircase"},
     Scope{"stem", "model", "resnet*"},
     Scope{"hidden_sizes", "model", "mlp"},
-    Scope{"dropout", "model", "mlp mobilenet*"},
-    Scope{"label_smoothing", "task", "classification"},
-    Scope{"crop_scale", "random_resized_crop", "true"},
-    Scope{"crop_ratio", "random_resized_crop", "true"},
+    Scope{"dropout", "model", "mlp mobilenet* transformer bert bilstm pointnet_cls assemblenet"},
+    Scope{"num_layers", "model", "transformer bert bilstm assemblenet"},
+    Scope{"num_heads feed_forward_size", "model", "transformer bert"},
+    Scope{"blocks", "model", "assemblenet"},
+    Scope{"width", "task", "transformer bert tagger video multitask"},
+    Scope{"label_smoothing", "task", "classification video"},
+    Scope{"sequence_length vocab_size vocab_file", "task", "transformer bert tagger"},
+    Scope{"mask_fraction mask_token", "task", "bert"},
+    Scope{"tag_columns use_crf word_dropout", "task", "tagger"},
+    Scope{"latent_size generator_width discriminator_width", "task", "dcgan"},
+    Scope{"num_points feature_transform class_choice", "task", "pointnet_cls pointnet_seg"},
+    Scope{"num_frames", "task", "video"},
+    Scope{"tasks task_weights task_sampler", "task", "multitask"},
+    Scope{"task_weights", "task_sampler", "joint proportional annealed"},
+    Scope{"anneal_epochs", "task_sampler", "annealed"},
+    Scope{"crop_scale crop_ratio", "random_resized_crop", "true"},
     Scope{"split_seed", "validation_fraction", "0.* *e-*"},
-    Scope{"search_space", "mode", "tune"},
-    Scope{"search", "mode", "tune"},
-    Scope{"max_array_size", "mode", "tune"},
+    Scope{"search_space search max_array_size", "mode", "tune"},
     Scope{"trials", "search", "random"},
-    Scope{"eta", "search", "hyperband"},
-    Scope{"skip_last", "search", "hyperband"},
-    Scope{"target_accuracy", "mode", "eval train_and_eval tune doctor"},
-    Scope{"profile_steps", "profile_step", "[1-9]*"},
-    Scope{"profile_operators", "profile_step", "[1-9]*"},
+    Scope{"eta skip_last", "search", "hyperband"},
+    Scope{"target_accuracy", "mode", "*eval tune doctor"},
+    Scope{"early_stopping_patience", "mode", "eval continuous_eval *_and_eval tune doctor"},
+    Scope{"early_stopping_min_delta", "early_stopping_patience", "[1-9]*"},
+    Scope{"continuous_eval_timeout", "mode", "continuous* train"},
+    Scope{"pretrain_steps", "mode", "continuous_train_and_eval"},
+    Scope{"profile_steps profile_operators", "profile_step", "[1-9]*"},
     Scope{"loss_scale", "mixed_precision_dtype", "float16"},
     Scope{"download_url", "download", "true"},
+};
+
+// The reverse: these act unless it matches, since a task that a program adds may well take them.
+constexpr std::array kExceptions{
+    Scope{
+        "image_size channels mean stddev crop_padding flip resize_size random_resized_crop exif_orientation "
+        "cache download",
+        "task", "transformer bert tagger pointnet_*"},
+    Scope{"num_classes", "task", "transformer bert tagger dcgan multitask"},
+    Scope{"download", "task", "video"},
+    Scope{"target_accuracy", "task", "dcgan"},
 };
 
 // A params.yaml lists every setting, so only a value that is neither the schema's nor the preset's can be
 // told to be a wish.
 void refuse_settings_without_effect(const Configuration& configuration, const Config& preset) {
   const Config defaults = default_config();
-  for (const Scope& scope : kScopes) {
-    const Setting& setting = find_setting(scope.setting);
-    const std::string value = setting.text(configuration.values);
-    if (value == setting.text(defaults) || value == setting.text(preset)) continue;
+  const auto check = [&](const Scope& scope, bool must_match) {
     const std::string selected = find_setting(scope.selector).text(configuration.values);
     const auto patterns = split(scope.patterns, " ");
-    if (std::ranges::none_of(patterns,
-                             [&](const std::string& pattern) { return matches(selected, pattern); })) {
-      throw bad_input("{} has no effect with --{} {}; it needs {}", configuration.origin(scope.setting),
-                      scope.selector, selected, fmt::join(patterns, " or "));
+    const auto is_selected = [&](const std::string& pattern) { return matches(selected, pattern); };
+    if (std::ranges::any_of(patterns, is_selected) == must_match) return;
+    for (const std::string& name : split(scope.settings, " ")) {
+      const Setting& setting = find_setting(name);
+      const std::string value = setting.text(configuration.values);
+      if (value == setting.text(defaults) || value == setting.text(preset)) continue;
+      throw bad_input("{} has no effect with --{} {}{}", configuration.origin(name), scope.selector, selected,
+                      must_match ? fmt::format("; it needs {}", fmt::join(patterns, " or ")) : "");
     }
-  }
+  };
+  for (const Scope& scope : kScopes) check(scope, true);
+  for (const Scope& scope : kExceptions) check(scope, false);
 }
 
 void check_member_lists(const Configuration& configuration) {
@@ -119,6 +139,8 @@ void check_data(const Configuration& configuration) {
 
   require(per_channel(task.mean_size()), "mean", "expected one value, or one per channel");
   require(per_channel(task.stddev_size()), "stddev", "expected one value, or one per channel");
+  require(task.dataset().find('/') == std::string::npos, "dataset",
+          "takes a name; give a path with --datadir");
   require(!task.fake_data() || !task.download(), "download", "can't be combined with --fake_data");
   require(!task.download() || task.dataset() != "demo", "download",
           "the demo set is generated; name another with --dataset or --experiment");
@@ -140,7 +162,12 @@ void check_training(const Configuration& configuration) {
   const bool tuning = trainer.mode() == "tune";
   const bool array = member_count(configuration.values) > 1;
   require(!tuning || !trainer.search_space().empty(), "mode", "tune needs a --search_space");
+  require(
+      trainer.mode() != "continuous_train_and_eval" || !configuration.values.task().init_checkpoint().empty(),
+      "mode", "continuous_train_and_eval needs the run folder to watch, as --init_checkpoint");
   require(!tuning || trainer.train_steps() == 0, "train_steps", "a search counts epochs; see --num_epochs");
+  require(!tuning || trainer.early_stopping_patience() == 0, "early_stopping_patience",
+          "a search ends its poor trials itself; see --search and --eta");
   require(!tuning || !array, "mode", "tune makes its own arrays; move the lists into the --search_space");
   require(trainer.recovery_max_trials() == 0 || (!array && !tuning), "recovery_max_trials",
           "an array does not roll back: a member that diverges is frozen, and the rest go on");

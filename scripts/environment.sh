@@ -44,8 +44,8 @@ create_environment() {
   touch "$prefix/.complete"
 }
 
-# Prints the prefix of environment cpu, cuda or lint. Its name holds the file's checksum, so an edited
-# file makes a new environment and older checkouts keep theirs.
+# Prints the prefix of environment cpu, cuda, lint, fuzz or package. Its name holds the file's checksum, so
+# an edited file makes a new environment and older checkouts keep theirs.
 environment_prefix() {
   local file=$1/environment-$2.yml
   [[ $2 != cpu ]] || file=$1/environment.yml

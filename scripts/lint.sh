@@ -5,7 +5,7 @@ cd "$(dirname "$0")/.."
 
 files() { git ls-files --cached --others --exclude-standard -- "$@" | while read -r f; do [[ ! -e $f ]] || echo "$f"; done; }
 mapfile -t cpp < <(files '*.cpp' '*.h' '*.cu')
-mapfile -t shell < <(files run .ci/run '*.sh' scripts/bundle/{activate,gpu-check,rebuild})
+mapfile -t shell < <(files run .ci/run '*.sh' '*.bash' scripts/bundle/{activate,gpu-check,rebuild})
 export RUFF_CACHE_DIR=$LOCKSTEP_CACHE/ruff MYPY_CACHE_DIR=$LOCKSTEP_CACHE/mypy
 
 if [[ ${1:-} == --fix ]]; then

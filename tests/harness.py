@@ -166,6 +166,13 @@ class Run:
             -1, width
         )
 
+    def batches(self, **changes):
+        """Trains on one rank, and returns each step's fields."""
+        folder = Path(tempfile.mkdtemp(dir=self.folder.parent))
+        self.train(1, {"TEST_BATCHES": folder}, **changes)
+        files = (load_file(folder / f"0-{step}.safetensors") for step in range(len(list(folder.iterdir()))))
+        return [[fields[str(i)] for i in range(len(fields))] for fields in files]
+
     def lines(self, event):
         path = self.folder / "metrics.jsonl"
         whole = path.read_text().split("\n")[:-1] if path.exists() else []
@@ -177,9 +184,9 @@ class Run:
     def checkpoints(self):
         return sorted(path for path in (self.folder / "checkpoints").glob("step-*") if not path.suffix)
 
-    def weights(self, member=None):
+    def weights(self, member=None, export="latest"):
         suffix = "" if member is None else f"-{member}"
-        return load_file(self.folder / f"export/latest/model{suffix}.safetensors")
+        return load_file(self.folder / f"export/{export}/model{suffix}.safetensors")
 
     def optimizer_state(self):
         return load_file(self.checkpoints()[-1] / "optimizer.safetensors")

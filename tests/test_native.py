@@ -5,8 +5,9 @@ import pytest
 from harness import DEVICE, execute, mpirun
 
 
-def test_units():
-    execute(["unit_tests"], env={"RC_PARAMS": "seed=1"}).expect(0, "PASSED")
+@pytest.mark.parametrize("program", ["unit_tests", "loader_tests"])
+def test_units(program):
+    execute([program], env={"RC_PARAMS": "seed=1"}).expect(0, "PASSED")
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4])

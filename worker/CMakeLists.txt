@@ -1,6 +1,7 @@
 lockstep_layer(worker
   registry.cpp tensors.cpp trainer.cpp
-  checkpoint/store.cpp checkpoint/tensor_files.cpp checkpoint/writer.cpp
+  checkpoint/exports.cpp checkpoint/store.cpp checkpoint/tensor_files.cpp checkpoint/watch.cpp
+  checkpoint/writer.cpp
   control/activity.cpp control/arrival.cpp control/endpoint.cpp control/profiler.cpp control/readings.cpp
   control/requests.cpp control/watchdog.cpp
   device/autocast.cpp device/cores.cpp device/cpu_device.cpp device/placement.cpp device/seat.cpp
@@ -9,14 +10,18 @@ lockstep_layer(worker
   import/adapt.cpp import/import.cpp import/program.cpp import/zip.cpp
   kernels/few_channels.cpp kernels/lanes.cpp kernels/own_kernels.cpp kernels/skinny_linear.cpp
   kernels/tiles.cpp kernels/update_cpu.cpp kernels/winograd.cpp
-  models/mobilenet.cpp models/resnet.cpp models/small.cpp
+  models/assemblenet.cpp models/bilstm.cpp models/dcgan.cpp models/mobilenet.cpp models/pointnet.cpp
+  models/resnet.cpp models/small.cpp models/transformer.cpp
   optim/optimizer.cpp optim/schedule.cpp
   parallel/buckets.cpp parallel/flat.cpp parallel/reducer.cpp parallel/replica.cpp parallel/sync_batch_norm.cpp
-  report/console.cpp report/ranking.cpp report/reporter.cpp report/tensorboard.cpp
-  tasks/classification.cpp tasks/custom.cpp tasks/image_input.cpp tasks/input.cpp tasks/model_task.cpp
-  tasks/regression.cpp tasks/sources.cpp
-  train/doctor.cpp train/evaluation.cpp train/feeder.cpp train/loader_timing.cpp train/loop.cpp train/plan.cpp
-  train/replicated_state.cpp train/run.cpp train/session.cpp train/stepper.cpp
+  report/console.cpp report/ranking.cpp report/reporter.cpp report/start_log.cpp report/tensorboard.cpp
+  tasks/classification.cpp tasks/crf.cpp tasks/custom.cpp tasks/gan.cpp tasks/image_input.cpp tasks/input.cpp
+  tasks/language_model.cpp tasks/measures.cpp tasks/model_task.cpp tasks/multitask.cpp
+  tasks/one_model_task.cpp tasks/points.cpp tasks/regression.cpp tasks/sources.cpp tasks/tag_scores.cpp
+  tasks/tagger.cpp
+  train/best_export.cpp train/criterion.cpp train/doctor.cpp train/evaluation.cpp train/feeder.cpp
+  train/fine_tuner.cpp train/loader_timing.cpp train/loop.cpp train/plan.cpp train/replicated_state.cpp
+  train/run.cpp train/run_evaluation.cpp train/session.cpp train/stepper.cpp
   tune/brackets.cpp tune/trial.cpp tune/tuner.cpp)
 target_link_libraries(lockstep_worker
   PUBLIC lockstep_collectives lockstep_loader lockstep_proto LibTorch::cpu

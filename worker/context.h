@@ -23,6 +23,9 @@ struct Context {
     return imported != nullptr && imported->signature ? &*imported->signature : nullptr;
   }
 
+  // Empty for a built-in model.
+  std::string model_fingerprint() const { return signature() != nullptr ? signature()->fingerprint : ""; }
+
   // Blocks until the device has done all that was launched, within the deadline.
   void synchronize() const {
     const auto event = device.make_event();

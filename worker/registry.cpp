@@ -2,9 +2,11 @@
 
 #include <fmt/ranges.h>
 
+#include "base/names.h"
+#include "proto/validate.h"
 #include "worker/device/cpu_device.h"
 #include "worker/models/models.h"
-#include "worker/tasks/supervised.h"
+#include "worker/tasks/tasks.h"
 
 namespace lockstep {
 
@@ -13,6 +15,20 @@ std::int64_t ModelRequest::image_channels() const {
     throw bad_input("--model {} takes images, but a sample has the shape {}; try --model mlp", config.model(),
                     input);
   return input[0];
+}
+
+Model Registry::make_model(const ModelRequest& request, std::string_view task) const {
+  const std::string& name = request.config.model();
+  if (!names_a_file(name)) {
+    const ModelEntry& entry = find_named(models, "model", name);
+    if (entry.task == task) return entry.make(request);
+  }
+  std::vector<std::string> suitable;
+  for (const ModelEntry& entry : models) {
+    if (entry.task == task) suitable.push_back(entry.name);
+  }
+  throw bad_input("--task {} can't train --model {}; it takes {}", request.config.kind(), name,
+                  fmt::join(suitable, ", "));
 }
 
 Registry built_ins() {
@@ -35,11 +51,30 @@ Registry built_ins() {
                [](const ModelRequest& request) { return mobilenet_v3(request, false); }},
               {"mobilenet_v3_large", "the same, with twice the weights",
                [](const ModelRequest& request) { return mobilenet_v3(request, true); }},
+              {"assemblenet", "RGB and motion stems, and (2+1)-D blocks wired by --blocks", assemblenet},
+              {"transformer", "causal attention, with sinusoidal positions; see --width", transformer,
+               "transformer"},
+              {"bert", "attention both ways, with learned positions", bert, "bert"},
+              {"bilstm", "residual BiLSTMs over words and their endings; see --use_crf", bilstm, "tagger"},
+              {"dcgan", "a generator and a discriminator of 4x4 convolutions", dcgan, "dcgan"},
+              {"pointnet_cls", "PointNet; see --feature_transform", pointnet_classifier, "pointnet_cls"},
+              {"pointnet_seg", "the same, with an output for each point", pointnet_segmenter, "pointnet_seg"},
           },
-      .tasks = {{"classification", "one label per sample: cross-entropy, top-1 and top-5 accuracy",
-                 make_classification},
-                {"regression", "numbers per sample: mean squared and absolute error", make_regression},
-                {"custom", "an imported model that returns its own loss", make_custom}},
+      .tasks =
+          {
+              {"classification", "one label per sample: cross-entropy, top-1 and top-5 accuracy",
+               make_classification},
+              {"regression", "numbers per sample: mean squared and absolute error", make_regression},
+              {"custom", "an imported model that returns its own loss", make_custom},
+              {"transformer", "the next token: perplexity", make_causal_language_model},
+              {"bert", "masked tokens: perplexity", make_masked_language_model},
+              {"dcgan", "images from noise, against a discriminator", make_gan},
+              {"pointnet_cls", "one label per point cloud: accuracy", make_shape_classification},
+              {"pointnet_seg", "one part per point: accuracy and mean IoU", make_part_segmentation},
+              {"tagger", "tags for each word: accuracy and F1", make_tagger},
+              {"video", "one label per clip: accuracy", make_video_classification},
+              {"multitask", "several classifications on one backbone", make_multitask},
+          },
       .open_cpu = [] { return std::make_unique<CpuDevice>(); },
   };
 }

@@ -19,7 +19,15 @@ struct Context;
 struct ModelRequest {
   const TaskConfig& config;
   Shape input;  // of one sample; [channels, height, width] for an image
-  std::int64_t outputs;
+  std::int64_t outputs = 0;
+
+  struct Table {
+    std::string name;
+    std::int64_t size;
+  };
+  std::vector<Table> embeddings;  // the ids in each column of the input
+  std::vector<Table> heads;       // instead of `outputs`
+  std::string_view part;          // which of a task's several models
 
   // Throws bad input unless the input is an image.
   std::int64_t image_channels() const;
@@ -31,6 +39,7 @@ struct Registry {
     std::string name;
     std::string summary;
     std::function<Model(const ModelRequest&)> make;
+    std::string task;  // the only one that it suits; empty if it maps any one input to one output
   };
   struct TaskEntry {
     std::string name;
@@ -50,6 +59,9 @@ struct Registry {
   std::vector<ModelEntry> models;
   std::vector<TaskEntry> tasks;
   std::function<std::unique_ptr<Device>()> open_cpu;
+
+  // The one that the configuration names. Throws bad input unless its entry has this `task`.
+  Model make_model(const ModelRequest& request, std::string_view task) const;
 };
 
 Registry built_ins();

@@ -31,7 +31,8 @@ bool holds_class_folders(const fs::path& folder) {
          });
 }
 
-StoredData read_class_folders(const DataRequest& request) {
+Targets walk_class_folders(const DataRequest& request,
+                           const std::function<std::int64_t(const fs::path&, const std::string&)>& add) {
   // In one folder of classes, one may well be called "train": it then holds images, not folders.
   const auto train = folder_of(request.path, Split::kTrain);
   const bool has_splits =
@@ -51,19 +52,39 @@ StoredData read_class_folders(const DataRequest& request) {
       stray != listing.files.end())
     throw bad_input("{} is in no class folder", (root / *stray).string());
 
-  auto paths = std::make_unique<PathList>(root);
   std::vector<std::int32_t> labels;
   for (const std::string& name : listing.folders) {
     const auto known = std::ranges::lower_bound(class_names, name);
     if (known == class_names.end() || *known != name)
       throw bad_input("{} is a class that the training set does not have", (root / name).string());
-    add_images(root, name, 0, *paths);
-    if (paths->size() == std::ssize(labels)) throw bad_input("{} holds no images", (root / name).string());
-    labels.resize(paths->size(), static_cast<std::int32_t>(known - class_names.begin()));
+    const std::int64_t samples = add(root, name);
+    if (samples == std::ssize(labels)) throw bad_input("{} holds no images", (root / name).string());
+    labels.resize(samples, static_cast<std::int32_t>(known - class_names.begin()));
   }
   const std::int64_t classes = class_count(request, std::ssize(class_names));
-  return {decode_files(std::move(paths), request.decoding, root),
-          class_targets(std::move(labels), classes, std::move(class_names))};
+  return class_targets(std::move(labels), classes, std::move(class_names));
+}
+
+std::unique_ptr<ImageSource> read_loose_images(const DataRequest& request) {
+  if (!fs::is_directory(request.path) || holds_list(request.path)) return nullptr;
+  const auto own_folder = folder_of(request.path, request.split);
+  const fs::path root = own_folder.value_or(request.path);
+  if (std::ranges::none_of(list_folder(root).files, has_image_extension)) return nullptr;
+  if (request.split == Split::kEval && !own_folder) throw no_evaluation_data(request.path);
+  auto paths = std::make_unique<PathList>(root);
+  add_images(root, ".", 0, *paths);
+  return decode_files(std::move(paths), request.decoding, root);
+}
+
+StoredData read_class_folders(const DataRequest& request) {
+  std::unique_ptr<PathList> paths;
+  fs::path origin;
+  Targets targets = walk_class_folders(request, [&](const fs::path& root, const std::string& name) {
+    if (!paths) paths = std::make_unique<PathList>(origin = root);
+    add_images(root, name, 0, *paths);
+    return paths->size();
+  });
+  return {decode_files(std::move(paths), request.decoding, origin), std::move(targets)};
 }
 
 }  // namespace lockstep

@@ -24,6 +24,7 @@ struct StoredData {
   std::shared_ptr<const ImageSource> images;
   std::optional<Targets> targets;  // images always have them
   std::vector<Column> arrays;
+  std::int64_t frames = 0;  // unless 0, a sample is a clip of this many consecutive images
 };
 
 // Recognises the format at `path`, or in the subfolder where its publisher's archive or torchvision puts
@@ -48,6 +49,18 @@ StoredData read_list(const DataRequest& request);
 
 bool holds_class_folders(const fs::path& folder);
 StoredData read_class_folders(const DataRequest& request);
+
+// Images without labels, right in the folder or in its split's. Null if there are none.
+std::unique_ptr<ImageSource> read_loose_images(const DataRequest& request);
+
+// Lays out [train/]<class>/...: calls `add` with the split's folder and each class in it, which returns how
+// many samples there are so far.
+Targets walk_class_folders(const DataRequest& request,
+                           const std::function<std::int64_t(const fs::path&, const std::string&)>& add);
+
+// Video: a folder of frames or an .npy file for each clip, in class folders, or all clips in one array. Takes
+// `frames` evenly from each; with 0, clips must be equally long.
+StoredData read_clips(const DataRequest& request, std::int64_t frames);
 
 // Throws bad input that names the file and the sample.
 void check_label(std::int64_t label, std::int64_t classes, const fs::path& file, std::size_t sample);

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "base/text.h"
+#include "base/unicode.h"
 #include "loader/formats/csv.h"
 #include "loader/formats/formats.h"
 #include "loader/formats/splits.h"
@@ -92,6 +93,7 @@ std::map<Part, Rows> read_rows(const fs::path& file, Part usual) {
     std::string& label = cells[layout.label];
     if (!has_image_extension(path)) throw reader.error("this row names no image file");
     if (label.empty()) throw reader.error("this row has no label");
+    label = composed(label);
     const auto part = layout.part ? part_named(cells[*layout.part]) : usual;
     if (!part) throw reader.error("this row's split is not train, val or test");
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <map>
 
+#include "base/log.h"
 #include "base/text.h"
 
 namespace lockstep {
@@ -16,19 +17,8 @@ Found pick(std::map<Part, Found> found, Split split) {
   return found[found.contains(Part::kValidation) ? Part::kValidation : Part::kTest];
 }
 
-}  // namespace
-
-std::optional<Part> part_named(std::string_view word) {
-  const std::string name = to_lower(word);
-  if (name == "train" || name == "training") return Part::kTrain;
-  if (name == "val" || name == "valid" || name == "validation" || name == "eval" || name == "dev")
-    return Part::kValidation;
-  if (name == "test" || name == "testing") return Part::kTest;
-  return std::nullopt;
-}
-
-std::vector<SplitFile> files_of(const fs::path& folder, Split split,
-                                std::initializer_list<std::string_view> extensions) {
+std::map<Part, std::vector<SplitFile>> files_by_part(const fs::path& folder,
+                                                     std::initializer_list<std::string_view> extensions) {
   if (!fs::is_directory(folder)) return {};
   std::map<Part, std::vector<SplitFile>> found;
   const auto consider = [&](const fs::path& file, std::optional<Part> part) {
@@ -52,7 +42,48 @@ std::vector<SplitFile> files_of(const fs::path& folder, Split split,
     for (const std::string& file : list_folder(folder / child).files)
       consider(folder / child / file, part_named(child));
   }
-  return pick(std::move(found), split);
+  return found;
+}
+
+}  // namespace
+
+std::optional<Part> part_named(std::string_view word) {
+  const std::string name = to_lower(word);
+  if (name == "train" || name == "training") return Part::kTrain;
+  if (name == "val" || name == "valid" || name == "validation" || name == "eval" || name == "dev")
+    return Part::kValidation;
+  if (name == "test" || name == "testing") return Part::kTest;
+  return std::nullopt;
+}
+
+std::vector<SplitFile> files_of(const fs::path& folder, Split split,
+                                std::initializer_list<std::string_view> extensions) {
+  return pick(files_by_part(folder, extensions), split);
+}
+
+std::vector<fs::path> text_files_of(const fs::path& path, Split split,
+                                    std::initializer_list<std::string_view> extensions) {
+  require_data(path);
+  auto found = files_by_part(path, extensions);
+  if (!fs::is_directory(path)) found[Part::kTrain] = {{path}};
+  if (!found.contains(Part::kTrain) && found.size() == 2) {
+    found[Part::kTrain] = found.extract(Part::kValidation).mapped();
+    if (split == Split::kEval) {
+      log::info("{} has no training file, so {} stands in for it, and {} is held out", path.string(),
+                found[Part::kTrain][0].path.filename().string(),
+                found[Part::kTest][0].path.filename().string());
+    }
+  }
+  std::vector<fs::path> paths;
+  std::ranges::transform(pick(std::move(found), split), std::back_inserter(paths), &SplitFile::path);
+  if (!paths.empty()) return paths;
+  if (split == Split::kEval) throw no_evaluation_data(path);
+  throw bad_input("{} holds no training file: expected 'train' in its name, and one of the endings {}",
+                  path.string(), fmt::join(extensions, " "));
+}
+
+void require_data(const fs::path& path) {
+  if (!fs::exists(path)) throw bad_input("{} does not exist; pass --datadir or --fake_data", path.string());
 }
 
 std::optional<fs::path> folder_of(const fs::path& folder, Split split) {

@@ -26,8 +26,16 @@ struct SplitFile {
 std::vector<SplitFile> files_of(const fs::path& folder, Split split,
                                 std::initializer_list<std::string_view> extensions);
 
+// The same for text, where `path` may also be the one training file. Corpora are often passed around without
+// their training part; validation data then takes its place, with a warning. Throws bad input if there are
+// none.
+std::vector<fs::path> text_files_of(const fs::path& path, Split split,
+                                    std::initializer_list<std::string_view> extensions);
+
 std::optional<fs::path> folder_of(const fs::path& folder, Split split);
 
+// Throws bad input, with the remedies, unless it exists.
+void require_data(const fs::path& path);
 Error no_evaluation_data(const fs::path& path);
 
 struct Listing {

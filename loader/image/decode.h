@@ -20,6 +20,8 @@ Patch decode_jpeg(std::string_view bytes, const Framing& framing, bool upright, 
 ImageView decode_png(std::string_view bytes, Pixels& storage);
 ImageView decode_bmp(std::string_view bytes, Pixels& storage);
 
+std::string encode_png(ImageView image);
+
 // For decoders, before they allocate.
 ImageShape checked_shape(std::int64_t height, std::int64_t width, int channels);
 

@@ -31,7 +31,9 @@ ImageDataset::ImageDataset(std::shared_ptr<const ImageSource> source, Column tar
 std::vector<Field> ImageDataset::fields() const {
   const auto [height, width, channels] = options_.shape;
   if (options_.delivery == Delivery::kPlans) return {{Field::Type::kInt64, {4}}, targets_.field()};
-  return {{Field::Type::kUint8, {height, width, channels}}, targets_.field()};
+  Shape shape{height, width, channels};
+  if (options_.frames > 0) shape.insert(shape.begin(), options_.frames);
+  return {{Field::Type::kUint8, shape}, targets_.field()};
 }
 
 std::string ImageDataset::fingerprint() const {
@@ -49,15 +51,23 @@ void ImageDataset::read(SampleKey key, std::span<std::byte* const> places) const
   const Augmentation& augmentation = options_.augmentation;
   Random random(Purpose::kAugmentation, {augmentation.seed, key.epoch, key.id});
   const Jitter jitter = draw_jitter(augmentation, random);
-  const std::int64_t image = key.id % source_->size();
+  const std::int64_t frames = std::max<std::int64_t>(options_.frames, 1);
+  const std::int64_t image = key.id * frames % source_->size();
   if (options_.delivery == Delivery::kPlans) {
     const std::array<std::int64_t, 4> plan{image, jitter.dy, jitter.dx, jitter.mirror ? 1 : 0};
     std::memcpy(places[0], plan.data(), sizeof plan);
   } else {
     Framing framing = centred();
-    if (const auto& crop = augmentation.random_crop)
-      framing.choose = [&](ImageShape shape) { return random_crop(shape, crop->area, crop->ratio, random); };
-    render(image, framing, jitter, reinterpret_cast<std::uint8_t*>(places[0]));
+    if (const auto& crop = augmentation.random_crop) {
+      framing.choose = [&](ImageShape shape) {
+        Random same_for_each_frame = random;
+        return random_crop(shape, crop->area, crop->ratio, same_for_each_frame);
+      };
+    }
+    for (std::int64_t frame = 0; frame < frames; ++frame) {
+      render((image + frame) % source_->size(), framing, jitter,
+             reinterpret_cast<std::uint8_t*>(places[0]) + (frame * options_.shape.bytes()));
+    }
   }
   targets_.read(key.id, places[1]);
 }

@@ -36,6 +36,7 @@ class ImageDataset : public Dataset {
     int resize_to;  // the shorter side before the centre crop
     Augmentation augmentation;
     Delivery delivery = Delivery::kPixels;
+    std::int64_t frames = 0;  // unless 0, a sample stacks this many consecutive images, all augmented alike
   };
 
   ImageDataset(std::shared_ptr<const ImageSource> source, Column targets, Options options);

@@ -1,6 +1,7 @@
 // The trainer, plus what tests need to watch it and to make it fail. All of it is chosen by variables:
 //
 //   TEST_RECORD=folder   append each forward pass's inputs and outputs to files there, as float64
+//   TEST_BATCHES=folder  write each step's batch there, as <rank>-<count from 0>.safetensors
 //   TEST_POISON=x        turn the samples whose first input value is near x into NaN
 //   TEST_DRIFT=rank      that rank nudges a weight in its fifth forward pass
 //   TEST_SLEEP=seconds   every forward pass takes that long, on TEST_SLEEP_RANK or on all ranks
@@ -22,6 +23,7 @@
 #include "base/text.h"
 #include "collectives/mpi/world.h"
 #include "proto/config.pb.h"
+#include "worker/checkpoint/tensor_files.h"
 #include "worker/device/cpu_device.h"
 #include "worker/graph/builder.h"
 #include "worker/tasks/supervised.h"
@@ -114,20 +116,51 @@ class ReplayingCpu : public CpuDevice {
   };
 };
 
-// Classification, from a disk that is slow on TEST_SLEEP_RANK.
-class SlowLoading : public Task, Dataset {  // NOLINT(misc-multiple-inheritance): both are interfaces
+class Wrapper : public Task {
  public:
-  explicit SlowLoading(const Context& context) : task_(make_classification(context)) {}
+  explicit Wrapper(std::unique_ptr<Task> task) : task_(std::move(task)) {}
 
-  const Dataset& dataset(Split /*split*/) const override { return *this; }
+  const Dataset& dataset(Split split) const override { return task_->dataset(split); }
   std::vector<Learner*> learners() override { return task_->learners(); }
   void train(Step& step) override { task_->train(step); }
   at::Tensor evaluate(const Tensors& batch, Split split) override { return task_->evaluate(batch, split); }
   std::size_t evaluation_sums() const override { return task_->evaluation_sums(); }
   Evaluation summarise(std::span<const double> sums) const override { return task_->summarise(sums); }
+  Companions companions() const override { return task_->companions(); }
 
  private:
-  const Dataset& data() const { return task_->dataset(Split::kTrain); }
+  std::unique_ptr<Task> task_;
+};
+
+class KeepingBatches : public Wrapper {
+ public:
+  using Wrapper::Wrapper;
+
+  void train(Step& step) override {
+    step.count([this](const Tensors& batch) {
+      NamedTensors fields;
+      for (const at::Tensor& field : batch) fields.push_back({std::to_string(fields.size()), field.cpu()});
+      OutputFile file = OutputFile::create(fmt::format(
+          "{}/{}-{}.safetensors", environment_value("TEST_BATCHES").value_or(""), own_rank(), steps_++));
+      write_tensors(fields, [&](std::string_view bytes) { file.write(bytes); });
+      return at::Tensor();
+    });
+    Wrapper::train(step);
+  }
+
+ private:
+  int steps_ = 0;
+};
+
+// Classification, from a disk that is slow on TEST_SLEEP_RANK.
+class SlowLoading : public Wrapper, Dataset {  // NOLINT(misc-multiple-inheritance): both are interfaces
+ public:
+  explicit SlowLoading(const Context& context) : Wrapper(make_classification(context)) {}
+
+  const Dataset& dataset(Split /*split*/) const override { return *this; }
+
+ private:
+  const Dataset& data() const { return Wrapper::dataset(Split::kTrain); }
   std::int64_t size() const override { return data().size(); }
   std::vector<Field> fields() const override { return data().fields(); }
   std::string fingerprint() const override { return data().fingerprint(); }
@@ -135,8 +168,6 @@ class SlowLoading : public Task, Dataset {  // NOLINT(misc-multiple-inheritance)
     if (number("TEST_SLEEP_RANK") == own_rank()) std::this_thread::sleep_for(Seconds(0.025));
     data().read(key, places);
   }
-
-  std::unique_ptr<Task> task_;
 };
 
 Registry test_registry() {
@@ -151,6 +182,12 @@ Registry test_registry() {
       instrument(model.training, "train", model.tensors[0].name);
       instrument(model.evaluation, "eval", model.tensors[0].name);
       return model;
+    };
+  }
+  for (Registry::TaskEntry& entry : registry.tasks) {
+    if (!environment_value("TEST_BATCHES")) break;
+    entry.make = [make = entry.make](const Context& context) {
+      return std::make_unique<KeepingBatches>(make(context));
     };
   }
   if (number("TEST_REPLAY")) registry.open_cpu = [] { return std::make_unique<ReplayingCpu>(); };

@@ -10,7 +10,6 @@
 namespace lockstep {
 namespace {
 
-constexpr std::string_view kPrefix = "step-";
 constexpr std::string_view kManifestFile = "manifest.json";
 constexpr std::string_view kScratch = ".scratch";
 constexpr std::size_t kMaxManifestBytes = std::size_t{1} << 24;
@@ -27,6 +26,22 @@ void read_files(Checkpoint& checkpoint) {
     if (Checksum().add(bytes).hex() != file.xxh3()) throw bad_input("{} fails its checksum", file.name());
     checkpoint.files[file.name()] = std::move(bytes);
   }
+}
+
+// Leaves the files of a newer format unread.
+Checkpoint read_checkpoint(const fs::path& folder, std::int64_t step) {
+  Checkpoint checkpoint{folder, read_manifest(folder)};
+  if (checkpoint.manifest.state().step() != step)
+    throw bad_input("it holds step {}", checkpoint.manifest.state().step());
+  if (checkpoint.manifest.format_version() <= kCheckpointFormat) read_files(checkpoint);
+  return checkpoint;
+}
+
+void refuse_newer_format(const Checkpoint& checkpoint) {
+  if (checkpoint.manifest.format_version() <= kCheckpointFormat) return;
+  throw bad_input("{} has format {}, from Lockstep {}; this version reads up to format {}",
+                  checkpoint.folder.string(), checkpoint.manifest.format_version(),
+                  checkpoint.manifest.lockstep_version(), kCheckpointFormat);
 }
 
 Manifest::File write_file(const fs::path& folder, const CheckpointStore::File& file) {
@@ -51,37 +66,18 @@ void remove_quietly(const fs::path& path) {
 
 }  // namespace
 
-std::map<std::int64_t, fs::path> CheckpointStore::by_step() const {
-  std::map<std::int64_t, fs::path> folders;
-  if (!fs::exists(folder_)) return folders;
-  for (const fs::directory_entry& entry : fs::directory_iterator(folder_)) {
-    const std::string name = entry.path().filename().string();
-    if (!name.starts_with(kPrefix)) continue;
-    if (const auto step = parse_number<std::int64_t>(name.substr(kPrefix.size())))
-      folders[*step] = entry.path();
-  }
-  return folders;
-}
-
 std::optional<Checkpoint> CheckpointStore::newest() const {
-  const auto folders = by_step();
+  const auto folders = checkpoints_in(folder_.parent_path());
   std::vector<std::string> damage;
   for (const auto& [step, folder] : std::views::reverse(folders)) {
-    Checkpoint checkpoint{folder};
+    Checkpoint checkpoint;
     try {
-      checkpoint.manifest = read_manifest(folder);
-      if (checkpoint.manifest.state().step() != step)
-        throw bad_input("it holds step {}", checkpoint.manifest.state().step());
-      if (checkpoint.manifest.format_version() <= kCheckpointFormat) read_files(checkpoint);
+      checkpoint = read_checkpoint(folder, step);
     } catch (const Error& error) {
       damage.push_back(fmt::format("{} is damaged: {}", folder.string(), error.what()));
       continue;
     }
-    if (checkpoint.manifest.format_version() > kCheckpointFormat) {
-      throw bad_input("{} has format {}, from Lockstep {}; this version reads up to format {}",
-                      folder.string(), checkpoint.manifest.format_version(),
-                      checkpoint.manifest.lockstep_version(), kCheckpointFormat);
-    }
+    refuse_newer_format(checkpoint);
     for (const std::string& line : damage) log::warn("{}; using {}", line, folder.filename().string());
     return checkpoint;
   }
@@ -90,9 +86,24 @@ std::optional<Checkpoint> CheckpointStore::newest() const {
                   damage.front());
 }
 
+Checkpoint CheckpointStore::read(std::int64_t step) const {
+  Checkpoint checkpoint = read_checkpoint(folder_ / checkpoint_name(step), step);
+  refuse_newer_format(checkpoint);
+  return checkpoint;
+}
+
+bool CheckpointStore::run_has_ended() const {
+  const auto folders = checkpoints_in(folder_.parent_path());
+  try {
+    return !folders.empty() && read_manifest(folders.rbegin()->second).state().finished();
+  } catch (const Error&) {
+    return false;  // damaged, or just cleaned up
+  }
+}
+
 void CheckpointStore::tidy(std::int64_t step) const {
   remove_quietly(folder_ / kScratch);
-  for (const auto& [later, folder] : by_step()) {
+  for (const auto& [later, folder] : checkpoints_in(folder_.parent_path())) {
     if (later <= step) continue;
     const fs::path aside = folder.string() + ".damaged";
     remove_quietly(aside);
@@ -100,8 +111,14 @@ void CheckpointStore::tidy(std::int64_t step) const {
   }
 }
 
+void CheckpointStore::reopen(std::int64_t step) const {
+  Manifest manifest = read_manifest(folder_ / checkpoint_name(step));
+  manifest.mutable_state()->set_finished(false);
+  commit(std::move(manifest), {}, 0);
+}
+
 void CheckpointStore::commit(Manifest manifest, const std::vector<File>& files, std::int64_t keep) const {
-  const fs::path target = folder_ / fmt::format("{}{:08}", kPrefix, manifest.state().step());
+  const fs::path target = folder_ / checkpoint_name(manifest.state().step());
   if (fs::exists(target)) {
     Manifest stored = read_manifest(target);
     *stored.mutable_state() = manifest.state();
@@ -125,7 +142,8 @@ void CheckpointStore::commit(Manifest manifest, const std::vector<File>& files, 
 }
 
 void CheckpointStore::prune(std::int64_t keep) const {
-  for (auto folders = by_step(); keep > 0 && std::ssize(folders) > keep; folders.erase(folders.begin())) {
+  for (auto folders = checkpoints_in(folder_.parent_path()); keep > 0 && std::ssize(folders) > keep;
+       folders.erase(folders.begin())) {
     rename_durably(folders.begin()->second, folder_ / kScratch);
     remove_quietly(folder_ / kScratch);
   }

@@ -38,16 +38,22 @@ class CheckpointStore {
   // all: damaged ones alone are bad input, as is a newer format.
   std::optional<Checkpoint> newest() const;
 
+  // Throws bad input that says what is wrong with it.
+  Checkpoint read(std::int64_t step) const;
+  // Whether the newest is the last that its run will write.
+  bool run_has_ended() const;
+
   // The rest is for the holder of the run folder's lock.
 
   // Removes what interrupted writes left, and renames checkpoints after `step` to *.damaged.
   void tidy(std::int64_t step) const;
+  // Takes back that the run ended at `step`.
+  void reopen(std::int64_t step) const;
   // Then deletes all but the newest `keep`, unless that is 0. For a step that is already there the tensors
   // can't have changed, so only the state in its manifest is replaced.
   void commit(Manifest manifest, const std::vector<File>& files, std::int64_t keep) const;
 
  private:
-  std::map<std::int64_t, fs::path> by_step() const;
   void prune(std::int64_t keep) const;
 
   fs::path folder_;

@@ -1,7 +1,6 @@
 #include "worker/checkpoint/writer.h"
 
 #include <c10/util/ParallelGuard.h>
-#include <nlohmann/json.hpp>
 
 #include <algorithm>
 
@@ -17,15 +16,13 @@ std::int64_t room_for(const at::Tensor& tensor) {
 
 }  // namespace
 
-fs::path export_folder(const fs::path& run_folder) { return run_folder / "export" / "latest"; }
-
 // Copies keep the strides of the originals, so that each is one run of bytes. Reordering is the background's
 // job.
 CheckpointWriter::CheckpointWriter(const Context& context, Contents contents)
     : context_(context), staged_(std::move(contents)) {
   std::map<const void*, std::vector<at::Tensor*>>
       users;  // a tensor that stands in several places is copied once
-  for (auto* files : {&staged_.checkpoint, &staged_.exported}) {
+  for (auto* files : {&staged_.checkpoint, &staged_.exported.files}) {
     for (TensorFile& file : *files) {
       for (auto& [name, tensor] : file.tensors) {
         const auto holds = [&held = tensor](const at::Tensor& snapshot) {
@@ -64,29 +61,13 @@ void CheckpointWriter::wait() {
   if (writing_.valid()) writing_.get();
 }
 
-void CheckpointWriter::write_export() const {
-  const fs::path folder = export_folder(context_.config.trainer().model_dir());
-  make_folder(folder);
-  Metadata metadata;
-  if (!staged_.class_names.empty()) {
-    metadata["classes"] =
-        nlohmann::json(staged_.class_names).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
-    write_atomically(folder / "classes.json", metadata["classes"] + "\n");
-  }
-  for (const TensorFile& file : staged_.exported) {
-    AtomicFile output(folder / file.name);
-    write_tensors(file.tensors, [&](std::string_view bytes) { output.write(bytes); }, metadata);
-    output.commit();
-  }
-}
-
 void CheckpointWriter::write(Manifest manifest) const {
   const c10::ParallelGuard stay_on_this_thread(true);
   const TrainerConfig& config = context_.config.trainer();
   const std::int64_t step = manifest.state().step();
   try {
     // The export comes first: a run whose last checkpoint is there counts as finished, and writes no more.
-    write_export();
+    staged_.exported.write(export_folder(config.model_dir()));
     std::vector<CheckpointStore::File> files;
     files.reserve(staged_.checkpoint.size());
     for (const TensorFile& file : staged_.checkpoint)

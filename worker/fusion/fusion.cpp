@@ -80,15 +80,16 @@ Stacking Fusion::call(const FusedCall& call) {
   return stacking;
 }
 
-std::vector<Tensors> Fusion::run(const Executor& executor, Tensors inputs, const Observer& observer) {
+std::vector<Tensors> Fusion::run(const Executor& executor, Tensors inputs, Stacking given,
+                                 const Observer& observer) {
   const Graph& graph = executor.graph();
   std::vector<Stacking> stackings = first_stackings_;
   const auto copy_for_each = [&](const at::Tensor& tensor) {
     return Stacked{tensor, Stacking::kShared, members_}.leading().clone();
   };
   for (std::size_t i = 0; i < std::min(inputs.size(), graph.inputs.size()); ++i) {
-    if (!needs_own_memory_[graph.inputs[i].index]) continue;
-    inputs[i] = copy_for_each(inputs[i]);
+    if (given == Stacking::kShared && !needs_own_memory_[graph.inputs[i].index]) continue;
+    if (given == Stacking::kShared) inputs[i] = copy_for_each(inputs[i]);
     stackings[graph.inputs[i].index] = Stacking::kLeading;
   }
 

@@ -19,8 +19,10 @@ class Fusion {
   Fusion(const Graph& graph, std::int64_t members, const std::set<std::string>& shared,
          std::set<std::string> unfused);
 
-  // Each member's outputs. `executor` must hold the same graph.
-  std::vector<Tensors> run(const Executor& executor, Tensors inputs, const Observer& observer);
+  // Each member's outputs. `executor` must hold the same graph. The inputs are shared, or have the members
+  // first.
+  std::vector<Tensors> run(const Executor& executor, Tensors inputs, Stacking given,
+                           const Observer& observer);
 
  private:
   Stacking call(const FusedCall& call);

@@ -29,6 +29,12 @@ Builder Builder::operator[](const std::string& name) const {
   return child;
 }
 
+Builder Builder::in_full_precision() const {
+  Builder copy = *this;
+  copy.without_autocast_ = true;
+  return copy;
+}
+
 std::string Builder::qualified(const std::string& name) const {
   return path_.empty() ? name : path_ + "." + name;
 }
@@ -56,10 +62,20 @@ Value Builder::buffer(const std::string& name, Shape shape, double value) {
   return tensor({name, std::move(shape), TensorSpec::Role::kBuffer, {.scale = value}});
 }
 
+Value Builder::constant(const std::string& name, Array values) {
+  const Shape shape = values.shape;
+  return tensor({name, shape, TensorSpec::Role::kFrozen, {}, std::move(values), {}, /*in_state_dict=*/false});
+}
+
 Value Builder::op(std::string name, std::vector<Argument> arguments) {
-  const Value output{graph_->value_count++};
-  graph_->nodes.push_back({std::move(name), std::move(arguments), {output}, path_});
-  return output;
+  return op(std::move(name), std::move(arguments), 1)[0];
+}
+
+std::vector<Value> Builder::op(std::string name, std::vector<Argument> arguments, std::size_t results) {
+  std::vector<Value> outputs(results);
+  for (Value& output : outputs) output = graph_->new_value();
+  graph_->nodes.push_back({std::move(name), std::move(arguments), outputs, path_, false, without_autocast_});
+  return outputs;
 }
 
 Value Builder::conv2d(Value x, const Conv& conv) {
@@ -78,7 +94,7 @@ Value Builder::linear(Value x, std::int64_t in, std::int64_t out) {
 }
 
 Value Builder::batch_norm(Value x, std::int64_t channels, BatchNorm norm) {
-  const Value weight = parameter("weight", {channels}, {.scale = 1});
+  const Value weight = parameter("weight", {channels}, norm.weight);
   const Value bias = parameter("bias", {channels}, {.scale = 0});
   const Value mean = buffer("running_mean", {channels}, 0);
   const Value variance = buffer("running_var", {channels}, 1);
@@ -86,6 +102,15 @@ Value Builder::batch_norm(Value x, std::int64_t channels, BatchNorm norm) {
   if (training_) op("aten::add_.Scalar", {batches, 1});
   return op("aten::batch_norm",
             {x, weight, bias, mean, variance, training_, norm.momentum, norm.eps, /*cudnn_enabled=*/true});
+}
+
+Value Builder::layer_norm(Value x, std::int64_t features) {
+  return op("aten::layer_norm", {x, Shape{features}, parameter("weight", {features}, {.scale = 1}),
+                                 parameter("bias", {features}, {})});
+}
+
+Value Builder::embedding(Value ids, std::int64_t count, std::int64_t features, Init init) {
+  return op("aten::embedding", {parameter("weight", {count, features}, init), ids});
 }
 
 Value Builder::max_pool2d(Value x, std::int64_t kernel, std::int64_t stride, std::int64_t padding) {
@@ -105,11 +130,14 @@ Value Builder::relu_(Value x) { return op("aten::relu_", {x}); }
 Value Builder::add_(Value x, Value y) { return op("aten::add_.Tensor", {x, y}); }
 
 Model build_model(const std::function<Value(Builder&, Value)>& forward) {
+  return build_network([&](Builder& net) { return std::vector{forward(net, net.input())}; });
+}
+
+Model build_network(const std::function<std::vector<Value>(Builder&)>& forward) {
   Model model;
   for (const bool training : {true, false}) {
     Builder builder(model, training);
-    const Value output = forward(builder, builder.input());
-    (training ? model.training : model.evaluation).outputs = {output};
+    (training ? model.training : model.evaluation).outputs = forward(builder);
   }
   return model;
 }

@@ -23,6 +23,7 @@ struct Conv {
 struct BatchNorm {
   double momentum = 0.1;
   double eps = 1e-5;
+  Init weight{.scale = 1};
 };
 
 // An [N, C, ...] value and its C.
@@ -44,14 +45,23 @@ class Builder {
   // The same builder, with `name` added to the module path.
   Builder operator[](const std::string& name) const;
 
+  // The same builder, for operators that mixed precision leaves alone.
+  Builder in_full_precision() const;
+
   Value input();
+  // Has the weights' type, and is in no checkpoint.
+  Value constant(const std::string& name, Array values);
   Value parameter(const std::string& name, Shape shape, Init init);
   Value buffer(const std::string& name, Shape shape, double value);
+  // The operator's first result, or its first few.
   Value op(std::string name, std::vector<Argument> arguments);
+  std::vector<Value> op(std::string name, std::vector<Argument> arguments, std::size_t results);
 
   Value conv2d(Value x, const Conv& conv);
   Value linear(Value x, std::int64_t in, std::int64_t out);
   Value batch_norm(Value x, std::int64_t channels, BatchNorm norm = {});
+  Value layer_norm(Value x, std::int64_t features);
+  Value embedding(Value ids, std::int64_t count, std::int64_t features, Init init);
   Value max_pool2d(Value x, std::int64_t kernel, std::int64_t stride, std::int64_t padding = 0);
   Value global_average_pool2d(Value x);
   Value dropout(Value x, double probability);
@@ -67,10 +77,13 @@ class Builder {
   Model* model_;
   Graph* graph_;
   bool training_;
+  bool without_autocast_ = false;
   std::string path_;
 };
 
 // Runs `forward` once for training and once for evaluation.
 Model build_model(const std::function<Value(Builder&, Value)>& forward);
+// The same, for any number of inputs and outputs.
+Model build_network(const std::function<std::vector<Value>(Builder&)>& forward);
 
 }  // namespace lockstep

@@ -54,6 +54,7 @@ struct Init {
 
   Kind kind = Kind::kConstant;
   double scale = 0;  // the constant, the bound, or the standard deviation
+  double mean = 0;   // of a normal distribution
 };
 
 struct TensorSpec {

@@ -6,9 +6,9 @@
 
 #include "base/checksum.h"
 #include "base/error.h"
+#include "base/json_limits.h"
 #include "worker/graph/aliases.h"
 #include "worker/import/adapt.h"
-#include "worker/import/zip.h"
 
 namespace lockstep {
 namespace {
@@ -43,24 +43,23 @@ void refuse_other_kinds(const ZipEntries& entries) {
     throw bad_input("it was saved on a big-endian machine");
 }
 
+ZipEntries entries_of(const SharedBytes& file) {
+  if (file.view.starts_with('\x80')) throw bad_input("it is a pickle, which is never opened; {}", kRemedy);
+  if (file.view.size() > 8 && file.view[8] == '{')
+    throw bad_input("it holds weights alone, for --init_checkpoint; for a model, {}", kRemedy);
+  if (!file.view.starts_with("PK")) throw bad_input("it is not a torch.export archive; {}", kRemedy);
+  return read_zip(file);
+}
+
 class Archive {
  public:
-  explicit Archive(const SharedBytes& file) {
-    if (file.view.starts_with('\x80')) throw bad_input("it is a pickle, which is never opened; {}", kRemedy);
-    if (file.view.size() > 8 && file.view[8] == '{')
-      throw bad_input("it holds weights alone, for --init_checkpoint; for a model, {}", kRemedy);
-    if (!file.view.starts_with("PK")) throw bad_input("it is not a torch.export archive; {}", kRemedy);
-    entries_ = read_zip(file);
-    refuse_other_kinds(entries_);
-  }
+  explicit Archive(ZipEntries entries) : entries_(std::move(entries)) { refuse_other_kinds(entries_); }
 
   bool has(std::string_view name) const { return entries_.contains(name); }
 
   Json json(std::string_view name) const {
-    return Json::parse(entry(name).view, [&](int depth, auto /*event*/, auto& /*value*/) {
-      if (depth > kMaxJsonDepth) throw bad_input("{} is nested more than {} deep", name, kMaxJsonDepth);
-      return true;
-    });
+    check_json_limits(entry(name).view, name, kMaxJsonDepth);
+    return Json::parse(entry(name).view);
   }
 
   // `kind` is "weights" or "constants".
@@ -300,16 +299,24 @@ Model read_model(const Archive& archive) {
 
 }  // namespace
 
-Model import_model(const fs::path& path) {
-  const SharedBytes file = InputFile(path).map();
+Model import_entries(ZipEntries entries) {
   try {
-    return read_model(Archive(file));
-  } catch (const Error& error) {
-    throw bad_input("cannot train {}: {}", path.string(), error.what());
+    return read_model(Archive(std::move(entries)));
+  } catch (const Error&) {
+    throw;
   } catch (const std::bad_alloc&) {
     throw;
   } catch (const std::exception& error) {
-    throw bad_input("cannot train {}: its graph is damaged ({})", path.string(), first_line(error));
+    throw bad_input("its graph is damaged ({})", first_line(error));
+  }
+}
+
+Model import_model(const fs::path& path) {
+  const SharedBytes file = InputFile(path).map();
+  try {
+    return import_entries(entries_of(file));
+  } catch (const Error& error) {
+    throw bad_input("cannot train {}: {}", path.string(), error.what());
   }
 }
 

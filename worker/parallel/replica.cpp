@@ -65,7 +65,7 @@ at::Tensor first_values(const TensorSpec& spec, std::int64_t seed, std::string_v
   const at::Tensor values = at::empty(spec.shape, at::kFloat);  // so that both dtypes start alike
   switch (spec.init.kind) {
     case Init::Kind::kUniform: return values.uniform_(-spec.init.scale, spec.init.scale, generator);
-    case Init::Kind::kNormal: return values.normal_(0, spec.init.scale, generator);
+    case Init::Kind::kNormal: return values.normal_(spec.init.mean, spec.init.scale, generator);
     case Init::Kind::kConstant: break;
   }
   return values.fill_(spec.init.scale);
@@ -93,8 +93,11 @@ struct Replica::Runner {
   Executor executor;
   std::unique_ptr<Fusion> fusion;
 
-  std::vector<Tensors> run(const Tensors& inputs, const Fusion::Observer& observer) const {
-    if (fusion) return fusion->run(executor, inputs, observer);
+  std::vector<Tensors> run(Tensors inputs, Feed feed, const Fusion::Observer& observer) const {
+    if (fusion)
+      return fusion->run(executor, inputs, feed == Feed::kShared ? Stacking::kShared : Stacking::kLeading,
+                         observer);
+    for (at::Tensor& input : inputs) input = feed == Feed::kShared ? input : input.squeeze(0);
     return {executor.run(inputs, [&](const Node& node, const Operator& op, Stack& stack) {
       op.call(stack);
       observer(node, stack);
@@ -119,8 +122,8 @@ Replica::Replica(const Model& model, const Context& context)
       leaves_.push_back({slot.view_in(weights(), members_of(group)).requires_grad_(), members_of(group)});
   }
   const bool pooled = context.config.runtime().sync_batchnorm() && context.peers.size() > 1;
-  training_ = make_runners(pooled ? with_sync_batch_norm(model.training) : model.training, true);
-  evaluation_ = make_runners(model.evaluation, false);
+  training_ = make_runners(pooled ? with_sync_batch_norm(model.training) : model.training, live_, true);
+  evaluation_ = make_runners(model.evaluation, average_.value_or(live_), false);
 }
 
 Replica::~Replica() = default;
@@ -175,7 +178,7 @@ void Replica::lay_out(const Model& model) {
         flat_zeros(context_, ends[kind], kind == kCounters ? at::kLong : weight_type(context_.config));
 }
 
-std::vector<Replica::Runner> Replica::make_runners(Graph graph, bool training) {
+std::vector<Replica::Runner> Replica::make_runners(Graph graph, const Flats& flats, bool with_gradients) {
   const bool ours =
       context_.config.runtime().own_kernels() && !context_.device.is_gpu() && !fused_ && channels_last_;
   const auto shared_graph =
@@ -188,10 +191,9 @@ std::vector<Replica::Runner> Replica::make_runners(Graph graph, bool training) {
     std::set<std::string> constants;
     for (const Entry& entry : entries_) {
       if (entry.kind == kKinds) constants.insert(entry.spec.name);
-      tensors.push_back({entry.spec.name,
-                         training && entry.kind == kWeights
-                             ? leaves(entry.slot)[group].parameter
-                             : view(entry, training ? live_ : average_.value_or(live_), members_of(group))});
+      tensors.push_back({entry.spec.name, with_gradients && entry.kind == kWeights
+                                              ? leaves(entry.slot)[group].parameter
+                                              : view(entry, flats, members_of(group))});
     }
     runners.push_back(
         {Executor(shared_graph, tensors, bound, weights().options()),
@@ -252,13 +254,24 @@ void Replica::update_average() {
     (*average_)[kind].lerp_(live_[kind], 1 - context_.config.trainer().ema_decay());
 }
 
-std::vector<Tensors> Replica::train(int group, const Tensors& inputs) const {
-  return training_[group].run(inputs,
+std::vector<Tensors> Replica::train(int group, const Tensors& inputs, Feed feed) const {
+  return training_[group].run(inputs, feed,
                               [this](const Node&, const Stack&) { context_.activity.pulse().beat(); });
 }
 
-std::vector<Tensors> Replica::evaluate(int group, const Tensors& inputs) const {
-  return evaluation_[group].run(inputs, [this](const Node& node, const Stack& results) {
+std::vector<Tensors> Replica::lend(int group, const Tensors& inputs, Feed feed) {
+  if (lent_.empty()) {
+    Flats flats = live_;
+    for (const Kind kind : {kBuffers, kCounters})
+      flats[kind] = live_[kind].clone();  // written, and never read
+    lent_ = make_runners(training_[0].executor.graph(), flats, false);
+  }
+  return lent_[group].run(inputs, feed,
+                          [this](const Node&, const Stack&) { context_.activity.pulse().beat(); });
+}
+
+std::vector<Tensors> Replica::evaluate(int group, const Tensors& inputs, Feed feed) const {
+  return evaluation_[group].run(inputs, feed, [this](const Node& node, const Stack& results) {
     context_.activity.pulse().beat();
     if (probe_ == nullptr || results.empty() || !results[0].isTensor()) return;
     const at::Tensor& output = results[0].toTensor();

@@ -15,6 +15,9 @@ struct Probe {
   std::int64_t bytes_per_sample = 0;                   // of all results
 };
 
+// Whether a group's members get the same inputs, or each input is [members, ...].
+enum class Feed : std::uint8_t { kShared, kPerMember };
+
 // One rank's copy of a model, or of each member of an array. Its tensors are views into a few flat buffers,
 // so that a broadcast, an all-reduce or an update is one pass.
 //
@@ -38,8 +41,10 @@ class Replica {
   int groups() const { return fused_ ? 1 : members_; }
   bool channels_last() const { return channels_last_; }
   // The outputs of each member of the group. Evaluation uses the moving average, if there is one.
-  std::vector<Tensors> train(int group, const Tensors& inputs) const;
-  std::vector<Tensors> evaluate(int group, const Tensors& inputs) const;
+  std::vector<Tensors> train(int group, const Tensors& inputs, Feed feed = Feed::kShared) const;
+  std::vector<Tensors> evaluate(int group, const Tensors& inputs, Feed feed = Feed::kShared) const;
+  // train(), within another model's update: the weights get no gradient, and the running statistics stay.
+  std::vector<Tensors> lend(int group, const Tensors& inputs, Feed feed = Feed::kShared);
 
   // PyTorch's state dict; tied names have the same tensor.
   NamedTensors state_dict(int member) const { return named(live_, member, true); }
@@ -73,7 +78,7 @@ class Replica {
 
   Range members_of(int group) const { return fused_ ? Range{0, members_} : Range{group, 1}; }
   void lay_out(const Model& model);
-  std::vector<Runner> make_runners(Graph graph, bool training);
+  std::vector<Runner> make_runners(Graph graph, const Flats& flats, bool with_gradients);
   at::Tensor view(const Entry& entry, const Flats& flats, Range members) const;
   NamedTensors named(const Flats& flats, int member, bool in_state_dict) const;
 
@@ -89,6 +94,7 @@ class Replica {
   std::vector<Leaf> leaves_;
   std::vector<Runner> training_;  // by group
   std::vector<Runner> evaluation_;
+  std::vector<Runner> lent_;  // made at the first loan
   Probe* probe_ = nullptr;
 };
 

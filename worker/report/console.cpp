@@ -14,6 +14,8 @@ constexpr int kBarWidth = 30;
 
 // mpirun gives each rank a pseudo-terminal wherever its own output goes, so there its output is what counts.
 bool output_is_terminal() {
+  if (environment_value("NO_COLOR"))
+    return false;  // nothing is in colour, but the bar takes escape codes too
   if (::isatty(STDOUT_FILENO) == 0 || environment_value("TERM").value_or("dumb") == "dumb") return false;
   if (!environment_value("OMPI_COMM_WORLD_SIZE")) return true;
   std::error_code ignored;

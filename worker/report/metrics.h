@@ -6,6 +6,8 @@
 #include <variant>
 #include <vector>
 
+#include "loader/image/image.h"
+
 namespace lockstep {
 
 struct Metric {
@@ -18,6 +20,12 @@ struct Evaluation {
   std::string summary;             // for the log
   std::optional<double> accuracy;  // in percent, for target_accuracy
   double score = 0;                // ranks the members of an array; higher is better
+  std::string main_metric;         // the one that `score` is, or is the negative of
+};
+
+struct Picture {
+  ImageShape shape;
+  Pixels pixels;
 };
 
 using Evaluations = std::vector<Evaluation>;  // by member
@@ -32,7 +40,8 @@ struct StepRecord {
   struct Member {
     double lr = 0;
     double loss = 0;
-    bool frozen = false;  // since it diverged
+    bool frozen = false;        // since it diverged
+    std::vector<Metric> parts;  // of the loss, if the task has several models
   };
   std::vector<Member> members;
 };

@@ -22,10 +22,11 @@ std::string cell(const Member& member, const std::string& metric, double unit = 
   return found == member.metrics().end() ? "" : fmt::format("{:.10g}", found->second / unit);
 }
 
-std::string outcome_of(const Member& member) {
+std::string outcome_of(const Member& member, const std::string& criterion) {
   if (member.has_diverged_step()) return fmt::format("diverged at step {}", member.diverged_step());
   std::vector<std::string> parts;
-  for (const char* metric : {"accuracy", "loss"}) {
+  const std::string main = criterion.empty() ? "accuracy" : criterion.substr(0, criterion.rfind(','));
+  for (const std::string& metric : {main, std::string(main == "loss" ? "accuracy" : "loss")}) {
     if (member.metrics().contains(metric))
       parts.push_back(fmt::format("{} {:#.4g}", metric, member.metrics().at(metric)));
   }
@@ -41,7 +42,7 @@ void log_table(const Config& config, const RunState& state) {
   });
   log::info("place  member  {:<30}  settings", "result");
   for (int place = 0; const int index : order)
-    log::info("{:>5}  {:>6}  {:<30}  {}", ++place, index, outcome_of(state.members(index)),
+    log::info("{:>5}  {:>6}  {:<30}  {}", ++place, index, outcome_of(state.members(index), state.criterion()),
               describe_member(config, index));
 }
 

@@ -7,6 +7,7 @@
 
 #include "base/log.h"
 #include "base/text.h"
+#include "loader/image/decode.h"
 #include "proto/members.h"
 
 namespace lockstep {
@@ -41,6 +42,17 @@ OutputFile open_metrics(const fs::path& folder, const std::optional<LogCut>& cut
     });
   }
   return OutputFile::append_to(path);
+}
+
+void add_metrics(const std::vector<Metric>& metrics, std::string_view tag_suffix,
+                 nlohmann::ordered_json& line, std::vector<Scalar>& scalars) {
+  for (const Metric& metric : metrics) {
+    std::visit([&](auto number) { line[metric.name] = number; }, metric.value);
+    std::string tag = metric.name;
+    tag[0] = static_cast<char>(std::toupper(static_cast<unsigned char>(tag[0])));
+    if (const auto* real = std::get_if<double>(&metric.value))
+      scalars.emplace_back(tag.append(tag_suffix), *real);
+  }
 }
 
 }  // namespace
@@ -85,17 +97,19 @@ void Reporter::log_step(const StepRecord& record) {
   console_.log_step(record, smoothed, overall_.rate());
   std::string lines;
   for (std::size_t index = 0; index < record.members.size(); ++index) {
-    const auto [lr, loss, frozen] = record.members[index];
+    const auto& [lr, loss, frozen, parts] = record.members[index];
     if (frozen) continue;
     nlohmann::ordered_json line{
         {"event", "train"}, {"step", record.step}, {"epoch", record.epoch}, {"loss", loss},
         {"lr", lr},         {"rate", rate},        {"time", unix_time()}};
     if (record.members.size() > 1) line["member"] = index;
+    std::vector<Scalar> scalars{{"Loss/train", loss},
+                                {"LearningRate", lr},
+                                {"examples/sec", rate},
+                                {"average_examples/sec", overall_.rate()}};
+    add_metrics(parts, "/train", line, scalars);
     lines += line.dump() + "\n";
-    tensorboards_[index].write(record.step, {{"Loss/train", loss},
-                                             {"LearningRate", lr},
-                                             {"examples/sec", rate},
-                                             {"average_examples/sec", overall_.rate()}});
+    tensorboards_[index].write(record.step, scalars);
   }
   metrics_.write(lines);
 }
@@ -119,16 +133,22 @@ void Reporter::log_evaluation(std::int64_t step, int member, const Evaluation& e
   nlohmann::ordered_json line{{"event", "eval"}, {"step", step}};
   if (array) line["member"] = member;
   std::vector<Scalar> scalars;
-  for (const auto& [name, value] : evaluation.metrics) {
-    std::visit([&](auto number) { line[name] = number; }, value);
-    if (const auto* real = std::get_if<double>(&value)) {
-      scalars.emplace_back(
-          fmt::format("{:c}{}{}", std::toupper(name.front()), name.substr(1), kEvaluationTagSuffix), *real);
-    }
-  }
+  add_metrics(evaluation.metrics, kEvaluationTagSuffix, line, scalars);
   line["time"] = unix_time();
-  metrics_.write(line.dump() + "\n");
+  metrics_.write(line.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace) + "\n");
   tensorboards_[member].write(step, scalars);
+}
+
+void Reporter::show(std::int64_t step, const std::vector<Picture>& pictures) {
+  for (int member = 0; const auto& [shape, pixels] : pictures) {
+    const std::string png = encode_png({shape, pixels.data()});
+    make_folder(folder_ / "samples");
+    write_atomically(
+        folder_ / "samples" /
+            member_file(checkpoint_name(step) + ".png", member, static_cast<int>(pictures.size())),
+        png);
+    tensorboards_[member++].write(step, "Samples", shape, png);
+  }
 }
 
 }  // namespace lockstep

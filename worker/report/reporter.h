@@ -21,6 +21,8 @@ class Reporter {
   void step_finished(const StepRecord& record);
   // Passes over the members that have diverged.
   void evaluated(const RunState& state, const Evaluations& evaluations);
+  // A picture per member, into samples/ and TensorBoard.
+  void show(std::int64_t step, const std::vector<Picture>& pictures);
   // Leaves the time since the last step out of the rates.
   void restart_clock();
 

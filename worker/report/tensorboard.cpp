@@ -95,4 +95,18 @@ void TensorBoardWriter::write(std::int64_t step, const std::vector<Scalar>& scal
   file_.write(stamped(event));
 }
 
+void TensorBoardWriter::write(std::int64_t step, const std::string& tag, ImageShape shape,
+                              const std::string& png) {
+  tensorboard::Event event;
+  event.set_step(step);
+  tensorboard::Summary::Value& value = *event.mutable_summary()->add_value();
+  value.set_tag(tag);
+  tensorboard::Summary::Image& image = *value.mutable_image();
+  image.set_height(shape.height);
+  image.set_width(shape.width);
+  image.set_colorspace(shape.channels);
+  image.set_encoded_image_string(png);
+  file_.write(stamped(event));
+}
+
 }  // namespace lockstep

@@ -20,6 +20,7 @@ class TensorBoardWriter {
   TensorBoardWriter(const fs::path& folder, const std::optional<LogCut>& cut);
 
   void write(std::int64_t step, const std::vector<Scalar>& scalars);
+  void write(std::int64_t step, const std::string& tag, ImageShape shape, const std::string& png);
 
  private:
   OutputFile file_;

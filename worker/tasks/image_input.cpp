@@ -46,15 +46,28 @@ ImageInput::ImageInput(const Context& context) : context_(context) {
   framed_positions_ = at::arange(1, side + 1, at::TensorOptions(at::kLong).device(context.device.where()));
 }
 
+Shape ImageInput::shape() const {
+  if (frames_ > 0) return {shape_.channels, frames_, shape_.height, shape_.width};
+  return {shape_.channels, shape_.height, shape_.width};
+}
+
 std::shared_ptr<const Dataset> ImageInput::open(const std::shared_ptr<const ImageSource>& source,
-                                                const Column& targets, Split split) {
+                                                const Column& targets, std::int64_t frames, Split split) {
+  if (frames_ > 0 && frames != frames_)
+    throw bad_input(
+        "training clips have {} frames, but evaluation clips have {}; --num_frames takes as many from each",
+        frames_, frames);
+  frames_ = frames;
   const TaskConfig& task = context_.config.task();
   ImageDataset::Options options{shape_, static_cast<int>(std::max(task.resize_size(), task.image_size()))};
   if (split == Split::kTrain && task.augment()) options.augmentation = augmentation_of(context_.config);
   const std::string& wanted = context_.config.runtime().device_data();
   const bool suits = !source->decodes() && !options.augmentation.random_crop &&
                      source->size() * shape_.bytes() <= kResidentLimit;
-  const bool resident = wanted == "true" || (wanted == "auto" && context_.device.is_gpu() && suits);
+  if (frames > 0 && wanted == "true") throw bad_input("--device_data does not take clips");
+  const bool resident =
+      wanted == "true" || (wanted == "auto" && context_.device.is_gpu() && suits && frames == 0);
+  options.frames = frames;
   if (resident) options.delivery = ImageDataset::Delivery::kPlans;
 
   const auto dataset = std::make_shared<ImageDataset>(source, targets, options);
@@ -85,7 +98,7 @@ at::Tensor ImageInput::gather(const Part& part, const at::Tensor& plans) const {
 at::Tensor ImageInput::prepare(const at::Tensor& field, Split split, bool channels_last) const {
   const Part& part = parts_.at(split);
   const at::Tensor pixels = part.resident.defined() ? gather(part, field) : field;
-  const at::Tensor images = pixels.to(scale_.scalar_type()).mul_(scale_).add_(shift_).permute({0, 3, 1, 2});
+  const at::Tensor images = pixels.to(scale_.scalar_type()).mul_(scale_).add_(shift_).movedim(-1, 1);
   // contiguous() would leave a grey image's strides as they are, and a convolution goes by those.
   return channels_last ? images : images.clone(at::MemoryFormat::Contiguous);
 }

@@ -13,12 +13,13 @@ class ImageInput {
  public:
   explicit ImageInput(const Context& context);
 
-  Shape shape() const { return {shape_.channels, shape_.height, shape_.width}; }
-  // With the augmentation that the split gets.
+  // Of one sample.
+  Shape shape() const;
+  // With the augmentation that the split gets. Unless `frames` is 0, a sample is a clip of that many.
   std::shared_ptr<const Dataset> open(const std::shared_ptr<const ImageSource>& source, const Column& targets,
-                                      Split split);
+                                      std::int64_t frames, Split split);
 
-  // A batch's first field, on the device, as normalised [N, C, H, W].
+  // A batch's first field, on the device, as normalised [N, C, H, W] or [N, C, frames, H, W].
   at::Tensor prepare(const at::Tensor& field, Split split, bool channels_last) const;
 
  private:
@@ -31,6 +32,7 @@ class ImageInput {
 
   const Context& context_;
   ImageShape shape_;
+  std::int64_t frames_ = 0;
   std::map<Split, Part> parts_;
   at::Tensor scale_;
   at::Tensor shift_;

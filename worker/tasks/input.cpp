@@ -4,21 +4,13 @@
 
 #include "base/log.h"
 #include "base/names.h"
-#include "loader/hold_out.h"
 #include "worker/parallel/flat.h"
 #include "worker/tasks/image_input.h"
-#include "worker/tasks/sources.h"
 
 namespace lockstep {
 namespace {
 
 constexpr std::size_t kClassesShown = 12;
-
-std::vector<Split> splits_used(const std::string& mode) {
-  if (mode == "eval") return {Split::kEval};
-  if (mode == "train" || mode == "bench_data") return {Split::kTrain};
-  return {Split::kTrain, Split::kEval};
-}
 
 std::string describe_ports(const std::vector<Port>& ports) {
   std::vector<std::string> parts;
@@ -31,26 +23,21 @@ std::string describe_ports(const std::vector<Port>& ports) {
 
 }  // namespace
 
-Input::Input(const Context& context, TargetUse use)
+Input::Input(const Context& context, TargetUse use, const OpenSource& open)
     : context_(context), classes_(context.config.task().num_classes()) {
   const TaskConfig& task = context.config.task();
   const auto added =
       std::ranges::find(context.registry.datasets, task.dataset(), &Registry::DatasetEntry::name);
-  const bool held_out = task.validation_fraction() > 0;
   std::optional<StoredData> stored;
-  for (const Split split : splits_used(context.config.trainer().mode())) {
-    const Split source = held_out ? Split::kTrain : split;
-    std::shared_ptr<const Dataset> dataset;
-    if (added != context.registry.datasets.end()) {
-      dataset = added->open(task, source);
-      describe(*dataset, {}, true);
-    } else {
-      if (!held_out || !stored) stored = open_source(context, source, use);
-      dataset = make_dataset(*stored, split);
+  datasets_ = open_splits(context.config, [&](Split source, Split split) {
+    if (added == context.registry.datasets.end()) {
+      if (source == split || !stored) stored = open(context, source, use);
+      return make_dataset(*stored, split);
     }
-    datasets_[split] =
-        held_out ? hold_out(dataset, split, task.validation_fraction(), task.split_seed()) : dataset;
-  }
+    std::shared_ptr<const Dataset> dataset = added->open(task, source);
+    describe(*dataset, {}, true);
+    return dataset;
+  });
   if (class_names_.empty()) return;
   // A stray folder or a misspelt label shows here, as a class too many.
   const auto shown = std::span(class_names_).first(std::min(class_names_.size(), kClassesShown));
@@ -69,7 +56,7 @@ std::shared_ptr<const Dataset> Input::make_dataset(const StoredData& data, Split
   std::shared_ptr<const Dataset> dataset;
   if (data.images && data.targets) {
     if (!images_) images_ = std::make_unique<ImageInput>(context_);
-    dataset = images_->open(data.images, data.targets->column, split);
+    dataset = images_->open(data.images, data.targets->column, data.frames, split);
   } else {
     std::vector<Column> columns = data.arrays;
     std::ranges::transform(columns, std::back_inserter(names), &Column::name);
@@ -102,14 +89,19 @@ void Input::describe(const Dataset& dataset, const std::vector<std::string>& nam
 }
 
 Sample Input::prepare(const Tensors& fields, Split split, bool channels_last) const {
-  const auto convert = [&](const at::Tensor& field) {
-    return field.is_floating_point() ? field.to(weight_type(context_.config)) : field;
-  };
-  Sample sample;
+  Sample sample{.target = target_of(fields)};
   for (std::size_t i = 0; i < inputs_.size(); ++i)
-    sample.inputs.push_back(images_ ? images_->prepare(fields[i], split, channels_last) : convert(fields[i]));
-  if (target_) sample.target = convert(fields.back());
+    sample.inputs.push_back(images_ ? images_->prepare(fields[i], split, channels_last)
+                                    : converted(fields[i]));
   return sample;
+}
+
+at::Tensor Input::target_of(const Tensors& fields) const {
+  return target_ ? converted(fields.back()) : at::Tensor();
+}
+
+at::Tensor Input::converted(const at::Tensor& field) const {
+  return field.is_floating_point() ? field.to(weight_type(context_.config)) : field;
 }
 
 }  // namespace lockstep

@@ -1,9 +1,6 @@
 #pragma once
 
-#include <map>
-
-#include "loader/formats/formats.h"
-#include "worker/context.h"
+#include "worker/tasks/sources.h"
 
 namespace lockstep {
 
@@ -19,11 +16,13 @@ struct Sample {
 class Input {
  public:
   // Downloads if asked to, and opens the splits that the mode uses.
-  Input(const Context& context, TargetUse use);
+  Input(const Context& context, TargetUse use, const OpenSource& open = open_source);
   ~Input();
 
   const Dataset& dataset(Split split) const { return *datasets_.at(split); }
-  // Of one sample. Images are [channels, height, width].
+  const Datasets& datasets() const { return datasets_; }
+  bool takes_images() const { return images_ != nullptr; }
+  // Of one sample. Images are [channels, height, width], and clips [channels, frames, height, width].
   const std::vector<Port>& inputs() const { return inputs_; }
   const std::optional<Port>& target() const { return target_; }
   // 0 unless the targets are class numbers, and it knows how many.
@@ -31,14 +30,17 @@ class Input {
   const std::vector<std::string>& class_names() const { return class_names_; }
 
   Sample prepare(const Tensors& fields, Split split, bool channels_last) const;
+  // That sample's target alone.
+  at::Tensor target_of(const Tensors& fields) const;
 
  private:
   std::shared_ptr<const Dataset> make_dataset(const StoredData& data, Split split);
+  at::Tensor converted(const at::Tensor& field) const;
   void describe(const Dataset& dataset, const std::vector<std::string>& names, bool has_target);
 
   const Context& context_;
   std::unique_ptr<ImageInput> images_;
-  std::map<Split, std::shared_ptr<const Dataset>> datasets_;
+  Datasets datasets_;
   std::vector<Port> inputs_;
   std::optional<Port> target_;
   std::int64_t classes_ = 0;

@@ -54,8 +54,9 @@ std::vector<std::size_t> match_inputs(const Signature& model, const Input& data)
   return sources;
 }
 
-std::int64_t count_outputs(const std::optional<Signature>& model, const Input& data, TargetUse use) {
-  if (model) return model->prediction && !model->prediction->shape.empty() ? model->prediction->shape[0] : 1;
+std::int64_t count_outputs(const Signature* model, const Input& data, TargetUse use) {
+  if (model != nullptr)
+    return model->prediction && !model->prediction->shape.empty() ? model->prediction->shape[0] : 1;
   if (use == TargetUse::kClasses && data.classes() == 0) throw bad_input("this data set needs --num_classes");
   const auto& target = data.target();
   return use != TargetUse::kNumbers && data.classes() > 0 ? data.classes()
@@ -68,31 +69,31 @@ Model make_model(const Context& context, const Input& data, std::int64_t outputs
   const TaskConfig& task = context.config.task();
   if (data.inputs().size() != 1)
     throw bad_input("--model {} takes one input, but the data has {}", task.model(), data.inputs().size());
-  return find_named(context.registry.models, "model", task.model())
-      .make({task, data.inputs()[0].shape, outputs});
+  return context.registry.make_model({task, data.inputs()[0].shape, outputs}, "");
 }
 
 }  // namespace
 
-ModelTask::ModelTask(const Context& context, TargetUse use)
-    : context_(context),
-      input_(context, use),
-      signature_(context.imported != nullptr ? context.imported->signature : std::nullopt),
-      sources_(signature_ ? match_inputs(*signature_, input_) : std::vector<std::size_t>()),
-      outputs_(count_outputs(signature_, input_, use)),
-      learner_(make_model(context, input_, outputs_), context) {}
+ModelTask::ModelTask(const Context& context, TargetUse use, const OpenSource& open)
+    : OneModelTask(context),
+      input_(context, use, open),
+      sources_(signature() != nullptr ? match_inputs(*signature(), input_) : std::vector<std::size_t>()),
+      outputs_(count_outputs(signature(), input_, use)) {
+  start(input_.datasets(), make_model(context, input_, outputs_));
+}
 
-Tensors ModelTask::model_inputs(const Sample& sample) const {
-  const at::ScalarType real = weight_type(context_.config);
-  if (!signature_) {
+Tensors ModelTask::model_inputs(const Tensors& batch, Split split) const {
+  const Sample sample = input_.prepare(batch, split, replica().channels_last());
+  const at::ScalarType real = weight_type(context().config);
+  if (signature() == nullptr) {
     const at::Tensor& only = sample.inputs[0];
     return {(only.dim() == 1 ? only.unsqueeze(1) : only).to(real)};
   }
   // A model may write to its inputs, and the next group needs them too.
-  const bool copy = learner_.replica.groups() > 1;
+  const bool copy = replica().groups() > 1;
   Tensors inputs;
   for (std::size_t i = 0; i < sources_.size(); ++i) {
-    const Port& port = signature_->inputs[i];
+    const Port& port = signature()->inputs[i];
     at::Tensor tensor = sources_[i] < sample.inputs.size() ? sample.inputs[sources_[i]] : sample.target;
     if (tensor.dim() != std::ssize(port.shape) + 1) {
       Shape shape(port.shape.size() + 1, 1);
@@ -105,55 +106,15 @@ Tensors ModelTask::model_inputs(const Sample& sample) const {
   return inputs;
 }
 
-ModelTask::Result ModelTask::result_of(const Tensors& outputs, const Sample& sample, bool training) const {
-  // A sum over a large batch can overflow 16 bits.
-  const auto wide = [](const at::Tensor& tensor) {
-    return tensor.element_size() < 4 ? tensor.to(at::kFloat) : tensor;
-  };
-  if (!signature_ || !signature_->returns_loss) {
-    const at::Tensor prediction = wide(outputs[0]);
-    return {loss(prediction, sample.target, training), prediction};
-  }
-  const std::int64_t samples = sample.inputs[0].size(0);
-  const at::Tensor mean = samples > 0 ? wide(outputs[0]) : wide(outputs[0]).nan_to_num();
-  return {mean * samples, signature_->prediction ? wide(outputs.at(1)) : at::Tensor()};
+at::Tensor ModelTask::summed_loss(const Tensors& results, const Tensors& batch, bool training) const {
+  if (!returns_loss()) return loss(results[0], input_.target_of(batch), training);
+  const std::int64_t samples = batch[0].size(0);
+  return (samples > 0 ? results[0] : results[0].nan_to_num()) * samples;
 }
 
-void ModelTask::train(Step& step) {
-  const Replica& replica = learner_.replica;
-  step.update(learner_, [&](const Tensors& batch, int group) {
-    const Sample sample = input_.prepare(batch, Split::kTrain, replica.channels_last());
-    std::vector<LossTerms> losses;
-    for (const Tensors& outputs : replica.train(group, model_inputs(sample)))
-      losses.push_back({{result_of(outputs, sample, true).loss, static_cast<double>(step.global_size())}});
-    return losses;
-  });
-}
-
-at::Tensor ModelTask::evaluate(const Tensors& batch, Split split) {
-  const Replica& replica = learner_.replica;
-  const Sample sample = input_.prepare(batch, split, replica.channels_last());
-  Tensors all;
-  for (int group = 0; group < replica.groups(); ++group) {
-    for (const Tensors& outputs : replica.evaluate(group, model_inputs(sample))) {
-      const Result result = result_of(outputs, sample, false);
-      all.push_back(result.loss.new_full({}, batch[0].size(0), at::kDouble));
-      all.push_back(result.loss.to(at::kDouble));
-      for (const at::Tensor& sum : measure(result.prediction, sample.target))
-        all.push_back(sum.to(at::kDouble));
-    }
-  }
-  return at::stack(all);
-}
-
-Evaluation ModelTask::summarise(std::span<const double> sums) const {
-  const double count = sums[0];
-  const double mean = sums[1] / count;
-  Evaluation evaluation{.metrics = {{"loss", mean}, {"count", static_cast<std::int64_t>(count)}},
-                        .summary = fmt::format("test loss {:.4f}", mean),
-                        .score = -mean};
-  report(sums.subspan(2), count, evaluation);
-  return evaluation;
+Tensors ModelTask::summed_measures(const Tensors& results, const Tensors& batch) const {
+  if (!returns_loss()) return measure(results[0], input_.target_of(batch));
+  return measure(signature()->prediction ? results.at(1) : at::Tensor(), input_.target_of(batch));
 }
 
 }  // namespace lockstep

@@ -14,11 +14,11 @@ at::Tensor errors(const at::Tensor& prediction, const at::Tensor& target) {
 class Regression : public ModelTask {
  public:
   explicit Regression(const Context& context) : ModelTask(context, TargetUse::kNumbers) {
-    const auto& model = signature();
+    const Signature* model = signature();
     const auto& target = input().target();
     if (!target) throw bad_input("regression needs data with targets");
     numbers_ = count_elements(target->shape);
-    if (!model) return;
+    if (model == nullptr) return;
     if (!model->prediction) throw bad_input("the model returns only its loss; pass --task custom");
     const auto squeezed = [](Shape shape) {
       std::erase(shape, 1);

@@ -5,16 +5,20 @@
 #include <vector>
 
 #include "loader/dataset.h"
+#include "worker/checkpoint/exports.h"
 #include "worker/report/metrics.h"
 #include "worker/train/learner.h"
 
 namespace lockstep {
 
+// A tensor where it depends on the data, so that the host need not wait for it.
+using Count = std::variant<double, at::Tensor>;
+
 // The loss is the sum over its terms of sum / count. `sum` is over the samples at hand, and `count` over the
 // whole global batch, so that slices and micro-batches of any size add up to the true mean.
 struct LossTerm {
   at::Tensor sum;
-  double count;
+  Count count;
 };
 
 using LossTerms = std::vector<LossTerm>;
@@ -32,6 +36,10 @@ class Step {
   virtual ~Step() = default;
 
   virtual std::int64_t global_size() const = 0;
+  // Where its global batch begins.
+  virtual Cursor cursor() const = 0;
+  // The sum over the ranks of what `in` counts in each one's slice; global_size() if that is undefined.
+  virtual Count count(const std::function<at::Tensor(const Tensors& batch)>& in) = 0;
   // Forward and backward over this rank's micro-batches, the sum over ranks, and one update of `learner`.
   virtual void update(Learner& learner, const Loss& loss) = 0;
 };
@@ -48,6 +56,8 @@ class Task {
   // Must make the same updates on every rank. It may be recorded once and replayed, so whatever changes
   // from step to step has to come from the batch or from tensors.
   virtual void train(Step& step) = 0;
+  // False lifts that rule.
+  virtual bool can_replay() const { return true; }
 
   // For a non-empty batch of `split`, a float64 vector that adds up over batches and ranks: each member's
   // sums in turn.
@@ -56,8 +66,12 @@ class Task {
   // Of one member.
   virtual Evaluation summarise(std::span<const double> sums) const = 0;
 
+  // One per member, to show how it is doing. Called on rank 0 alone, so it must issue no collective.
+  virtual std::vector<Picture> pictures() const { return {}; }
+
   // Exported with the weights.
   virtual std::vector<std::string> class_names() const { return {}; }
+  virtual Companions companions() const { return {}; }
 };
 
 }  // namespace lockstep

@@ -4,7 +4,9 @@
 
 #include "base/text.h"
 #include "collectives/exchange.h"
+#include "loader/hold_out.h"
 #include "worker/device/autocast.h"
+#include "worker/train/criterion.h"
 #include "worker/train/feeder.h"
 
 namespace lockstep {
@@ -16,12 +18,53 @@ at::Tensor evaluate_batch(const Context& context, Task& task, const DeviceBatch&
   return task.evaluate(batch.fields, split);
 }
 
+// A random choice, since data in class folders or of several tasks comes sorted.
+std::unique_ptr<Dataset> shortened(const TrainerConfig& config, const Dataset& whole) {
+  const double fraction = static_cast<double>(config.validation_steps() * config.global_batch_size()) /
+                          static_cast<double>(whole.size());
+  if (fraction <= 0 || fraction >= 1) return nullptr;
+  return hold_out({std::shared_ptr<void>(), &whole}, Split::kEval, fraction, 0);
+}
+
+void note(const Evaluation& result, double least_gain, RunState::Member& member) {
+  member.clear_score();
+  member.clear_metrics();
+  if (std::isfinite(result.score)) member.set_score(result.score);
+  for (const auto& [name, value] : result.metrics) {
+    const auto* real = std::get_if<double>(&value);
+    if (real != nullptr && std::isfinite(*real)) (*member.mutable_metrics())[name] = *real;
+  }
+  const bool improved = member.has_score() &&
+                        (!member.has_score_to_beat() || result.score > member.score_to_beat() + least_gain);
+  member.set_stale_evaluations(improved ? 0 : member.stale_evaluations() + 1);
+  if (improved) member.set_score_to_beat(result.score);
+}
+
+void note_all(const TrainerConfig& config, const Criterion& criterion, Evaluations& results,
+              RunState& state) {
+  state.set_evaluated_step(state.step());
+  while (state.members_size() < std::ssize(results)) state.add_members();
+  for (int index = 0; Evaluation& result : results) {
+    result.score = criterion.score(result);
+    RunState::Member& member = *state.mutable_members(index++);
+    if (member.has_diverged_step()) continue;
+    if (state.criterion() != criterion.text()) member.Clear();
+    note(result, config.early_stopping_min_delta(), member);
+    if (const auto accuracy = result.accuracy)
+      state.set_best_accuracy(std::max(*accuracy, state.best_accuracy()));
+  }
+  state.set_criterion(criterion.text());
+}
+
 }  // namespace
 
-std::optional<Evaluations> evaluate(const Context& context, Task& task, const Requests& requests) {
+std::optional<Evaluations> evaluate(const Context& context, Task& task, const Requests& requests,
+                                    RunState& state) {
   context.activity.enter(Phase::kEvaluation);
-  const Dataset& dataset = task.dataset(Split::kEval);
-  const SampleOrder order{dataset.size(), context.config.trainer().batch_size() * context.host.size()};
+  const TrainerConfig& config = context.config.trainer();
+  const auto part = shortened(config, task.dataset(Split::kEval));
+  const Dataset& dataset = part ? *part : task.dataset(Split::kEval);
+  const SampleOrder order{dataset.size(), config.batch_size() * context.host.size()};
   Feeder feeder(context, dataset, order, {}, order.steps_per_epoch());
 
   at::Tensor total;
@@ -45,24 +88,20 @@ std::optional<Evaluations> evaluate(const Context& context, Task& task, const Re
     result.metrics.push_back({"skipped_files", feeder.skipped()});
     result.summary += fmt::format("  ({} left out)", count_of(feeder.skipped(), "bad file"));
   }
+  note_all(config, Criterion(config, task), results, state);
   return results;
 }
 
-void note_evaluations(const Evaluations& results, RunState& state) {
-  state.set_evaluated_step(state.step());
-  while (state.members_size() < std::ssize(results)) state.add_members();
-  for (int index = 0; const Evaluation& result : results) {
-    RunState::Member& member = *state.mutable_members(index++);
-    if (member.has_diverged_step()) continue;
-    member.Clear();
-    if (std::isfinite(result.score)) member.set_score(result.score);
-    for (const auto& [name, value] : result.metrics) {
-      const auto* real = std::get_if<double>(&value);
-      if (real != nullptr && std::isfinite(*real)) (*member.mutable_metrics())[name] = *real;
-    }
-    if (const auto accuracy = result.accuracy)
-      state.set_best_accuracy(std::max(*accuracy, state.best_accuracy()));
-  }
+bool out_of_patience(const TrainerConfig& config, const RunState& state) {
+  const std::int64_t patience = config.early_stopping_patience();
+  return patience > 0 && std::ranges::all_of(state.members(), [&](const RunState::Member& member) {
+           return member.has_diverged_step() || member.stale_evaluations() >= patience;
+         });
+}
+
+std::vector<Picture> draw_pictures(const Task& task) {
+  const c10::AutoGradMode no_grad(false);
+  return task.pictures();
 }
 
 Probe probe_model(const Context& context, Task& task) {

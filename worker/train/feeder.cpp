@@ -54,7 +54,8 @@ DeviceBatch Feeder::next() {
     host.push_back(tensor_over(batch.fields[f], shape, scalar_type(fields_[f].type), at::kCPU));
   }
   const std::int64_t good = batch.global_size - count_skipped(batch);
-  return {good > 0 ? batch.global_size : 0, good, batch.size, uploader_->upload(host, batch.size)};
+  return {good > 0 ? batch.global_size : 0, good, batch.size, uploader_->upload(host, batch.size),
+          batch.cursor};
 }
 
 std::int64_t Feeder::count_skipped(const HostBatch& batch) {

@@ -11,6 +11,7 @@ struct DeviceBatch {
   std::int64_t global_size = 0;
   std::int64_t size = 0;
   Tensors fields;
+  Cursor cursor;
 };
 
 // A data set's batches, loaded ahead and brought to the device.

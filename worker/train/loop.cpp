@@ -8,6 +8,7 @@
 #include "proto/members.h"
 #include "worker/optim/schedule.h"
 #include "worker/report/ranking.h"
+#include "worker/train/best_export.h"
 #include "worker/train/evaluation.h"
 #include "worker/train/plan.h"
 
@@ -40,13 +41,14 @@ TrainingLoop::TrainingLoop(const Context& context, Task& task, ReplicatedState& 
 }
 
 ExitCode TrainingLoop::run() {
+  start_log_ = std::make_unique<StartLog>(context_, at_.step());
   open_streams();
   bool stopping = false;
   if (evaluation_due()) {  // the last start was stopped in it
     stopping = !evaluate_if_due();
     save();
   }
-  while (!stopping && at_.step() < last_step_) {
+  while (!stopping && !has_ended()) {
     launch_step();
     const Outcome outcome = settle();
     if (outcome.divergence) {
@@ -63,6 +65,7 @@ ExitCode TrainingLoop::run() {
   profiler_.finish();
   state_.finish_saves();
   reporter_.reset();
+  start_log_->update(at_.step(), finished() ? "finished" : "stopped");
   if (finished()) return conclude();
   log::info("stopped on request after the checkpoint of step {}; the same command goes on", at_.step());
   return ExitCode::kStopped;
@@ -148,7 +151,8 @@ TrainingLoop::Outcome TrainingLoop::settle() {
   return outcome;
 }
 
-// The device has frozen them already. Returns whether none is left.
+// The device has frozen the model at fault already; a member's other models follow. Returns whether none is
+// left.
 bool TrainingLoop::freeze_diverged(StepResult& result) {
   std::vector<StepRecord::Member>& members = result.record.members;
   for (int index = 0; index < at_.members_size(); ++index)
@@ -159,6 +163,7 @@ bool TrainingLoop::freeze_diverged(StepResult& result) {
     if (!is_divergence(result.faults[index])) continue;
     at_.mutable_members(index)->Clear();
     at_.mutable_members(index)->set_diverged_step(result.record.step);
+    for (Learner* learner : task_.learners()) learner->optimizer.freeze(index);
     if (context_.host.rank() != 0) continue;
     log::warn("step {}: member {} ({}) has diverged, and is frozen: {}", result.record.step, index,
               describe_member(context_.config, index),
@@ -175,9 +180,10 @@ void TrainingLoop::roll_back(const StepResult& divergence) {
                                         divergence.record.step, describe_fault(fault->kind, loss, config_));
   state_.finish_saves();
   reporter_.reset();
-  if (at_.members_size() > 1)
-    throw AgreedError(ExitCode::kDiverged, cause + "; every member of the array has diverged");
   if (at_.skipped_steps_size() >= config_.recovery_max_trials()) {
+    start_log_->update(divergence.record.step, "diverged");
+    if (at_.members_size() > 1)
+      throw AgreedError(ExitCode::kDiverged, cause + "; every member of the array has diverged");
     throw AgreedError(
         ExitCode::kDiverged,
         fmt::format(
@@ -202,9 +208,9 @@ void TrainingLoop::roll_back(const StepResult& divergence) {
 // Returns false if a stop cut it short.
 bool TrainingLoop::evaluate_if_due() {
   if (!evaluation_due()) return true;
-  const std::optional<Evaluations> results = evaluate(context_, task_, requests_);
+  const std::optional<Evaluations> results = evaluate(context_, task_, requests_, at_);
   if (!results) return false;
-  note_evaluations(*results, at_);
+  export_if_best(context_, state_, at_, *results);
   if (reporter_) reporter_->evaluated(at_, *results);
   return true;
 }
@@ -212,24 +218,28 @@ bool TrainingLoop::evaluate_if_due() {
 void TrainingLoop::save() {
   context_.activity.enter(Phase::kCheckpoint);
   state_.verify(at_.step());
+  if (reporter_) reporter_->show(at_.step(), draw_pictures(task_));
+  at_.set_finished(finished());
   state_.save([&] {
     Manifest manifest = make_manifest(context_.config, at_, context_.host.size(), data_fingerprint_);
-    if (const Signature* model = context_.signature()) manifest.set_model_fingerprint(model->fingerprint);
+    manifest.set_model_fingerprint(context_.model_fingerprint());
     return manifest;
   });
+  start_log_->update(at_.step());
   last_save_ = Clock::now();
   if (reporter_) reporter_->restart_clock();
 }
 
+bool TrainingLoop::has_ended() const { return at_.step() >= last_step_ || out_of_patience(config_, at_); }
+
 // An interval of 0 is each epoch. The end of the run counts as the end of every interval.
 bool TrainingLoop::every(std::int64_t interval) const {
-  return at_.step() > 0 &&
-         (at_.step() >= last_step_ || (interval > 0 ? at_.step() % interval : at_.position()) == 0);
+  return at_.step() > 0 && (has_ended() || (interval > 0 ? at_.step() % interval : at_.position()) == 0);
 }
 
 bool TrainingLoop::evaluation_due() const {
-  return config_.mode() == "train_and_eval" && every(config_.validation_interval()) &&
-         at_.evaluated_step() != at_.step();
+  if (config_.mode() == "train" || at_.evaluated_step() == at_.step()) return false;
+  return config_.mode() == "train_and_post_eval" ? has_ended() : every(config_.validation_interval());
 }
 
 ExitCode TrainingLoop::conclude() const {
@@ -239,6 +249,11 @@ ExitCode TrainingLoop::conclude() const {
   if (at_.members_size() > 1) on_first_rank(context_.host, [this] { report_members(context_.config, at_); });
   if (at_.skipped_files() > 0)
     log::info("bad files were left out of training {}", count_of(at_.skipped_files(), "time"));
+  if (at_.step() < last_step_) {
+    log::info("stopped early: {} in a row did not improve ({}); the best weights are in {}",
+              count_of(config_.early_stopping_patience(), "evaluation"), at_.criterion(),
+              best_export_folder(config_.model_dir()).string());
+  }
   log::info("finished at step {}{}; the weights are in {}", at_.step(), best,
             (at_.members_size() > 1 ? folder : folder / kModelFile).string());
   return judge_accuracy(context_, at_.best_accuracy());

@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "worker/control/profiler.h"
 #include "worker/report/reporter.h"
+#include "worker/report/start_log.h"
 #include "worker/train/replicated_state.h"
 #include "worker/train/stepper.h"
 
@@ -17,7 +18,7 @@ class TrainingLoop {
   TrainingLoop(const Context& context, Task& task, ReplicatedState& state, Requests& requests,
                SampleOrder order, const RunState& start, std::string data_fingerprint);
 
-  bool finished() const { return at_.step() >= last_step_ && !evaluation_due(); }
+  bool finished() const { return has_ended() && !evaluation_due(); }
   // The state must have been loaded, unless the run is finished.
   ExitCode run();
   ExitCode conclude() const;
@@ -38,6 +39,7 @@ class TrainingLoop {
   bool evaluate_if_due();
   void save();
 
+  bool has_ended() const;
   bool every(std::int64_t interval) const;
   bool evaluation_due() const;
   bool checkpoint_due() const { return every(config_.checkpoint_interval()); }
@@ -55,6 +57,7 @@ class TrainingLoop {
   std::int64_t last_step_ = 0;
   Clock::time_point last_save_ = Clock::now();
   std::optional<Reporter> reporter_;  // on rank 0
+  std::unique_ptr<StartLog> start_log_;
   Profiler profiler_{context_};
   std::unique_ptr<Feeder> feeder_;
   std::unique_ptr<Stepper> stepper_;

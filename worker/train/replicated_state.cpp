@@ -5,6 +5,7 @@
 #include "base/checksum.h"
 #include "collectives/exchange.h"
 #include "proto/members.h"
+#include "proto/validate.h"
 #include "worker/checkpoint/tensor_files.h"
 
 namespace lockstep {
@@ -25,7 +26,7 @@ ReplicatedState::ReplicatedState(const Context& context, Task& task)
     : context_(context),
       learners_(task.learners()),
       members_(member_count(context.config)),
-      class_names_(task.class_names()) {}
+      without_weights_{{}, task.class_names(), task.companions()} {}
 
 NamedTensors ReplicatedState::of_all(const std::function<NamedTensors(const Learner&)>& tensors) const {
   NamedTensors all;
@@ -47,14 +48,24 @@ NamedTensors ReplicatedState::optimizer_tensors(int member) const {
   });
 }
 
+TensorFile ReplicatedState::exported(int member) const {
+  return {member_file(kModelFile, member, members_),
+          of_all([&](const Learner& learner) { return learner.replica.exported(member); })};
+}
+
+Export ReplicatedState::export_of(int member) const {
+  Export result = without_weights_;
+  for (NamedTensor& named : result.files.emplace_back(exported(member)).tensors)
+    named.tensor = named.tensor.cpu();
+  return result;
+}
+
 CheckpointWriter::Contents ReplicatedState::contents() const {
-  CheckpointWriter::Contents contents{.class_names = class_names_};
+  CheckpointWriter::Contents contents{.exported = without_weights_};
   for (int member = 0; member < members_; ++member) {
-    const std::string model_file = member_file(kModelFile, member, members_);
-    contents.checkpoint.push_back({model_file, model_tensors(member)});
+    contents.checkpoint.push_back({member_file(kModelFile, member, members_), model_tensors(member)});
     contents.checkpoint.push_back({member_file(kOptimizerFile, member, members_), optimizer_tensors(member)});
-    contents.exported.push_back(
-        {model_file, of_all([&](const Learner& learner) { return learner.replica.exported(member); })});
+    contents.exported.files.push_back(exported(member));
   }
   for (const Learner* learner : learners_)
     std::ranges::copy(learner->optimizer.snapshots(), std::back_inserter(contents.snapshots));
@@ -69,8 +80,13 @@ std::optional<Manifest> ReplicatedState::find_checkpoint() {
   return text.empty() ? std::nullopt : std::optional(open_manifest(text));
 }
 
+void ReplicatedState::load(Checkpoint checkpoint) {
+  found_ = std::move(checkpoint);
+  load_found();
+}
+
 void ReplicatedState::load_found() {
-  load([&] {
+  distribute([&] {
     if (!found_) throw std::logic_error("no checkpoint was found");
     const TrainerConfig& config = context_.config.trainer();
     const auto load_files = [&](std::string_view solo_name, auto targets, bool exactly) {
@@ -85,12 +101,12 @@ void ReplicatedState::load_found() {
     for (Learner* learner : learners_) learner->replica.restart_average();
     // An allowed change, of the optimizer say, may need state that was never stored. That starts at zero.
     load_files(kOptimizerFile, &ReplicatedState::optimizer_tensors,
-               config.mode() != "eval" && config.allow_change().empty());
+               reads_training_data(config) && config.allow_change().empty());
   });
 }
 
 void ReplicatedState::load_first() {
-  load([&] {
+  distribute([&] {
     initialise();
     if (const TaskConfig& task = context_.config.task(); !task.init_checkpoint().empty()) {
       const fs::path path = weights_file_at(task.init_checkpoint());
@@ -114,7 +130,7 @@ void ReplicatedState::initialise() {
   }
 }
 
-void ReplicatedState::load(const std::function<void()>& on_rank_zero) {
+void ReplicatedState::distribute(const std::function<void()>& on_rank_zero) {
   context_.activity.enter(Phase::kCheckpoint);
   for (Learner* learner : learners_) learner->optimizer.reset();
   on_first_rank(context_.host, on_rank_zero);

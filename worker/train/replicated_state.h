@@ -16,11 +16,16 @@ class ReplicatedState {
   // Reads the run folder's newest good checkpoint, for load_found().
   std::optional<Manifest> find_checkpoint();
   void load_found();
+  // One that rank 0 has read.
+  void load(Checkpoint checkpoint);
   // From the seed, or from init_checkpoint.
   void load_first();
 
   // Throws if the replicas have drifted apart.
   void verify(std::int64_t step);
+
+  // Not collective: a member's weights as they are now, on the host.
+  Export export_of(int member) const;
 
   // Rank 0 starts a write.
   void save(const std::function<Manifest()>& manifest);
@@ -35,12 +40,13 @@ class ReplicatedState {
   NamedTensors optimizer_tensors(int member) const;
   CheckpointWriter::Contents contents() const;
   void initialise();
-  void load(const std::function<void()>& on_rank_zero);
+  TensorFile exported(int member) const;
+  void distribute(const std::function<void()>& on_rank_zero);
 
   const Context& context_;
   std::vector<Learner*> learners_;
   int members_;
-  std::vector<std::string> class_names_;
+  Export without_weights_;
   std::optional<Checkpoint> found_;
   std::optional<CheckpointWriter> writer_;
 };

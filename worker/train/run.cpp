@@ -10,6 +10,8 @@
 #include "proto/members.h"
 #include "proto/validate.h"
 #include "worker/import/import.h"
+#include "worker/train/best_export.h"
+#include "worker/train/criterion.h"
 #include "worker/train/evaluation.h"
 #include "worker/train/loader_timing.h"
 #include "worker/train/loop.h"
@@ -24,8 +26,12 @@ constexpr Seconds kLockPatience{3};
 constexpr std::int64_t kCopiesOfTheWeights = 12;
 
 SampleOrder training_order(const Config& config, const Dataset& dataset) {
-  const SampleOrder order{dataset.size(), config.trainer().global_batch_size(), config.trainer().seed(),
-                          config.task().shuffle(), config.task().drop_last()};
+  const SampleOrder order{dataset.size(),
+                          config.trainer().global_batch_size(),
+                          config.trainer().seed(),
+                          config.task().shuffle(),
+                          config.task().drop_last(),
+                          config.trainer().iters_per_epoch()};
   if (order.steps_per_epoch() == 0) {
     throw bad_input("--drop_last leaves nothing: the global batch of {} exceeds the {} training samples",
                     order.global_batch, order.samples);
@@ -46,15 +52,15 @@ void refuse_single_value_batch_norm(const Context& context, Task& task, const Sa
   });
 }
 
-std::string model_fingerprint(const Context& context) {
-  return context.signature() != nullptr ? context.signature()->fingerprint : "";
-}
-
-// An imported model knows the size of its images.
-void adopt_image_shape(Configuration& configuration, const Signature& model) {
-  const Shape& shape = model.inputs[0].shape;
-  if (shape.size() != 3 || (shape[0] != 1 && shape[0] != 3)) return;
+// An imported model knows the size of its images, clips or texts.
+void adopt_input_shape(Configuration& configuration, const Signature& model) {
   TaskConfig& task = *configuration.values.mutable_task();
+  Shape shape = model.inputs[0].shape;
+  const bool reads_text = task.kind() == "transformer" || task.kind() == "bert";
+  if (reads_text && shape.size() == 1 && shape[0] > 0 && !configuration.given("sequence_length"))
+    task.set_sequence_length(shape[0]);
+  if (task.kind() == "video" && shape.size() == 4) shape.erase(shape.begin() + 1);
+  if (shape.size() != 3 || (shape[0] != 1 && shape[0] != 3)) return;
   if (!configuration.given("channels")) task.set_channels(shape[0]);
   if (!configuration.given("image_size") && shape[1] > 0 && shape[1] == shape[2])
     task.set_image_size(shape[1]);
@@ -63,8 +69,7 @@ void adopt_image_shape(Configuration& configuration, const Signature& model) {
 // After a restart that moved rank 0, an empty run folder is not a new run but the wrong disk.
 void refuse_to_start_afresh(const fs::path& folder) {
   const auto earlier = environment_value(kEarlierFirstHostVariable);
-  const bool in_search = fs::exists(folder.parent_path().parent_path() / "search.json");
-  if (!earlier || in_search || fs::exists(folder / "params.yaml")) return;
+  if (!earlier || fs::exists(folder / "params.yaml")) return;
   throw bad_input(
       "rank 0 has moved from {} to {}, where {} is empty; going on without its host needs a shared run "
       "folder",
@@ -98,7 +103,7 @@ void Run::import() {
   const Config& config = configuration_.values;
   if (names_a_file(config.task().model()))
     context_.imported = &imported_.emplace(import_model(config.task().model()));
-  if (const Signature* signature = context_.signature()) adopt_image_shape(configuration_, *signature);
+  if (const Signature* signature = context_.signature()) adopt_input_shape(configuration_, *signature);
   const bool all_given =
       imported_ || (!config.task().init_checkpoint().empty() && config.task().init_exclude().empty());
   if (all_given && !config.trainer().init_seed().empty())
@@ -111,10 +116,11 @@ void Run::open_task() {
   together(context_.host, [&] {
     import();
     task_ = find_named(context_.registry.tasks, "task", config.task().kind()).make(context_);
+    [[maybe_unused]] const Criterion checked(config.trainer(), *task_);
   });
-  if (imported_) refuse_dissent(context_.host, "a model with checksum " + model_fingerprint(context_));
+  if (imported_) refuse_dissent(context_.host, "a model with checksum " + context_.model_fingerprint());
   state_ = std::make_unique<ReplicatedState>(context_, *task_);
-  if (config.trainer().mode().ends_with("eval"))
+  if (reads_evaluation_data(config.trainer()))
     refuse_dissent(context_.host, "evaluation data of " + fingerprint_of(task_->dataset(Split::kEval)));
 }
 
@@ -131,7 +137,7 @@ ExitCode Run::train(const TrainOptions& options) {
   on_first_rank(host, [&] {
     if (fs::exists(folder / "search.json"))
       throw bad_input("{} holds a search; choose a new --model_dir", folder.string());
-    folder_lock_ = lock_run_folder(folder);
+    folder_lock_ = lock_run_folder(folder, options.is_part);
   });
   const std::optional<Manifest> stored = state_->find_checkpoint();
   const RunState start = stored ? stored->state() : RunState();
@@ -144,19 +150,24 @@ ExitCode Run::train(const TrainOptions& options) {
     if (decays && trainer.decay_steps() == 0)
       configuration_.values.mutable_trainer()->set_decay_steps(options.schedule_epochs *
                                                                order.steps_per_epoch());
-    if (stored) refuse_changes(config, model_fingerprint(context_), *stored, About::TRAINING);
+    if (stored) refuse_changes(config, context_.model_fingerprint(), *stored, About::TRAINING);
     if (stored) refuse_other_data(config, *stored, fingerprint);
     loop_ = std::make_unique<TrainingLoop>(context_, *task_, *state_, requests_, order, start, fingerprint);
   });
   if (loop_->finished()) {
-    log::info("{} is already finished; raise --num_epochs or --train_steps to go on", trainer.model_dir());
+    log::info("{} is already finished; raise {} to go on", trainer.model_dir(),
+              out_of_patience(trainer, loop_->state()) ? "--early_stopping_patience"
+                                                       : "--num_epochs or --train_steps");
     return loop_->conclude();
   }
   stored ? state_->load_found() : state_->load_first();
   refuse_single_value_batch_norm(context_, *task_, order, order.usable(cursor_of(start)));
 
   on_first_rank(host, [&] {
-    CheckpointStore(folder).tidy(start.step());
+    const CheckpointStore store(folder);
+    store.tidy(start.step());
+    if (start.finished()) store.reopen(start.step());
+    if (!stored) forget_best(config);
     write_atomically(folder / "params.yaml", to_yaml(config));
     if (options.on_start) options.on_start();
   });
@@ -203,50 +214,10 @@ ExitCode Run::time_loader() {
   return time_batches(context_, dataset, order, requests_);
 }
 
-ExitCode Run::evaluate_only() {
-  open_task();
-  const Config& config = configuration_.values;
-  Communicator& host = context_.host;
-  const std::string& given = config.task().init_checkpoint();
-  std::optional<Manifest> stored = state_->find_checkpoint();
-  together(host, [&] {
-    // A fine-tuning run's own command names the weights that it began with, and means those it has now.
-    if (stored && !given.empty() && stored_config(*stored).task().init_checkpoint() != given) stored.reset();
-    if (stored) refuse_changes(config, model_fingerprint(context_), *stored, About::MODEL);
-    if (!stored && given.empty() && (!imported_ || configuration_.given("model_dir")))
-      throw bad_input("{} has no checkpoint to evaluate; see --model_dir and --init_checkpoint",
-                      config.trainer().model_dir());
-  });
-  stored ? state_->load_found() : state_->load_first();
-  RunState at = stored ? stored->state() : RunState();
-  context_.activity.set_step(at.step());
-  const std::string& source = given.empty() ? config.task().model() : given;
-  log::info("evaluating {} on {}; rank 0 has {}",
-            stored ? fmt::format("step {} of {}", at.step(), config.trainer().model_dir()) : source,
-            count_of(host.size(), "rank"), seat_);
-
-  const std::optional<Evaluations> results = evaluate(context_, *task_, requests_);
-  if (!results) {
-    log::info("stopped on request");
-    return ExitCode::kStopped;
-  }
-  at.clear_best_accuracy();
-  note_evaluations(*results, at);
-  on_first_rank(host, [&] {
-    // A run's logs are about its own weights.
-    if (!stored && fs::exists(fs::path(config.trainer().model_dir()) / "params.yaml")) {
-      for (const Evaluation& result : *results) log::info("{}", result.summary);
-      return;
-    }
-    Reporter(config, std::nullopt, {}).evaluated(at, *results);
-  });
-  return judge_accuracy(context_, at.best_accuracy());
-}
-
-Descriptor lock_run_folder(const fs::path& folder) {
+Descriptor lock_run_folder(const fs::path& folder, bool is_part) {
   if (fs::exists(folder) && !fs::is_directory(folder))
     throw bad_input("--model_dir: {} is a file", folder.string());
-  refuse_to_start_afresh(folder);
+  if (!is_part) refuse_to_start_afresh(folder);
   make_folder(folder);
   for (const auto began = Clock::now();;) {
     if (Descriptor lock = try_lock(folder / ".lock")) return lock;

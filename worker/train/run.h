@@ -7,6 +7,7 @@
 #include "proto/manifest.h"
 #include "worker/context.h"
 #include "worker/control/requests.h"
+#include "worker/report/metrics.h"
 
 namespace lockstep {
 
@@ -25,9 +26,11 @@ class Run {
   struct TrainOptions {
     std::function<void()> on_start;    // on rank 0, once the run folder is ours
     std::int64_t schedule_epochs = 0;  // the length that the rate's schedule assumes, if not the run's
+    bool is_part = false;              // of a larger job, which holds the folder above
   };
   ExitCode train(const TrainOptions& options);
   ExitCode evaluate_only();
+  ExitCode evaluate_continuously();
   ExitCode time_loader();
 
   // After train().
@@ -38,6 +41,8 @@ class Run {
  private:
   void open_task();
   void import();
+  void fit_to(const std::optional<Manifest>& stored);
+  void log_results(const RunState& state, const Evaluations& results) const;
 
   Configuration configuration_;
   Requests& requests_;
@@ -51,7 +56,7 @@ class Run {
 };
 
 // Makes the folder if need be. Not collective.
-Descriptor lock_run_folder(const fs::path& folder);
+Descriptor lock_run_folder(const fs::path& folder, bool is_part = false);
 
 // Throws on all ranks unless each has the same lines.
 void refuse_dissent(Communicator& host, const std::string& own);

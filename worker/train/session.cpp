@@ -6,6 +6,7 @@
 #include "worker/control/watchdog.h"
 #include "worker/device/seat.h"
 #include "worker/train/doctor.h"
+#include "worker/train/fine_tuner.h"
 #include "worker/train/run.h"
 #include "worker/tune/tuner.h"
 
@@ -20,6 +21,7 @@ struct Session::Parts {
   std::unique_ptr<Context> context;
   std::unique_ptr<Run> run;
   std::unique_ptr<Tuner> tuner;
+  std::unique_ptr<FineTuner> fine_tuner;
 };
 
 Session::Session(Configuration configuration, const Registry& registry, const World& world,
@@ -38,6 +40,12 @@ ExitCode Session::run() {
   const Config& config = configuration_.values;
   Parts& parts = *parts_;
   refuse_disagreement();
+  if (const std::string& strategy = config.runtime().distribution_strategy();
+      host_.size() > 1 && !strategy.ends_with("mirrored")) {
+    throw AgreedError(ExitCode::kBadInput,
+                      fmt::format("--distribution_strategy {} takes one rank, not {}; use mirrored", strategy,
+                                  host_.size()));
+  }
   parts.seat = take_seat(config.runtime(), registry_, world_, host_);
   parts.endpoint = std::make_unique<Endpoint>(config.runtime(), host_, world_.local_rank(),
                                               parts.seat.device->where().str(), activity_, requests_);
@@ -54,8 +62,14 @@ ExitCode Session::run() {
                                           world_.local_size());
     return parts.tuner->run([this] { publish(); });
   }
+  if (mode == "continuous_train_and_eval") {
+    parts.fine_tuner =
+        std::make_unique<FineTuner>(configuration_, *parts.context, requests_, parts.seat.description);
+    return parts.fine_tuner->run([this] { publish(); });
+  }
   parts.run = std::make_unique<Run>(configuration_, *parts.context, requests_, parts.seat.description);
   if (mode == "bench_data") return parts.run->time_loader();
+  if (mode == "continuous_eval") return parts.run->evaluate_continuously();
   return mode == "eval" ? parts.run->evaluate_only() : parts.run->train({[this] { publish(); }});
 }
 
@@ -83,6 +97,7 @@ void Session::close() {
   // NCCL can't end while a CUDA graph refers to it.
   parts_->run.reset();
   parts_->tuner.reset();
+  parts_->fine_tuner.reset();
   if (parts_->device_peers) parts_->device_peers->close();
   // mpirun ends all ranks when one exits with an error, so none may leave before rank 0 has had its say.
   any_rank(host_, false);

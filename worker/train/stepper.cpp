@@ -21,6 +21,18 @@ class EagerStep : public Step {
 
   std::int64_t global_size() const override { return batch_.global_size; }
 
+  Cursor cursor() const override { return batch_.cursor; }
+
+  Count count(const std::function<at::Tensor(const Tensors&)>& in) override {
+    const at::Tensor own = in(rows_of(batch_.fields, 0, batch_.size));
+    if (!own.defined()) return static_cast<double>(batch_.global_size);
+    const at::Tensor total = own.to(at::kDouble, /*non_blocking=*/false, /*copy=*/true);
+    context_.activity.enter(Phase::kCollectives);
+    context_.peers.all_reduce(buffer_of(total), context_.device.stream());
+    context_.peers.wait(context_.device.stream());
+    return total.clamp_min(1).to(weight_type(context_.config));
+  }
+
   void update(Learner& learner, const Loss& loss) override {
     learner.reducer.begin();
     const std::int64_t passes =
@@ -60,7 +72,8 @@ class EagerStep : public Step {
     Tensors means;
     for (const LossTerms& terms : loss(fields, group)) {
       at::Tensor& mean = means.emplace_back();
-      for (const auto& [sum, count] : terms) accumulate(mean, sum.div(count));
+      for (const LossTerm& term : terms)
+        accumulate(mean, std::visit([&](const auto& count) { return term.sum.div(count); }, term.count));
     }
     return means;
   }
@@ -127,7 +140,8 @@ void Stepper::run(const DeviceBatch& batch) {
 }
 
 void Stepper::try_to_record(const DeviceBatch& batch) {
-  if (!context_.device.can_record() || !context_.config.runtime().cuda_graphs()) return;
+  if (!context_.device.can_record() || !context_.config.runtime().cuda_graphs() || !task_.can_replay())
+    return;
   context_.synchronize();
   try {
     together(context_.host,
@@ -149,7 +163,12 @@ StepResult Stepper::retire() {
   const auto* verdicts = static_cast<const Verdict*>(mailbox.verdicts.const_data_ptr());
   for (std::size_t i = 0; i < learners_.size() * members; ++i) {
     const Verdict& verdict = verdicts[i];
-    result.record.members[i % members].loss += verdict.loss;
+    StepRecord::Member& member = result.record.members[i % members];
+    member.loss += verdict.loss;
+    if (learners_.size() > 1) {
+      const std::string& prefix = learners_[i / members]->prefix;
+      member.parts.push_back({prefix.substr(0, prefix.rfind('.')) + "_loss", verdict.loss});
+    }
     result.wishes = {verdict.stop, verdict.save};
     if (Fault& fault = result.faults[i % members]; verdict.fault > fault.kind)
       fault = {verdict.fault, verdict.blamed_rank};

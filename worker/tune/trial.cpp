@@ -96,7 +96,7 @@ std::string history_table(std::span<const Trial> history) {
   }
   std::string text = "id,early_stop,runtime,iterations";
   for (const Assignment& assignment : history[0].settings) text += ",params." + assignment.setting->flag();
-  for (const std::string& name : metrics) text += ",result." + name;
+  for (const std::string& name : metrics) text += "," + csv_cell("result." + name);
   for (const Trial& trial : history) {
     text += fmt::format("\n{},{},{:.3f},{}", trial.id, trial.result.has_score() ? "False" : "True",
                         seconds_of(trial), trial.epochs);

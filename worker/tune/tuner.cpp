@@ -169,13 +169,15 @@ bool Tuner::run_array(std::span<Trial> trials, const fs::path& folder, std::int6
   run_ = std::make_unique<Run>(std::move(array), job_, requests_, seat_);
   bool all_diverged = false;
   try {
-    if (run_->train({.schedule_epochs = configuration_.values.trainer().num_epochs()}) == ExitCode::kStopped)
+    if (run_->train({.schedule_epochs = configuration_.values.trainer().num_epochs(), .is_part = true}) ==
+        ExitCode::kStopped)
       return false;
   } catch (const AgreedError& error) {
     if (error.code() != ExitCode::kDiverged) throw;
     log::info("{}", error.what());
     all_diverged = true;
   }
+  if (!all_diverged) criterion_ = run_->state().criterion();
   for (int member = 0; Trial& trial : trials) {
     trial = {trial.id,
              trial.settings,
@@ -210,11 +212,10 @@ ExitCode Tuner::conclude() const {
     write_atomically(folder / "params.yaml", to_yaml(config));
     write_atomically(folder / kModelFile, read_file(export_folder(best.folder) /
                                                     member_file(kModelFile, best.member, best.members)));
-    if (const auto classes = try_read_file(export_folder(best.folder) / "classes.json"))
-      write_atomically(folder / "classes.json", *classes);
+    copy_companions(export_folder(best.folder), folder);
   });
   const auto& metrics = best.result.metrics();
-  const std::string metric = metrics.contains("accuracy") ? "accuracy" : "loss";
+  const std::string metric = criterion_.substr(0, criterion_.rfind(','));
   log::info("the best is trial {} after {}, with {} {:#.4g}: {}; its settings and weights are in {}", best.id,
             count_of(best.epochs, "epoch"), metric,
             metrics.contains(metric) ? metrics.at(metric) : best.result.score(), describe(best),

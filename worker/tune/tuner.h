@@ -31,6 +31,7 @@ class Tuner {
   std::string seat_;
   int ranks_on_host_;
   fs::path folder_;
+  std::string criterion_;
   Descriptor folder_lock_;
   std::vector<Bracket> brackets_;
   std::vector<std::vector<Trial>> drawn_;            // by bracket

@@ -1,0 +1,62 @@
+#include "launcher/report/run_record.h"
+
+#include <nlohmann/json.hpp>
+
+#include <fstream>
+
+#include "base/error.h"
+#include "base/text.h"
+#include "proto/job.h"
+#include "proto/json.h"
+#include "proto/layers.h"
+#include "proto/members.h"
+
+namespace lockstep {
+namespace {
+
+constexpr double kLargestValue = 1e150;  // leaves room for a chart's arithmetic
+
+nlohmann::json parsed(const std::string& text) {
+  return nlohmann::json::parse(text, nullptr, /*allow_exceptions=*/false);
+}
+
+// Integers are counts, and get no curve.
+void add_line(nlohmann::json line, int members, RunRecord& run) {
+  if (!line.is_object() || !line["step"].is_number_unsigned()) return;
+  const int member = line["member"].is_number_unsigned() ? line["member"].get<int>() : 0;
+  if (member < 0 || member >= members) return;
+  RunRecord::Curves& curves = line["event"] == "train" ? run.training : run.evaluation;
+  const std::int64_t step = line["step"];
+  for (const auto& [name, value] : line.items()) {
+    if (value.is_number_float() && name != "time" && std::abs(value.get<double>()) < kLargestValue)
+      curves.try_emplace(name, members).first->second[member][step] = value;
+  }
+}
+
+}  // namespace
+
+RunRecord::RunRecord(const fs::path& folder) : config(default_config()) {
+  if (!fs::exists(folder / "params.yaml"))
+    throw bad_input("{} has no params.yaml; give the --model_dir of a run that has started", folder.string());
+  params = read_text_file(folder / "params.yaml");
+  for (const auto& [setting, words, origin] : parse_document(params, (folder / "params.yaml").string()))
+    setting->assign(config, words);
+  const std::string& mode = config.trainer().mode();
+  if (mode == "tune" || mode == "continuous_train_and_eval")
+    throw bad_input("{} holds several runs; name one, as in {}", folder.string(),
+                    (folder / (mode == "tune" ? "arrays/*" : "from-step-*")).string());
+
+  const int members = member_count(config);
+  std::ifstream metrics(folder / "metrics.jsonl");
+  for (std::string line; std::getline(metrics, line);) add_line(parsed(line), members, *this);
+
+  for (int number = 1; const auto text = try_read_file(start_file(folder, number)); ++number) {
+    if (!from_json(*text, starts.emplace_back())) starts.pop_back();
+  }
+  for (const nlohmann::json& name :
+       parsed(try_read_file(folder / "export/latest/classes.json").value_or("[]"))) {
+    if (name.is_string()) class_names.push_back(name);
+  }
+}
+
+}  // namespace lockstep

@@ -1,0 +1,44 @@
+#pragma once
+
+#include "base/random.h"
+#include "loader/points/cloud.h"
+#include "loader/points/layouts.h"
+
+namespace lockstep {
+
+// A sample is float32 [points, 3], drawn with replacement, centred and scaled into the unit sphere. Then
+// comes its category; or, for segmentation, each point's part, and the first and the end of its category's
+// parts.
+class Shapes : public Dataset {
+ public:
+  struct Options {
+    std::int64_t points;
+    std::int64_t seed;
+    bool augment;                     // turn about the y axis, and jitter
+    std::vector<std::int64_t> parts;  // for segmentation: how many each category has
+    std::int64_t noise_samples = 0;   // unless 0, that many of noise take the list's place
+  };
+
+  Shapes(ShapeList list, Options options);
+
+  std::int64_t size() const override;
+  std::vector<Field> fields() const override;
+  std::string fingerprint() const override;
+  bool decodes() const override { return true; }
+  void read(SampleKey key, std::span<std::byte* const> places) const override;
+
+ private:
+  struct Loaded {
+    Cloud cloud;
+    std::vector<std::int32_t> parts;
+    std::int64_t category;
+  };
+
+  Loaded load(std::int64_t id) const;
+  Loaded noise(std::int64_t id) const;
+
+  ShapeList list_;
+  Options options_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "base/files.h"
+#include "loader/dataset.h"
+
+namespace lockstep {
+
+struct TaggedWord {
+  std::string form;
+  std::vector<std::string> tags;  // by head
+};
+using Sentence = std::vector<TaggedWord>;
+
+struct TaggedText {
+  std::vector<std::string> heads;  // "upos", or "column4"
+  std::vector<Sentence> sentences;
+};
+
+// A word on each line, and a blank line after each sentence: CoNLL-U, or CoNLL's columns with the word first.
+// `columns` are CoNLL-U's names, or numbers from 1. Throws bad input that names `source` and the line.
+TaggedText parse_conll(std::string_view text, std::string_view source,
+                       const std::vector<std::string>& columns);
+
+TaggedText read_conll(const fs::path& path, Split split, const std::vector<std::string>& columns);
+
+// Random words and tags, in a few hundred sentences.
+TaggedText noise_sentences(Split split, std::int64_t longest, const std::vector<std::string>& columns);
+
+}  // namespace lockstep

@@ -1,0 +1,33 @@
+#include "proto/yaml.h"
+
+#include <yaml-cpp/depthguard.h>
+
+#include <algorithm>
+
+#include "base/error.h"
+
+namespace lockstep {
+namespace {
+
+// Every value comes with one of these, and costs the parser most of a kilobyte.
+constexpr std::string_view kMarks = ",:-?[{";
+constexpr std::int64_t kMaxMarks = 100'000;
+
+}  // namespace
+
+std::vector<YAML::Node> load_yaml(const std::string& text, std::string_view source) {
+  if (std::ranges::count_if(text, [](char c) { return kMarks.find(c) != std::string_view::npos; }) >
+      kMaxMarks)
+    throw bad_input("{} is too large: it has over {} of the characters {}", source, kMaxMarks, kMarks);
+  try {
+    return YAML::LoadAll(text);
+  } catch (const YAML::DeepRecursion& error) {
+    throw bad_input("{}:{}: it is nested too deeply", source, error.mark.line + 1);
+  } catch (const YAML::Exception& error) {
+    const bool tabs = text.find("\n\t") != std::string::npos;
+    throw bad_input("{}:{}: {}{}", source, error.mark.line + 1, error.msg,
+                    tabs ? " (indent with spaces, not tabs)" : "");
+  }
+}
+
+}  // namespace lockstep

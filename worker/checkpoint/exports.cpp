@@ -1,0 +1,39 @@
+#include "worker/checkpoint/exports.h"
+
+#include <nlohmann/json.hpp>
+
+#include "worker/checkpoint/tensor_files.h"
+
+namespace lockstep {
+
+void Export::write(const fs::path& folder) const {
+  make_folder(folder);
+  Metadata metadata;
+  if (!class_names.empty()) {
+    metadata["classes"] =
+        nlohmann::json(class_names).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+    write_atomically(folder / "classes.json", metadata["classes"] + "\n");
+  }
+  for (const auto& [name, text] : companions) {
+    if (try_read_file(folder / name) != text) write_atomically(folder / name, text);
+  }
+  for (const TensorFile& file : files) {
+    AtomicFile output(folder / file.name);
+    write_tensors(file.tensors, [&](std::string_view bytes) { output.write(bytes); }, metadata);
+    output.commit();
+  }
+}
+
+fs::path export_folder(const fs::path& run_folder) { return run_folder / "export" / "latest"; }
+fs::path best_export_folder(const fs::path& run_folder) { return run_folder / "export" / "best"; }
+
+void copy_companions(const fs::path& from, const fs::path& to) {
+  std::error_code ignored;
+  for (const fs::directory_entry& entry : fs::directory_iterator(from, ignored)) {
+    const fs::path& file = entry.path();
+    if (file.extension() == ".json" || file.extension() == ".txt")
+      write_atomically(to / file.filename(), read_file(file));
+  }
+}
+
+}  // namespace lockstep

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <map>
+
+#include "base/files.h"
+#include "worker/tensors.h"
+
+// What a run leaves for use elsewhere: export/latest and export/best.
+namespace lockstep {
+
+struct TensorFile {
+  std::string name;
+  NamedTensors tensors;
+};
+
+// Files without which the weights make no sense, such as a vocabulary: their contents, by name.
+using Companions = std::map<std::string, std::string>;
+
+struct Export {
+  std::vector<TensorFile> files;  // on the host
+  std::vector<std::string> class_names;
+  Companions companions;
+
+  void write(const fs::path& folder) const;
+};
+
+fs::path export_folder(const fs::path& run_folder);
+fs::path best_export_folder(const fs::path& run_folder);
+
+// All of an export but the weights.
+void copy_companions(const fs::path& from, const fs::path& to);
+
+}  // namespace lockstep

@@ -1,0 +1,48 @@
+#include "worker/report/start_log.h"
+
+#include "base/time.h"
+#include "collectives/exchange.h"
+#include "proto/job.h"
+#include "proto/json.h"
+
+namespace lockstep {
+
+StartLog::StartLog(const Context& context, std::int64_t step)
+    : context_(context), before_(context.activity.snapshot(0).total) {
+  start_.set_time(unix_time());
+  start_.set_first_step(step);
+  on_first_rank(context.host, [&] {
+    const fs::path folder = context.config.trainer().model_dir();
+    int number = 1;
+    while (fs::exists(file_ = start_file(folder, number))) ++number;
+    make_folder(file_.parent_path());
+  });
+  update(step);
+}
+
+void StartLog::update(std::int64_t step, std::string_view ending) {
+  Start::Rank own;
+  own.set_host(host_name());
+  const Activity::PhaseSeconds now = context_.activity.snapshot(0).total;
+  for (std::size_t phase = 0; phase < now.size(); ++phase)
+    (*own.mutable_seconds())[std::string(kPhaseNames.at(phase))] = now.at(phase) - before_.at(phase);
+  const std::vector<std::string> ranks = gather_texts(context_.host, own.SerializeAsString());
+  if (file_.empty()) return;
+
+  start_.set_last_step(step);
+  start_.set_ending(ending);
+  start_.clear_ranks();
+  for (const std::string& bytes : ranks) {
+    if (!start_.add_ranks()->ParseFromString(bytes)) throw failure("a rank's times do not parse");
+  }
+  // Not synced, since training waits for it and nothing depends on it. A full disk is the checkpoint's to
+  // report.
+  try {
+    const fs::path scratch = file_.parent_path() / ".scratch";
+    OutputFile::create(scratch).write(to_json(start_));
+    fs::rename(scratch, file_);
+  } catch (const std::runtime_error&) {  // NOLINT(bugprone-empty-catch)
+  }
+}
+
+}  // namespace lockstep

@@ -1,0 +1,24 @@
+#pragma once
+
+#include "base/files.h"
+#include "proto/control.pb.h"
+#include "worker/context.h"
+
+namespace lockstep {
+
+// This start's file in starts/: its steps, and where each rank's time went. Every method is collective.
+class StartLog {
+ public:
+  StartLog(const Context& context, std::int64_t step);
+
+  // `ending` is empty while it goes on.
+  void update(std::int64_t step, std::string_view ending = "");
+
+ private:
+  const Context& context_;
+  Activity::PhaseSeconds before_;  // a search makes many starts in one process
+  fs::path file_;                  // on rank 0
+  Start start_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,145 @@
+#include <ATen/ops/ones_like.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "loader/text/corpus.h"
+#include "loader/text/windows.h"
+#include "worker/tasks/measures.h"
+#include "worker/tasks/one_model_task.h"
+#include "worker/tasks/tasks.h"
+
+namespace lockstep {
+namespace {
+
+constexpr std::int64_t kFakeVocabulary = 10000;
+
+// The number of ids that an imported model predicts.
+std::int64_t checked_ids(const Signature& model, const TaskConfig& task) {
+  const bool takes_mask = model.inputs.size() == 2 && model.inputs[1].name == "attention_mask";
+  const Port& input = model.inputs[0];
+  if ((model.inputs.size() > 1 && !takes_mask) || is_floating(input.type) || input.shape.size() != 1 ||
+      model.returns_loss || !model.prediction || model.prediction->shape.size() != 2 ||
+      model.prediction->shape[0] != input.shape[0] || model.prediction->shape[1] < 1) {
+    throw bad_input(
+        "--task {} needs a model from ids [batch, length] to logits [batch, length, ids]; export it without "
+        "a loss",
+        task.kind());
+  }
+  if (input.shape[0] >= 0 && input.shape[0] != task.sequence_length())
+    throw bad_input("the model takes {} tokens, but --sequence_length is {}", input.shape[0],
+                    task.sequence_length());
+  const std::int64_t ids = model.prediction->shape[1];
+  if (task.vocab_size() > ids)
+    throw bad_input("the model has {} ids, but --vocab_size is {}", ids, task.vocab_size());
+  return ids;
+}
+
+class LanguageModel : public OneModelTask {
+ public:
+  LanguageModel(const Context& context, bool masked) : OneModelTask(context), task_(context.config.task()) {
+    const std::int64_t imported_ids =
+        context.signature() != nullptr ? checked_ids(*context.signature(), task_) : 0;
+    TokenWindows::Options options{task_.sequence_length(), choose_ids(imported_ids)};
+    std::int64_t ids = options.vocabulary_size;
+    if (masked) {
+      options.masking = {context.config.trainer().seed(), task_.mask_fraction(),
+                         mask_token(ids, imported_ids)};
+      ids = std::max(ids, options.masking->token + 1);
+    }
+    const auto open = [&](Split source, Split /*use*/) {
+      return std::make_shared<TokenWindows>(read_runs(source, options), options);
+    };
+    Datasets datasets = open_splits(context.config, open);
+    start(std::move(datasets),
+          context.imported != nullptr
+              ? *context.imported
+              : context.registry.make_model({task_, {task_.sequence_length()}, ids}, task_.kind()));
+  }
+
+  Companions companions() const override {
+    return vocabulary_ ? Companions{{kWordsFile, vocabulary_->text()}} : Companions();
+  }
+
+ private:
+  // How many ids the data uses. For text, it settles the vocabulary.
+  std::int64_t choose_ids(std::int64_t imported_ids) {
+    const std::int64_t limit = task_.vocab_size() > 0 ? task_.vocab_size() : imported_ids;
+    if (task_.fake_data()) return limit > 0 ? limit : kFakeVocabulary;
+    const Corpus training(data_path(task_), Split::kTrain);
+    if (!training.is_text()) {
+      if (!task_.vocab_file().empty()) throw bad_input("--vocab_file has no effect on token files");
+      return limit > 0 ? limit : training.count_ids();
+    }
+    vocabulary_ = given_vocabulary(task_, kWordsFile);
+    if (!vocabulary_) vocabulary_ = training.vocabulary(limit);
+    if (limit > 0 && vocabulary_->size() > limit)
+      throw bad_input("the vocabulary has {} words, but the model has room for {}", vocabulary_->size(),
+                      limit);
+    return vocabulary_->size();
+  }
+
+  std::int64_t mask_token(std::int64_t ids, std::int64_t imported_ids) const {
+    if (vocabulary_ && task_.mask_token() >= 0) throw bad_input("--mask_token has no effect on text");
+    if (vocabulary_) return vocabulary_->id_of(kMaskWord);
+    const std::int64_t token = task_.mask_token() >= 0 ? task_.mask_token() : task_.fake_data() ? 0 : ids;
+    if (imported_ids > 0 && token >= imported_ids)
+      throw bad_input("say which of the model's {} ids is the mask, with --mask_token", imported_ids);
+    return token;
+  }
+
+  std::vector<Column> read_runs(Split split, const TokenWindows::Options& options) const {
+    if (task_.fake_data()) return noise_tokens(split, generated_count(task_, split), options);
+    const Corpus corpus(data_path(task_), split);
+    if (corpus.is_text() != vocabulary_.has_value())
+      throw bad_input("{} has text for one split, and token files for the other", data_path(task_).string());
+    return vocabulary_ ? std::vector{corpus.encode(*vocabulary_)} : corpus.tokens();
+  }
+
+  Tensors model_inputs(const Tensors& batch, Split /*split*/) const override {
+    const Signature* model = context().signature();
+    if (model == nullptr) return {batch[0]};
+    Tensors inputs{batch[0].to(scalar_type(model->inputs[0].type), /*non_blocking=*/false, /*copy=*/true)};
+    if (model->inputs.size() == 2) {
+      const Element type = model->inputs[1].type;
+      inputs.push_back(
+          at::ones_like(batch[0], is_floating(type) ? weight_type(context().config) : scalar_type(type)));
+    }
+    return inputs;
+  }
+
+  at::Tensor count(const Tensors& batch) const override { return batch[1].ne(kNoTarget).sum(); }
+
+  at::Tensor summed_loss(const Tensors& outputs, const Tensors& batch, bool /*training*/) const override {
+    return summed_cross_entropy(outputs[0], batch[1]);
+  }
+
+  Tensors summed_measures(const Tensors& outputs, const Tensors& batch) const override {
+    return {outputs[0].argmax(-1).eq(batch[1]).sum()};
+  }
+  std::size_t measures() const override { return 1; }
+
+  void report(std::span<const double> sums, double tokens, Evaluation& evaluation) const override {
+    const double perplexity = std::exp(-evaluation.score);
+    evaluation.metrics.push_back({"perplexity", perplexity});
+    evaluation.summary += fmt::format("  perplexity {:.2f}", perplexity);
+    add_accuracy(evaluation, sums[0], tokens);
+    evaluation.score = -perplexity;
+    evaluation.main_metric = "perplexity";
+  }
+
+  const TaskConfig& task_;
+  std::optional<Vocabulary> vocabulary_;  // of text
+};
+
+}  // namespace
+
+std::unique_ptr<Task> make_causal_language_model(const Context& context) {
+  return std::make_unique<LanguageModel>(context, false);
+}
+
+std::unique_ptr<Task> make_masked_language_model(const Context& context) {
+  return std::make_unique<LanguageModel>(context, true);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,45 @@
+#include "worker/tasks/measures.h"
+
+#include <ATen/core/Reduction.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/cross_entropy_loss.h>
+
+#include "loader/dataset.h"
+
+namespace lockstep {
+
+at::Tensor widened(const at::Tensor& tensor) {
+  return tensor.is_floating_point() && tensor.element_size() < 4 ? tensor.to(at::kFloat) : tensor;
+}
+
+at::Tensor summed_cross_entropy(const at::Tensor& logits, const at::Tensor& labels, double smoothing) {
+  return at::cross_entropy_loss(logits.flatten(0, -2), labels.flatten(), /*weight=*/{}, at::Reduction::Sum,
+                                kNoTarget, smoothing);
+}
+
+at::Tensor samples_in(const Tensors& batch) { return batch[0].new_full({}, batch[0].size(0), at::kDouble); }
+
+at::Tensor joined(const Tensors& sums) {
+  Tensors parts;
+  for (const at::Tensor& sum : sums) parts.push_back(sum.to(sums[0].device(), at::kDouble).flatten());
+  return at::cat(parts);
+}
+
+Evaluation evaluation_of_loss(double summed_loss, double count) {
+  const double mean = summed_loss / count;
+  return {.metrics = {{"loss", mean}, {"count", static_cast<std::int64_t>(count)}},
+          .summary = fmt::format("test loss {:.4f}", mean),
+          .score = -mean,
+          .main_metric = "loss"};
+}
+
+void add_accuracy(Evaluation& evaluation, double correct, double count) {
+  const double accuracy = 100 * correct / count;
+  evaluation.metrics.insert(evaluation.metrics.end(),
+                            {{"correct", static_cast<std::int64_t>(correct)}, {"accuracy", accuracy}});
+  evaluation.summary += fmt::format("  correct {:.0f}/{:.0f} ({:.2f}%)", correct, count, accuracy);
+  evaluation.accuracy = evaluation.score = accuracy;
+  evaluation.main_metric = "accuracy";
+}
+
+}  // namespace lockstep

@@ -1,0 +1,26 @@
+#pragma once
+
+#include "worker/report/metrics.h"
+#include "worker/tensors.h"
+
+// What tasks have in common when they measure.
+namespace lockstep {
+
+// In 32 bits or more, since a sum over a large batch can overflow 16.
+at::Tensor widened(const at::Tensor& tensor);
+
+// Of logits [..., classes] and labels [...]. A label of kNoTarget adds nothing.
+at::Tensor summed_cross_entropy(const at::Tensor& logits, const at::Tensor& labels, double smoothing = 0);
+
+// The batch's size, on its device.
+at::Tensor samples_in(const Tensors& batch);
+
+// One float64 vector, on the first one's device: what Task::evaluate() returns.
+at::Tensor joined(const Tensors& sums);
+
+// Has the mean loss as its main metric.
+Evaluation evaluation_of_loss(double summed_loss, double count);
+// Makes the accuracy its main metric.
+void add_accuracy(Evaluation& evaluation, double correct, double count);
+
+}  // namespace lockstep

@@ -1,0 +1,208 @@
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <list>
+
+#include "base/text.h"
+#include "loader/download.h"
+#include "loader/formats/splits.h"
+#include "loader/task_mixture.h"
+#include "worker/graph/builder.h"
+#include "worker/tasks/input.h"
+#include "worker/tasks/measures.h"
+#include "worker/tasks/tasks.h"
+
+namespace lockstep {
+namespace {
+
+constexpr std::size_t kFields = 3;  // of one task's sample: its input, its label, and the task's number
+constexpr std::size_t kSums = 3;    // of one task: count, loss, correct
+
+std::vector<std::string> task_entries(const TaskConfig& task) {
+  if (!task.tasks().empty()) return {task.tasks().begin(), task.tasks().end()};
+  if (task.fake_data()) return {"first", "second"};
+  require_data(data_path(task));
+  std::vector<std::string> folders;
+  if (fs::is_directory(data_path(task))) folders = list_folder(data_path(task)).folders;
+  if (folders.empty() ||
+      std::ranges::any_of(folders, [](const std::string& name) { return part_named(name).has_value(); }))
+    throw bad_input("{} must hold a folder for each task; or name them with --tasks",
+                    data_path(task).string());
+  return folders;
+}
+
+// The run's configuration, pointed at one task's data.
+Config config_for(Config config, const std::string& name, const std::string& path) {
+  TaskConfig& task = *config.mutable_task();
+  const bool published = std::ranges::count(published_sets(), name, &PublishedSet::name) > 0;
+  task.set_dataset(published ? name : "demo");
+  task.set_datadir(
+      (fs::path(task.datadir().empty() && path == name ? "data" : task.datadir()) / path).string());
+  task.set_download(task.download() && published);
+  config.mutable_runtime()->set_device_data("false");  // a batch mixes the tasks' images
+  return config;
+}
+
+struct Subtask {
+  Subtask(const Context& run, const std::string& entry)
+      : name(entry.substr(0, entry.find('='))),
+        config(config_for(run.config, name, entry.substr(entry.find('=') + 1))),
+        context{config, run.registry, run.activity, run.device, run.host, run.peers, run.cores},
+        input(context, TargetUse::kClasses) {}
+
+  std::string name;
+  Config config;
+  Context context;
+  Input input;
+};
+
+std::list<Subtask> open_tasks(const Context& context) {
+  std::list<Subtask> tasks;
+  for (const std::string& entry : task_entries(context.config.task())) {
+    const Subtask& added = tasks.emplace_back(context, entry);
+    if (added.name.empty() || added.name.find('/') != std::string::npos ||
+        std::ranges::count(tasks, added.name, &Subtask::name) > 1)
+      throw bad_input("--tasks: '{}' needs a name of its own, as in digits=path/to/mnist", entry);
+    const auto& inputs = added.input.inputs();
+    if (inputs.size() != 1 || added.input.takes_images() != tasks.front().input.takes_images() ||
+        added.input.datasets().begin()->second->fields() !=
+            tasks.front().input.datasets().begin()->second->fields())
+      throw bad_input("task '{}' must have one input, of the same kind and shape as '{}'", added.name,
+                      tasks.front().name);
+  }
+  return tasks;
+}
+
+// The backbone's last layer gives `width` features, and each head reads them after a ReLU.
+Model with_heads(const Context& context, const std::list<Subtask>& tasks) {
+  const TaskConfig& task = context.config.task();
+  Model model = context.registry.make_model({task, tasks.front().input.inputs()[0].shape, task.width()}, "");
+  for (const bool training : {true, false}) {
+    Builder net(model, training);
+    std::vector<Value>& outputs = (training ? model.training : model.evaluation).outputs;
+    const Value features = net.op("aten::relu", {std::exchange(outputs, {})[0]});
+    for (const Subtask& each : tasks)
+      outputs.push_back(net["heads"][each.name].linear(features, task.width(), each.input.classes()));
+  }
+  return model;
+}
+
+TaskSampler sampler_for(const Config& config, std::size_t tasks) {
+  const TaskConfig& task = config.task();
+  std::vector<double> weights(task.task_weights().begin(), task.task_weights().end());
+  if (weights.empty()) weights.assign(tasks, 1);
+  if (weights.size() != tasks)
+    throw bad_input("--task_weights has {}, for {}", count_of(std::ssize(weights), "value"),
+                    count_of(static_cast<std::int64_t>(tasks), "task"));
+  return {config.trainer().seed(), weights, task.task_sampler() == "annealed" ? task.anneal_epochs() : 0};
+}
+
+class Multitask : public Task {
+ public:
+  explicit Multitask(const Context& context)
+      : joint_(context.config.task().task_sampler() == "joint"),
+        tasks_(open_tasks(context)),
+        sampler_(sampler_for(context.config, tasks_.size())),
+        learner_(with_heads(context, tasks_), context),
+        real_(weight_type(context.config)) {
+    for (const auto& [split, unused] : tasks_.front().input.datasets()) {
+      TaskSets sets;
+      for (const Subtask& each : tasks_) sets.push_back(each.input.datasets().at(split));
+      datasets_[split] = split == Split::kEval ? back_to_back(sets)
+                         : joint_              ? side_by_side(sets)
+                                               : interleaved(sets, sampler_);
+    }
+  }
+
+  const Dataset& dataset(Split split) const override { return *datasets_.at(split); }
+  std::vector<Learner*> learners() override { return {&learner_}; }
+  bool can_replay() const override { return joint_; }
+
+  // A head whose task is not in the step gets no gradient, and so no update.
+  void train(Step& step) override {
+    step.update(learner_, [&](const Tensors& batch, int group) {
+      std::vector<LossTerms> losses;
+      for (std::size_t part = 0; part < batch.size() / kFields; ++part) {
+        const std::size_t task = joint_ ? part : sampler_(step.cursor());
+        const double count = static_cast<double>(step.global_size()) / (joint_ ? sampler_.weights[task] : 1);
+        const auto members = learner_.replica.train(group, inputs_of(batch[part * kFields], Split::kTrain));
+        losses.resize(members.size());
+        for (std::size_t i = 0; i < members.size(); ++i)
+          losses[i].push_back(
+              {summed_cross_entropy(widened(members[i][task]), batch[(part * kFields) + 1]), count});
+      }
+      return losses;
+    });
+  }
+
+  at::Tensor evaluate(const Tensors& batch, Split split) override {
+    Tensors sums;
+    for (int group = 0; group < learner_.replica.groups(); ++group) {
+      for (const Tensors& heads : learner_.replica.evaluate(group, inputs_of(batch[0], split))) {
+        for (std::int64_t task = 0; const at::Tensor& logits : heads) {
+          const at::Tensor labels = batch[1].masked_fill(batch[2].ne(task++), kNoTarget);
+          sums.insert(sums.end(), {labels.ne(kNoTarget).sum(), summed_cross_entropy(widened(logits), labels),
+                                   logits.argmax(1).eq(labels).sum()});
+        }
+      }
+    }
+    return joined(sums);
+  }
+  std::size_t evaluation_sums() const override { return kSums * tasks_.size(); }
+
+  // The plain loss and accuracy are means over the tasks, so that a large one does not hide a small one.
+  Evaluation summarise(std::span<const double> sums) const override {
+    Evaluation each_task;
+    double samples = 0;
+    double loss = 0;
+    double accuracy = 0;
+    for (const Subtask& task : tasks_) {
+      const auto own = std::exchange(sums, sums.subspan(kSums));
+      each_task.metrics.insert(each_task.metrics.end(),
+                               {{task.name + "/loss", own[1] / own[0]},
+                                {task.name + "/count", static_cast<std::int64_t>(own[0])},
+                                {task.name + "/accuracy", 100 * own[2] / own[0]}});
+      each_task.summary += fmt::format("  {} {:.2f}%", task.name, 100 * own[2] / own[0]);
+      samples += own[0];
+      loss += own[1] / own[0] / static_cast<double>(tasks_.size());
+      accuracy += 100 * own[2] / own[0] / static_cast<double>(tasks_.size());
+    }
+    Evaluation all = evaluation_of_loss(loss * samples, samples);
+    all.metrics.push_back({"accuracy", accuracy});
+    all.metrics.insert(all.metrics.end(), each_task.metrics.begin(), each_task.metrics.end());
+    all.summary += each_task.summary;
+    all.accuracy = all.score = accuracy;
+    all.main_metric = "accuracy";
+    return all;
+  }
+
+  Companions companions() const override {
+    Companions files;
+    for (const Subtask& task : tasks_) {
+      if (!task.input.class_names().empty())
+        files["classes-" + task.name + ".txt"] =
+            fmt::format("{}\n", fmt::join(task.input.class_names(), "\n"));
+    }
+    return files;
+  }
+
+ private:
+  Tensors inputs_of(const at::Tensor& field, Split split) const {
+    const at::Tensor input =
+        tasks_.front().input.prepare({field}, split, learner_.replica.channels_last()).inputs[0];
+    return {(input.dim() == 1 ? input.unsqueeze(1) : input).to(real_)};
+  }
+
+  bool joint_;
+  std::list<Subtask> tasks_;  // each refers to itself, so none may move
+  TaskSampler sampler_;
+  Learner learner_;
+  at::ScalarType real_;
+  Datasets datasets_;
+};
+
+}  // namespace
+
+std::unique_ptr<Task> make_multitask(const Context& context) { return std::make_unique<Multitask>(context); }
+
+}  // namespace lockstep

@@ -1,0 +1,54 @@
+#include "worker/tasks/one_model_task.h"
+
+#include <algorithm>
+
+#include "worker/tasks/measures.h"
+
+namespace lockstep {
+namespace {
+
+Tensors all_widened(Tensors outputs) {
+  std::ranges::transform(outputs, outputs.begin(), widened);
+  return outputs;
+}
+
+}  // namespace
+
+void OneModelTask::start(Datasets datasets, const Model& model) {
+  datasets_ = std::move(datasets);
+  learner_ = std::make_unique<Learner>(model, context_);
+}
+
+void OneModelTask::train(Step& step) {
+  const Count total = step.count([this](const Tensors& batch) { return count(batch); });
+  step.update(*learner_, [&](const Tensors& batch, int group) {
+    std::vector<LossTerms> losses;
+    for (const Tensors& outputs : replica().train(group, model_inputs(batch, Split::kTrain)))
+      losses.push_back({{summed_loss(all_widened(outputs), batch, true), total}});
+    return losses;
+  });
+}
+
+at::Tensor OneModelTask::evaluate(const Tensors& batch, Split split) {
+  const at::Tensor counted = count(batch);
+  Tensors sums;
+  for (int group = 0; group < replica().groups(); ++group) {
+    for (const Tensors& narrow : replica().evaluate(group, model_inputs(batch, split))) {
+      const Tensors outputs = all_widened(narrow);
+      sums.push_back(counted.defined() ? counted : samples_in(batch));
+      sums.push_back(summed_loss(outputs, batch, false));
+      std::ranges::copy(summed_measures(outputs, batch), std::back_inserter(sums));
+    }
+  }
+  return joined(sums);
+}
+
+Evaluation OneModelTask::summarise(std::span<const double> sums) const {
+  Evaluation evaluation = evaluation_of_loss(sums[1], sums[0]);
+  const double by_loss = evaluation.score;
+  report(sums.subspan(2), sums[0], evaluation);
+  if (evaluation.score != by_loss && evaluation.main_metric == "loss") evaluation.main_metric.clear();
+  return evaluation;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,45 @@
+#pragma once
+
+#include "worker/tasks/sources.h"
+#include "worker/tasks/task.h"
+
+namespace lockstep {
+
+// A task with one model and one loss, on any data set. A subclass says what those are and what to measure;
+// ranks, micro-batches and the members of an array are handled here.
+class OneModelTask : public Task {
+ public:
+  const Dataset& dataset(Split split) const override { return *datasets_.at(split); }
+  std::vector<Learner*> learners() override { return {learner_.get()}; }
+  void train(Step& step) override;
+  at::Tensor evaluate(const Tensors& batch, Split split) override;
+  std::size_t evaluation_sums() const override { return 2 + measures(); }
+  Evaluation summarise(std::span<const double> sums) const override;
+
+ protected:
+  explicit OneModelTask(const Context& context) : context_(context) {}
+  // The last thing that a subclass's constructor does, since the model's size depends on the data.
+  void start(Datasets datasets, const Model& model);
+
+  const Context& context() const { return context_; }
+  const Replica& replica() const { return learner_->replica; }
+
+  virtual Tensors model_inputs(const Tensors& batch, Split split) const = 0;
+  // How many of what the loss is a mean over, such as tokens, the batch holds. Undefined for its samples.
+  virtual at::Tensor count(const Tensors& /*batch*/) const { return {}; }
+  // Summed over those.
+  virtual at::Tensor summed_loss(const Tensors& outputs, const Tensors& batch, bool training) const = 0;
+
+  // Tensors that add up over batches, with as many numbers in all as measures() says.
+  virtual Tensors summed_measures(const Tensors& /*outputs*/, const Tensors& /*batch*/) const { return {}; }
+  virtual std::size_t measures() const { return 0; }
+  // Adds to an evaluation that has the loss. `sums` are the measures over all `count`.
+  virtual void report(std::span<const double> /*sums*/, double /*count*/, Evaluation& /*evaluation*/) const {}
+
+ private:
+  const Context& context_;
+  Datasets datasets_;
+  std::unique_ptr<Learner> learner_;
+};
+
+}  // namespace lockstep

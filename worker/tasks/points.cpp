@@ -1,0 +1,139 @@
+#include <ATen/ops/arange.h>
+#include <ATen/ops/eye.h>
+#include <ATen/ops/linalg_vector_norm.h>
+#include <ATen/ops/where.h>
+
+#include <numeric>
+
+#include "loader/points/shapes.h"
+#include "worker/tasks/measures.h"
+#include "worker/tasks/one_model_task.h"
+#include "worker/tasks/tasks.h"
+
+namespace lockstep {
+namespace {
+
+constexpr double kPenalty = 0.001;
+constexpr std::int64_t kFakeCategories = 16;
+constexpr std::int64_t kFakeParts = 3;  // of each
+
+// How far each sample's transform is from a rotation, summed.
+at::Tensor skew_of(const at::Tensor& transforms) {
+  const c10::impl::ExcludeDispatchKeyGuard full_precision(c10::autocast_dispatch_keyset);
+  const at::Tensor identity = at::eye(transforms.size(1), transforms.options());
+  return at::linalg_vector_norm((transforms.bmm(transforms.transpose(1, 2)) - identity).flatten(1), 2, {1})
+      .sum();
+}
+
+class PointTask : public OneModelTask {
+ public:
+  std::vector<std::string> class_names() const override { return class_names_; }
+
+ protected:
+  PointTask(const Context& context, bool segmenting) : OneModelTask(context) {
+    const TaskConfig& task = context.config.task();
+    const ShapeList training = list(Split::kTrain);
+    class_names_ = training.categories;
+    std::vector<std::int64_t> parts;
+    if (segmenting) {
+      parts = task.fake_data() ? std::vector(class_names_.size(), kFakeParts) : count_parts(training);
+      class_names_.clear();
+      for (std::size_t category = 0; category < parts.size(); ++category) {
+        for (std::int64_t part = 1; part <= parts[category]; ++part)
+          class_names_.push_back(fmt::format("{} {}", training.categories[category], part));
+      }
+    }
+    const std::int64_t outputs =
+        class_count({data_path(task), Split::kTrain, task.num_classes()}, std::ssize(class_names_));
+    const auto open = [&](Split source, Split use) {
+      return std::make_shared<Shapes>(list(source),
+                                      Shapes::Options{task.num_points(), context.config.trainer().seed(),
+                                                      use == Split::kTrain && task.augment(), parts,
+                                                      task.fake_data() ? generated_count(task, source) : 0});
+    };
+    Datasets datasets = open_splits(context.config, open);
+    start(std::move(datasets),
+          context.registry.make_model({task, {task.num_points(), 3}, outputs}, task.kind()));
+  }
+
+ private:
+  ShapeList list(Split split) const {
+    const TaskConfig& task = context().config.task();
+    std::vector<std::string> chosen(task.class_choice().begin(), task.class_choice().end());
+    if (!task.fake_data()) return list_shapes(data_path(task), split, chosen);
+    while (task.class_choice().empty() && std::ssize(chosen) < kFakeCategories)
+      chosen.push_back(fmt::format("noise{}", chosen.size()));
+    return {.categories = chosen};
+  }
+
+  Tensors model_inputs(const Tensors& batch, Split /*split*/) const override {
+    return {batch[0].to(weight_type(context().config))};
+  }
+
+  // Every shape has as many points, so a mean over shapes is one over points.
+  at::Tensor summed_loss(const Tensors& outputs, const Tensors& batch, bool training) const override {
+    const std::int64_t labels = batch[1].dim() == 1 ? 1 : batch[1].size(1);
+    const at::Tensor loss = summed_cross_entropy(outputs[0], batch[1]) / labels;
+    return training && outputs.size() > 1 ? loss + (kPenalty * skew_of(outputs[1])) : loss;
+  }
+
+  std::vector<std::string> class_names_;
+};
+
+class ShapeClassification : public PointTask {
+ public:
+  explicit ShapeClassification(const Context& context) : PointTask(context, false) {}
+
+ private:
+  Tensors summed_measures(const Tensors& outputs, const Tensors& batch) const override {
+    return {outputs[0].argmax(1).eq(batch[1]).sum()};
+  }
+  std::size_t measures() const override { return 1; }
+  void report(std::span<const double> sums, double shapes, Evaluation& evaluation) const override {
+    add_accuracy(evaluation, sums[0], shapes);
+  }
+};
+
+class PartSegmentation : public PointTask {
+ public:
+  explicit PartSegmentation(const Context& context) : PointTask(context, true) {}
+
+ private:
+  // ShapeNet's convention: only its category's parts compete for a shape, and one that is rightly absent
+  // scores 1.
+  Tensors summed_measures(const Tensors& outputs, const Tensors& batch) const override {
+    const at::Tensor parts = at::arange(outputs[0].size(2), batch[1].options());
+    const at::Tensor own = parts.ge(batch[2].narrow(1, 0, 1)).logical_and(parts.lt(batch[2].narrow(1, 1, 1)));
+    const at::Tensor chosen = outputs[0].masked_fill(own.logical_not().unsqueeze(1), -INFINITY).argmax(2);
+    const at::Tensor predicted = chosen.unsqueeze(2).eq(parts);
+    const at::Tensor actual = batch[1].unsqueeze(2).eq(parts);
+    const at::Tensor both = predicted.logical_and(actual).sum(1, false, at::kDouble);
+    const at::Tensor either = predicted.logical_or(actual).sum(1, false, at::kDouble);
+    const at::Tensor overlap = at::where(either > 0, both / either, 1.0);
+    return {both.sum(), ((overlap * own).sum(1) / own.sum(1)).sum()};
+  }
+  std::size_t measures() const override { return 2; }
+
+  void report(std::span<const double> sums, double shapes, Evaluation& evaluation) const override {
+    const double accuracy =
+        100 * sums[0] / shapes / static_cast<double>(context().config.task().num_points());
+    const double mean_iou = 100 * sums[1] / shapes;
+    evaluation.metrics.insert(evaluation.metrics.end(), {{"accuracy", accuracy}, {"mean_iou", mean_iou}});
+    evaluation.summary += fmt::format("  points correct {:.2f}%  mean IoU {:.2f}%", accuracy, mean_iou);
+    evaluation.accuracy = accuracy;
+    evaluation.score = mean_iou;
+    evaluation.main_metric = "mean_iou";
+  }
+};
+
+}  // namespace
+
+std::unique_ptr<Task> make_shape_classification(const Context& context) {
+  return std::make_unique<ShapeClassification>(context);
+}
+
+std::unique_ptr<Task> make_part_segmentation(const Context& context) {
+  return std::make_unique<PartSegmentation>(context);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,51 @@
+#include "worker/train/best_export.h"
+
+#include <nlohmann/json.hpp>
+
+#include "collectives/exchange.h"
+#include "proto/members.h"
+
+namespace lockstep {
+namespace {
+
+fs::path info_file(const Config& config, int member) {
+  return best_export_folder(config.trainer().model_dir()) /
+         member_file("info.json", member, member_count(config));
+}
+
+bool beats_stored(const fs::path& file, const std::string& criterion, double score) {
+  auto stored = nlohmann::json::parse(try_read_file(file).value_or(""), nullptr, /*allow_exceptions=*/false);
+  return !stored.is_object() || stored["criterion"] != criterion || !stored["score"].is_number() ||
+         score > stored["score"].get<double>();
+}
+
+}  // namespace
+
+void export_if_best(const Context& context, const ReplicatedState& weights, const RunState& state,
+                    const Evaluations& results) {
+  context.activity.enter(Phase::kCheckpoint);
+  on_first_rank(context.host, [&] {
+    for (int member = 0; member < std::ssize(results); ++member) {
+      const fs::path file = info_file(context.config, member);
+      const double score = results[member].score;
+      if (!state.members(member).has_score() || !beats_stored(file, state.criterion(), score)) continue;
+
+      // The weights come first: after a kill in between, the evaluation is repeated and still wins.
+      weights.export_of(member).write(file.parent_path());
+      nlohmann::ordered_json info{{"step", state.step()},
+                                  {"best_ckpt_global_step", state.step()},
+                                  {"criterion", state.criterion()},
+                                  {"score", score}};
+      for (const Metric& metric : results[member].metrics)
+        std::visit([&](auto number) { info[metric.name] = number; }, metric.value);
+      write_atomically(file, info.dump(2, ' ', false, nlohmann::json::error_handler_t::replace) + "\n");
+    }
+  });
+}
+
+void forget_best(const Config& config) {
+  for (int member = 0, members = member_count(config); member < members; ++member)
+    fs::remove(info_file(config, member));
+}
+
+}  // namespace lockstep
