@@ -94,6 +94,12 @@ def test_token_files_train_like_their_text(tmp_path):
     case.run().attempt().expect(2, "train.npy", "integers")
 
 
+def test_our_loss_kernel_trains_a_large_vocabulary_alike(tmp_path):
+    np.save(tmp_path / "train.npy", np.random.default_rng(0).integers(2500, size=200))
+    case, flags = Case("bert", tmp_path), dict(datadir=tmp_path, vocab_size=2500, mode="train")
+    assert_close(case.run(**flags).train().weights(), case.run(**flags, own_kernels=False).train().weights())
+
+
 def test_an_imported_language_model_trains_like_the_built_in_one(tmp_path):
     case = Case("transformer", tmp_path)
     model = Transformer(max(ids_of(case)) + 1, 8, 12, 0).double()

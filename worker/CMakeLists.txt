@@ -8,8 +8,8 @@ lockstep_layer(worker
   fusion/call.cpp fusion/fusion.cpp fusion/rules.cpp fusion/vmap.cpp
   graph/aliases.cpp graph/arithmetic.cpp graph/builder.cpp graph/executor.cpp graph/graph.cpp graph/operators.cpp
   import/adapt.cpp import/import.cpp import/program.cpp import/zip.cpp
-  kernels/few_channels.cpp kernels/lanes.cpp kernels/own_kernels.cpp kernels/skinny_linear.cpp
-  kernels/tiles.cpp kernels/update_cpu.cpp kernels/winograd.cpp
+  kernels/cross_entropy.cpp kernels/few_channels.cpp kernels/lanes.cpp kernels/own_kernels.cpp
+  kernels/skinny_linear.cpp kernels/softmax.cpp kernels/tiles.cpp kernels/update_cpu.cpp kernels/winograd.cpp
   models/assemblenet.cpp models/bilstm.cpp models/dcgan.cpp models/mobilenet.cpp models/pointnet.cpp
   models/resnet.cpp models/small.cpp models/transformer.cpp
   optim/optimizer.cpp optim/schedule.cpp

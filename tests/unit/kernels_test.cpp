@@ -4,6 +4,7 @@
 #include <ATen/Parallel.h>
 #include <ATen/ops/conv2d.h>
 #include <ATen/ops/max_pool2d.h>
+#include <ATen/ops/randint.h>
 #include <ATen/ops/randn.h>
 #include <gtest/gtest.h>
 #include <hwy/targets.h>
@@ -11,11 +12,13 @@
 #include <cmath>
 
 #include "base/random.h"
+#include "loader/dataset.h"
 #include "worker/graph/builder.h"
 #include "worker/kernels/convolution.h"
+#include "worker/kernels/cross_entropy.h"
 #include "worker/kernels/own_kernels.h"
 #include "worker/kernels/skinny_linear.h"
-#include "worker/tensors.h"
+#include "worker/tasks/measures.h"
 
 namespace lockstep {
 namespace {
@@ -112,6 +115,18 @@ TEST_P(Kernels, SkinnyLinear) {
     compare([](const Convolution& c) { return skinny_linear(c.input, c.weight); },
             [](const Convolution& c) { return c.input.mm(c.weight.t()); },
             {noise({any(1, 70), in}), noise({any(1, 50), in})});
+  }
+}
+
+TEST_P(Kernels, WideCrossEntropy) {
+  for (int trial = 0; trial < 25; ++trial) {
+    const at::Tensor logits = noise({any(1, 9), any(1, 3000)}) * any(1, 40);
+    const at::Tensor labels = at::randint(logits.size(1), {logits.size(0)}, generator, at::kLong);
+    labels[0].fill_(trial % 2 == 0 ? kNoTarget : 0);
+    compare([&](const Convolution& c) { return wide_cross_entropy(c.input, labels); },
+            [&](const Convolution& c) { return summed_cross_entropy(c.input, labels); }, {logits});
+    logits[-1][any(0, logits.size(1) - 1)].fill_(trial % 3 == 0 ? INFINITY : NAN);
+    EXPECT_TRUE(wide_cross_entropy(logits, labels.clamp_min(0)).isnan().item<bool>());
   }
 }
 

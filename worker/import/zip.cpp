@@ -17,7 +17,8 @@ Error damaged(archive* zip) {
   return bad_input("it is damaged or truncated ({})", why != nullptr ? why : "no reason given");
 }
 
-SharedBytes read_entry(archive* zip, const SharedBytes& file, std::size_t& room) {
+// `promised` is the size that the archive gives, which may be a lie.
+SharedBytes read_entry(archive* zip, const SharedBytes& file, std::size_t promised, std::size_t& room) {
   std::string_view in_place;
   const auto copy = std::make_shared<std::string>();
   while (true) {
@@ -28,7 +29,8 @@ SharedBytes read_entry(archive* zip, const SharedBytes& file, std::size_t& room)
     if (status == ARCHIVE_EOF) break;
     if (status != ARCHIVE_OK) throw damaged(zip);
     if (size == 0) continue;
-    if (size > room) throw bad_input("it unpacks to over {} times its size", kMaxExpansion);
+    if (std::max(size, std::exchange(promised, 0)) > room)
+      throw bad_input("it unpacks to over {} times its size", kMaxExpansion);
     room -= size;
     const std::string_view block(static_cast<const char*>(data), size);
     const bool mapped = std::less_equal()(file.view.begin(), block.begin()) &&
@@ -60,7 +62,7 @@ ZipEntries read_zip(const SharedBytes& file) {
     if (path == nullptr) throw damaged(zip.get());
     const std::string_view name = path;
     const std::string key(name.substr(name.find('/') + 1));
-    entries[key] = read_entry(zip.get(), file, room);
+    entries[key] = read_entry(zip.get(), file, archive_entry_size(entry), room);
   }
   return entries;
 }

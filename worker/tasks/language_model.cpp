@@ -5,6 +5,7 @@
 
 #include "loader/text/corpus.h"
 #include "loader/text/windows.h"
+#include "worker/kernels/cross_entropy.h"
 #include "worker/tasks/measures.h"
 #include "worker/tasks/one_model_task.h"
 #include "worker/tasks/tasks.h"
@@ -111,6 +112,8 @@ class LanguageModel : public OneModelTask {
   at::Tensor count(const Tensors& batch) const override { return batch[1].ne(kNoTarget).sum(); }
 
   at::Tensor summed_loss(const Tensors& outputs, const Tensors& batch, bool /*training*/) const override {
+    if (context().config.runtime().own_kernels() && suits_wide_cross_entropy(outputs[0]))
+      return wide_cross_entropy(outputs[0].flatten(0, 1), batch[1].flatten());
     return summed_cross_entropy(outputs[0], batch[1]);
   }
 

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+namespace lockstep {
+
+// For a vocabulary's worth of classes, on the CPU, where LibTorch's version passes over memory six times.
+bool suits_wide_cross_entropy(const at::Tensor& logits);
+
+// Of logits [N, classes] and labels [N], summed. Forward reads the logits, and backward reads them and writes
+// their gradient. A negative label adds nothing.
+at::Tensor wide_cross_entropy(const at::Tensor& logits, const at::Tensor& labels);
+
+}  // namespace lockstep

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <span>
+
+// One row at a time. T is float or double.
+namespace lockstep::softmax {
+
+template <typename T>
+T log_sum_exp(std::span<const T> row);
+
+// out = factor x exp(row - shift)
+template <typename T>
+void scaled_exp(std::span<const T> row, T shift, T factor, std::span<T> out);
+
+}  // namespace lockstep::softmax
