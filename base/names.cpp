@@ -43,18 +43,19 @@ std::string unknown_name(std::string_view kind, std::string_view name,
 
 std::set<std::string> select_names(const std::vector<std::string>& names,
                                    const std::vector<std::string>& patterns, std::string_view flag,
-                                   std::string_view kind) {
+                                   std::string_view kind, const std::string& prefix) {
   std::set<std::string> selected;
   for (const std::string& pattern : patterns) {
+    if (!pattern.starts_with('*') && !pattern.starts_with(prefix.substr(0, prefix.rfind('.')))) continue;
     bool found = false;
     for (const std::string& name : names) {
-      if (!matches(name, pattern) && !matches(name, pattern + ".*")) continue;
+      if (!matches(prefix + name, pattern) && !matches(prefix + name, pattern + ".*")) continue;
       selected.insert(name);
       found = true;
     }
     if (!found)
       throw bad_input("{}: '{}' matches no {}; the nearest is '{}'", flag, pattern, kind,
-                      nearest_name(pattern, names));
+                      prefix + nearest_name(pattern, names));
   }
   return selected;
 }

@@ -22,10 +22,11 @@ std::string unknown_name(std::string_view kind, std::string_view name, const std
 bool matches(const std::string& name, const std::string& pattern);
 
 // The names that match one of `patterns`, or lie under one that does: "layer1" takes "layer1.0.conv1". A
-// pattern that takes none is bad input, which says that `flag` matches no `kind`.
+// pattern that takes none is bad input, which says that `flag` matches no `kind`. With several models,
+// patterns see `prefix` before each name, and those that begin with another model's are passed over.
 std::set<std::string> select_names(const std::vector<std::string>& names,
                                    const std::vector<std::string>& patterns, std::string_view flag,
-                                   std::string_view kind);
+                                   std::string_view kind, const std::string& prefix = "");
 
 // The entry of `table` whose `name` member matches; bad input when there is none.
 template <typename Table>

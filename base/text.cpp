@@ -41,14 +41,29 @@ std::string from_utf16(std::string_view bytes, bool big_endian) {
   return text;
 }
 
-bool is_utf8(std::string_view text) {
-  int awaited = 0;
-  for (const char byte : text) {
-    const int ones = std::countl_one(static_cast<unsigned char>(byte));
-    if ((ones == 1) != (awaited > 0) || ones > 4) return false;
-    awaited = ones == 1 ? awaited - 1 : std::max(0, ones - 1);
+// Throws for UTF-8 that is damaged in places, as after a cut, since Windows-1252 would garble all the rest.
+bool is_utf8(std::string_view text, std::string_view source) {
+  std::int64_t sound = 0;  // characters outside ASCII
+  std::int64_t damaged = 0;
+  std::size_t first_damage = text.size();
+  const auto ones_at = [&](std::size_t at) {
+    return at < text.size() ? std::countl_one(static_cast<unsigned char>(text[at])) : 0;
+  };
+  for (std::size_t at = 0; at < text.size(); ++at) {
+    const int length = ones_at(at);
+    if (length == 0) continue;
+    int found = 1;
+    while (found < length && ones_at(at + found) == 1) ++found;
+    if (length >= 2 && length <= 4 && found == length) {
+      ++sound;
+    } else if (damaged++ == 0) {
+      first_damage = at;
+    }
+    at += found - 1;
   }
-  return awaited == 0;
+  if (damaged == 0 || sound < damaged) return damaged == 0;
+  throw bad_input("{}:{}: this line is not UTF-8, though the rest is", source,
+                  1 + std::ranges::count(text.substr(0, first_damage), '\n'));
 }
 
 std::string from_windows_1252(std::string_view bytes) {
@@ -115,7 +130,7 @@ std::string decode_text(std::string bytes, std::string_view source) {
     text = from_utf16(text, text[0] == '\xfe');
   if (text.starts_with("\xef\xbb\xbf")) text.erase(0, 3);
   if (text.find('\0') != std::string::npos) throw bad_input("{} is not text; save it as UTF-8", source);
-  if (!is_utf8(text)) text = from_windows_1252(text);
+  if (!is_utf8(text, source)) text = from_windows_1252(text);
   for (const auto& [from, to] : {std::pair("\r\n", "\n"), {"\r", "\n"}, {"\xc2\xa0", " "}})
     text = replace_all(text, from, to);
   return text;

@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/names.h"
 #include "base/text.h"
+#include "proto/foreign.h"
 #include "proto/presets.h"
 #include "proto/validate.h"
 #include "proto/yaml.h"
@@ -150,7 +151,9 @@ Configuration resolve_layers(const Layer& assignments) {
     if (assignment.setting->flag() == "experiment") apply(assignment, configuration.values);
   }
   const Preset preset = at_origin(configuration.origin("experiment"), [&] {
-    return find_named(presets(), "experiment", configuration.values.task().experiment());
+    const std::string& name = configuration.values.task().experiment();
+    refuse_foreign("experiment=" + name, "'" + name + "'");
+    return find_named(presets(), "experiment", name);
   });
   for (const Assignment& assignment : parse_document(std::string(preset.yaml), preset.name)) {
     apply(assignment, configuration.values);
@@ -159,6 +162,14 @@ Configuration resolve_layers(const Layer& assignments) {
   for (const Assignment& assignment : assignments) apply(assignment, configuration.values);
   complete_and_validate(configuration, inherited);
   return configuration;
+}
+
+Config read_params(const std::filesystem::path& run_folder) {
+  const std::filesystem::path file = run_folder / "params.yaml";
+  Config config = default_config();
+  for (const Assignment& assignment : parse_document(read_text_file(file), file.string()))
+    apply(assignment, config);
+  return config;
 }
 
 std::map<std::string, std::string> to_texts(const Config& config) {

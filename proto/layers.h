@@ -1,5 +1,6 @@
 #pragma once
 
+#include <filesystem>
 #include <map>
 #include <string>
 #include <string_view>
@@ -38,6 +39,9 @@ struct Configuration {
 
 // Defaults, then the preset that `assignments` name, then `assignments` in order. Validates the result.
 Configuration resolve_layers(const Layer& assignments);
+
+// A run folder's params.yaml, as it stands.
+Config read_params(const std::filesystem::path& run_folder);
 
 // To and from a manifest. A setting that is newer than the manifest takes its default.
 std::map<std::string, std::string> to_texts(const Config& config);

@@ -67,6 +67,11 @@ constexpr std::array kExceptions{
         "task", "transformer bert tagger pointnet_*"},
     Scope{"num_classes", "task", "transformer bert tagger dcgan multitask"},
     Scope{"download", "task", "video"},
+    Scope{"augment", "task", "transformer bert tagger"},
+    Scope{"device_data", "task", "transformer bert tagger pointnet_* multitask"},
+    Scope{"width", "model", "*.*"},
+    Scope{"vocab_file", "fake_data", "true"},
+    Scope{"validation_interval", "mode", "train_and_post_eval"},
     Scope{"target_accuracy", "task", "dcgan"},
 };
 

@@ -27,7 +27,9 @@ class Page(HTMLParser):
 
     def curves(self, title):
         """Each as its points' heights."""
-        start = next(i for i, (_, attributes) in enumerate(self.elements) if attributes.get("aria-label") == title)
+        start = next(
+            i for i, (_, attributes) in enumerate(self.elements) if attributes.get("aria-label") == title
+        )
         end = next((i for i in range(start, len(self.elements)) if self.elements[i][0] == "figure"), None)
         lines = [attributes["points"] for tag, attributes in self.elements[start:end] if tag == "polyline"]
         return [[-float(point.split(",")[1]) for point in line.split()] for line in lines]
@@ -45,7 +47,11 @@ def test_the_report_shows_members_starts_and_ranks(new_run):
     text = "|".join(page.texts)
     for words in ("1: lr=0.2", "rank 1 on ", "|0|9|finished", "|9|20|finished", "trainer.momentum|0.9"):
         assert words in text
-    widths = [float(a["style"][6:].split("%")[0]) for _, a in page.elements if a.get("style", "").startswith("width:")]
+    widths = [
+        float(a["style"][6:].split("%")[0])
+        for _, a in page.elements
+        if a.get("style", "").startswith("width:")
+    ]
     assert sum(widths) == pytest.approx(200, abs=0.1)
 
 
@@ -65,7 +71,9 @@ def test_names_stay_one_cell_of_text_in_csv_files(tmp_path):
     write_images(tmp_path / "data" / 'a,"b')
     (tmp_path / "space.yaml").write_text("lr: [0.1]")
     flags = dict(mode="tune", search="random", trials=1, num_epochs=1, search_space=tmp_path / "space.yaml")
-    run = Run(tmp_path / "run", experiment="multitask", model="mlp", datadir=tmp_path / "data", **flags).train()
+    run = Run(
+        tmp_path / "run", experiment="multitask", model="mlp", datadir=tmp_path / "data", **flags
+    ).train()
     with (run.folder / "history.csv").open() as file:
         (row,) = csv.DictReader(file)
     assert row['result.a,"b/accuracy'] == row["result.accuracy"]

@@ -16,25 +16,39 @@ ROOT = Path(__file__).parent.parent
 
 
 def trains_the_demo(trainer, mpirun, folder):
-    bare = ["env", "-i", "PATH=/usr/bin:/bin", f"HOME={folder}", mpirun, "--allow-run-as-root", "--oversubscribe"]
+    bare = [
+        "env",
+        "-i",
+        "PATH=/usr/bin:/bin",
+        f"HOME={folder}",
+        mpirun,
+        "--allow-run-as-root",
+        "--oversubscribe",
+    ]
     execute([*bare, "-np", 2, trainer, "--target_accuracy=90"], cwd=folder).expect(0, "2 ranks")
     assert (folder / "runs/demo/export/latest/model.safetensors").exists()
 
 
 def repository_of(part, folder):
     """A git repository of the working tree, or of a part of it."""
-    listed = subprocess.check_output(["git", "ls-files", "-coz", "--exclude-standard", part], cwd=ROOT, text=True)
+    listed = subprocess.check_output(
+        ["git", "ls-files", "-coz", "--exclude-standard", part], cwd=ROOT, text=True
+    )
     for name in filter(lambda name: (ROOT / name).is_file(), listed.split("\0")):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / name, folder / name)
-    script = "git init -q && git add . && git -c user.name=test -c user.email=test@example.com commit -qm test"
+    script = (
+        "git init -q && git add . && git -c user.name=test -c user.email=test@example.com commit -qm test"
+    )
     execute(["sh", "-c", script], cwd=folder).expect(0)
     return folder.as_uri()
 
 
 def test_the_installed_programs_can_move_and_need_no_build_folder(tmp_path):
     build = Path(shutil.which("trainer")).parent.parent
-    execute(["cmake", "--install", build, "--prefix", tmp_path / "first", "--component", "programs"]).expect(0)
+    execute(["cmake", "--install", build, "--prefix", tmp_path / "first", "--component", "programs"]).expect(
+        0
+    )
     moved = (tmp_path / "first").rename(tmp_path / "moved here")
     for program in ("trainer", "trainrun"):
         assert str(ROOT) not in execute(["ldd", moved / "bin" / program]).expect(0, "libc.so").out
@@ -47,7 +61,9 @@ def test_the_helper_installs_from_a_git_url(tmp_path):
     pip = [sys.executable, "-m", "pip", "install", "--no-index", "--no-deps", "--no-build-isolation"]
     execute([*pip, "--target", tmp_path / "site", url]).expect(0)
     script = "import lockstep, torch; lockstep.export(torch.nn.Linear(3, 2), torch.zeros(2, 3), 'a.pt2'); print(lockstep)"
-    execute([sys.executable, "-c", script], env={"PYTHONPATH": tmp_path / "site"}, cwd=tmp_path).expect(0, tmp_path / "site")
+    execute([sys.executable, "-c", script], env={"PYTHONPATH": tmp_path / "site"}, cwd=tmp_path).expect(
+        0, tmp_path / "site"
+    )
 
 
 @pytest.mark.large

@@ -147,7 +147,10 @@ def test_continuous_fine_tuning_starts_from_each_checkpoint_and_deletes_nothing(
     )
 
     run.attempt(lr=0.5).expect(2, "lr is 0.5")
-    run.attempt().expect(0, "has ended")
+    run.attempt(init_checkpoint=expected.folder).expect(2, "init_checkpoint is")
+    assert "lr: 0.05\n" in (run.folder / "params.yaml").read_text()
+    run.attempt(model_dir=f"{run.folder}/.").expect(0, "has ended")
+    run.attempt(model_dir=run.folder.with_name("new"), pretrain_steps=3).expect(2, "nothing was fine-tuned")
     assert len(list(run.folder.glob("metrics-*"))) == 4
     assert (run.folder / "notes.txt").read_text() == "mine"
     pretraining.attempt(mode="continuous_train_and_eval", init_checkpoint=pretraining.folder).expect(
@@ -198,6 +201,7 @@ REPLACEMENTS = {
     "--params_override runtime.num_cores_per_replica=2": "no model parallelism",
     "--lr_scheduler_type WarmupAndExponentialDecayScheduler": "staircase",
     "--dataset /data/cifar": "--datadir",
+    "--experiment resnet": "cifar10",
 }
 
 

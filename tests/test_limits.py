@@ -43,7 +43,9 @@ def sparse(size):
 
 
 def laughs():
-    return "trainer:\n  lr: &a0 [1]\n" + "".join(f"  k{i}: &a{i} [{f'*a{i - 1},' * 9}]\n" for i in range(1, 30))
+    return "trainer:\n  lr: &a0 [1]\n" + "".join(
+        f"  k{i}: &a{i} [{f'*a{i - 1},' * 9}]\n" for i in range(1, 30)
+    )
 
 
 def npy(shape):

@@ -27,7 +27,11 @@ def follow(page, folder):
 
 
 def test_the_demo():
-    output = execute([ROOT / "run", "demo", "--target_accuracy=90"], timeout=600, env={"LOCKSTEP_BUILD": "cpu"}).expect(0).out
+    output = (
+        execute([ROOT / "run", "demo", "--target_accuracy=90"], timeout=600, env={"LOCKSTEP_BUILD": "cpu"})
+        .expect(0)
+        .out
+    )
     shutil.rmtree(re.search(r"the weights are in (.*/runs/demo-[^/]*)/export", output)[1])
 
 

@@ -11,7 +11,7 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from bench import shapes
-from harness import assert_close
+from harness import assert_close, execute
 from task_cases import Case
 
 CLOUD = np.random.default_rng(0).integers(-50, 50, size=(20, 3)) / 8
@@ -155,6 +155,21 @@ def test_the_gan_draws_a_grid_from_fixed_noise(tmp_path):
 
     other = case.run(sync_batchnorm=True).train(2, train_steps=2).train(2)
     assert np.array_equal(Image.open(other.folder / "samples/step-00000005.png"), grids[-1])
+
+
+def test_patterns_name_one_of_the_gan_s_models(tmp_path):
+    case = Case("dcgan", tmp_path)
+    state = case.run(freeze="discriminator.main.0").train().optimizer_state()
+    assert "generator.main.0.weight.step" in state
+    assert "discriminator.main.0.weight.step" not in state
+    case.run(freeze="main.0").attempt().expect(2, "must begin with generator")
+
+
+def test_multitask_finds_its_default_folder(tmp_path):
+    case = Case("multitask", tmp_path)
+    (tmp_path / "here/data").mkdir(parents=True)
+    case.data.rename(tmp_path / "here/data/multitask")
+    execute(case.run(datadir=None).command(), cwd=tmp_path / "here").expect(0, "halves")
 
 
 def test_the_gan_takes_a_folder_of_images_without_labels(tmp_path):

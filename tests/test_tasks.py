@@ -117,6 +117,7 @@ def test_each_preset_runs_as_it_is(preset, tmp_path):
         (dict(experiment="transformer", model="bert"), ["can't train --model bert", "transformer"]),
         (dict(experiment="demo", task="tagger"), ["can't train --model mnist", "bilstm"]),
         (dict(experiment="demo", model="dcgan"), ["can't train --model dcgan"]),
+        (dict(experiment="demo", model="vgg16"), ["lockstep.export"]),
         (dict(experiment="transformer", flip=True), ["--flip has no effect"]),
         (dict(experiment="demo", use_crf=True), ["--use_crf has no effect"]),
         (dict(experiment="transformer", num_heads=3), ["--width 128", "--num_heads 3"]),

@@ -3,11 +3,11 @@
 import math
 import unicodedata
 
-import lockstep
 import numpy as np
 import pytest
 import torch
 
+import lockstep
 from bench.language_ddp import vocabulary_of, words_in
 from harness import Run, assert_close
 from task_cases import Case
@@ -89,6 +89,8 @@ def test_token_files_train_like_their_text(tmp_path):
     np.save(case.data / "train.npy", np.array(ids_of(case), np.int32))
     np.array(ids_of(case, "valid"), np.uint16).tofile(case.data / "val.bin")
     assert_close(case.run().train().weights(), expected, 0)
+    np.array([*ids_of(case, "valid"), 99], np.uint16).tofile(case.data / "val.bin")
+    assert len(case.run().train().weights()["decoder.bias"]) == 100
     case.run(vocab_size=5).attempt().expect(2, "train.npy: token", "5 ids")
     np.save(case.data / "train.npy", np.zeros(50))
     case.run().attempt().expect(2, "train.npy", "integers")
@@ -127,6 +129,36 @@ def test_fine_tuning_keeps_the_vocabulary_of_its_weights(tmp_path):
             "<unk>",
             "<eos>",
         ]
+
+
+@pytest.mark.parametrize(("name", "file"), [("transformer", "wiki.train.tokens"), ("tagger", "train.txt")])
+def test_weights_keep_their_numbering_when_the_training_text_changes(name, file, tmp_path):
+    case = Case(name, tmp_path)
+    run = case.run().train()
+    expected = run.column("loss", "eval")[-1]
+    with (case.data / file).open("a") as text:
+        text.write("\n" + "42 C I-X\n" * 200)
+    assert run.train(mode="eval").column("loss", "eval")[-1] == expected
+    assert case.run(init_checkpoint=run.folder, lr=0).train().column("loss", "eval")[-1] == expected
+
+    words = (run.folder / "export/latest/vocab.txt").read_text().split()
+    (tmp_path / "reversed.txt").write_text("\n".join(words[::-1]))
+    run.attempt(mode="eval", vocab_file=tmp_path / "reversed.txt").expect(2, "another vocabulary")
+
+
+def test_a_new_tag_needs_a_new_head(tmp_path):
+    case = Case("tagger_crf", tmp_path)
+    run = case.run(init_checkpoint=case.run().train().folder)
+    with (case.data / "train.txt").open("a") as text:
+        text.write("\ncat NEW O\n")
+    run.attempt().expect(2, "no tag 'NEW'", "'*s.column2'")
+    assert len(run.train(init_exclude="*s.column2").weights()["heads.column2.bias"]) == 4
+
+
+def test_text_that_is_cut_within_a_character_is_named(tmp_path):
+    case = Case("transformer", tmp_path)
+    (case.data / "wiki.train.tokens").write_bytes("café au lait\ndéjà".encode()[:-1])
+    case.run().attempt().expect(2, "wiki.train.tokens:2", "not UTF-8")
 
 
 def spans_of(tags):

@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include "base/names.h"
+#include "proto/foreign.h"
 #include "proto/validate.h"
 #include "worker/device/cpu_device.h"
 #include "worker/models/models.h"
@@ -20,6 +21,8 @@ std::int64_t ModelRequest::image_channels() const {
 Model Registry::make_model(const ModelRequest& request, std::string_view task) const {
   const std::string& name = request.config.model();
   if (!names_a_file(name)) {
+    if (std::ranges::count(models, name, &ModelEntry::name) == 0)
+      refuse_foreign("model=" + name, "--model " + name);
     const ModelEntry& entry = find_named(models, "model", name);
     if (entry.task == task) return entry.make(request);
   }

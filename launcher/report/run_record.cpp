@@ -35,12 +35,11 @@ void add_line(nlohmann::json line, int members, RunRecord& run) {
 
 }  // namespace
 
-RunRecord::RunRecord(const fs::path& folder) : config(default_config()) {
+RunRecord::RunRecord(const fs::path& folder) {
   if (!fs::exists(folder / "params.yaml"))
     throw bad_input("{} has no params.yaml; give the --model_dir of a run that has started", folder.string());
   params = read_text_file(folder / "params.yaml");
-  for (const auto& [setting, words, origin] : parse_document(params, (folder / "params.yaml").string()))
-    setting->assign(config, words);
+  config = read_params(folder);
   const std::string& mode = config.trainer().mode();
   if (mode == "tune" || mode == "continuous_train_and_eval")
     throw bad_input("{} holds several runs; name one, as in {}", folder.string(),

@@ -7,11 +7,12 @@ import sys
 import zipfile
 from pathlib import Path
 
-import lockstep
 import numpy as np
 import torch
 from safetensors.numpy import save
 from torch import nn
+
+import lockstep
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 

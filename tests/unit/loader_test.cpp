@@ -25,7 +25,7 @@ int any(int low, int high) { return *rc::gen::resize(100, rc::gen::inRange(low, 
 struct KeyDataset : Dataset {
   explicit KeyDataset(std::int64_t samples) : count(samples) {}
   std::int64_t size() const override { return count; }
-  std::vector<Field> fields() const override { return {{Field::Type::kInt64, {2}}}; }
+  std::vector<Field> fields() const override { return {{Field::Type::kUint8, {sizeof(SampleKey)}}}; }
   std::string fingerprint() const override { return ""; }
   void read(SampleKey key, std::span<std::byte* const> places) const override {
     ++reads;
@@ -83,6 +83,7 @@ TEST(Prefetcher, RanksTogetherSeeTheOrderWhateverTheThreadsAndDepth) {
         const HostBatch& batch = loader->next();
         for (const SampleKey& key :
              std::span(static_cast<const SampleKey*>(batch.fields[0].get()), batch.size)) {
+          RC_ASSERT(key.batch_position == cursor.position);
           RC_ASSERT(key.epoch == cursor.epoch && key.id == order.id_at(cursor.epoch, position++));
         }
       }

@@ -2,9 +2,16 @@
 
 #include <nlohmann/json.hpp>
 
+#include "base/checksum.h"
 #include "worker/checkpoint/tensor_files.h"
 
 namespace lockstep {
+
+std::string fingerprint_of(const Companions& companions) {
+  Checksum checksum;
+  for (const auto& [name, text] : companions) checksum.add(name).add(text);
+  return companions.empty() ? "" : checksum.hex();
+}
 
 void Export::write(const fs::path& folder) const {
   make_folder(folder);

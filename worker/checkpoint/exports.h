@@ -16,6 +16,9 @@ struct TensorFile {
 // Files without which the weights make no sense, such as a vocabulary: their contents, by name.
 using Companions = std::map<std::string, std::string>;
 
+// Empty for none.
+std::string fingerprint_of(const Companions& companions);
+
 struct Export {
   std::vector<TensorFile> files;  // on the host
   std::vector<std::string> class_names;

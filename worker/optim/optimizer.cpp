@@ -71,7 +71,8 @@ at::Tensor decay_flags(const Replica& replica, const Context& context) {
   std::vector<std::string> names;
   for (const Slot& slot : replica.slots()) names.push_back(slot.name);
   const auto& patterns = context.config.trainer().no_decay();
-  const auto exempt = select_names(names, {patterns.begin(), patterns.end()}, "--no_decay", "parameter");
+  const auto exempt =
+      select_names(names, {patterns.begin(), patterns.end()}, "--no_decay", "parameter", replica.prefix());
   std::vector<std::byte> flags;
   for (const std::string& name : names)
     flags.insert(flags.end(), replica.members(), exempt.contains(name) ? std::byte{0} : std::byte{1});

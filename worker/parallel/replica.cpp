@@ -40,21 +40,23 @@ std::map<std::string, int> first_uses(const Graph& graph) {
   return by_name;
 }
 
-std::set<std::string> frozen_by_flag(const Model& model, const TaskConfig& task) {
+std::set<std::string> frozen_by_flag(const Model& model, const TaskConfig& task, const std::string& prefix) {
   std::vector<std::string> names;
   for (const TensorSpec& spec : model.tensors) {
     if (spec.role != Role::kParameter) continue;
     names.push_back(spec.name);
     names.insert(names.end(), spec.aliases.begin(), spec.aliases.end());
   }
-  return select_names(names, {task.freeze().begin(), task.freeze().end()}, "--freeze", "parameter");
+  return select_names(names, {task.freeze().begin(), task.freeze().end()}, "--freeze", "parameter", prefix);
 }
 
-std::set<std::string> unfused_modules(const Model& model, const RuntimeConfig& runtime) {
+std::set<std::string> unfused_modules(const Model& model, const RuntimeConfig& runtime,
+                                      const std::string& prefix) {
   std::vector<std::string> modules;
   modules.reserve(model.training.nodes.size());
   for (const Node& node : model.training.nodes) modules.push_back(node.module);
-  return select_names(modules, {runtime.unfused().begin(), runtime.unfused().end()}, "--unfused", "module");
+  return select_names(modules, {runtime.unfused().begin(), runtime.unfused().end()}, "--unfused", "module",
+                      prefix);
 }
 
 at::Tensor first_values(const TensorSpec& spec, std::int64_t seed, std::string_view prefix) {
@@ -105,12 +107,13 @@ struct Replica::Runner {
   }
 };
 
-Replica::Replica(const Model& model, const Context& context)
+Replica::Replica(const Model& model, const Context& context, std::string prefix)
     : context_(context),
+      prefix_(std::move(prefix)),
       members_(member_count(context.config)),
       fused_(members_ > 1 && wants_fusion(model, context)),
       channels_last_(context.config.runtime().channels_last() && !model.needs_default_strides),
-      unfused_(unfused_modules(model, context.config.runtime())) {
+      unfused_(unfused_modules(model, context.config.runtime(), prefix_)) {
   lay_out(model);
   if (context.config.trainer().ema_decay() > 0) {
     Flats& average = average_.emplace(live_);
@@ -129,7 +132,7 @@ Replica::Replica(const Model& model, const Context& context)
 Replica::~Replica() = default;
 
 void Replica::lay_out(const Model& model) {
-  const std::set<std::string> frozen = frozen_by_flag(model, context_.config.task());
+  const std::set<std::string> frozen = frozen_by_flag(model, context_.config.task(), prefix_);
   const auto is_frozen = [&](const std::string& name) { return frozen.contains(name); };
   for (const TensorSpec& spec : model.tensors) {
     Entry& entry = entries_.emplace_back(spec);
@@ -238,9 +241,9 @@ Tensors Replica::flat_buffers() const {
   return buffers;
 }
 
-void Replica::initialise(int member, std::int64_t seed, std::string_view prefix) {
+void Replica::initialise(int member, std::int64_t seed) {
   for (const Entry& entry : entries_)
-    view(entry, live_, {member, 1}).copy_(first_values(entry.spec, seed, prefix));
+    view(entry, live_, {member, 1}).copy_(first_values(entry.spec, seed, prefix_));
 }
 
 void Replica::restart_average() {

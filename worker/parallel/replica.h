@@ -30,12 +30,14 @@ class Replica {
     Range members;
   };
 
-  Replica(const Model& model, const Context& context);
+  // `prefix` is what flags and files put before its tensors' names.
+  Replica(const Model& model, const Context& context, std::string prefix = "");
   ~Replica();
 
-  // An imported model's own values, or a function of the seed and each tensor's name, with `prefix` before
-  // it.
-  void initialise(int member, std::int64_t seed, std::string_view prefix);
+  // An imported model's own values, or a function of the seed and each tensor's name.
+  void initialise(int member, std::int64_t seed);
+
+  const std::string& prefix() const { return prefix_; }
 
   int members() const { return members_; }
   int groups() const { return fused_ ? 1 : members_; }
@@ -83,6 +85,7 @@ class Replica {
   NamedTensors named(const Flats& flats, int member, bool in_state_dict) const;
 
   const Context& context_;
+  std::string prefix_;
   int members_;
   bool fused_;
   bool channels_last_;

@@ -56,6 +56,18 @@ Tensors per_member(const std::vector<Tensors>& generated) {
   return {images.size() == 1 ? images[0].unsqueeze(0) : at::stack(images)};
 }
 
+// Each model passes over the other's patterns, so one that is for neither would go unnoticed.
+void check_patterns(const Config& config) {
+  for (const auto* patterns :
+       {&config.task().freeze(), &config.trainer().no_decay(), &config.runtime().unfused()}) {
+    for (const std::string& pattern : *patterns) {
+      if (!pattern.starts_with('*') && !pattern.starts_with("generator") &&
+          !pattern.starts_with("discriminator"))
+        throw bad_input("the pattern '{}' must begin with generator, discriminator or *", pattern);
+    }
+  }
+}
+
 Picture grid_of(const at::Tensor& images) {
   const at::Tensor pixels =
       widened(images).add(1).mul(127.5).round().nan_to_num().clamp(0, 255).to(at::kCPU, at::kByte);
@@ -73,6 +85,7 @@ class Gan : public Task {
         discriminator_(network("discriminator"), context, "discriminator."),
         generator_(network("generator"), context, "generator.") {
     const TaskConfig& task = context.config.task();
+    check_patterns(context.config);
     const auto is_half = [](double value) { return value == 0.5; };
     if (!std::ranges::all_of(task.mean(), is_half) || !std::ranges::all_of(task.stddev(), is_half))
       throw bad_input("the generator makes pixels from -1 to 1, so --mean and --stddev must be 0.5");

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "loader/formats/splits.h"
 #include "loader/text/corpus.h"
 #include "loader/text/windows.h"
 #include "worker/kernels/cross_entropy.h"
@@ -70,14 +71,20 @@ class LanguageModel : public OneModelTask {
     const Corpus training(data_path(task_), Split::kTrain);
     if (!training.is_text()) {
       if (!task_.vocab_file().empty()) throw bad_input("--vocab_file has no effect on token files");
-      return limit > 0 ? limit : training.count_ids();
+      return limit > 0 ? limit : std::max(training.count_ids(), count_evaluation_ids());
     }
-    vocabulary_ = given_vocabulary(task_, kWordsFile);
+    vocabulary_ = given_vocabulary(context().config, kWordsFile);
     if (!vocabulary_) vocabulary_ = training.vocabulary(limit);
     if (limit > 0 && vocabulary_->size() > limit)
       throw bad_input("the vocabulary has {} words, but the model has room for {}", vocabulary_->size(),
                       limit);
     return vocabulary_->size();
+  }
+
+  // Whatever the mode, so that all modes build the same model.
+  std::int64_t count_evaluation_ids() const {
+    if (files_of(data_path(task_), Split::kEval, {".npy", ".bin"}).empty()) return 0;
+    return Corpus(data_path(task_), Split::kEval).count_ids();
   }
 
   std::int64_t mask_token(std::int64_t ids, std::int64_t imported_ids) const {

@@ -35,9 +35,10 @@ std::vector<std::string> task_entries(const TaskConfig& task) {
 Config config_for(Config config, const std::string& name, const std::string& path) {
   TaskConfig& task = *config.mutable_task();
   const bool published = std::ranges::count(published_sets(), name, &PublishedSet::name) > 0;
+  fs::path base = task.tasks().empty() ? data_path(task) : fs::path(task.datadir());
+  if (base.empty() && path == name) base = "data";
+  task.set_datadir((base / path).string());
   task.set_dataset(published ? name : "demo");
-  task.set_datadir(
-      (fs::path(task.datadir().empty() && path == name ? "data" : task.datadir()) / path).string());
   task.set_download(task.download() && published);
   config.mutable_runtime()->set_device_data("false");  // a batch mixes the tasks' images
   return config;

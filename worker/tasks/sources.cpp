@@ -7,6 +7,7 @@
 #include "loader/download.h"
 #include "loader/formats/generated.h"
 #include "loader/hold_out.h"
+#include "proto/manifest.h"
 #include "proto/validate.h"
 #include "worker/checkpoint/exports.h"
 
@@ -150,11 +151,16 @@ StoredData open_clips(const Context& context, Split split, TargetUse use) {
   return data;
 }
 
-std::optional<Vocabulary> given_vocabulary(const TaskConfig& task, const std::string& name) {
+std::optional<Vocabulary> given_vocabulary(const Config& config, const std::string& name) {
+  const TaskConfig& task = config.task();
   const auto read = [](const fs::path& file) {
     return Vocabulary::parse(read_text_file(file, kMaxTextBytes), file.string());
   };
   if (name == kWordsFile && !task.vocab_file().empty()) return read(task.vocab_file());
+  const fs::path run = config.trainer().model_dir();
+  const bool resumes = !checkpoints_in(run).empty() && fs::exists(export_folder(run) / name);
+  if (resumes && (task.init_checkpoint().empty() || reads_training_data(config.trainer())))
+    return read(export_folder(run) / name);
   if (task.init_checkpoint().empty()) return std::nullopt;
   const fs::path given = fs::absolute(task.init_checkpoint());
   const fs::path folder = fs::is_directory(given) ? given : given.parent_path();

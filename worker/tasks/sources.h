@@ -28,9 +28,9 @@ StoredData open_source(const Context& context, Split split, TargetUse use);
 StoredData open_pictures(const Context& context, Split split, TargetUse use);
 StoredData open_clips(const Context& context, Split split, TargetUse use);
 
-// The one that was exported as `name` with init_checkpoint's weights, whose embedding is in its order; for
-// the words themselves, vocab_file comes first.
-std::optional<Vocabulary> given_vocabulary(const TaskConfig& task, const std::string& name);
+// The one that was exported as `name` with the weights that will be loaded, whose rows are in its order: the
+// run's own, or init_checkpoint's. For the words themselves, vocab_file comes first.
+std::optional<Vocabulary> given_vocabulary(const Config& config, const std::string& name);
 constexpr const char* kWordsFile = "vocab.txt";
 
 }  // namespace lockstep

@@ -5,7 +5,9 @@
 
 #include <algorithm>
 
+#include "base/names.h"
 #include "loader/text/sentences.h"
+#include "proto/validate.h"
 #include "worker/tasks/crf.h"
 #include "worker/tasks/measures.h"
 #include "worker/tasks/one_model_task.h"
@@ -21,6 +23,25 @@ std::string file_of_feature(std::size_t feature) {
   return feature == 0 ? kWordsFile : fmt::format("vocab-{}.txt", kWordFeatures.at(feature));
 }
 
+std::string file_of_tags(const std::string& head) { return "tags-" + head + ".txt"; }
+
+// A head that is loaded keeps its numbering, whatever the tags' frequencies in this data.
+void adopt_given_tags(const Config& config, const std::string& head, Vocabulary& tags) {
+  const std::string weight = "heads." + head + ".weight";
+  const auto excludes = [&](const std::string& pattern) {
+    return matches(weight, pattern) || matches(weight, pattern + ".*");
+  };
+  const auto given = given_vocabulary(config, file_of_tags(head));
+  if (!given || std::ranges::any_of(config.task().init_exclude(), excludes)) return;
+  for (const std::string& tag : tags.words()) {
+    if (!given->find(tag) && reads_training_data(config.trainer()))
+      throw bad_input(
+          "the weights to start from have no tag '{}'; pass --init_exclude '*s.{}' for a new head", tag,
+          head);
+  }
+  tags = *given;
+}
+
 at::Tensor words_present(const Tensors& batch) { return batch[1].select(2, 0).ne(kPadding); }
 
 class Tagger : public OneModelTask {
@@ -31,10 +52,12 @@ class Tagger : public OneModelTask {
     lexicon_ = Lexicon::of(training, task_.vocab_size());
     ModelRequest request{task_, {task_.sequence_length(), kWordFeatures.size()}};
     for (std::size_t feature = 0; feature < kWordFeatures.size(); ++feature) {
-      if (auto given = given_vocabulary(task_, file_of_feature(feature))) lexicon_.features[feature] = *given;
+      if (auto given = given_vocabulary(context.config, file_of_feature(feature)))
+        lexicon_.features[feature] = *given;
       request.embeddings.push_back({kWordFeatures.at(feature), lexicon_.features[feature].size()});
     }
     for (std::size_t head = 0; head < heads_.size(); ++head) {
+      adopt_given_tags(context.config, heads_[head], lexicon_.tags[head]);
       request.heads.push_back({heads_[head], lexicon_.tags[head].size()});
       scores_.emplace_back(lexicon_.tags[head].words());
     }
@@ -56,8 +79,7 @@ class Tagger : public OneModelTask {
     Companions files;
     for (std::size_t i = 0; i < kWordFeatures.size(); ++i)
       files[file_of_feature(i)] = lexicon_.features[i].text();
-    for (std::size_t i = 0; i < heads_.size(); ++i)
-      files["tags-" + heads_[i] + ".txt"] = lexicon_.tags[i].text();
+    for (std::size_t i = 0; i < heads_.size(); ++i) files[file_of_tags(heads_[i])] = lexicon_.tags[i].text();
     return files;
   }
 

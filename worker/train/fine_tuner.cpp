@@ -40,6 +40,7 @@ ExitCode FineTuner::run(const std::function<void()>& on_start) {
   if (step > 0 && !fine_tune(step)) return ExitCode::kStopped;
 
   const std::int64_t last = configuration_.values.trainer().pretrain_steps();
+  log::info("watching {} for checkpoints after step {}", watched_.string(), step);
   CheckpointWatch watch(job_, requests_, watched_, step);
   while (last == 0 || step < last) {
     const std::optional<Checkpoint> checkpoint = watch.next();
@@ -49,7 +50,25 @@ ExitCode FineTuner::run(const std::function<void()>& on_start) {
     on_first_rank(job_.host, [&] { keep_weights(*checkpoint); });
     if (!fine_tune(step)) return ExitCode::kStopped;
   }
-  return watch.exit_code() == ExitCode::kDone ? judge_accuracy(job_, best_accuracy_) : watch.exit_code();
+  if (watch.exit_code() != ExitCode::kDone) return watch.exit_code();
+  if (!run_) {
+    throw AgreedError(ExitCode::kBadInput,
+                      fmt::format("nothing was fine-tuned: {} has no checkpoint{}", watched_.string(),
+                                  last > 0 ? " up to --pretrain_steps" : ""));
+  }
+  return judge_accuracy(job_, best_accuracy_);
+}
+
+void FineTuner::refuse_another_source() const {
+  const std::string before = read_params(folder_).task().init_checkpoint();
+  std::error_code ignored;
+  if (before == watched_ || fs::equivalent(before, watched_, ignored) ||
+      std::ranges::count(configuration_.values.trainer().allow_change(), "init_checkpoint") > 0)
+    return;
+  throw bad_input(
+      "{} holds another run: init_checkpoint is {} but was {}; choose a new --model_dir, or pass "
+      "--allow_change init_checkpoint",
+      folder_.string(), watched_.string(), before);
 }
 
 // Returns the last step whose weights are here, or 0.
@@ -61,7 +80,6 @@ std::int64_t FineTuner::open_folder() {
       fs::exists(folder_ / "checkpoints") || fs::exists(folder_ / "search.json"))
     throw bad_input("{} holds another run; choose a new --model_dir", folder_.string());
   folder_lock_ = lock_run_folder(folder_);
-  write_atomically(folder_ / "params.yaml", to_yaml(configuration_.values));
 
   std::int64_t last = 0;
   for (const fs::directory_entry& entry : fs::directory_iterator(folder_)) {
@@ -70,6 +88,8 @@ std::int64_t FineTuner::open_folder() {
     if (name.starts_with(kPrefix) && fs::exists(path / kFirstWeights / kModelFile))
       last = std::max(last, parse_number<std::int64_t>(name.substr(kPrefix.size())).value_or(0));
   }
+  if (last > 0) refuse_another_source();
+  if (last == 0) write_atomically(folder_ / "params.yaml", to_yaml(configuration_.values));
   return last;
 }
 
@@ -92,6 +112,7 @@ bool FineTuner::fine_tune(std::int64_t step) {
   trainer.set_mode("train_and_eval");
   trainer.set_model_dir(folder_of(step).string());
   trainer.set_target_accuracy(0);
+  trainer.add_allow_change("init_checkpoint");  // it lies within, so it moves with the folder
   for (const char* name : {"pretrain_steps", "continuous_eval_timeout"})
     find_setting(name).copy(default_config(), own.values);
 
@@ -99,7 +120,11 @@ bool FineTuner::fine_tune(std::int64_t step) {
   run_ = std::make_unique<Run>(std::move(own), job_, requests_, seat_);
   if (run_->train({.is_part = true}) == ExitCode::kStopped) return false;
   best_accuracy_ = std::max(best_accuracy_, run_->state().best_accuracy());
-  on_first_rank(job_.host, [&] { write_metrics(step, run_->state()); });
+  on_first_rank(job_.host, [&] {
+    write_metrics(step, run_->state());
+    write_atomically(folder_ / "params.yaml",
+                     to_yaml(configuration_.values));  // now that they have been accepted
+  });
   return true;
 }
 

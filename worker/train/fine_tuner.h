@@ -16,6 +16,7 @@ class FineTuner {
 
  private:
   std::int64_t open_folder();
+  void refuse_another_source() const;
   void keep_weights(const Checkpoint& checkpoint) const;
   // False if it was stopped.
   bool fine_tune(std::int64_t step);

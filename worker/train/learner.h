@@ -12,12 +12,10 @@ namespace lockstep {
 struct Learner {
   // With several, each needs a `name_prefix` such as "generator." for its tensors in files.
   Learner(const Model& model, const Context& context, std::string name_prefix = "")
-      : prefix(std::move(name_prefix)),
-        replica(model, context),
+      : replica(model, context, std::move(name_prefix)),
         reducer(replica, context),
         optimizer(replica, reducer, context) {}
 
-  std::string prefix;
   Replica replica;
   GradientReducer reducer;
   Optimizer optimizer;

@@ -31,7 +31,8 @@ ReplicatedState::ReplicatedState(const Context& context, Task& task)
 NamedTensors ReplicatedState::of_all(const std::function<NamedTensors(const Learner&)>& tensors) const {
   NamedTensors all;
   for (const Learner* learner : learners_) {
-    for (const auto& [name, tensor] : tensors(*learner)) all.push_back({learner->prefix + name, tensor});
+    for (const auto& [name, tensor] : tensors(*learner))
+      all.push_back({learner->replica.prefix() + name, tensor});
   }
   return all;
 }
@@ -126,7 +127,7 @@ void ReplicatedState::initialise() {
   for (int member = 0; member < members_; ++member) {
     const std::int64_t seed =
         config.init_seed().empty() ? config.seed() : member_value(config.init_seed(), member);
-    for (Learner* learner : learners_) learner->replica.initialise(member, seed, learner->prefix);
+    for (Learner* learner : learners_) learner->replica.initialise(member, seed);
   }
 }
 
@@ -166,7 +167,9 @@ void ReplicatedState::save(const std::function<Manifest()>& manifest) {
   for (Learner* learner : learners_) learner->optimizer.collect();
   if (context_.host.rank() != 0) return;
   if (!writer_) writer_.emplace(context_, contents());
-  writer_->save(manifest());
+  Manifest whole = manifest();
+  whole.set_companions_fingerprint(fingerprint_of(without_weights_.companions));
+  writer_->save(std::move(whole));
 }
 
 void ReplicatedState::check_saves() {

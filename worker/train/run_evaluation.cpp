@@ -20,6 +20,11 @@ constexpr const char* kProgressFile = "evaluated_step";
 void Run::fit_to(const std::optional<Manifest>& stored) {
   together(context_.host, [&] {
     if (stored) refuse_changes(context_.config, context_.model_fingerprint(), *stored, About::MODEL);
+    if (stored && stored->companions_fingerprint() != fingerprint_of(task_->companions())) {
+      throw bad_input(
+          "{} was trained with another vocabulary or other classes; give the training run's data and flags",
+          context_.config.trainer().model_dir());
+    }
     TrainerConfig& trainer = *configuration_.values.mutable_trainer();
     if (trainer.global_batch_size() > 0) return;
     // validation_steps counts these.

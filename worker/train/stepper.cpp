@@ -166,7 +166,7 @@ StepResult Stepper::retire() {
     StepRecord::Member& member = result.record.members[i % members];
     member.loss += verdict.loss;
     if (learners_.size() > 1) {
-      const std::string& prefix = learners_[i / members]->prefix;
+      const std::string& prefix = learners_[i / members]->replica.prefix();
       member.parts.push_back({prefix.substr(0, prefix.rfind('.')) + "_loss", verdict.loss});
     }
     result.wishes = {verdict.stop, verdict.save};

@@ -203,9 +203,7 @@ ExitCode Tuner::conclude() const {
     config.mutable_trainer()->set_num_epochs(best.epochs);
     config.mutable_trainer()->set_model_dir((folder / "again").string());
     // The rank count and the schedule's length have gone into these.
-    Config used = default_config();
-    for (const auto& [setting, words, origin] : parse_overrides((best.folder / "params.yaml").string()))
-      setting->assign(used, words);
+    const Config used = read_params(best.folder);
     for (const char* name : {"global_batch_size", "decay_steps"}) find_setting(name).copy(used, config);
 
     make_folder(folder);
