@@ -3,6 +3,7 @@
 import argparse
 import subprocess
 import sys
+from collections.abc import Callable
 
 from bench import all_reduce, arrays, chaos, costs, finetune, language, link, loader, recovery, shapes, soak
 from bench.throughput import compare
@@ -35,7 +36,7 @@ def main() -> None:
 
     device = args.device or ("cuda" if gpu_count() else "cpu")
     ranks = args.ranks or (2 if device == "cpu" else gpu_count())
-    others = {
+    others: dict[str, Callable[[], None]] = {
         "arrays": lambda: arrays.report(device, ranks, args.repeats, args.members),
         "all_reduce": lambda: all_reduce.report(args.repeats),
         "link": lambda: link.report(args.repeats),

@@ -1,4 +1,4 @@
-"""The trainer against itself: where a step's time goes, an imported model, ten times the size, its kernels."""
+"""The trainer against itself: where a step's time goes, an import, ten times the size, its kernels."""
 
 import collections
 import json

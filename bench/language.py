@@ -50,7 +50,7 @@ def report(repeats: int) -> None:
     perplexity, rate = (
         {name: median(run[i] for run in runs) for name, runs in results.items()} for i in (0, 1)
     )
-    print(
-        f"perplexity against PyTorch's: {perplexity['trainer'] / perplexity['tuned'] - 1:+.1%} (target: within 3%)"
-    )
+    gap = perplexity["trainer"] / perplexity["tuned"] - 1
+    outcome = "met" if abs(gap) <= 0.03 else "MISSED"
+    print(f"perplexity against PyTorch's: {gap:+.1%} (target within 3%: {outcome})")
     print(f"speed against hand-tuned: {verdict(rate['trainer'] / max(rate['tuned'], rate['compiled']), 1.1)}")

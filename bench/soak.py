@@ -1,4 +1,4 @@
-"""A long run with checkpoints, evaluation and status polling, whose memory, threads and open files must stay flat."""
+"""A long run with checkpoints, evaluation and status polling. Memory, threads and files must stay flat."""
 
 import json
 import subprocess
@@ -47,9 +47,7 @@ def report(minutes: float) -> None:
             job.wait(60)
         lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     epochs = sum(line["event"] == "eval" for line in lines)
-    print(
-        f"\n{minutes:g} minutes: {lines[-1]['step']} steps, {epochs} evaluations and checkpoints, {len(polls)} polls"
-    )
+    print(f"\n{minutes:g} minutes: {lines[-1]['step']} steps, {epochs} epochs, {len(polls)} polls")
     quarter, grown = len(polls) // 4, []
     for rank in range(2):
         for what, allowance in ALLOWANCES.items():

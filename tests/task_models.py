@@ -1,4 +1,4 @@
-"""The tasks' models in PyTorch. Each has step(batch, optimize), which gives optimize() every loss of a step."""
+"""The tasks' models in PyTorch. Each has step(batch, optimize), which gives optimize() a step's losses."""
 
 import itertools
 

@@ -60,7 +60,8 @@ def test_the_helper_installs_from_a_git_url(tmp_path):
     url = f"git+{repository_of('python', tmp_path / 'origin')}#subdirectory=python"
     pip = [sys.executable, "-m", "pip", "install", "--no-index", "--no-deps", "--no-build-isolation"]
     execute([*pip, "--target", tmp_path / "site", url]).expect(0)
-    script = "import lockstep, torch; lockstep.export(torch.nn.Linear(3, 2), torch.zeros(2, 3), 'a.pt2'); print(lockstep)"
+    export = "lockstep.export(torch.nn.Linear(3, 2), torch.zeros(2, 3), 'a.pt2')"
+    script = f"import lockstep, torch; {export}; print(lockstep)"
     execute([sys.executable, "-c", script], env={"PYTHONPATH": tmp_path / "site"}, cwd=tmp_path).expect(
         0, tmp_path / "site"
     )

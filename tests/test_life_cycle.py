@@ -46,8 +46,8 @@ def test_epochs_and_evaluations_can_be_shortened(new_run):
     ],
 )
 def test_the_best_export_is_remembered_across_restarts(new_run, metric, way, column, choose):
-    run = new_run(validation_interval=1, checkpoint_interval=1, max_to_keep=0, best_checkpoint_eval_metric=metric,
-                  best_checkpoint_metric_comp=way)  # fmt: skip
+    criterion = dict(best_checkpoint_eval_metric=metric, best_checkpoint_metric_comp=way)
+    run = new_run(validation_interval=1, checkpoint_interval=1, max_to_keep=0, **criterion)
     run.train(train_steps=19).train(2)
     best = choose(run.lines("eval"), key=lambda line: line[column])
     assert best["step"] < 20

@@ -76,6 +76,7 @@ def test_a_mesh_is_sampled_by_area(tmp_path):
     ("content", "words"),
     [
         (b"1 2 3\n\n1 2\n", ["a.ply:3", "x, y and z"]),
+        (b"# a comment\n1,2,3\n#DIV/0!,2,3\n", ["a.ply:3", "'#DIV/0!'"]),
         (b"1 2 nan\n", ["a.ply:1", "no coordinate"]),
         (b"0,5 1,5 2,5\n", ["a.ply:1", "decimal commas"]),
         (b"OFF\n3 1 0\n0 0 0\n1 0 0\n0 1 0\n3 0 1 7\n", ["a.ply:6", "a vertex below 3"]),

@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from harness import Run, assert_close, assert_identical
+from harness import DEVICE, Run, assert_close, assert_identical
 from task_cases import CASES, Case
 
 
@@ -51,12 +51,12 @@ def test_ranks_and_array_members_train_alike(case):
     solo = case.run(sync_batchnorm=True).train()
     evaluation = pytest.approx({**solo.lines("eval")[-1], "time": 0}, abs=1e-8)
 
-    pair = case.run(sync_batchnorm=True).train(2)
+    pair = case.run(sync_batchnorm=True, device=DEVICE).train(2)
     assert_close(pair.weights(), solo.weights())
     assert {**pair.lines("eval")[-1], "time": 0} == evaluation
 
     for fusion, ranks in (("off", 1), ("on", 2)):
-        array = case.run(sync_batchnorm=True, lr=[rate / 2, rate], fusion=fusion).train(ranks)
+        array = case.run(sync_batchnorm=True, lr=[rate / 2, rate], fusion=fusion, device=DEVICE).train(ranks)
         assert_close(array.weights(1), solo.weights())
         *_, other, same = array.lines("eval")
         assert same.pop("member") == 1

@@ -58,11 +58,10 @@ ImageView decode_png(std::string_view bytes, Pixels& storage) {
 }
 
 std::string encode_png(ImageView image) {
-  png_image png{
-      .version = PNG_IMAGE_VERSION,
-      .width = static_cast<png_uint_32>(image.shape.width),
-      .height = static_cast<png_uint_32>(image.shape.height),
-      .format = image.shape.channels == 3 ? png_uint_32{PNG_FORMAT_RGB} : png_uint_32{PNG_FORMAT_GRAY}};
+  png_image png{.version = PNG_IMAGE_VERSION,
+                .width = static_cast<png_uint_32>(image.shape.width),
+                .height = static_cast<png_uint_32>(image.shape.height),
+                .format = image.shape.channels == 3 ? PNG_FORMAT_RGB : PNG_FORMAT_GRAY};
   png_alloc_size_t size = PNG_IMAGE_PNG_SIZE_MAX(png);
   std::string bytes(size, '\0');
   if (png_image_write_to_memory(&png, bytes.data(), &size, 0, image.pixels, 0, nullptr) == 0)

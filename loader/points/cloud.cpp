@@ -12,8 +12,9 @@ namespace {
 
 constexpr std::int32_t kMaxParts = 1024;  // of one category
 
+// A spreadsheet's #DIV/0! is no comment.
 std::vector<std::string> cells_of(std::string_view line) {
-  return split(line.substr(0, line.find('#')), " \t,;");
+  return trim(line) == "#" ? std::vector<std::string>() : split(line.substr(0, line.find("# ")), " \t,;\"");
 }
 
 // Further columns are normals or colours.

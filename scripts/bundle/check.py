@@ -22,6 +22,7 @@ TESTS = {
         "not (matches_the_cpu or gpus_that or eager or resume or array)",
     ],
     "arrays": ["tests/test_device.py", "-k", "array"],
+    "tasks": ["tests/test_tasks.py::test_ranks_and_array_members_train_alike"],
 }
 
 

@@ -65,7 +65,7 @@ struct PointNet {
     }
   };
 
-  Trunk trunk(Builder net, Value clouds, bool align_features) const {
+  Trunk trunk(const Builder& net, Value clouds, bool align_features) const {
     Features x{as_rows(net, clouds), 3};
     x = relu(net, dense(net, 1, aligned(net, x, transform(net["stn"], x)), kLocal));
     std::optional<Value> matrices;

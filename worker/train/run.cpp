@@ -52,6 +52,20 @@ void refuse_single_value_batch_norm(const Context& context, Task& task, const Sa
   });
 }
 
+void log_plan(const Context& context, Task& task, const std::string& seat) {
+  const TrainerConfig& trainer = context.config.trainer();
+  const Learner& learner = *task.learners().front();
+  log::info("{} on {} samples; {} over {}{}; rank 0 has {}", context.config.task().model(),
+            task.dataset(Split::kTrain).size(), count_of(context.host.size(), "rank"), context.peers.name(),
+            learner.reducer.buckets().sharded() ? ", each updating a slice" : "", seat);
+  log::info("global batch {} in {} per rank; {} at a rate of {:g}; run folder {}",
+            trainer.global_batch_size(), count_of(trainer.accumulation_steps(), "accumulation step"),
+            trainer.optimizer(), fmt::join(trainer.lr(), ", "), trainer.model_dir());
+  if (const int members = learner.replica.members(); members > 1)
+    log::info("an array of {} members, {}", members,
+              learner.replica.groups() == 1 ? "fused" : "run in turn on each batch");
+}
+
 // An imported model knows the size of its images, clips or texts.
 void adopt_input_shape(Configuration& configuration, const Signature& model) {
   TaskConfig& task = *configuration.values.mutable_task();
@@ -171,16 +185,7 @@ ExitCode Run::train(const TrainOptions& options) {
     write_atomically(folder / "params.yaml", to_yaml(config));
     if (options.on_start) options.on_start();
   });
-  const Learner& learner = *task_->learners().front();
-  log::info("{} on {} samples; {} over {}{}; rank 0 has {}", config.task().model(), dataset.size(),
-            count_of(host.size(), "rank"), context_.peers.name(),
-            learner.reducer.buckets().sharded() ? ", each updating a slice" : "", seat_);
-  log::info("global batch {} in {} per rank; {} at a rate of {:g}; run folder {}",
-            trainer.global_batch_size(), count_of(trainer.accumulation_steps(), "accumulation step"),
-            trainer.optimizer(), fmt::join(trainer.lr(), ", "), trainer.model_dir());
-  if (const int members = learner.replica.members(); members > 1)
-    log::info("an array of {} members, {}", members,
-              learner.replica.groups() == 1 ? "fused" : "run in turn on each batch");
+  log_plan(context_, *task_, seat_);
   if (stored)
     log::info("resuming from step {}, saved by {}", start.step(), count_of(stored->ranks(), "rank"));
   return loop_->run();
