@@ -1,8 +1,11 @@
 #include "proto/yaml.h"
 
 #include <yaml-cpp/depthguard.h>
+#include <yaml-cpp/emitfromevents.h>
 
 #include <algorithm>
+#include <sstream>
+#include <utility>
 
 #include "base/error.h"
 
@@ -13,6 +16,23 @@ namespace {
 constexpr std::string_view kMarks = ",:-?[{";
 constexpr std::int64_t kMaxMarks = 100'000;
 
+// At a comma outside all brackets, yaml-cpp finds one empty document after another without moving on.
+void refuse_endless_documents(const std::string& text) {
+  struct Starts : YAML::EmitFromEvents {  // which answers all other events
+    using EmitFromEvents::EmitFromEvents;
+    void OnDocumentStart(const YAML::Mark& mark) override {
+      if (std::exchange(last, mark.pos) == mark.pos)
+        throw YAML::ParserException(mark, "stray punctuation, such as a comma");
+    }
+    int last = -1;
+  };
+  YAML::Emitter unused;
+  Starts starts(unused);
+  std::istringstream stream(text);
+  for (YAML::Parser parser(stream); parser.HandleNextDocument(starts);) {
+  }
+}
+
 }  // namespace
 
 std::vector<YAML::Node> load_yaml(const std::string& text, std::string_view source) {
@@ -20,6 +40,7 @@ std::vector<YAML::Node> load_yaml(const std::string& text, std::string_view sour
       kMaxMarks)
     throw bad_input("{} is too large: it has over {} of the characters {}", source, kMaxMarks, kMarks);
   try {
+    refuse_endless_documents(text);
     return YAML::LoadAll(text);
   } catch (const YAML::DeepRecursion& error) {
     throw bad_input("{}:{}: it is nested too deeply", source, error.mark.line + 1);

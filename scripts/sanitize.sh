@@ -18,7 +18,9 @@ build_sanitized() {
 
 check_races() {
   build_sanitized races "$prefix/bin/x86_64-conda-linux-gnu-g++" "-fsanitize=thread -DNDEBUG" loader_tests contract_mpi
-  export TSAN_OPTIONS="halt_on_error=1 suppressions=$root/tests/races.supp" UCX_MEM_EVENTS=no
+  export TSAN_OPTIONS="halt_on_error=1 suppressions=$root/tests/races.supp"
+  # UCX patches mmap, and PMIx maps its store at a fixed address; the sanitizer allows neither.
+  export UCX_MEM_EVENTS=no PMIX_MCA_gds=hash
   # The sanitizer needs its address ranges free, which recent kernels' randomisation does not leave them.
   local fixed=(setarch -R) bin=$root/build/races/bin
   RC_PARAMS=seed=1 timeout 300 "${fixed[@]}" "$bin/loader_tests" --gtest_brief=1

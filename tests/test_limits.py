@@ -70,6 +70,7 @@ CASES = {
     "large configuration": ("a.yaml", sparse(1 << 33), CONFIG, "a.yaml"),
     "nested configuration": ("a.yaml", text(lambda: "[" * 501 + "]" * 501), CONFIG, "nested too deeply"),
     "long list": ("a.yaml", text(lambda: "lr: [" + "1," * 2_000_000 + "]"), CONFIG, "a.yaml"),
+    "stray comma": ("a.json", text(lambda: '{"lr": 1}\n,'), CONFIG, "a.json:2: stray punctuation"),
     "aliases": ("a.yaml", text(laughs), CONFIG, "k1"),
     "hostfile": ("hosts", text(lambda: "a\n" * 2_000_000), "trainrun --dry-run --hostfile {} true", "16384"),
     "nested header": ("a.safetensors", safetensors(lambda: b'{"a":' + b"[" * 50_000_000), WEIGHTS, "nested"),

@@ -151,15 +151,15 @@ void mutate(json& document, std::minstd_rand& random) {
   std::vector<json*> all;
   collect(document, all);
   json& value = *all[random() % all.size()];
-  json other = *all[random() % all.size()];
-  for (int tries = 0; tries < 8 && other.type() != value.type(); ++tries) other = *all[random() % all.size()];
+  const json* other = all[random() % all.size()];
+  for (int tries = 0; tries < 8 && other->type() != value.type(); ++tries) other = all[random() % all.size()];
   if (value.is_structured() && !value.empty() && random() % 2 == 0) {
     value.erase(std::next(value.begin(), static_cast<std::ptrdiff_t>(random() % value.size())));
   } else if (value.is_number() && random() % 2 == 0) {
     value = ((std::int64_t{1} << (random() % 63)) * (random() % 4 == 0 ? -1 : 1)) -
             static_cast<std::int64_t>(random() % 2);
   } else {
-    value = other;
+    value = *other;
   }
 }
 

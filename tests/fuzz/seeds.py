@@ -31,7 +31,9 @@ class Small(nn.Module):
 
 
 def without_traces(pairs):
-    return {key: value for key, value in pairs if key not in ("stack_trace", "from_node", "guards_code")}
+    """What the importer never reads would only slow the target down."""
+    unread = "stack_trace from_node guards_code torch_fn module_call_graph device layout"
+    return {key: value for key, value in pairs if key not in unread.split()}
 
 
 def as_json(archive):
