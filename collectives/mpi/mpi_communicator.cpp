@@ -12,8 +12,8 @@ namespace lockstep {
 namespace {
 
 constexpr std::chrono::microseconds kBackgroundPause{500};
-// Less than this passes through the window's trays in one turn, and is not worth a descriptor.
-constexpr std::size_t kLeastRegionBytes = std::size_t{256} << 10;
+// Less than this passes through the window's trays, and is not worth a descriptor.
+constexpr std::size_t kLeastRegionBytes = std::size_t{64} << 10;
 
 // Works through a queue of stages. A caller that waits drives them itself. While it computes, a thread nudges
 // them, so that the network works meanwhile; within one host there is only copying, which would take the same
