@@ -1,7 +1,9 @@
-lockstep_layer(base alarm.cpp array.cpp checksum.cpp files.cpp http.cpp input_file.cpp json_limits.cpp
-  log.cpp names.cpp
-  network.cpp pulse.cpp random.cpp safetensors.cpp text.cpp unicode.cpp)
+lockstep_layer(base BATCH 16
+  SOURCES alarm.cpp array.cpp checksum.cpp files.cpp http.cpp input_file.cpp json_limits.cpp log.cpp names.cpp
+    network.cpp pulse.cpp random.cpp safetensors.cpp text.cpp unicode.cpp
+  LIBRARIES nlohmann_json::nlohmann_json spdlog::spdlog utf8proc::utf8proc xxhash::xxhash)
 target_include_directories(lockstep_base SYSTEM PRIVATE "${httplib_INCLUDE_DIR}")
-target_link_libraries(lockstep_base PUBLIC fmt::fmt Threads::Threads
-  PRIVATE nlohmann_json::nlohmann_json spdlog::spdlog utf8proc::utf8proc xxhash::xxhash)
-set_source_files_properties(text.cpp PROPERTIES COMPILE_DEFINITIONS LOCKSTEP_VERSION="${PROJECT_VERSION}")
+target_link_libraries(lockstep_base PUBLIC fmt::fmt Threads::Threads)
+target_compile_definitions(lockstep_base PRIVATE LOCKSTEP_VERSION="${PROJECT_VERSION}")
+# It serves a few small requests, and optimising the library's header would triple its build time.
+set_source_files_properties(http.cpp PROPERTIES COMPILE_OPTIONS -O0)

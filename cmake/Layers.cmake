@@ -3,15 +3,44 @@ function(lockstep_warnings target)
   target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${flags}>")
 endfunction()
 
-# Makes the current folder the library lockstep_<name>. Its include path holds a link to this folder
-# alone, so a layer can include only the layers that it links.
-function(lockstep_layer name)
+# Makes `folder` the library lockstep_<its last name>. Its include path holds a link to that folder alone,
+# so a layer can include only what it USES, and what those use.
+#
+# SOURCES are compiled BATCH at a time, as one unit: most of a file's time goes to the templates of its
+# headers. A batch should take under 20 s, since a change to one file compiles it again. SET_UP marks a layer
+# that no training step spends time in, and that is therefore optimised less.
+function(lockstep_layer folder)
+  cmake_parse_arguments(PARSE_ARGV 1 arg SET_UP BATCH "SOURCES;USES;LIBRARIES")
+  cmake_path(GET folder FILENAME name)
+  set(target lockstep_${name})
   set(view "${PROJECT_BINARY_DIR}/layers/${name}")
-  file(MAKE_DIRECTORY "${view}")
-  file(CREATE_LINK "${CMAKE_CURRENT_SOURCE_DIR}" "${view}/${name}" SYMBOLIC)
-  add_library(lockstep_${name} STATIC ${ARGN})
-  target_include_directories(lockstep_${name} PUBLIC "$<BUILD_INTERFACE:${view}>")
-  lockstep_warnings(lockstep_${name})
+  cmake_path(GET folder PARENT_PATH parent)
+  file(MAKE_DIRECTORY "${view}/${parent}")
+  file(CREATE_LINK "${PROJECT_SOURCE_DIR}/${folder}" "${view}/${folder}" SYMBOLIC)
+
+  list(TRANSFORM arg_SOURCES PREPEND "${PROJECT_SOURCE_DIR}/${folder}/")
+  list(TRANSFORM arg_USES PREPEND lockstep_)
+  add_library(${target} STATIC ${arg_SOURCES})
+  target_include_directories(${target} PUBLIC "$<BUILD_INTERFACE:${view}>")
+  target_link_libraries(${target} PUBLIC ${arg_USES} PRIVATE ${arg_LIBRARIES})
+  set_target_properties(${target} PROPERTIES
+    UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE "${arg_BATCH}" UNITY_BUILD_RELOCATABLE ON)
+  if(arg_SET_UP)
+    target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:-O1>)
+  endif()
+  lockstep_warnings(${target})
+  set_property(GLOBAL APPEND PROPERTY LOCKSTEP_LAYERS ${name})
+endfunction()
+
+# The first of LAYERS precompiles HEADERS for all of them, so they must be optimised alike.
+function(lockstep_precompile)
+  cmake_parse_arguments(PARSE_ARGV 0 arg "" "" "LAYERS;HEADERS")
+  list(POP_FRONT arg_LAYERS first)
+  list(TRANSFORM arg_HEADERS REPLACE ".+" "$<$<COMPILE_LANGUAGE:CXX>:<\\0$<ANGLE-R>>")
+  target_precompile_headers(lockstep_${first} PRIVATE ${arg_HEADERS})
+  foreach(layer IN LISTS arg_LAYERS)
+    target_precompile_headers(lockstep_${layer} REUSE_FROM lockstep_${first})
+  endforeach()
 endfunction()
 
 function(lockstep_program name)

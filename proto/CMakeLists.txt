@@ -1,5 +1,7 @@
-lockstep_layer(proto command_line.cpp foreign.cpp help.cpp job.cpp json.cpp layers.cpp manifest.cpp members.cpp
-  presets.cpp schema.cpp search_space.cpp validate.cpp yaml.cpp)
+lockstep_layer(proto USES base messages BATCH 7 SET_UP
+  SOURCES command_line.cpp foreign.cpp help.cpp job.cpp json.cpp layers.cpp manifest.cpp members.cpp
+    presets.cpp schema.cpp search_space.cpp validate.cpp yaml.cpp
+  LIBRARIES CLI11::CLI11 yaml-cpp::yaml-cpp)
 
 # A target of its own, so that the linters can have the headers without a build, and skip them.
 set(generated "${PROJECT_BINARY_DIR}/generated")
@@ -15,5 +17,4 @@ add_library(lockstep_messages STATIC ${messages})
 add_dependencies(lockstep_messages generated_sources)
 target_include_directories(lockstep_messages SYSTEM PUBLIC "$<BUILD_INTERFACE:${generated}>")
 target_link_libraries(lockstep_messages PUBLIC protobuf::libprotobuf)
-
-target_link_libraries(lockstep_proto PUBLIC lockstep_base lockstep_messages PRIVATE CLI11::CLI11 yaml-cpp::yaml-cpp)
+target_compile_options(lockstep_messages PRIVATE $<$<CONFIG:Release>:-O1>)

@@ -4,7 +4,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 files() { git ls-files --cached --others --exclude-standard -- "$@" | while read -r f; do [[ ! -e $f ]] || echo "$f"; done; }
-mapfile -t cpp < <(files '*.cpp' '*.h' '*.cu')
+mapfile -t cpp < <(files '*.cpp' '*.h' '*.cu' ':!tests/fixtures')
 mapfile -t shell < <(files run .ci/run '*.sh' '*.bash' scripts/bundle/{activate,gpu-check,rebuild})
 export RUFF_CACHE_DIR=$LOCKSTEP_CACHE/ruff MYPY_CACHE_DIR=$LOCKSTEP_CACHE/mypy
 

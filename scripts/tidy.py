@@ -18,12 +18,20 @@ ROOT = Path(__file__).resolve().parents[1]
 INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
 
 
+def sources_of(unit: Path) -> list[Path]:
+    """A unity build's unit only includes sources. Each is linted alone, so a missing include shows."""
+    if unit.parent.name != "Unity":
+        return [unit]
+    return [(unit.parent / name).resolve() for name in INCLUDE.findall(unit.read_text())]
+
+
 def compile_commands() -> dict[Path, list[str]]:
     """Each source's command in the CPU build, or failing that, in the CUDA build."""
     commands: dict[Path, list[str]] = {}
     for build in ("cpu", "cuda"):
         for entry in json.loads((ROOT / "build" / build / "compile_commands.json").read_text()):
-            commands.setdefault(Path(entry["file"]), shlex.split(entry["command"]))
+            for source in sources_of(Path(entry["file"])):
+                commands.setdefault(source, shlex.split(entry["command"]))
     return commands
 
 

@@ -35,11 +35,8 @@ target_link_libraries(unit_tests PRIVATE lockstep_worker GTest::gmock_main rapid
 lockstep_program(loader_tests unit/loader_test.cpp)
 target_link_libraries(loader_tests PRIVATE lockstep_loader GTest::gmock_main rapidcheck LibArchive::LibArchive OpenSSL::Crypto)
 
-# Only ./run fuzz builds this, with clang. It takes of the worker just what an import needs.
-set(importer graph/aliases graph/arithmetic graph/graph graph/operators import/adapt import/import import/program import/zip tensors)
-list(TRANSFORM importer REPLACE ".+" "${PROJECT_SOURCE_DIR}/worker/\\0.cpp")
-add_executable(fuzz EXCLUDE_FROM_ALL fuzz/fuzz.cpp ${importer})
-target_include_directories(fuzz PRIVATE "${PROJECT_SOURCE_DIR}")
-target_link_libraries(fuzz PRIVATE lockstep_launcher lockstep_loader LibTorch::cpu LibArchive::LibArchive
+# Only ./run fuzz builds this, with clang.
+add_executable(fuzz EXCLUDE_FROM_ALL fuzz/fuzz.cpp)
+target_link_libraries(fuzz PRIVATE lockstep_import lockstep_launcher LibArchive::LibArchive
   nlohmann_json::nlohmann_json GTest::gtest)
 target_link_options(fuzz PRIVATE -fsanitize=fuzzer)

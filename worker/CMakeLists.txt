@@ -1,59 +1,117 @@
-lockstep_layer(worker
-  registry.cpp tensors.cpp trainer.cpp
-  checkpoint/exports.cpp checkpoint/store.cpp checkpoint/tensor_files.cpp checkpoint/watch.cpp
-  checkpoint/writer.cpp
-  control/activity.cpp control/arrival.cpp control/endpoint.cpp control/profiler.cpp control/readings.cpp
-  control/requests.cpp control/warnings.cpp control/watchdog.cpp
-  device/autocast.cpp device/cores.cpp device/cpu_device.cpp device/placement.cpp device/rdma.cpp
-  device/seat.cpp
-  fusion/call.cpp fusion/fusion.cpp fusion/rules.cpp fusion/vmap.cpp
-  gpu/masked.cpp gpu/pooling.cpp gpu/rnn.cpp gpu/support.cpp
-  graph/aliases.cpp graph/arithmetic.cpp graph/builder.cpp graph/executor.cpp graph/graph.cpp graph/operators.cpp
-  import/adapt.cpp import/import.cpp import/program.cpp import/zip.cpp
-  kernels/cross_entropy.cpp kernels/few_channels.cpp kernels/lanes.cpp kernels/own_kernels.cpp
-  kernels/skinny_linear.cpp kernels/softmax.cpp kernels/tiles.cpp kernels/update_cpu.cpp kernels/winograd.cpp
-  models/assemblenet.cpp models/bilstm.cpp models/dcgan.cpp models/mobilenet.cpp models/pointnet.cpp
-  models/resnet.cpp models/small.cpp models/transformer.cpp
-  optim/optimizer.cpp optim/schedule.cpp
-  parallel/buckets.cpp parallel/flat.cpp parallel/reducer.cpp parallel/replica.cpp parallel/sync_batch_norm.cpp
-  report/console.cpp report/ranking.cpp report/reporter.cpp report/start_log.cpp report/tensorboard.cpp
-  tasks/classification.cpp tasks/crf.cpp tasks/custom.cpp tasks/gan.cpp tasks/image_input.cpp tasks/input.cpp
-  tasks/language_model.cpp tasks/measures.cpp tasks/model_task.cpp tasks/multitask.cpp
-  tasks/one_model_task.cpp tasks/points.cpp tasks/regression.cpp tasks/sources.cpp tasks/tag_scores.cpp
-  tasks/tagger.cpp
-  train/best_export.cpp train/criterion.cpp train/doctor.cpp train/evaluation.cpp train/feeder.cpp
-  train/fine_tuner.cpp train/loader_timing.cpp train/loop.cpp train/plan.cpp train/replicated_state.cpp
-  train/run.cpp train/run_evaluation.cpp train/session.cpp train/stepper.cpp
-  tune/brackets.cpp tune/trial.cpp tune/tuner.cpp)
-target_link_libraries(lockstep_worker
-  PUBLIC lockstep_collectives lockstep_loader lockstep_proto LibTorch::cpu
-  PRIVATE Crc32c::crc32c hwloc::hwloc hwy::hwy LibArchive::LibArchive nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX OpenSSL::Crypto)
+# The worker's layers, from the bottom up. docs/architecture.md draws them.
+
+lockstep_layer(worker/core USES loader BATCH 8
+  SOURCES tensors.cpp)
+target_link_libraries(lockstep_core PUBLIC LibTorch::cpu)
+
+lockstep_layer(worker/graph USES core BATCH 8
+  SOURCES aliases.cpp arithmetic.cpp builder.cpp executor.cpp graph.cpp operators.cpp)
+
+lockstep_layer(worker/kernels USES core BATCH 8
+  SOURCES cross_entropy.cpp few_channels.cpp lanes.cpp skinny_linear.cpp softmax.cpp tiles.cpp update_cpu.cpp
+    winograd.cpp
+  LIBRARIES hwy::hwy OpenMP::OpenMP_CXX)
+
+lockstep_layer(worker/import USES graph BATCH 2 SET_UP
+  SOURCES adapt.cpp import.cpp program.cpp zip.cpp
+  LIBRARIES LibArchive::LibArchive nlohmann_json::nlohmann_json)
+
+lockstep_layer(worker/models USES graph proto BATCH 10 SET_UP
+  SOURCES assemblenet.cpp bilstm.cpp dcgan.cpp mobilenet.cpp pointnet.cpp resnet.cpp small.cpp transformer.cpp)
+
+lockstep_layer(worker/compile USES graph kernels BATCH 4
+  SOURCES gpu_support.cpp own_kernels.cpp sync_batch_norm.cpp
+    substitutes/masked.cpp substitutes/pooling.cpp substitutes/rnn.cpp
+    vmap/call.cpp vmap/functorch.cpp vmap/rules.cpp vmap/vmap.cpp)
+
+lockstep_layer(worker/device USES collectives kernels BATCH 8 SET_UP
+  SOURCES autocast.cpp cores.cpp cpu_device.cpp placement.cpp rdma.cpp
+  LIBRARIES hwloc::hwloc)
+
+lockstep_layer(worker/rank USES device proto BATCH 10 SET_UP
+  SOURCES activity.cpp arrival.cpp endpoint.cpp profiler.cpp readings.cpp requests.cpp resources.cpp
+    warnings.cpp watchdog.cpp
+  LIBRARIES OpenSSL::Crypto)
+
+lockstep_layer(worker/data USES graph rank BATCH 8 SET_UP
+  SOURCES feeder.cpp image_pipeline.cpp)
+
+lockstep_layer(worker/checkpoint USES rank BATCH 8 SET_UP
+  SOURCES exports.cpp store.cpp tensor_files.cpp watch.cpp writer.cpp
+  LIBRARIES nlohmann_json::nlohmann_json)
+
+lockstep_layer(worker/report USES rank BATCH 8 SET_UP
+  SOURCES console.cpp ranking.cpp reporter.cpp start_log.cpp tensorboard.cpp
+  LIBRARIES Crc32c::crc32c nlohmann_json::nlohmann_json)
+
+lockstep_layer(worker/parallel USES compile rank BATCH 8
+  SOURCES buckets.cpp layout.cpp reducer.cpp)
+
+lockstep_layer(worker/optim USES parallel BATCH 8
+  SOURCES optimizer.cpp schedule.cpp)
+
+lockstep_layer(worker/step USES data optim BATCH 8
+  SOURCES replica.cpp stepper.cpp)
+
+lockstep_layer(worker/tasks USES models step BATCH 8 SET_UP
+  SOURCES classification.cpp crf.cpp custom.cpp gan.cpp input.cpp language_model.cpp measures.cpp
+    model_task.cpp multitask.cpp one_model_task.cpp points.cpp registry.cpp regression.cpp sources.cpp
+    tag_scores.cpp tagger.cpp)
+
+lockstep_layer(worker/train USES checkpoint import report tasks BATCH 8 SET_UP
+  SOURCES best_export.cpp evaluation.cpp loop.cpp monitored_metric.cpp plan.cpp replicated_state.cpp run.cpp
+  LIBRARIES nlohmann_json::nlohmann_json)
+
+lockstep_layer(worker/modes USES train BATCH 5 SET_UP
+  SOURCES bench_data.cpp continuous_finetuning.cpp doctor.cpp eval.cpp session.cpp
+    tune/brackets.cpp tune/trial.cpp tune/tuner.cpp
+  LIBRARIES nlohmann_json::nlohmann_json)
+
+lockstep_layer(worker/trainer USES modes BATCH 8 SET_UP
+  SOURCES trainer.cpp)
+
+# What a program links to have them all.
+add_library(lockstep_worker INTERFACE)
+target_link_libraries(lockstep_worker INTERFACE lockstep_trainer)
+
+lockstep_program(trainer trainer/main.cpp)
+target_link_libraries(trainer PRIVATE lockstep_worker)
+add_custom_target(programs DEPENDS trainer)
+
+# Parsing these is half of most units' build time. The linter does without, so it finds a missing include.
+set(torch_headers ATen/TensorOperators.h ATen/core/List.h ATen/core/Tensor.h ATen/core/function_schema.h
+  fmt/format.h fmt/ranges.h filesystem future ranges)
+lockstep_precompile(LAYERS core graph compile parallel optim step HEADERS ${torch_headers})
+lockstep_precompile(LAYERS rank import device data checkpoint report tasks train modes trainer
+  HEADERS ${torch_headers} google/protobuf/generated_message_reflection.h google/protobuf/map_field.h
+    google/protobuf/message.h)
+
 # Without contraction every instruction set rounds alike; without errno, sqrt vectorises.
 set_source_files_properties(kernels/update_cpu.cpp PROPERTIES
   COMPILE_OPTIONS "-O3;-ffp-contract=off;-fno-math-errno")
-
-# Highway compiles each kernel for SSE2, AVX2 and AVX-512; the steps between those would only cost build time.
-target_compile_definitions(lockstep_worker PUBLIC
-  "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4|HWY_AVX3_DL|HWY_AVX3_ZEN4|HWY_AVX3_SPR|HWY_AVX10_2|HWY_ALL_SVE)")
 set_source_files_properties(kernels/few_channels.cpp kernels/lanes.cpp kernels/tiles.cpp PROPERTIES COMPILE_OPTIONS -O3)
-
-# Parsing these is over half of most files' build time. The linter does without, so it finds a missing include.
-set(precompiled ATen/TensorOperators.h ATen/core/List.h ATen/core/Tensor.h ATen/core/function_schema.h fmt/format.h
-  fmt/ranges.h google/protobuf/generated_message_reflection.h google/protobuf/map_field.h google/protobuf/message.h
-  filesystem future ranges)
-list(TRANSFORM precompiled REPLACE ".+" "$<$<COMPILE_LANGUAGE:CXX>:<\\0$<ANGLE-R>>")
-target_precompile_headers(lockstep_worker PRIVATE ${precompiled})
-set_source_files_properties(kernels/few_channels.cpp kernels/lanes.cpp kernels/tiles.cpp kernels/update_cpu.cpp
-  PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
+set_source_files_properties(kernels/softmax.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON) # it includes itself
+# Highway compiles each kernel for SSE2, AVX2 and AVX-512; the steps between those would only cost build time.
+target_compile_definitions(lockstep_kernels PUBLIC
+  "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4|HWY_AVX3_DL|HWY_AVX3_ZEN4|HWY_AVX3_SPR|HWY_AVX10_2|HWY_ALL_SVE)")
 
 if(LOCKSTEP_CUDA)
-  target_sources(lockstep_worker PRIVATE device/cuda_device.cpp kernels/update_cuda.cu)
-  target_compile_options(lockstep_worker PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--fmad=false>)
-  target_link_libraries(lockstep_worker PRIVATE LibTorch::cuda CUDA::cudart)
+  target_sources(lockstep_kernels PRIVATE kernels/update_cuda.cu)
+  target_compile_options(lockstep_kernels PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--fmad=false>)
+  target_sources(lockstep_device PRIVATE device/cuda_device.cpp)
+  target_link_libraries(lockstep_device PRIVATE LibTorch::cuda CUDA::cudart)
+  target_link_libraries(lockstep_kernels PRIVATE CUDA::cudart)
 else()
-  target_sources(lockstep_worker PRIVATE device/no_cuda.cpp)
+  target_sources(lockstep_device PRIVATE device/no_cuda.cpp)
 endif()
 
-lockstep_program(trainer main.cpp)
-target_link_libraries(trainer PRIVATE lockstep_worker)
-add_custom_target(programs DEPENDS trainer)
+# Some includes still point against the arrows, so for now each layer sees and links all the others.
+get_property(layers GLOBAL PROPERTY LOCKSTEP_LAYERS)
+list(TRANSFORM layers PREPEND lockstep_)
+list(REMOVE_ITEM layers lockstep_base lockstep_collectives lockstep_loader lockstep_proto)
+foreach(layer IN LISTS layers)
+  set(others ${layers})
+  list(REMOVE_ITEM others ${layer})
+  target_link_libraries(${layer} PUBLIC ${others} lockstep_proto)
+  set_target_properties(${layer} PROPERTIES LINK_INTERFACE_MULTIPLICITY 8)
+endforeach()

@@ -9,7 +9,7 @@
 
 #include "worker/graph/builder.h"
 #include "worker/tasks/model_task.h"
-#include "worker/trainer.h"
+#include "worker/trainer/trainer.h"
 
 namespace {
 

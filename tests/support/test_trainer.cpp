@@ -33,7 +33,7 @@
 #include "worker/device/cpu_device.h"
 #include "worker/graph/builder.h"
 #include "worker/tasks/supervised.h"
-#include "worker/trainer.h"
+#include "worker/trainer/trainer.h"
 
 namespace lockstep {
 namespace {

@@ -13,10 +13,10 @@
 
 #include "base/random.h"
 #include "loader/dataset.h"
+#include "worker/compile/own_kernels.h"
 #include "worker/graph/builder.h"
 #include "worker/kernels/convolution.h"
 #include "worker/kernels/cross_entropy.h"
-#include "worker/kernels/own_kernels.h"
 #include "worker/kernels/skinny_linear.h"
 #include "worker/tasks/measures.h"
 

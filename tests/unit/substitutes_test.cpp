@@ -1,13 +1,13 @@
 // The operators that replace LibTorch's on a GPU give its values and gradients.
 
-#include "worker/gpu/substitutes.h"
+#include "worker/compile/substitutes/substitutes.h"
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/core/List.h>
 #include <ATen/ops/randn.h>
 #include <gtest/gtest.h>
 
-#include "worker/tensors.h"
+#include "worker/core/tensors.h"
 
 namespace lockstep {
 namespace {

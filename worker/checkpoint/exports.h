@@ -3,7 +3,7 @@
 #include <map>
 
 #include "base/files.h"
-#include "worker/tensors.h"
+#include "worker/core/tensors.h"
 
 // What a run leaves for use elsewhere: export/latest and export/best.
 namespace lockstep {

@@ -2,7 +2,7 @@
 
 #include "base/safetensors.h"
 #include "worker/checkpoint/store.h"
-#include "worker/tensors.h"
+#include "worker/core/tensors.h"
 
 namespace lockstep {
 

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "worker/checkpoint/store.h"
-#include "worker/context.h"
-#include "worker/control/requests.h"
+#include "worker/rank/requests.h"
+#include "worker/tasks/context.h"
 
 namespace lockstep {
 

@@ -4,7 +4,7 @@
 
 #include "worker/checkpoint/exports.h"
 #include "worker/checkpoint/store.h"
-#include "worker/context.h"
+#include "worker/tasks/context.h"
 
 namespace lockstep {
 

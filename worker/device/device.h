@@ -4,8 +4,8 @@
 #include <memory>
 #include <string>
 
+#include "worker/core/tensors.h"
 #include "worker/kernels/update.h"
-#include "worker/tensors.h"
 
 namespace lockstep {
 

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "worker/core/tensors.h"
 #include "worker/graph/operators.h"
-#include "worker/tensors.h"
 
 namespace lockstep {
 

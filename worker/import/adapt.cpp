@@ -10,7 +10,8 @@
 namespace lockstep {
 namespace {
 
-constexpr std::string_view kRemedy = "write the archive with lockstep.export(model, example_args, path)";
+constexpr std::string_view kExportRemedy =
+    "write the archive with lockstep.export(model, example_args, path)";
 
 bool is_reshape(const Node& node) {
   return node.op == "aten::reshape" || node.op == "aten::view" || node.op == "aten::_unsafe_view";
@@ -65,11 +66,11 @@ Graph evaluation_graph(Graph training) {
     } else if (operator_of(node).random && argument_named(node, {"train"}) == nullptr) {
       throw bad_input(
           "'{}' draws random numbers with {}, and what it does in evaluation is not in the archive; {}",
-          node.module, node.op, kRemedy);
+          node.module, node.op, kExportRemedy);
     }
   }
   if (evaluating && !any_training)
-    throw bad_input("it was exported in evaluation mode (see '{}'); {}", *evaluating, kRemedy);
+    throw bad_input("it was exported in evaluation mode (see '{}'); {}", *evaluating, kExportRemedy);
 
   return training;
 }
@@ -84,7 +85,7 @@ void refuse_writes_in_evaluation(Graph graph) {
                                             [](const auto& entry) { return entry.second.index; });
       if (tensor != graph.tensors.end())
         throw bad_input("it would change '{}' in evaluation too; do that only if self.training, and {}",
-                        tensor->first, kRemedy);
+                        tensor->first, kExportRemedy);
     }
   }
 }
@@ -142,7 +143,7 @@ void free_batch_size(Program& program) {
     }
     if (!safe)
       throw bad_input("its batch size is fixed at {}, and {} in '{}' depends on that; {}", batch, node.op,
-                      node.module, kRemedy);
+                      node.module, kExportRemedy);
   }
   graph.nodes.insert(graph.nodes.begin(), {"aten::sym_size.int", {graph.inputs[0], std::int64_t{0}}, {size}});
 }

@@ -9,8 +9,8 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "worker/core/tensors.h"
 #include "worker/graph/operators.h"
-#include "worker/tensors.h"
 
 namespace lockstep {
 namespace {

@@ -8,6 +8,9 @@
 // T is float or double. Each call takes the widest instruction set of this processor.
 namespace lockstep::lanes {
 
+// With narrower vectors than AVX2's, in floats, LibTorch's kernels win.
+constexpr int kLeast = 8;
+
 constexpr std::int64_t kTile = 4;  // tables of positions and of taps are padded to a multiple of this
 
 using Offsets = std::span<const std::int32_t>;

@@ -18,7 +18,6 @@ using torch::autograd::variable_list;
 constexpr std::int64_t kLeastWeights = 1 << 20;
 constexpr std::int64_t kMostSamples = 64;
 constexpr std::int64_t kInputMultiple = 16;
-constexpr int kLeastLanes = 8;
 // The weights are walked in blocks of this many rows and columns. The columns' samples stay in the core's
 // cache.
 constexpr std::int64_t kRows = 12;
@@ -148,7 +147,7 @@ bool suits_skinny_linear(const at::Tensor& input, const at::Tensor& weight) {
   const std::int64_t tile =
       lanes::kTile * (input.scalar_type() == at::kDouble ? lanes::count<double>() : lanes::count<float>());
   const bool mostly_filled = 4 * input.size(0) >= 3 * divide_up(input.size(0), tile) * tile;
-  return lanes::count<float>() >= kLeastLanes && input.size(0) > 0 && input.size(0) <= kMostSamples &&
+  return lanes::count<float>() >= lanes::kLeast && input.size(0) > 0 && input.size(0) <= kMostSamples &&
          mostly_filled && weight.numel() >= kLeastWeights &&
          weight.numel() < std::numeric_limits<std::int32_t>::max() && weight.size(1) % kInputMultiple == 0;
 }

@@ -25,7 +25,6 @@ constexpr std::int64_t kLeastChannels = 32;
 constexpr std::int64_t kLeastTiles = 32;
 // Images are taken a few at a time, so that their transforms are still in the cache when they are multiplied.
 constexpr std::int64_t kTilesAtATime = 256;
-constexpr int kLeastLanes = 8;
 
 std::int64_t tiles_along(std::int64_t extent) { return divide_up(extent, tiles::kOutputSide); }
 
@@ -219,7 +218,7 @@ bool suits_winograd(const Convolution& convolution) {
   constexpr Convolution::Pair kOnes{1, 1};
   return weight.size(2) == 3 && weight.size(3) == 3 && convolution.stride == kOnes &&
          convolution.dilation == kOnes && wide(weight.size(0)) && wide(weight.size(1)) && mostly_filled &&
-         convolution.input.size(0) * squares >= kLeastTiles && lanes::count<float>() >= kLeastLanes;
+         convolution.input.size(0) * squares >= kLeastTiles && lanes::count<float>() >= lanes::kLeast;
 }
 
 at::Tensor convolve_winograd(const Convolution& convolution) {

@@ -24,7 +24,7 @@ struct Layer {
 };
 
 // An inverted residual block.
-struct Block {
+struct Bneck {
   std::int64_t kernel;
   std::int64_t expanded;
   std::int64_t out;
@@ -33,7 +33,7 @@ struct Block {
   bool excites = false;
 };
 
-constexpr std::array<Block, 11> kV3Small{{{3, 16, 16, 2, kRelu, true},
+constexpr std::array<Bneck, 11> kV3Small{{{3, 16, 16, 2, kRelu, true},
                                           {3, 72, 24, 2, kRelu},
                                           {3, 88, 24, 1, kRelu},
                                           {5, 96, 40, 2, kHardswish, true},
@@ -45,7 +45,7 @@ constexpr std::array<Block, 11> kV3Small{{{3, 16, 16, 2, kRelu, true},
                                           {5, 576, 96, 1, kHardswish, true},
                                           {5, 576, 96, 1, kHardswish, true}}};
 
-constexpr std::array<Block, 15> kV3Large{{{3, 16, 16, 1, kRelu},
+constexpr std::array<Bneck, 15> kV3Large{{{3, 16, 16, 1, kRelu},
                                           {3, 64, 24, 2, kRelu},
                                           {3, 72, 24, 1, kRelu},
                                           {5, 72, 40, 2, kRelu, true},
@@ -116,7 +116,7 @@ Value squeeze_and_excite(Builder net, Features x) {
   return net.op("aten::mul.Tensor", {net.op("aten::hardsigmoid", {scale}), x.value});
 }
 
-Features inverted_residual(Builder net, Features x, const Block& block, bool v3) {
+Features inverted_residual(Builder net, Features x, const Bneck& block, bool v3) {
   const BatchNorm norm = v3 ? kV3Norm : BatchNorm();
   Sequence layers(net[v3 ? "block" : "conv"]);
   Features y = x;
@@ -156,7 +156,7 @@ Model mobilenet_v3(const ModelRequest& request, bool large) {
   return build_model([&](Builder& net, Value image) {
     Sequence features(net["features"]);
     Features x = unit(features, {image, request.image_channels()}, {16, 3, 2, false, kHardswish}, kV3Norm);
-    for (const Block& block : large ? std::span<const Block>(kV3Large) : kV3Small)
+    for (const Bneck& block : large ? std::span<const Bneck>(kV3Large) : kV3Small)
       x = inverted_residual(features.next(), x, block, true);
     x = unit(features, x, {.out = 6 * x.channels, .activation = kHardswish}, kV3Norm);
     const Value y =

@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "worker/registry.h"
+#include "worker/tasks/registry.h"
 
 namespace lockstep {
 

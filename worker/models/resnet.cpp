@@ -20,21 +20,21 @@ Features conv_norm(Builder conv, Builder norm, Features x, std::int64_t out, std
   return {norm.batch_norm(y, out), out};
 }
 
-Features relu(Builder net, Features x) { return {net.relu_(x.value), x.channels}; }
+Features relu_(Builder net, Features x) { return {net.relu_(x.value), x.channels}; }
 
 Features block(Builder net, Features x, bool bottleneck, std::int64_t width, std::int64_t stride) {
   Features y = x;
   if (bottleneck) {
-    y = relu(net, conv_norm(net["conv1"], net["bn1"], y, width, 1, 1));
-    y = relu(net, conv_norm(net["conv2"], net["bn2"], y, width, 3, stride));
+    y = relu_(net, conv_norm(net["conv1"], net["bn1"], y, width, 1, 1));
+    y = relu_(net, conv_norm(net["conv2"], net["bn2"], y, width, 3, stride));
     y = conv_norm(net["conv3"], net["bn3"], y, width * kBottleneckExpansion, 1, 1);
   } else {
-    y = relu(net, conv_norm(net["conv1"], net["bn1"], y, width, 3, stride));
+    y = relu_(net, conv_norm(net["conv1"], net["bn1"], y, width, 3, stride));
     y = conv_norm(net["conv2"], net["bn2"], y, width, 3, 1);
   }
   if (stride != 1 || x.channels != y.channels)
     x = conv_norm(net["downsample.0"], net["downsample.1"], x, y.channels, 1, stride);
-  return relu(net, {net.add_(y.value, x.value), y.channels});
+  return relu_(net, {net.add_(y.value, x.value), y.channels});
 }
 
 }  // namespace
@@ -43,7 +43,8 @@ Model resnet(const ModelRequest& request, ResNetPlan plan) {
   const bool small_stem = request.config.stem() == "cifar";
   return build_model([&](Builder& net, Value image) {
     Features x{image, request.image_channels()};
-    x = relu(net, conv_norm(net["conv1"], net["bn1"], x, kStemWidth, small_stem ? 3 : 7, small_stem ? 1 : 2));
+    x = relu_(net,
+              conv_norm(net["conv1"], net["bn1"], x, kStemWidth, small_stem ? 3 : 7, small_stem ? 1 : 2));
     if (!small_stem) x.value = net["maxpool"].max_pool2d(x.value, 3, 2, 1);
     for (std::size_t stage = 0; stage < plan.blocks.size(); ++stage) {
       const Builder layer = net["layer" + std::to_string(stage + 1)];

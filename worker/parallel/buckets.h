@@ -1,6 +1,6 @@
 #pragma once
 
-#include "worker/parallel/replica.h"
+#include "worker/step/replica.h"
 
 namespace lockstep {
 

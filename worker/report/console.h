@@ -1,7 +1,7 @@
 #pragma once
 
 #include "base/time.h"
-#include "worker/report/metrics.h"
+#include "worker/core/metrics.h"
 
 namespace lockstep {
 

@@ -6,8 +6,8 @@
 #include "base/time.h"
 #include "proto/config.pb.h"
 #include "proto/manifest.h"
+#include "worker/core/metrics.h"
 #include "worker/report/console.h"
-#include "worker/report/metrics.h"
 #include "worker/report/tensorboard.h"
 
 namespace lockstep {

@@ -2,7 +2,7 @@
 
 #include "base/files.h"
 #include "proto/control.pb.h"
-#include "worker/context.h"
+#include "worker/tasks/context.h"
 
 namespace lockstep {
 

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "base/files.h"
-#include "worker/report/metrics.h"
+#include "worker/core/metrics.h"
 
 namespace lockstep {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "worker/tensors.h"
+#include "worker/core/tensors.h"
 
 namespace lockstep {
 

@@ -4,8 +4,8 @@
 
 #include "base/log.h"
 #include "base/names.h"
-#include "worker/parallel/flat.h"
-#include "worker/tasks/image_input.h"
+#include "worker/data/image_pipeline.h"
+#include "worker/parallel/layout.h"
 
 namespace lockstep {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "worker/report/metrics.h"
-#include "worker/tensors.h"
+#include "worker/core/metrics.h"
+#include "worker/core/tensors.h"
 
 // What tasks have in common when they measure.
 namespace lockstep {

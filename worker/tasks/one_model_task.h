@@ -1,7 +1,7 @@
 #pragma once
 
+#include "worker/step/task.h"
 #include "worker/tasks/sources.h"
-#include "worker/tasks/task.h"
 
 namespace lockstep {
 

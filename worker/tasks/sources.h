@@ -4,7 +4,7 @@
 
 #include "loader/formats/formats.h"
 #include "loader/text/vocabulary.h"
-#include "worker/context.h"
+#include "worker/tasks/context.h"
 
 // From the configuration to the data that it names.
 namespace lockstep {

@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "worker/tasks/task.h"
+#include "worker/step/task.h"
 
 namespace lockstep {
 

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "worker/report/metrics.h"
+#include "worker/core/metrics.h"
 
 namespace lockstep {
 

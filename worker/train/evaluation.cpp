@@ -5,9 +5,9 @@
 #include "base/text.h"
 #include "collectives/exchange.h"
 #include "loader/hold_out.h"
+#include "worker/data/feeder.h"
 #include "worker/device/autocast.h"
-#include "worker/train/criterion.h"
-#include "worker/train/feeder.h"
+#include "worker/train/monitored_metric.h"
 
 namespace lockstep {
 namespace {

@@ -3,8 +3,8 @@
 #include <optional>
 
 #include "proto/manifest.h"
-#include "worker/control/requests.h"
-#include "worker/tasks/task.h"
+#include "worker/rank/requests.h"
+#include "worker/step/task.h"
 
 namespace lockstep {
 

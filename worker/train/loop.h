@@ -3,11 +3,11 @@
 #include <optional>
 
 #include "base/error.h"
-#include "worker/control/profiler.h"
+#include "worker/rank/profiler.h"
 #include "worker/report/reporter.h"
 #include "worker/report/start_log.h"
+#include "worker/step/stepper.h"
 #include "worker/train/replicated_state.h"
-#include "worker/train/stepper.h"
 
 namespace lockstep {
 

@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "worker/checkpoint/writer.h"
-#include "worker/tasks/task.h"
+#include "worker/step/task.h"
 
 namespace lockstep {
 

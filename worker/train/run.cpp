@@ -10,11 +10,11 @@
 #include "proto/members.h"
 #include "proto/validate.h"
 #include "worker/import/import.h"
+#include "worker/modes/bench_data.h"
 #include "worker/train/best_export.h"
-#include "worker/train/criterion.h"
 #include "worker/train/evaluation.h"
-#include "worker/train/loader_timing.h"
 #include "worker/train/loop.h"
+#include "worker/train/monitored_metric.h"
 #include "worker/train/plan.h"
 
 namespace lockstep {

@@ -5,9 +5,9 @@
 #include "base/files.h"
 #include "proto/layers.h"
 #include "proto/manifest.h"
-#include "worker/context.h"
-#include "worker/control/requests.h"
-#include "worker/report/metrics.h"
+#include "worker/core/metrics.h"
+#include "worker/rank/requests.h"
+#include "worker/tasks/context.h"
 
 namespace lockstep {
 

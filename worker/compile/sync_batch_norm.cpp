@@ -1,0 +1,129 @@
+#include "worker/compile/sync_batch_norm.h"
+
+#include <ATen/ops/stack.h>
+#include <ATen/ops/var_mean.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+namespace lockstep {
+namespace {
+
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+
+// Positions in aten::batch_norm's schema.
+constexpr std::size_t kTrainingArgument = 5;
+constexpr std::size_t kMomentumArgument = 6;
+constexpr std::size_t kEpsArgument = 7;
+
+// Sums over the ranks in float64, with the dimensions of an [N, C, ...] tensor in view.
+struct ChannelSums : torch::CustomClassHolder {
+  ChannelSums(const Context& job, const at::Tensor& input) : context(&job), shape(input.dim(), 1) {
+    shape[1] = input.size(1);
+    for (std::int64_t d = 0; d < input.dim(); ++d) {
+      if (d != 1) others.push_back(d);
+    }
+  }
+
+  Tensors over_ranks(const Tensors& rows) const {
+    const at::Tensor all = at::stack(rows).to(at::kDouble);
+    context->peers.all_reduce(buffer_of(all), context->device.stream());
+    context->peers.wait(context->device.stream());
+    return all.unbind();
+  }
+
+  at::Tensor spread(const at::Tensor& per_channel, const at::Tensor& like) const {
+    return per_channel.to(like.scalar_type()).view(shape);
+  }
+
+  const Context* context;
+  Shape shape;
+  Shape others;
+};
+
+struct Running {
+  at::Tensor mean;
+  at::Tensor variance;
+  double momentum;
+};
+
+// (x - mean) / std. Weight and bias stay outside, as ordinary operators: their gradients are sums over
+// samples like any other, and the reducer adds them up.
+class Standardise : public torch::autograd::Function<Standardise> {
+ public:
+  static at::Tensor forward(AutogradContext* autograd, const at::Tensor& x, const Context* context,
+                            const Running& running, double eps) {
+    const auto sums = c10::make_intrusive<ChannelSums>(*context, x);
+    const std::int64_t own = x.numel() / x.size(1);
+    const at::Tensor zeros = x.new_zeros({x.size(1)}, at::kDouble);
+    at::Tensor own_mean = zeros;
+    at::Tensor own_variance = zeros;
+    if (own > 0) std::tie(own_variance, own_mean) = at::var_mean(x, sums->others, /*unbiased=*/false);
+    // Centred within the rank, and in float64 across ranks, so that a large mean costs no precision.
+    own_mean = own_mean.to(at::kDouble);
+    const Tensors total =
+        sums->over_ranks({zeros + own, own_mean * own, (own_mean.square() + own_variance) * own});
+    const at::Tensor& count = total[0];
+    const at::Tensor mean = total[1] / count;
+    const at::Tensor variance = ((total[2] / count) - mean.square()).clamp_min(0);
+    if (running.mean.defined()) {
+      running.mean.lerp_(mean.to(running.mean.scalar_type()), running.momentum);
+      running.variance.lerp_((variance * count / (count - 1)).to(running.variance.scalar_type()),
+                             running.momentum);
+    }
+
+    const at::Tensor inverse_std = (variance + eps).rsqrt();
+    at::Tensor standard = (x - sums->spread(mean, x)).mul_(sums->spread(inverse_std, x));
+    autograd->save_for_backward({standard, inverse_std, count});
+    autograd->saved_data["sums"] = c10::IValue::make_capsule(sums);
+    return standard;
+  }
+
+  static variable_list backward(AutogradContext* autograd, const variable_list& gradients) {
+    const auto sums =
+        c10::static_intrusive_pointer_cast<ChannelSums>(autograd->saved_data["sums"].toCapsule());
+    const variable_list saved = autograd->get_saved_variables();
+    const at::Tensor& standard = saved[0];
+    const at::Tensor& gradient = gradients[0];
+    const Tensors total =
+        sums->over_ranks({gradient.sum(sums->others), (gradient * standard).sum(sums->others)});
+    const at::Tensor centred = gradient - sums->spread(total[0] / saved[2], gradient);
+    return {centred.addcmul_(standard, sums->spread(total[1] / saved[2], gradient), -1)
+                .mul_(sums->spread(saved[1], gradient)),
+            {},
+            {},
+            {}};
+  }
+};
+
+}  // namespace
+
+Graph with_sync_batch_norm(Graph graph) {
+  for (Node& node : graph.nodes) {
+    if (node.op == "aten::batch_norm" && std::get<bool>(node.arguments.at(kTrainingArgument)))
+      node.op = kSyncBatchNorm;
+  }
+  return graph;
+}
+
+Operator sync_batch_norm(const Context& context) {
+  Operator op = operator_of({"aten::batch_norm"});
+  op.call = [&context](Stack& stack) {
+    const auto tensor = [&](std::size_t i) {
+      return stack[i].isTensor() ? stack[i].toTensor() : at::Tensor();
+    };
+    const at::Tensor input = tensor(0);
+    const at::Tensor weight = tensor(1);
+    const at::Tensor bias = tensor(2);
+    const Running running{tensor(3), tensor(4), stack[kMomentumArgument].toDouble()};
+    const at::Tensor wide = input.element_size() < 4 ? input.to(at::kFloat) : input;
+    const at::Tensor standard = Standardise::apply(wide, &context, running, stack[kEpsArgument].toDouble());
+
+    // Always a new tensor, since the next operator may overwrite it and backward needs `standard`.
+    const Shape shape = ChannelSums(context, input).shape;
+    const at::Tensor scaled = weight.defined() ? standard * weight.view(shape) : standard.clone();
+    stack = {(bias.defined() ? scaled.add_(bias.view(shape)) : scaled).to(input.scalar_type())};
+  };
+  return op;
+}
+
+}  // namespace lockstep

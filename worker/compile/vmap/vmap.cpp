@@ -1,0 +1,117 @@
+#include "worker/compile/vmap/vmap.h"
+
+#include <algorithm>
+
+#include "base/log.h"
+#include "worker/graph/aliases.h"
+
+namespace lockstep {
+namespace {
+
+// Whether it gives the members different numbers, from the same arguments.
+bool draws(const Node& node, const Operator& op) {
+  if (!op.random) return false;
+  const auto off = [&]<typename T>(std::string_view name, T nothing) {
+    const auto at = op.position_of(name);
+    if (!at || *at >= node.arguments.size()) return at.has_value();
+    const T* value = std::get_if<T>(&node.arguments[*at]);
+    return value != nullptr && *value == nothing;
+  };
+  return !off("train", false) && !off("dropout_p", 0.0);
+}
+
+bool is_view(const Operator& op) {
+  return op.schema != nullptr && !op.schema->is_mutable() && op.schema->hasAnyAliasInfo();
+}
+
+std::vector<bool> find_own_memory(const Graph& graph, const std::vector<Stacking>& stackings) {
+  const Aliases aliases(graph);
+  std::vector<bool> own(graph.value_count);
+  std::vector<bool> differs(graph.value_count);  // by root
+  for (int i = 0; i < graph.value_count; ++i) differs[i] = stackings[i] != Stacking::kShared;
+  // A write reaches back to earlier readers of that memory, so this repeats until nothing is new.
+  for (bool changed = true; std::exchange(changed, false);) {
+    for (std::size_t i = 0; i < graph.nodes.size(); ++i) {
+      const Node& node = graph.nodes[i];
+      const auto op = find_operator(node.op);
+      const bool own_inputs =
+          std::ranges::any_of(node.inputs(), [&](Value value) { return differs[aliases.root(value).index]; });
+      if (node.op.starts_with("aten::sym_") || (!own_inputs && !(op && draws(node, *op)))) continue;
+      for (const Value written : aliases.written_by(i)) {
+        changed = changed || !differs[written.index];
+        own[written.index] = differs[written.index] = true;
+      }
+      for (const Value output : node.outputs) differs[output.index] = true;
+    }
+  }
+  return own;
+}
+
+}  // namespace
+
+Fusion::Fusion(const Graph& graph, std::int64_t members, const std::set<std::string>& shared,
+               std::set<std::string> unfused)
+    : members_(members),
+      first_stackings_(graph.value_count, Stacking::kShared),
+      unfused_(std::move(unfused)) {
+  for (const auto& [name, value] : graph.tensors) {
+    if (!shared.contains(name)) first_stackings_[value.index] = Stacking::kLeading;
+  }
+  needs_own_memory_ = find_own_memory(graph, first_stackings_);
+}
+
+Stacking Fusion::call(const FusedCall& call) {
+  const auto& [node, op, stack, stackings, members] = call;
+  const auto is_shared = [&call](Value value) { return call.stackings[value.index] == Stacking::kShared; };
+  if (std::ranges::all_of(node.inputs(), is_shared) && !draws(node, op)) {
+    op.call(stack);
+    return Stacking::kShared;
+  }
+  if (without_rule_.contains(&node) || (unfused_.contains(node.module) && !is_view(op)))
+    return call_by_member(call);
+  if (const auto stacking = call_by_rule(call)) return *stacking;
+  if (const auto stacking = call_by_vmap(call)) return *stacking;
+
+  const Stacking stacking = call_by_member(call);
+  static std::set<std::string> told;
+  if (told.insert(node.op).second)
+    log::info("{} in '{}' has no fused form, and runs member by member", node.op, node.module);
+  without_rule_.insert(&node);
+  return stacking;
+}
+
+std::vector<Tensors> Fusion::run(const Executor& executor, Tensors inputs, Stacking given,
+                                 const Observer& observer) {
+  const Graph& graph = executor.graph();
+  std::vector<Stacking> stackings = first_stackings_;
+  const auto copy_for_each = [&](const at::Tensor& tensor) {
+    return Stacked{tensor, Stacking::kShared, members_}.leading().clone();
+  };
+  for (std::size_t i = 0; i < std::min(inputs.size(), graph.inputs.size()); ++i) {
+    if (given == Stacking::kShared && !needs_own_memory_[graph.inputs[i].index]) continue;
+    if (given == Stacking::kShared) inputs[i] = copy_for_each(inputs[i]);
+    stackings[graph.inputs[i].index] = Stacking::kLeading;
+  }
+
+  const Tensors outputs = executor.run(inputs, [&](const Node& node, const Operator& op, Stack& stack) {
+    Stacking stacking = call({node, op, stack, stackings, members_});
+    if (stacking == Stacking::kShared &&
+        std::ranges::any_of(node.outputs, [&](Value value) { return needs_own_memory_[value.index]; })) {
+      map_results(stack, copy_for_each);
+      stacking = Stacking::kLeading;
+    }
+    const bool is_number = stack.size() == 1 && stack[0].isScalar();
+    for (const Value output : node.outputs)
+      stackings[output.index] = is_number ? Stacking::kShared : stacking;
+    observer(node, stack);
+  });
+
+  std::vector<Tensors> by_member(members_);
+  for (std::size_t i = 0; i < outputs.size(); ++i) {
+    const Tensors parts = Stacked{outputs[i], stackings[graph.outputs[i].index], members_}.leading().unbind();
+    for (std::int64_t member = 0; member < members_; ++member) by_member[member].push_back(parts[member]);
+  }
+  return by_member;
+}
+
+}  // namespace lockstep

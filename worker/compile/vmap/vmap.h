@@ -1,0 +1,38 @@
+#pragma once
+
+#include <set>
+
+#include "worker/compile/vmap/call.h"
+#include "worker/graph/executor.h"
+
+namespace lockstep {
+
+// Runs one model's graph for all members of an array at once, with one call per operator. The graph stays as
+// it is; each value carries a note of how it holds the members.
+class Fusion {
+ public:
+  // Called after each node, with its results.
+  using Observer = std::function<void(const Node&, const Stack&)>;
+
+  // The graph's tensors are [members, ...], apart from those named in `shared`. The modules in `unfused` run
+  // member by member.
+  Fusion(const Graph& graph, std::int64_t members, const std::set<std::string>& shared,
+         std::set<std::string> unfused);
+
+  // Each member's outputs. `executor` must hold the same graph. The inputs are shared, or have the members
+  // first.
+  std::vector<Tensors> run(const Executor& executor, Tensors inputs, Stacking given,
+                           const Observer& observer);
+
+ private:
+  Stacking call(const FusedCall& call);
+
+  std::int64_t members_;
+  std::vector<Stacking> first_stackings_;
+  // Values that start out the same for all, but that members will write their own numbers to.
+  std::vector<bool> needs_own_memory_;
+  std::set<std::string> unfused_;
+  std::set<const Node*> without_rule_;
+};
+
+}  // namespace lockstep

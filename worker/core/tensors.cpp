@@ -1,0 +1,56 @@
+#include "worker/core/tensors.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+namespace lockstep {
+namespace {
+
+// In the order of Element.
+constexpr std::array kScalarTypes{at::kBool, at::kByte, at::kUInt16, at::kUInt32,   at::kChar,  at::kShort,
+                                  at::kInt,  at::kLong, at::kHalf,   at::kBFloat16, at::kFloat, at::kDouble};
+
+}  // namespace
+
+at::ScalarType scalar_type(Element type) { return kScalarTypes[static_cast<int>(type)]; }
+
+std::optional<Element> element_of(at::ScalarType type) {
+  const auto* found = std::ranges::find(kScalarTypes, type);
+  if (found == kScalarTypes.end()) return std::nullopt;
+  return static_cast<Element>(found - kScalarTypes.begin());
+}
+
+at::Tensor to_tensor(const Array& array) {
+  if (count_elements(array.shape) == 0) return at::empty(array.shape, scalar_type(array.type));
+  std::int64_t span = 1;
+  for (std::size_t i = 0; i < array.shape.size(); ++i) span += (array.shape[i] - 1) * array.strides[i];
+  const at::Tensor storage = at::empty({span}, scalar_type(array.type));
+  std::memcpy(storage.data_ptr(), array.bytes.data(), storage.nbytes());
+  return storage.as_strided(array.shape, array.strides);
+}
+
+Tensors rows_of(const Tensors& batch, std::int64_t begin, std::int64_t count) {
+  Tensors rows;
+  for (const at::Tensor& field : batch) rows.push_back(field.narrow(0, begin, count));
+  return rows;
+}
+
+at::Tensor tensor_over(const std::shared_ptr<void>& memory, at::IntArrayRef shape, at::ScalarType type,
+                       at::Device where) {
+  const auto options = at::TensorOptions(type).device(where);
+  if (c10::multiply_integers(shape) == 0)
+    return at::empty(shape, options);  // there may be no address to ask CUDA about
+  return at::from_blob(memory.get(), shape, [memory](void*) {}, options);
+}
+
+at::Tensor copy_to_device(std::span<const std::byte> bytes, at::Device where) {
+  const at::Tensor host = at::empty({std::ssize(bytes)}, at::kByte);
+  if (!bytes.empty()) std::memcpy(host.data_ptr(), bytes.data(), bytes.size());
+  return host.to(where);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,77 @@
+#include "worker/data/feeder.h"
+
+#include <algorithm>
+#include <array>
+#include <set>
+
+#include "base/log.h"
+#include "collectives/exchange.h"
+
+namespace lockstep {
+namespace {
+
+constexpr std::size_t kBadFilesNamed = 100;  // per rank
+
+int loader_threads(const Context& context, const Dataset& dataset) {
+  if (const std::int64_t asked = context.config.runtime().num_workers(); asked >= 0)
+    return static_cast<int>(asked);
+  if (!dataset.decodes()) return 1;
+  // Beside a GPU the cores have little else to do.
+  return std::max(1, context.device.is_gpu() ? context.cores - 1 : context.cores / 4);
+}
+
+at::ScalarType scalar_type(Field::Type type) {
+  return std::array{at::kByte, at::kLong, at::kFloat, at::kDouble}[static_cast<int>(type)];
+}
+
+}  // namespace
+
+Feeder::Feeder(const Context& context, const Dataset& dataset, SampleOrder order, Cursor start,
+               std::int64_t batches)
+    : context_(context),
+      samples_(dataset.size()),
+      fields_(dataset.fields()),
+      prefetcher_(
+          dataset, order,
+          {.start = start,
+           .batches = batches,
+           .rank = context.host.rank(),
+           .ranks = context.host.size(),
+           .threads = loader_threads(context, dataset),
+           .depth = static_cast<int>(context.config.runtime().prefetch_batches()),
+           .allocate = [&context](std::size_t bytes) { return context.device.allocate_staging(bytes); },
+           .skip_bad_samples = context.config.task().skip_bad_files()}),
+      uploader_(context.device.make_uploader()) {}
+
+DeviceBatch Feeder::next() {
+  // Taking a batch hands the last one's memory back to the loader.
+  context_.peers.block_until([&] { return uploader_->idle(); });
+  const HostBatch& batch = prefetcher_.next();
+  Tensors host;
+  for (std::size_t f = 0; f < fields_.size(); ++f) {
+    Shape shape = fields_[f].shape;
+    shape.insert(shape.begin(), prefetcher_.capacity());
+    host.push_back(tensor_over(batch.fields[f], shape, scalar_type(fields_[f].type), at::kCPU));
+  }
+  const std::int64_t good = batch.global_size - count_skipped(batch);
+  return {good > 0 ? batch.global_size : 0, good, batch.size, uploader_->upload(host, batch.size),
+          batch.cursor};
+}
+
+std::int64_t Feeder::count_skipped(const HostBatch& batch) {
+  if (!context_.config.task().skip_bad_files()) return 0;
+  static std::set<std::string> named;
+  for (const std::string& reason : batch.skipped) {
+    if (named.size() < kBadFilesNamed && named.insert(reason).second) log::warn("{}; leaving it out", reason);
+  }
+  std::array total{static_cast<double>(batch.skipped.size())};
+  sum_over_ranks(context_.host, total);
+  const auto count = static_cast<std::int64_t>(total[0]);
+  skipped_ += count;
+  skipped_in_a_row_ = count == batch.global_size ? skipped_in_a_row_ + count : 0;
+  if (skipped_in_a_row_ >= samples_)
+    throw AgreedError(ExitCode::kBadInput, "--skip_bad_files has left no sample: every file is bad");
+  return count;
+}
+
+}  // namespace lockstep

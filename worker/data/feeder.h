@@ -1,0 +1,40 @@
+#pragma once
+
+#include "loader/prefetcher.h"
+#include "worker/tasks/context.h"
+
+namespace lockstep {
+
+// One rank's slice of a global batch, on the device.
+struct DeviceBatch {
+  std::int64_t planned_size = 0;  // global_size and the bad files that were left out; 0 if none is left
+  std::int64_t global_size = 0;
+  std::int64_t size = 0;
+  Tensors fields;
+  Cursor cursor;
+};
+
+// A data set's batches, loaded ahead and brought to the device.
+class Feeder {
+ public:
+  Feeder(const Context& context, const Dataset& dataset, SampleOrder order, Cursor start,
+         std::int64_t batches);
+
+  // Work on the batch before must have been launched. Collective with skip_bad_files.
+  DeviceBatch next();
+  // Over all ranks.
+  std::int64_t skipped() const { return skipped_; }
+
+ private:
+  std::int64_t count_skipped(const HostBatch& batch);
+
+  const Context& context_;
+  std::int64_t samples_;
+  std::int64_t skipped_ = 0;
+  std::int64_t skipped_in_a_row_ = 0;
+  std::vector<Field> fields_;
+  Prefetcher prefetcher_;
+  std::unique_ptr<Uploader> uploader_;
+};
+
+}  // namespace lockstep

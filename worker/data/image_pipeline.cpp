@@ -1,0 +1,106 @@
+#include "worker/data/image_pipeline.h"
+
+#include <ATen/core/List.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/index.h>
+#include <ATen/ops/where.h>
+
+#include "worker/parallel/layout.h"
+
+namespace lockstep {
+namespace {
+
+constexpr std::size_t kResidentLimit = std::size_t{1} << 30;
+Augmentation augmentation_of(const Config& config) {
+  const TaskConfig& task = config.task();
+  Augmentation augmentation{config.trainer().seed(), static_cast<int>(task.crop_padding()), task.flip()};
+  if (task.random_resized_crop())
+    augmentation.random_crop = {{task.crop_scale(0), task.crop_scale(1)},
+                                {task.crop_ratio(0), task.crop_ratio(1)}};
+  return augmentation;
+}
+
+at::Tensor per_channel(const google::protobuf::RepeatedField<double>& values) {
+  return copy_to_device(std::as_bytes(std::span(values.data(), values.size())), at::kCPU).view(at::kDouble);
+}
+
+}  // namespace
+
+ImageInput::ImageInput(const Context& context) : context_(context) {
+  const TaskConfig& task = context.config.task();
+  const auto side = static_cast<int>(task.image_size());
+  shape_ = {side, side, static_cast<int>(task.channels())};
+  if (task.mean_size() > shape_.channels || task.stddev_size() > shape_.channels)
+    throw bad_input("the model takes grey images, so --mean and --stddev take one value each");
+
+  // As long as a row of pixels, since a loop over three channels does not vectorise.
+  const auto as_row = [&](const at::Tensor& values) {
+    return values.expand({side, shape_.channels})
+        .contiguous()
+        .to(context.device.where(), weight_type(context.config));
+  };
+  scale_ = as_row(per_channel(task.stddev()).mul(255).reciprocal());
+  shift_ = as_row(per_channel(task.mean()).div(per_channel(task.stddev())).neg());
+  framed_positions_ = at::arange(1, side + 1, at::TensorOptions(at::kLong).device(context.device.where()));
+}
+
+Shape ImageInput::shape() const {
+  if (frames_ > 0) return {shape_.channels, frames_, shape_.height, shape_.width};
+  return {shape_.channels, shape_.height, shape_.width};
+}
+
+std::shared_ptr<const Dataset> ImageInput::open(const std::shared_ptr<const ImageSource>& source,
+                                                const Column& targets, std::int64_t frames, Split split) {
+  if (frames_ > 0 && frames != frames_)
+    throw bad_input(
+        "training clips have {} frames, but evaluation clips have {}; --num_frames takes as many from each",
+        frames_, frames);
+  frames_ = frames;
+  const TaskConfig& task = context_.config.task();
+  ImageDataset::Options options{shape_, static_cast<int>(std::max(task.resize_size(), task.image_size()))};
+  if (split == Split::kTrain && task.augment()) options.augmentation = augmentation_of(context_.config);
+  const std::string& wanted = context_.config.runtime().device_data();
+  const bool suits = !source->decodes() && !options.augmentation.random_crop &&
+                     source->size() * shape_.bytes() <= kResidentLimit;
+  if (frames > 0 && wanted == "true") throw bad_input("--device_data does not take clips");
+  const bool resident =
+      wanted == "true" || (wanted == "auto" && context_.device.is_gpu() && suits && frames == 0);
+  options.frames = frames;
+  if (resident) options.delivery = ImageDataset::Delivery::kPlans;
+
+  const auto dataset = std::make_shared<ImageDataset>(source, targets, options);
+  Part& part = parts_[split];
+  part.augmented = options.augmentation.jitters();
+  if (!resident) return dataset;
+  const at::Tensor images =
+      at::empty({source->size(), shape_.height, shape_.width, shape_.channels}, at::kByte);
+  for (std::int64_t id = 0; id < images.size(0); ++id)
+    dataset->read_plain(id, images.data_ptr<std::uint8_t>() + (id * shape_.bytes()));
+  part.resident = images.to(context_.device.where());
+  if (part.augmented) part.resident = at::constant_pad_nd(part.resident, {0, 0, 1, 1, 1, 1});
+  return dataset;
+}
+
+// apply_jitter() for a whole batch. Positions outside an image are clamped onto its frame.
+at::Tensor ImageInput::gather(const Part& part, const at::Tensor& plans) const {
+  if (!part.augmented) return part.resident.index_select(0, plans.select(1, 0));
+  const Tensors plan = plans.split(1, 1);  // image, dy, dx, mirror; each [N, 1]
+  const std::int64_t last = shape_.height + 1;
+  const at::Tensor rows = (framed_positions_ + plan[1]).clamp_(0, last);
+  const at::Tensor columns =
+      (at::where(plan[3].ne(0), last - framed_positions_, framed_positions_) + plan[2]).clamp_(0, last);
+  return at::index(part.resident, c10::List<std::optional<at::Tensor>>(
+                                      {plan[0].unsqueeze(2), rows.unsqueeze(2), columns.unsqueeze(1)}));
+}
+
+at::Tensor ImageInput::prepare(const at::Tensor& field, Split split, bool channels_last) const {
+  const Part& part = parts_.at(split);
+  const at::Tensor pixels = part.resident.defined() ? gather(part, field) : field;
+  const at::Tensor images = pixels.to(scale_.scalar_type()).mul_(scale_).add_(shift_).movedim(-1, 1);
+  // contiguous() would leave a grey image's strides as they are, and a convolution goes by those.
+  return channels_last ? images : images.clone(at::MemoryFormat::Contiguous);
+}
+
+}  // namespace lockstep

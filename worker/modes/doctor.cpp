@@ -1,0 +1,89 @@
+#include "worker/modes/doctor.h"
+
+#include <unistd.h>
+
+#include "base/files.h"
+#include "base/names.h"
+#include "base/text.h"
+#include "collectives/exchange.h"
+#include "worker/step/task.h"
+
+namespace lockstep {
+namespace {
+
+constexpr std::uintmax_t kSharedMemoryPerRank = 16 << 20;  // Open MPI's segment
+constexpr std::uintmax_t kSharedMemoryPerGpu = 128 << 20;  // NCCL's advice is 1 GB for eight
+constexpr std::int64_t kProbeElements = 4 << 20;
+constexpr int kProbeRounds = 5;
+
+std::string check_run_folder(const fs::path& wanted) {
+  fs::path folder = fs::absolute(wanted);
+  while (!fs::exists(folder)) folder = folder.parent_path();
+  if (!fs::is_directory(folder) || ::access(folder.c_str(), W_OK) != 0)
+    throw bad_input("can't write in {}", folder.string());
+  return fmt::format("{} is writable, {} MiB free", folder.string(), fs::space(folder).available >> 20);
+}
+
+std::string check_shared_memory(const Context& context, std::int64_t local_ranks) {
+  const std::uintmax_t free = fs::space("/dev/shm").available;
+  const std::uintmax_t needed =
+      local_ranks * (context.device.is_gpu() ? kSharedMemoryPerGpu : kSharedMemoryPerRank);
+  if (free < needed) throw bad_input("/dev/shm has {} MiB free; its ranks need {}", free >> 20, needed >> 20);
+  return fmt::format("{} MiB free", free >> 20);
+}
+
+double all_reduce_bytes_per_second(const Context& context) {
+  const at::Tensor probe = flat_zeros(context, kProbeElements, at::kFloat);
+  Clock::time_point began;
+  for (int round = -1; round < kProbeRounds; ++round) {  // the first sets up the connections
+    if (round == 0) began = Clock::now();
+    context.peers.all_reduce(buffer_of(probe), context.device.stream());
+    context.peers.wait(context.device.stream());
+    context.synchronize();
+  }
+  return static_cast<double>(kProbeRounds * probe.nbytes()) / since(began).count();
+}
+
+}  // namespace
+
+ExitCode examine_hosts(const Context& context, const std::string& seat) {
+  const std::int64_t local_ranks = std::ranges::count(gather_texts(context.host, host_name()), host_name());
+  std::string rows = fmt::format("rank {} on {}\n", context.host.rank(), host_name());
+  bool failed = false;
+  const auto check = [&](std::string_view name, const std::function<std::string()>& finding) {
+    try {
+      rows += fmt::format("  ok      {:<15}{}\n", name, finding());
+    } catch (const std::exception& error) {
+      rows += fmt::format("  FAILED  {:<15}{}\n", name, first_line(error));
+      failed = true;
+    }
+  };
+  std::string data;
+  check("device", [&] { return seat; });
+  check("data and model", [&] {
+    return data = fingerprint_of(find_named(context.registry.tasks, "task", context.config.task().kind())
+                                     .make(context)
+                                     ->dataset(Split::kTrain));
+  });
+  // Only rank 0 writes, but after a restart any host may hold it.
+  check("run folder", [&] { return check_run_folder(context.config.trainer().model_dir()); });
+  check("shared memory", [&] { return check_shared_memory(context, local_ranks); });
+
+  std::string report = fmt::format("{}", fmt::join(gather_texts(context.host, rows), ""));
+  if (const auto odd = odd_one_out(context.host, data)) {
+    report += fmt::format("FAILED: rank {} on {} has other data than rank {}\n", odd->rank, odd->host,
+                          odd->usual_rank);
+    failed = true;
+  }
+  if (context.peers.size() > 1) {
+    report += fmt::format("all-reduce of 16 MiB over {}: {:.2f} GB/s\n", context.peers.name(),
+                          all_reduce_bytes_per_second(context) / 1e9);
+  }
+  if (context.host.rank() == 0) fmt::print("{}", report);
+  std::fflush(stdout);
+  if (any_rank(context.host, failed))
+    throw AgreedError(ExitCode::kBadInput, "the hosts are not ready; see the rows marked FAILED");
+  return ExitCode::kDone;
+}
+
+}  // namespace lockstep

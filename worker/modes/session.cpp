@@ -1,0 +1,108 @@
+#include "worker/modes/session.h"
+
+#include "base/log.h"
+#include "base/text.h"
+#include "collectives/exchange.h"
+#include "worker/modes/continuous_finetuning.h"
+#include "worker/modes/doctor.h"
+#include "worker/modes/tune/tuner.h"
+#include "worker/rank/resources.h"
+#include "worker/rank/watchdog.h"
+#include "worker/train/run.h"
+
+namespace lockstep {
+
+// In order of dependence, so that each is destroyed before what it uses.
+struct Session::Parts {
+  Seat seat;
+  std::unique_ptr<Endpoint> endpoint;
+  std::unique_ptr<Watchdog> watchdog;
+  std::unique_ptr<Communicator> device_peers;
+  std::unique_ptr<Context> context;
+  std::unique_ptr<Run> run;
+  std::unique_ptr<Tuner> tuner;
+  std::unique_ptr<FineTuner> fine_tuner;
+};
+
+Session::Session(Configuration configuration, const Registry& registry, const World& world,
+                 Communicator& host, Activity& activity, Requests& requests)
+    : configuration_(std::move(configuration)),
+      registry_(registry),
+      world_(world),
+      host_(host),
+      activity_(activity),
+      requests_(requests),
+      parts_(std::make_unique<Parts>()) {}
+
+Session::~Session() = default;
+
+ExitCode Session::run() {
+  const Config& config = configuration_.values;
+  Parts& parts = *parts_;
+  refuse_disagreement();
+  if (const std::string& strategy = config.runtime().distribution_strategy();
+      host_.size() > 1 && !strategy.ends_with("mirrored")) {
+    throw AgreedError(ExitCode::kBadInput,
+                      fmt::format("--distribution_strategy {} takes one rank, not {}; use mirrored", strategy,
+                                  host_.size()));
+  }
+  parts.seat = take_seat(config.runtime(), registry_, world_, host_);
+  parts.endpoint = std::make_unique<Endpoint>(config.runtime(), host_, world_.local_rank(),
+                                              parts.seat.device->where().str(), activity_, requests_);
+  parts.watchdog = std::make_unique<Watchdog>(config.runtime(), host_.rank(), *parts.endpoint, activity_);
+  parts.device_peers = parts.seat.device->connect(host_, host_.deadline());
+  parts.context =
+      std::make_unique<Context>(config, registry_, activity_, *parts.seat.device, host_,
+                                parts.device_peers ? *parts.device_peers : host_, parts.seat.cores);
+
+  const std::string& mode = config.trainer().mode();
+  if (mode == "doctor") return examine_hosts(*parts.context, parts.seat.description);
+  if (mode == "tune") {
+    parts.tuner = std::make_unique<Tuner>(configuration_, *parts.context, requests_, parts.seat.description,
+                                          world_.local_size());
+    return parts.tuner->run([this] { publish(); });
+  }
+  if (mode == "continuous_train_and_eval") {
+    parts.fine_tuner =
+        std::make_unique<FineTuner>(configuration_, *parts.context, requests_, parts.seat.description);
+    return parts.fine_tuner->run([this] { publish(); });
+  }
+  parts.run = std::make_unique<Run>(configuration_, *parts.context, requests_, parts.seat.description);
+  if (mode == "bench_data") return parts.run->time_loader();
+  if (mode == "continuous_eval") return parts.run->evaluate_continuously();
+  return mode == "eval" ? parts.run->evaluate_only() : parts.run->train({[this] { publish(); }});
+}
+
+void Session::refuse_disagreement() const {
+  std::string own = fmt::format("version {}\n", version());
+  for (const Setting& setting : all_settings()) {
+    if (!setting.about().per_host())
+      own += fmt::format("{} {}\n", setting.key(), setting.text(configuration_.values));
+  }
+  refuse_dissent(host_, own);
+}
+
+void Session::publish() const {
+  const fs::path folder = configuration_.values.trainer().model_dir();
+  make_folder(folder / "logs");
+  log::copy_to(folder / "logs" / "trainer.log");
+  parts_->endpoint->publish(folder);
+}
+
+void Session::announce_failure() const {
+  if (parts_->endpoint) parts_->endpoint->announce_failure();
+}
+
+void Session::close() {
+  // NCCL can't end while a CUDA graph refers to it.
+  parts_->run.reset();
+  parts_->tuner.reset();
+  parts_->fine_tuner.reset();
+  // An orderly end needs every rank. Otherwise the destructor aborts.
+  if (parts_->device_peers && !any_rank(host_, parts_->device_peers->failed())) parts_->device_peers->close();
+  // mpirun ends all ranks when one exits with an error, so none may leave before rank 0 has had its say.
+  any_rank(host_, false);
+  parts_->watchdog.reset();
+}
+
+}  // namespace lockstep

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <memory>
+
+#include "base/error.h"
+#include "collectives/mpi/world.h"
+#include "proto/layers.h"
+#include "worker/rank/activity.h"
+#include "worker/rank/requests.h"
+#include "worker/tasks/registry.h"
+
+namespace lockstep {
+
+// One start of the trainer on one rank: it takes its device, joins its peers and runs the mode. Whatever a
+// collective may use is a member, and so outlives a throw.
+class Session {
+ public:
+  Session(Configuration configuration, const Registry& registry, const World& world, Communicator& host,
+          Activity& activity, Requests& requests);
+  ~Session();
+
+  ExitCode run();
+  // On all ranks together, before MPI ends.
+  void close();
+  // Before this rank ends the job by itself.
+  void announce_failure() const;
+
+ private:
+  struct Parts;
+
+  void refuse_disagreement() const;
+  void publish() const;
+
+  Configuration configuration_;
+  const Registry& registry_;
+  const World& world_;
+  Communicator& host_;
+  Activity& activity_;
+  Requests& requests_;
+  std::unique_ptr<Parts> parts_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,112 @@
+#include "worker/modes/tune/trial.h"
+
+#include <fmt/ranges.h>
+
+#include <set>
+
+#include "base/error.h"
+#include "base/text.h"
+#include "proto/members.h"
+#include "proto/validate.h"
+#include "worker/checkpoint/store.h"
+
+namespace lockstep {
+namespace {
+
+// An array's time in training, shared among its members.
+double seconds_of(const Trial& trial) {
+  double seconds = 0;
+  for (const std::string& line : split(try_read_file(trial.folder / "timing.csv").value_or(""), "\n")) {
+    const auto cells = split(line, ",");
+    if (cells.size() == 5)
+      seconds += parse_number<double>(cells[3]).value_or(0) - parse_number<double>(cells[2]).value_or(0);
+  }
+  return seconds / trial.members;
+}
+
+}  // namespace
+
+bool Trial::beats(const Trial& other) const {
+  return std::pair(result.has_score(), result.score()) >
+         std::pair(other.result.has_score(), other.result.score());
+}
+
+std::string Trial::group() const {
+  std::string text;
+  for (const Assignment& assignment : settings) {
+    if (!assignment.setting->about().per_member())
+      text += fmt::format("{}={} ", assignment.setting->flag(), fmt::join(assignment.words, ","));
+  }
+  return text;
+}
+
+Configuration configure(Configuration base, std::span<const Trial> trials) {
+  for (std::size_t i = 0; i < trials[0].settings.size(); ++i) {
+    auto [setting, words, origin] = trials[0].settings[i];
+    if (setting->about().per_member()) {
+      for (const Trial& trial : trials.subspan(1)) words.push_back(trial.settings[i].words[0]);
+    }
+    setting->assign(base.values, words);
+    base.origins[setting->key()] = origin;
+  }
+  TrainerConfig& trainer = *base.values.mutable_trainer();
+  // Trials that differ in nothing are still members.
+  while (trainer.clip_norm_size() < std::ssize(trials)) trainer.add_clip_norm(trainer.clip_norm(0));
+  trainer.set_mode("train_and_eval");
+  const Config defaults = default_config();
+  for (const char* name : {"search_space", "search", "trials", "eta", "skip_last", "max_array_size"})
+    find_setting(name).copy(defaults, base.values);
+  // As its own preset, since a setting may well have no effect in some trials: momentum, where Adam was
+  // drawn.
+  complete_and_validate(base, Config(base.values));
+  return base;
+}
+
+void gather_checkpoint(const fs::path& folder, std::span<const Trial> trials) {
+  const CheckpointStore store(folder);
+  if (store.newest()) return;
+  std::map<fs::path, Checkpoint> sources;
+  std::vector<CheckpointStore::File> files;
+  for (int member = 0; const Trial& trial : trials) {
+    if (!sources.contains(trial.folder)) {
+      auto found = CheckpointStore(trial.folder).newest();
+      if (!found) throw bad_input("{} has lost its checkpoint", trial.folder.string());
+      sources[trial.folder] = std::move(*found);
+    }
+    for (const std::string_view name : {kModelFile, kOptimizerFile}) {
+      const std::string& bytes =
+          sources[trial.folder].files.at(member_file(name, trial.member, trial.members));
+      files.push_back({member_file(name, member, static_cast<int>(trials.size())),
+                       [&bytes](const ByteSink& sink) { sink(bytes); }});
+    }
+    ++member;
+  }
+  Manifest manifest = sources.begin()->second.manifest;
+  manifest.clear_files();
+  manifest.mutable_state()->clear_members();
+  manifest.mutable_state()->clear_best_accuracy();
+  store.tidy(0);
+  store.commit(std::move(manifest), files, 0);
+}
+
+std::string history_table(std::span<const Trial> history) {
+  std::set<std::string> metrics;
+  for (const Trial& trial : history) {
+    for (const auto& [name, value] : trial.result.metrics()) metrics.insert(name);
+  }
+  std::string text = "id,early_stop,runtime,iterations";
+  for (const Assignment& assignment : history[0].settings) text += ",params." + assignment.setting->flag();
+  for (const std::string& name : metrics) text += "," + csv_cell("result." + name);
+  for (const Trial& trial : history) {
+    text += fmt::format("\n{},{},{:.3f},{}", trial.id, trial.result.has_score() ? "False" : "True",
+                        seconds_of(trial), trial.epochs);
+    for (const Assignment& assignment : trial.settings)
+      text += "," + csv_cell(fmt::format("{}", fmt::join(assignment.words, ",")));
+    for (const std::string& name : metrics)
+      text +=
+          trial.result.metrics().contains(name) ? fmt::format(",{}", trial.result.metrics().at(name)) : ",";
+  }
+  return text + "\n";
+}
+
+}  // namespace lockstep

@@ -1,0 +1,224 @@
+#include "worker/modes/tune/tuner.h"
+
+#include <fmt/ranges.h>
+#include <nlohmann/json.hpp>
+
+#include <algorithm>
+#include <ranges>
+
+#include "base/checksum.h"
+#include "base/log.h"
+#include "base/text.h"
+#include "collectives/exchange.h"
+#include "proto/members.h"
+#include "proto/search_space.h"
+#include "worker/checkpoint/writer.h"
+#include "worker/train/loop.h"
+
+namespace lockstep {
+namespace {
+
+constexpr std::int64_t kUsualArrayLimit = 32;
+// The rest is for what the estimate misses: workspaces, the data, and fragmentation.
+constexpr double kUsableMemory = 0.5;
+constexpr std::int64_t kOnlyAtTheEnd = std::numeric_limits<std::int64_t>::max();
+
+std::string describe(const Trial& trial) {
+  std::vector<std::string> parts;
+  for (const Assignment& assignment : trial.settings)
+    parts.push_back(fmt::format("--{} {}", assignment.setting->flag(), fmt::join(assignment.words, ",")));
+  return fmt::format("{}", fmt::join(parts, " "));
+}
+
+// Of all that decides which trial trains where, and for how long.
+std::string fingerprint_of(const std::vector<Bracket>& brackets,
+                           const std::vector<std::vector<Trial>>& drawn) {
+  Checksum checksum;
+  for (const Bracket& bracket : brackets) checksum.add(bytes_of(std::span(bracket)));
+  for (const Trial& trial : std::views::join(drawn)) checksum.add(describe(trial));
+  return checksum.hex();
+}
+
+}  // namespace
+
+Tuner::Tuner(Configuration configuration, const Context& job, Requests& requests, std::string seat,
+             int ranks_on_host)
+    : configuration_(std::move(configuration)),
+      job_(job),
+      requests_(requests),
+      seat_(std::move(seat)),
+      ranks_on_host_(ranks_on_host),
+      folder_(configuration_.values.trainer().model_dir()) {}
+
+ExitCode Tuner::run(const std::function<void()>& on_start) {
+  together(job_.host, [this] { draw_trials(); });
+  refuse_dissent(job_.host, "a search space with checksum " + fingerprint_of(brackets_, drawn_));
+  size_arrays();
+  on_first_rank(job_.host, [&] {
+    write_atomically(folder_ / "params.yaml", to_yaml(configuration_.values));
+    on_start();
+  });
+  if (configuration_.values.task().validation_fraction() == 0)
+    log::info("trials are ranked on the evaluation split; --validation_fraction keeps that unseen");
+
+  for (std::size_t b = 0; b < brackets_.size(); ++b) {
+    std::vector<Trial> trials = drawn_[b];
+    for (std::size_t r = 0; r < brackets_[b].size(); ++r) {
+      const auto [count, epochs] = brackets_[b][r];
+      if (r > 0) std::erase_if(trials, [](const Trial& trial) { return !trial.result.has_score(); });
+      std::ranges::stable_sort(trials, &Trial::beats);
+      trials.resize(std::min(std::ssize(trials), count));
+      log::info("bracket {}, round {}: {} to {}", b, r, count_of(std::ssize(trials), "trial"),
+                count_of(epochs, "epoch"));
+      if (!run_round(trials, fmt::format("bracket-{}-round-{}", b, r), epochs)) return ExitCode::kStopped;
+    }
+  }
+  return conclude();
+}
+
+void Tuner::draw_trials() {
+  const TrainerConfig& config = configuration_.values.trainer();
+  const SearchSpace space(config.search_space());
+  brackets_ = plan_search(config);
+  std::int64_t id = 0;
+  for (const Bracket& bracket : brackets_) {
+    for (Trial& trial : drawn_.emplace_back(bracket[0].trials)) {
+      trial = {id, space.draw(Random(Purpose::kSearch, {config.seed(), id}))};
+      configure(configuration_, {&trial, 1});  // so that a bad one is refused now, and not hours in
+      ++id;
+    }
+  }
+}
+
+// The sizes are stored, since the search may go on with other memory, and its arrays must stay what they are.
+void Tuner::size_arrays() {
+  const fs::path file = folder_ / "search.json";
+  const std::string fingerprint = fingerprint_of(brackets_, drawn_);
+  std::string text;
+  on_first_rank(job_.host, [&] {
+    if (fs::exists(folder_ / "checkpoints"))
+      throw bad_input("{} holds a training run; choose a new --model_dir", folder_.string());
+    folder_lock_ = lock_run_folder(folder_);
+    text = try_read_file(file).value_or("");
+  });
+  text = broadcast_text(job_.host, text);
+  if (!text.empty()) {
+    auto stored = nlohmann::json::parse(text, nullptr, /*allow_exceptions=*/false);
+    if (!stored.is_object() || stored["fingerprint"] != fingerprint) {
+      throw AgreedError(
+          ExitCode::kBadInput,
+          fmt::format("{} holds a search with another space, seed or budget; choose a new --model_dir",
+                      folder_.string()));
+    }
+    stored["array_sizes"].get_to(array_sizes_);
+    return;
+  }
+
+  const std::int64_t asked = configuration_.values.trainer().max_array_size();
+  const double memory = kUsableMemory * static_cast<double>(job_.device.memory_bytes()) /
+                        (job_.device.is_gpu() ? 1 : ranks_on_host_);
+  for (const Trial& trial : std::views::join(drawn_)) {
+    if (array_sizes_.contains(trial.group())) continue;
+    run_.reset();
+    run_ = std::make_unique<Run>(configure(configuration_, {&trial, 1}), job_, requests_, seat_);
+    const auto own = static_cast<std::int64_t>(memory / static_cast<double>(run_->bytes_per_member()));
+    std::int64_t size = kUsualArrayLimit;
+    for (const std::string& fits : gather_texts(job_.host, std::to_string(own)))
+      size = std::min<std::int64_t>(size, std::stoll(fits));
+    array_sizes_[trial.group()] = asked > 0 ? asked : std::max<std::int64_t>(size, 1);
+  }
+  on_first_rank(job_.host, [&] {
+    write_atomically(
+        file, nlohmann::json{{"fingerprint", fingerprint}, {"array_sizes", array_sizes_}}.dump(2) + "\n");
+  });
+}
+
+bool Tuner::run_round(std::vector<Trial>& trials, const std::string& name, std::int64_t epochs) {
+  std::ranges::sort(trials, {}, [](const Trial& trial) { return std::pair(trial.group(), trial.id); });
+  int arrays = 0;
+  for (std::span<Trial> rest(trials); !rest.empty();) {
+    const std::string group = rest[0].group();
+    const std::int64_t count = std::ranges::count(rest, group, &Trial::group);
+    const std::int64_t size =
+        divide_up(count, divide_up(count, std::max<std::int64_t>(1, array_sizes_.at(group))));
+    if (!run_array(rest.first(size), folder_ / "arrays" / fmt::format("{}-{}", name, arrays++), epochs))
+      return false;
+    rest = rest.subspan(size);
+  }
+  return true;
+}
+
+bool Tuner::run_array(std::span<Trial> trials, const fs::path& folder, std::int64_t epochs) {
+  Configuration array = configure(configuration_, trials);
+  TrainerConfig& trainer = *array.values.mutable_trainer();
+  trainer.set_model_dir(folder.string());
+  trainer.set_num_epochs(epochs);
+  trainer.set_target_accuracy(0);
+  if (trainer.validation_interval() == 0) trainer.set_validation_interval(kOnlyAtTheEnd);
+  if (!array.given("max_to_keep")) trainer.set_max_to_keep(2);
+  if (trials[0].epochs > 0) {
+    on_first_rank(job_.host, [&] { gather_checkpoint(folder, trials); });
+    // That checkpoint lists the values of another array's members.
+    trainer.add_allow_change("clip_norm");
+    for (const Assignment& assignment : trials[0].settings) {
+      if (assignment.setting->about().per_member()) trainer.add_allow_change(assignment.setting->flag());
+    }
+  }
+
+  run_.reset();
+  run_ = std::make_unique<Run>(std::move(array), job_, requests_, seat_);
+  bool all_diverged = false;
+  try {
+    if (run_->train({.schedule_epochs = configuration_.values.trainer().num_epochs(), .is_part = true}) ==
+        ExitCode::kStopped)
+      return false;
+  } catch (const AgreedError& error) {
+    if (error.code() != ExitCode::kDiverged) throw;
+    log::info("{}", error.what());
+    all_diverged = true;
+  }
+  if (!all_diverged) criterion_ = run_->state().criterion();
+  for (int member = 0; Trial& trial : trials) {
+    trial = {trial.id,
+             trial.settings,
+             folder,
+             member,
+             static_cast<int>(trials.size()),
+             epochs,
+             all_diverged ? RunState::Member() : run_->state().members(member)};
+    history_.push_back(trial);
+    ++member;
+  }
+  on_first_rank(job_.host, [this] { write_atomically(folder_ / "history.csv", history_table(history_)); });
+  return true;
+}
+
+ExitCode Tuner::conclude() const {
+  const Trial& best = *std::ranges::min_element(history_, &Trial::beats);
+  if (!best.result.has_score())
+    throw AgreedError(ExitCode::kDiverged, "every trial has diverged; lower the rates in the --search_space");
+  const fs::path folder = folder_ / "best";
+  on_first_rank(job_.host, [&] {
+    Config config = configure(configuration_, {&best, 1}).values;
+    config.mutable_trainer()->set_num_epochs(best.epochs);
+    config.mutable_trainer()->set_model_dir((folder / "again").string());
+    // The rank count and the schedule's length have gone into these.
+    const Config used = read_params(best.folder);
+    for (const char* name : {"global_batch_size", "decay_steps"}) find_setting(name).copy(used, config);
+
+    make_folder(folder);
+    write_atomically(folder / "params.yaml", to_yaml(config));
+    write_atomically(folder / kModelFile, read_file(export_folder(best.folder) /
+                                                    member_file(kModelFile, best.member, best.members)));
+    copy_companions(export_folder(best.folder), folder);
+  });
+  const auto& metrics = best.result.metrics();
+  const std::string metric = criterion_.substr(0, criterion_.rfind(','));
+  log::info("the best is trial {} after {}, with {} {:#.4g}: {}; its settings and weights are in {}", best.id,
+            count_of(best.epochs, "epoch"), metric,
+            metrics.contains(metric) ? metrics.at(metric) : best.result.score(), describe(best),
+            folder.string());
+  return judge_accuracy(job_, metrics.contains("accuracy") ? metrics.at("accuracy") : 0);
+}
+
+}  // namespace lockstep

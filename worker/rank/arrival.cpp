@@ -1,0 +1,82 @@
+#include "worker/rank/arrival.h"
+
+#include <fmt/ranges.h>
+#include <sys/prctl.h>
+
+#include <algorithm>
+#include <csignal>
+#include <fstream>
+
+#include "base/alarm.h"
+#include "base/files.h"
+#include "base/network.h"
+#include "base/text.h"
+
+namespace lockstep {
+namespace {
+
+// All ranks have started by then, so only the network can make the first exchange slow.
+constexpr Seconds kFirstContactTime{15};
+constexpr Seconds kReportDelay{2};
+
+// Before MPI is up, the launcher's session folder on each host is all that the ranks have in common.
+fs::path marker_of(int rank) {
+  const auto folder = environment_value("PMIX_SERVER_TMPDIR");
+  return folder ? fs::path(*folder) / fmt::format("lockstep-arrived-{}-{}",
+                                                  environment_value("PMIX_NAMESPACE").value_or(""), rank)
+                : "";
+}
+
+[[noreturn]] void report_absence(const Launch& launch, Seconds timeout) {
+  std::vector<int> here;
+  std::vector<int> unseen;
+  std::error_code ignored;
+  for (int rank = 0; rank < launch.size; ++rank)
+    (rank == launch.rank || fs::exists(marker_of(rank), ignored) ? here : unseen).push_back(rank);
+  const int local_size =
+      parse_number<int>(environment_value("OMPI_COMM_WORLD_LOCAL_SIZE").value_or("")).value_or(0);
+  // The first rank of a host that misses one has the most to say, and its exit ends the rest.
+  if (here.front() != launch.rank) std::this_thread::sleep_for(kReportDelay);
+  if (std::ssize(here) >= local_size) std::this_thread::sleep_for(kReportDelay / 2);
+  const std::string who =
+      local_size == launch.size
+          ? fmt::format("never arrived on {}: rank {}", host_name(), fmt::join(unseen, ", "))
+          : fmt::format("{} has {} of its {}; not seen there: rank {}", host_name(), here.size(), local_size,
+                        fmt::join(unseen, ", "));
+  exit_now(ExitCode::kRankLost, fmt::format("not all ranks joined within {:g} s (--collective_timeout); {}",
+                                            timeout.count(), who));
+}
+
+void use_interface(const std::string& name) {
+  if (std::ranges::count(network_interfaces(), name, &Interface::name) == 0) {
+    throw bad_input("--network_interface: {} has no interface '{}' that is up; it has {}", host_name(), name,
+                    describe_interfaces());
+  }
+  ::setenv("OMPI_MCA_btl_tcp_if_include", name.c_str(), 1);
+  ::setenv("NCCL_SOCKET_IFNAME", ("=" + name).c_str(), 1);
+}
+
+}  // namespace
+
+std::unique_ptr<World> join_job(const RuntimeConfig& runtime) {
+  const Launch launch = launch_from_environment().value_or(Launch{});
+  // Even a frozen rank must not outlive the daemon that would have ended it.
+  if (launch.launcher == "mpirun") ::prctl(PR_SET_PDEATHSIG, SIGKILL);
+  if (!runtime.network_interface().empty()) use_interface(runtime.network_interface());
+  std::ofstream(marker_of(launch.rank)).close();
+
+  const Seconds timeout(runtime.collective_timeout());
+  auto alarm = std::make_unique<Alarm>(timeout, [&] { report_absence(launch, timeout); });
+  return std::make_unique<World>(
+      runtime.all_reduce_alg() == "auto" || runtime.all_reduce_alg() == "hierarchical", [&] {
+        alarm = std::make_unique<Alarm>(std::min(timeout, kFirstContactTime), [&] {
+          exit_now(ExitCode::kRankLost,
+                   fmt::format(
+                       "rank {} on {}: all ranks started, but MPI can't reach them over the interfaces {}; "
+                       "name the right one with --network-interface",
+                       launch.rank, host_name(), describe_interfaces()));
+        });
+      });
+}
+
+}  // namespace lockstep

@@ -1,0 +1,133 @@
+#include "worker/rank/endpoint.h"
+
+#include <fmt/ranges.h>
+#include <openssl/crypto.h>
+#include <openssl/rand.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+
+#include "base/alarm.h"
+#include "base/files.h"
+#include "base/text.h"
+#include "collectives/exchange.h"
+#include "proto/json.h"
+#include "worker/rank/readings.h"
+
+namespace lockstep {
+namespace {
+
+constexpr double kMaxProfileSeconds = 60;
+constexpr Seconds kAnnouncementTime{0.3};
+constexpr Seconds kPortPatience{2};  // in a restart, the port's last owner may still be ending
+
+std::string new_token() {
+  std::array<unsigned char, 32> bytes{};
+  if (RAND_bytes(bytes.data(), bytes.size()) != 1) throw failure("cannot draw the job's token");
+  return fmt::format("{:02x}", fmt::join(bytes, ""));
+}
+
+// Loopback for a job on one host. Otherwise the first address that no other host has too, which leaves out
+// the bridges that container runtimes put on every host.
+std::string own_address(Communicator& host, const std::string& interface) {
+  std::vector<std::string> candidates;
+  for (const Interface& entry : network_interfaces()) {
+    if (!entry.loopback && (interface.empty() || entry.name == interface))
+      candidates.push_back(entry.address);
+  }
+  const std::string own = fmt::format("{} {} ", host_name(), fmt::join(candidates, " "));
+  const auto all = gather_texts(host, own);
+  if (std::ranges::count(all, own) == host.size()) return "127.0.0.1";
+  const auto unique = std::ranges::find_if(candidates, [&](const std::string& address) {
+    return std::ranges::none_of(all, [&](const std::string& other) {
+      return other != own && other.find(" " + address + " ") != std::string::npos;
+    });
+  });
+  if (unique != candidates.end()) return *unique;
+  return candidates.empty() ? "127.0.0.1" : candidates.front();
+}
+
+}  // namespace
+
+Endpoint::Endpoint(const RuntimeConfig& runtime, Communicator& host, int local_rank,
+                   const std::string& device, Activity& activity, Requests& requests)
+    : rank_(host.rank()),
+      activity_(activity),
+      requests_(requests),
+      server_([this](const http::Request& request) { return serve(request); }) {
+  job_.token = broadcast_text(host, rank_ == 0 ? new_token() : "");
+  const std::string address = own_address(host, runtime.network_interface());
+  Cluster::Rank own;
+  together(host, [&] {
+    own.set_address(fmt::format("{}:{}", address, bind(runtime, address, local_rank)));
+    server_.start();
+  });
+  own.set_rank(rank_);
+  own.set_host(host_name());
+  own.set_local_rank(local_rank);
+  own.set_pid(::getpid());
+  own.set_device(device);
+  for (const std::string& text : gather_texts(host, to_json(own))) from_json(text, *job_.cluster.add_ranks());
+}
+
+int Endpoint::bind(const RuntimeConfig& runtime, const std::string& address, int local_rank) {
+  const bool chosen = runtime.base_port() > 0;
+  const int wanted = static_cast<int>(chosen ? runtime.base_port() : kDefaultBasePort) + local_rank;
+  const auto try_wanted = [&] { return wanted <= 65535 ? server_.bind(address, wanted) : std::nullopt; };
+  auto port = try_wanted();
+  for (const auto began = Clock::now(); !port && chosen && since(began) < kPortPatience;
+       port = try_wanted()) {
+    std::this_thread::sleep_for(kPortPatience / 100);
+  }
+  if (!port && !chosen) port = server_.bind(address, 0);
+  if (!port)
+    throw bad_input("cannot listen on port {} of {}: it is taken or not allowed; choose another --base-port",
+                    wanted, address);
+  return *port;
+}
+
+void Endpoint::publish(const fs::path& run_folder) const {
+  write_atomically(run_folder / kTokenFile, job_.token + "\n", 0600);
+  write_atomically(run_folder / kClusterFile, to_json(job_.cluster));
+}
+
+void Endpoint::announce_failure() const { job_.ask_all({"POST", "/failed"}, kAnnouncementTime); }
+
+http::Response Endpoint::serve(const http::Request& request) {
+  const std::string route = request.method + " " + request.path;
+  if (route == "GET /health") return {200, "ok\n", "text/plain"};
+  if (request.token.size() != job_.token.size() ||
+      CRYPTO_memcmp(request.token.data(), job_.token.data(), job_.token.size()) != 0) {
+    return {401, "this needs the job's token\n", "text/plain"};
+  }
+  if (route == "GET /status") return {200, to_json(status_of(activity_, rank_))};
+  if (route == "GET /metrics")
+    return {200, prometheus_text(status_of(activity_, rank_)), "text/plain; version=0.0.4"};
+  if (route == "POST /profile") return profile(request);
+  if (route == "POST /checkpoint") {
+    requests_.ask_to_save();
+  } else if (route == "POST /stop") {
+    requests_.ask_to_stop();
+  } else if (route == "POST /failed") {
+    failure_announced_ = true;
+  } else {
+    return {404, "no such route\n", "text/plain"};
+  }
+  return {200, "{}\n"};
+}
+
+http::Response Endpoint::profile(const http::Request& request) {
+  const auto given = request.query.find("seconds");
+  const double seconds = given == request.query.end() ? 1 : parse_number<double>(given->second).value_or(0);
+  const bool in_range = seconds > 0 && seconds <= kMaxProfileSeconds;
+  if (!in_range)
+    return {400, fmt::format("seconds must be above 0 and at most {}\n", kMaxProfileSeconds), "text/plain"};
+  if (profiling_.exchange(true)) return {409, "a capture is already running\n", "text/plain"};
+  const Activity::Trace trace(activity_, request.query.contains("operators"));
+  sleep_unless_stopped(closing_.get_token(), Seconds(seconds));
+  profiling_ = false;
+  return {200, "[" + trace.events(rank_) + "]"};
+}
+
+}  // namespace lockstep

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <atomic>
+#include <filesystem>
+#include <stop_token>
+
+#include "collectives/communicator.h"
+#include "proto/config.pb.h"
+#include "proto/job.h"
+#include "worker/rank/activity.h"
+#include "worker/rank/requests.h"
+
+namespace lockstep {
+
+// A rank's address, where people and the other ranks' watchdogs can ask it things, outside MPI and NCCL.
+class Endpoint {
+ public:
+  // Collective. Every rank is serving when it returns.
+  Endpoint(const RuntimeConfig& runtime, Communicator& host, int local_rank, const std::string& device,
+           Activity& activity, Requests& requests);
+  ~Endpoint() { closing_.request_stop(); }
+
+  const JobHandle& job() const { return job_; }
+  // Writes cluster.json and the token.
+  void publish(const std::filesystem::path& run_folder) const;
+
+  // A rank that ends the job says so first, so that the others don't go on to report it as lost.
+  void announce_failure() const;
+  bool failure_announced() const { return failure_announced_; }
+
+ private:
+  int bind(const RuntimeConfig& runtime, const std::string& address, int local_rank);
+  http::Response serve(const http::Request& request);
+  http::Response profile(const http::Request& request);
+
+  int rank_;
+  Activity& activity_;
+  Requests& requests_;
+  JobHandle job_;
+  std::atomic<bool> failure_announced_{false};
+  std::atomic<bool> profiling_{false};
+  std::stop_source closing_;
+  http::Server server_;  // last, so that its threads end first
+};
+
+}  // namespace lockstep

@@ -1,0 +1,72 @@
+#include "worker/rank/profiler.h"
+
+#include <ATen/record_function.h>
+
+#include "base/files.h"
+#include "base/log.h"
+#include "collectives/exchange.h"
+#include "proto/job.h"
+#include "worker/rank/readings.h"
+
+namespace lockstep {
+namespace {
+
+// LibTorch's callbacks are plain functions, with nothing to carry this.
+thread_local Activity* observer = nullptr;
+
+struct OperatorStart : at::ObserverContext {
+  Clock::time_point time = Clock::now();
+};
+
+at::RecordFunctionCallback operator_callback() {
+  return at::RecordFunctionCallback(
+      [](const at::RecordFunction&) -> std::unique_ptr<at::ObserverContext> {
+        return std::make_unique<OperatorStart>();
+      },
+      [](const at::RecordFunction& call, at::ObserverContext* start) {
+        if (observer != nullptr)
+          observer->note_operator(call.name(), static_cast<OperatorStart*>(start)->time);
+      });
+}
+
+}  // namespace
+
+void Profiler::before_step(std::int64_t step, bool starts_epoch) {
+  const RuntimeConfig& runtime = context_.config.runtime();
+  if (planned_ && step - runtime.profile_step() >= runtime.profile_steps()) write_planned();
+  if (step == runtime.profile_step()) planned_.emplace(context_.activity, runtime.profile_operators());
+  if (starts_epoch && step > 1) report();
+  hook_operators(context_.activity.operators_wanted());
+}
+
+void Profiler::finish() {
+  if (planned_) write_planned();
+  report();
+}
+
+void Profiler::hook_operators(bool wanted) {
+  if (wanted && !hook_) hook_ = at::addThreadLocalCallback(operator_callback());
+  if (!wanted && hook_) {
+    at::removeCallback(*hook_);
+    hook_.reset();
+  }
+  observer = wanted ? &context_.activity : nullptr;
+}
+
+void Profiler::write_planned() {
+  const auto events = gather_texts(context_.host, planned_ ? planned_->events(context_.host.rank()) : "");
+  planned_.reset();
+  on_first_rank(context_.host, [&] {
+    const fs::path path = fs::path(context_.config.trainer().model_dir()) /
+                          fmt::format("profile-step-{}.json", context_.config.runtime().profile_step());
+    write_atomically(path, merge_traces(events));
+    log::info("wrote the trace {}", path.string());
+  });
+}
+
+void Profiler::report() const {
+  if (!context_.config.runtime().metrics_debug()) return;
+  for (const std::string& line : debug_report(context_.activity)) log::info("{}", line);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,79 @@
+#include "worker/rank/resources.h"
+
+#include <ATen/Context.h>
+#include <ATen/Parallel.h>
+#include <c10/core/AutogradState.h>
+
+#include "base/log.h"
+#include "base/text.h"
+#include "collectives/exchange.h"
+#include "worker/device/cores.h"
+#include "worker/device/placement.h"
+#include "worker/device/rdma.h"
+
+namespace lockstep {
+namespace {
+
+// NCCL_HOSTID is how NCCL is told that ranks are on different hosts, which lets tests share one GPU.
+std::vector<Claim> gather_claims(Communicator& host, const Gpu& gpu) {
+  const auto hosts = gather_texts(host, environment_value("NCCL_HOSTID").value_or(host_name()));
+  const auto gpus = gather_texts(host, gpu.uuid);
+  std::vector<Claim> claims(host.size());
+  for (std::size_t rank = 0; rank < claims.size(); ++rank) claims[rank] = {hosts[rank], gpus[rank]};
+  return claims;
+}
+
+void check_back_end(const RuntimeConfig& runtime, bool on_gpu) {
+  if (runtime.all_reduce_alg() != "auto" && (runtime.all_reduce_alg() == "nccl") != on_gpu) {
+    throw bad_input("--all_reduce_alg {} needs --device {}", runtime.all_reduce_alg(),
+                    on_gpu ? "cpu" : "cuda");
+  }
+}
+
+int compute_threads(const RuntimeConfig& runtime, int cores, bool on_gpu) {
+  if (runtime.num_threads() > 0) return static_cast<int>(runtime.num_threads());
+  const int asked = parse_number<int>(environment_value("OMP_NUM_THREADS").value_or("")).value_or(0);
+  if (asked > 0) return asked;
+  return on_gpu ? 1 : cores;
+}
+
+}  // namespace
+
+Seat take_seat(const RuntimeConfig& runtime, const Registry& registry, const World& world,
+               Communicator& host) {
+  Placement placement;
+  Gpu gpu;
+  together(host, [&] {
+    const GpuSurvey survey = runtime.device() == "cpu" ? GpuSurvey{} : survey_gpus();
+    placement = place_rank(runtime.device(), survey, world.local_rank(), host_has_gpus());
+    if (placement.gpu) gpu = survey.gpus[*placement.gpu];
+    check_back_end(runtime, placement.gpu.has_value());
+  });
+  if (!placement.warning.empty() && world.local_rank() == 0)
+    log::warn("{}: {}", host_name(), placement.warning);
+  if (placement.gpu && world.local_rank() == 0 && world.local_size() < host.size()) {
+    if (const auto obstacle = rdma_obstacle())
+      log::warn("{}: NCCL can't rely on this host's RDMA adapters: {}", host_name(), *obstacle);
+  }
+  const auto claims = gather_claims(host, gpu);
+  const CoreShare share = share_cores(host, world.local_size(), runtime.rebind(), gpu.pci_address);
+
+  Seat seat{.cores = share.cores};
+  together(host, [&] {
+    check_claims(claims);
+    seat.device = placement.gpu ? open_gpu(*placement.gpu, runtime) : registry.open_cpu();
+  });
+  const int threads = compute_threads(runtime, share.cores, seat.device->is_gpu());
+  at::set_num_threads(threads);
+  at::globalContext().setDeterministicAlgorithms(runtime.deterministic(), /*warn_only=*/false);
+  at::globalContext().setDeterministicFillUninitializedMemory(false);
+  // Backward then runs on this thread for a GPU too, so that one thread issues all collectives.
+  c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
+
+  seat.description =
+      fmt::format("{}{}, {} ({})", seat.device->where().str(), gpu.name.empty() ? "" : " " + gpu.name,
+                  count_of(threads, "compute thread"), share.note);
+  return seat;
+}
+
+}  // namespace lockstep

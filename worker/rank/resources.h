@@ -1,0 +1,24 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "collectives/mpi/world.h"
+#include "proto/config.pb.h"
+#include "worker/device/device.h"
+#include "worker/tasks/registry.h"
+
+namespace lockstep {
+
+// A rank's share of its host.
+struct Seat {
+  std::unique_ptr<Device> device;
+  int cores = 1;
+  std::string description;
+};
+
+// Chooses the device and the cores, and sets LibTorch up for them. Collective.
+Seat take_seat(const RuntimeConfig& runtime, const Registry& registry, const World& world,
+               Communicator& host);
+
+}  // namespace lockstep

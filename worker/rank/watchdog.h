@@ -1,0 +1,37 @@
+#pragma once
+
+#include <thread>
+
+#include "worker/rank/endpoint.h"
+
+namespace lockstep {
+
+// How much later than the watchdog a communicator gives up. Its own report can't say who is to blame.
+constexpr Seconds kWatchdogHeadStart{4};
+
+// Ends a job that has stalled, naming the rank at fault. When this rank has made no progress for
+// collective_timeout, it asks all ranks how they are. As long as one is making progress, it waits on.
+class Watchdog {
+ public:
+  Watchdog(const RuntimeConfig& runtime, int rank, const Endpoint& endpoint, Activity& activity);
+
+ private:
+  using Statuses = std::vector<std::optional<RankStatus>>;
+
+  void watch(const std::stop_token& stop);
+  bool in_patient_work() const;
+  void inquire(const std::stop_token& stop);
+  void look_for_the_dead(const std::stop_token& stop);
+  void end_job(const Statuses& statuses, const std::stop_token& stop);
+  std::string accusation(const Statuses& statuses) const;
+  bool is_spokesman(const Statuses& statuses) const;
+
+  Seconds timeout_;
+  Seconds io_timeout_;
+  int rank_;
+  const Endpoint& endpoint_;
+  Activity& activity_;
+  std::jthread thread_;
+};
+
+}  // namespace lockstep

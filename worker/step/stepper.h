@@ -1,0 +1,62 @@
+#pragma once
+
+#include <deque>
+
+#include "worker/data/feeder.h"
+#include "worker/rank/requests.h"
+#include "worker/step/task.h"
+
+namespace lockstep {
+
+struct Fault {
+  Verdict::Fault kind = Verdict::Fault::kNone;
+  int blamed_rank = 0;
+};
+
+struct StepResult {
+  StepRecord record;
+  std::vector<Fault> faults;  // per member
+  Wishes wishes;              // of any rank
+};
+
+// Launches a task's steps on the device and collects their verdicts later, so that the host can stay ahead.
+// Where the device can, a full step is recorded once and then replayed.
+class Stepper {
+ public:
+  Stepper(const Context& context, Task& task);
+
+  // `record` comes back from retire(), with the losses.
+  void launch(const DeviceBatch& batch, const StepRecord& record, Wishes wishes);
+  // Waits for the oldest step in flight.
+  StepResult retire();
+  // Call before other work on the model. If memory is short, it drops the recording until the next full step.
+  void make_room();
+
+  std::size_t in_flight() const { return in_flight_.size(); }
+  std::size_t capacity() const { return mailboxes_.size(); }
+
+ private:
+  // Where one step's verdicts arrive on the host.
+  struct Mailbox {
+    at::Tensor verdicts;
+    std::unique_ptr<Event> arrived;
+    StepRecord record;
+  };
+
+  void run(const DeviceBatch& batch);
+  void try_to_record(const DeviceBatch& batch);
+
+  const Context& context_;
+  Task& task_;
+  std::vector<Learner*> learners_;
+  at::Tensor control_;
+  Wishes sent_;
+  std::vector<Mailbox> mailboxes_;
+  std::deque<Mailbox*> in_flight_;
+  std::size_t launched_ = 0;
+  std::int64_t full_steps_ = 0;
+  Device::Replay replay_;
+  bool crowded_ = false;  // on some rank, eager work does not fit beside the recording
+};
+
+}  // namespace lockstep

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "loader/dataset.h"
+#include "worker/checkpoint/exports.h"
+#include "worker/core/metrics.h"
+#include "worker/step/learner.h"
+
+namespace lockstep {
+
+// A tensor where it depends on the data, so that the host need not wait for it.
+using Count = std::variant<double, at::Tensor>;
+
+// The loss is the sum over its terms of sum / count. `sum` is over the samples at hand, and `count` over the
+// whole global batch, so that slices and micro-batches of any size add up to the true mean.
+struct LossTerm {
+  at::Tensor sum;
+  Count count;
+};
+
+using LossTerms = std::vector<LossTerm>;
+
+inline std::string fingerprint_of(const Dataset& dataset) {
+  return std::to_string(dataset.size()) + " samples with checksum " + dataset.fingerprint();
+}
+
+// One training step, as a task sees it.
+class Step {
+ public:
+  // From the fields of a micro-batch, the loss of each member in one of the replica's groups.
+  using Loss = std::function<std::vector<LossTerms>(const Tensors& batch, int group)>;
+
+  virtual ~Step() = default;
+
+  virtual std::int64_t global_size() const = 0;
+  // Where its global batch begins.
+  virtual Cursor cursor() const = 0;
+  // The sum over the ranks of what `in` counts in each one's slice; global_size() if that is undefined.
+  virtual Count count(const std::function<at::Tensor(const Tensors& batch)>& in) = 0;
+  // Forward and backward over this rank's micro-batches, the sum over ranks, and one update of `learner`.
+  virtual void update(Learner& learner, const Loss& loss) = 0;
+};
+
+// Owns its data, models, loss and metrics, and says what a step is. The loop knows no more of it than this.
+class Task {
+ public:
+  virtual ~Task() = default;
+
+  // Only of a split that the mode uses.
+  virtual const Dataset& dataset(Split split) const = 0;
+  virtual std::vector<Learner*> learners() = 0;
+
+  // Must make the same updates on every rank. It may be recorded once and replayed, so whatever changes
+  // from step to step has to come from the batch or from tensors.
+  virtual void train(Step& step) = 0;
+  // False lifts that rule.
+  virtual bool can_replay() const { return true; }
+
+  // For a non-empty batch of `split`, a float64 vector that adds up over batches and ranks: each member's
+  // sums in turn.
+  virtual at::Tensor evaluate(const Tensors& batch, Split split) = 0;
+  virtual std::size_t evaluation_sums() const = 0;
+  // Of one member.
+  virtual Evaluation summarise(std::span<const double> sums) const = 0;
+
+  // One per member, to show how it is doing. Called on rank 0 alone, so it must issue no collective.
+  virtual std::vector<Picture> pictures() const { return {}; }
+
+  // Exported with the weights.
+  virtual std::vector<std::string> class_names() const { return {}; }
+  virtual Companions companions() const { return {}; }
+};
+
+}  // namespace lockstep

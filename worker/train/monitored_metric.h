@@ -1,0 +1,24 @@
+#pragma once
+
+#include "worker/step/task.h"
+
+namespace lockstep {
+
+// What makes one evaluation better than another.
+class Criterion {
+ public:
+  // Throws bad input for a metric that the task does not report.
+  Criterion(const TrainerConfig& config, const Task& task);
+
+  // Higher is better.
+  double score(const Evaluation& evaluation) const;
+  // "perplexity, lower".
+  std::string text() const;
+
+ private:
+  std::string metric_;
+  bool higher_;
+  bool is_tasks_own_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,131 @@
+#include "worker/trainer/trainer.h"
+
+#include <malloc.h>
+
+#include <climits>
+#include <exception>
+#include <optional>
+
+#include "base/alarm.h"
+#include "base/log.h"
+#include "base/text.h"
+#include "collectives/exchange.h"
+#include "collectives/mpi/world.h"
+#include "loader/download.h"
+#include "proto/command_line.h"
+#include "proto/help.h"
+#include "proto/presets.h"
+#include "worker/modes/session.h"
+#include "worker/rank/activity.h"
+#include "worker/rank/arrival.h"
+#include "worker/rank/requests.h"
+#include "worker/rank/warnings.h"
+#include "worker/rank/watchdog.h"
+
+namespace lockstep {
+namespace {
+
+// A step frees and allocates the same tensors as the one before. By default glibc hands that memory back
+// to the kernel each time, and the step pays a page fault for every page of it.
+void keep_freed_memory() {
+  ::mallopt(M_MMAP_MAX, 0);
+  ::mallopt(M_TRIM_THRESHOLD, INT_MAX);
+}
+
+std::string listing(const Registry& registry) {
+  std::string text;
+  const auto add = [&](std::string_view title, const auto& entries) {
+    text += fmt::format("{}:\n", title);
+    for (const auto& entry : entries) text += fmt::format("  {:<16}{}\n", entry.name, entry.summary);
+  };
+  add("Presets (--experiment)", presets());
+  add("Models (--model)", registry.models);
+  add("Tasks (--task)", registry.tasks);
+  text += "Data sets (--dataset):\n  demo imagenet";
+  for (const PublishedSet& set : published_sets()) text += fmt::format(" {}", set.name);
+  text += "\n";
+  if (!registry.datasets.empty()) add("Added data sets", registry.datasets);
+  return text;
+}
+
+std::string answer(const CommandLine& command, const Registry& registry) {
+  switch (command.action) {
+    case CommandLine::Action::kHelp: return help_text(false);
+    case CommandLine::Action::kHelpAll: return help_text(true);
+    case CommandLine::Action::kReference: return reference_markdown();
+    case CommandLine::Action::kList: return listing(registry);
+    case CommandLine::Action::kPrintConfig: return to_yaml(command.configuration.values);
+    default: return fmt::format("trainer (Lockstep) {}\n", version());
+  }
+}
+
+// Runs `body`. What fails on all ranks together is reported once; what fails on this rank alone is reported
+// from here and ends the process, and with it the job.
+ExitCode reporting_failures(const Session& session, const Communicator& host, const Activity& activity,
+                            const std::function<ExitCode()>& body) {
+  try {
+    return body();
+  } catch (const AgreedError& error) {
+    if (host.rank() == 0) log::error("{}", error.what());
+    return error.code();
+  } catch (const std::exception& error) {
+    log::error("rank {} on {}, step {}: {}", host.rank(), host_name(), activity.step(), first_line(error));
+    session.announce_failure();
+    std::_Exit(static_cast<int>(exit_code_of(error)));
+  }
+}
+
+ExitCode join_and_run(const Configuration& configuration, const std::exception_ptr& refusal,
+                      const Registry& registry) {
+  const Seconds timeout(configuration.values.runtime().collective_timeout());
+  TorchWarnings warnings;  // NOLINT(misc-const-correctness): LibTorch changes it
+  Requests requests;
+  Activity activity;
+  const auto world = join_job(configuration.values.runtime());
+  if (world->rank() != 0) log::set_threshold(log::Level::kWarning);
+  const auto host = world->connect({timeout + kWatchdogHeadStart, activity.pulse()});
+
+  // Outside the handlers, so that buffers which a collective may still be using outlive a failure.
+  Session session(configuration, registry, *world, *host, activity, requests);
+  const ExitCode code = reporting_failures(session, *host, activity, [&] {
+    together(*host, [&] {
+      if (refusal) std::rethrow_exception(refusal);
+    });
+    return session.run();
+  });
+  return reporting_failures(session, *host, activity, [&] {
+    session.close();
+    const Alarm alarm(timeout + kWatchdogHeadStart,
+                      [] { exit_now(ExitCode::kRankLost, "the run has ended, but not all ranks left MPI"); });
+    world->leave();
+    return code;
+  });
+}
+
+}  // namespace
+
+int run_trainer(const std::vector<std::string>& arguments, const Registry& registry) {
+  keep_freed_memory();
+  const Launch launch = launch_from_environment().value_or(Launch{});
+  try {
+    CommandLine command;
+    std::exception_ptr refusal;
+    try {
+      command = parse_command_line(arguments);
+    } catch (const Error&) {
+      // Held until the ranks can compare notes: a file may be missing on one host only.
+      if (launch.size == 1) throw;
+      refusal = std::current_exception();
+      command.configuration.values = default_config();
+    }
+    if (command.action == CommandLine::Action::kRun)
+      return static_cast<int>(join_and_run(command.configuration, refusal, registry));
+    if (launch.rank == 0) fmt::print("{}", answer(command, registry));
+    return 0;
+  } catch (const std::exception& error) {
+    log::error("{}", first_line(error));
+    return static_cast<int>(exit_code_of(error));
+  }
+}
+
+}  // namespace lockstep
