@@ -14,8 +14,8 @@ int main(int argc, char** argv) try {
   const std::size_t bytes = std::stoul(arguments.at(0));
   std::vector<double> seconds(std::stoul(arguments.at(1)));
   World world(/*share_memory=*/arguments.size() < 3);
-  Pulse pulse;
-  const auto peers = world.connect({Seconds(60), pulse});
+  Heartbeat heartbeat;
+  const auto peers = world.connect({Seconds(60), heartbeat});
   const auto values = peers->allocate(bytes);  // as gradients are
   std::memset(values.get(), 0, bytes);
   for (double& time : seconds) {

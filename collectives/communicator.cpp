@@ -37,28 +37,28 @@ void Communicator::reduce_scatter(Buffer buffer, Stream stream) {
 }
 
 void Communicator::begin(std::string_view name, const Collective& collective, Stream stream) {
-  pulse().note_collective(name, collective.buffer.bytes());
+  heartbeat().note_collective(name, collective.buffer.bytes());
   if (size_ > 1 && collective.buffer.count > 0) guarded([&] { start(collective, stream); });
 }
 
 void Communicator::block_until(const std::function<bool()>& done) {
-  pulse().set_waiting(true);
+  heartbeat().set_waiting(true);
   guarded([&] {
     auto began = Clock::now();
     for (auto polled = began; !done();) {
       check_health();
       if (since(std::exchange(polled, Clock::now())) > kSuspensionGap) began = polled;
       const Seconds waited = since(began);
-      if (std::min(waited, pulse().silence()) > deadline_.timeout) {
+      if (std::min(waited, heartbeat().silence()) > deadline_.timeout) {
         throw Error(ExitCode::kRankLost,
                     fmt::format("{} made no progress for {:g} s; the last collective was {}", name(),
-                                deadline_.timeout.count(), pulse().last_collective()));
+                                deadline_.timeout.count(), heartbeat().last_collective()));
       }
       waited < kSpinTime ? std::this_thread::yield() : std::this_thread::sleep_for(kNap);
     }
   });
-  pulse().beat();
-  pulse().set_waiting(false);
+  heartbeat().beat();
+  heartbeat().set_waiting(false);
 }
 
 void Communicator::guarded(const std::function<void()>& action) {

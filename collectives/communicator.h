@@ -7,7 +7,7 @@
 #include <span>
 #include <string_view>
 
-#include "base/pulse.h"
+#include "base/heartbeat.h"
 
 namespace lockstep {
 
@@ -30,8 +30,8 @@ struct Buffer {
 using Stream = void*;
 
 struct Deadline {
-  Seconds timeout;  // a wait fails when `pulse` has been silent for this long
-  Pulse& pulse;
+  Seconds timeout;  // a wait fails when `heartbeat` has been silent for this long
+  Heartbeat& heartbeat;
 };
 
 struct Collective {
@@ -92,7 +92,7 @@ class Communicator {
   // Stops touching buffers and peers.
   virtual void abort() = 0;
 
-  Pulse& pulse() const { return deadline_.pulse; }
+  Heartbeat& heartbeat() const { return deadline_.heartbeat; }
 
  private:
   void begin(std::string_view name, const Collective& collective, Stream stream);

@@ -1,5 +1,6 @@
 # Keeps programs that were written against release 0.1 compiling. Only the installed package has these
-# headers, first on its include path; nothing in Lockstep can include them.
+# headers, first on its include path; nothing in Lockstep can include them. A header here holds old names
+# and adapters; where its path is still in use, it wraps the real one through #include_next.
 
 # Writes the header worker/<old>, which includes the ones that took its place.
 function(forward old)
@@ -14,24 +15,17 @@ forward(control/arrival.h rank/arrival.h)
 forward(control/endpoint.h rank/endpoint.h)
 forward(control/profiler.h rank/profiler.h)
 forward(control/readings.h rank/readings.h)
-forward(control/requests.h rank/requests.h)
 forward(control/watchdog.h rank/watchdog.h)
-forward(device/seat.h rank/resources.h)
-forward(fusion/call.h compile/vmap/call.h)
-forward(fusion/fusion.h compile/vmap/vmap.h)
 forward(kernels/own_kernels.h compile/own_kernels.h)
 forward(parallel/flat.h parallel/layout.h)
 forward(parallel/replica.h step/replica.h)
 forward(parallel/sync_batch_norm.h compile/sync_batch_norm.h)
 forward(registry.h tasks/registry.h)
 forward(report/metrics.h core/metrics.h)
-forward(tasks/image_input.h data/image_pipeline.h)
 forward(tasks/task.h step/task.h)
 forward(tensors.h core/tensors.h)
-forward(train/criterion.h train/monitored_metric.h)
 forward(train/doctor.h modes/doctor.h)
 forward(train/feeder.h data/feeder.h)
-forward(train/fine_tuner.h modes/continuous_finetuning.h)
 forward(train/learner.h step/learner.h)
 forward(train/loader_timing.h modes/bench_data.h)
 forward(train/session.h modes/session.h)
@@ -41,4 +35,5 @@ forward(tune/brackets.h modes/tune/brackets.h)
 forward(tune/trial.h modes/tune/trial.h)
 forward(tune/tuner.h modes/tune/tuner.h)
 
-install(DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}/worker" DESTINATION "${header_dir}/compat")
+install(DIRECTORY base collectives worker "${CMAKE_CURRENT_BINARY_DIR}/worker"
+  DESTINATION "${header_dir}/compat")

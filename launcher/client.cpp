@@ -158,7 +158,7 @@ void request_checkpoint(const fs::path& folder, Seconds timeout) {
   const std::int64_t step = std::max<std::int64_t>(1, current_step(folder));
   JobHandle first = job_in(folder);
   first.cluster.mutable_ranks()->DeleteSubrange(
-      1, std::max(0, first.cluster.ranks_size() - 1));  // one wish, one checkpoint
+      1, std::max(0, first.cluster.ranks_size() - 1));  // one request, one checkpoint
   if (!any_answer(first.ask_all({"POST", "/checkpoint"}, kAnswerTime))) throw not_running(folder);
   wait_until([&] { return saved_step(folder) >= step || !is_running(folder); }, timeout,
              "no checkpoint appeared");

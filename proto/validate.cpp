@@ -76,7 +76,7 @@ constexpr std::array kExceptions{
 };
 
 // A params.yaml lists every setting, so only a value that is neither the schema's nor the preset's can be
-// told to be a wish.
+// told to be the user's choice.
 void refuse_settings_without_effect(const Configuration& configuration, const Config& preset) {
   const Config defaults = default_config();
   const auto check = [&](const Scope& scope, bool must_match) {

@@ -13,7 +13,7 @@ namespace {
 
 constexpr std::size_t kPageBytes = 4096;
 // A page for the counter, and one to align with.
-constexpr std::size_t kSegmentBytes = (2 * kPageBytes) + (2 * HostWindow::kTrayBytes);
+constexpr std::size_t kSegmentBytes = (2 * kPageBytes) + (2 * HostWindow::kStagingBytes);
 // MPI's own buffers grow in the same place.
 constexpr std::size_t kRoomFactor = 2;
 
@@ -98,8 +98,8 @@ void HostWindow::close() {
   MPI_Win_free(&window_);
 }
 
-std::byte* HostWindow::tray(int owner, std::uint64_t turn) const {
-  return segments_[owner] + kPageBytes + (turn % 2 * kTrayBytes);
+std::byte* HostWindow::staging_buffer(int owner, std::uint64_t round) const {
+  return segments_[owner] + kPageBytes + (round % 2 * kStagingBytes);
 }
 
 void HostWindow::arrive() { counter_in(segments_[rank_]).store(++arrivals_, std::memory_order_release); }

@@ -10,11 +10,12 @@
 
 namespace lockstep {
 
-// A little memory that the ranks of a host share: for each, a counter and two trays. Its size does not depend
-// on the model's, so it fits a container's /dev/shm, and what passes through it stays in the cache.
+// A little memory that the ranks of a host share: for each, a counter and two staging buffers. Its size does
+// not depend on the model's, so it fits a container's /dev/shm, and what passes through it stays in the
+// cache.
 class HostWindow {
  public:
-  static constexpr std::size_t kTrayBytes = std::size_t{1} << 20;
+  static constexpr std::size_t kStagingBytes = std::size_t{1} << 20;
 
   // Collective over all ranks, and blocking. Null on all if any host can't have one, with the reason in `why`
   // unless there is nothing to gain.
@@ -32,9 +33,9 @@ class HostWindow {
   // MPI_COMM_NULL on one host, or beyond the lanes.
   MPI_Comm across_hosts() const { return across_hosts_; }
 
-  // A rank writes its own trays alone. It may write one again after a barrier that follows the one its
-  // readers passed.
-  std::byte* tray(int owner, std::uint64_t turn) const;
+  // Rounds alternate between a rank's two buffers, and only that rank writes them. It may write one again
+  // after the barrier that follows its readers' barrier.
+  std::byte* staging_buffer(int owner, std::uint64_t round) const;
 
   // A barrier that does not block.
   void arrive();

@@ -12,7 +12,7 @@ namespace lockstep {
 namespace {
 
 constexpr std::chrono::microseconds kBackgroundPause{500};
-// Less than this passes through the window's trays, and is not worth a descriptor.
+// Less than this passes through the window's staging buffers, and is not worth a descriptor.
 constexpr std::size_t kLeastRegionBytes = std::size_t{64} << 10;
 
 // Works through a queue of stages. A caller that waits drives them itself. While it computes, a thread nudges
@@ -54,9 +54,9 @@ class MpiCommunicator : public Communicator {
     if (!through_window) {
       plan_with_mpi(collective, rank(), size(), queue_);
     } else if (const auto region = region_of(collective.buffer)) {
-      plan_in_place(collective, region, *window_, turn_, queue_);
+      plan_in_place(collective, region, *window_, rounds_, queue_);
     } else {
-      plan_with_window(collective, *window_, turn_, queue_);
+      plan_with_window(collective, *window_, rounds_, queue_);
     }
     queued_.notify_one();
   }
@@ -78,7 +78,7 @@ class MpiCommunicator : public Communicator {
     while (!queue_.empty()) {
       if (!queue_.front()()) return false;
       queue_.pop_front();
-      pulse().beat();
+      heartbeat().beat();
     }
     return true;
   }
@@ -102,7 +102,7 @@ class MpiCommunicator : public Communicator {
   std::condition_variable_any queued_;
   Stages queue_;
   HostWindow* window_;
-  std::uint64_t turn_ = 0;
+  std::uint64_t rounds_ = 0;
   std::vector<std::weak_ptr<SharedRegion>> regions_;
   std::exception_ptr error_;
   std::jthread thread_;

@@ -79,26 +79,26 @@ LOCKSTEP_VECTORISED void add(Buffer sum, const void* term) {
   }
 }
 
-// One turn of the trays: a chunk of the buffer for each lane. A chunk has one owner, who alone adds it up, so
-// all ranks get the same bits.
+// One pass through the staging buffers: a chunk of the buffer for each lane. A chunk has one owner, who alone
+// adds it up, so all ranks get the same bits.
 struct Round {
   HostWindow* window;
-  std::uint64_t turn;
+  std::uint64_t number;
   Buffer whole;
   std::size_t first;
   std::size_t stride;  // from one lane's chunk to the next
   std::size_t length;
 
   Buffer chunk(int lane) const { return piece_of(whole, first + (lane * stride), length); }
-  std::byte* on_tray(int owner, int lane) const {
-    return window->tray(owner, turn) + (lane * length * size_of(whole.type));
+  std::byte* staged(int owner, int lane) const {
+    return window->staging_buffer(owner, number) + (lane * length * size_of(whole.type));
   }
   bool owns_lane() const { return window->rank() < window->lanes(); }
 
   bool offer(bool own_chunk) const {
     for (int lane = 0; lane < window->lanes(); ++lane) {
       if ((lane == window->rank()) == own_chunk)
-        std::memcpy(on_tray(window->rank(), lane), chunk(lane).data, chunk(lane).bytes());
+        std::memcpy(staged(window->rank(), lane), chunk(lane).data, chunk(lane).bytes());
     }
     window->arrive();
     return true;
@@ -107,7 +107,7 @@ struct Round {
   bool sum() const {
     if (!window->all_arrived()) return false;
     for (int other = 0; owns_lane() && other < window->size(); ++other) {
-      if (other != window->rank()) add(chunk(window->rank()), on_tray(other, window->rank()));
+      if (other != window->rank()) add(chunk(window->rank()), staged(other, window->rank()));
     }
     return true;
   }
@@ -115,7 +115,7 @@ struct Round {
   bool collect() const {
     if (!window->all_arrived()) return false;
     for (int lane = 0; lane < window->lanes(); ++lane) {
-      if (lane != window->rank()) std::memcpy(chunk(lane).data, on_tray(lane, lane), chunk(lane).bytes());
+      if (lane != window->rank()) std::memcpy(chunk(lane).data, staged(lane, lane), chunk(lane).bytes());
     }
     return true;
   }
@@ -129,18 +129,18 @@ void plan_barrier(HostWindow& window, Stages& stages) {
   stages.emplace_back([&window] { return window.all_arrived(); });
 }
 
-void plan_attachment(const std::shared_ptr<SharedRegion>& region, HostWindow& window, std::uint64_t turn,
+void plan_attachment(const std::shared_ptr<SharedRegion>& region, HostWindow& window, std::uint64_t round,
                      Stages& stages) {
-  stages.emplace_back([region, &window, turn] {
+  stages.emplace_back([region, &window, round] {
     const SharedRegion::Address own = region->address();
-    std::memcpy(window.tray(window.rank(), turn), &own, sizeof own);
+    std::memcpy(window.staging_buffer(window.rank(), round), &own, sizeof own);
     return true;
   });
   plan_barrier(window, stages);
-  stages.emplace_back([region, &window, turn] {
+  stages.emplace_back([region, &window, round] {
     std::vector<SharedRegion::Address> addresses(window.size());
     for (int rank = 0; rank < window.size(); ++rank)
-      std::memcpy(&addresses[rank], window.tray(rank, turn), sizeof addresses[0]);
+      std::memcpy(&addresses[rank], window.staging_buffer(rank, round), sizeof addresses[0]);
     region->attach(addresses, window.rank());
     return true;
   });
@@ -163,8 +163,8 @@ void exchange_in_place(Kind kind, Buffer own, const SharedRegion& region, const 
 }  // namespace
 
 void plan_in_place(const Collective& collective, const std::shared_ptr<SharedRegion>& region,
-                   HostWindow& window, std::uint64_t& turn, Stages& stages) {
-  if (!std::exchange(region->announced, true)) plan_attachment(region, window, turn++, stages);
+                   HostWindow& window, std::uint64_t& rounds, Stages& stages) {
+  if (!std::exchange(region->announced, true)) plan_attachment(region, window, rounds++, stages);
   const Buffer whole = collective.buffer;
   const std::size_t part = (whole.count + window.size() - 1) / window.size();
   const Buffer own = piece_of(whole, window.rank() * part, part);
@@ -211,17 +211,18 @@ void plan_with_mpi(const Collective& collective, int rank, int ranks, Stages& st
   }
 }
 
-void plan_with_window(const Collective& collective, HostWindow& window, std::uint64_t& turn, Stages& stages) {
+void plan_with_window(const Collective& collective, HostWindow& window, std::uint64_t& rounds,
+                      Stages& stages) {
   const Buffer whole = collective.buffer;
   const std::size_t lanes = window.lanes();
   int ranks = 0;
   MPI_Comm_size(MPI_COMM_WORLD, &ranks);
-  const std::size_t room = HostWindow::kTrayBytes / lanes;
+  const std::size_t room = HostWindow::kStagingBytes / lanes;
   const std::size_t most = (window.size() == ranks ? std::min(room, kChunkBytes) : room) /
                            size_of(whole.type) / kLineElements * kLineElements;
   const std::size_t part = (whole.count + lanes - 1) / lanes;
   for (std::size_t at = 0; at < part; at += most) {
-    const Round round{&window, turn++, whole, at, part, std::min(most, part - at)};
+    const Round round{&window, rounds++, whole, at, part, std::min(most, part - at)};
     if (collective.kind != Kind::kAllGather) {
       stages.emplace_back([round] { return round.offer(false); });
       stages.emplace_back([round] { return round.sum(); });

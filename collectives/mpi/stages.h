@@ -20,11 +20,13 @@ using Stages = std::deque<Stage>;
 // With MPI's own collectives, over all `ranks`.
 void plan_with_mpi(const Collective& collective, int rank, int ranks, Stages& stages);
 
-// An all-reduce; or on one host, a reduce-scatter or an all-gather too. `turn` counts the trays used.
-void plan_with_window(const Collective& collective, HostWindow& window, std::uint64_t& turn, Stages& stages);
+// An all-reduce; or on one host, a reduce-scatter or an all-gather too. `rounds` counts the passes through
+// the staging buffers.
+void plan_with_window(const Collective& collective, HostWindow& window, std::uint64_t& rounds,
+                      Stages& stages);
 
 // The same three on one host, for a buffer in `region`. Nothing is copied on the way.
 void plan_in_place(const Collective& collective, const std::shared_ptr<SharedRegion>& region,
-                   HostWindow& window, std::uint64_t& turn, Stages& stages);
+                   HostWindow& window, std::uint64_t& rounds, Stages& stages);
 
 }  // namespace lockstep

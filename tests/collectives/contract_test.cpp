@@ -162,8 +162,8 @@ int main(int argc, char** argv) {
   ::testing::InitGoogleTest(&argc, argv);
   lockstep::testing::expected_ranks = parse_number<int>(argc == 2 ? argv[1] : "").value_or(0);
   World world(!environment_value("TEST_WITHOUT_SHARED_MEMORY"));
-  Pulse pulse;
-  const auto host = world.connect({Seconds(30), pulse});
+  Heartbeat heartbeat;
+  const auto host = world.connect({Seconds(30), heartbeat});
   lockstep::testing::job = host.get();
   const bool failed = any_rank(*host, RUN_ALL_TESTS() != 0);
   world.leave();

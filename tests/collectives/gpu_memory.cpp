@@ -21,7 +21,7 @@ BackEnd::BackEnd(Seconds timeout) {
   cudaStream_t stream = nullptr;
   check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, 0));
   stream_ = stream;
-  own_ = connect_nccl(host(), {timeout, host().deadline().pulse});
+  own_ = connect_nccl(host(), {timeout, host().deadline().heartbeat});
 }
 
 BackEnd::~BackEnd() { cudaStreamDestroy(static_cast<cudaStream_t>(stream_)); }

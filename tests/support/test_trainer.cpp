@@ -145,7 +145,7 @@ class Wrapper : public Task {
   at::Tensor evaluate(const Tensors& batch, Split split) override { return task_->evaluate(batch, split); }
   std::size_t evaluation_sums() const override { return task_->evaluation_sums(); }
   Evaluation summarise(std::span<const double> sums) const override { return task_->summarise(sums); }
-  Companions companions() const override { return task_->companions(); }
+  Assets assets() const override { return task_->assets(); }
 
  private:
   std::unique_ptr<Task> task_;

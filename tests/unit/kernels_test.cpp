@@ -84,15 +84,15 @@ TEST_P(Kernels, FewChannels) {
                         {any(1, 2), any(1, 3)},
                         {any(0, 2), any(0, 2)},
                         {any(1, 2), any(1, 2)}};
-    const Afterwards afterwards{any(0, 1) == 1, any(0, 1) == 1};
+    const Epilogue epilogue{any(0, 1) == 1, any(0, 1) == 1};
     if (std::min(c.output_size(0), c.output_size(1)) < 2) continue;
     const auto theirs = [&](const Convolution& given) {
-      const at::Tensor result = afterwards.relu ? reference(given).relu() : reference(given);
-      return afterwards.pool ? at::max_pool2d(result, {2, 2}) : result;
+      const at::Tensor result = epilogue.relu ? reference(given).relu() : reference(given);
+      return epilogue.pool ? at::max_pool2d(result, {2, 2}) : result;
     };
     const at::MemoryFormat format = any_format();
-    compare([&](const Convolution& given) { return convolve_few_channels(given, afterwards, format); },
-            theirs, c);
+    compare([&](const Convolution& given) { return convolve_few_channels(given, epilogue, format); }, theirs,
+            c);
   }
 }
 

@@ -116,7 +116,7 @@ TEST(UpdateKernels, GiveTheSameBitsHoweverTheWorkIsDivided) {
     auto fast = before;
     auto plain = before;
     const auto job = [&](auto& buffers) {
-      return UpdateJob{false,
+      return UpdateJob{Dtype::kFloat32,
                        rule,
                        {&block, 1},
                        buffers[0].data(),

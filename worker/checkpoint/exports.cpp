@@ -7,10 +7,10 @@
 
 namespace lockstep {
 
-std::string fingerprint_of(const Companions& companions) {
+std::string fingerprint_of(const Assets& assets) {
   Checksum checksum;
-  for (const auto& [name, text] : companions) checksum.add(name).add(text);
-  return companions.empty() ? "" : checksum.hex();
+  for (const auto& [name, text] : assets) checksum.add(name).add(text);
+  return assets.empty() ? "" : checksum.hex();
 }
 
 void Export::write(const fs::path& folder) const {
@@ -21,7 +21,7 @@ void Export::write(const fs::path& folder) const {
         nlohmann::json(class_names).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
     write_atomically(folder / "classes.json", metadata["classes"] + "\n");
   }
-  for (const auto& [name, text] : companions) {
+  for (const auto& [name, text] : assets) {
     if (try_read_file(folder / name) != text) write_atomically(folder / name, text);
   }
   for (const TensorFile& file : files) {
@@ -34,7 +34,7 @@ void Export::write(const fs::path& folder) const {
 fs::path export_folder(const fs::path& run_folder) { return run_folder / "export" / "latest"; }
 fs::path best_export_folder(const fs::path& run_folder) { return run_folder / "export" / "best"; }
 
-void copy_companions(const fs::path& from, const fs::path& to) {
+void copy_assets(const fs::path& from, const fs::path& to) {
   std::error_code ignored;
   for (const fs::directory_entry& entry : fs::directory_iterator(from, ignored)) {
     const fs::path& file = entry.path();

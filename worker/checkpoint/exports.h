@@ -14,15 +14,15 @@ struct TensorFile {
 };
 
 // Files without which the weights make no sense, such as a vocabulary: their contents, by name.
-using Companions = std::map<std::string, std::string>;
+using Assets = std::map<std::string, std::string>;
 
 // Empty for none.
-std::string fingerprint_of(const Companions& companions);
+std::string fingerprint_of(const Assets& assets);
 
 struct Export {
   std::vector<TensorFile> files;  // on the host
   std::vector<std::string> class_names;
-  Companions companions;
+  Assets assets;
 
   void write(const fs::path& folder) const;
 };
@@ -31,6 +31,6 @@ fs::path export_folder(const fs::path& run_folder);
 fs::path best_export_folder(const fs::path& run_folder);
 
 // All of an export but the weights.
-void copy_companions(const fs::path& from, const fs::path& to);
+void copy_assets(const fs::path& from, const fs::path& to);
 
 }  // namespace lockstep

@@ -67,26 +67,26 @@ at::Tensor linear(const at::Tensor& input, const at::Tensor& weight, const at::T
   return bias.defined() ? output.add_(bias) : output;
 }
 
-bool is_ordinary(const Convolution& c, Afterwards afterwards) {
+bool is_ordinary(const Convolution& c, Epilogue epilogue) {
   if (!is_plain_layer(c.input, c.weight, c.bias, 4)) return false;
   if (std::ranges::min(
           {c.stride[0], c.stride[1], c.dilation[0], c.dilation[1], c.padding[0] + 1, c.padding[1] + 1}) < 1)
     return false;
-  return std::min(c.output_size(0), c.output_size(1)) >= (afterwards.pool ? 2 : 1);
+  return std::min(c.output_size(0), c.output_size(1)) >= (epilogue.pool ? 2 : 1);
 }
 
-at::Tensor convolve(const Convolution& c, std::int64_t groups, Afterwards afterwards) {
-  const bool ordinary = groups == 1 && is_ordinary(c, afterwards);
+at::Tensor convolve(const Convolution& c, std::int64_t groups, Epilogue epilogue) {
+  const bool ordinary = groups == 1 && is_ordinary(c, epilogue);
   if (ordinary && suits_few_channels(c))
-    return convolve_few_channels(c, afterwards,
+    return convolve_few_channels(c, epilogue,
                                  c.weight.size(0) < kLeastChannelsLast ? at::MemoryFormat::Contiguous
                                                                        : at::MemoryFormat::ChannelsLast);
   at::Tensor result = ordinary && suits_winograd(c)
                           ? convolve_winograd(c)
                           : at::conv2d(c.input, c.weight, c.bias, c.stride, c.padding, c.dilation, groups);
   // The two commute, and this way round ReLU has a quarter of the work.
-  if (afterwards.pool) result = at::max_pool2d(result, {2, 2});
-  return afterwards.relu ? result.relu_() : result;
+  if (epilogue.pool) result = at::max_pool2d(result, {2, 2});
+  return epilogue.relu ? result.relu_() : result;
 }
 
 }  // namespace

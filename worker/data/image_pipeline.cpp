@@ -28,7 +28,7 @@ at::Tensor per_channel(const google::protobuf::RepeatedField<double>& values) {
 
 }  // namespace
 
-ImageInput::ImageInput(const Context& context) : context_(context) {
+ImagePipeline::ImagePipeline(const Context& context) : context_(context) {
   const TaskConfig& task = context.config.task();
   const auto side = static_cast<int>(task.image_size());
   shape_ = {side, side, static_cast<int>(task.channels())};
@@ -46,13 +46,13 @@ ImageInput::ImageInput(const Context& context) : context_(context) {
   framed_positions_ = at::arange(1, side + 1, at::TensorOptions(at::kLong).device(context.device.where()));
 }
 
-Shape ImageInput::shape() const {
+Shape ImagePipeline::shape() const {
   if (frames_ > 0) return {shape_.channels, frames_, shape_.height, shape_.width};
   return {shape_.channels, shape_.height, shape_.width};
 }
 
-std::shared_ptr<const Dataset> ImageInput::open(const std::shared_ptr<const ImageSource>& source,
-                                                const Column& targets, std::int64_t frames, Split split) {
+std::shared_ptr<const Dataset> ImagePipeline::open(const std::shared_ptr<const ImageSource>& source,
+                                                   const Column& targets, std::int64_t frames, Split split) {
   if (frames_ > 0 && frames != frames_)
     throw bad_input(
         "training clips have {} frames, but evaluation clips have {}; --num_frames takes as many from each",
@@ -84,7 +84,7 @@ std::shared_ptr<const Dataset> ImageInput::open(const std::shared_ptr<const Imag
 }
 
 // apply_jitter() for a whole batch. Positions outside an image are clamped onto its frame.
-at::Tensor ImageInput::gather(const Part& part, const at::Tensor& plans) const {
+at::Tensor ImagePipeline::gather(const Part& part, const at::Tensor& plans) const {
   if (!part.augmented) return part.resident.index_select(0, plans.select(1, 0));
   const Tensors plan = plans.split(1, 1);  // image, dy, dx, mirror; each [N, 1]
   const std::int64_t last = shape_.height + 1;
@@ -95,7 +95,7 @@ at::Tensor ImageInput::gather(const Part& part, const at::Tensor& plans) const {
                                       {plan[0].unsqueeze(2), rows.unsqueeze(2), columns.unsqueeze(1)}));
 }
 
-at::Tensor ImageInput::prepare(const at::Tensor& field, Split split, bool channels_last) const {
+at::Tensor ImagePipeline::prepare(const at::Tensor& field, Split split, bool channels_last) const {
   const Part& part = parts_.at(split);
   const at::Tensor pixels = part.resident.defined() ? gather(part, field) : field;
   const at::Tensor images = pixels.to(scale_.scalar_type()).mul_(scale_).add_(shift_).movedim(-1, 1);

@@ -9,9 +9,9 @@
 namespace lockstep {
 
 // Images, from their source to the model's input.
-class ImageInput {
+class ImagePipeline {
  public:
-  explicit ImageInput(const Context& context);
+  explicit ImagePipeline(const Context& context);
 
   // Of one sample.
   Shape shape() const;

@@ -60,6 +60,10 @@ class Device {
   bool is_gpu() const { return !where().is_cpu(); }
 };
 
+inline Dtype dtype_of(const at::Tensor& weights) {
+  return weights.scalar_type() == at::kDouble ? Dtype::kFloat64 : Dtype::kFloat32;
+}
+
 // Structs that kernels read, in the device's memory.
 template <typename T>
 class DeviceArray {

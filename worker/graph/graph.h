@@ -76,7 +76,7 @@ struct TensorSpec {
 };
 
 // One sample of an input or output. An extent of -1 may be anything.
-struct Port {
+struct IoSpec {
   std::string name;
   Element type = Element::kFloat32;
   Shape shape;
@@ -84,9 +84,9 @@ struct Port {
 
 // What an imported model says of itself. A built-in one is made to fit the data instead.
 struct Signature {
-  std::vector<Port> inputs;
+  std::vector<IoSpec> inputs;
   bool returns_loss = false;  // as its first output, a mean over the batch
-  std::optional<Port> prediction;
+  std::optional<IoSpec> prediction;
   std::string fingerprint;  // of the graphs, and not of the weights
 };
 

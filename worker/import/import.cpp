@@ -226,18 +226,18 @@ Signature signature_of(const Program& program) {
     if (found == program.types.end()) throw bad_input("it takes or returns a complex tensor");
     return found->second;
   };
-  const auto port = [&](const std::string& name, Value value) {
+  const auto io = [&](const std::string& name, Value value) {
     const TensorType type = type_of(value);
     if (type.shape.empty()) throw bad_input("its {} has no batch dimension", name);
-    return Port{name, type.type, {type.shape.begin() + 1, type.shape.end()}};
+    return IoSpec{name, type.type, {type.shape.begin() + 1, type.shape.end()}};
   };
   const Graph& graph = program.graph;
   Signature signature{.returns_loss = type_of(graph.outputs[0]).shape.empty()};
   for (std::size_t i = 0; i < graph.inputs.size(); ++i)
-    signature.inputs.push_back(port(program.input_names[i], graph.inputs[i]));
+    signature.inputs.push_back(io(program.input_names[i], graph.inputs[i]));
   if (const std::size_t at = signature.returns_loss ? 1 : 0;
       at < graph.outputs.size() && !type_of(graph.outputs[at]).shape.empty())
-    signature.prediction = port("output", graph.outputs[at]);
+    signature.prediction = io("output", graph.outputs[at]);
   return signature;
 }
 

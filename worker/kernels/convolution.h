@@ -25,15 +25,14 @@ struct Convolution {
 };
 
 // What follows a convolution, and can be done while its result is in the cache.
-struct Afterwards {
+struct Epilogue {
   bool pool = false;  // the maximum of 2x2, with stride 2
   bool relu = false;
 };
 
 // Any geometry. The `suits` functions say where each beats LibTorch, from the shapes and the processor alone.
 bool suits_few_channels(const Convolution& convolution);
-at::Tensor convolve_few_channels(const Convolution& convolution, Afterwards afterwards,
-                                 at::MemoryFormat format);
+at::Tensor convolve_few_channels(const Convolution& convolution, Epilogue epilogue, at::MemoryFormat format);
 
 // For 3x3 with stride 1, and channels in multiples of 16. The result has its channels last.
 bool suits_winograd(const Convolution& convolution);

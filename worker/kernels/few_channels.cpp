@@ -56,8 +56,8 @@ Table elements_of(const at::Tensor& tensor) {
 // Where everything lies in the packed input, [C][padded H][padded W], and the packed output, [O][window][in
 // window].
 struct Plan : torch::CustomClassHolder {
-  Plan(const Convolution& c, Afterwards afterwards) {
-    const std::int64_t side = afterwards.pool ? 2 : 1;
+  Plan(const Convolution& c, Epilogue epilogue) {
+    const std::int64_t side = epilogue.pool ? 2 : 1;
     const std::int64_t row = c.input.size(3) + (2 * c.padding[1]);
     const std::int64_t plane = row * (c.input.size(2) + (2 * c.padding[0]));
     const std::int64_t down = c.stride[0] * row;
@@ -72,12 +72,12 @@ struct Plan : torch::CustomClassHolder {
     tiled_taps = in_whole_tiles(taps);
     origins = in_whole_tiles(
         table_of({{height, side * down}, {width, side * c.stride[1]}, {side, down}, {side, c.stride[1]}}));
-    epilogue = {c.weight.size(0), height * width, side * side, std::ssize(origins), afterwards.relu};
-    channels = table_of({{epilogue.channels, epilogue.pitch}});
-    in_order = table_of({{std::max(epilogue.pitch, results()), 1}});
+    pooling = {c.weight.size(0), height * width, side * side, std::ssize(origins), epilogue.relu};
+    channels = table_of({{pooling.channels, pooling.pitch}});
+    in_order = table_of({{std::max(pooling.pitch, results()), 1}});
   }
 
-  std::int64_t results() const { return epilogue.channels * epilogue.windows; }
+  std::int64_t results() const { return pooling.channels * pooling.windows; }
   lanes::Offsets positions() const { return std::span(in_order).first(origins.size()); }
 
   std::int64_t height;
@@ -89,7 +89,7 @@ struct Plan : torch::CustomClassHolder {
   Table origins;
   Table channels;
   Table in_order;
-  lanes::Epilogue epilogue;
+  lanes::Pooling pooling;
 };
 
 // Moves samples between a tensor and the lanes of packed vectors.
@@ -159,17 +159,16 @@ at::Tensor run_forward(const Plan& plan, const Convolution& c, const at::Tensor&
   const Samples<T> outputs(output, plan.in_order);
   at::parallel_for(0, blocks, 1, [&](std::int64_t begin, std::int64_t end) {
     const Vectors<T> x(plan.input_vectors);
-    const Vectors<T> y(plan.epilogue.channels * plan.epilogue.pitch);
+    const Vectors<T> y(plan.pooling.channels * plan.pooling.pitch);
     const Vectors<T> pooled(plan.results());
     for (std::int64_t block = begin; block < end; ++block) {
       inputs.pack(block, x.data());
-      for (std::int64_t o = 0; o < plan.epilogue.channels; ++o)
-        std::fill_n(y.data() + (plan.channels[o] * lanes), plan.epilogue.pitch * lanes,
+      for (std::int64_t o = 0; o < plan.pooling.channels; ++o)
+        std::fill_n(y.data() + (plan.channels[o] * lanes), plan.pooling.pitch * lanes,
                     bias.const_data_ptr<T>()[o]);
       lanes::multiply<T>({weight.const_data_ptr<T>(), std::ssize(plan.taps), 1},
                          {x.data(), plan.taps, plan.origins}, {y.data(), plan.channels, plan.positions()});
-      lanes::pool(plan.epilogue, y.data(), pooled.data(),
-                  choices.data_ptr<T>() + (block * choices.stride(0)));
+      lanes::pool(plan.pooling, y.data(), pooled.data(), choices.data_ptr<T>() + (block * choices.stride(0)));
       outputs.unpack(block, pooled.data());
     }
   });
@@ -196,7 +195,7 @@ variable_list run_backward(const Plan& plan, const variable_list& saved, const a
   const Vectors<T> sums(shares * (weight_vectors + channels));
   at::parallel_for(0, shares, 1, [&](std::int64_t first_share, std::int64_t end_share) {
     const Vectors<T> x(plan.input_vectors);
-    const Vectors<T> dy(channels * plan.epilogue.pitch);
+    const Vectors<T> dy(channels * plan.pooling.pitch);
     const Vectors<T> pooled(plan.results());
     const lanes::Matrix<T> dy_matrix{dy.data(), plan.channels, plan.positions()};
     for (std::int64_t share = first_share; share < end_share; ++share) {
@@ -204,7 +203,7 @@ variable_list run_backward(const Plan& plan, const variable_list& saved, const a
       const Range range = share_of(blocks, shares, share);
       for (std::int64_t block = range.begin; block < range.begin + range.size; ++block) {
         gradients.pack(block, pooled.data());
-        lanes::unpool(plan.epilogue, pooled.data(), choices.const_data_ptr<T>() + (block * choices.stride(0)),
+        lanes::unpool(plan.pooling, pooled.data(), choices.const_data_ptr<T>() + (block * choices.stride(0)),
                       dy.data(), own + (weight_vectors * lanes::count<T>()));
         if (of_input) {
           x.clear();
@@ -229,8 +228,8 @@ class FewChannels : public torch::autograd::Function<FewChannels> {
  public:
   static at::Tensor forward(AutogradContext* autograd, const at::Tensor& input, const at::Tensor& weight,
                             const std::optional<at::Tensor>& bias, const Convolution& convolution,
-                            Afterwards afterwards, at::MemoryFormat format) {
-    const auto plan = c10::make_intrusive<Plan>(convolution, afterwards);
+                            Epilogue epilogue, at::MemoryFormat format) {
+    const auto plan = c10::make_intrusive<Plan>(convolution, epilogue);
     at::Tensor output =
         at::empty({input.size(0), weight.size(0), plan->height, plan->width}, input.options(), format);
     const at::Tensor choices =
@@ -269,10 +268,9 @@ bool suits_few_channels(const Convolution& convolution) {
          input.numel() < std::numeric_limits<std::int32_t>::max() && input.is_non_overlapping_and_dense();
 }
 
-at::Tensor convolve_few_channels(const Convolution& convolution, Afterwards afterwards,
-                                 at::MemoryFormat format) {
+at::Tensor convolve_few_channels(const Convolution& convolution, Epilogue epilogue, at::MemoryFormat format) {
   const auto bias = convolution.bias.defined() ? std::optional(convolution.bias) : std::nullopt;
-  return FewChannels::apply(convolution.input, convolution.weight, bias, convolution, afterwards, format);
+  return FewChannels::apply(convolution.input, convolution.weight, bias, convolution, epilogue, format);
 }
 
 }  // namespace lockstep

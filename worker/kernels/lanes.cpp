@@ -127,10 +127,10 @@ void correlate_tiles(Matrix<T> left, Matrix<T> right, T* sums) {
 
 // As in PyTorch, the first maximum wins, and NaN passes through.
 template <typename T>
-void pool_windows(const Epilogue& epilogue, const T* in, T* out, T* choices) {
+void pool_windows(const Pooling& pooling, const T* in, T* out, T* choices) {
   constexpr Tag<T> kTag;
   constexpr std::ptrdiff_t kLanes = hn::MaxLanes(kTag);
-  const auto [channels, windows, window, pitch, relu] = epilogue;
+  const auto [channels, windows, window, pitch, relu] = pooling;
   for (std::int64_t channel = 0; channel < channels; ++channel) {
     const T* next = in + (channel * pitch * kLanes);
     for (std::int64_t w = 0; w < windows; ++w, next += window * kLanes, out += kLanes, choices += kLanes) {
@@ -154,10 +154,10 @@ void pool_windows(const Epilogue& epilogue, const T* in, T* out, T* choices) {
 }
 
 template <typename T>
-void unpool_windows(const Epilogue& epilogue, const T* gradient, const T* choices, T* out, T* totals) {
+void unpool_windows(const Pooling& pooling, const T* gradient, const T* choices, T* out, T* totals) {
   constexpr Tag<T> kTag;
   constexpr std::ptrdiff_t kLanes = hn::MaxLanes(kTag);
-  const auto [channels, windows, window, pitch, relu] = epilogue;
+  const auto [channels, windows, window, pitch, relu] = pooling;
   for (std::int64_t channel = 0; channel < channels; ++channel, totals += kLanes) {
     T* next = out + (channel * pitch * kLanes);
     auto total = hn::Zero(kTag);
@@ -196,13 +196,13 @@ void correlate(Matrix<T> left, Matrix<T> right, T* sums) {
 }
 
 template <typename T>
-void pool(const Epilogue& epilogue, const T* in, T* out, T* choices) {
-  HWY_EXPORT_AND_DYNAMIC_DISPATCH_T(pool_windows<T>)(epilogue, in, out, choices);
+void pool(const Pooling& pooling, const T* in, T* out, T* choices) {
+  HWY_EXPORT_AND_DYNAMIC_DISPATCH_T(pool_windows<T>)(pooling, in, out, choices);
 }
 
 template <typename T>
-void unpool(const Epilogue& epilogue, const T* gradient, const T* choices, T* out, T* totals) {
-  HWY_EXPORT_AND_DYNAMIC_DISPATCH_T(unpool_windows<T>)(epilogue, gradient, choices, out, totals);
+void unpool(const Pooling& pooling, const T* gradient, const T* choices, T* out, T* totals) {
+  HWY_EXPORT_AND_DYNAMIC_DISPATCH_T(unpool_windows<T>)(pooling, gradient, choices, out, totals);
 }
 
 template int count<float>();
@@ -211,10 +211,10 @@ template void multiply(Factors<float>, Matrix<float>, Matrix<float>, bool);
 template void multiply(Factors<double>, Matrix<double>, Matrix<double>, bool);
 template void correlate(Matrix<float>, Matrix<float>, float*);
 template void correlate(Matrix<double>, Matrix<double>, double*);
-template void pool(const Epilogue&, const float*, float*, float*);
-template void pool(const Epilogue&, const double*, double*, double*);
-template void unpool(const Epilogue&, const float*, const float*, float*, float*);
-template void unpool(const Epilogue&, const double*, const double*, double*, double*);
+template void pool(const Pooling&, const float*, float*, float*);
+template void pool(const Pooling&, const double*, double*, double*);
+template void unpool(const Pooling&, const float*, const float*, float*, float*);
+template void unpool(const Pooling&, const double*, const double*, double*, double*);
 
 }  // namespace lockstep::lanes
 #endif

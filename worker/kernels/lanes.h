@@ -43,7 +43,7 @@ void multiply(Factors<T> factors, Matrix<T> in, Matrix<T> out, bool adds = true)
 template <typename T>
 void correlate(Matrix<T> left, Matrix<T> right, T* sums);
 
-struct Epilogue {
+struct Pooling {
   std::int64_t channels;
   std::int64_t windows;  // per channel
   std::int64_t window;   // 4 vectors to take the maximum of, or 1
@@ -53,10 +53,10 @@ struct Epilogue {
 
 // `choices` gets which vector of its window each lane of `out` came from, or -1 where ReLU cut it off.
 template <typename T>
-void pool(const Epilogue& epilogue, const T* in, T* out, T* choices);
+void pool(const Pooling& pooling, const T* in, T* out, T* choices);
 
 // The gradient of that. Also adds each channel's sum to its vector of `totals`.
 template <typename T>
-void unpool(const Epilogue& epilogue, const T* gradient, const T* choices, T* out, T* totals);
+void unpool(const Pooling& pooling, const T* gradient, const T* choices, T* out, T* totals);
 
 }  // namespace lockstep::lanes

@@ -61,9 +61,11 @@ struct Verdict {
   bool save;
 };
 
-// `void*` is float, or with `wide` double. Every array but `control` has the members as its last dimension.
+enum class Dtype : std::uint8_t { kFloat32, kFloat64 };
+
+// Each `void*` points to `dtype`. Every array but `control` has the members as its last dimension.
 struct DecideJob {
-  bool wide;
+  Dtype dtype;
   int ranks;
   const void* rank_losses;   // each rank's share of the mean loss
   const void* rank_squares;  // each rank's squared gradient norm, before the sum
@@ -80,7 +82,7 @@ struct DecideJob {
 };
 
 struct UpdateJob {
-  bool wide;
+  Dtype dtype;
   Rule rule;
   Blocks blocks;
   void* weights;
@@ -98,7 +100,7 @@ struct UpdateJob {
 
 // `stream` is the device's.
 struct UpdateKernels {
-  void (*sum_squares)(bool wide, const void* values, Blocks blocks, double* block_squares, void* stream);
+  void (*sum_squares)(Dtype dtype, const void* values, Blocks blocks, double* block_squares, void* stream);
   void (*decide)(const DecideJob& job, void* stream);
   void (*update)(const UpdateJob& job, void* stream);
 };

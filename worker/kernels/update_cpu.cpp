@@ -24,13 +24,15 @@ LOCKSTEP_PORTABLE double squares_of(const T* values, std::int32_t length) {
   return lanes[0];
 }
 
-LOCKSTEP_VECTORISED double block_squares(bool wide, const void* values, Block block) {
-  return wide ? squares_of(static_cast<const double*>(values) + block.offset, block.length)
-              : squares_of(static_cast<const float*>(values) + block.offset, block.length);
+LOCKSTEP_VECTORISED double block_squares(Dtype dtype, const void* values, Block block) {
+  return dtype == Dtype::kFloat64
+             ? squares_of(static_cast<const double*>(values) + block.offset, block.length)
+             : squares_of(static_cast<const float*>(values) + block.offset, block.length);
 }
 
 LOCKSTEP_VECTORISED void update_one(const UpdateJob& job, Block block) {
-  job.wide ? update_block<double>(job, block, 0, 1) : update_block<float>(job, block, 0, 1);
+  job.dtype == Dtype::kFloat64 ? update_block<double>(job, block, 0, 1)
+                               : update_block<float>(job, block, 0, 1);
 }
 
 template <typename T>
@@ -53,13 +55,13 @@ void for_each_block(Blocks blocks, const Function& function) {
 UpdateKernels cpu_update_kernels() {
   return {
       .sum_squares =
-          [](bool wide, const void* values, Blocks blocks, double* squares, void* /*stream*/) {
-            for_each_block(blocks,
-                           [&](std::int64_t i) { squares[i] = block_squares(wide, values, blocks.data[i]); });
+          [](Dtype dtype, const void* values, Blocks blocks, double* squares, void* /*stream*/) {
+            for_each_block(
+                blocks, [&](std::int64_t i) { squares[i] = block_squares(dtype, values, blocks.data[i]); });
           },
       .decide =
           [](const DecideJob& job, void* /*stream*/) {
-            job.wide ? decide_and_count<double>(job) : decide_and_count<float>(job);
+            job.dtype == Dtype::kFloat64 ? decide_and_count<double>(job) : decide_and_count<float>(job);
           },
       .update =
           [](const UpdateJob& job, void* /*stream*/) {

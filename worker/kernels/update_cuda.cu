@@ -55,9 +55,9 @@ void launch(void (*kernel)(Args...), std::int64_t groups, void* stream, Args... 
   }
 }
 
-void sum_squares(bool wide, const void* values, Blocks blocks, double* squares, void* stream) {
+void sum_squares(Dtype dtype, const void* values, Blocks blocks, double* squares, void* stream) {
   const std::int64_t groups = (blocks.count + kWarpsPerGroup - 1) / kWarpsPerGroup;
-  if (wide) {
+  if (dtype == Dtype::kFloat64) {
     launch(sum_squares_kernel<double>, groups, stream, static_cast<const double*>(values), blocks, squares);
   } else {
     launch(sum_squares_kernel<float>, groups, stream, static_cast<const float*>(values), blocks, squares);
@@ -65,11 +65,12 @@ void sum_squares(bool wide, const void* values, Blocks blocks, double* squares, 
 }
 
 void decide_step(const DecideJob& job, void* stream) {
-  launch(job.wide ? decide_kernel<double> : decide_kernel<float>, 1, stream, job);
+  launch(job.dtype == Dtype::kFloat64 ? decide_kernel<double> : decide_kernel<float>, 1, stream, job);
 }
 
 void update(const UpdateJob& job, void* stream) {
-  launch(job.wide ? update_kernel<double> : update_kernel<float>, job.blocks.count, stream, job);
+  launch(job.dtype == Dtype::kFloat64 ? update_kernel<double> : update_kernel<float>, job.blocks.count,
+         stream, job);
 }
 
 }  // namespace

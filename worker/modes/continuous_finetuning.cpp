@@ -17,19 +17,20 @@ constexpr const char* kFirstWeights = "init";
 
 }  // namespace
 
-FineTuner::FineTuner(Configuration configuration, const Context& job, Requests& requests, std::string seat)
+ContinuousFinetuning::ContinuousFinetuning(Configuration configuration, const Context& job,
+                                           Requests& requests, std::string resources)
     : configuration_(std::move(configuration)),
       job_(job),
       requests_(requests),
-      seat_(std::move(seat)),
+      resources_(std::move(resources)),
       folder_(configuration_.values.trainer().model_dir()),
       watched_(configuration_.values.task().init_checkpoint()) {}
 
-fs::path FineTuner::folder_of(std::int64_t step) const {
+fs::path ContinuousFinetuning::folder_of(std::int64_t step) const {
   return folder_ / fmt::format("{}{:08}", kPrefix, step);
 }
 
-ExitCode FineTuner::run(const std::function<void()>& on_start) {
+ExitCode ContinuousFinetuning::run(const std::function<void()>& on_start) {
   std::int64_t step = 0;
   on_first_rank(job_.host, [&] {
     step = open_folder();
@@ -59,7 +60,7 @@ ExitCode FineTuner::run(const std::function<void()>& on_start) {
   return judge_accuracy(job_, best_accuracy_);
 }
 
-void FineTuner::refuse_another_source() const {
+void ContinuousFinetuning::refuse_another_source() const {
   const std::string before = read_params(folder_).task().init_checkpoint();
   std::error_code ignored;
   if (before == watched_ || fs::equivalent(before, watched_, ignored) ||
@@ -72,7 +73,7 @@ void FineTuner::refuse_another_source() const {
 }
 
 // Returns the last step whose weights are here, or 0.
-std::int64_t FineTuner::open_folder() {
+std::int64_t ContinuousFinetuning::open_folder() {
   if (fs::is_regular_file(watched_) || fs::exists(watched_ / kModelFile))
     throw bad_input("--init_checkpoint: {} is not a run folder, so there is nothing to watch",
                     watched_.string());
@@ -94,17 +95,17 @@ std::int64_t FineTuner::open_folder() {
 }
 
 // The watched run may clean its checkpoint up before this one has a checkpoint of its own.
-void FineTuner::keep_weights(const Checkpoint& checkpoint) const {
+void ContinuousFinetuning::keep_weights(const Checkpoint& checkpoint) const {
   const auto weights = checkpoint.files.find(kModelFile);
   if (weights == checkpoint.files.end())
     throw bad_input("{} holds an array; only a solo run can be watched", watched_.string());
   const fs::path folder = folder_of(checkpoint.manifest.state().step()) / kFirstWeights;
   make_folder(folder);
-  copy_companions(export_folder(watched_), folder);
+  copy_assets(export_folder(watched_), folder);
   write_atomically(folder / kModelFile, weights->second);
 }
 
-bool FineTuner::fine_tune(std::int64_t step) {
+bool ContinuousFinetuning::fine_tune(std::int64_t step) {
   log::info("fine-tuning from step {} of {}", step, watched_.string());
   Configuration own = configuration_;
   own.values.mutable_task()->set_init_checkpoint((folder_of(step) / kFirstWeights).string());
@@ -117,7 +118,7 @@ bool FineTuner::fine_tune(std::int64_t step) {
     find_setting(name).copy(default_config(), own.values);
 
   run_.reset();
-  run_ = std::make_unique<Run>(std::move(own), job_, requests_, seat_);
+  run_ = std::make_unique<Run>(std::move(own), job_, requests_, resources_);
   if (run_->train({.is_part = true}) == ExitCode::kStopped) return false;
   best_accuracy_ = std::max(best_accuracy_, run_->state().best_accuracy());
   on_first_rank(job_.host, [&] {
@@ -128,7 +129,7 @@ bool FineTuner::fine_tune(std::int64_t step) {
   return true;
 }
 
-void FineTuner::write_metrics(std::int64_t step, const RunState& state) const {
+void ContinuousFinetuning::write_metrics(std::int64_t step, const RunState& state) const {
   nlohmann::json result{{"pretrain_step", step}, {"step", state.step()}};
   for (const RunState::Member& member : state.members()) {
     const std::map<std::string, double> metrics(member.metrics().begin(), member.metrics().end());

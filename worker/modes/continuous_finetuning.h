@@ -7,9 +7,10 @@ namespace lockstep {
 
 // continuous_train_and_eval: fine-tunes from each checkpoint of the run that init_checkpoint names. Each is
 // an ordinary run in a folder of its own, so each resumes, and nothing has to be deleted to make room.
-class FineTuner {
+class ContinuousFinetuning {
  public:
-  FineTuner(Configuration configuration, const Context& job, Requests& requests, std::string seat);
+  ContinuousFinetuning(Configuration configuration, const Context& job, Requests& requests,
+                       std::string resources);
 
   // `on_start` is called on rank 0, once the folder is ours. Collective.
   ExitCode run(const std::function<void()>& on_start);
@@ -26,7 +27,7 @@ class FineTuner {
   Configuration configuration_;
   const Context& job_;
   Requests& requests_;
-  std::string seat_;
+  std::string resources_;
   fs::path folder_;
   fs::path watched_;
   Descriptor folder_lock_;

@@ -46,7 +46,7 @@ double all_reduce_bytes_per_second(const Context& context) {
 
 }  // namespace
 
-ExitCode examine_hosts(const Context& context, const std::string& seat) {
+ExitCode examine_hosts(const Context& context, const std::string& resources) {
   const std::int64_t local_ranks = std::ranges::count(gather_texts(context.host, host_name()), host_name());
   std::string rows = fmt::format("rank {} on {}\n", context.host.rank(), host_name());
   bool failed = false;
@@ -59,7 +59,7 @@ ExitCode examine_hosts(const Context& context, const std::string& seat) {
     }
   };
   std::string data;
-  check("device", [&] { return seat; });
+  check("device", [&] { return resources; });
   check("data and model", [&] {
     return data = fingerprint_of(find_named(context.registry.tasks, "task", context.config.task().kind())
                                      .make(context)

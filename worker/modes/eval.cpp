@@ -63,7 +63,7 @@ ExitCode Run::evaluate_only() {
   const std::string& source = given.empty() ? config.task().model() : given;
   log::info("evaluating {} on {}; rank 0 has {}",
             stored ? fmt::format("step {} of {}", at.step(), folder.string()) : source,
-            count_of(host.size(), "rank"), seat_);
+            count_of(host.size(), "rank"), resources_);
 
   at.clear_best_accuracy();
   const std::optional<Evaluations> results = evaluate(context_, *task_, requests_, at);
@@ -94,7 +94,7 @@ ExitCode Run::evaluate_continuously() {
   progress.resize(2);
   double best = parse_number<double>(broadcast_text(context_.host, progress[1])).value_or(0);
   log::info("evaluating each checkpoint of {} on {}; rank 0 has {}", folder.string(),
-            count_of(context_.host.size(), "rank"), seat_);
+            count_of(context_.host.size(), "rank"), resources_);
 
   CheckpointWatch watch(context_, requests_, folder, parse_number<std::int64_t>(progress[0]).value_or(0));
   while (std::optional<Checkpoint> checkpoint = watch.next()) {

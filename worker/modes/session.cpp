@@ -14,14 +14,14 @@ namespace lockstep {
 
 // In order of dependence, so that each is destroyed before what it uses.
 struct Session::Parts {
-  Seat seat;
+  RankResources resources;
   std::unique_ptr<Endpoint> endpoint;
   std::unique_ptr<Watchdog> watchdog;
   std::unique_ptr<Communicator> device_peers;
   std::unique_ptr<Context> context;
   std::unique_ptr<Run> run;
   std::unique_ptr<Tuner> tuner;
-  std::unique_ptr<FineTuner> fine_tuner;
+  std::unique_ptr<ContinuousFinetuning> finetuning;
 };
 
 Session::Session(Configuration configuration, const Registry& registry, const World& world,
@@ -46,28 +46,28 @@ ExitCode Session::run() {
                       fmt::format("--distribution_strategy {} takes one rank, not {}; use mirrored", strategy,
                                   host_.size()));
   }
-  parts.seat = take_seat(config.runtime(), registry_, world_, host_);
+  parts.resources = bind_rank(config.runtime(), registry_, world_, host_);
   parts.endpoint = std::make_unique<Endpoint>(config.runtime(), host_, world_.local_rank(),
-                                              parts.seat.device->where().str(), activity_, requests_);
+                                              parts.resources.device->where().str(), activity_, requests_);
   parts.watchdog = std::make_unique<Watchdog>(config.runtime(), host_.rank(), *parts.endpoint, activity_);
-  parts.device_peers = parts.seat.device->connect(host_, host_.deadline());
+  parts.device_peers = parts.resources.device->connect(host_, host_.deadline());
   parts.context =
-      std::make_unique<Context>(config, registry_, activity_, *parts.seat.device, host_,
-                                parts.device_peers ? *parts.device_peers : host_, parts.seat.cores);
+      std::make_unique<Context>(config, registry_, activity_, *parts.resources.device, host_,
+                                parts.device_peers ? *parts.device_peers : host_, parts.resources.cores);
 
   const std::string& mode = config.trainer().mode();
-  if (mode == "doctor") return examine_hosts(*parts.context, parts.seat.description);
+  if (mode == "doctor") return examine_hosts(*parts.context, parts.resources.description);
   if (mode == "tune") {
-    parts.tuner = std::make_unique<Tuner>(configuration_, *parts.context, requests_, parts.seat.description,
-                                          world_.local_size());
+    parts.tuner = std::make_unique<Tuner>(configuration_, *parts.context, requests_,
+                                          parts.resources.description, world_.local_size());
     return parts.tuner->run([this] { publish(); });
   }
   if (mode == "continuous_train_and_eval") {
-    parts.fine_tuner =
-        std::make_unique<FineTuner>(configuration_, *parts.context, requests_, parts.seat.description);
-    return parts.fine_tuner->run([this] { publish(); });
+    parts.finetuning = std::make_unique<ContinuousFinetuning>(configuration_, *parts.context, requests_,
+                                                              parts.resources.description);
+    return parts.finetuning->run([this] { publish(); });
   }
-  parts.run = std::make_unique<Run>(configuration_, *parts.context, requests_, parts.seat.description);
+  parts.run = std::make_unique<Run>(configuration_, *parts.context, requests_, parts.resources.description);
   if (mode == "bench_data") return parts.run->time_loader();
   if (mode == "continuous_eval") return parts.run->evaluate_continuously();
   return mode == "eval" ? parts.run->evaluate_only() : parts.run->train({[this] { publish(); }});
@@ -79,7 +79,7 @@ void Session::refuse_disagreement() const {
     if (!setting.about().per_host())
       own += fmt::format("{} {}\n", setting.key(), setting.text(configuration_.values));
   }
-  refuse_dissent(host_, own);
+  check_same_on_all_ranks(host_, own);
 }
 
 void Session::publish() const {
@@ -97,7 +97,7 @@ void Session::close() {
   // NCCL can't end while a CUDA graph refers to it.
   parts_->run.reset();
   parts_->tuner.reset();
-  parts_->fine_tuner.reset();
+  parts_->finetuning.reset();
   // An orderly end needs every rank. Otherwise the destructor aborts.
   if (parts_->device_peers && !any_rank(host_, parts_->device_peers->failed())) parts_->device_peers->close();
   // mpirun ends all ranks when one exits with an error, so none may leave before rank 0 has had its say.

@@ -132,7 +132,7 @@ at::Tensor Optimizer::scaled(int member, const at::Tensor& loss) const {
 // Parts of each member's squared norm, the same on every rank.
 const at::Tensor& Optimizer::measure_gradients() {
   const at::Tensor& gradients = reducer_.sums().gradients;
-  context_.device.kernels().sum_squares(gradients.scalar_type() == at::kDouble, gradients.data_ptr(),
+  context_.device.kernels().sum_squares(dtype_of(gradients), gradients.data_ptr(),
                                         {blocks_.data(), blocks_.size()}, block_squares_.data_ptr<double>(),
                                         context_.device.stream());
   if (!reducer_.buckets().sharded()) return block_squares_;
@@ -144,7 +144,7 @@ const at::Tensor& Optimizer::measure_gradients() {
 
 void Optimizer::step() {
   const GradientReducer::Sums& sums = reducer_.sums();
-  const bool wide = sums.gradients.scalar_type() == at::kDouble;
+  const Dtype dtype = dtype_of(sums.gradients);
   const at::Tensor& squares =
       std::ranges::max(context_.config.trainer().clip_norm()) > 0 ? measure_gradients() : block_squares_;
   const auto state = [this](std::size_t i) {
@@ -152,7 +152,7 @@ void Optimizer::step() {
   };
   const UpdateKernels kernels = context_.device.kernels();
 
-  kernels.decide({.wide = wide,
+  kernels.decide({.dtype = dtype,
                   .ranks = context_.peers.size(),
                   .rank_losses = sums.rank_losses.data_ptr(),
                   .rank_squares = sums.rank_squares.data_ptr(),
@@ -167,7 +167,7 @@ void Optimizer::step() {
                   .verdict = verdicts_.data(),
                   .members = replica_.members()},
                  context_.device.stream());
-  kernels.update({.wide = wide,
+  kernels.update({.dtype = dtype,
                   .rule = rule_,
                   .blocks = {blocks_.data(), blocks_.size()},
                   .weights = replica_.weights().data_ptr(),

@@ -12,9 +12,9 @@ constexpr std::size_t kLeastShardedBytes = std::size_t{4} << 20;
 
 // The gather comes after the update, where nothing hides it, so by default only memory has to carry it.
 bool wants_shards(const Replica& replica, const Context& context) {
-  const std::string& wish = context.config.runtime().shard_update();
-  if (context.peers.size() == 1 || wish == "off") return false;
-  return wish == "on" ||
+  const std::string& asked = context.config.runtime().shard_update();
+  if (context.peers.size() == 1 || asked == "off") return false;
+  return asked == "on" ||
          (context.peers.all_share_memory() && replica.weights().nbytes() >= kLeastShardedBytes);
 }
 

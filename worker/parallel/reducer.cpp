@@ -67,8 +67,8 @@ GradientReducer::GradientReducer(const Replica& replica, const Context& context)
 
   for (std::size_t b = 0; b < buckets_.size(); ++b) {
     for (std::size_t slot = buckets_[b].first_slot; slot < buckets_[b].end_slot; ++slot) {
-      for (const auto& [parameter, group] : replica.leaves(slot)) {
-        gradient_views_.push_back(replica.slots()[slot].view_in(flat_, group));
+      for (const auto& [parameter, chunk] : replica.leaves(slot)) {
+        gradient_views_.push_back(replica.slots()[slot].view_in(flat_, chunk));
         torch::autograd::impl::set_post_acc_grad_hooks(
             parameter, std::make_unique<GradientHook>([this, b] { on_gradient(b); }));
       }
@@ -97,7 +97,7 @@ void GradientReducer::begin() {
     for (const Replica::Leaf& leaf : replica_.leaves(slot)) leaf.parameter.mutable_grad().reset();
   }
   for (std::size_t b = 0; b < buckets_.size(); ++b)
-    pending_[b] = (buckets_[b].end_slot - buckets_[b].first_slot) * replica_.groups();
+    pending_[b] = (buckets_[b].end_slot - buckets_[b].first_slot) * replica_.vmap_chunks();
   next_bucket_ = 0;
   sums_.used.fill_(1);
   buffers_before_.copy_(replica_.buffers());
@@ -113,7 +113,7 @@ void GradientReducer::backward(const at::Tensor& loss, bool last) {
 
 // Buckets go out by index, not as they fill, so that all ranks issue them in one order.
 void GradientReducer::on_gradient(std::size_t bucket) {
-  context_.activity.pulse().beat();
+  context_.activity.heartbeat().beat();
   if (!sending_) return;
   --pending_[bucket];
   for (; next_bucket_ + 1 < buckets_.size() && pending_[next_bucket_] == 0; ++next_bucket_) {
@@ -128,15 +128,15 @@ void GradientReducer::pack(std::size_t bucket) {
   const c10::AutoGradMode no_grad(false);
   Tensors to;
   Tensors from;
-  std::size_t view = buckets_[bucket].first_slot * replica_.groups();
+  std::size_t view = buckets_[bucket].first_slot * replica_.vmap_chunks();
   for (std::size_t slot = buckets_[bucket].first_slot; slot < buckets_[bucket].end_slot; ++slot) {
-    for (const auto& [parameter, group] : replica_.leaves(slot)) {
+    for (const auto& [parameter, chunk] : replica_.leaves(slot)) {
       if (at::Tensor& gradient = parameter.mutable_grad(); gradient.defined()) {
         to.push_back(gradient_views_[view++]);
         from.push_back(std::exchange(gradient, {}));
       } else {
         gradient_views_[view++].zero_();
-        sums_.used[static_cast<std::int64_t>(slot)].narrow(0, group.begin, group.size).zero_();
+        sums_.used[static_cast<std::int64_t>(slot)].narrow(0, chunk.begin, chunk.size).zero_();
       }
     }
   }
@@ -192,7 +192,7 @@ void GradientReducer::commit_buffers(const at::Tensor& apply) {
 
 void GradientReducer::measure(std::size_t bucket) {
   const std::int64_t first = first_block_[bucket];
-  context_.device.kernels().sum_squares(flat_.scalar_type() == at::kDouble, flat_.data_ptr(),
+  context_.device.kernels().sum_squares(dtype_of(flat_), flat_.data_ptr(),
                                         {blocks_.data() + first, first_block_[bucket + 1] - first},
                                         block_squares_.data_ptr<double>() + first, context_.device.stream());
 }

@@ -29,7 +29,7 @@ class GradientReducer {
 
   // A step is begin(), any number of backward() calls (none for an empty slice), finish(), commit_buffers().
   void begin();
-  // `last` is for each group's last call.
+  // `last` is for each chunk's last call.
   void backward(const at::Tensor& loss, bool last);
   // `losses` are this rank's parts of the members' means, if it has any; `share` is its fraction of the
   // samples.

@@ -14,7 +14,7 @@ constexpr std::size_t kMaxSpans = 500'000;
 }  // namespace
 
 void Activity::enter(Phase phase) {
-  pulse_.beat();
+  heartbeat_.beat();
   const std::scoped_lock lock(mutex_);
   close_span();
   phase_ = phase;

@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "base/pulse.h"
+#include "base/heartbeat.h"
 
 namespace lockstep {
 
@@ -67,7 +67,8 @@ class Activity {
     std::deque<Span> spans_;
   };
 
-  Pulse& pulse() { return pulse_; }
+  Heartbeat& heartbeat() { return heartbeat_; }
+  Heartbeat& pulse() { return heartbeat_; }  // release 0.1's name
 
   // Ends the phase before.
   void enter(Phase phase);
@@ -83,7 +84,7 @@ class Activity {
   void close_span();
   void trace(std::string_view name, Clock::time_point begin, Clock::time_point end, bool is_operator);
 
-  Pulse pulse_;
+  Heartbeat heartbeat_;
   std::atomic<std::int64_t> step_{0};
   std::atomic<int> operator_traces_{0};
 

@@ -20,10 +20,10 @@ RankStatus status_of(Activity& activity, int rank) {
   status.set_rank(rank);
   status.set_step(activity.step());
   status.set_phase(kPhaseNames[static_cast<std::size_t>(snapshot.phase)]);
-  status.set_collectives(activity.pulse().collectives_started());
-  status.set_last_collective(activity.pulse().last_collective());
-  status.set_idle_seconds(activity.pulse().own_silence().count());
-  status.set_waiting(activity.pulse().waiting());
+  status.set_collectives(activity.heartbeat().collectives_started());
+  status.set_last_collective(activity.heartbeat().last_collective());
+  status.set_idle_seconds(activity.heartbeat().own_silence().count());
+  status.set_waiting(activity.heartbeat().waiting());
   for (std::size_t phase = 0; phase < kPhaseNames.size(); ++phase) {
     (*status.mutable_total_seconds())[kPhaseNames[phase]] = snapshot.total[phase];
   }
@@ -67,7 +67,7 @@ std::vector<std::string> debug_report(Activity& activity) {
   const Activity::Snapshot snapshot = activity.snapshot(kReportSteps);
   std::vector<std::string> lines{
       fmt::format("counters: {} steps, {} collectives; per step, over the last {}:", activity.step(),
-                  activity.pulse().collectives_started(), snapshot.latest.size())};
+                  activity.heartbeat().collectives_started(), snapshot.latest.size())};
   for (std::size_t phase = kFirstStepPhase; phase <= kLastStepPhase && !snapshot.latest.empty(); ++phase) {
     std::vector<double> times(snapshot.latest.size());
     std::ranges::transform(snapshot.latest, times.begin(),

@@ -4,11 +4,11 @@
 
 namespace lockstep {
 
-struct Wishes {
+struct ControlFlags {
   bool stop = false;
   bool save = false;
 
-  bool operator==(const Wishes&) const = default;
+  bool operator==(const ControlFlags&) const = default;
 };
 
 // What this rank has been asked to do, from any thread or by a signal. Acting on it takes all ranks.
@@ -23,8 +23,8 @@ class Requests {
   bool stop_wanted() const;
   // Whether CONT or TERM has come since the last call. When a rank dies, mpirun sends the others both.
   static bool take_teardown_signal();
-  // A wish to save is handed out once; a wish to stop stays.
-  Wishes take() { return {stop_wanted(), save_.exchange(false)}; }
+  // A request to save is handed out once; a request to stop stays.
+  ControlFlags take() { return {stop_wanted(), save_.exchange(false)}; }
 
  private:
   std::atomic<bool> stop_{false};

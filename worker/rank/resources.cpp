@@ -39,8 +39,8 @@ int compute_threads(const RuntimeConfig& runtime, int cores, bool on_gpu) {
 
 }  // namespace
 
-Seat take_seat(const RuntimeConfig& runtime, const Registry& registry, const World& world,
-               Communicator& host) {
+RankResources bind_rank(const RuntimeConfig& runtime, const Registry& registry, const World& world,
+                        Communicator& host) {
   Placement placement;
   Gpu gpu;
   together(host, [&] {
@@ -58,22 +58,22 @@ Seat take_seat(const RuntimeConfig& runtime, const Registry& registry, const Wor
   const auto claims = gather_claims(host, gpu);
   const CoreShare share = share_cores(host, world.local_size(), runtime.rebind(), gpu.pci_address);
 
-  Seat seat{.cores = share.cores};
+  RankResources resources{.cores = share.cores};
   together(host, [&] {
     check_claims(claims);
-    seat.device = placement.gpu ? open_gpu(*placement.gpu, runtime) : registry.open_cpu();
+    resources.device = placement.gpu ? open_gpu(*placement.gpu, runtime) : registry.open_cpu();
   });
-  const int threads = compute_threads(runtime, share.cores, seat.device->is_gpu());
+  const int threads = compute_threads(runtime, share.cores, resources.device->is_gpu());
   at::set_num_threads(threads);
   at::globalContext().setDeterministicAlgorithms(runtime.deterministic(), /*warn_only=*/false);
   at::globalContext().setDeterministicFillUninitializedMemory(false);
   // Backward then runs on this thread for a GPU too, so that one thread issues all collectives.
   c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
 
-  seat.description =
-      fmt::format("{}{}, {} ({})", seat.device->where().str(), gpu.name.empty() ? "" : " " + gpu.name,
+  resources.description =
+      fmt::format("{}{}, {} ({})", resources.device->where().str(), gpu.name.empty() ? "" : " " + gpu.name,
                   count_of(threads, "compute thread"), share.note);
-  return seat;
+  return resources;
 }
 
 }  // namespace lockstep

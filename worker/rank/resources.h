@@ -11,14 +11,14 @@
 namespace lockstep {
 
 // A rank's share of its host.
-struct Seat {
+struct RankResources {
   std::unique_ptr<Device> device;
   int cores = 1;
   std::string description;
 };
 
 // Chooses the device and the cores, and sets LibTorch up for them. Collective.
-Seat take_seat(const RuntimeConfig& runtime, const Registry& registry, const World& world,
-               Communicator& host);
+RankResources bind_rank(const RuntimeConfig& runtime, const Registry& registry, const World& world,
+                        Communicator& host);
 
 }  // namespace lockstep

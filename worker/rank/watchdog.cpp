@@ -34,17 +34,17 @@ void Watchdog::watch(const std::stop_token& stop) {
     // A rank that was itself suspended has learned nothing about the others.
     const bool suspended = since(before) > kSuspensionGap;
     if (suspended) woken = Clock::now();
-    if (suspended || in_patient_work()) activity_.pulse().beat();
+    if (suspended || in_patient_work()) activity_.heartbeat().beat();
     if (Requests::take_teardown_signal() && since(woken) > kSuspensionGap) look_for_the_dead(stop);
-    if (activity_.pulse().silence() > timeout_) inquire(stop);
+    if (activity_.heartbeat().silence() > timeout_) inquire(stop);
   }
 }
 
 // Opening data or syncing a file gives no sign of life for as long as it takes.
 bool Watchdog::in_patient_work() const {
   const Activity::Snapshot now = activity_.snapshot(0);
-  return (now.phase == Phase::kStarting || now.phase == Phase::kCheckpoint) && !activity_.pulse().waiting() &&
-         now.time_in_phase < io_timeout_;
+  return (now.phase == Phase::kStarting || now.phase == Phase::kCheckpoint) &&
+         !activity_.heartbeat().waiting() && now.time_in_phase < io_timeout_;
 }
 
 void Watchdog::inquire(const std::stop_token& stop) {
@@ -53,9 +53,9 @@ void Watchdog::inquire(const std::stop_token& stop) {
     statuses = endpoint_.job().statuses(kAnswerTime);  // one lost packet is no verdict
   const bool complete = all_answered(statuses);
   for (const auto& status : statuses) {
-    if (complete && status) activity_.pulse().excuse(Seconds(status->idle_seconds()));
+    if (complete && status) activity_.heartbeat().excuse(Seconds(status->idle_seconds()));
   }
-  if (activity_.pulse().silence() > timeout_) end_job(statuses, stop);
+  if (activity_.heartbeat().silence() > timeout_) end_job(statuses, stop);
 }
 
 // mpirun's own report of a dead rank comes later, and knows of no step. A dead rank's port refuses at once;
@@ -69,20 +69,20 @@ void Watchdog::look_for_the_dead(const std::stop_token& stop) {
 }
 
 void Watchdog::end_job(const Statuses& statuses, const std::stop_token& stop) {
-  if (!is_spokesman(statuses) || endpoint_.failure_announced()) sleep_unless_stopped(stop, kDeference);
+  if (!is_reporter(statuses) || endpoint_.failure_announced()) sleep_unless_stopped(stop, kDeference);
   if (stop.stop_requested()) return;
   if (endpoint_.failure_announced()) std::_Exit(static_cast<int>(ExitCode::kRankLost));
-  log::error("{}", accusation(statuses));
+  log::error("{}", stall_report(statuses));
   endpoint_.announce_failure();
   std::_Exit(static_cast<int>(ExitCode::kRankLost));
 }
 
-bool Watchdog::is_spokesman(const Statuses& statuses) const {
+bool Watchdog::is_reporter(const Statuses& statuses) const {
   return std::none_of(statuses.begin(), statuses.begin() + rank_,
                       [](const auto& status) { return status.has_value(); });
 }
 
-std::string Watchdog::accusation(const Statuses& statuses) const {
+std::string Watchdog::stall_report(const Statuses& statuses) const {
   const auto line = [&](int rank, const RankStatus& known, std::string_view what) {
     return fmt::format("rank {} on {}, step {}: {}{}{}", rank, endpoint_.job().cluster.ranks(rank).host(),
                        known.step(), what, kLostRankMarker, known.last_collective());

@@ -23,8 +23,8 @@ class Watchdog {
   void inquire(const std::stop_token& stop);
   void look_for_the_dead(const std::stop_token& stop);
   void end_job(const Statuses& statuses, const std::stop_token& stop);
-  std::string accusation(const Statuses& statuses) const;
-  bool is_spokesman(const Statuses& statuses) const;
+  std::string stall_report(const Statuses& statuses) const;
+  bool is_reporter(const Statuses& statuses) const;
 
   Seconds timeout_;
   Seconds io_timeout_;

@@ -75,7 +75,7 @@ at::Tensor first_values(const TensorSpec& spec, std::int64_t seed, std::string_v
   return values.fill_(spec.init.scale);
 }
 
-bool wants_fusion(const Model& model, const Context& context) {
+bool wants_vmap(const Model& model, const Context& context) {
   const std::string& fusion = context.config.runtime().fusion();
   // One model already fills a core, and one member's activations fit its cache better than all members' do.
   if (fusion == "off" || (fusion == "auto" && !context.device.is_gpu())) return false;
@@ -114,12 +114,12 @@ struct Replica::Entry {
 
 struct Replica::Runner {
   Executor executor;
-  std::unique_ptr<Fusion> fusion;
+  std::unique_ptr<Vmap> vmap;
 
-  std::vector<Tensors> run(Tensors inputs, Feed feed, const Fusion::Observer& observer) const {
-    if (fusion)
-      return fusion->run(executor, inputs, feed == Feed::kShared ? Stacking::kShared : Stacking::kLeading,
-                         observer);
+  std::vector<Tensors> run(Tensors inputs, Feed feed, const Vmap::Observer& observer) const {
+    if (vmap)
+      return vmap->run(executor, inputs, feed == Feed::kShared ? Stacking::kShared : Stacking::kLeading,
+                       observer);
     for (at::Tensor& input : inputs) input = feed == Feed::kShared ? input : input.squeeze(0);
     return {executor.run(inputs, [&](const Node& node, const Operator& op, Stack& stack) {
       op.call(stack);
@@ -132,7 +132,7 @@ Replica::Replica(const Model& model, const Context& context, std::string prefix)
     : context_(context),
       prefix_(std::move(prefix)),
       members_(member_count(context.config)),
-      fused_(members_ > 1 && wants_fusion(model, context)),
+      vmapped_(members_ > 1 && wants_vmap(model, context)),
       channels_last_(context.config.runtime().channels_last() && !model.needs_default_strides),
       unfused_(unfused_modules(model, context.config.runtime(), prefix_)) {
   lay_out(model);
@@ -144,8 +144,8 @@ Replica::Replica(const Model& model, const Context& context, std::string prefix)
       average[kind] = flat_zeros(context, live_[kind].numel(), live_[kind].scalar_type());
   }
   for (const Slot& slot : slots()) {
-    for (int group = 0; group < groups(); ++group)
-      leaves_.push_back({slot.view_in(weights(), members_of(group)).requires_grad_(), members_of(group)});
+    for (int chunk = 0; chunk < vmap_chunks(); ++chunk)
+      leaves_.push_back({slot.view_in(weights(), members_of(chunk)).requires_grad_(), members_of(chunk)});
   }
   const bool pooled = context.config.runtime().sync_batchnorm() && context.peers.size() > 1;
   training_ = make_runners(pooled ? with_sync_batch_norm(model.training) : model.training, live_, true);
@@ -206,23 +206,23 @@ void Replica::lay_out(const Model& model) {
 
 std::vector<Replica::Runner> Replica::make_runners(Graph graph, const Flats& flats, bool with_gradients) {
   const bool ours =
-      context_.config.runtime().own_kernels() && !context_.device.is_gpu() && !fused_ && channels_last_;
+      context_.config.runtime().own_kernels() && !context_.device.is_gpu() && !vmapped_ && channels_last_;
   const auto shared_graph =
       std::make_shared<const Graph>(ours ? with_own_kernels(std::move(graph)) : std::move(graph));
   const BoundOperators bound = bound_operators(context_);
   std::vector<Runner> runners;
-  for (int group = 0; group < groups(); ++group) {
+  for (int chunk = 0; chunk < vmap_chunks(); ++chunk) {
     NamedTensors tensors;
     std::set<std::string> constants;
     for (const Entry& entry : entries_) {
       if (entry.kind == kKinds) constants.insert(entry.spec.name);
       tensors.push_back({entry.spec.name, with_gradients && entry.kind == kWeights
-                                              ? leaves(entry.slot)[group].parameter
-                                              : view(entry, flats, members_of(group))});
+                                              ? leaves(entry.slot)[chunk].parameter
+                                              : view(entry, flats, members_of(chunk))});
     }
     runners.push_back(
         {Executor(shared_graph, tensors, bound, weights().options()),
-         fused_ ? std::make_unique<Fusion>(*shared_graph, members_, constants, unfused_) : nullptr});
+         vmapped_ ? std::make_unique<Vmap>(*shared_graph, members_, constants, unfused_) : nullptr});
   }
   return runners;
 }
@@ -244,7 +244,7 @@ NamedTensors Replica::named(const Flats& flats, int member, bool in_state_dict) 
   return tensors;
 }
 
-NamedTensors Replica::hidden_state(int member) const {
+NamedTensors Replica::extra_state(int member) const {
   NamedTensors tensors = named(live_, member, false);
   if (!average_) return tensors;
   for (const Kind kind : {kWeights, kBuffers}) {
@@ -279,25 +279,25 @@ void Replica::update_average() {
     (*average_)[kind].lerp_(live_[kind], 1 - context_.config.trainer().ema_decay());
 }
 
-std::vector<Tensors> Replica::train(int group, const Tensors& inputs, Feed feed) const {
-  return training_[group].run(inputs, feed,
-                              [this](const Node&, const Stack&) { context_.activity.pulse().beat(); });
+std::vector<Tensors> Replica::train(int chunk, const Tensors& inputs, Feed feed) const {
+  return training_[chunk].run(inputs, feed,
+                              [this](const Node&, const Stack&) { context_.activity.heartbeat().beat(); });
 }
 
-std::vector<Tensors> Replica::lend(int group, const Tensors& inputs, Feed feed) {
-  if (lent_.empty()) {
+std::vector<Tensors> Replica::forward_frozen(int chunk, const Tensors& inputs, Feed feed) {
+  if (frozen_.empty()) {
     Flats flats = live_;
     for (const Kind kind : {kBuffers, kCounters})
       flats[kind] = live_[kind].clone();  // written, and never read
-    lent_ = make_runners(training_[0].executor.graph(), flats, false);
+    frozen_ = make_runners(training_[0].executor.graph(), flats, false);
   }
-  return lent_[group].run(inputs, feed,
-                          [this](const Node&, const Stack&) { context_.activity.pulse().beat(); });
+  return frozen_[chunk].run(inputs, feed,
+                            [this](const Node&, const Stack&) { context_.activity.heartbeat().beat(); });
 }
 
-std::vector<Tensors> Replica::evaluate(int group, const Tensors& inputs, Feed feed) const {
-  return evaluation_[group].run(inputs, feed, [this](const Node& node, const Stack& results) {
-    context_.activity.pulse().beat();
+std::vector<Tensors> Replica::evaluate(int chunk, const Tensors& inputs, Feed feed) const {
+  return evaluation_[chunk].run(inputs, feed, [this](const Node& node, const Stack& results) {
+    context_.activity.heartbeat().beat();
     if (probe_ == nullptr || results.empty() || !results[0].isTensor()) return;
     const at::Tensor& output = results[0].toTensor();
     if (!output.is_view()) probe_->bytes_per_sample += output.numel() * output.element_size();

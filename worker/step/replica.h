@@ -15,16 +15,16 @@ struct Probe {
   std::int64_t bytes_per_sample = 0;                   // of all results
 };
 
-// Whether a group's members get the same inputs, or each input is [members, ...].
+// Whether a chunk's members get the same inputs, or each input is [members, ...].
 enum class Feed : std::uint8_t { kShared, kPerMember };
 
 // One rank's copy of a model, or of each member of an array. Its tensors are views into a few flat buffers,
 // so that a broadcast, an all-reduce or an update is one pass.
 //
-// Members run in groups: one group of all when they are fused, and otherwise a group each.
+// Members run in chunks: one chunk of all when they are fused, and otherwise a chunk each.
 class Replica {
  public:
-  // What autograd gives a gradient: one slot's tensor, for one group.
+  // What autograd gives a gradient: one slot's tensor, for one chunk.
   struct Leaf {
     at::Tensor parameter;
     Range members;
@@ -40,19 +40,19 @@ class Replica {
   const std::string& prefix() const { return prefix_; }
 
   int members() const { return members_; }
-  int groups() const { return fused_ ? 1 : members_; }
+  int vmap_chunks() const { return vmapped_ ? 1 : members_; }
   bool channels_last() const { return channels_last_; }
-  // The outputs of each member of the group. Evaluation uses the moving average, if there is one.
-  std::vector<Tensors> train(int group, const Tensors& inputs, Feed feed = Feed::kShared) const;
-  std::vector<Tensors> evaluate(int group, const Tensors& inputs, Feed feed = Feed::kShared) const;
+  // The outputs of each member of the chunk. Evaluation uses the moving average, if there is one.
+  std::vector<Tensors> train(int chunk, const Tensors& inputs, Feed feed = Feed::kShared) const;
+  std::vector<Tensors> evaluate(int chunk, const Tensors& inputs, Feed feed = Feed::kShared) const;
   // train(), within another model's update: the weights get no gradient, and the running statistics stay.
-  std::vector<Tensors> lend(int group, const Tensors& inputs, Feed feed = Feed::kShared);
+  std::vector<Tensors> forward_frozen(int chunk, const Tensors& inputs, Feed feed = Feed::kShared);
 
   // PyTorch's state dict; tied names have the same tensor.
   NamedTensors state_dict(int member) const { return named(live_, member, true); }
   NamedTensors exported(int member) const { return named(average_ ? *average_ : live_, member, true); }
   // What else an exact resume needs: the average, and buffers that are not in the state dict.
-  NamedTensors hidden_state(int member) const;
+  NamedTensors extra_state(int member) const;
   Tensors flat_buffers() const;
 
   void restart_average();
@@ -61,7 +61,7 @@ class Replica {
   // The parameters that are trained, in the order in which backward finishes them.
   const std::vector<Slot>& slots() const { return slots_[kWeights]; }
   std::span<const Leaf> leaves(std::size_t slot) const {
-    return std::span(leaves_).subspan(slot * groups(), groups());
+    return std::span(leaves_).subspan(slot * vmap_chunks(), vmap_chunks());
   }
   const at::Tensor& weights() const { return live_[kWeights]; }
   const at::Tensor& buffers() const { return live_[kBuffers]; }
@@ -72,13 +72,19 @@ class Replica {
   // evaluate() adds what it sees to `probe`, unless that is null.
   void watch(Probe* probe) { probe_ = probe; }
 
+  // Release 0.1's names.
+  int groups() const { return vmap_chunks(); }
+  std::vector<Tensors> lend(int chunk, const Tensors& inputs, Feed feed = Feed::kShared) {
+    return forward_frozen(chunk, inputs, feed);
+  }
+
  private:
   enum Kind : std::uint8_t { kWeights, kFrozen, kBuffers, kCounters, kKinds };
   using Flats = std::array<at::Tensor, kKinds>;
   struct Entry;
   struct Runner;
 
-  Range members_of(int group) const { return fused_ ? Range{0, members_} : Range{group, 1}; }
+  Range members_of(int chunk) const { return vmapped_ ? Range{0, members_} : Range{chunk, 1}; }
   void lay_out(const Model& model);
   std::vector<Runner> make_runners(Graph graph, const Flats& flats, bool with_gradients);
   at::Tensor view(const Entry& entry, const Flats& flats, Range members) const;
@@ -87,7 +93,7 @@ class Replica {
   const Context& context_;
   std::string prefix_;
   int members_;
-  bool fused_;
+  bool vmapped_;
   bool channels_last_;
   std::set<std::string> unfused_;
   std::vector<Entry> entries_;  // in the model's order
@@ -95,9 +101,9 @@ class Replica {
   Flats live_;
   std::optional<Flats> average_;
   std::vector<Leaf> leaves_;
-  std::vector<Runner> training_;  // by group
+  std::vector<Runner> training_;  // by chunk
   std::vector<Runner> evaluation_;
-  std::vector<Runner> lent_;  // made at the first loan
+  std::vector<Runner> frozen_;  // made at the first loan
   Probe* probe_ = nullptr;
 };
 

@@ -45,10 +45,10 @@ class EagerStep : public Step {
       const Range rows = share_of(batch_.size, passes, pass);
       const Tensors fields = rows_of(batch_.fields, rows.begin, rows.size);
       int member = 0;
-      for (int group = 0; group < learner.replica.groups(); ++group) {
+      for (int chunk = 0; chunk < learner.replica.vmap_chunks(); ++chunk) {
         // Members share no weight, so the gradient of the sum is each one's own.
         at::Tensor sum;
-        for (const at::Tensor& mean : forward(loss, fields, group)) {
+        for (const at::Tensor& mean : forward(loss, fields, chunk)) {
           accumulate(sum, learner.optimizer.scaled(member, mean));
           accumulate(totals[member++], mean.detach());
         }
@@ -65,12 +65,12 @@ class EagerStep : public Step {
   }
 
  private:
-  Tensors forward(const Loss& loss, const Tensors& fields, int group) const {
+  Tensors forward(const Loss& loss, const Tensors& fields, int chunk) const {
     context_.activity.enter(Phase::kForward);
     const Autocast autocast(context_.device.where().type(),
                             context_.config.runtime().mixed_precision_dtype());
     Tensors means;
-    for (const LossTerms& terms : loss(fields, group)) {
+    for (const LossTerms& terms : loss(fields, chunk)) {
       at::Tensor& mean = means.emplace_back();
       for (const LossTerm& term : terms)
         accumulate(mean, std::visit([&](const auto& count) { return term.sum.div(count); }, term.count));
@@ -91,16 +91,16 @@ Stepper::Stepper(const Context& context, Task& task)
       learners_(task.learners()),
       control_(flat_zeros(context, kControlWords, weight_type(context.config))) {
   const std::int64_t asked = context.config.runtime().steps_in_flight();
-  mailboxes_.resize(asked > 0 ? asked : context.device.is_gpu() ? 2 : 1);
+  ring_.resize(asked > 0 ? asked : context.device.is_gpu() ? 2 : 1);
   const std::int64_t bytes = learners_.front()->optimizer.verdicts().bytes().numel();
-  for (Mailbox& mailbox : mailboxes_) {
-    mailbox.verdicts = tensor_over(context.device.allocate_staging(learners_.size() * bytes),
+  for (PendingStep& pending : ring_) {
+    pending.verdicts = tensor_over(context.device.allocate_staging(learners_.size() * bytes),
                                    {std::ssize(learners_), bytes}, at::kByte, at::kCPU);
-    mailbox.arrived = context.device.make_event();
+    pending.arrived = context.device.make_event();
   }
 }
 
-void Stepper::launch(const DeviceBatch& batch, const StepRecord& record, Wishes wishes) {
+void Stepper::launch(const DeviceBatch& batch, const StepRecord& record, ControlFlags flags) {
   if (in_flight() == capacity()) throw std::logic_error("a step must be retired first");
   const bool full = batch.global_size == context_.config.trainer().global_batch_size();
   if (!full) make_room();
@@ -111,9 +111,9 @@ void Stepper::launch(const DeviceBatch& batch, const StepRecord& record, Wishes 
     for (int member = 0; const StepRecord::Member& entry : record.members)
       learner->optimizer.set_learning_rate(member++, entry.lr);
   }
-  if (std::exchange(sent_, wishes) != wishes) {
-    control_[kStopWord].fill_(wishes.stop);
-    control_[kSaveWord].fill_(wishes.save);
+  if (std::exchange(sent_, flags) != flags) {
+    control_[kStopWord].fill_(flags.stop);
+    control_[kSaveWord].fill_(flags.save);
   }
   context_.device.seed(
       Random(Purpose::kDropout, {context_.config.trainer().seed(), record.step, context_.host.rank()})
@@ -126,13 +126,13 @@ void Stepper::launch(const DeviceBatch& batch, const StepRecord& record, Wishes 
     run(batch);
   }
 
-  Mailbox& mailbox = mailboxes_[launched_++ % capacity()];
+  PendingStep& pending = ring_[launched_++ % capacity()];
   for (std::int64_t i = 0; const Learner* learner : learners_) {
-    mailbox.verdicts[i++].copy_(learner->optimizer.verdicts().bytes(), /*non_blocking=*/true);
+    pending.verdicts[i++].copy_(learner->optimizer.verdicts().bytes(), /*non_blocking=*/true);
   }
-  mailbox.arrived->record();
-  mailbox.record = record;
-  in_flight_.push_back(&mailbox);
+  pending.arrived->record();
+  pending.record = record;
+  in_flight_.push_back(&pending);
 }
 
 void Stepper::run(const DeviceBatch& batch) {
@@ -175,13 +175,13 @@ void Stepper::make_room() {
 }
 
 StepResult Stepper::retire() {
-  const Mailbox& mailbox = *in_flight_.front();
+  const PendingStep& pending = *in_flight_.front();
   in_flight_.pop_front();
-  context_.peers.block_until([&] { return mailbox.arrived->done(); });
+  context_.peers.block_until([&] { return pending.arrived->done(); });
 
-  const std::size_t members = mailbox.record.members.size();
-  StepResult result{mailbox.record, std::vector<Fault>(members)};
-  const auto* verdicts = static_cast<const Verdict*>(mailbox.verdicts.const_data_ptr());
+  const std::size_t members = pending.record.members.size();
+  StepResult result{pending.record, std::vector<Fault>(members)};
+  const auto* verdicts = static_cast<const Verdict*>(pending.verdicts.const_data_ptr());
   for (std::size_t i = 0; i < learners_.size() * members; ++i) {
     const Verdict& verdict = verdicts[i];
     StepRecord::Member& member = result.record.members[i % members];
@@ -190,7 +190,7 @@ StepResult Stepper::retire() {
       const std::string& prefix = learners_[i / members]->replica.prefix();
       member.parts.push_back({prefix.substr(0, prefix.rfind('.')) + "_loss", verdict.loss});
     }
-    result.wishes = {verdict.stop, verdict.save};
+    result.flags = {verdict.stop, verdict.save};
     if (Fault& fault = result.faults[i % members]; verdict.fault > fault.kind)
       fault = {verdict.fault, verdict.blamed_rank};
   }

@@ -16,7 +16,7 @@ struct Fault {
 struct StepResult {
   StepRecord record;
   std::vector<Fault> faults;  // per member
-  Wishes wishes;              // of any rank
+  ControlFlags flags;         // of any rank
 };
 
 // Launches a task's steps on the device and collects their verdicts later, so that the host can stay ahead.
@@ -26,18 +26,18 @@ class Stepper {
   Stepper(const Context& context, Task& task);
 
   // `record` comes back from retire(), with the losses.
-  void launch(const DeviceBatch& batch, const StepRecord& record, Wishes wishes);
+  void launch(const DeviceBatch& batch, const StepRecord& record, ControlFlags flags);
   // Waits for the oldest step in flight.
   StepResult retire();
   // Call before other work on the model. If memory is short, it drops the recording until the next full step.
   void make_room();
 
   std::size_t in_flight() const { return in_flight_.size(); }
-  std::size_t capacity() const { return mailboxes_.size(); }
+  std::size_t capacity() const { return ring_.size(); }
 
  private:
   // Where one step's verdicts arrive on the host.
-  struct Mailbox {
+  struct PendingStep {
     at::Tensor verdicts;
     std::unique_ptr<Event> arrived;
     StepRecord record;
@@ -50,9 +50,9 @@ class Stepper {
   Task& task_;
   std::vector<Learner*> learners_;
   at::Tensor control_;
-  Wishes sent_;
-  std::vector<Mailbox> mailboxes_;
-  std::deque<Mailbox*> in_flight_;
+  ControlFlags sent_;
+  std::vector<PendingStep> ring_;
+  std::deque<PendingStep*> in_flight_;
   std::size_t launched_ = 0;
   std::int64_t full_steps_ = 0;
   Device::Replay replay_;

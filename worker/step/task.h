@@ -30,8 +30,8 @@ inline std::string fingerprint_of(const Dataset& dataset) {
 // One training step, as a task sees it.
 class Step {
  public:
-  // From the fields of a micro-batch, the loss of each member in one of the replica's groups.
-  using Loss = std::function<std::vector<LossTerms>(const Tensors& batch, int group)>;
+  // From the fields of a micro-batch, the loss of each member in one of the replica's chunks.
+  using Loss = std::function<std::vector<LossTerms>(const Tensors& batch, int chunk)>;
 
   virtual ~Step() = default;
 
@@ -71,7 +71,9 @@ class Task {
 
   // Exported with the weights.
   virtual std::vector<std::string> class_names() const { return {}; }
-  virtual Companions companions() const { return {}; }
+  virtual Assets assets() const { return {}; }
+  // Release 0.1's name. The trainer calls this one, so a task may override either.
+  virtual Assets companions() const { return assets(); }
 };
 
 }  // namespace lockstep

@@ -101,19 +101,19 @@ class Gan : public Task {
     const auto count = static_cast<double>(step.global_size());
     Replica& discriminator = discriminator_.replica;
     Replica& generator = generator_.replica;
-    step.update(discriminator_, [&](const Tensors& batch, int group) {
-      const Tensors fakes = per_member(generator.lend(group, noise_of(batch)));
-      const auto on_real = discriminator.train(group, images_of(batch, Split::kTrain));
-      const auto on_fake = discriminator.train(group, fakes, Feed::kPerMember);
+    step.update(discriminator_, [&](const Tensors& batch, int chunk) {
+      const Tensors fakes = per_member(generator.forward_frozen(chunk, noise_of(batch)));
+      const auto on_real = discriminator.train(chunk, images_of(batch, Split::kTrain));
+      const auto on_fake = discriminator.train(chunk, fakes, Feed::kPerMember);
       std::vector<LossTerms> losses(on_real.size());
       for (std::size_t i = 0; i < losses.size(); ++i)
         losses[i] = {{loss_if_real(on_real[i]), count}, {loss_if_fake(on_fake[i]), count}};
       return losses;
     });
-    step.update(generator_, [&](const Tensors& batch, int group) {
-      const Tensors fakes = per_member(generator.train(group, noise_of(batch)));
+    step.update(generator_, [&](const Tensors& batch, int chunk) {
+      const Tensors fakes = per_member(generator.train(chunk, noise_of(batch)));
       std::vector<LossTerms> losses;
-      for (const Tensors& verdict : discriminator.lend(group, fakes, Feed::kPerMember))
+      for (const Tensors& verdict : discriminator.forward_frozen(chunk, fakes, Feed::kPerMember))
         losses.push_back({{loss_if_real(verdict), count}});
       return losses;
     });
@@ -122,10 +122,10 @@ class Gan : public Task {
   at::Tensor evaluate(const Tensors& batch, Split split) override {
     const Replica& discriminator = discriminator_.replica;
     Tensors sums;
-    for (int group = 0; group < discriminator.groups(); ++group) {
-      const Tensors fakes = per_member(generator_.replica.evaluate(group, noise_of(batch)));
-      const auto on_real = discriminator.evaluate(group, images_of(batch, split));
-      const auto on_fake = discriminator.evaluate(group, fakes, Feed::kPerMember);
+    for (int chunk = 0; chunk < discriminator.vmap_chunks(); ++chunk) {
+      const Tensors fakes = per_member(generator_.replica.evaluate(chunk, noise_of(batch)));
+      const auto on_real = discriminator.evaluate(chunk, images_of(batch, split));
+      const auto on_fake = discriminator.evaluate(chunk, fakes, Feed::kPerMember);
       for (std::size_t i = 0; i < on_real.size(); ++i) {
         sums.insert(sums.end(), {samples_in(batch), loss_if_real(on_real[i]) + loss_if_fake(on_fake[i]),
                                  loss_if_real(on_fake[i])});
@@ -155,9 +155,9 @@ class Gan : public Task {
                  {noise[id].data_ptr<float>(), static_cast<std::size_t>(size)});
     }
     std::vector<Picture> grids;
-    for (int group = 0; group < generator_.replica.groups(); ++group) {
+    for (int chunk = 0; chunk < generator_.replica.vmap_chunks(); ++chunk) {
       for (const Tensors& outputs :
-           generator_.replica.evaluate(group, noise_of({noise.to(context_.device.where())})))
+           generator_.replica.evaluate(chunk, noise_of({noise.to(context_.device.where())})))
         grids.push_back(grid_of(outputs[0]));
     }
     return grids;

@@ -12,12 +12,11 @@ namespace {
 
 constexpr std::size_t kClassesShown = 12;
 
-std::string describe_ports(const std::vector<Port>& ports) {
+std::string describe_specs(const std::vector<IoSpec>& specs) {
   std::vector<std::string> parts;
-  parts.reserve(ports.size());
-  for (const Port& port : ports)
-    parts.push_back(
-        fmt::format("{} {} {}", port.name, is_floating(port.type) ? "real" : "integer", port.shape));
+  parts.reserve(specs.size());
+  for (const IoSpec& io : specs)
+    parts.push_back(fmt::format("{} {} {}", io.name, is_floating(io.type) ? "real" : "integer", io.shape));
   return fmt::format("{}", fmt::join(parts, ", "));
 }
 
@@ -55,7 +54,7 @@ std::shared_ptr<const Dataset> Input::make_dataset(const StoredData& data, Split
   std::vector<std::string> names;
   std::shared_ptr<const Dataset> dataset;
   if (data.images && data.targets) {
-    if (!images_) images_ = std::make_unique<ImageInput>(context_);
+    if (!images_) images_ = std::make_unique<ImagePipeline>(context_);
     dataset = images_->open(data.images, data.targets->column, data.frames, split);
   } else {
     std::vector<Column> columns = data.arrays;
@@ -68,24 +67,24 @@ std::shared_ptr<const Dataset> Input::make_dataset(const StoredData& data, Split
 }
 
 void Input::describe(const Dataset& dataset, const std::vector<std::string>& names, bool has_target) {
-  std::vector<Port> ports;
+  std::vector<IoSpec> specs;
   for (const Field& field : dataset.fields()) {
     const bool whole = field.type == Field::Type::kInt64 || field.type == Field::Type::kUint8;
-    ports.push_back({ports.size() < names.size() ? names[ports.size()] : "",
+    specs.push_back({specs.size() < names.size() ? names[specs.size()] : "",
                      whole ? Element::kInt64 : Element::kFloat32, field.shape});
   }
-  if (ports.size() < (has_target ? 2 : 1) || dataset.size() == 0)
+  if (specs.size() < (has_target ? 2 : 1) || dataset.size() == 0)
     throw bad_input("the data set has no samples, or no inputs");
-  if (images_) ports[0] = {"", Element::kFloat32, images_->shape()};
+  if (images_) specs[0] = {"", Element::kFloat32, images_->shape()};
 
-  std::vector<Port> before = inputs_;
+  std::vector<IoSpec> before = inputs_;
   if (target_) before.push_back(*target_);
-  if (has_target) ports.back().name = "target";
-  if (!before.empty() && describe_ports(before) != describe_ports(ports))
-    throw bad_input("a training sample is ({}), but an evaluation sample is ({})", describe_ports(before),
-                    describe_ports(ports));
-  if (has_target) target_ = ports.back();
-  inputs_.assign(ports.begin(), ports.end() - (has_target ? 1 : 0));
+  if (has_target) specs.back().name = "target";
+  if (!before.empty() && describe_specs(before) != describe_specs(specs))
+    throw bad_input("a training sample is ({}), but an evaluation sample is ({})", describe_specs(before),
+                    describe_specs(specs));
+  if (has_target) target_ = specs.back();
+  inputs_.assign(specs.begin(), specs.end() - (has_target ? 1 : 0));
 }
 
 Sample Input::prepare(const Tensors& fields, Split split, bool channels_last) const {

@@ -4,7 +4,7 @@
 
 namespace lockstep {
 
-class ImageInput;
+class ImagePipeline;
 
 // A micro-batch on the device, as a model and a loss take it.
 struct Sample {
@@ -23,8 +23,8 @@ class Input {
   const Datasets& datasets() const { return datasets_; }
   bool takes_images() const { return images_ != nullptr; }
   // Of one sample. Images are [channels, height, width], and clips [channels, frames, height, width].
-  const std::vector<Port>& inputs() const { return inputs_; }
-  const std::optional<Port>& target() const { return target_; }
+  const std::vector<IoSpec>& inputs() const { return inputs_; }
+  const std::optional<IoSpec>& target() const { return target_; }
   // 0 unless the targets are class numbers, and it knows how many.
   std::int64_t classes() const { return classes_; }
   const std::vector<std::string>& class_names() const { return class_names_; }
@@ -39,10 +39,10 @@ class Input {
   void describe(const Dataset& dataset, const std::vector<std::string>& names, bool has_target);
 
   const Context& context_;
-  std::unique_ptr<ImageInput> images_;
+  std::unique_ptr<ImagePipeline> images_;
   Datasets datasets_;
-  std::vector<Port> inputs_;
-  std::optional<Port> target_;
+  std::vector<IoSpec> inputs_;
+  std::optional<IoSpec> target_;
   std::int64_t classes_ = 0;
   std::vector<std::string> class_names_;
 };

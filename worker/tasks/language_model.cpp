@@ -19,7 +19,7 @@ constexpr std::int64_t kFakeVocabulary = 10000;
 // The number of ids that an imported model predicts.
 std::int64_t checked_ids(const Signature& model, const TaskConfig& task) {
   const bool takes_mask = model.inputs.size() == 2 && model.inputs[1].name == "attention_mask";
-  const Port& input = model.inputs[0];
+  const IoSpec& input = model.inputs[0];
   if ((model.inputs.size() > 1 && !takes_mask) || is_floating(input.type) || input.shape.size() != 1 ||
       model.returns_loss || !model.prediction || model.prediction->shape.size() != 2 ||
       model.prediction->shape[0] != input.shape[0] || model.prediction->shape[1] < 1) {
@@ -59,8 +59,8 @@ class LanguageModel : public OneModelTask {
               : context.registry.make_model({task_, {task_.sequence_length()}, ids}, task_.kind()));
   }
 
-  Companions companions() const override {
-    return vocabulary_ ? Companions{{kWordsFile, vocabulary_->text()}} : Companions();
+  Assets assets() const override {
+    return vocabulary_ ? Assets{{kWordsFile, vocabulary_->text()}} : Assets();
   }
 
  private:

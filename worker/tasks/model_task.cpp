@@ -11,7 +11,7 @@
 namespace lockstep {
 namespace {
 
-bool fits(const Port& given, const Port& wanted) {
+bool fits(const IoSpec& given, const IoSpec& wanted) {
   if (is_floating(given.type) && !is_floating(wanted.type)) return false;
   const auto single = [](const Shape& shape) { return std::ranges::count(shape, 1) == std::ssize(shape); };
   return (single(given.shape) && single(wanted.shape)) ||
@@ -21,15 +21,15 @@ bool fits(const Port& given, const Port& wanted) {
 
 // By name, unless only one reading is possible.
 std::vector<std::size_t> match_inputs(const Signature& model, const Input& data) {
-  std::vector<Port> offered = data.inputs();
+  std::vector<IoSpec> offered = data.inputs();
   std::vector<std::size_t> sources;
   std::vector<std::string> wanted_names;
   const bool takes_target = model.returns_loss && data.target();
   const std::size_t target = offered.size();
-  for (const Port& port : model.inputs) {
-    const auto named = std::ranges::find(offered, to_lower(port.name), &Port::name);
+  for (const IoSpec& io : model.inputs) {
+    const auto named = std::ranges::find(offered, to_lower(io.name), &IoSpec::name);
     sources.push_back(named - offered.begin());
-    wanted_names.push_back(port.name);
+    wanted_names.push_back(io.name);
   }
   if (offered.size() == 1 && std::ranges::count(sources, 0) == 0) sources[0] = 0;
   if (offered.size() > 1 && offered[0].name.empty() &&
@@ -38,15 +38,15 @@ std::vector<std::size_t> match_inputs(const Signature& model, const Input& data)
   if (std::ranges::count(sources, target) > (takes_target ? 1 : 0)) {
     std::vector<std::string> names;
     names.reserve(offered.size());
-    for (const Port& port : offered) names.push_back(port.name.empty() ? "one input" : port.name);
+    for (const IoSpec& io : offered) names.push_back(io.name.empty() ? "one input" : io.name);
     throw bad_input("the model takes ({}), but the data has ({}); name each array after its input",
                     fmt::join(wanted_names, ", "), fmt::join(names, ", "));
   }
 
-  if (const auto& port = data.target()) offered.push_back(*port);
+  if (const auto& io = data.target()) offered.push_back(*io);
   for (std::size_t i = 0; i < sources.size(); ++i) {
-    const Port& given = offered[sources[i]];
-    const Port& wanted = model.inputs[i];
+    const IoSpec& given = offered[sources[i]];
+    const IoSpec& wanted = model.inputs[i];
     if (fits(given, wanted)) continue;
     throw bad_input("the model's input '{}' takes samples of {} {}, but the data has {} {}", wanted.name,
                     name_of(wanted.type), wanted.shape, name_of(given.type), given.shape);
@@ -89,19 +89,19 @@ Tensors ModelTask::model_inputs(const Tensors& batch, Split split) const {
     const at::Tensor& only = sample.inputs[0];
     return {(only.dim() == 1 ? only.unsqueeze(1) : only).to(real)};
   }
-  // A model may write to its inputs, and the next group needs them too.
-  const bool copy = replica().groups() > 1;
+  // A model may write to its inputs, and the next chunk needs them too.
+  const bool copy = replica().vmap_chunks() > 1;
   Tensors inputs;
   for (std::size_t i = 0; i < sources_.size(); ++i) {
-    const Port& port = signature()->inputs[i];
+    const IoSpec& io = signature()->inputs[i];
     at::Tensor tensor = sources_[i] < sample.inputs.size() ? sample.inputs[sources_[i]] : sample.target;
-    if (tensor.dim() != std::ssize(port.shape) + 1) {
-      Shape shape(port.shape.size() + 1, 1);
+    if (tensor.dim() != std::ssize(io.shape) + 1) {
+      Shape shape(io.shape.size() + 1, 1);
       shape[0] = tensor.size(0);
       tensor = tensor.reshape(shape);
     }
     inputs.push_back(
-        tensor.to(is_floating(port.type) ? real : scalar_type(port.type), /*non_blocking=*/false, copy));
+        tensor.to(is_floating(io.type) ? real : scalar_type(io.type), /*non_blocking=*/false, copy));
   }
   return inputs;
 }

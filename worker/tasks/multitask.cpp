@@ -121,12 +121,12 @@ class Multitask : public Task {
 
   // A head whose task is not in the step gets no gradient, and so no update.
   void train(Step& step) override {
-    step.update(learner_, [&](const Tensors& batch, int group) {
+    step.update(learner_, [&](const Tensors& batch, int chunk) {
       std::vector<LossTerms> losses;
       for (std::size_t part = 0; part < batch.size() / kFields; ++part) {
         const std::size_t task = joint_ ? part : sampler_(step.cursor());
         const double count = static_cast<double>(step.global_size()) / (joint_ ? sampler_.weights[task] : 1);
-        const auto members = learner_.replica.train(group, inputs_of(batch[part * kFields], Split::kTrain));
+        const auto members = learner_.replica.train(chunk, inputs_of(batch[part * kFields], Split::kTrain));
         losses.resize(members.size());
         for (std::size_t i = 0; i < members.size(); ++i)
           losses[i].push_back(
@@ -138,8 +138,8 @@ class Multitask : public Task {
 
   at::Tensor evaluate(const Tensors& batch, Split split) override {
     Tensors sums;
-    for (int group = 0; group < learner_.replica.groups(); ++group) {
-      for (const Tensors& heads : learner_.replica.evaluate(group, inputs_of(batch[0], split))) {
+    for (int chunk = 0; chunk < learner_.replica.vmap_chunks(); ++chunk) {
+      for (const Tensors& heads : learner_.replica.evaluate(chunk, inputs_of(batch[0], split))) {
         for (std::int64_t task = 0; const at::Tensor& logits : heads) {
           const at::Tensor labels = batch[1].masked_fill(batch[2].ne(task++), kNoTarget);
           sums.insert(sums.end(), {labels.ne(kNoTarget).sum(), summed_cross_entropy(widened(logits), labels),
@@ -177,8 +177,8 @@ class Multitask : public Task {
     return all;
   }
 
-  Companions companions() const override {
-    Companions files;
+  Assets assets() const override {
+    Assets files;
     for (const Subtask& task : tasks_) {
       if (!task.input.class_names().empty())
         files["classes-" + task.name + ".txt"] =

@@ -21,9 +21,9 @@ void OneModelTask::start(Datasets datasets, const Model& model) {
 
 void OneModelTask::train(Step& step) {
   const Count total = step.count([this](const Tensors& batch) { return count(batch); });
-  step.update(*learner_, [&](const Tensors& batch, int group) {
+  step.update(*learner_, [&](const Tensors& batch, int chunk) {
     std::vector<LossTerms> losses;
-    for (const Tensors& outputs : replica().train(group, model_inputs(batch, Split::kTrain)))
+    for (const Tensors& outputs : replica().train(chunk, model_inputs(batch, Split::kTrain)))
       losses.push_back({{summed_loss(all_widened(outputs), batch, true), total}});
     return losses;
   });
@@ -32,8 +32,8 @@ void OneModelTask::train(Step& step) {
 at::Tensor OneModelTask::evaluate(const Tensors& batch, Split split) {
   const at::Tensor counted = count(batch);
   Tensors sums;
-  for (int group = 0; group < replica().groups(); ++group) {
-    for (const Tensors& narrow : replica().evaluate(group, model_inputs(batch, split))) {
+  for (int chunk = 0; chunk < replica().vmap_chunks(); ++chunk) {
+    for (const Tensors& narrow : replica().evaluate(chunk, model_inputs(batch, split))) {
       const Tensors outputs = all_widened(narrow);
       sums.push_back(counted.defined() ? counted : samples_in(batch));
       sums.push_back(summed_loss(outputs, batch, false));

@@ -55,11 +55,11 @@ std::int64_t usual_classes(const Context& context) {
 // Noise that fits an imported model. Its last input is taken for the target of the loss that it carries.
 StoredData noise_for(const Signature& model, Split split, std::int64_t count, TargetUse use) {
   StoredData data;
-  for (const Port& port : model.inputs) {
-    if (std::ranges::count(port.shape, -1) > 0)
-      throw bad_input("--fake_data needs a fixed shape, but the model's input '{}' has {}", port.name,
-                      port.shape);
-    data.arrays.push_back(noise_column(split, count, to_lower(port.name), port.type, port.shape));
+  for (const IoSpec& io : model.inputs) {
+    if (std::ranges::count(io.shape, -1) > 0)
+      throw bad_input("--fake_data needs a fixed shape, but the model's input '{}' has {}", io.name,
+                      io.shape);
+    data.arrays.push_back(noise_column(split, count, to_lower(io.name), io.type, io.shape));
   }
   if (model.returns_loss && data.arrays.size() > 1) {
     data.targets = {data.arrays.back()};
@@ -117,7 +117,7 @@ StoredData open_source(const Context& context, Split split, TargetUse use) {
   if (task.download()) {
     PublishedSet set = find_named(published_sets(), "data set to download", task.dataset());
     if (!task.download_url().empty()) set.url = task.download_url();
-    download(set, data_path(task), [&] { context.activity.pulse().beat(); });
+    download(set, data_path(task), [&] { context.activity.heartbeat().beat(); });
   }
   if (task.fake_data()) return fake_data(context, split, classes, use);
 

@@ -75,8 +75,8 @@ class Tagger : public OneModelTask {
     start(std::move(datasets), context.registry.make_model(request, "tagger"));
   }
 
-  Companions companions() const override {
-    Companions files;
+  Assets assets() const override {
+    Assets files;
     for (std::size_t i = 0; i < kWordFeatures.size(); ++i)
       files[file_of_feature(i)] = lexicon_.features[i].text();
     for (std::size_t i = 0; i < heads_.size(); ++i) files[file_of_tags(heads_[i])] = lexicon_.tags[i].text();

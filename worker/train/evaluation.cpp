@@ -40,7 +40,7 @@ void note(const Evaluation& result, double least_gain, RunState::Member& member)
   if (improved) member.set_score_to_beat(result.score);
 }
 
-void note_all(const TrainerConfig& config, const Criterion& criterion, Evaluations& results,
+void note_all(const TrainerConfig& config, const MonitoredMetric& criterion, Evaluations& results,
               RunState& state) {
   state.set_evaluated_step(state.step());
   while (state.members_size() < std::ssize(results)) state.add_members();
@@ -88,7 +88,7 @@ std::optional<Evaluations> evaluate(const Context& context, Task& task, const Re
     result.metrics.push_back({"skipped_files", feeder.skipped()});
     result.summary += fmt::format("  ({} left out)", count_of(feeder.skipped(), "bad file"));
   }
-  note_all(config, Criterion(config, task), results, state);
+  note_all(config, MonitoredMetric(config, task), results, state);
   return results;
 }
 

@@ -55,8 +55,8 @@ ExitCode TrainingLoop::run() {
       roll_back(*outcome.divergence);
       continue;
     }
-    stopping = outcome.wishes.stop || !evaluate_if_due();
-    if (stopping || outcome.wishes.save || checkpoint_due()) {
+    stopping = outcome.flags.stop || !evaluate_if_due();
+    if (stopping || outcome.flags.save || checkpoint_due()) {
       save();
     } else if (checksum_due()) {
       state_.verify(at_.step());
@@ -112,7 +112,7 @@ void TrainingLoop::launch_step() {
                     .ends_epoch = next.epoch != cursor.epoch};
   for (int member = 0; member < at_.members_size(); ++member)
     record.members.push_back({learning_rate(config_, member, at_.step(), cursor.epoch, last_step_)});
-  // A step without samples changes nothing, but still carries the ranks' wishes.
+  // A step without samples changes nothing, but still carries the ranks' control flags.
   if (std::ranges::count(at_.skipped_steps(), record.step) > 0)
     record.samples = batch.planned_size = batch.global_size = batch.size = 0;
 
@@ -135,9 +135,9 @@ TrainingLoop::Outcome TrainingLoop::settle() {
   bool draining = evaluation_due() || checkpoint_due() || checksum_due();
   while (stepper_->in_flight() > (draining ? 0 : stepper_->capacity() - 1)) {
     StepResult result = stepper_->retire();
-    outcome.wishes = {outcome.wishes.stop || result.wishes.stop, outcome.wishes.save || result.wishes.save};
+    outcome.flags = {outcome.flags.stop || result.flags.stop, outcome.flags.save || result.flags.save};
     if (!outcome.divergence && freeze_diverged(result)) outcome.divergence = result;
-    draining = draining || outcome.divergence || outcome.wishes != Wishes{};
+    draining = draining || outcome.divergence || outcome.flags != ControlFlags{};
     if (outcome.divergence) continue;
 
     for (std::size_t member = 0; member < result.faults.size(); ++member) {

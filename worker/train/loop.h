@@ -26,7 +26,7 @@ class TrainingLoop {
 
  private:
   struct Outcome {
-    Wishes wishes;
+    ControlFlags flags;
     std::optional<StepResult> divergence;
   };
 

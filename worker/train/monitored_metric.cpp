@@ -7,7 +7,7 @@
 
 namespace lockstep {
 
-Criterion::Criterion(const TrainerConfig& config, const Task& task)
+MonitoredMetric::MonitoredMetric(const TrainerConfig& config, const Task& task)
     : metric_(config.best_checkpoint_eval_metric()),
       is_tasks_own_(metric_.empty() && config.best_checkpoint_metric_comp() == "auto") {
   // Of made-up sums, for the names alone: a mistake should show now, and not after the first epoch.
@@ -22,12 +22,12 @@ Criterion::Criterion(const TrainerConfig& config, const Task& task)
                 : config.best_checkpoint_metric_comp() == "higher";
 }
 
-double Criterion::score(const Evaluation& evaluation) const {
+double MonitoredMetric::score(const Evaluation& evaluation) const {
   if (is_tasks_own_) return evaluation.score;
   const auto as_real = [](auto value) { return static_cast<double>(value); };
   return (higher_ ? 1 : -1) * std::visit(as_real, find_named(evaluation.metrics, "metric", metric_).value);
 }
 
-std::string Criterion::text() const { return metric_ + (higher_ ? ", higher" : ", lower"); }
+std::string MonitoredMetric::text() const { return metric_ + (higher_ ? ", higher" : ", lower"); }
 
 }  // namespace lockstep

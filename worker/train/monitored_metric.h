@@ -5,10 +5,10 @@
 namespace lockstep {
 
 // What makes one evaluation better than another.
-class Criterion {
+class MonitoredMetric {
  public:
   // Throws bad input for a metric that the task does not report.
-  Criterion(const TrainerConfig& config, const Task& task);
+  MonitoredMetric(const TrainerConfig& config, const Task& task);
 
   // Higher is better.
   double score(const Evaluation& evaluation) const;

@@ -44,7 +44,7 @@ NamedTensors ReplicatedState::model_tensors(int member) const {
 NamedTensors ReplicatedState::optimizer_tensors(int member) const {
   return of_all([&](const Learner& learner) {
     NamedTensors tensors = learner.optimizer.tensors(member);
-    std::ranges::copy(learner.replica.hidden_state(member), std::back_inserter(tensors));
+    std::ranges::copy(learner.replica.extra_state(member), std::back_inserter(tensors));
     return tensors;
   });
 }
@@ -168,7 +168,7 @@ void ReplicatedState::save(const std::function<Manifest()>& manifest) {
   if (context_.host.rank() != 0) return;
   if (!writer_) writer_.emplace(context_, contents());
   Manifest whole = manifest();
-  whole.set_companions_fingerprint(fingerprint_of(without_weights_.companions));
+  whole.set_companions_fingerprint(fingerprint_of(without_weights_.assets));
   writer_->save(std::move(whole));
 }
 

@@ -52,18 +52,18 @@ void refuse_single_value_batch_norm(const Context& context, Task& task, const Sa
   });
 }
 
-void log_plan(const Context& context, Task& task, const std::string& seat) {
+void log_plan(const Context& context, Task& task, const std::string& resources) {
   const TrainerConfig& trainer = context.config.trainer();
   const Learner& learner = *task.learners().front();
   log::info("{} on {} samples; {} over {}{}; rank 0 has {}", context.config.task().model(),
             task.dataset(Split::kTrain).size(), count_of(context.host.size(), "rank"), context.peers.name(),
-            learner.reducer.buckets().sharded() ? ", each updating a slice" : "", seat);
+            learner.reducer.buckets().sharded() ? ", each updating a slice" : "", resources);
   log::info("global batch {} in {} per rank; {} at a rate of {:g}; run folder {}",
             trainer.global_batch_size(), count_of(trainer.accumulation_steps(), "accumulation step"),
             trainer.optimizer(), fmt::join(trainer.lr(), ", "), trainer.model_dir());
   if (const int members = learner.replica.members(); members > 1)
     log::info("an array of {} members, {}", members,
-              learner.replica.groups() == 1 ? "fused" : "run in turn on each batch");
+              learner.replica.vmap_chunks() == 1 ? "fused" : "run in turn on each batch");
 }
 
 // An imported model knows the size of its images, clips or texts.
@@ -92,7 +92,7 @@ void refuse_to_start_afresh(const fs::path& folder) {
 
 }  // namespace
 
-void refuse_dissent(Communicator& host, const std::string& own) {
+void check_same_on_all_ranks(Communicator& host, const std::string& own) {
   const auto odd = odd_one_out(host, own);
   if (!odd) return;
   const auto theirs = split(odd->text, "\n");
@@ -104,10 +104,10 @@ void refuse_dissent(Communicator& host, const std::string& own) {
                                 shown(their_line, theirs), odd->usual_rank, shown(usual_line, usual)));
 }
 
-Run::Run(Configuration configuration, const Context& job, Requests& requests, std::string seat)
+Run::Run(Configuration configuration, const Context& job, Requests& requests, std::string resources)
     : configuration_(std::move(configuration)),
       requests_(requests),
-      seat_(std::move(seat)),
+      resources_(std::move(resources)),
       context_{
           configuration_.values, job.registry, job.activity, job.device, job.host, job.peers, job.cores} {}
 
@@ -130,12 +130,14 @@ void Run::open_task() {
   together(context_.host, [&] {
     import();
     task_ = find_named(context_.registry.tasks, "task", config.task().kind()).make(context_);
-    [[maybe_unused]] const Criterion checked(config.trainer(), *task_);
+    [[maybe_unused]] const MonitoredMetric checked(config.trainer(), *task_);
   });
-  if (imported_) refuse_dissent(context_.host, "a model with checksum " + context_.model_fingerprint());
+  if (imported_)
+    check_same_on_all_ranks(context_.host, "a model with checksum " + context_.model_fingerprint());
   state_ = std::make_unique<ReplicatedState>(context_, *task_);
   if (reads_evaluation_data(config.trainer()))
-    refuse_dissent(context_.host, "evaluation data of " + fingerprint_of(task_->dataset(Split::kEval)));
+    check_same_on_all_ranks(context_.host,
+                            "evaluation data of " + fingerprint_of(task_->dataset(Split::kEval)));
 }
 
 ExitCode Run::train(const TrainOptions& options) {
@@ -146,7 +148,7 @@ ExitCode Run::train(const TrainOptions& options) {
   Communicator& host = context_.host;
   const Dataset& dataset = task_->dataset(Split::kTrain);
   const std::string fingerprint = fingerprint_of(dataset);
-  refuse_dissent(host, "training data of " + fingerprint);
+  check_same_on_all_ranks(host, "training data of " + fingerprint);
 
   on_first_rank(host, [&] {
     if (fs::exists(folder / "search.json"))
@@ -185,7 +187,7 @@ ExitCode Run::train(const TrainOptions& options) {
     write_atomically(folder / "params.yaml", to_yaml(config));
     if (options.on_start) options.on_start();
   });
-  log_plan(context_, *task_, seat_);
+  log_plan(context_, *task_, resources_);
   if (stored)
     log::info("resuming from step {}, saved by {}", start.step(), count_of(stored->ranks(), "rank"));
   return loop_->run();

@@ -19,8 +19,8 @@ class TrainingLoop;
 // Every method is collective, and whatever a collective may use is a member, and so outlives a throw.
 class Run {
  public:
-  // `job` lends all but the configuration. `seat` describes this rank's place, for the log.
-  Run(Configuration configuration, const Context& job, Requests& requests, std::string seat);
+  // `job` lends all but the configuration. `resources` describes this rank's place, for the log.
+  Run(Configuration configuration, const Context& job, Requests& requests, std::string resources);
   ~Run();
 
   struct TrainOptions {
@@ -46,7 +46,7 @@ class Run {
 
   Configuration configuration_;
   Requests& requests_;
-  std::string seat_;
+  std::string resources_;
   Descriptor folder_lock_;
   std::optional<Model> imported_;
   Context context_;
@@ -59,6 +59,6 @@ class Run {
 Descriptor lock_run_folder(const fs::path& folder, bool is_part = false);
 
 // Throws on all ranks unless each has the same lines.
-void refuse_dissent(Communicator& host, const std::string& own);
+void check_same_on_all_ranks(Communicator& host, const std::string& own);
 
 }  // namespace lockstep

@@ -83,7 +83,7 @@ ExitCode join_and_run(const Configuration& configuration, const std::exception_p
   Activity activity;
   const auto world = join_job(configuration.values.runtime());
   if (world->rank() != 0) log::set_threshold(log::Level::kWarning);
-  const auto host = world->connect({timeout + kWatchdogHeadStart, activity.pulse()});
+  const auto host = world->connect({timeout + kWatchdogHeadStart, activity.heartbeat()});
 
   // Outside the handlers, so that buffers which a collective may still be using outlive a failure.
   Session session(configuration, registry, *world, *host, activity, requests);

@@ -45,7 +45,7 @@ at::Tensor Stacked::channels() const {
   return stacking == Stacking::kChannels ? tensor : leading().transpose(0, 1).flatten(1, 2);
 }
 
-Stacked FusedCall::operand(std::size_t position) const {
+Stacked VmapCall::operand(std::size_t position) const {
   const auto* value =
       position < node.arguments.size() ? std::get_if<Value>(&node.arguments[position]) : nullptr;
   if (!stack[position].isTensor()) return {{}, Stacking::kShared, members};
@@ -53,7 +53,7 @@ Stacked FusedCall::operand(std::size_t position) const {
           members};
 }
 
-Stack FusedCall::map_stacked(const std::function<at::Tensor(const Stacked&)>& change) const {
+Stack VmapCall::map_stacked(const std::function<at::Tensor(const Stacked&)>& change) const {
   Stack changed = stack;
   for (std::size_t i = 0; i < node.arguments.size(); ++i) {
     if (const Stacked single = operand(i); single.stacking != Stacking::kShared) changed[i] = change(single);
@@ -80,7 +80,7 @@ void map_results(Stack& results, const std::function<at::Tensor(const at::Tensor
   }
 }
 
-Stacking call_by_member(const FusedCall& call) {
+Stacking call_by_member(const VmapCall& call) {
   const bool in_place = call.op.schema != nullptr && call.op.schema->is_mutable();
   // unbind() has the cheaper backward, but autograd forbids writing to its results.
   std::vector<Tensors> unbound;

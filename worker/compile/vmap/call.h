@@ -25,7 +25,7 @@ struct Stacked {
 };
 
 // One operator, about to run for all members.
-struct FusedCall {
+struct VmapCall {
   const Node& node;
   const Operator& op;
   Stack& stack;
@@ -42,10 +42,10 @@ struct FusedCall {
 // and returns nothing.
 
 // Our own rules, for the operators whose layout decides the speed.
-std::optional<Stacking> call_by_rule(const FusedCall& call);
+std::optional<Stacking> call_by_rule(const VmapCall& call);
 // LibTorch's batching rules.
-std::optional<Stacking> call_by_vmap(const FusedCall& call);
-Stacking call_by_member(const FusedCall& call);
+std::optional<Stacking> call_by_functorch(const VmapCall& call);
+Stacking call_by_member(const VmapCall& call);
 
 // Replaces each tensor among the results, those in lists too.
 void map_results(Stack& results, const std::function<at::Tensor(const at::Tensor&)>& change);

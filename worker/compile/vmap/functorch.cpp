@@ -30,7 +30,7 @@ class VmapLevel {
 
 }  // namespace
 
-std::optional<Stacking> call_by_vmap(const FusedCall& call) {
+std::optional<Stacking> call_by_functorch(const VmapCall& call) {
   // The views are made first, since inside the level they would go through it.
   Tensors leading;
   call.map_stacked([&](const Stacked& operand) { return leading.emplace_back(operand.leading()); });

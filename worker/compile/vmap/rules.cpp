@@ -14,22 +14,22 @@ namespace {
 using Result = std::optional<Stacking>;
 
 // [B, C, ...] as [B x C, ...]: for a replica's own tensors, a view.
-void join_members(const FusedCall& call, std::size_t position) {
+void join_members(const VmapCall& call, std::size_t position) {
   if (const Stacked operand = call.operand(position); operand.tensor.defined())
     call.stack[position] = operand.leading().flatten(0, 1);
 }
 
-void multiply(const FusedCall& call, std::string_view argument) {
+void multiply(const VmapCall& call, std::string_view argument) {
   if (const auto at = call.op.position_of(argument)) call.stack[*at] = call.stack[*at].toInt() * call.members;
 }
 
-Result finish(const FusedCall& call, Stacking stacking) {
+Result finish(const VmapCall& call, Stacking stacking) {
   call.op.call(call.stack);
   return stacking;
 }
 
 // Each member is a group. The first layer, whose input all share, is simply wider.
-Result convolution(const FusedCall& call) {
+Result convolution(const VmapCall& call) {
   const Stacked input = call.operand(0);
   const auto groups = call.op.position_of("groups");
   if (!groups || input.rank() != call.operand(1).rank()) return std::nullopt;
@@ -43,7 +43,7 @@ Result convolution(const FusedCall& call) {
   return finish(call, Stacking::kChannels);
 }
 
-Result linear(const FusedCall& call) {
+Result linear(const VmapCall& call) {
   const Stacked input = call.operand(0);
   const Stacked bias = call.operand(2);
   if (call.operand(1).stacking == Stacking::kShared || call.operand(1).rank() != 2) return std::nullopt;
@@ -64,7 +64,7 @@ Result linear(const FusedCall& call) {
 }
 
 // Channels are independent, so the members' channels can stand side by side.
-Result normalisation(const FusedCall& call) {
+Result normalisation(const VmapCall& call) {
   for (std::size_t i = 1; i < call.stack.size(); ++i) join_members(call, i);
   call.stack[0] = call.operand(0).channels();
   multiply(call, "num_groups");
@@ -72,7 +72,7 @@ Result normalisation(const FusedCall& call) {
 }
 
 // Of an operator such as max_pool2d, whose name says how many dimensions follow the channels.
-Result pooling(const FusedCall& call) {
+Result pooling(const VmapCall& call) {
   const std::int64_t spatial = call.node.op[call.node.op.find_first_of("123")] - '0';
   if (call.operand(0).rank() != spatial + 2) return std::nullopt;
   call.stack[0] = call.operand(0).channels();
@@ -80,7 +80,7 @@ Result pooling(const FusedCall& call) {
 }
 
 // The members join the batch.
-Result attention(const FusedCall& call) {
+Result attention(const VmapCall& call) {
   const at::Tensor query = call.operand(0).leading();
   if (query.dim() != 5 || call.operand(1).rank() != 4 || call.operand(2).rank() != 4) return std::nullopt;
   for (std::size_t i = 0; i < 4; ++i) {  // query, key, value and mask
@@ -95,14 +95,14 @@ Result attention(const FusedCall& call) {
 }
 
 // LibTorch's rule for stacked indices honours padding_idx for the first member only.
-Result embedding(const FusedCall& call) {
+Result embedding(const VmapCall& call) {
   if (call.operand(1).stacking == Stacking::kShared) return std::nullopt;
   return call_by_member(call);
 }
 
 // Runs as it is when all operands are stacked alike. A view of the result, which vmap would make, costs the
 // next in-place operator a copy in backward.
-Result elementwise(const FusedCall& call) {
+Result elementwise(const VmapCall& call) {
   const Stacked first = call.operand(0);
   if (first.stacking == Stacking::kShared) return std::nullopt;
   for (std::size_t i = 1; i < call.stack.size(); ++i) {
@@ -118,7 +118,7 @@ Result elementwise(const FusedCall& call) {
 
 struct Rule {
   const char* pattern;
-  Result (*apply)(const FusedCall&);
+  Result (*apply)(const VmapCall&);
 };
 
 constexpr std::array<Rule, 17> kRules{{
@@ -143,7 +143,7 @@ constexpr std::array<Rule, 17> kRules{{
 
 }  // namespace
 
-std::optional<Stacking> call_by_rule(const FusedCall& call) {
+std::optional<Stacking> call_by_rule(const VmapCall& call) {
   const auto* rule =
       std::ranges::find_if(kRules, [&](const Rule& entry) { return matches(call.node.op, entry.pattern); });
   if (rule != kRules.end()) return rule->apply(call);

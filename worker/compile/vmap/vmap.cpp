@@ -49,8 +49,8 @@ std::vector<bool> find_own_memory(const Graph& graph, const std::vector<Stacking
 
 }  // namespace
 
-Fusion::Fusion(const Graph& graph, std::int64_t members, const std::set<std::string>& shared,
-               std::set<std::string> unfused)
+Vmap::Vmap(const Graph& graph, std::int64_t members, const std::set<std::string>& shared,
+           std::set<std::string> unfused)
     : members_(members),
       first_stackings_(graph.value_count, Stacking::kShared),
       unfused_(std::move(unfused)) {
@@ -60,7 +60,7 @@ Fusion::Fusion(const Graph& graph, std::int64_t members, const std::set<std::str
   needs_own_memory_ = find_own_memory(graph, first_stackings_);
 }
 
-Stacking Fusion::call(const FusedCall& call) {
+Stacking Vmap::call(const VmapCall& call) {
   const auto& [node, op, stack, stackings, members] = call;
   const auto is_shared = [&call](Value value) { return call.stackings[value.index] == Stacking::kShared; };
   if (std::ranges::all_of(node.inputs(), is_shared) && !draws(node, op)) {
@@ -70,7 +70,7 @@ Stacking Fusion::call(const FusedCall& call) {
   if (without_rule_.contains(&node) || (unfused_.contains(node.module) && !is_view(op)))
     return call_by_member(call);
   if (const auto stacking = call_by_rule(call)) return *stacking;
-  if (const auto stacking = call_by_vmap(call)) return *stacking;
+  if (const auto stacking = call_by_functorch(call)) return *stacking;
 
   const Stacking stacking = call_by_member(call);
   static std::set<std::string> told;
@@ -80,8 +80,8 @@ Stacking Fusion::call(const FusedCall& call) {
   return stacking;
 }
 
-std::vector<Tensors> Fusion::run(const Executor& executor, Tensors inputs, Stacking given,
-                                 const Observer& observer) {
+std::vector<Tensors> Vmap::run(const Executor& executor, Tensors inputs, Stacking given,
+                               const Observer& observer) {
   const Graph& graph = executor.graph();
   std::vector<Stacking> stackings = first_stackings_;
   const auto copy_for_each = [&](const at::Tensor& tensor) {

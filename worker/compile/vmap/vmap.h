@@ -9,15 +9,15 @@ namespace lockstep {
 
 // Runs one model's graph for all members of an array at once, with one call per operator. The graph stays as
 // it is; each value carries a note of how it holds the members.
-class Fusion {
+class Vmap {
  public:
   // Called after each node, with its results.
   using Observer = std::function<void(const Node&, const Stack&)>;
 
   // The graph's tensors are [members, ...], apart from those named in `shared`. The modules in `unfused` run
   // member by member.
-  Fusion(const Graph& graph, std::int64_t members, const std::set<std::string>& shared,
-         std::set<std::string> unfused);
+  Vmap(const Graph& graph, std::int64_t members, const std::set<std::string>& shared,
+       std::set<std::string> unfused);
 
   // Each member's outputs. `executor` must hold the same graph. The inputs are shared, or have the members
   // first.
@@ -25,7 +25,7 @@ class Fusion {
                            const Observer& observer);
 
  private:
-  Stacking call(const FusedCall& call);
+  Stacking call(const VmapCall& call);
 
   std::int64_t members_;
   std::vector<Stacking> first_stackings_;

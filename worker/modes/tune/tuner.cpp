@@ -41,18 +41,18 @@ std::string fingerprint_of(const std::vector<Bracket>& brackets,
 
 }  // namespace
 
-Tuner::Tuner(Configuration configuration, const Context& job, Requests& requests, std::string seat,
+Tuner::Tuner(Configuration configuration, const Context& job, Requests& requests, std::string resources,
              int ranks_on_host)
     : configuration_(std::move(configuration)),
       job_(job),
       requests_(requests),
-      seat_(std::move(seat)),
+      resources_(std::move(resources)),
       ranks_on_host_(ranks_on_host),
       folder_(configuration_.values.trainer().model_dir()) {}
 
 ExitCode Tuner::run(const std::function<void()>& on_start) {
   together(job_.host, [this] { draw_trials(); });
-  refuse_dissent(job_.host, "a search space with checksum " + fingerprint_of(brackets_, drawn_));
+  check_same_on_all_ranks(job_.host, "a search space with checksum " + fingerprint_of(brackets_, drawn_));
   size_arrays();
   on_first_rank(job_.host, [&] {
     write_atomically(folder_ / "params.yaml", to_yaml(configuration_.values));
@@ -120,7 +120,7 @@ void Tuner::size_arrays() {
   for (const Trial& trial : std::views::join(drawn_)) {
     if (array_sizes_.contains(trial.group())) continue;
     run_.reset();
-    run_ = std::make_unique<Run>(configure(configuration_, {&trial, 1}), job_, requests_, seat_);
+    run_ = std::make_unique<Run>(configure(configuration_, {&trial, 1}), job_, requests_, resources_);
     const auto own = static_cast<std::int64_t>(memory / static_cast<double>(run_->bytes_per_member()));
     std::int64_t size = kUsualArrayLimit;
     for (const std::string& fits : gather_texts(job_.host, std::to_string(own)))
@@ -166,7 +166,7 @@ bool Tuner::run_array(std::span<Trial> trials, const fs::path& folder, std::int6
   }
 
   run_.reset();
-  run_ = std::make_unique<Run>(std::move(array), job_, requests_, seat_);
+  run_ = std::make_unique<Run>(std::move(array), job_, requests_, resources_);
   bool all_diverged = false;
   try {
     if (run_->train({.schedule_epochs = configuration_.values.trainer().num_epochs(), .is_part = true}) ==
@@ -210,7 +210,7 @@ ExitCode Tuner::conclude() const {
     write_atomically(folder / "params.yaml", to_yaml(config));
     write_atomically(folder / kModelFile, read_file(export_folder(best.folder) /
                                                     member_file(kModelFile, best.member, best.members)));
-    copy_companions(export_folder(best.folder), folder);
+    copy_assets(export_folder(best.folder), folder);
   });
   const auto& metrics = best.result.metrics();
   const std::string metric = criterion_.substr(0, criterion_.rfind(','));

@@ -11,7 +11,7 @@ namespace lockstep {
 // starts again: finished arrays answer from their checkpoints, and the interrupted one resumes.
 class Tuner {
  public:
-  Tuner(Configuration configuration, const Context& job, Requests& requests, std::string seat,
+  Tuner(Configuration configuration, const Context& job, Requests& requests, std::string resources,
         int ranks_on_host);
 
   // Collective. `on_start` runs on rank 0, once the run folder is ours.
@@ -28,7 +28,7 @@ class Tuner {
   Configuration configuration_;
   const Context& job_;
   Requests& requests_;
-  std::string seat_;
+  std::string resources_;
   int ranks_on_host_;
   fs::path folder_;
   std::string criterion_;

@@ -16,7 +16,7 @@ constexpr Seconds kSuspensionGap{1};
 
 // A rank's signs of life. Deadlines count from the last beat, so slow work that moves is not a stall.
 // Safe to use from any thread.
-class Pulse {
+class Heartbeat {
  public:
   void beat() { last_beat_ = Clock::now(); }
   Seconds own_silence() const { return since(last_beat_); }

@@ -1,15 +1,15 @@
-#include "base/pulse.h"
+#include "base/heartbeat.h"
 
 #include <fmt/format.h>
 
 namespace lockstep {
 
-void Pulse::excuse(Seconds ago) {
+void Heartbeat::excuse(Seconds ago) {
   last_excuse_ =
       std::max(last_excuse_.load(), Clock::now() - std::chrono::duration_cast<Clock::duration>(ago));
 }
 
-void Pulse::note_collective(std::string_view name, std::size_t bytes) {
+void Heartbeat::note_collective(std::string_view name, std::size_t bytes) {
   beat();
   const std::scoped_lock lock(mutex_);
   ++collectives_;
@@ -17,12 +17,12 @@ void Pulse::note_collective(std::string_view name, std::size_t bytes) {
   last_bytes_ = bytes;
 }
 
-std::int64_t Pulse::collectives_started() const {
+std::int64_t Heartbeat::collectives_started() const {
   const std::scoped_lock lock(mutex_);
   return collectives_;
 }
 
-std::string Pulse::last_collective() const {
+std::string Heartbeat::last_collective() const {
   const std::scoped_lock lock(mutex_);
   if (collectives_ == 0) return "none";
   return fmt::format("#{} {} of {} bytes", collectives_, last_name_, last_bytes_);

@@ -1,0 +1,9 @@
+#pragma once
+
+#include "base/heartbeat.h"
+
+namespace lockstep {
+
+using Pulse = Heartbeat;
+
+}  // namespace lockstep

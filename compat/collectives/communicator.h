@@ -1,0 +1,4 @@
+#pragma once
+
+#include "base/pulse.h"
+#include_next "collectives/communicator.h"

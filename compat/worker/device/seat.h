@@ -1,0 +1,9 @@
+#pragma once
+
+#include "worker/rank/resources.h"
+
+namespace lockstep {
+
+using Seat = RankResources;
+
+}  // namespace lockstep

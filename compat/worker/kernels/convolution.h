@@ -1,0 +1,9 @@
+#pragma once
+
+#include_next "worker/kernels/convolution.h"
+
+namespace lockstep {
+
+using Afterwards = Epilogue;
+
+}  // namespace lockstep
