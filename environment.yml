@@ -1,4 +1,5 @@
 # What builds and runs Lockstep on CPUs, and the PyTorch that tests and benchmarks compare it with.
+# Abseil comes with Protobuf, and libiconv with libarchive.
 channels: [conda-forge, nodefaults]
 dependencies:
   - gxx_linux-64=14

@@ -1,7 +1,8 @@
-lockstep_layer(base BATCH 16
+lockstep_layer(base BATCH 20
   SOURCES alarm.cpp array.cpp checksum.cpp files.cpp heartbeat.cpp http.cpp input_file.cpp json_limits.cpp log.cpp names.cpp
     network.cpp random.cpp safetensors.cpp text.cpp unicode.cpp
-  LIBRARIES nlohmann_json::nlohmann_json spdlog::spdlog utf8proc::utf8proc xxhash::xxhash)
+  LIBRARIES absl::strings Iconv::Iconv nlohmann_json::nlohmann_json spdlog::spdlog
+    utf8proc::utf8proc xxhash::xxhash)
 target_include_directories(lockstep_base SYSTEM PRIVATE "${httplib_INCLUDE_DIR}")
 target_link_libraries(lockstep_base PUBLIC fmt::fmt Threads::Threads)
 target_compile_definitions(lockstep_base PRIVATE LOCKSTEP_VERSION="${PROJECT_VERSION}")

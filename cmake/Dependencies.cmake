@@ -1,5 +1,6 @@
 set(MPI_CXX_SKIP_MPICXX ON)
 
+find_package(absl CONFIG REQUIRED)
 find_package(CLI11 CONFIG REQUIRED)
 find_package(Crc32c CONFIG REQUIRED)
 find_package(CURL REQUIRED)
@@ -28,6 +29,15 @@ function(lockstep_find_library name header)
   set_target_properties(${name}::${name} PROPERTIES
     IMPORTED_LOCATION "${${name}_LIBRARY}" INTERFACE_INCLUDE_DIRECTORIES "${${name}_INCLUDE_DIR}")
 endfunction()
+
+# Where there is a GNU libiconv, as in conda, its header hides the C library's.
+find_library(Iconv_LIBRARY iconv)
+if(Iconv_LIBRARY)
+  set(Iconv_IS_BUILT_IN OFF)
+else()
+  set(Iconv_IS_BUILT_IN ON)
+endif()
+find_package(Iconv REQUIRED)
 
 # The header alone: its CMake package would turn on TLS and compression, which the ranks don't use.
 find_path(httplib_INCLUDE_DIR httplib.h REQUIRED)

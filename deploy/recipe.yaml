@@ -34,6 +34,7 @@ requirements:
     - libpng 1.6.*
     - libprotobuf 7.35.*
     - libabseil
+    - libiconv
     - libutf8proc 2.11.*
     - libwebp-base 1.6.*
     - nlohmann_json 3.12.*
