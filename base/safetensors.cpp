@@ -1,13 +1,11 @@
 #include "base/safetensors.h"
 
-#include <nlohmann/json.hpp>
-
 #include <algorithm>
 #include <array>
 #include <cstring>
 
 #include "base/error.h"
-#include "base/json_limits.h"
+#include "base/json.h"
 
 namespace lockstep {
 namespace {
@@ -18,8 +16,7 @@ constexpr int kMaxHeaderDepth = 3;
 std::uint64_t bytes_needed(const Array& array) { return count_elements(array.shape) * size_of(array.type); }
 
 std::vector<NamedArray> read_header(std::string_view header, const SharedBytes& data) {
-  check_json_limits(header, "its header", kMaxHeaderDepth);
-  const auto json = nlohmann::json::parse(header);
+  const auto json = parse_json(header, "its header", kMaxHeaderDepth);
   std::vector<NamedArray> arrays;
   for (const auto& [name, entry] : json.items()) {
     if (name == "__metadata__") continue;

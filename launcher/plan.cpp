@@ -1,12 +1,12 @@
 #include "launcher/plan.h"
 
-#include <nlohmann/json.hpp>
 #include <unistd.h>
 
 #include <algorithm>
 #include <map>
 
 #include "base/error.h"
+#include "base/json.h"
 #include "base/log.h"
 #include "base/network.h"
 #include "base/text.h"
@@ -172,10 +172,10 @@ std::string describe_dry_run(const LaunchOptions& options) {
   }
   const Command command = mpirun_command(options, placement, "HOSTFILE");
   if (options.json) {
-    auto json = nlohmann::ordered_json::parse(to_json(cluster));
+    nlohmann::ordered_json json = parse_json(to_json(cluster), "the placement");
     json["command"] = command;
     json["hostfile"] = to_hostfile(placement.hosts);
-    return json.dump(2, ' ', false, nlohmann::json::error_handler_t::replace) + "\n";
+    return dump_json(json, 2) + "\n";
   }
   if (!placement.default_used.empty())
     text += fmt::format("\nNo -np: {}, taking each host to be like this one.\n", placement.default_used);

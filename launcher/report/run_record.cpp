@@ -1,10 +1,9 @@
 #include "launcher/report/run_record.h"
 
-#include <nlohmann/json.hpp>
-
 #include <fstream>
 
 #include "base/error.h"
+#include "base/json.h"
 #include "base/text.h"
 #include "proto/job.h"
 #include "proto/json.h"
@@ -15,10 +14,6 @@ namespace lockstep {
 namespace {
 
 constexpr double kLargestValue = 1e150;  // leaves room for a chart's arithmetic
-
-nlohmann::json parsed(const std::string& text) {
-  return nlohmann::json::parse(text, nullptr, /*allow_exceptions=*/false);
-}
 
 // Integers are counts, and get no curve.
 void add_line(nlohmann::json line, int members, RunRecord& run) {
@@ -47,13 +42,13 @@ RunRecord::RunRecord(const fs::path& folder) {
 
   const int members = member_count(config);
   std::ifstream metrics(folder / "metrics.jsonl");
-  for (std::string line; std::getline(metrics, line);) add_line(parsed(line), members, *this);
+  for (std::string line; std::getline(metrics, line);) add_line(parse_json_or_null(line), members, *this);
 
   for (int number = 1; const auto text = try_read_file(start_file(folder, number)); ++number) {
     if (!from_json(*text, starts.emplace_back())) starts.pop_back();
   }
   for (const nlohmann::json& name :
-       parsed(try_read_file(folder / "export/latest/classes.json").value_or("[]"))) {
+       parse_json_or_null(try_read_file(folder / "export/latest/classes.json").value_or("[]"))) {
     if (name.is_string()) class_names.push_back(name);
   }
 }

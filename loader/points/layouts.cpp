@@ -1,12 +1,10 @@
 #include "loader/points/layouts.h"
 
-#include <nlohmann/json.hpp>
-
 #include <algorithm>
 #include <map>
 #include <set>
 
-#include "base/json_limits.h"
+#include "base/json.h"
 #include "base/names.h"
 #include "base/text.h"
 #include "base/unicode.h"
@@ -43,9 +41,7 @@ ByCategory list_shapenet(const fs::path& root, Split split) {
           ? folder / "shuffled_train_file_list.json"
           : first_of(folder, {"shuffled_val_file_list.json", "shuffled_test_file_list.json"});
   if (list.empty()) throw no_evaluation_data(folder);
-  const std::string text = read_text_file(list, kMaxListBytes);
-  check_json_limits(text, list.string(), 1);
-  const auto json = nlohmann::json::parse(text, nullptr, /*allow_exceptions=*/false);
+  const auto json = parse_json(read_text_file(list, kMaxListBytes), list.string(), 1);
   if (!json.is_array() || !std::ranges::all_of(json, &nlohmann::json::is_string))
     throw bad_input("{} is not a JSON list of names", list.string());
   ByCategory shapes;

@@ -1,8 +1,7 @@
 #include "worker/checkpoint/exports.h"
 
-#include <nlohmann/json.hpp>
-
 #include "base/checksum.h"
+#include "base/json.h"
 #include "worker/checkpoint/tensor_files.h"
 
 namespace lockstep {
@@ -17,8 +16,7 @@ void Export::write(const fs::path& folder) const {
   make_folder(folder);
   Metadata metadata;
   if (!class_names.empty()) {
-    metadata["classes"] =
-        nlohmann::json(class_names).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+    metadata["classes"] = dump_json(class_names);
     write_atomically(folder / "classes.json", metadata["classes"] + "\n");
   }
   for (const auto& [name, text] : assets) {

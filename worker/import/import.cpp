@@ -1,19 +1,17 @@
 #include "worker/import/import.h"
 
-#include <nlohmann/json.hpp>
-
 #include <algorithm>
 
 #include "base/checksum.h"
 #include "base/error.h"
-#include "base/json_limits.h"
+#include "base/json.h"
 #include "worker/graph/aliases.h"
 #include "worker/import/adapt.h"
 
 namespace lockstep {
 namespace {
 
-constexpr int kMaxJsonDepth = 64;
+constexpr int kMaxGraphDepth = 64;
 constexpr int kExtrasFormat = 1;
 constexpr std::string_view kExtras = "lockstep/extras.json";
 constexpr std::string_view kEvaluation = "lockstep/evaluation/";
@@ -58,10 +56,7 @@ class Archive {
 
   bool has(std::string_view name) const { return entries_.contains(name); }
 
-  Json json(std::string_view name) const {
-    check_json_limits(entry(name).view, name, kMaxJsonDepth);
-    return Json::parse(entry(name).view);
-  }
+  Json json(std::string_view name) const { return parse_json(entry(name).view, name, kMaxGraphDepth); }
 
   // `kind` is "weights" or "constants".
   StoredTensors tensors(std::string_view prefix, std::string_view kind) const {

@@ -1,9 +1,9 @@
 #include "worker/rank/activity.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <utility>
+
+#include "base/json.h"
 
 namespace lockstep {
 namespace {
@@ -82,13 +82,19 @@ std::string Activity::Trace::events(int rank) const {
   const auto microseconds = [&](Clock::time_point time) {
     return std::chrono::floor<std::chrono::microseconds>(time.time_since_epoch() + shift).count();
   };
-  std::string text = fmt::format(
-      R"({{"ph": "M", "name": "process_name", "pid": {0}, "args": {{"name": "rank {0}"}}}})", rank);
+  // One event at a time, since a tree of them all would take ten times the memory of their text.
+  std::string text = dump_json({{"ph", "M"},
+                                {"name", "process_name"},
+                                {"pid", rank},
+                                {"args", {{"name", "rank " + std::to_string(rank)}}}});
   for (const auto& [name, begin, end] : spans) {
-    text += fmt::format(
-        ",\n"
-        R"({{"ph": "X", "name": {:?}, "pid": {}, "tid": 0, "ts": {}, "dur": {}}})",
-        name, rank, microseconds(begin), microseconds(end) - microseconds(begin));
+    const std::int64_t start = microseconds(begin);
+    text += ",\n" + dump_json({{"ph", "X"},
+                               {"name", name},
+                               {"pid", rank},
+                               {"tid", 0},
+                               {"ts", start},
+                               {"dur", microseconds(end) - start}});
   }
   return text;
 }

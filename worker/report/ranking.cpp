@@ -1,13 +1,13 @@
 #include "worker/report/ranking.h"
 
 #include <fmt/ranges.h>
-#include <nlohmann/json.hpp>
 
 #include <algorithm>
 #include <numeric>
 #include <set>
 
 #include "base/files.h"
+#include "base/json.h"
 #include "base/log.h"
 #include "base/text.h"
 #include "proto/members.h"
@@ -70,7 +70,7 @@ std::string convergence_table(const Config& config, int members) {
   std::map<std::int64_t, std::vector<std::string>> rows;
   for (const std::string& line :
        split(try_read_file(fs::path(trainer.model_dir()) / "metrics.jsonl").value_or(""), "\n")) {
-    auto json = nlohmann::json::parse(line, nullptr, /*allow_exceptions=*/false);
+    auto json = parse_json_or_null(line);
     if (!json.is_object() || json["event"] != "train" || !json["member"].is_number_unsigned() ||
         json["member"] >= members)
       continue;

@@ -1,10 +1,9 @@
 #include "worker/report/reporter.h"
 
-#include <nlohmann/json.hpp>
-
 #include <cctype>
 #include <functional>
 
+#include "base/json.h"
 #include "base/log.h"
 #include "base/text.h"
 #include "loader/image/decode.h"
@@ -36,7 +35,7 @@ OutputFile open_metrics(const fs::path& folder, const std::optional<LogCut>& cut
   const fs::path path = folder / "metrics.jsonl";
   if (cut) {
     keep_lines(path, "", [&](const std::string& line) {
-      auto json = nlohmann::json::parse(line, nullptr, /*allow_exceptions=*/false);
+      auto json = parse_json_or_null(line);
       return json.is_object() && json["step"].is_number_integer() &&
              cut->keeps(json["step"], json["event"] == "eval");
     });
@@ -135,7 +134,7 @@ void Reporter::log_evaluation(std::int64_t step, int member, const Evaluation& e
   std::vector<Scalar> scalars;
   add_metrics(evaluation.metrics, kEvaluationTagSuffix, line, scalars);
   line["time"] = unix_time();
-  metrics_.write(line.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace) + "\n");
+  metrics_.write(dump_json(line) + "\n");
   tensorboards_[member].write(step, scalars);
 }
 

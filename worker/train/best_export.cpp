@@ -1,7 +1,6 @@
 #include "worker/train/best_export.h"
 
-#include <nlohmann/json.hpp>
-
+#include "base/json.h"
 #include "collectives/exchange.h"
 #include "proto/members.h"
 
@@ -14,7 +13,7 @@ fs::path info_file(const Config& config, int member) {
 }
 
 bool beats_stored(const fs::path& file, const std::string& criterion, double score) {
-  auto stored = nlohmann::json::parse(try_read_file(file).value_or(""), nullptr, /*allow_exceptions=*/false);
+  auto stored = parse_json_or_null(try_read_file(file).value_or(""));
   return !stored.is_object() || stored["criterion"] != criterion || !stored["score"].is_number() ||
          score > stored["score"].get<double>();
 }
@@ -38,7 +37,7 @@ void export_if_best(const Context& context, const ReplicatedState& weights, cons
                                   {"score", score}};
       for (const Metric& metric : results[member].metrics)
         std::visit([&](auto number) { info[metric.name] = number; }, metric.value);
-      write_atomically(file, info.dump(2, ' ', false, nlohmann::json::error_handler_t::replace) + "\n");
+      write_atomically(file, dump_json(info, 2) + "\n");
     }
   });
 }

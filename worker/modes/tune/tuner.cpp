@@ -1,12 +1,12 @@
 #include "worker/modes/tune/tuner.h"
 
 #include <fmt/ranges.h>
-#include <nlohmann/json.hpp>
 
 #include <algorithm>
 #include <ranges>
 
 #include "base/checksum.h"
+#include "base/json.h"
 #include "base/log.h"
 #include "base/text.h"
 #include "collectives/exchange.h"
@@ -103,7 +103,7 @@ void Tuner::size_arrays() {
   });
   text = broadcast_text(job_.host, text);
   if (!text.empty()) {
-    auto stored = nlohmann::json::parse(text, nullptr, /*allow_exceptions=*/false);
+    auto stored = parse_json_or_null(text);
     if (!stored.is_object() || stored["fingerprint"] != fingerprint) {
       throw AgreedError(
           ExitCode::kBadInput,
