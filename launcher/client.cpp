@@ -14,6 +14,7 @@
 #include "proto/job.h"
 #include "proto/json.h"
 #include "proto/manifest.h"
+#include "proto/run_folder.h"
 
 namespace lockstep {
 namespace {
@@ -25,14 +26,14 @@ constexpr double kStragglerMargin = 0.2;
 
 using Statuses = std::vector<std::optional<RankStatus>>;
 
-JobHandle job_in(const fs::path& folder) {
-  if (!fs::exists(folder / kClusterFile)) {
+JobHandle job_in(const RunFolder& folder) {
+  if (!fs::exists(folder.cluster())) {
     throw bad_input("{} has no {}; give the run folder of a job that has started, on the host of its rank 0",
-                    folder.string(), kClusterFile);
+                    folder.root.string(), folder.cluster().filename().string());
   }
-  JobHandle job{.token = std::string(trim(read_file(folder / kTokenFile)))};
-  if (!from_json(read_file(folder / kClusterFile), job.cluster))
-    throw bad_input("{} is damaged", (folder / kClusterFile).string());
+  JobHandle job{.token = std::string(trim(read_file(folder.token())))};
+  if (!from_json(read_file(folder.cluster()), job.cluster))
+    throw bad_input("{} is damaged", folder.cluster().string());
   return job;
 }
 
@@ -41,16 +42,16 @@ bool any_answer(const Answers& answers) {
   return std::ranges::any_of(answers, [](const auto& answer) { return answer.has_value(); });
 }
 
-bool is_running(const fs::path& folder) {
-  return daemon_of(folder) ||
-         (fs::exists(folder / kClusterFile) && any_answer(job_in(folder).statuses(kAnswerTime)));
+bool is_running(const RunFolder& folder) {
+  return daemon_of(folder.root) ||
+         (fs::exists(folder.cluster()) && any_answer(job_in(folder).statuses(kAnswerTime)));
 }
 
-Error not_running(const fs::path& folder) {
+Error not_running(const RunFolder& folder) {
   return {ExitCode::kRankLost,
-          fmt::format("no rank of {} answers: the job {}", folder.string(),
-                      daemon_of(folder) ? "is starting or restarting"
-                                        : "is not running, or listens only on another host's loopback")};
+          fmt::format("no rank of {} answers: the job {}", folder.root.string(),
+                      daemon_of(folder.root) ? "is starting or restarting"
+                                             : "is not running, or listens only on another host's loopback")};
 }
 
 void wait_until(const std::function<bool()>& done, Seconds timeout, std::string_view what) {
@@ -90,7 +91,7 @@ void point_out_straggler(std::vector<Cost> costs) {
              in_loading ? typical.loading : typical.computing);
 }
 
-int show_status(const fs::path& folder) {
+int show_status(const RunFolder& folder) {
   const JobHandle job = job_in(folder);
   const Statuses statuses = job.statuses(kAnswerTime);
   if (!any_answer(statuses)) throw not_running(folder);
@@ -114,15 +115,15 @@ int show_status(const fs::path& folder) {
   return costs.size() == statuses.size() ? 0 : static_cast<int>(ExitCode::kRankLost);
 }
 
-void show_logs(const fs::path& folder, bool follow) {
+void show_logs(const RunFolder& folder, bool follow) {
   // The launcher's log has every rank's errors too, unless a later start was not detached.
-  const fs::path own = folder / "logs/trainer.log";
+  const fs::path own = folder.trainer_log();
   const bool detached =
-      daemon_of(folder) ||
-      (fs::exists(folder / kDaemonLog) &&
-       (!fs::exists(own) || fs::last_write_time(folder / kDaemonLog) >= fs::last_write_time(own)));
-  std::ifstream file(detached ? folder / kDaemonLog : own);
-  if (!file) throw bad_input("{} has no log", folder.string());
+      daemon_of(folder.root) ||
+      (fs::exists(folder.launcher_log()) &&
+       (!fs::exists(own) || fs::last_write_time(folder.launcher_log()) >= fs::last_write_time(own)));
+  std::ifstream file(detached ? folder.launcher_log() : own);
+  if (!file) throw bad_input("{} has no log", folder.root.string());
   for (bool more = true; more; file.clear()) {
     more = follow && is_running(folder);
     fmt::print("{}", std::string(std::istreambuf_iterator<char>(file), {}));
@@ -131,30 +132,30 @@ void show_logs(const fs::path& folder, bool follow) {
   }
 }
 
-fs::path newest_checkpoint(const fs::path& folder) {
-  const auto found = checkpoints_in(folder);
+fs::path newest_checkpoint(const RunFolder& folder) {
+  const auto found = checkpoints_in(folder.root);
   return found.empty() ? fs::path() : found.rbegin()->second;
 }
 
-std::int64_t saved_step(const fs::path& folder) {
-  const auto found = checkpoints_in(folder);
+std::int64_t saved_step(const RunFolder& folder) {
+  const auto found = checkpoints_in(folder.root);
   return found.empty() ? 0 : found.rbegin()->first;
 }
 
-std::int64_t current_step(const fs::path& folder) {
+std::int64_t current_step(const RunFolder& folder) {
   std::int64_t step = 0;
-  if (!fs::exists(folder / kClusterFile)) return step;
+  if (!fs::exists(folder.cluster())) return step;
   for (const auto& status : job_in(folder).statuses(kAnswerTime))
     step = std::max(step, status ? status->step() : 0);
   return step;
 }
 
-void require_saved(const fs::path& folder, std::int64_t step) {
+void require_saved(const RunFolder& folder, std::int64_t step) {
   if (saved_step(folder) < step)
-    throw failure("the job ended without saving step {}; see trainrun logs {}", step, folder.string());
+    throw failure("the job ended without saving step {}; see trainrun logs {}", step, folder.root.string());
 }
 
-void request_checkpoint(const fs::path& folder, Seconds timeout) {
+void request_checkpoint(const RunFolder& folder, Seconds timeout) {
   const std::int64_t step = std::max<std::int64_t>(1, current_step(folder));
   JobHandle first = job_in(folder);
   first.cluster.mutable_ranks()->DeleteSubrange(
@@ -166,10 +167,10 @@ void request_checkpoint(const fs::path& folder, Seconds timeout) {
   fmt::print("saved {}\n", newest_checkpoint(folder).string());
 }
 
-void request_stop(const fs::path& folder, Seconds timeout) {
+void request_stop(const RunFolder& folder, Seconds timeout) {
   const std::int64_t step = current_step(folder);
   // The supervisor, where there is one, so that a job between two starts stops too.
-  if (const auto daemon = daemon_of(folder)) {
+  if (const auto daemon = daemon_of(folder.root)) {
     ::kill(*daemon, SIGTERM);
   } else if (!any_answer(job_in(folder).ask_all({"POST", "/stop"}, kAnswerTime))) {
     throw not_running(folder);
@@ -181,7 +182,7 @@ void request_stop(const fs::path& folder, Seconds timeout) {
                                                  : "the same command goes on from " + checkpoint.string());
 }
 
-void capture_profile(const fs::path& folder, double seconds, bool operators, fs::path output) {
+void capture_profile(const RunFolder& folder, double seconds, bool operators, fs::path output) {
   http::Request request{"POST", "/profile", {{"seconds", fmt::format("{}", seconds)}}};
   if (operators) request.query["operators"] = "1";
   const JobHandle job = job_in(folder);
@@ -194,14 +195,14 @@ void capture_profile(const fs::path& folder, double seconds, bool operators, fs:
     if (!answer) fmt::print("rank {} gave no trace\n", rank);
     ++rank;
   }
-  if (output.empty()) output = folder / fmt::format("profile-{:.0f}.json", unix_time() * 1000);
+  if (output.empty()) output = folder.root / fmt::format("profile-{:.0f}.json", unix_time() * 1000);
   write_atomically(output, merge_traces(events));
   fmt::print("wrote {}; open it in Perfetto or chrome://tracing\n", output.string());
 }
 
-void write_report(const fs::path& folder, fs::path output) {
-  if (output.empty()) output = folder / "report.html";
-  write_atomically(output, report_page(folder));
+void write_report(const RunFolder& folder, fs::path output) {
+  if (output.empty()) output = folder.root / "report.html";
+  write_atomically(output, report_page(folder.root));
   fmt::print("wrote {}\n", output.string());
 }
 
@@ -213,14 +214,14 @@ bool is_client_command(const std::string& word) {
 
 int run_client(std::vector<std::string> arguments) {
   const std::string command = arguments.front();
-  std::string folder;
+  std::string root;
   std::string output;
   bool follow = false;
   bool operators = false;
   double seconds = 2;
   double timeout = 600;
   CLI::App app("", "trainrun " + command);
-  app.add_option("RUN_FOLDER", folder, "The job's --model_dir")->required();
+  app.add_option("RUN_FOLDER", root, "The job's --model_dir")->required();
   if (command == "logs") app.add_flag("-f,--follow", follow, "Go on until the job ends");
   if (command == "checkpoint" || command == "stop")
     app.add_option("--timeout", timeout, "Seconds to wait for it (default: 600)");
@@ -240,6 +241,7 @@ int run_client(std::vector<std::string> arguments) {
     throw bad_input("{}; see trainrun {} --help", error.what(), command);
   }
 
+  const RunFolder folder{root};
   if (command == "status") return show_status(folder);
   if (command == "logs") show_logs(folder, follow);
   if (command == "report") write_report(folder, output);

@@ -11,12 +11,11 @@
 #include "launcher/process.h"
 #include "launcher/supervisor.h"
 #include "proto/command_line.h"
-#include "proto/job.h"
+#include "proto/run_folder.h"
 
 namespace lockstep {
 namespace {
 
-constexpr std::string_view kDaemonLock = "logs/.trainrun.lock";
 constexpr Seconds kStartPatience{30};
 
 fs::path run_folder_of(const LaunchOptions& options) {
@@ -32,17 +31,17 @@ fs::path run_folder_of(const LaunchOptions& options) {
 // A record lock rather than a file with a number in it: the kernel names its holder, and never a stale one.
 struct flock whole_file() { return {.l_type = F_WRLCK, .l_whence = SEEK_SET}; }
 
-[[noreturn]] void run_in_background(const LaunchOptions& options, const fs::path& folder) {
+[[noreturn]] void run_in_background(const LaunchOptions& options, const RunFolder& folder) {
   ::setsid();
   int result = 0;
   try {
-    const Descriptor lock(::open((folder / kDaemonLock).c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
+    const Descriptor lock(::open(folder.launcher_lock().c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
     const Descriptor output(
-        ::open((folder / kDaemonLog).c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666));
+        ::open(folder.launcher_log().c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666));
     const Descriptor nothing(::open("/dev/null", O_RDONLY | O_CLOEXEC));
     struct flock region = whole_file();
     if (!output || ::fcntl(lock.get(), F_SETLK, &region) != 0)
-      throw failure("cannot use {}: {}", (folder / "logs").string(), describe_errno());
+      throw failure("cannot use {}: {}", folder.logs().string(), describe_errno());
     ::dup2(nothing.get(), STDIN_FILENO);
     ::dup2(output.get(), STDOUT_FILENO);
     ::dup2(output.get(), STDERR_FILENO);
@@ -58,7 +57,7 @@ struct flock whole_file() { return {.l_type = F_WRLCK, .l_whence = SEEK_SET}; }
 }  // namespace
 
 std::optional<pid_t> daemon_of(const fs::path& run_folder) {
-  const Descriptor lock(::open((run_folder / kDaemonLock).c_str(), O_RDONLY | O_CLOEXEC));
+  const Descriptor lock(::open(RunFolder{run_folder}.launcher_lock().c_str(), O_RDONLY | O_CLOEXEC));
   struct flock region = whole_file();
   if (::fcntl(lock.get(), F_GETLK, &region) != 0 || region.l_type == F_UNLCK || region.l_pid <= 0)
     return std::nullopt;
@@ -66,30 +65,31 @@ std::optional<pid_t> daemon_of(const fs::path& run_folder) {
 }
 
 int detach(const LaunchOptions& options) {
-  const fs::path folder = run_folder_of(options);
-  if (daemon_of(folder)) throw bad_input("another trainrun is running the job in {}", folder.string());
-  make_folder(folder / "logs");
-  const auto earlier_token = try_read_file(folder / kTokenFile);
-  const auto earlier_cluster = try_read_file(folder / kClusterFile);
-  const std::size_t earlier_log = try_read_file(folder / kDaemonLog).value_or("").size();
+  const RunFolder folder{run_folder_of(options)};
+  if (daemon_of(folder.root))
+    throw bad_input("another trainrun is running the job in {}", folder.root.string());
+  make_folder(folder.logs());
+  const auto earlier_token = try_read_file(folder.token());
+  const auto earlier_cluster = try_read_file(folder.cluster());
+  const std::size_t earlier_log = try_read_file(folder.launcher_log()).value_or("").size();
 
   const pid_t child = ::fork();
   if (child < 0) throw failure("cannot detach: {}", describe_errno());
   if (child == 0) run_in_background(options, folder);
 
   const auto is_up = [&] {
-    return try_read_file(folder / kTokenFile) != earlier_token &&
-           try_read_file(folder / kClusterFile) != earlier_cluster;
+    return try_read_file(folder.token()) != earlier_token &&
+           try_read_file(folder.cluster()) != earlier_cluster;
   };
   for (const auto began = Clock::now(); !is_up() && since(began) < kStartPatience;) {
     if (int status = 0; ::waitpid(child, &status, WNOHANG) == child) {
-      fmt::print(stderr, "{}", read_file(folder / kDaemonLog).substr(earlier_log));
+      fmt::print(stderr, "{}", read_file(folder.launcher_log()).substr(earlier_log));
       return WIFEXITED(status) ? WEXITSTATUS(status) : static_cast<int>(ExitCode::kFailed);
     }
     std::this_thread::sleep_for(Seconds(0.05));
   }
   fmt::print("{} in the background as process {}; see: trainrun status|logs|stop {}\n",
-             is_up() ? "running" : "still starting", child, shell_quoted({folder}));
+             is_up() ? "running" : "still starting", child, shell_quoted({folder.root}));
   return 0;
 }
 

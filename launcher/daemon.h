@@ -9,8 +9,6 @@
 
 namespace lockstep {
 
-constexpr std::string_view kDaemonLog = "logs/trainrun.log";
-
 // Supervises the job from the background. Returns once it is up, or with its exit code if it ends first.
 int detach(const LaunchOptions& options);
 

@@ -6,10 +6,6 @@
 
 namespace lockstep {
 
-std::filesystem::path start_file(const std::filesystem::path& run_folder, int number) {
-  return run_folder / "starts" / fmt::format("{:04}.json", number);
-}
-
 std::vector<std::optional<http::Response>> JobHandle::ask_all(http::Request request, Seconds timeout) const {
   std::vector<std::string> addresses;
   for (const Cluster::Rank& rank : cluster.ranks()) addresses.push_back(rank.address());

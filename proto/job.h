@@ -1,6 +1,5 @@
 #pragma once
 
-#include <filesystem>
 #include <optional>
 #include <string>
 #include <vector>
@@ -12,8 +11,6 @@
 namespace lockstep {
 
 constexpr int kDefaultBasePort = 2410;
-constexpr std::string_view kClusterFile = "cluster.json";
-constexpr std::string_view kTokenFile = "control.token";
 // In every report of a lost rank, and in no other line. The launcher watches for it.
 constexpr std::string_view kLostRankMarker = "; last collective: ";
 
@@ -36,8 +33,5 @@ struct JobHandle {
 
 // One Chrome trace from each rank's comma-separated events.
 std::string merge_traces(const std::vector<std::string>& events);
-
-// Holds a Start. They count from 1.
-std::filesystem::path start_file(const std::filesystem::path& run_folder, int number);
 
 }  // namespace lockstep

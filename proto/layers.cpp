@@ -8,6 +8,7 @@
 #include "base/text.h"
 #include "proto/foreign.h"
 #include "proto/presets.h"
+#include "proto/run_folder.h"
 #include "proto/validate.h"
 #include "proto/yaml.h"
 
@@ -165,7 +166,7 @@ Configuration resolve_layers(const Layer& assignments) {
 }
 
 Config read_params(const std::filesystem::path& run_folder) {
-  const std::filesystem::path file = run_folder / "params.yaml";
+  const std::filesystem::path file = RunFolder{run_folder}.params();
   Config config = default_config();
   for (const Assignment& assignment : parse_document(read_text_file(file), file.string()))
     apply(assignment, config);
@@ -182,8 +183,7 @@ Config from_texts(const std::map<std::string, std::string>& texts) {
   Config config = default_config();
   for (const Setting& setting : all_settings()) {
     if (const auto found = texts.find(setting.key()); found != texts.end()) {
-      for (const Assignment& assignment :
-           parse_document(setting.key() + ": " + found->second, "manifest.json"))
+      for (const Assignment& assignment : parse_document(setting.key() + ": " + found->second, kManifestFile))
         apply(assignment, config);
     }
   }

@@ -5,6 +5,7 @@
 #include "base/files.h"
 #include "base/text.h"
 #include "proto/json.h"
+#include "proto/run_folder.h"
 
 namespace lockstep {
 namespace {
@@ -18,8 +19,9 @@ std::string checkpoint_name(std::int64_t step) { return fmt::format("{}{:08}", k
 
 std::map<std::int64_t, fs::path> checkpoints_in(const fs::path& run_folder) {
   std::map<std::int64_t, fs::path> folders;
-  if (!fs::exists(run_folder / "checkpoints")) return folders;
-  for (const fs::directory_entry& entry : fs::directory_iterator(run_folder / "checkpoints")) {
+  const fs::path parent = RunFolder{run_folder}.checkpoints();
+  if (!fs::exists(parent)) return folders;
+  for (const fs::directory_entry& entry : fs::directory_iterator(parent)) {
     const std::string name = entry.path().filename().string();
     if (!name.starts_with(kPrefix)) continue;
     if (const auto step = parse_number<std::int64_t>(name.substr(kPrefix.size())))

@@ -5,10 +5,10 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/text.h"
-#include "proto/job.h"
 #include "proto/json.h"
 #include "proto/layers.h"
 #include "proto/members.h"
+#include "proto/run_folder.h"
 
 namespace lockstep {
 namespace {
@@ -31,24 +31,25 @@ void add_line(nlohmann::json line, int members, RunRecord& run) {
 }  // namespace
 
 RunRecord::RunRecord(const fs::path& folder) {
-  if (!fs::exists(folder / "params.yaml"))
+  const RunFolder run{folder};
+  if (!fs::exists(run.params()))
     throw bad_input("{} has no params.yaml; give the --model_dir of a run that has started", folder.string());
-  params = read_text_file(folder / "params.yaml");
+  params = read_text_file(run.params());
   config = read_params(folder);
   const std::string& mode = config.trainer().mode();
   if (mode == "tune" || mode == "continuous_train_and_eval")
     throw bad_input("{} holds several runs; name one, as in {}", folder.string(),
-                    (folder / (mode == "tune" ? "arrays/*" : "from-step-*")).string());
+                    (mode == "tune" ? run.arrays() / "*" : folder / "from-step-*").string());
 
   const int members = member_count(config);
-  std::ifstream metrics(folder / "metrics.jsonl");
+  std::ifstream metrics(run.metrics());
   for (std::string line; std::getline(metrics, line);) add_line(parse_json_or_null(line), members, *this);
 
-  for (int number = 1; const auto text = try_read_file(start_file(folder, number)); ++number) {
+  for (int number = 1; const auto text = try_read_file(run.start(number)); ++number) {
     if (!from_json(*text, starts.emplace_back())) starts.pop_back();
   }
   for (const nlohmann::json& name :
-       parse_json_or_null(try_read_file(folder / "export/latest/classes.json").value_or("[]"))) {
+       parse_json_or_null(try_read_file(run.latest_export() / "classes.json").value_or("[]"))) {
     if (name.is_string()) class_names.push_back(name);
   }
 }

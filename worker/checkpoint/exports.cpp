@@ -29,9 +29,6 @@ void Export::write(const fs::path& folder) const {
   }
 }
 
-fs::path export_folder(const fs::path& run_folder) { return run_folder / "export" / "latest"; }
-fs::path best_export_folder(const fs::path& run_folder) { return run_folder / "export" / "best"; }
-
 void copy_assets(const fs::path& from, const fs::path& to) {
   std::error_code ignored;
   for (const fs::directory_entry& entry : fs::directory_iterator(from, ignored)) {

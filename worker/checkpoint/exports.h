@@ -27,9 +27,6 @@ struct Export {
   void write(const fs::path& folder) const;
 };
 
-fs::path export_folder(const fs::path& run_folder);
-fs::path best_export_folder(const fs::path& run_folder);
-
 // All of an export but the weights.
 void copy_assets(const fs::path& from, const fs::path& to);
 

@@ -10,7 +10,6 @@
 namespace lockstep {
 namespace {
 
-constexpr std::string_view kManifestFile = "manifest.json";
 constexpr std::string_view kScratch = ".scratch";
 constexpr std::size_t kMaxManifestBytes = std::size_t{1} << 24;
 

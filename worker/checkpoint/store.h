@@ -8,11 +8,9 @@
 
 #include "base/files.h"
 #include "proto/manifest.h"
+#include "proto/run_folder.h"
 
 namespace lockstep {
-
-constexpr std::string_view kModelFile = "model.safetensors";
-constexpr std::string_view kOptimizerFile = "optimizer.safetensors";
 
 using ByteSink = std::function<void(std::string_view)>;
 
@@ -32,7 +30,7 @@ class CheckpointStore {
     std::function<void(const ByteSink&)> produce;
   };
 
-  explicit CheckpointStore(const fs::path& run_folder) : folder_(run_folder / "checkpoints") {}
+  explicit CheckpointStore(const fs::path& run_folder) : folder_(RunFolder{run_folder}.checkpoints()) {}
 
   // The newest good one, with a warning for each damaged one after it. Empty only when there are none at
   // all: damaged ones alone are bad input, as is a newer format.

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "proto/run_folder.h"
 #include "worker/checkpoint/tensor_files.h"
 
 namespace lockstep {
@@ -67,7 +68,7 @@ void CheckpointWriter::write(Manifest manifest) const {
   const std::int64_t step = manifest.state().step();
   try {
     // The export comes first: a run whose last checkpoint is there counts as finished, and writes no more.
-    staged_.exported.write(export_folder(config.model_dir()));
+    staged_.exported.write(RunFolder{config.model_dir()}.latest_export());
     std::vector<CheckpointStore::File> files;
     files.reserve(staged_.checkpoint.size());
     for (const TensorFile& file : staged_.checkpoint)

@@ -5,6 +5,7 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "collectives/exchange.h"
+#include "proto/run_folder.h"
 #include "worker/checkpoint/exports.h"
 #include "worker/checkpoint/watch.h"
 #include "worker/train/loop.h"
@@ -78,7 +79,7 @@ std::int64_t ContinuousFinetuning::open_folder() {
     throw bad_input("--init_checkpoint: {} is not a run folder, so there is nothing to watch",
                     watched_.string());
   if (fs::weakly_canonical(watched_ / "") == fs::weakly_canonical(folder_ / "") ||
-      fs::exists(folder_ / "checkpoints") || fs::exists(folder_ / "search.json"))
+      fs::exists(RunFolder{folder_}.checkpoints()) || fs::exists(RunFolder{folder_}.search()))
     throw bad_input("{} holds another run; choose a new --model_dir", folder_.string());
   folder_lock_ = lock_run_folder(folder_);
 
@@ -90,7 +91,7 @@ std::int64_t ContinuousFinetuning::open_folder() {
       last = std::max(last, parse_number<std::int64_t>(name.substr(kPrefix.size())).value_or(0));
   }
   if (last > 0) refuse_another_source();
-  if (last == 0) write_atomically(folder_ / "params.yaml", to_yaml(configuration_.values));
+  if (last == 0) write_atomically(RunFolder{folder_}.params(), to_yaml(configuration_.values));
   return last;
 }
 
@@ -101,7 +102,7 @@ void ContinuousFinetuning::keep_weights(const Checkpoint& checkpoint) const {
     throw bad_input("{} holds an array; only a solo run can be watched", watched_.string());
   const fs::path folder = folder_of(checkpoint.manifest.state().step()) / kFirstWeights;
   make_folder(folder);
-  copy_assets(export_folder(watched_), folder);
+  copy_assets(RunFolder{watched_}.latest_export(), folder);
   write_atomically(folder / kModelFile, weights->second);
 }
 
@@ -123,7 +124,7 @@ bool ContinuousFinetuning::fine_tune(std::int64_t step) {
   best_accuracy_ = std::max(best_accuracy_, run_->state().best_accuracy());
   on_first_rank(job_.host, [&] {
     write_metrics(step, run_->state());
-    write_atomically(folder_ / "params.yaml",
+    write_atomically(RunFolder{folder_}.params(),
                      to_yaml(configuration_.values));  // now that they have been accepted
   });
   return true;

@@ -3,6 +3,7 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "collectives/exchange.h"
+#include "proto/run_folder.h"
 #include "worker/checkpoint/watch.h"
 #include "worker/train/best_export.h"
 #include "worker/train/evaluation.h"
@@ -72,7 +73,7 @@ ExitCode Run::evaluate_only() {
     return ExitCode::kStopped;
   }
   // A run's logs are about its own weights.
-  if (!stored && any_rank(host, host.rank() == 0 && fs::exists(folder / "params.yaml"))) {
+  if (!stored && any_rank(host, host.rank() == 0 && fs::exists(RunFolder{folder}.params()))) {
     for (const Evaluation& result : *results) log::info("{}", result.summary);
   } else {
     log_results(at, *results);

@@ -83,9 +83,9 @@ void Session::refuse_disagreement() const {
 }
 
 void Session::publish() const {
-  const fs::path folder = configuration_.values.trainer().model_dir();
-  make_folder(folder / "logs");
-  log::copy_to(folder / "logs" / "trainer.log");
+  const RunFolder folder{configuration_.values.trainer().model_dir()};
+  make_folder(folder.logs());
+  log::copy_to(folder.trainer_log());
   parts_->endpoint->publish(folder);
 }
 

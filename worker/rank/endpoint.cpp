@@ -87,9 +87,9 @@ int Endpoint::bind(const RuntimeConfig& runtime, const std::string& address, int
   return *port;
 }
 
-void Endpoint::publish(const fs::path& run_folder) const {
-  write_atomically(run_folder / kTokenFile, job_.token + "\n", 0600);
-  write_atomically(run_folder / kClusterFile, to_json(job_.cluster));
+void Endpoint::publish(const RunFolder& folder) const {
+  write_atomically(folder.token(), job_.token + "\n", 0600);
+  write_atomically(folder.cluster(), to_json(job_.cluster));
 }
 
 void Endpoint::announce_failure() const { job_.ask_all({"POST", "/failed"}, kAnnouncementTime); }

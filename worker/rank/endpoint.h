@@ -1,12 +1,12 @@
 #pragma once
 
 #include <atomic>
-#include <filesystem>
 #include <stop_token>
 
 #include "collectives/communicator.h"
 #include "proto/config.pb.h"
 #include "proto/job.h"
+#include "proto/run_folder.h"
 #include "worker/rank/activity.h"
 #include "worker/rank/requests.h"
 
@@ -22,7 +22,7 @@ class Endpoint {
 
   const JobHandle& job() const { return job_; }
   // Writes cluster.json and the token.
-  void publish(const std::filesystem::path& run_folder) const;
+  void publish(const RunFolder& folder) const;
 
   // A rank that ends the job says so first, so that the others don't go on to report it as lost.
   void announce_failure() const;

@@ -11,6 +11,7 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "proto/members.h"
+#include "proto/run_folder.h"
 
 namespace lockstep {
 namespace {
@@ -69,7 +70,7 @@ std::string convergence_table(const Config& config, int members) {
 
   std::map<std::int64_t, std::vector<std::string>> rows;
   for (const std::string& line :
-       split(try_read_file(fs::path(trainer.model_dir()) / "metrics.jsonl").value_or(""), "\n")) {
+       split(try_read_file(RunFolder{trainer.model_dir()}.metrics()).value_or(""), "\n")) {
     auto json = parse_json_or_null(line);
     if (!json.is_object() || json["event"] != "train" || !json["member"].is_number_unsigned() ||
         json["member"] >= members)

@@ -30,9 +30,9 @@ std::int64_t keep_lines(const fs::path& path, std::string_view header,
   return count;
 }
 
-OutputFile open_metrics(const fs::path& folder, const std::optional<LogCut>& cut) {
-  make_folder(folder);
-  const fs::path path = folder / "metrics.jsonl";
+OutputFile open_metrics(const RunFolder& folder, const std::optional<LogCut>& cut) {
+  make_folder(folder.root);
+  const fs::path path = folder.metrics();
   if (cut) {
     keep_lines(path, "", [&](const std::string& line) {
       auto json = parse_json_or_null(line);
@@ -57,16 +57,16 @@ void add_metrics(const std::vector<Metric>& metrics, std::string_view tag_suffix
 }  // namespace
 
 Reporter::Reporter(const Config& config, const std::optional<LogCut>& cut, RunExtent extent)
-    : folder_(config.trainer().model_dir()),
+    : folder_{config.trainer().model_dir()},
       log_steps_(config.trainer().log_steps()),
       extent_(extent),
       metrics_(open_metrics(folder_, cut)),
       console_(extent) {
-  const fs::path board = folder_ / "tensorboard";
+  const fs::path board = folder_.tensorboard();
   for (int member = 0, members = member_count(config); member < members; ++member)
     tensorboards_.emplace_back(members == 1 ? board : board / fmt::format("member-{}", member), cut);
   if (!cut) return;
-  timing_rows_ = keep_lines(folder_ / "timing.csv", kTimingHeader, [&](const std::string& line) {
+  timing_rows_ = keep_lines(folder_.timing(), kTimingHeader, [&](const std::string& line) {
     const auto cells = split(line, ",");
     return cells.size() == 5 && parse_number<std::int64_t>(cells[1]).value_or(cut->epoch) < cut->epoch;
   });
@@ -114,7 +114,7 @@ void Reporter::log_step(const StepRecord& record) {
 }
 
 void Reporter::log_epoch(std::int64_t epoch) {
-  OutputFile::append_to(folder_ / "timing.csv")
+  OutputFile::append_to(folder_.timing())
       .write(fmt::format("{},{},{:.6f},{:.6f},{}\n", timing_rows_++, epoch, epoch_start_, unix_time(),
                          std::exchange(epoch_samples_, 0)));
 }
@@ -141,11 +141,10 @@ void Reporter::log_evaluation(std::int64_t step, int member, const Evaluation& e
 void Reporter::show(std::int64_t step, const std::vector<Picture>& pictures) {
   for (int member = 0; const auto& [shape, pixels] : pictures) {
     const std::string png = encode_png({shape, pixels.data()});
-    make_folder(folder_ / "samples");
-    write_atomically(
-        folder_ / "samples" /
-            member_file(checkpoint_name(step) + ".png", member, static_cast<int>(pictures.size())),
-        png);
+    make_folder(folder_.samples());
+    write_atomically(folder_.samples() / member_file(checkpoint_name(step) + ".png", member,
+                                                     static_cast<int>(pictures.size())),
+                     png);
     tensorboards_[member++].write(step, "Samples", shape, png);
   }
 }

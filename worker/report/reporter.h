@@ -6,6 +6,7 @@
 #include "base/time.h"
 #include "proto/config.pb.h"
 #include "proto/manifest.h"
+#include "proto/run_folder.h"
 #include "worker/core/metrics.h"
 #include "worker/report/console.h"
 #include "worker/report/tensorboard.h"
@@ -38,7 +39,7 @@ class Reporter {
   void log_epoch(std::int64_t epoch);
   void log_evaluation(std::int64_t step, int member, const Evaluation& evaluation);
 
-  fs::path folder_;
+  RunFolder folder_;
   std::int64_t log_steps_;
   RunExtent extent_;
   OutputFile metrics_;

@@ -2,8 +2,8 @@
 
 #include "base/time.h"
 #include "collectives/exchange.h"
-#include "proto/job.h"
 #include "proto/json.h"
+#include "proto/run_folder.h"
 
 namespace lockstep {
 
@@ -12,9 +12,9 @@ StartLog::StartLog(const Context& context, std::int64_t step)
   start_.set_time(unix_time());
   start_.set_first_step(step);
   on_first_rank(context.host, [&] {
-    const fs::path folder = context.config.trainer().model_dir();
+    const RunFolder folder{context.config.trainer().model_dir()};
     int number = 1;
-    while (fs::exists(file_ = start_file(folder, number))) ++number;
+    while (fs::exists(file_ = folder.start(number))) ++number;
     make_folder(file_.parent_path());
   });
   update(step);

@@ -8,8 +8,8 @@
 #include "loader/formats/generated.h"
 #include "loader/hold_out.h"
 #include "proto/manifest.h"
+#include "proto/run_folder.h"
 #include "proto/validate.h"
-#include "worker/checkpoint/exports.h"
 
 namespace lockstep {
 namespace {
@@ -158,14 +158,14 @@ std::optional<Vocabulary> given_vocabulary(const Config& config, const std::stri
   };
   if (name == kWordsFile && !task.vocab_file().empty()) return read(task.vocab_file());
   const fs::path run = config.trainer().model_dir();
-  const bool resumes = !checkpoints_in(run).empty() && fs::exists(export_folder(run) / name);
+  const bool resumes = !checkpoints_in(run).empty() && fs::exists(RunFolder{run}.latest_export() / name);
   if (resumes && (task.init_checkpoint().empty() || reads_training_data(config.trainer())))
-    return read(export_folder(run) / name);
+    return read(RunFolder{run}.latest_export() / name);
   if (task.init_checkpoint().empty()) return std::nullopt;
   const fs::path given = fs::absolute(task.init_checkpoint());
   const fs::path folder = fs::is_directory(given) ? given : given.parent_path();
-  std::vector<fs::path> places{folder, folder / "latest", export_folder(folder)};
-  if (fs::exists(folder / "manifest.json")) places.push_back(export_folder(folder / ".." / ".."));
+  std::vector<fs::path> places = weight_folders(folder);
+  if (fs::exists(folder / kManifestFile)) places.push_back(RunFolder{folder / ".." / ".."}.latest_export());
   for (const fs::path& place : places) {
     if (fs::exists(place / name)) return read(place / name);
   }

@@ -3,12 +3,13 @@
 #include "base/json.h"
 #include "collectives/exchange.h"
 #include "proto/members.h"
+#include "proto/run_folder.h"
 
 namespace lockstep {
 namespace {
 
 fs::path info_file(const Config& config, int member) {
-  return best_export_folder(config.trainer().model_dir()) /
+  return RunFolder{config.trainer().model_dir()}.best_export() /
          member_file("info.json", member, member_count(config));
 }
 

@@ -6,6 +6,7 @@
 #include "base/text.h"
 #include "collectives/exchange.h"
 #include "proto/members.h"
+#include "proto/run_folder.h"
 #include "worker/optim/schedule.h"
 #include "worker/report/ranking.h"
 #include "worker/train/best_export.h"
@@ -246,14 +247,14 @@ bool TrainingLoop::evaluation_due() const {
 ExitCode TrainingLoop::conclude() const {
   const std::string best =
       at_.has_best_accuracy() ? fmt::format("; best accuracy {:.2f}%", at_.best_accuracy()) : "";
-  const fs::path folder = export_folder(config_.model_dir());
+  const fs::path folder = RunFolder{config_.model_dir()}.latest_export();
   if (at_.members_size() > 1) on_first_rank(context_.host, [this] { report_members(context_.config, at_); });
   if (at_.skipped_files() > 0)
     log::info("bad files were left out of training {}", count_of(at_.skipped_files(), "time"));
   if (at_.step() < last_step_) {
     log::info("stopped early: {} in a row did not improve ({}); the best weights are in {}",
               count_of(config_.early_stopping_patience(), "evaluation"), at_.criterion(),
-              best_export_folder(config_.model_dir()).string());
+              RunFolder{config_.model_dir()}.best_export().string());
   }
   log::info("finished at step {}{}; the weights are in {}", at_.step(), best,
             (at_.members_size() > 1 ? folder : folder / kModelFile).string());

@@ -13,7 +13,7 @@ namespace {
 
 fs::path weights_file_at(const fs::path& path) {
   if (!fs::is_directory(path)) return path;
-  for (const fs::path& folder : {path, path / "latest", export_folder(path)}) {
+  for (const fs::path& folder : weight_folders(path)) {
     if (fs::exists(folder / kModelFile)) return folder / kModelFile;
   }
   throw bad_input("--init_checkpoint: {} holds no {}; for a member of an array, name its file", path.string(),

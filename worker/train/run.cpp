@@ -8,6 +8,7 @@
 #include "collectives/exchange.h"
 #include "proto/job.h"
 #include "proto/members.h"
+#include "proto/run_folder.h"
 #include "proto/validate.h"
 #include "worker/import/import.h"
 #include "worker/modes/bench_data.h"
@@ -83,7 +84,7 @@ void adopt_input_shape(Configuration& configuration, const Signature& model) {
 // After a restart that moved rank 0, an empty run folder is not a new run but the wrong disk.
 void refuse_to_start_afresh(const fs::path& folder) {
   const auto earlier = environment_value(kEarlierFirstHostVariable);
-  if (!earlier || fs::exists(folder / "params.yaml")) return;
+  if (!earlier || fs::exists(RunFolder{folder}.params())) return;
   throw bad_input(
       "rank 0 has moved from {} to {}, where {} is empty; going on without its host needs a shared run "
       "folder",
@@ -151,7 +152,7 @@ ExitCode Run::train(const TrainOptions& options) {
   check_same_on_all_ranks(host, "training data of " + fingerprint);
 
   on_first_rank(host, [&] {
-    if (fs::exists(folder / "search.json"))
+    if (fs::exists(RunFolder{folder}.search()))
       throw bad_input("{} holds a search; choose a new --model_dir", folder.string());
     folder_lock_ = lock_run_folder(folder, options.is_part);
   });
@@ -184,7 +185,7 @@ ExitCode Run::train(const TrainOptions& options) {
     store.tidy(start.step());
     if (start.finished()) store.reopen(start.step());
     if (!stored) forget_best(config);
-    write_atomically(folder / "params.yaml", to_yaml(config));
+    write_atomically(RunFolder{folder}.params(), to_yaml(config));
     if (options.on_start) options.on_start();
   });
   log_plan(context_, *task_, resources_);
@@ -227,7 +228,7 @@ Descriptor lock_run_folder(const fs::path& folder, bool is_part) {
   if (!is_part) refuse_to_start_afresh(folder);
   make_folder(folder);
   for (const auto began = Clock::now();;) {
-    if (Descriptor lock = try_lock(folder / ".lock")) return lock;
+    if (Descriptor lock = try_lock(RunFolder{folder}.lock())) return lock;
     if (since(began) > kLockPatience) {
       // A file server keeps a lost host's lock for a while, so there another restart may succeed.
       throw Error(environment_value(kEarlierFirstHostVariable) ? ExitCode::kRankLost : ExitCode::kBadInput,

@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "proto/members.h"
+#include "proto/run_folder.h"
 #include "proto/validate.h"
 #include "worker/checkpoint/store.h"
 
@@ -16,7 +17,7 @@ namespace {
 // An array's time in training, shared among its members.
 double seconds_of(const Trial& trial) {
   double seconds = 0;
-  for (const std::string& line : split(try_read_file(trial.folder / "timing.csv").value_or(""), "\n")) {
+  for (const std::string& line : split(try_read_file(RunFolder{trial.folder}.timing()).value_or(""), "\n")) {
     const auto cells = split(line, ",");
     if (cells.size() == 5)
       seconds += parse_number<double>(cells[3]).value_or(0) - parse_number<double>(cells[2]).value_or(0);

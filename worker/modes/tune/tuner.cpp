@@ -11,6 +11,7 @@
 #include "base/text.h"
 #include "collectives/exchange.h"
 #include "proto/members.h"
+#include "proto/run_folder.h"
 #include "proto/search_space.h"
 #include "worker/checkpoint/writer.h"
 #include "worker/train/loop.h"
@@ -55,7 +56,7 @@ ExitCode Tuner::run(const std::function<void()>& on_start) {
   check_same_on_all_ranks(job_.host, "a search space with checksum " + fingerprint_of(brackets_, drawn_));
   size_arrays();
   on_first_rank(job_.host, [&] {
-    write_atomically(folder_ / "params.yaml", to_yaml(configuration_.values));
+    write_atomically(RunFolder{folder_}.params(), to_yaml(configuration_.values));
     on_start();
   });
   if (configuration_.values.task().validation_fraction() == 0)
@@ -92,11 +93,11 @@ void Tuner::draw_trials() {
 
 // The sizes are stored, since the search may go on with other memory, and its arrays must stay what they are.
 void Tuner::size_arrays() {
-  const fs::path file = folder_ / "search.json";
+  const fs::path file = RunFolder{folder_}.search();
   const std::string fingerprint = fingerprint_of(brackets_, drawn_);
   std::string text;
   on_first_rank(job_.host, [&] {
-    if (fs::exists(folder_ / "checkpoints"))
+    if (fs::exists(RunFolder{folder_}.checkpoints()))
       throw bad_input("{} holds a training run; choose a new --model_dir", folder_.string());
     folder_lock_ = lock_run_folder(folder_);
     text = try_read_file(file).value_or("");
@@ -141,7 +142,8 @@ bool Tuner::run_round(std::vector<Trial>& trials, const std::string& name, std::
     const std::int64_t count = std::ranges::count(rest, group, &Trial::group);
     const std::int64_t size =
         divide_up(count, divide_up(count, std::max<std::int64_t>(1, array_sizes_.at(group))));
-    if (!run_array(rest.first(size), folder_ / "arrays" / fmt::format("{}-{}", name, arrays++), epochs))
+    if (!run_array(rest.first(size), RunFolder{folder_}.arrays() / fmt::format("{}-{}", name, arrays++),
+                   epochs))
       return false;
     rest = rest.subspan(size);
   }
@@ -207,10 +209,10 @@ ExitCode Tuner::conclude() const {
     for (const char* name : {"global_batch_size", "decay_steps"}) find_setting(name).copy(used, config);
 
     make_folder(folder);
-    write_atomically(folder / "params.yaml", to_yaml(config));
-    write_atomically(folder / kModelFile, read_file(export_folder(best.folder) /
+    write_atomically(RunFolder{folder}.params(), to_yaml(config));
+    write_atomically(folder / kModelFile, read_file(RunFolder{best.folder}.latest_export() /
                                                     member_file(kModelFile, best.member, best.members)));
-    copy_assets(export_folder(best.folder), folder);
+    copy_assets(RunFolder{best.folder}.latest_export(), folder);
   });
   const auto& metrics = best.result.metrics();
   const std::string metric = criterion_.substr(0, criterion_.rfind(','));

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "base/files.h"
+
+namespace lockstep {
+
+// In a checkpoint. An export has the first.
+constexpr std::string_view kModelFile = "model.safetensors";
+constexpr std::string_view kOptimizerFile = "optimizer.safetensors";
+constexpr std::string_view kManifestFile = "manifest.json";
+
+// Where everything lies in a --model_dir, for the trainer and the launcher. docs/formats.md describes the
+// files.
+struct RunFolder {
+  fs::path root;
+
+  fs::path params() const { return root / "params.yaml"; }
+  fs::path lock() const { return root / ".lock"; }
+  fs::path checkpoints() const { return root / "checkpoints"; }
+  fs::path latest_export() const { return root / "export" / "latest"; }
+  fs::path best_export() const { return root / "export" / "best"; }
+
+  fs::path metrics() const { return root / "metrics.jsonl"; }
+  fs::path timing() const { return root / "timing.csv"; }
+  fs::path tensorboard() const { return root / "tensorboard"; }
+  fs::path samples() const { return root / "samples"; }
+  // Starts count from 1.
+  fs::path start(int number) const;
+
+  // Of a running job.
+  fs::path cluster() const { return root / "cluster.json"; }
+  fs::path token() const { return root / "control.token"; }
+  fs::path logs() const { return root / "logs"; }
+  fs::path trainer_log() const { return logs() / "trainer.log"; }
+  fs::path launcher_log() const { return logs() / "trainrun.log"; }
+  fs::path launcher_lock() const { return logs() / ".trainrun.lock"; }
+
+  // Of a search.
+  fs::path search() const { return root / "search.json"; }
+  fs::path arrays() const { return root / "arrays"; }
+};
+
+// Where a folder that a user names may hold weights, in order: as a checkpoint or an export, as the export/
+// of a run, or as a run folder.
+std::vector<fs::path> weight_folders(const fs::path& folder);
+
+}  // namespace lockstep
