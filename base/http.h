@@ -31,7 +31,7 @@ class Server {
   explicit Server(std::function<Response(const Request&)> handler);
   ~Server();
 
-  // IoSpec 0 takes any free one. Returns the port, or nothing if it is taken.
+  // Port 0 takes any free one. Returns the port, or nothing if it is taken.
   std::optional<int> bind(const std::string& address, int port);
   void start();
 

@@ -32,9 +32,13 @@ function(lockstep_layer folder)
   set_property(GLOBAL APPEND PROPERTY LOCKSTEP_LAYERS ${name})
 endfunction()
 
-# The first of LAYERS precompiles HEADERS for all of them, so they must be optimised alike.
+# The first of LAYERS precompiles HEADERS for all of them. They must all have the same flags, so they must
+# be optimised alike, and each gets those of the headers' LIBRARIES.
 function(lockstep_precompile)
-  cmake_parse_arguments(PARSE_ARGV 0 arg "" "" "LAYERS;HEADERS")
+  cmake_parse_arguments(PARSE_ARGV 0 arg "" "" "LAYERS;HEADERS;LIBRARIES")
+  foreach(layer IN LISTS arg_LAYERS)
+    target_link_libraries(lockstep_${layer} PRIVATE ${arg_LIBRARIES})
+  endforeach()
   list(POP_FRONT arg_LAYERS first)
   list(TRANSFORM arg_HEADERS REPLACE ".+" "$<$<COMPILE_LANGUAGE:CXX>:<\\0$<ANGLE-R>>")
   target_precompile_headers(lockstep_${first} PRIVATE ${arg_HEADERS})

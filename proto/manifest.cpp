@@ -30,6 +30,10 @@ std::map<std::int64_t, fs::path> checkpoints_in(const fs::path& run_folder) {
   return folders;
 }
 
+std::string monitored_metric_name(const RunState& state) {
+  return state.criterion().substr(0, state.criterion().rfind(','));
+}
+
 std::string seal_manifest(Manifest manifest) {
   manifest.set_checksum(kBlankChecksum);
   std::string text = to_json(manifest);

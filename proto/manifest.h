@@ -16,6 +16,9 @@ std::string checkpoint_name(std::int64_t step);
 // The folders of a run's checkpoints, by step.
 std::map<std::int64_t, std::filesystem::path> checkpoints_in(const std::filesystem::path& run_folder);
 
+// "accuracy", of the criterion "accuracy, higher"; empty before the first evaluation.
+std::string monitored_metric_name(const RunState& state);
+
 // The text of manifest.json, sealed with its own checksum.
 std::string seal_manifest(Manifest manifest);
 

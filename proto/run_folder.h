@@ -39,6 +39,10 @@ struct RunFolder {
   fs::path launcher_log() const { return logs() / "trainrun.log"; }
   fs::path launcher_lock() const { return logs() / ".trainrun.lock"; }
 
+  // Of a continuous evaluation: its lock, and the last step that it evaluated with the best accuracy so far.
+  fs::path evaluation_lock() const { return root / ".evaluation.lock"; }
+  fs::path evaluated_step() const { return root / "evaluated_step"; }
+
   // Of a search.
   fs::path search() const { return root / "search.json"; }
   fs::path arrays() const { return root / "arrays"; }

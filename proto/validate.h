@@ -8,13 +8,6 @@ namespace lockstep {
 // would leave a setting without effect. `preset` is the configuration before the user's layers.
 void complete_and_validate(Configuration& configuration, const Config& preset);
 
-inline bool reads_training_data(const TrainerConfig& config) {
-  return config.mode() != "eval" && config.mode() != "continuous_eval";
-}
-inline bool reads_evaluation_data(const TrainerConfig& config) {
-  return config.mode() != "train" && config.mode() != "bench_data";
-}
-
 // Whether --model names a file rather than a built-in model.
 inline bool names_a_file(std::string_view model) {
   return model.find_first_of("./") != std::string_view::npos;

@@ -1,11 +1,11 @@
 # The worker's layers, from the bottom up. docs/architecture.md draws them.
 
 lockstep_layer(worker/core USES loader BATCH 8
-  SOURCES tensors.cpp)
+  SOURCES assets.cpp tensors.cpp)
 target_link_libraries(lockstep_core PUBLIC LibTorch::cpu)
 
 lockstep_layer(worker/graph USES core BATCH 8
-  SOURCES aliases.cpp arithmetic.cpp builder.cpp executor.cpp graph.cpp operators.cpp)
+  SOURCES aliases.cpp arithmetic.cpp builder.cpp executor.cpp graph.cpp operators.cpp print.cpp)
 
 lockstep_layer(worker/kernels USES core BATCH 8
   SOURCES cross_entropy.cpp few_channels.cpp lanes.cpp skinny_linear.cpp softmax.cpp tiles.cpp update_cpu.cpp
@@ -17,24 +17,24 @@ lockstep_layer(worker/import USES graph BATCH 2 SET_UP
   LIBRARIES LibArchive::LibArchive nlohmann_json::nlohmann_json)
 
 lockstep_layer(worker/models USES graph proto BATCH 10 SET_UP
-  SOURCES assemblenet.cpp bilstm.cpp dcgan.cpp mobilenet.cpp pointnet.cpp resnet.cpp small.cpp transformer.cpp)
+  SOURCES assemblenet.cpp bilstm.cpp dcgan.cpp mobilenet.cpp pointnet.cpp request.cpp resnet.cpp small.cpp
+    transformer.cpp)
 
 lockstep_layer(worker/compile USES graph kernels BATCH 4
-  SOURCES gpu_support.cpp own_kernels.cpp sync_batch_norm.cpp
-    substitutes/masked.cpp substitutes/pooling.cpp substitutes/rnn.cpp
-    vmap/call.cpp vmap/functorch.cpp vmap/rules.cpp vmap/vmap.cpp)
+  SOURCES executable.cpp gpu_support.cpp own_kernels.cpp passes.cpp sync_batch_norm.cpp substitutes/masked.cpp
+    substitutes/pooling.cpp substitutes/rnn.cpp vmap/call.cpp vmap/functorch.cpp vmap/rules.cpp vmap/vmap.cpp)
 
-lockstep_layer(worker/device USES collectives kernels BATCH 8 SET_UP
+lockstep_layer(worker/device USES collectives kernels proto BATCH 8 SET_UP
   SOURCES autocast.cpp cores.cpp cpu_device.cpp placement.cpp rdma.cpp
   LIBRARIES hwloc::hwloc)
 
-lockstep_layer(worker/rank USES device proto BATCH 10 SET_UP
+lockstep_layer(worker/rank USES device BATCH 10 SET_UP
   SOURCES activity.cpp arrival.cpp endpoint.cpp profiler.cpp readings.cpp requests.cpp resources.cpp
     warnings.cpp watchdog.cpp
   LIBRARIES nlohmann_json::nlohmann_json OpenSSL::Crypto)
 
 lockstep_layer(worker/data USES graph rank BATCH 8 SET_UP
-  SOURCES feeder.cpp image_pipeline.cpp)
+  SOURCES batch_plan.cpp fake_data.cpp feeder.cpp image_pipeline.cpp open.cpp splits.cpp vocabulary_files.cpp)
 
 lockstep_layer(worker/checkpoint USES rank BATCH 8 SET_UP
   SOURCES exports.cpp store.cpp tensor_files.cpp watch.cpp writer.cpp
@@ -45,30 +45,31 @@ lockstep_layer(worker/report USES rank BATCH 8 SET_UP
   LIBRARIES Crc32c::crc32c nlohmann_json::nlohmann_json)
 
 lockstep_layer(worker/parallel USES compile rank BATCH 8
-  SOURCES buckets.cpp layout.cpp reducer.cpp)
+  SOURCES buckets.cpp layout.cpp parameter_store.cpp reducer.cpp)
 
 lockstep_layer(worker/optim USES parallel BATCH 8
-  SOURCES optimizer.cpp schedule.cpp)
+  SOURCES moving_average.cpp optimizer.cpp rules.cpp schedule.cpp)
 
 lockstep_layer(worker/step USES data optim BATCH 8
   SOURCES replica.cpp stepper.cpp)
 
-lockstep_layer(worker/tasks USES models step BATCH 8 SET_UP
-  SOURCES classification.cpp crf.cpp custom.cpp gan.cpp input.cpp language_model.cpp measures.cpp
-    model_task.cpp multitask.cpp one_model_task.cpp points.cpp registry.cpp regression.cpp sources.cpp
-    tag_scores.cpp tagger.cpp)
+lockstep_layer(worker/tasks USES models step BATCH 9 SET_UP
+  SOURCES classification.cpp context.cpp crf.cpp custom.cpp gan.cpp input.cpp language_model.cpp measures.cpp
+    model_task.cpp multitask.cpp one_model_task.cpp points.cpp registry.cpp regression.cpp settings.cpp
+    sources.cpp tag_scores.cpp tagger.cpp)
 
-lockstep_layer(worker/train USES checkpoint import report tasks BATCH 8 SET_UP
-  SOURCES best_export.cpp evaluation.cpp loop.cpp monitored_metric.cpp plan.cpp replicated_state.cpp run.cpp
+lockstep_layer(worker/train USES checkpoint import report tasks BATCH 6 SET_UP
+  SOURCES agreement.cpp best_export.cpp evaluation.cpp folder_lock.cpp loop.cpp monitored_metric.cpp plan.cpp
+    probe.cpp replicated_state.cpp run.cpp training.cpp
   LIBRARIES nlohmann_json::nlohmann_json)
 
-lockstep_layer(worker/modes USES train BATCH 5 SET_UP
-  SOURCES bench_data.cpp continuous_finetuning.cpp doctor.cpp eval.cpp session.cpp
-    tune/brackets.cpp tune/trial.cpp tune/tuner.cpp
+lockstep_layer(worker/modes USES train BATCH 7 SET_UP
+  SOURCES bench_data.cpp continuous_eval.cpp continuous_finetuning.cpp doctor.cpp eval.cpp session.cpp
+    stored_run.cpp train.cpp tune/brackets.cpp tune/trial.cpp tune/tuner.cpp
   LIBRARIES nlohmann_json::nlohmann_json)
 
 lockstep_layer(worker/trainer USES modes BATCH 8 SET_UP
-  SOURCES trainer.cpp)
+  SOURCES built_ins.cpp trainer.cpp)
 
 # What a program links to have them all.
 add_library(lockstep_worker INTERFACE)
@@ -82,9 +83,10 @@ add_custom_target(programs DEPENDS trainer)
 set(torch_headers ATen/TensorOperators.h ATen/core/List.h ATen/core/Tensor.h ATen/core/function_schema.h
   fmt/format.h fmt/ranges.h filesystem future ranges)
 lockstep_precompile(LAYERS core graph compile parallel optim step HEADERS ${torch_headers})
-lockstep_precompile(LAYERS rank import device data checkpoint report tasks train modes trainer
+lockstep_precompile(LAYERS import device rank data checkpoint report tasks train modes trainer
   HEADERS ${torch_headers} google/protobuf/generated_message_reflection.h google/protobuf/map_field.h
-    google/protobuf/message.h)
+    google/protobuf/message.h
+  LIBRARIES protobuf::libprotobuf)
 
 # Without contraction every instruction set rounds alike; without errno, sqrt vectorises.
 set_source_files_properties(kernels/update_cpu.cpp PROPERTIES
@@ -104,14 +106,3 @@ if(LOCKSTEP_CUDA)
 else()
   target_sources(lockstep_device PRIVATE device/no_cuda.cpp)
 endif()
-
-# Some includes still point against the arrows, so for now each layer sees and links all the others.
-get_property(layers GLOBAL PROPERTY LOCKSTEP_LAYERS)
-list(TRANSFORM layers PREPEND lockstep_)
-list(REMOVE_ITEM layers lockstep_base lockstep_collectives lockstep_loader lockstep_proto)
-foreach(layer IN LISTS layers)
-  set(others ${layers})
-  list(REMOVE_ITEM others ${layer})
-  target_link_libraries(${layer} PUBLIC ${others} lockstep_proto)
-  set_target_properties(${layer} PROPERTIES LINK_INTERFACE_MULTIPLICITY 8)
-endforeach()

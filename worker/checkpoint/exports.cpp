@@ -1,16 +1,9 @@
 #include "worker/checkpoint/exports.h"
 
-#include "base/checksum.h"
 #include "base/json.h"
 #include "worker/checkpoint/tensor_files.h"
 
 namespace lockstep {
-
-std::string fingerprint_of(const Assets& assets) {
-  Checksum checksum;
-  for (const auto& [name, text] : assets) checksum.add(name).add(text);
-  return assets.empty() ? "" : checksum.hex();
-}
 
 void Export::write(const fs::path& folder) const {
   make_folder(folder);

@@ -1,8 +1,7 @@
 #pragma once
 
-#include <map>
-
 #include "base/files.h"
+#include "worker/core/assets.h"
 #include "worker/core/tensors.h"
 
 // What a run leaves for use elsewhere: export/latest and export/best.
@@ -12,12 +11,6 @@ struct TensorFile {
   std::string name;
   NamedTensors tensors;
 };
-
-// Files without which the weights make no sense, such as a vocabulary: their contents, by name.
-using Assets = std::map<std::string, std::string>;
-
-// Empty for none.
-std::string fingerprint_of(const Assets& assets);
 
 struct Export {
   std::vector<TensorFile> files;  // on the host

@@ -10,11 +10,25 @@ namespace {
 
 constexpr Seconds kPollInterval{0.1};
 
+// Tells the other ranks of what rank 0 has found.
+std::optional<Checkpoint> announced(Communicator& host, std::optional<Checkpoint> found) {
+  const std::string text = broadcast_text(host, found ? seal_manifest(found->manifest) : "");
+  if (found || text.empty()) return found;
+  return Checkpoint{.manifest = open_manifest(text)};
+}
+
 }  // namespace
 
-CheckpointWatch::CheckpointWatch(const Context& context, const Requests& requests, fs::path run_folder,
-                                 std::int64_t after)
-    : context_(context), requests_(requests), folder_(std::move(run_folder)), after_(after) {}
+std::optional<Checkpoint> find_checkpoint(const Rank& rank, const RunFolder& folder) {
+  rank.activity.enter(Phase::kCheckpoint);
+  std::optional<Checkpoint> found;
+  on_first_rank(rank.host, [&] { found = CheckpointStore(folder.root).newest(); });
+  return announced(rank.host, std::move(found));
+}
+
+CheckpointWatch::CheckpointWatch(const Rank& rank, const Requests& requests, fs::path run_folder,
+                                 std::int64_t after, Seconds timeout)
+    : rank_(rank), requests_(requests), folder_(std::move(run_folder)), after_(after), timeout_(timeout) {}
 
 std::optional<Checkpoint> CheckpointWatch::look() {
   const CheckpointStore store(folder_);
@@ -32,10 +46,9 @@ std::optional<Checkpoint> CheckpointWatch::look() {
 }
 
 std::optional<Checkpoint> CheckpointWatch::next() {
-  Communicator& host = context_.host;
-  const double timeout = context_.config.trainer().continuous_eval_timeout();
+  Communicator& host = rank_.host;
   for (const auto began = Clock::now();; std::this_thread::sleep_for(kPollInterval)) {
-    context_.activity.enter(Phase::kCheckpoint);
+    rank_.activity.enter(Phase::kCheckpoint);
     stopped_ = any_rank(host, requests_.stop_wanted());
     if (stopped_) {
       log::info("stopped on request; the same command goes on");
@@ -47,15 +60,14 @@ std::optional<Checkpoint> CheckpointWatch::next() {
       // Asked first, so that a last checkpoint which lands in between is not missed.
       const bool ended = CheckpointStore(folder_).run_has_ended();
       found = look();
-      over = !found && (ended || since(began).count() >= timeout);
+      over = !found && (ended || since(began) >= timeout_);
       if (over && ended) log::info("the run in {} has ended", folder_.string());
       if (over && !ended)
         log::warn("{} has had no new checkpoint for {:g} s; see --continuous_eval_timeout", folder_.string(),
-                  timeout);
+                  timeout_.count());
     });
     if (any_rank(host, over)) return std::nullopt;
-    const std::string text = broadcast_text(host, found ? seal_manifest(found->manifest) : "");
-    if (!text.empty()) return found ? std::move(found) : Checkpoint{.manifest = open_manifest(text)};
+    if (auto checkpoint = announced(host, std::move(found))) return checkpoint;
   }
 }
 

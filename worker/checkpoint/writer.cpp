@@ -19,8 +19,8 @@ std::int64_t room_for(const at::Tensor& tensor) {
 
 // Copies keep the strides of the originals, so that each is one run of bytes. Reordering is the background's
 // job.
-CheckpointWriter::CheckpointWriter(const Context& context, Contents contents)
-    : context_(context), staged_(std::move(contents)) {
+CheckpointWriter::CheckpointWriter(const Rank& rank, RunFolder folder, std::int64_t keep, Contents contents)
+    : rank_(rank), folder_(std::move(folder)), keep_(keep), staged_(std::move(contents)) {
   std::map<const void*, std::vector<at::Tensor*>>
       users;  // a tensor that stands in several places is copied once
   for (auto* files : {&staged_.checkpoint, &staged_.exported.files}) {
@@ -36,7 +36,7 @@ CheckpointWriter::CheckpointWriter(const Context& context, Contents contents)
   }
   std::int64_t total = 0;
   for (const auto& [address, places] : users) total += room_for(*places[0]);
-  const at::Tensor block = tensor_over(context.device.allocate_staging(total), {total}, at::kByte, at::kCPU);
+  const at::Tensor block = tensor_over(rank.device.allocate_staging(total), {total}, at::kByte, at::kCPU);
   std::int64_t offset = 0;
   for (const auto& [address, places] : users) {
     const at::Tensor original = *places[0];
@@ -50,7 +50,7 @@ CheckpointWriter::CheckpointWriter(const Context& context, Contents contents)
 void CheckpointWriter::save(Manifest manifest) {
   wait();
   for (const auto& [to, from] : copies_) to.copy_(from, /*non_blocking=*/true);
-  context_.synchronize();
+  rank_.synchronize();
   writing_ = std::async(std::launch::async, &CheckpointWriter::write, this, std::move(manifest));
 }
 
@@ -64,16 +64,15 @@ void CheckpointWriter::wait() {
 
 void CheckpointWriter::write(Manifest manifest) const {
   const c10::ParallelGuard stay_on_this_thread(true);
-  const TrainerConfig& config = context_.config.trainer();
   const std::int64_t step = manifest.state().step();
   try {
     // The export comes first: a run whose last checkpoint is there counts as finished, and writes no more.
-    staged_.exported.write(RunFolder{config.model_dir()}.latest_export());
+    staged_.exported.write(folder_.latest_export());
     std::vector<CheckpointStore::File> files;
     files.reserve(staged_.checkpoint.size());
     for (const TensorFile& file : staged_.checkpoint)
       files.push_back({file.name, [&file](const ByteSink& sink) { write_tensors(file.tensors, sink); }});
-    CheckpointStore(config.model_dir()).commit(std::move(manifest), files, config.max_to_keep());
+    CheckpointStore(folder_.root).commit(std::move(manifest), files, keep_);
   } catch (const std::exception& error) {
     throw failure("the checkpoint of step {} failed, and earlier ones are kept: {}", step, first_line(error));
   }

@@ -4,7 +4,7 @@
 
 #include "worker/checkpoint/exports.h"
 #include "worker/checkpoint/store.h"
-#include "worker/tasks/context.h"
+#include "worker/rank/rank.h"
 
 namespace lockstep {
 
@@ -18,18 +18,21 @@ class CheckpointWriter {
     Tensors snapshots;  // host memory that stays as it is during a write, and so needs no copy
   };
 
-  CheckpointWriter(const Context& context, Contents contents);
+  // `keep` is how many checkpoints stay; 0 for all.
+  CheckpointWriter(const Rank& rank, RunFolder folder, std::int64_t keep, Contents contents);
 
-  // First waits for the write before.
+  // Waits for the previous write, and starts one.
   void save(Manifest manifest);
-  // These throw what the last write threw.
+  // Both throw what the last write threw; only wait() blocks.
   void poll();
   void wait();
 
  private:
   void write(Manifest manifest) const;
 
-  const Context& context_;
+  Rank rank_;
+  RunFolder folder_;
+  std::int64_t keep_;
   Contents staged_;
   std::vector<std::pair<at::Tensor, at::Tensor>> copies_;  // to, from
   std::future<void> writing_;                              // last, so that a write ends before the copies do

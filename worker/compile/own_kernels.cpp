@@ -106,8 +106,9 @@ Graph with_own_kernels(Graph graph) {
                          node.outputs.size() == 1 && inputs[0].index == last->outputs[0].index &&
                          readers[inputs[0].index] == 1 && node.without_gradient == last->without_gradient;
     const bool relu = node.op == "aten::relu" || node.op == "aten::relu_";
-    if (follows && (relu || is_plain_pool(node)) &&
-        !std::exchange(std::get<bool>(last->arguments[relu ? kRelu : kPool]), true)) {
+    const std::size_t part = relu ? kRelu : kPool;
+    if (follows && (relu || is_plain_pool(node)) && !std::get<bool>(last->arguments[part])) {
+      last->arguments[part] = true;
       last->outputs = node.outputs;
       continue;
     }

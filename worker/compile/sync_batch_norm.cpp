@@ -17,7 +17,8 @@ constexpr std::size_t kEpsArgument = 7;
 
 // Sums over the ranks in float64, with the dimensions of an [N, C, ...] tensor in view.
 struct ChannelSums : torch::CustomClassHolder {
-  ChannelSums(const Context& job, const at::Tensor& input) : context(&job), shape(input.dim(), 1) {
+  ChannelSums(SumOverRanks over_all, const at::Tensor& input)
+      : sum(std::move(over_all)), shape(input.dim(), 1) {
     shape[1] = input.size(1);
     for (std::int64_t d = 0; d < input.dim(); ++d) {
       if (d != 1) others.push_back(d);
@@ -26,8 +27,7 @@ struct ChannelSums : torch::CustomClassHolder {
 
   Tensors over_ranks(const Tensors& rows) const {
     const at::Tensor all = at::stack(rows).to(at::kDouble);
-    context->peers.all_reduce(buffer_of(all), context->device.stream());
-    context->peers.wait(context->device.stream());
+    sum(all);
     return all.unbind();
   }
 
@@ -35,7 +35,7 @@ struct ChannelSums : torch::CustomClassHolder {
     return per_channel.to(like.scalar_type()).view(shape);
   }
 
-  const Context* context;
+  SumOverRanks sum;
   Shape shape;
   Shape others;
 };
@@ -50,9 +50,9 @@ struct Running {
 // samples like any other, and the reducer adds them up.
 class Standardise : public torch::autograd::Function<Standardise> {
  public:
-  static at::Tensor forward(AutogradContext* autograd, const at::Tensor& x, const Context* context,
+  static at::Tensor forward(AutogradContext* autograd, const at::Tensor& x, const SumOverRanks& sum,
                             const Running& running, double eps) {
-    const auto sums = c10::make_intrusive<ChannelSums>(*context, x);
+    const auto sums = c10::make_intrusive<ChannelSums>(sum, x);
     const std::int64_t own = x.numel() / x.size(1);
     const at::Tensor zeros = x.new_zeros({x.size(1)}, at::kDouble);
     at::Tensor own_mean = zeros;
@@ -105,9 +105,9 @@ Graph with_sync_batch_norm(Graph graph) {
   return graph;
 }
 
-Operator sync_batch_norm(const Context& context) {
+Operator sync_batch_norm(SumOverRanks sum) {
   Operator op = operator_of({"aten::batch_norm"});
-  op.call = [&context](Stack& stack) {
+  op.call = [sum = std::move(sum)](Stack& stack) {
     const auto tensor = [&](std::size_t i) {
       return stack[i].isTensor() ? stack[i].toTensor() : at::Tensor();
     };
@@ -115,11 +115,12 @@ Operator sync_batch_norm(const Context& context) {
     const at::Tensor weight = tensor(1);
     const at::Tensor bias = tensor(2);
     const Running running{tensor(3), tensor(4), stack[kMomentumArgument].toDouble()};
-    const at::Tensor wide = input.element_size() < 4 ? input.to(at::kFloat) : input;
-    const at::Tensor standard = Standardise::apply(wide, &context, running, stack[kEpsArgument].toDouble());
+
+    const at::Tensor standard =
+        Standardise::apply(widened(input), sum, running, stack[kEpsArgument].toDouble());
 
     // Always a new tensor, since the next operator may overwrite it and backward needs `standard`.
-    const Shape shape = ChannelSums(context, input).shape;
+    const Shape shape = ChannelSums(sum, input).shape;
     const at::Tensor scaled = weight.defined() ? standard * weight.view(shape) : standard.clone();
     stack = {(bias.defined() ? scaled.add_(bias.view(shape)) : scaled).to(input.scalar_type())};
   };

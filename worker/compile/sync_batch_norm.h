@@ -1,7 +1,6 @@
 #pragma once
 
-#include "worker/graph/executor.h"
-#include "worker/tasks/context.h"
+#include "worker/compile/passes.h"
 
 namespace lockstep {
 
@@ -11,6 +10,6 @@ constexpr std::string_view kSyncBatchNorm = "lockstep::sync_batch_norm";
 Graph with_sync_batch_norm(Graph graph);
 
 // The operator. It issues one collective in forward and one in backward, also for an empty batch.
-Operator sync_batch_norm(const Context& context);
+Operator sync_batch_norm(SumOverRanks sum);
 
 }  // namespace lockstep

@@ -33,6 +33,10 @@ at::Tensor to_tensor(const Array& array) {
   return storage.as_strided(array.shape, array.strides);
 }
 
+at::Tensor widened(const at::Tensor& tensor) {
+  return tensor.is_floating_point() && tensor.element_size() < 4 ? tensor.to(at::kFloat) : tensor;
+}
+
 Tensors rows_of(const Tensors& batch, std::int64_t begin, std::int64_t count) {
   Tensors rows;
   for (const at::Tensor& field : batch) rows.push_back(field.narrow(0, begin, count));

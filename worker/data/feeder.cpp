@@ -12,12 +12,10 @@ namespace {
 
 constexpr std::size_t kBadFilesNamed = 100;  // per rank
 
-int loader_threads(const Context& context, const Dataset& dataset) {
-  if (const std::int64_t asked = context.config.runtime().num_workers(); asked >= 0)
-    return static_cast<int>(asked);
+int loader_threads(const Rank& rank, const Dataset& dataset) {
   if (!dataset.decodes()) return 1;
   // Beside a GPU the cores have little else to do.
-  return std::max(1, context.device.is_gpu() ? context.cores - 1 : context.cores / 4);
+  return std::max(1, rank.device.is_gpu() ? rank.cores - 1 : rank.cores / 4);
 }
 
 at::ScalarType scalar_type(Field::Type type) {
@@ -26,26 +24,26 @@ at::ScalarType scalar_type(Field::Type type) {
 
 }  // namespace
 
-Feeder::Feeder(const Context& context, const Dataset& dataset, SampleOrder order, Cursor start,
-               std::int64_t batches)
-    : context_(context),
+Feeder::Feeder(const Rank& rank, const FeederSettings& settings, const Dataset& dataset, SampleOrder order,
+               Cursor start, std::int64_t batches)
+    : rank_(rank),
+      skip_bad_files_(settings.skip_bad_files),
       samples_(dataset.size()),
       fields_(dataset.fields()),
-      prefetcher_(
-          dataset, order,
-          {.start = start,
-           .batches = batches,
-           .rank = context.host.rank(),
-           .ranks = context.host.size(),
-           .threads = loader_threads(context, dataset),
-           .depth = static_cast<int>(context.config.runtime().prefetch_batches()),
-           .allocate = [&context](std::size_t bytes) { return context.device.allocate_staging(bytes); },
-           .skip_bad_samples = context.config.task().skip_bad_files()}),
-      uploader_(context.device.make_uploader()) {}
+      prefetcher_(dataset, order,
+                  {.start = start,
+                   .batches = batches,
+                   .rank = rank.host.rank(),
+                   .ranks = rank.host.size(),
+                   .threads = settings.threads >= 0 ? settings.threads : loader_threads(rank, dataset),
+                   .depth = settings.prefetch_batches,
+                   .allocate = [rank](std::size_t bytes) { return rank.device.allocate_staging(bytes); },
+                   .skip_bad_samples = settings.skip_bad_files}),
+      uploader_(rank.device.make_uploader()) {}
 
 DeviceBatch Feeder::next() {
   // Taking a batch hands the last one's memory back to the loader.
-  context_.peers.block_until([&] { return uploader_->idle(); });
+  rank_.peers.block_until([&] { return uploader_->idle(); });
   const HostBatch& batch = prefetcher_.next();
   Tensors host;
   for (std::size_t f = 0; f < fields_.size(); ++f) {
@@ -59,13 +57,13 @@ DeviceBatch Feeder::next() {
 }
 
 std::int64_t Feeder::count_skipped(const HostBatch& batch) {
-  if (!context_.config.task().skip_bad_files()) return 0;
+  if (!skip_bad_files_) return 0;
   static std::set<std::string> named;
   for (const std::string& reason : batch.skipped) {
     if (named.size() < kBadFilesNamed && named.insert(reason).second) log::warn("{}; leaving it out", reason);
   }
   std::array total{static_cast<double>(batch.skipped.size())};
-  sum_over_ranks(context_.host, total);
+  sum_over_ranks(rank_.host, total);
   const auto count = static_cast<std::int64_t>(total[0]);
   skipped_ += count;
   skipped_in_a_row_ = count == batch.global_size ? skipped_in_a_row_ + count : 0;

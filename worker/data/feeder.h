@@ -1,7 +1,7 @@
 #pragma once
 
 #include "loader/prefetcher.h"
-#include "worker/tasks/context.h"
+#include "worker/rank/rank.h"
 
 namespace lockstep {
 
@@ -14,21 +14,28 @@ struct DeviceBatch {
   Cursor cursor;
 };
 
+struct FeederSettings {
+  int threads;  // -1 chooses
+  int prefetch_batches;
+  bool skip_bad_files;
+};
+
 // A data set's batches, loaded ahead and brought to the device.
 class Feeder {
  public:
-  Feeder(const Context& context, const Dataset& dataset, SampleOrder order, Cursor start,
-         std::int64_t batches);
+  Feeder(const Rank& rank, const FeederSettings& settings, const Dataset& dataset, SampleOrder order,
+         Cursor start, std::int64_t batches);
 
-  // Work on the batch before must have been launched. Collective with skip_bad_files.
+  // Work on the previous batch must have been launched. Collective with skip_bad_files.
   DeviceBatch next();
-  // Over all ranks.
+  // The bad files that all ranks have left out so far.
   std::int64_t skipped() const { return skipped_; }
 
  private:
   std::int64_t count_skipped(const HostBatch& batch);
 
-  const Context& context_;
+  Rank rank_;
+  bool skip_bad_files_;
   std::int64_t samples_;
   std::int64_t skipped_ = 0;
   std::int64_t skipped_in_a_row_ = 0;

@@ -7,43 +7,30 @@
 #include <ATen/ops/index.h>
 #include <ATen/ops/where.h>
 
-#include "worker/parallel/layout.h"
-
 namespace lockstep {
 namespace {
 
 constexpr std::size_t kResidentLimit = std::size_t{1} << 30;
-Augmentation augmentation_of(const Config& config) {
-  const TaskConfig& task = config.task();
-  Augmentation augmentation{config.trainer().seed(), static_cast<int>(task.crop_padding()), task.flip()};
-  if (task.random_resized_crop())
-    augmentation.random_crop = {{task.crop_scale(0), task.crop_scale(1)},
-                                {task.crop_ratio(0), task.crop_ratio(1)}};
-  return augmentation;
-}
 
-at::Tensor per_channel(const google::protobuf::RepeatedField<double>& values) {
-  return copy_to_device(std::as_bytes(std::span(values.data(), values.size())), at::kCPU).view(at::kDouble);
+at::Tensor per_channel(std::span<const double> values) {
+  return copy_to_device(std::as_bytes(values), at::kCPU).view(at::kDouble);
 }
 
 }  // namespace
 
-ImagePipeline::ImagePipeline(const Context& context) : context_(context) {
-  const TaskConfig& task = context.config.task();
-  const auto side = static_cast<int>(task.image_size());
-  shape_ = {side, side, static_cast<int>(task.channels())};
-  if (task.mean_size() > shape_.channels || task.stddev_size() > shape_.channels)
+ImagePipeline::ImagePipeline(at::Device device, ImageSettings settings)
+    : device_(device), settings_(std::move(settings)), shape_(settings_.shape) {
+  const int side = shape_.width;
+  if (std::ssize(settings_.mean) > shape_.channels || std::ssize(settings_.stddev) > shape_.channels)
     throw bad_input("the model takes grey images, so --mean and --stddev take one value each");
 
   // As long as a row of pixels, since a loop over three channels does not vectorise.
   const auto as_row = [&](const at::Tensor& values) {
-    return values.expand({side, shape_.channels})
-        .contiguous()
-        .to(context.device.where(), weight_type(context.config));
+    return values.expand({side, shape_.channels}).contiguous().to(device_, settings_.dtype);
   };
-  scale_ = as_row(per_channel(task.stddev()).mul(255).reciprocal());
-  shift_ = as_row(per_channel(task.mean()).div(per_channel(task.stddev())).neg());
-  framed_positions_ = at::arange(1, side + 1, at::TensorOptions(at::kLong).device(context.device.where()));
+  scale_ = as_row(per_channel(settings_.stddev).mul(255).reciprocal());
+  shift_ = as_row(per_channel(settings_.mean).div(per_channel(settings_.stddev)).neg());
+  framed_positions_ = at::arange(1, side + 1, at::TensorOptions(at::kLong).device(device_));
 }
 
 Shape ImagePipeline::shape() const {
@@ -58,15 +45,12 @@ std::shared_ptr<const Dataset> ImagePipeline::open(const std::shared_ptr<const I
         "training clips have {} frames, but evaluation clips have {}; --num_frames takes as many from each",
         frames_, frames);
   frames_ = frames;
-  const TaskConfig& task = context_.config.task();
-  ImageDataset::Options options{shape_, static_cast<int>(std::max(task.resize_size(), task.image_size()))};
-  if (split == Split::kTrain && task.augment()) options.augmentation = augmentation_of(context_.config);
-  const std::string& wanted = context_.config.runtime().device_data();
+  ImageDataset::Options options{shape_, settings_.resize_side};
+  if (split == Split::kTrain) options.augmentation = settings_.augmentation;
   const bool suits = !source->decodes() && !options.augmentation.random_crop &&
                      source->size() * shape_.bytes() <= kResidentLimit;
-  if (frames > 0 && wanted == "true") throw bad_input("--device_data does not take clips");
-  const bool resident =
-      wanted == "true" || (wanted == "auto" && context_.device.is_gpu() && suits && frames == 0);
+  if (frames > 0 && settings_.keep_on_device == true) throw bad_input("--device_data does not take clips");
+  const bool resident = settings_.keep_on_device.value_or(!device_.is_cpu() && suits && frames == 0);
   options.frames = frames;
   if (resident) options.delivery = ImageDataset::Delivery::kPlans;
 
@@ -78,7 +62,7 @@ std::shared_ptr<const Dataset> ImagePipeline::open(const std::shared_ptr<const I
       at::empty({source->size(), shape_.height, shape_.width, shape_.channels}, at::kByte);
   for (std::int64_t id = 0; id < images.size(0); ++id)
     dataset->read_plain(id, images.data_ptr<std::uint8_t>() + (id * shape_.bytes()));
-  part.resident = images.to(context_.device.where());
+  part.resident = images.to(device_);
   if (part.augmented) part.resident = at::constant_pad_nd(part.resident, {0, 0, 1, 1, 1, 1});
   return dataset;
 }

@@ -4,18 +4,29 @@
 #include <memory>
 
 #include "loader/image/image_dataset.h"
-#include "worker/tasks/context.h"
+#include "worker/core/tensors.h"
 
 namespace lockstep {
+
+struct ImageSettings {
+  ImageShape shape;
+  int resize_side;  // the shorter side before the centre crop
+  std::vector<double> mean;
+  std::vector<double> stddev;
+  at::ScalarType dtype;
+  Augmentation augmentation;           // in training
+  std::optional<bool> keep_on_device;  // empty chooses
+};
 
 // Images, from their source to the model's input.
 class ImagePipeline {
  public:
-  explicit ImagePipeline(const Context& context);
+  ImagePipeline(at::Device device, ImageSettings settings);
 
-  // Of one sample.
+  // One sample's shape, as the model gets it.
   Shape shape() const;
-  // With the augmentation that the split gets. Unless `frames` is 0, a sample is a clip of that many.
+  // The source's images, augmented if the split is for training. Unless `frames` is 0, a sample is a clip of
+  // that many.
   std::shared_ptr<const Dataset> open(const std::shared_ptr<const ImageSource>& source, const Column& targets,
                                       std::int64_t frames, Split split);
 
@@ -30,7 +41,8 @@ class ImagePipeline {
 
   at::Tensor gather(const Part& part, const at::Tensor& plans) const;
 
-  const Context& context_;
+  at::Device device_;
+  const ImageSettings settings_;
   ImageShape shape_;
   std::int64_t frames_ = 0;
   std::map<Split, Part> parts_;

@@ -8,7 +8,6 @@
 namespace lockstep {
 
 class Device;
-class RuntimeConfig;
 
 struct Gpu {
   std::string name;
@@ -21,7 +20,13 @@ struct GpuSurvey {
   std::string why_none;
 };
 
+struct GpuSettings {
+  bool deterministic = false;
+  bool tf32 = false;
+  bool cudnn_autotune = false;
+};
+
 GpuSurvey survey_gpus();
-std::unique_ptr<Device> open_gpu(int index, const RuntimeConfig& runtime);
+std::unique_ptr<Device> open_gpu(int index, const GpuSettings& settings);
 
 }  // namespace lockstep

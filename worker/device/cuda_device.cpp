@@ -14,7 +14,6 @@
 
 #include "base/error.h"
 #include "collectives/nccl/nccl_communicator.h"
-#include "proto/config.pb.h"
 #include "worker/device/cuda.h"
 #include "worker/device/device.h"
 
@@ -247,15 +246,15 @@ GpuSurvey survey_gpus() {
   return survey;
 }
 
-std::unique_ptr<Device> open_gpu(int index, const RuntimeConfig& runtime) {
+std::unique_ptr<Device> open_gpu(int index, const GpuSettings& settings) {
   // cuBLAS repeats its results only with a fixed workspace, and reads this when it starts.
-  if (runtime.deterministic()) ::setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", 0);
+  if (settings.deterministic) ::setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", 0);
   at::Context& torch = at::globalContext();
   torch.lazyInitDevice(at::kCUDA);
-  torch.setAllowTF32CuBLAS(runtime.tf32());
-  torch.setAllowTF32CuDNN(runtime.tf32());
-  torch.setBenchmarkCuDNN(runtime.cudnn_autotune() && !runtime.deterministic());
-  torch.setDeterministicCuDNN(runtime.deterministic());
+  torch.setAllowTF32CuBLAS(settings.tf32);
+  torch.setAllowTF32CuDNN(settings.tf32);
+  torch.setBenchmarkCuDNN(settings.cudnn_autotune && !settings.deterministic);
+  torch.setDeterministicCuDNN(settings.deterministic);
   c10::cuda::set_device(static_cast<c10::DeviceIndex>(index));
   check(cudaSetDevice(index));  // LibTorch skips the call for device 0, but NCCL needs the context
   return std::make_unique<CudaDevice>(index);

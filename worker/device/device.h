@@ -4,6 +4,7 @@
 #include <memory>
 #include <string>
 
+#include "collectives/communicator.h"
 #include "worker/core/tensors.h"
 #include "worker/kernels/update.h"
 

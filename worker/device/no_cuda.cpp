@@ -7,7 +7,7 @@ namespace lockstep {
 
 GpuSurvey survey_gpus() { return {{}, "this is a CPU build; make the other with ./run build cuda"}; }
 
-std::unique_ptr<Device> open_gpu(int /*index*/, const RuntimeConfig& /*runtime*/) {
+std::unique_ptr<Device> open_gpu(int /*index*/, const GpuSettings& /*settings*/) {
   throw std::logic_error("a CPU build has no GPU to open");
 }
 

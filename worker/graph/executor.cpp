@@ -147,13 +147,8 @@ struct Executor::Instruction {
   }
 };
 
-Executor::Executor(std::shared_ptr<const Graph> graph, const NamedTensors& tensors,
-                   const BoundOperators& bound, at::TensorOptions weights)
-    : graph_(std::move(graph)), initial_values_(graph_->value_count) {
-  for (const auto& [name, tensor] : tensors) {
-    if (const auto used = graph_->tensors.find(name); used != graph_->tensors.end())
-      initial_values_[used->second.index] = tensor;
-  }
+Executor::Executor(std::shared_ptr<const Graph> graph, const BoundOperators& bound, at::TensorOptions weights)
+    : graph_(std::move(graph)) {
   for (const Node& node : graph_->nodes) {
     const auto found = bound.find(node.op);
     Instruction& instruction =
@@ -177,11 +172,14 @@ Executor::Executor(std::shared_ptr<const Graph> graph, const NamedTensors& tenso
 Executor::Executor(Executor&&) noexcept = default;
 Executor::~Executor() = default;
 
-Tensors Executor::run(const Tensors& inputs, const Interpreter& interpreter) const {
+Tensors Executor::run(const Tensors& parameters, const Tensors& inputs,
+                      const Interpreter& interpreter) const {
   if (inputs.size() != graph_->inputs.size())
     throw bad_input("the model takes {} inputs, but the task gives it {}", graph_->inputs.size(),
                     inputs.size());
-  Stack values = initial_values_;
+  Stack values(graph_->value_count);
+  for (std::size_t i = 0; const auto& [name, value] : graph_->tensors)
+    values[value.index] = parameters.at(i++);
   for (std::size_t i = 0; i < inputs.size(); ++i) values[graph_->inputs[i].index] = inputs[i];
   for (const Instruction& instruction : instructions_)
     instruction.blame([&] { instruction.run(values, interpreter); });

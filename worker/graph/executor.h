@@ -12,19 +12,18 @@ class Executor {
   using Interpreter = std::function<void(const Node&, const Operator& op, Stack& stack)>;
 
   // `weights` gives the run's type and device. Throws bad input for an operator that LibTorch does not have.
-  Executor(std::shared_ptr<const Graph> graph, const NamedTensors& tensors, const BoundOperators& bound,
-           at::TensorOptions weights);
+  Executor(std::shared_ptr<const Graph> graph, const BoundOperators& bound, at::TensorOptions weights);
   Executor(Executor&&) noexcept;
   ~Executor();
 
   const Graph& graph() const { return *graph_; }
-  Tensors run(const Tensors& inputs, const Interpreter& interpreter) const;
+  // `parameters` has a tensor for each of the graph's `tensors`, in their order.
+  Tensors run(const Tensors& parameters, const Tensors& inputs, const Interpreter& interpreter) const;
 
  private:
   struct Instruction;
 
   std::shared_ptr<const Graph> graph_;
-  Stack initial_values_;
   std::vector<Instruction> instructions_;
 };
 

@@ -39,11 +39,13 @@ struct Node {
 
 std::vector<Value> values_in(const Argument& argument);
 
+using TensorNames = std::map<std::string, Value>;
+
 struct Graph {
   int value_count = 0;
   std::vector<Value> inputs;
-  std::map<std::string, Value> tensors;  // the parameters and buffers that it reads
-  std::vector<Node> nodes;               // in order of execution
+  TensorNames tensors;      // the parameters and buffers that it reads
+  std::vector<Node> nodes;  // in order of execution
   std::vector<Value> outputs;
 
   Value new_value() { return {value_count++}; }

@@ -12,6 +12,9 @@ namespace lockstep {
 // An operator's arguments, which a call replaces with its results.
 using Stack = std::vector<c10::IValue>;
 
+// Called after each node has run, with its results.
+using NodeObserver = std::function<void(const Node&, const Stack&)>;
+
 struct Operator {
   std::function<void(Stack&)> call;
   const c10::FunctionSchema* schema = nullptr;  // null for arithmetic on sizes

@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "worker/tasks/registry.h"
+#include "worker/models/request.h"
 
 namespace lockstep {
 

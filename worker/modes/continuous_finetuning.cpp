@@ -8,7 +8,8 @@
 #include "proto/run_folder.h"
 #include "worker/checkpoint/exports.h"
 #include "worker/checkpoint/watch.h"
-#include "worker/train/loop.h"
+#include "worker/train/evaluation.h"
+#include "worker/train/folder_lock.h"
 
 namespace lockstep {
 namespace {
@@ -18,47 +19,45 @@ constexpr const char* kFirstWeights = "init";
 
 }  // namespace
 
-ContinuousFinetuning::ContinuousFinetuning(Configuration configuration, const Context& job,
-                                           Requests& requests, std::string resources)
-    : configuration_(std::move(configuration)),
-      job_(job),
-      requests_(requests),
-      resources_(std::move(resources)),
-      folder_(configuration_.values.trainer().model_dir()),
-      watched_(configuration_.values.task().init_checkpoint()) {}
+Registry::ModeEntry continuous_finetuning_mode() {
+  return {.name = "continuous_train_and_eval",
+          .summary = "a fine-tuning run from each checkpoint of another job",
+          .make = make_mode<ContinuousFinetuning>};
+}
 
 fs::path ContinuousFinetuning::folder_of(std::int64_t step) const {
   return folder_ / fmt::format("{}{:08}", kPrefix, step);
 }
 
-ExitCode ContinuousFinetuning::run(const std::function<void()>& on_start) {
+ExitCode ContinuousFinetuning::run() {
   std::int64_t step = 0;
-  on_first_rank(job_.host, [&] {
+  on_first_rank(job_.rank.host, [&] {
     step = open_folder();
-    on_start();
+    job_.publish();
   });
-  step = std::stoll(broadcast_text(job_.host, std::to_string(step)));
+  step = std::stoll(broadcast_text(job_.rank.host, std::to_string(step)));
   // It may be unfinished. If not, this only finds that it has the same settings.
   if (step > 0 && !fine_tune(step)) return ExitCode::kStopped;
 
-  const std::int64_t last = configuration_.values.trainer().pretrain_steps();
+  const TrainerConfig& config = configuration_.values.trainer();
+  const std::int64_t last = config.pretrain_steps();
   log::info("watching {} for checkpoints after step {}", watched_.string(), step);
-  CheckpointWatch watch(job_, requests_, watched_, step);
+  CheckpointWatch watch(job_.rank, job_.requests, watched_, step, Seconds(config.continuous_eval_timeout()));
   while (last == 0 || step < last) {
     const std::optional<Checkpoint> checkpoint = watch.next();
     if (!checkpoint) break;
     step = checkpoint->manifest.state().step();
     if (last > 0 && step > last) break;
-    on_first_rank(job_.host, [&] { keep_weights(*checkpoint); });
+    on_first_rank(job_.rank.host, [&] { keep_weights(*checkpoint); });
     if (!fine_tune(step)) return ExitCode::kStopped;
   }
   if (watch.exit_code() != ExitCode::kDone) return watch.exit_code();
-  if (!run_) {
+  if (!training_) {
     throw AgreedError(ExitCode::kBadInput,
                       fmt::format("nothing was fine-tuned: {} has no checkpoint{}", watched_.string(),
                                   last > 0 ? " up to --pretrain_steps" : ""));
   }
-  return judge_accuracy(job_, best_accuracy_);
+  return judge_accuracy(job_.rank.host, best_accuracy_, config.target_accuracy());
 }
 
 void ContinuousFinetuning::refuse_another_source() const {
@@ -118,12 +117,11 @@ bool ContinuousFinetuning::fine_tune(std::int64_t step) {
   for (const char* name : {"pretrain_steps", "continuous_eval_timeout"})
     find_setting(name).copy(default_config(), own.values);
 
-  run_.reset();
-  run_ = std::make_unique<Run>(std::move(own), job_, requests_, resources_);
-  if (run_->train({.is_part = true}) == ExitCode::kStopped) return false;
-  best_accuracy_ = std::max(best_accuracy_, run_->state().best_accuracy());
-  on_first_rank(job_.host, [&] {
-    write_metrics(step, run_->state());
+  const ExitCode ending = training_.emplace(job_).run(std::move(own), {.is_part = true});
+  if (ending == ExitCode::kStopped) return false;
+  best_accuracy_ = std::max(best_accuracy_, training_->state().best_accuracy());
+  on_first_rank(job_.rank.host, [&] {
+    write_metrics(step, training_->state());
     write_atomically(RunFolder{folder_}.params(),
                      to_yaml(configuration_.values));  // now that they have been accepted
   });

@@ -1,19 +1,18 @@
 #pragma once
 
 #include "worker/checkpoint/store.h"
-#include "worker/train/run.h"
+#include "worker/modes/modes.h"
+#include "worker/train/training.h"
 
 namespace lockstep {
 
 // continuous_train_and_eval: fine-tunes from each checkpoint of the run that init_checkpoint names. Each is
 // an ordinary run in a folder of its own, so each resumes, and nothing has to be deleted to make room.
-class ContinuousFinetuning {
+class ContinuousFinetuning : public Mode {
  public:
-  ContinuousFinetuning(Configuration configuration, const Context& job, Requests& requests,
-                       std::string resources);
+  using Mode::Mode;
 
-  // `on_start` is called on rank 0, once the folder is ours. Collective.
-  ExitCode run(const std::function<void()>& on_start);
+  ExitCode run() override;
 
  private:
   std::int64_t open_folder();
@@ -24,14 +23,10 @@ class ContinuousFinetuning {
   void write_metrics(std::int64_t step, const RunState& state) const;
   fs::path folder_of(std::int64_t step) const;
 
-  Configuration configuration_;
-  const Context& job_;
-  Requests& requests_;
-  std::string resources_;
-  fs::path folder_;
-  fs::path watched_;
+  const fs::path folder_ = configuration_.values.trainer().model_dir();
+  const fs::path watched_ = configuration_.values.task().init_checkpoint();
   Descriptor folder_lock_;
-  std::unique_ptr<Run> run_;
+  std::optional<Training> training_;
   double best_accuracy_ = 0;
 };
 

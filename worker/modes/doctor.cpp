@@ -1,12 +1,10 @@
-#include "worker/modes/doctor.h"
-
 #include <unistd.h>
 
 #include "base/files.h"
-#include "base/names.h"
 #include "base/text.h"
 #include "collectives/exchange.h"
-#include "worker/step/task.h"
+#include "worker/modes/modes.h"
+#include "worker/train/run.h"
 
 namespace lockstep {
 namespace {
@@ -24,31 +22,29 @@ std::string check_run_folder(const fs::path& wanted) {
   return fmt::format("{} is writable, {} MiB free", folder.string(), fs::space(folder).available >> 20);
 }
 
-std::string check_shared_memory(const Context& context, std::int64_t local_ranks) {
+std::string check_shared_memory(const Rank& rank, std::int64_t local_ranks) {
   const std::uintmax_t free = fs::space("/dev/shm").available;
   const std::uintmax_t needed =
-      local_ranks * (context.device.is_gpu() ? kSharedMemoryPerGpu : kSharedMemoryPerRank);
+      local_ranks * (rank.device.is_gpu() ? kSharedMemoryPerGpu : kSharedMemoryPerRank);
   if (free < needed) throw bad_input("/dev/shm has {} MiB free; its ranks need {}", free >> 20, needed >> 20);
   return fmt::format("{} MiB free", free >> 20);
 }
 
-double all_reduce_bytes_per_second(const Context& context) {
-  const at::Tensor probe = flat_zeros(context, kProbeElements, at::kFloat);
+double all_reduce_bytes_per_second(const Rank& rank) {
+  const at::Tensor probe = flat_zeros(rank, kProbeElements, at::kFloat);
   Clock::time_point began;
   for (int round = -1; round < kProbeRounds; ++round) {  // the first sets up the connections
     if (round == 0) began = Clock::now();
-    context.peers.all_reduce(buffer_of(probe), context.device.stream());
-    context.peers.wait(context.device.stream());
-    context.synchronize();
+    rank.all_reduce(probe);
+    rank.synchronize();
   }
   return static_cast<double>(kProbeRounds * probe.nbytes()) / since(began).count();
 }
 
-}  // namespace
-
-ExitCode examine_hosts(const Context& context, const std::string& resources) {
-  const std::int64_t local_ranks = std::ranges::count(gather_texts(context.host, host_name()), host_name());
-  std::string rows = fmt::format("rank {} on {}\n", context.host.rank(), host_name());
+ExitCode examine_hosts(const Configuration& configuration, const Job& job) {
+  const Rank& rank = job.rank;
+  const std::int64_t local_ranks = std::ranges::count(gather_texts(rank.host, host_name()), host_name());
+  std::string rows = fmt::format("rank {} on {}\n", rank.host.rank(), host_name());
   bool failed = false;
   const auto check = [&](std::string_view name, const std::function<std::string()>& finding) {
     try {
@@ -59,31 +55,42 @@ ExitCode examine_hosts(const Context& context, const std::string& resources) {
     }
   };
   std::string data;
-  check("device", [&] { return resources; });
-  check("data and model", [&] {
-    return data = fingerprint_of(find_named(context.registry.tasks, "task", context.config.task().kind())
-                                     .make(context)
-                                     ->dataset(Split::kTrain));
-  });
+  check("device", [&] { return job.resources; });
+  check("data and model",
+        [&] { return data = fingerprint_of(Run(configuration, job).task().dataset(Split::kTrain)); });
   // Only rank 0 writes, but after a restart any host may hold it.
-  check("run folder", [&] { return check_run_folder(context.config.trainer().model_dir()); });
-  check("shared memory", [&] { return check_shared_memory(context, local_ranks); });
+  check("run folder", [&] { return check_run_folder(configuration.values.trainer().model_dir()); });
+  check("shared memory", [&] { return check_shared_memory(rank, local_ranks); });
 
-  std::string report = fmt::format("{}", fmt::join(gather_texts(context.host, rows), ""));
-  if (const auto odd = odd_one_out(context.host, data)) {
+  std::string report = fmt::format("{}", fmt::join(gather_texts(rank.host, rows), ""));
+  if (const auto odd = odd_one_out(rank.host, data)) {
     report += fmt::format("FAILED: rank {} on {} has other data than rank {}\n", odd->rank, odd->host,
                           odd->usual_rank);
     failed = true;
   }
-  if (context.peers.size() > 1) {
-    report += fmt::format("all-reduce of 16 MiB over {}: {:.2f} GB/s\n", context.peers.name(),
-                          all_reduce_bytes_per_second(context) / 1e9);
+  if (rank.peers.size() > 1) {
+    report += fmt::format("all-reduce of 16 MiB over {}: {:.2f} GB/s\n", rank.peers.name(),
+                          all_reduce_bytes_per_second(rank) / 1e9);
   }
-  if (context.host.rank() == 0) fmt::print("{}", report);
+  if (rank.host.rank() == 0) fmt::print("{}", report);
   std::fflush(stdout);
-  if (any_rank(context.host, failed))
+  if (any_rank(rank.host, failed))
     throw AgreedError(ExitCode::kBadInput, "the hosts are not ready; see the rows marked FAILED");
   return ExitCode::kDone;
+}
+
+// Checks each host for what a long run needs, measures the all-reduce, and prints a table.
+class Doctor : public Mode {
+ public:
+  using Mode::Mode;
+
+  ExitCode run() override { return examine_hosts(configuration_, job_); }
+};
+
+}  // namespace
+
+Registry::ModeEntry doctor_mode() {
+  return {.name = "doctor", .summary = "checks of each host, without training", .make = make_mode<Doctor>};
 }
 
 }  // namespace lockstep

@@ -1,16 +1,27 @@
 #include "worker/modes/session.h"
 
 #include "base/log.h"
+#include "base/names.h"
 #include "base/text.h"
 #include "collectives/exchange.h"
-#include "worker/modes/continuous_finetuning.h"
-#include "worker/modes/doctor.h"
-#include "worker/modes/tune/tuner.h"
+#include "worker/modes/modes.h"
 #include "worker/rank/resources.h"
 #include "worker/rank/watchdog.h"
-#include "worker/train/run.h"
+#include "worker/train/agreement.h"
 
 namespace lockstep {
+namespace {
+
+ResourceSettings resource_settings(const RuntimeConfig& runtime, const Registry& registry) {
+  return {.device = runtime.device(),
+          .all_reduce_alg = runtime.all_reduce_alg(),
+          .threads = static_cast<int>(runtime.num_threads()),
+          .rebind = runtime.rebind(),
+          .gpu = {runtime.deterministic(), runtime.tf32(), runtime.cudnn_autotune()},
+          .open_cpu = registry.open_cpu};
+}
+
+}  // namespace
 
 // In order of dependence, so that each is destroyed before what it uses.
 struct Session::Parts {
@@ -18,10 +29,8 @@ struct Session::Parts {
   std::unique_ptr<Endpoint> endpoint;
   std::unique_ptr<Watchdog> watchdog;
   std::unique_ptr<Communicator> device_peers;
-  std::unique_ptr<Context> context;
-  std::unique_ptr<Run> run;
-  std::unique_ptr<Tuner> tuner;
-  std::unique_ptr<ContinuousFinetuning> finetuning;
+  std::optional<Job> job;
+  std::unique_ptr<Mode> mode;
 };
 
 Session::Session(Configuration configuration, const Registry& registry, const World& world,
@@ -46,31 +55,24 @@ ExitCode Session::run() {
                       fmt::format("--distribution_strategy {} takes one rank, not {}; use mirrored", strategy,
                                   host_.size()));
   }
-  parts.resources = bind_rank(config.runtime(), registry_, world_, host_);
-  parts.endpoint = std::make_unique<Endpoint>(config.runtime(), host_, world_.local_rank(),
-                                              parts.resources.device->where().str(), activity_, requests_);
-  parts.watchdog = std::make_unique<Watchdog>(config.runtime(), host_.rank(), *parts.endpoint, activity_);
-  parts.device_peers = parts.resources.device->connect(host_, host_.deadline());
-  parts.context =
-      std::make_unique<Context>(config, registry_, activity_, *parts.resources.device, host_,
-                                parts.device_peers ? *parts.device_peers : host_, parts.resources.cores);
 
-  const std::string& mode = config.trainer().mode();
-  if (mode == "doctor") return examine_hosts(*parts.context, parts.resources.description);
-  if (mode == "tune") {
-    parts.tuner = std::make_unique<Tuner>(configuration_, *parts.context, requests_,
-                                          parts.resources.description, world_.local_size());
-    return parts.tuner->run([this] { publish(); });
-  }
-  if (mode == "continuous_train_and_eval") {
-    parts.finetuning = std::make_unique<ContinuousFinetuning>(configuration_, *parts.context, requests_,
-                                                              parts.resources.description);
-    return parts.finetuning->run([this] { publish(); });
-  }
-  parts.run = std::make_unique<Run>(configuration_, *parts.context, requests_, parts.resources.description);
-  if (mode == "bench_data") return parts.run->time_loader();
-  if (mode == "continuous_eval") return parts.run->evaluate_continuously();
-  return mode == "eval" ? parts.run->evaluate_only() : parts.run->train({[this] { publish(); }});
+  const RuntimeConfig& runtime = config.runtime();
+  parts.resources = bind_rank(resource_settings(runtime, registry_), world_, host_);
+  Device& device = *parts.resources.device;
+  parts.endpoint = std::make_unique<Endpoint>(
+      EndpointSettings{runtime.network_interface(), static_cast<int>(runtime.base_port())}, host_,
+      world_.local_rank(), device.where().str(), activity_, requests_);
+  parts.watchdog = std::make_unique<Watchdog>(
+      WatchdogSettings{Seconds(runtime.collective_timeout()), Seconds(runtime.io_timeout())}, host_.rank(),
+      *parts.endpoint, activity_);
+  parts.device_peers = device.connect(host_, host_.deadline());
+
+  const Rank rank{activity_, device, host_, parts.device_peers ? *parts.device_peers : host_,
+                  parts.resources.cores};
+  const Job& job = parts.job.emplace(registry_, rank, requests_, world_.local_size(),
+                                     parts.resources.description, [this] { publish(); });
+  parts.mode = find_named(registry_.modes, "mode", config.trainer().mode()).make(configuration_, job);
+  return parts.mode->run();
 }
 
 void Session::refuse_disagreement() const {
@@ -95,9 +97,7 @@ void Session::announce_failure() const {
 
 void Session::close() {
   // NCCL can't end while a CUDA graph refers to it.
-  parts_->run.reset();
-  parts_->tuner.reset();
-  parts_->finetuning.reset();
+  parts_->mode.reset();
   // An orderly end needs every rank. Otherwise the destructor aborts.
   if (parts_->device_peers && !any_rank(host_, parts_->device_peers->failed())) parts_->device_peers->close();
   // mpirun ends all ranks when one exits with an error, so none may leave before rank 0 has had its say.

@@ -31,7 +31,7 @@ class Session {
   void refuse_disagreement() const;
   void publish() const;
 
-  Configuration configuration_;
+  const Configuration configuration_;
   const Registry& registry_;
   const World& world_;
   Communicator& host_;

@@ -4,27 +4,37 @@
 
 namespace lockstep {
 
+struct OptimizerSettings {
+  Rule kernel;
+  std::vector<std::string> state;     // as in UpdateRule
+  std::vector<Hyper> hypers;          // by member
+  std::vector<std::string> no_decay;  // patterns of parameters
+  LossScale first_loss_scale;
+};
+
 // Judges a step for each member and, where it is sound, updates the weights in one pass. Its state, its
 // hyper-parameters and the loss scales all live on the device.
 class Optimizer {
  public:
-  Optimizer(const Replica& replica, GradientReducer& reducer, const Context& context);
+  Optimizer(const ParameterStore& store, GradientReducer& reducer, const Rank& rank,
+            const OptimizerSettings& settings);
 
-  // To the state before the first step.
+  // Returns the optimizer to its state before the first step.
   void reset();
-  // As a member's divergence does by itself.
+  // Ends the member's updates for good. The device does the same for a member that diverges.
   void freeze(int member);
   void set_learning_rate(int member, double rate);
-  // What backward starts from.
+  // The loss times the member's loss scale, for backward to start from.
   at::Tensor scaled(int member, const at::Tensor& loss) const;
   void step();
 
-  // Of the last step, per member, on the device.
+  // The last step's verdict for each member, on the device.
   const DeviceArray<Verdict>& verdicts() const { return verdicts_; }
 
-  // As "<parameter>.<PyTorch's name for the state>". For rank 0; sharded state is as collect() left it.
+  // The member's state on rank 0, named "<parameter>.<PyTorch's name>". Sharded state is as collect() left
+  // it.
   NamedTensors tensors(int member) const;
-  // What of those is a host copy that only collect() changes.
+  // Rank 0's whole copies of sharded state, on the host. Only collect() changes them.
   Tensors snapshots() const { return snapshots_; }
   // Collective, between steps: brings all state to rank 0's tensors(), or from there to every rank.
   void collect();
@@ -33,10 +43,11 @@ class Optimizer {
  private:
   const at::Tensor& measure_gradients();
 
-  const Replica& replica_;
+  const ParameterStore& store_;
   GradientReducer& reducer_;
-  const Context& context_;
+  Rank rank_;
   Rule rule_;
+  bool clips_;
   NamedTensors state_;  // for this rank's own ranges, back to back
   Tensors snapshots_;
   DeviceArray<Block> blocks_;

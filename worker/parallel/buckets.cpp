@@ -11,23 +11,22 @@ constexpr double kLastBucketBytes = 1 << 20;
 constexpr std::size_t kLeastShardedBytes = std::size_t{4} << 20;
 
 // The gather comes after the update, where nothing hides it, so by default only memory has to carry it.
-bool wants_shards(const Replica& replica, const Context& context) {
-  const std::string& asked = context.config.runtime().shard_update();
-  if (context.peers.size() == 1 || asked == "off") return false;
-  return asked == "on" ||
-         (context.peers.all_share_memory() && replica.weights().nbytes() >= kLeastShardedBytes);
+bool wants_shards(const ParameterStore& store, const Communicator& peers, BucketSettings::Sharding asked) {
+  if (peers.size() == 1 || asked == BucketSettings::Sharding::kOff) return false;
+  return asked == BucketSettings::Sharding::kOn ||
+         (peers.all_share_memory() && store.weights().nbytes() >= kLeastShardedBytes);
 }
 
 }  // namespace
 
-Buckets::Buckets(const Replica& replica, const Context& context)
-    : context_(context), sharded_(wants_shards(replica, context)) {
-  const std::vector<Slot>& slots = replica.slots();
-  const double limit = context.config.runtime().bucket_mb() * (1 << 20);
+Buckets::Buckets(const ParameterStore& store, const Rank& rank, const BucketSettings& settings)
+    : rank_(rank), sharded_(wants_shards(store, rank.peers, settings.sharding)) {
+  const std::vector<Slot>& slots = store.slots();
+  const double limit = settings.bucket_mb * (1 << 20);
   double room = 0;
   for (std::size_t end = slots.size(); end > 0; --end) {
     const auto bytes =
-        static_cast<double>(slots[end - 1].length * replica.members() * replica.weights().element_size());
+        static_cast<double>(slots[end - 1].length * store.members() * store.weights().element_size());
     if (buckets_.empty() || bytes > room) {
       room = buckets_.empty() ? std::min(limit, kLastBucketBytes) : limit;
       buckets_.push_back({end, end});
@@ -38,14 +37,14 @@ Buckets::Buckets(const Replica& replica, const Context& context)
   std::ranges::reverse(buckets_);
 
   // Rounding down leaves the end of a bucket's last tensor to the next bucket, which is sent later.
-  const std::int64_t unit = kAlignment * context.peers.size();
-  const std::int64_t total = replica.weights().numel();
+  const std::int64_t unit = kAlignment * rank.peers.size();
+  const std::int64_t total = store.weights().numel();
   std::int64_t begin = 0;
   for (Bucket& bucket : buckets_) {
     const std::int64_t end =
         bucket.end_slot < slots.size() ? slots[bucket.end_slot].offset / unit * unit : total;
     bucket.span = {begin, end - begin};
-    const Range share = share_of(bucket.span.size, context.peers.size(), context.peers.rank());
+    const Range share = share_of(bucket.span.size, rank.peers.size(), rank.peers.rank());
     own_.push_back({begin + share.begin, share.size});
     begin = end;
   }
@@ -55,9 +54,9 @@ Buckets::Buckets(const Replica& replica, const Context& context)
 void Buckets::gather(const at::Tensor& flat) const {
   if (!sharded_) return;
   for (const Bucket& bucket : buckets_)
-    context_.peers.all_gather(buffer_of(flat.narrow(0, bucket.span.begin, bucket.span.size)),
-                              context_.device.stream());
-  context_.peers.wait(context_.device.stream());
+    rank_.peers.all_gather(buffer_of(flat.narrow(0, bucket.span.begin, bucket.span.size)),
+                           rank_.device.stream());
+  rank_.peers.wait(rank_.device.stream());
 }
 
 }  // namespace lockstep

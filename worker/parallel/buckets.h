@@ -1,8 +1,15 @@
 #pragma once
 
-#include "worker/step/replica.h"
+#include "worker/parallel/parameter_store.h"
 
 namespace lockstep {
+
+struct BucketSettings {
+  enum class Sharding : std::uint8_t { kAuto, kOn, kOff };
+
+  double bucket_mb;
+  Sharding sharding;
+};
 
 // How a replica's weights are cut for communication, and which part of them this rank updates.
 class Buckets {
@@ -13,19 +20,20 @@ class Buckets {
     Range span;            // a whole number of aligned elements per rank; may be empty
   };
 
-  Buckets(const Replica& replica, const Context& context);
+  Buckets(const ParameterStore& store, const Rank& rank, const BucketSettings& settings);
 
   std::size_t size() const { return buckets_.size(); }
   const Bucket& operator[](std::size_t i) const { return buckets_[i]; }
 
-  // If so, each rank sums and updates its share of every bucket, and holds optimizer state for that alone.
+  // When sharded, each rank sums and updates its share of every bucket, and holds optimizer state for that
+  // alone.
   bool sharded() const { return sharded_; }
   const std::vector<Range>& own() const { return own_; }
   // Completes `flat`, of which each rank has filled its own ranges.
   void gather(const at::Tensor& flat) const;
 
  private:
-  const Context& context_;
+  Rank rank_;
   std::vector<Bucket> buckets_;
   bool sharded_;
   std::vector<Range> own_;

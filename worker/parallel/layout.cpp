@@ -20,16 +20,10 @@ at::Tensor Slot::view_in(const at::Tensor& flat, Range members) const {
   return stacked.view_in(flat, 0);
 }
 
-at::ScalarType weight_type(const Config& config) {
-  return config.runtime().dtype() == "float64" ? at::kDouble : at::kFloat;
-}
-
-at::Tensor flat_zeros(const Context& context, std::int64_t length, at::ScalarType type) {
+at::Tensor flat_zeros(const Rank& rank, std::int64_t length, at::ScalarType type) {
   // Only LibTorch's allocator can take back the GPU memory that it has cached.
-  if (context.device.is_gpu())
-    return at::zeros({length}, at::TensorOptions(type).device(context.device.where()));
-  return tensor_over(context.peers.allocate(length * at::elementSize(type)), {length}, type,
-                     context.device.where())
+  if (rank.device.is_gpu()) return at::zeros({length}, at::TensorOptions(type).device(rank.device.where()));
+  return tensor_over(rank.peers.allocate(length * at::elementSize(type)), {length}, type, rank.device.where())
       .zero_();
 }
 

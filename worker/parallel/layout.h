@@ -1,7 +1,7 @@
 #pragma once
 
 #include "loader/sample_order.h"
-#include "worker/tasks/context.h"
+#include "worker/rank/rank.h"
 
 namespace lockstep {
 
@@ -16,14 +16,12 @@ struct Slot {
   std::int64_t length;  // of one member's
 
   at::Tensor view_in(const at::Tensor& flat, std::int64_t member) const;
-  // Of several members, [members, ...].
+  // Several members' tensors as one, [members, ...].
   at::Tensor view_in(const at::Tensor& flat, Range members) const;
 };
 
-at::ScalarType weight_type(const Config& config);
-
 // Zeros, in memory that the communicator reduces best.
-at::Tensor flat_zeros(const Context& context, std::int64_t length, at::ScalarType type);
+at::Tensor flat_zeros(const Rank& rank, std::int64_t length, at::ScalarType type);
 
 // The parts of `slots` that lie within `ranges`, which are in order. Block i belongs to member i % members;
 // empty blocks keep it so. Their state is laid out as the ranges would be, back to back.

@@ -35,23 +35,27 @@ at::Tensor member_of_each(const at::Tensor& flat, const std::vector<Slot>& slots
 
 }  // namespace
 
-GradientReducer::GradientReducer(const Replica& replica, const Context& context)
-    : replica_(replica),
-      context_(context),
-      buckets_(replica, context),
-      buffers_before_(replica.buffers().clone()),
-      counters_before_(replica.counters().clone()),
-      buffer_members_(member_of_each(replica.buffers(), replica.buffer_slots(), replica.members())),
-      counter_members_(member_of_each(replica.counters(), replica.counter_slots(), replica.members())),
-      blocks_(plan_measurements(), context.device.where()),
-      block_squares_(replica.weights().new_zeros({first_block_.back() / replica.members(), replica.members()},
-                                                 at::kDouble)),
+GradientReducer::GradientReducer(const ParameterStore& store, const Rank& rank,
+                                 const ReducerSettings& settings)
+    : store_(store),
+      rank_(rank),
+      overlap_(settings.overlap),
+      buckets_(store, rank, settings.buckets),
+      buffers_before_(store.buffers().clone()),
+      counters_before_(store.counters().clone()),
+      buffer_members_(
+          member_of_each(store.buffers(), store.slots(ParameterStore::kBuffers), store.members())),
+      counter_members_(
+          member_of_each(store.counters(), store.slots(ParameterStore::kCounters), store.members())),
+      blocks_(plan_measurements(), rank.device.where()),
+      block_squares_(
+          store.weights().new_zeros({first_block_.back() / store.members(), store.members()}, at::kDouble)),
       pending_(buckets_.size()) {
-  const std::int64_t members = replica.members();
-  const std::int64_t per_rank = context.peers.size() * members;
-  const Shape lengths{replica.weights().numel(), replica.buffers().numel(), replica.counters().numel(),
-                      std::ssize(replica.slots()) * members, (2 * per_rank) + kControlWords};
-  flat_ = flat_zeros(context, c10::sum_integers(lengths), replica.weights().scalar_type());
+  const std::int64_t members = store.members();
+  const std::int64_t per_rank = rank.peers.size() * members;
+  const Shape lengths{store.weights().numel(), store.buffers().numel(), store.counters().numel(),
+                      std::ssize(store.slots()) * members, (2 * per_rank) + kControlWords};
+  flat_ = flat_zeros(rank, c10::sum_integers(lengths), store.weights().scalar_type());
   const Tensors parts = flat_.split_with_sizes(lengths);
   buffer_changes_ = parts[1];
   counter_changes_ = parts[2];
@@ -62,13 +66,13 @@ GradientReducer::GradientReducer(const Replica& replica, const Context& context)
            .rank_losses = agreed[0].view({-1, members}),
            .rank_squares = agreed[1].view({-1, members}),
            .control = agreed[2]};
-  own_losses_ = sums_.rank_losses[context.peers.rank()];
-  own_squares_ = sums_.rank_squares[context.peers.rank()];
+  own_losses_ = sums_.rank_losses[rank.peers.rank()];
+  own_squares_ = sums_.rank_squares[rank.peers.rank()];
 
   for (std::size_t b = 0; b < buckets_.size(); ++b) {
     for (std::size_t slot = buckets_[b].first_slot; slot < buckets_[b].end_slot; ++slot) {
-      for (const auto& [parameter, chunk] : replica.leaves(slot)) {
-        gradient_views_.push_back(replica.slots()[slot].view_in(flat_, chunk));
+      for (const auto& [parameter, chunk] : store.leaves(slot)) {
+        gradient_views_.push_back(store.slots()[slot].view_in(flat_, chunk));
         torch::autograd::impl::set_post_acc_grad_hooks(
             parameter, std::make_unique<GradientHook>([this, b] { on_gradient(b); }));
       }
@@ -81,39 +85,37 @@ std::vector<Block> GradientReducer::plan_measurements() {
   const auto add = [&](std::span<const Slot> slots, const at::Tensor& flat, std::int64_t shift) {
     const Range whole{0, flat.numel()};
     first_block_.push_back(std::ssize(blocks));
-    for (const Block& block : cut_into_blocks(slots, replica_.members(), {&whole, 1}))
+    for (const Block& block : cut_into_blocks(slots, store_.members(), {&whole, 1}))
       blocks.push_back({block.offset + shift, block.length});
   };
   for (std::size_t b = 0; b < buckets_.size(); ++b)
-    add(std::span(replica_.slots()).first(buckets_[b].end_slot).subspan(buckets_[b].first_slot),
-        replica_.weights(), 0);
-  add(replica_.buffer_slots(), replica_.buffers(), replica_.weights().numel());
+    add(std::span(store_.slots()).first(buckets_[b].end_slot).subspan(buckets_[b].first_slot),
+        store_.weights(), 0);
+  add(store_.slots(ParameterStore::kBuffers), store_.buffers(), store_.weights().numel());
   first_block_.push_back(std::ssize(blocks));
   return blocks;
 }
 
 void GradientReducer::begin() {
-  for (std::size_t slot = 0; slot < replica_.slots().size(); ++slot) {
-    for (const Replica::Leaf& leaf : replica_.leaves(slot)) leaf.parameter.mutable_grad().reset();
+  for (std::size_t slot = 0; slot < store_.slots().size(); ++slot) {
+    for (const ParameterStore::Leaf& leaf : store_.leaves(slot)) leaf.parameter.mutable_grad().reset();
   }
   for (std::size_t b = 0; b < buckets_.size(); ++b)
-    pending_[b] = (buckets_[b].end_slot - buckets_[b].first_slot) * replica_.vmap_chunks();
+    pending_[b] = (buckets_[b].end_slot - buckets_[b].first_slot) * store_.vmap_chunks();
   next_bucket_ = 0;
   sums_.used.fill_(1);
-  buffers_before_.copy_(replica_.buffers());
-  counters_before_.copy_(replica_.counters());
+  buffers_before_.copy_(store_.buffers());
+  counters_before_.copy_(store_.counters());
 }
 
 void GradientReducer::backward(const at::Tensor& loss, bool last) {
-  // Synchronised BatchNorm issues collectives from backward, and buckets must not come between them on some
-  // ranks only.
-  sending_ = last && !context_.config.runtime().sync_batchnorm();
+  sending_ = last && overlap_;
   if (loss.requires_grad()) loss.backward();
 }
 
 // Buckets go out by index, not as they fill, so that all ranks issue them in one order.
 void GradientReducer::on_gradient(std::size_t bucket) {
-  context_.activity.heartbeat().beat();
+  rank_.activity.heartbeat().beat();
   if (!sending_) return;
   --pending_[bucket];
   for (; next_bucket_ + 1 < buckets_.size() && pending_[next_bucket_] == 0; ++next_bucket_) {
@@ -128,9 +130,9 @@ void GradientReducer::pack(std::size_t bucket) {
   const c10::AutoGradMode no_grad(false);
   Tensors to;
   Tensors from;
-  std::size_t view = buckets_[bucket].first_slot * replica_.vmap_chunks();
+  std::size_t view = buckets_[bucket].first_slot * store_.vmap_chunks();
   for (std::size_t slot = buckets_[bucket].first_slot; slot < buckets_[bucket].end_slot; ++slot) {
-    for (const auto& [parameter, chunk] : replica_.leaves(slot)) {
+    for (const auto& [parameter, chunk] : store_.leaves(slot)) {
       if (at::Tensor& gradient = parameter.mutable_grad(); gradient.defined()) {
         to.push_back(gradient_views_[view++]);
         from.push_back(std::exchange(gradient, {}));
@@ -151,10 +153,9 @@ void GradientReducer::send(std::size_t bucket) {
     return buffer_of(flat_.slice(0, from, to));
   };
   if (!buckets_.sharded())
-    return context_.peers.all_reduce(part(begin, last ? flat_.numel() : begin + size),
-                                     context_.device.stream());
-  context_.peers.reduce_scatter(part(begin, begin + size), context_.device.stream());
-  if (last) context_.peers.all_reduce(part(begin + size, flat_.numel()), context_.device.stream());
+    return rank_.peers.all_reduce(part(begin, last ? flat_.numel() : begin + size), rank_.device.stream());
+  rank_.peers.reduce_scatter(part(begin, begin + size), rank_.device.stream());
+  if (last) rank_.peers.all_reduce(part(begin + size, flat_.numel()), rank_.device.stream());
 }
 
 void GradientReducer::finish(const Tensors& losses, double share, const at::Tensor& control) {
@@ -165,8 +166,8 @@ void GradientReducer::finish(const Tensors& losses, double share, const at::Tens
   pack(next_bucket_);
 
   // Changes rather than values, so that a buffer which no rank changed keeps its bits.
-  at::sub_out(buffer_changes_, replica_.buffers(), buffers_before_).mul_(share);
-  counter_changes_.copy_(replica_.counters() - counters_before_).mul_(share);
+  at::sub_out(buffer_changes_, store_.buffers(), buffers_before_).mul_(share);
+  counter_changes_.copy_(store_.counters() - counters_before_).mul_(share);
   measure(buckets_.size());
   agreement_.zero_();
   if (!losses.empty()) own_losses_.copy_(losses.size() == 1 ? losses[0] : at::stack(losses));
@@ -174,17 +175,17 @@ void GradientReducer::finish(const Tensors& losses, double share, const at::Tens
   own_squares_.copy_(block_squares_.sum(0));
   sums_.control.copy_(control);
 
-  context_.activity.enter(Phase::kCollectives);
+  rank_.activity.enter(Phase::kCollectives);
   send(next_bucket_);
-  context_.peers.wait(context_.device.stream());
+  rank_.peers.wait(rank_.device.stream());
 }
 
 void GradientReducer::commit_buffers(const at::Tensor& apply) {
   const auto spread = [&](const at::Tensor& members) {
     return members.defined() ? apply.index_select(0, members) : apply;
   };
-  at::Tensor buffers = replica_.buffers();
-  at::Tensor counters = replica_.counters();
+  at::Tensor buffers = store_.buffers();
+  at::Tensor counters = store_.counters();
   at::where_out(buffers, spread(buffer_members_), buffers_before_ + buffer_changes_, buffers_before_);
   at::where_out(counters, spread(counter_members_), counters_before_ + counter_changes_.round().to(at::kLong),
                 counters_before_);
@@ -192,9 +193,9 @@ void GradientReducer::commit_buffers(const at::Tensor& apply) {
 
 void GradientReducer::measure(std::size_t bucket) {
   const std::int64_t first = first_block_[bucket];
-  context_.device.kernels().sum_squares(dtype_of(flat_), flat_.data_ptr(),
-                                        {blocks_.data() + first, first_block_[bucket + 1] - first},
-                                        block_squares_.data_ptr<double>() + first, context_.device.stream());
+  rank_.device.kernels().sum_squares(dtype_of(flat_), flat_.data_ptr(),
+                                     {blocks_.data() + first, first_block_[bucket + 1] - first},
+                                     block_squares_.data_ptr<double>() + first, rank_.device.stream());
 }
 
 }  // namespace lockstep

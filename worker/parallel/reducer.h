@@ -6,6 +6,13 @@
 
 namespace lockstep {
 
+struct ReducerSettings {
+  BucketSettings buckets;
+  // Whether buckets leave during backward. They can't if backward issues collectives of its own, as
+  // synchronised BatchNorm does: a bucket would come between those on some ranks only.
+  bool overlap;
+};
+
 // Sums a replica's gradients over the ranks, in buckets that start while backward is still running.
 //
 // All that the ranks must agree on rides behind the gradients, in the last bucket, so a step needs no other
@@ -23,7 +30,7 @@ class GradientReducer {
     at::Tensor control;       // per ControlWord
   };
 
-  GradientReducer(const Replica& replica, const Context& context);
+  GradientReducer(const ParameterStore& store, const Rank& rank, const ReducerSettings& settings);
   GradientReducer(const GradientReducer&) = delete;
   GradientReducer& operator=(const GradientReducer&) = delete;
 
@@ -49,8 +56,9 @@ class GradientReducer {
   void measure(std::size_t bucket);
   std::vector<Block> plan_measurements();
 
-  const Replica& replica_;
-  const Context& context_;
+  const ParameterStore& store_;
+  Rank rank_;
+  bool overlap_;
   Buckets buckets_;
   at::Tensor flat_;
   Sums sums_;

@@ -58,25 +58,24 @@ void use_interface(const std::string& name) {
 
 }  // namespace
 
-std::unique_ptr<World> join_job(const RuntimeConfig& runtime) {
+std::unique_ptr<World> join_job(const JoinSettings& settings) {
   const Launch launch = launch_from_environment().value_or(Launch{});
   // Even a frozen rank must not outlive the daemon that would have ended it.
   if (launch.launcher == "mpirun") ::prctl(PR_SET_PDEATHSIG, SIGKILL);
-  if (!runtime.network_interface().empty()) use_interface(runtime.network_interface());
+  if (!settings.network_interface.empty()) use_interface(settings.network_interface);
   std::ofstream(marker_of(launch.rank)).close();
 
-  const Seconds timeout(runtime.collective_timeout());
+  const Seconds timeout = settings.timeout;
   auto alarm = std::make_unique<Alarm>(timeout, [&] { report_absence(launch, timeout); });
-  return std::make_unique<World>(
-      runtime.all_reduce_alg() == "auto" || runtime.all_reduce_alg() == "hierarchical", [&] {
-        alarm = std::make_unique<Alarm>(std::min(timeout, kFirstContactTime), [&] {
-          exit_now(ExitCode::kRankLost,
-                   fmt::format(
-                       "rank {} on {}: all ranks started, but MPI can't reach them over the interfaces {}; "
-                       "name the right one with --network-interface",
-                       launch.rank, host_name(), describe_interfaces()));
-        });
-      });
+  return std::make_unique<World>(settings.shared_memory, [&] {
+    alarm = std::make_unique<Alarm>(std::min(timeout, kFirstContactTime), [&] {
+      exit_now(
+          ExitCode::kRankLost,
+          fmt::format("rank {} on {}: all ranks started, but MPI can't reach them over the interfaces {}; "
+                      "name the right one with --network-interface",
+                      launch.rank, host_name(), describe_interfaces()));
+    });
+  });
 }
 
 }  // namespace lockstep

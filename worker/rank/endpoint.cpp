@@ -50,17 +50,17 @@ std::string own_address(Communicator& host, const std::string& interface) {
 
 }  // namespace
 
-Endpoint::Endpoint(const RuntimeConfig& runtime, Communicator& host, int local_rank,
+Endpoint::Endpoint(const EndpointSettings& settings, Communicator& host, int local_rank,
                    const std::string& device, Activity& activity, Requests& requests)
     : rank_(host.rank()),
       activity_(activity),
       requests_(requests),
       server_([this](const http::Request& request) { return serve(request); }) {
   job_.token = broadcast_text(host, rank_ == 0 ? new_token() : "");
-  const std::string address = own_address(host, runtime.network_interface());
+  const std::string address = own_address(host, settings.network_interface);
   Cluster::Rank own;
   together(host, [&] {
-    own.set_address(fmt::format("{}:{}", address, bind(runtime, address, local_rank)));
+    own.set_address(fmt::format("{}:{}", address, bind(settings, address, local_rank)));
     server_.start();
   });
   own.set_rank(rank_);
@@ -71,9 +71,9 @@ Endpoint::Endpoint(const RuntimeConfig& runtime, Communicator& host, int local_r
   for (const std::string& text : gather_texts(host, to_json(own))) from_json(text, *job_.cluster.add_ranks());
 }
 
-int Endpoint::bind(const RuntimeConfig& runtime, const std::string& address, int local_rank) {
-  const bool chosen = runtime.base_port() > 0;
-  const int wanted = static_cast<int>(chosen ? runtime.base_port() : kDefaultBasePort) + local_rank;
+int Endpoint::bind(const EndpointSettings& settings, const std::string& address, int local_rank) {
+  const bool chosen = settings.base_port > 0;
+  const int wanted = (chosen ? settings.base_port : kDefaultBasePort) + local_rank;
   const auto try_wanted = [&] { return wanted <= 65535 ? server_.bind(address, wanted) : std::nullopt; };
   auto port = try_wanted();
   for (const auto began = Clock::now(); !port && chosen && since(began) < kPortPatience;

@@ -4,7 +4,6 @@
 #include <stop_token>
 
 #include "collectives/communicator.h"
-#include "proto/config.pb.h"
 #include "proto/job.h"
 #include "proto/run_folder.h"
 #include "worker/rank/activity.h"
@@ -12,11 +11,16 @@
 
 namespace lockstep {
 
+struct EndpointSettings {
+  std::string network_interface;
+  int base_port = 0;  // 0 is the usual one, or any that is free
+};
+
 // A rank's address, where people and the other ranks' watchdogs can ask it things, outside MPI and NCCL.
 class Endpoint {
  public:
   // Collective. Every rank is serving when it returns.
-  Endpoint(const RuntimeConfig& runtime, Communicator& host, int local_rank, const std::string& device,
+  Endpoint(const EndpointSettings& settings, Communicator& host, int local_rank, const std::string& device,
            Activity& activity, Requests& requests);
   ~Endpoint() { closing_.request_stop(); }
 
@@ -29,7 +33,7 @@ class Endpoint {
   bool failure_announced() const { return failure_announced_; }
 
  private:
-  int bind(const RuntimeConfig& runtime, const std::string& address, int local_rank);
+  int bind(const EndpointSettings& settings, const std::string& address, int local_rank);
   http::Response serve(const http::Request& request);
   http::Response profile(const http::Request& request);
 

@@ -32,11 +32,10 @@ at::RecordFunctionCallback operator_callback() {
 }  // namespace
 
 void Profiler::before_step(std::int64_t step, bool starts_epoch) {
-  const RuntimeConfig& runtime = context_.config.runtime();
-  if (planned_ && step - runtime.profile_step() >= runtime.profile_steps()) write_planned();
-  if (step == runtime.profile_step()) planned_.emplace(context_.activity, runtime.profile_operators());
+  if (planned_ && step - settings_.first_step >= settings_.steps) write_planned();
+  if (step == settings_.first_step) planned_.emplace(rank_.activity, settings_.operators);
   if (starts_epoch && step > 1) report();
-  hook_operators(context_.activity.operators_wanted());
+  hook_operators(rank_.activity.operators_wanted());
 }
 
 void Profiler::finish() {
@@ -50,23 +49,22 @@ void Profiler::hook_operators(bool wanted) {
     at::removeCallback(*hook_);
     hook_.reset();
   }
-  observer = wanted ? &context_.activity : nullptr;
+  observer = wanted ? &rank_.activity : nullptr;
 }
 
 void Profiler::write_planned() {
-  const auto events = gather_texts(context_.host, planned_ ? planned_->events(context_.host.rank()) : "");
+  const auto events = gather_texts(rank_.host, planned_ ? planned_->events(rank_.host.rank()) : "");
   planned_.reset();
-  on_first_rank(context_.host, [&] {
-    const fs::path path = fs::path(context_.config.trainer().model_dir()) /
-                          fmt::format("profile-step-{}.json", context_.config.runtime().profile_step());
+  on_first_rank(rank_.host, [&] {
+    const fs::path path = settings_.folder / fmt::format("profile-step-{}.json", settings_.first_step);
     write_atomically(path, merge_traces(events));
     log::info("wrote the trace {}", path.string());
   });
 }
 
 void Profiler::report() const {
-  if (!context_.config.runtime().metrics_debug()) return;
-  for (const std::string& line : debug_report(context_.activity)) log::info("{}", line);
+  if (!settings_.metrics_debug) return;
+  for (const std::string& line : debug_report(rank_.activity)) log::info("{}", line);
 }
 
 }  // namespace lockstep

@@ -23,15 +23,15 @@ std::vector<Claim> gather_claims(Communicator& host, const Gpu& gpu) {
   return claims;
 }
 
-void check_back_end(const RuntimeConfig& runtime, bool on_gpu) {
-  if (runtime.all_reduce_alg() != "auto" && (runtime.all_reduce_alg() == "nccl") != on_gpu) {
-    throw bad_input("--all_reduce_alg {} needs --device {}", runtime.all_reduce_alg(),
+void check_back_end(const ResourceSettings& settings, bool on_gpu) {
+  if (settings.all_reduce_alg != "auto" && (settings.all_reduce_alg == "nccl") != on_gpu) {
+    throw bad_input("--all_reduce_alg {} needs --device {}", settings.all_reduce_alg,
                     on_gpu ? "cpu" : "cuda");
   }
 }
 
-int compute_threads(const RuntimeConfig& runtime, int cores, bool on_gpu) {
-  if (runtime.num_threads() > 0) return static_cast<int>(runtime.num_threads());
+int compute_threads(const ResourceSettings& settings, int cores, bool on_gpu) {
+  if (settings.threads > 0) return settings.threads;
   const int asked = parse_number<int>(environment_value("OMP_NUM_THREADS").value_or("")).value_or(0);
   if (asked > 0) return asked;
   return on_gpu ? 1 : cores;
@@ -39,15 +39,14 @@ int compute_threads(const RuntimeConfig& runtime, int cores, bool on_gpu) {
 
 }  // namespace
 
-RankResources bind_rank(const RuntimeConfig& runtime, const Registry& registry, const World& world,
-                        Communicator& host) {
+RankResources bind_rank(const ResourceSettings& settings, const World& world, Communicator& host) {
   Placement placement;
   Gpu gpu;
   together(host, [&] {
-    const GpuSurvey survey = runtime.device() == "cpu" ? GpuSurvey{} : survey_gpus();
-    placement = place_rank(runtime.device(), survey, world.local_rank(), host_has_gpus());
+    const GpuSurvey survey = settings.device == "cpu" ? GpuSurvey{} : survey_gpus();
+    placement = place_rank(settings.device, survey, world.local_rank(), host_has_gpus());
     if (placement.gpu) gpu = survey.gpus[*placement.gpu];
-    check_back_end(runtime, placement.gpu.has_value());
+    check_back_end(settings, placement.gpu.has_value());
   });
   if (!placement.warning.empty() && world.local_rank() == 0)
     log::warn("{}: {}", host_name(), placement.warning);
@@ -56,16 +55,16 @@ RankResources bind_rank(const RuntimeConfig& runtime, const Registry& registry, 
       log::warn("{}: NCCL can't rely on this host's RDMA adapters: {}", host_name(), *obstacle);
   }
   const auto claims = gather_claims(host, gpu);
-  const CoreShare share = share_cores(host, world.local_size(), runtime.rebind(), gpu.pci_address);
+  const CoreShare share = share_cores(host, world.local_size(), settings.rebind, gpu.pci_address);
 
   RankResources resources{.cores = share.cores};
   together(host, [&] {
     check_claims(claims);
-    resources.device = placement.gpu ? open_gpu(*placement.gpu, runtime) : registry.open_cpu();
+    resources.device = placement.gpu ? open_gpu(*placement.gpu, settings.gpu) : settings.open_cpu();
   });
-  const int threads = compute_threads(runtime, share.cores, resources.device->is_gpu());
+  const int threads = compute_threads(settings, share.cores, resources.device->is_gpu());
   at::set_num_threads(threads);
-  at::globalContext().setDeterministicAlgorithms(runtime.deterministic(), /*warn_only=*/false);
+  at::globalContext().setDeterministicAlgorithms(settings.gpu.deterministic, /*warn_only=*/false);
   at::globalContext().setDeterministicFillUninitializedMemory(false);
   // Backward then runs on this thread for a GPU too, so that one thread issues all collectives.
   c10::AutogradState::get_tls_state().set_multithreading_enabled(false);

@@ -4,11 +4,19 @@
 #include <string>
 
 #include "collectives/mpi/world.h"
-#include "proto/config.pb.h"
+#include "worker/device/cuda.h"
 #include "worker/device/device.h"
-#include "worker/tasks/registry.h"
 
 namespace lockstep {
+
+struct ResourceSettings {
+  std::string device;          // auto, cpu or cuda
+  std::string all_reduce_alg;  // checked against the device that is chosen
+  int threads = 0;             // 0 chooses
+  bool rebind = true;
+  GpuSettings gpu;
+  std::function<std::unique_ptr<Device>()> open_cpu;
+};
 
 // A rank's share of its host.
 struct RankResources {
@@ -18,7 +26,6 @@ struct RankResources {
 };
 
 // Chooses the device and the cores, and sets LibTorch up for them. Collective.
-RankResources bind_rank(const RuntimeConfig& runtime, const Registry& registry, const World& world,
-                        Communicator& host);
+RankResources bind_rank(const ResourceSettings& settings, const World& world, Communicator& host);
 
 }  // namespace lockstep

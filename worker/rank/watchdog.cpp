@@ -20,9 +20,9 @@ bool all_answered(const std::vector<std::optional<RankStatus>>& statuses) {
 
 }  // namespace
 
-Watchdog::Watchdog(const RuntimeConfig& runtime, int rank, const Endpoint& endpoint, Activity& activity)
-    : timeout_(runtime.collective_timeout()),
-      io_timeout_(runtime.io_timeout()),
+Watchdog::Watchdog(const WatchdogSettings& settings, int rank, const Endpoint& endpoint, Activity& activity)
+    : timeout_(settings.timeout),
+      io_timeout_(settings.io_timeout),
       rank_(rank),
       endpoint_(endpoint),
       activity_(activity),

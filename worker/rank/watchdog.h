@@ -9,11 +9,16 @@ namespace lockstep {
 // How much later than the watchdog a communicator gives up. Its own report can't say who is to blame.
 constexpr Seconds kWatchdogHeadStart{4};
 
+struct WatchdogSettings {
+  Seconds timeout;     // without progress
+  Seconds io_timeout;  // for opening data, and for a checkpoint
+};
+
 // Ends a job that has stalled, naming the rank at fault. When this rank has made no progress for
 // collective_timeout, it asks all ranks how they are. As long as one is making progress, it waits on.
 class Watchdog {
  public:
-  Watchdog(const RuntimeConfig& runtime, int rank, const Endpoint& endpoint, Activity& activity);
+  Watchdog(const WatchdogSettings& settings, int rank, const Endpoint& endpoint, Activity& activity);
 
  private:
   using Statuses = std::vector<std::optional<RankStatus>>;

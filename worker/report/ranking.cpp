@@ -23,10 +23,10 @@ std::string cell(const Member& member, const std::string& metric, double unit = 
   return found == member.metrics().end() ? "" : fmt::format("{:.10g}", found->second / unit);
 }
 
-std::string outcome_of(const Member& member, const std::string& criterion) {
+std::string outcome_of(const Member& member, const std::string& monitored) {
   if (member.has_diverged_step()) return fmt::format("diverged at step {}", member.diverged_step());
   std::vector<std::string> parts;
-  const std::string main = criterion.empty() ? "accuracy" : criterion.substr(0, criterion.rfind(','));
+  const std::string main = monitored.empty() ? "accuracy" : monitored;
   for (const std::string& metric : {main, std::string(main == "loss" ? "accuracy" : "loss")}) {
     if (member.metrics().contains(metric))
       parts.push_back(fmt::format("{} {:#.4g}", metric, member.metrics().at(metric)));
@@ -43,8 +43,8 @@ void log_table(const Config& config, const RunState& state) {
   });
   log::info("place  member  {:<30}  settings", "result");
   for (int place = 0; const int index : order)
-    log::info("{:>5}  {:>6}  {:<30}  {}", ++place, index, outcome_of(state.members(index), state.criterion()),
-              describe_member(config, index));
+    log::info("{:>5}  {:>6}  {:<30}  {}", ++place, index,
+              outcome_of(state.members(index), monitored_metric_name(state)), describe_member(config, index));
 }
 
 std::string evaluation_table(const Config& config, const RunState& state) {

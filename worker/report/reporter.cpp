@@ -56,15 +56,15 @@ void add_metrics(const std::vector<Metric>& metrics, std::string_view tag_suffix
 
 }  // namespace
 
-Reporter::Reporter(const Config& config, const std::optional<LogCut>& cut, RunExtent extent)
-    : folder_{config.trainer().model_dir()},
-      log_steps_(config.trainer().log_steps()),
+Reporter::Reporter(const ReportSettings& settings, const std::optional<LogCut>& cut, RunExtent extent)
+    : folder_(settings.folder),
+      log_steps_(settings.log_steps),
       extent_(extent),
       metrics_(open_metrics(folder_, cut)),
       console_(extent) {
   const fs::path board = folder_.tensorboard();
-  for (int member = 0, members = member_count(config); member < members; ++member)
-    tensorboards_.emplace_back(members == 1 ? board : board / fmt::format("member-{}", member), cut);
+  for (int member = 0; member < settings.members; ++member)
+    tensorboards_.emplace_back(settings.members == 1 ? board : board / fmt::format("member-{}", member), cut);
   if (!cut) return;
   timing_rows_ = keep_lines(folder_.timing(), kTimingHeader, [&](const std::string& line) {
     const auto cells = split(line, ",");

@@ -4,7 +4,6 @@
 
 #include "base/files.h"
 #include "base/time.h"
-#include "proto/config.pb.h"
 #include "proto/manifest.h"
 #include "proto/run_folder.h"
 #include "worker/core/metrics.h"
@@ -13,11 +12,17 @@
 
 namespace lockstep {
 
+struct ReportSettings {
+  RunFolder folder;
+  int members;
+  std::int64_t log_steps;
+};
+
 // Rank 0's account of a run: the console, metrics.jsonl, timing.csv and TensorBoard.
 class Reporter {
  public:
   // With `cut`, first drops from the files what came after it, so that each step stands there once.
-  Reporter(const Config& config, const std::optional<LogCut>& cut, RunExtent extent);
+  Reporter(const ReportSettings& settings, const std::optional<LogCut>& cut, RunExtent extent);
 
   void step_finished(const StepRecord& record);
   // Passes over the members that have diverged.

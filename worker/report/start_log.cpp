@@ -7,12 +7,11 @@
 
 namespace lockstep {
 
-StartLog::StartLog(const Context& context, std::int64_t step)
-    : context_(context), before_(context.activity.snapshot(0).total) {
+StartLog::StartLog(const Rank& rank, const RunFolder& folder, std::int64_t step)
+    : rank_(rank), before_(rank.activity.snapshot(0).total) {
   start_.set_time(unix_time());
   start_.set_first_step(step);
-  on_first_rank(context.host, [&] {
-    const RunFolder folder{context.config.trainer().model_dir()};
+  on_first_rank(rank.host, [&] {
     int number = 1;
     while (fs::exists(file_ = folder.start(number))) ++number;
     make_folder(file_.parent_path());
@@ -23,10 +22,10 @@ StartLog::StartLog(const Context& context, std::int64_t step)
 void StartLog::update(std::int64_t step, std::string_view ending) {
   Start::Rank own;
   own.set_host(host_name());
-  const Activity::PhaseSeconds now = context_.activity.snapshot(0).total;
+  const Activity::PhaseSeconds now = rank_.activity.snapshot(0).total;
   for (std::size_t phase = 0; phase < now.size(); ++phase)
     (*own.mutable_seconds())[std::string(kPhaseNames.at(phase))] = now.at(phase) - before_.at(phase);
-  const std::vector<std::string> ranks = gather_texts(context_.host, own.SerializeAsString());
+  const std::vector<std::string> ranks = gather_texts(rank_.host, own.SerializeAsString());
   if (file_.empty()) return;
 
   start_.set_last_step(step);

@@ -2,20 +2,21 @@
 
 #include "base/files.h"
 #include "proto/control.pb.h"
-#include "worker/tasks/context.h"
+#include "proto/run_folder.h"
+#include "worker/rank/rank.h"
 
 namespace lockstep {
 
 // This start's file in starts/: its steps, and where each rank's time went. Every method is collective.
 class StartLog {
  public:
-  StartLog(const Context& context, std::int64_t step);
+  StartLog(const Rank& rank, const RunFolder& folder, std::int64_t step);
 
   // `ending` is empty while it goes on.
   void update(std::int64_t step, std::string_view ending = "");
 
  private:
-  const Context& context_;
+  Rank rank_;
   Activity::PhaseSeconds before_;  // a search makes many starts in one process
   fs::path file_;                  // on rank 0
   Start start_;

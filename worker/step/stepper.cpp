@@ -4,7 +4,6 @@
 #include "base/random.h"
 #include "collectives/exchange.h"
 #include "worker/device/autocast.h"
-#include "worker/train/plan.h"
 
 namespace lockstep {
 namespace {
@@ -16,8 +15,9 @@ void accumulate(at::Tensor& total, const at::Tensor& part) { total = total.defin
 
 class EagerStep : public Step {
  public:
-  EagerStep(const Context& context, const DeviceBatch& batch, const at::Tensor& control)
-      : context_(context), batch_(batch), control_(control) {}
+  EagerStep(const Rank& rank, const StepSettings& settings, const DeviceBatch& batch,
+            const at::Tensor& control)
+      : rank_(rank), settings_(settings), batch_(batch), control_(control) {}
 
   std::int64_t global_size() const override { return batch_.global_size; }
 
@@ -27,19 +27,16 @@ class EagerStep : public Step {
     const at::Tensor own = in(rows_of(batch_.fields, 0, batch_.size));
     if (!own.defined()) return static_cast<double>(batch_.global_size);
     const at::Tensor total = own.to(at::kDouble, /*non_blocking=*/false, /*copy=*/true);
-    context_.activity.enter(Phase::kCollectives);
-    context_.peers.all_reduce(buffer_of(total), context_.device.stream());
-    context_.peers.wait(context_.device.stream());
-    return total.clamp_min(1).to(weight_type(context_.config));
+    rank_.activity.enter(Phase::kCollectives);
+    rank_.all_reduce(total);
+    return total.clamp_min(1).to(control_.scalar_type());  // the weights' type
   }
 
   void update(Learner& learner, const Loss& loss) override {
     learner.reducer.begin();
-    const std::int64_t passes =
-        micro_batches(context_.config.trainer(), context_.peers.size(), batch_.planned_size);
+    const std::int64_t passes = settings_.batches.micro_batches(batch_.planned_size);
     // Empty micro-batches come last. They are run only to take part in BatchNorm's collectives.
-    const std::int64_t own_passes =
-        context_.config.runtime().sync_batchnorm() ? passes : std::min(passes, batch_.size);
+    const std::int64_t own_passes = settings_.sync_batch_norm ? passes : std::min(passes, batch_.size);
     Tensors totals(own_passes > 0 ? learner.replica.members() : 0);
     for (std::int64_t pass = 0; pass < own_passes; ++pass) {
       const Range rows = share_of(batch_.size, passes, pass);
@@ -52,23 +49,22 @@ class EagerStep : public Step {
           accumulate(sum, learner.optimizer.scaled(member, mean));
           accumulate(totals[member++], mean.detach());
         }
-        context_.activity.enter(Phase::kBackward);
+        rank_.activity.enter(Phase::kBackward);
         learner.reducer.backward(sum, pass + 1 == own_passes);
       }
     }
     const double share =
         batch_.size == 0 ? 0 : static_cast<double>(batch_.size) / static_cast<double>(batch_.global_size);
     learner.reducer.finish(totals, share, control_);
-    context_.activity.enter(Phase::kUpdate);
+    rank_.activity.enter(Phase::kUpdate);
     learner.optimizer.step();
     if (batch_.global_size > 0) learner.replica.update_average();
   }
 
  private:
   Tensors forward(const Loss& loss, const Tensors& fields, int chunk) const {
-    context_.activity.enter(Phase::kForward);
-    const Autocast autocast(context_.device.where().type(),
-                            context_.config.runtime().mixed_precision_dtype());
+    rank_.activity.enter(Phase::kForward);
+    const Autocast autocast(rank_.device.where().type(), settings_.mixed_precision);
     Tensors means;
     for (const LossTerms& terms : loss(fields, chunk)) {
       at::Tensor& mean = means.emplace_back();
@@ -78,49 +74,44 @@ class EagerStep : public Step {
     return means;
   }
 
-  const Context& context_;
+  const Rank& rank_;
+  const StepSettings& settings_;
   const DeviceBatch& batch_;
   const at::Tensor& control_;
 };
 
 }  // namespace
 
-Stepper::Stepper(const Context& context, Task& task)
-    : context_(context),
+Stepper::Stepper(const Rank& rank, StepSettings settings, Task& task)
+    : rank_(rank),
+      settings_(std::move(settings)),
       task_(task),
       learners_(task.learners()),
-      control_(flat_zeros(context, kControlWords, weight_type(context.config))) {
-  const std::int64_t asked = context.config.runtime().steps_in_flight();
-  ring_.resize(asked > 0 ? asked : context.device.is_gpu() ? 2 : 1);
+      control_(flat_zeros(rank, kControlWords, learners_.front()->replica.weights().scalar_type())) {
+  const std::int64_t asked = settings_.steps_in_flight;
+  ring_.resize(asked > 0 ? asked : rank.device.is_gpu() ? 2 : 1);
   const std::int64_t bytes = learners_.front()->optimizer.verdicts().bytes().numel();
   for (PendingStep& pending : ring_) {
-    pending.verdicts = tensor_over(context.device.allocate_staging(learners_.size() * bytes),
+    pending.verdicts = tensor_over(rank.device.allocate_staging(learners_.size() * bytes),
                                    {std::ssize(learners_), bytes}, at::kByte, at::kCPU);
-    pending.arrived = context.device.make_event();
+    pending.arrived = rank.device.make_event();
   }
 }
 
 void Stepper::launch(const DeviceBatch& batch, const StepRecord& record, ControlFlags flags) {
   if (in_flight() == capacity()) throw std::logic_error("a step must be retired first");
-  const bool full = batch.global_size == context_.config.trainer().global_batch_size();
-  if (!full) make_room();
-  if (full && (full_steps_++ == kStepsBeforeRecording || (crowded_ && !replay_))) try_to_record(batch);
-
-  // All that differs between full steps, apart from the batch, goes to the device here.
-  for (Learner* learner : learners_) {
-    for (int member = 0; const StepRecord::Member& entry : record.members)
-      learner->optimizer.set_learning_rate(member++, entry.lr);
+  const bool full = batch.global_size == settings_.batches.global_batch;
+  if (full) {
+    const bool dropped = crowded_ && !replay_;
+    if (full_steps_ == kStepsBeforeRecording || dropped) try_to_record(batch);
+    ++full_steps_;
+  } else {
+    make_room();
   }
-  if (std::exchange(sent_, flags) != flags) {
-    control_[kStopWord].fill_(flags.stop);
-    control_[kSaveWord].fill_(flags.save);
-  }
-  context_.device.seed(
-      Random(Purpose::kDropout, {context_.config.trainer().seed(), record.step, context_.host.rank()})
-          .next());
 
+  send_step_values(record, flags);
   if (full && replay_) {
-    context_.activity.enter(Phase::kForward);
+    rank_.activity.enter(Phase::kForward);
     replay_();
   } else {
     run(batch);
@@ -135,33 +126,45 @@ void Stepper::launch(const DeviceBatch& batch, const StepRecord& record, Control
   in_flight_.push_back(&pending);
 }
 
+// All that differs between full steps, apart from the batch, goes to the device here.
+void Stepper::send_step_values(const StepRecord& record, ControlFlags flags) {
+  for (Learner* learner : learners_) {
+    for (int member = 0; const StepRecord::Member& entry : record.members)
+      learner->optimizer.set_learning_rate(member++, entry.lr);
+  }
+  if (flags != sent_) {
+    control_[kStopWord].fill_(flags.stop);
+    control_[kSaveWord].fill_(flags.save);
+    sent_ = flags;
+  }
+  rank_.device.seed(Random(Purpose::kDropout, {settings_.seed, record.step, rank_.host.rank()}).next());
+}
+
 void Stepper::run(const DeviceBatch& batch) {
-  EagerStep step(context_, batch, control_);
+  EagerStep step(rank_, settings_, batch, control_);
   task_.train(step);
 }
 
 void Stepper::try_to_record(const DeviceBatch& batch) {
-  if (!context_.device.can_record() || !context_.config.runtime().cuda_graphs() || !task_.can_replay())
-    return;
-  context_.synchronize();
+  if (!rank_.device.can_record() || !settings_.cuda_graphs || !task_.can_replay()) return;
+  rank_.synchronize();
   const bool again = std::exchange(crowded_, false);
   // Seeding marks cuDNN's dropout state as stale. A task's own RNN then fails to be captured, where otherwise
   // the graph would keep a buffer that the next eager step frees.
-  context_.device.seed(0);
+  rank_.device.seed(0);
   try {
-    together(context_.host,
-             [&] { replay_ = context_.device.record([this, batch] { run(batch); }, context_.peers); });
+    together(rank_.host, [&] { replay_ = rank_.device.record([this, batch] { run(batch); }, rank_.peers); });
   } catch (const AgreedError& error) {
     replay_ = nullptr;
     // As bad flags, since trainrun would restart anything else into the same failure.
-    if (any_rank(context_.host, context_.peers.failed())) {
+    if (any_rank(rank_.host, rank_.peers.failed())) {
       throw AgreedError(
           ExitCode::kBadInput,
           fmt::format("{}; that was while capturing a CUDA graph, so try --cuda_graphs=false", error.what()));
     }
     return log::info("steps run eagerly, because they can't be captured as a CUDA graph: {}", error.what());
   }
-  crowded_ = any_rank(context_.host, !context_.device.has_room_beside_recording());
+  crowded_ = any_rank(rank_.host, !rank_.device.has_room_beside_recording());
   if (again) return;
   log::info("full steps now replay as one CUDA graph; a short batch has other shapes, and runs eagerly");
   if (crowded_)
@@ -170,14 +173,14 @@ void Stepper::try_to_record(const DeviceBatch& batch) {
 
 void Stepper::make_room() {
   if (!crowded_ || !replay_) return;
-  context_.synchronize();  // freeing its memory would wait too, but without a deadline
+  rank_.synchronize();  // freeing its memory would wait too, but without a deadline
   replay_ = nullptr;
 }
 
 StepResult Stepper::retire() {
   const PendingStep& pending = *in_flight_.front();
   in_flight_.pop_front();
-  context_.peers.block_until([&] { return pending.arrived->done(); });
+  rank_.peers.block_until([&] { return pending.arrived->done(); });
 
   const std::size_t members = pending.record.members.size();
   StepResult result{pending.record, std::vector<Fault>(members)};

@@ -2,11 +2,21 @@
 
 #include <deque>
 
+#include "worker/data/batch_plan.h"
 #include "worker/data/feeder.h"
 #include "worker/rank/requests.h"
 #include "worker/step/task.h"
 
 namespace lockstep {
+
+struct StepSettings {
+  BatchPlan batches;
+  std::int64_t seed;
+  std::string mixed_precision;  // as Autocast takes it
+  bool sync_batch_norm;
+  std::int64_t steps_in_flight;  // 0 chooses
+  bool cuda_graphs;
+};
 
 struct Fault {
   Verdict::Fault kind = Verdict::Fault::kNone;
@@ -23,7 +33,7 @@ struct StepResult {
 // Where the device can, a full step is recorded once and then replayed.
 class Stepper {
  public:
-  Stepper(const Context& context, Task& task);
+  Stepper(const Rank& rank, StepSettings settings, Task& task);
 
   // `record` comes back from retire(), with the losses.
   void launch(const DeviceBatch& batch, const StepRecord& record, ControlFlags flags);
@@ -36,7 +46,7 @@ class Stepper {
   std::size_t capacity() const { return ring_.size(); }
 
  private:
-  // Where one step's verdicts arrive on the host.
+  // A step in flight, and the place on the host where its verdicts arrive.
   struct PendingStep {
     at::Tensor verdicts;
     std::unique_ptr<Event> arrived;
@@ -44,9 +54,11 @@ class Stepper {
   };
 
   void run(const DeviceBatch& batch);
+  void send_step_values(const StepRecord& record, ControlFlags flags);
   void try_to_record(const DeviceBatch& batch);
 
-  const Context& context_;
+  Rank rank_;
+  const StepSettings settings_;
   Task& task_;
   std::vector<Learner*> learners_;
   at::Tensor control_;

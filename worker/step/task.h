@@ -5,13 +5,13 @@
 #include <vector>
 
 #include "loader/dataset.h"
-#include "worker/checkpoint/exports.h"
+#include "worker/core/assets.h"
 #include "worker/core/metrics.h"
 #include "worker/step/learner.h"
 
 namespace lockstep {
 
-// A tensor where it depends on the data, so that the host need not wait for it.
+// A count is a tensor where it depends on the data, so that the host need not wait for it.
 using Count = std::variant<double, at::Tensor>;
 
 // The loss is the sum over its terms of sum / count. `sum` is over the samples at hand, and `count` over the
@@ -49,27 +49,27 @@ class Task {
  public:
   virtual ~Task() = default;
 
-  // Only of a split that the mode uses.
+  // Asked only for a split that the mode uses.
   virtual const Dataset& dataset(Split split) const = 0;
   virtual std::vector<Learner*> learners() = 0;
 
   // Must make the same updates on every rank. It may be recorded once and replayed, so whatever changes
   // from step to step has to come from the batch or from tensors.
   virtual void train(Step& step) = 0;
-  // False lifts that rule.
+  // A task that returns false is never recorded, and so may use host values that change.
   virtual bool can_replay() const { return true; }
 
   // For a non-empty batch of `split`, a float64 vector that adds up over batches and ranks: each member's
   // sums in turn.
   virtual at::Tensor evaluate(const Tensors& batch, Split split) = 0;
   virtual std::size_t evaluation_sums() const = 0;
-  // Of one member.
+  // One member's metrics, from its sums over the whole split.
   virtual Evaluation summarise(std::span<const double> sums) const = 0;
 
-  // One per member, to show how it is doing. Called on rank 0 alone, so it must issue no collective.
+  // A picture of how each member is doing. Called on rank 0 alone, so it must issue no collective.
   virtual std::vector<Picture> pictures() const { return {}; }
 
-  // Exported with the weights.
+  // Both are exported with the weights.
   virtual std::vector<std::string> class_names() const { return {}; }
   virtual Assets assets() const { return {}; }
   // Release 0.1's name. The trainer calls this one, so a task may override either.

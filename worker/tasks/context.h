@@ -1,37 +1,41 @@
 #pragma once
 
-#include "collectives/communicator.h"
 #include "proto/config.pb.h"
-#include "worker/device/device.h"
-#include "worker/rank/activity.h"
+#include "worker/rank/rank.h"
 #include "worker/tasks/registry.h"
 
 namespace lockstep {
 
-// What every part of a rank works with. The session owns all of it.
+struct LearnerSetup;
+
+// What a task is made from. The configuration is resolved, and does not change while the task lives. The
+// layers below never see it: settings.h cuts it into what each of them needs.
 struct Context {
   const Config& config;
   const Registry& registry;
+  // As in Rank.
   Activity& activity;
   Device& device;
-  Communicator& host;               // for host memory
-  Communicator& peers;              // for the device's memory; on a CPU, the same object
-  int cores;                        // this rank's share
+  Communicator& host;
+  Communicator& peers;
+  int cores;
   const Model* imported = nullptr;  // when --model names a file
 
+  Rank rank() const { return {activity, device, host, peers, cores}; }
+  void synchronize() const { rank().synchronize(); }
+  const Registry::ModeEntry& mode() const;
+  at::ScalarType weight_type() const {
+    return config.runtime().dtype() == "float64" ? at::kDouble : at::kFloat;
+  }
+
+  // Null and empty for a built-in model.
   const Signature* signature() const {
     return imported != nullptr && imported->signature ? &*imported->signature : nullptr;
   }
-
-  // Empty for a built-in model.
   std::string model_fingerprint() const { return signature() != nullptr ? signature()->fingerprint : ""; }
 
-  // Blocks until the device has done all that was launched, within the deadline.
-  void synchronize() const {
-    const auto event = device.make_event();
-    event->record();
-    peers.block_until([&] { return event->done(); });
-  }
+  // For Learner(model, context).
+  operator LearnerSetup() const;
 };
 
 }  // namespace lockstep

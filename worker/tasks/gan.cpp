@@ -170,7 +170,7 @@ class Gan : public Task {
         {.config = context_.config.task(), .input = input_.inputs()[0].shape, .part = part}, "dcgan");
   }
 
-  Tensors noise_of(const Tensors& batch) const { return {batch[0].to(weight_type(context_.config))}; }
+  Tensors noise_of(const Tensors& batch) const { return {batch[0].to(context_.weight_type())}; }
   Tensors images_of(const Tensors& batch, Split split) const {
     return input_.prepare({batch.begin() + 1, batch.end()}, split, discriminator_.replica.channels_last())
         .inputs;

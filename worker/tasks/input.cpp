@@ -5,7 +5,7 @@
 #include "base/log.h"
 #include "base/names.h"
 #include "worker/data/image_pipeline.h"
-#include "worker/parallel/layout.h"
+#include "worker/tasks/settings.h"
 
 namespace lockstep {
 namespace {
@@ -28,7 +28,7 @@ Input::Input(const Context& context, TargetUse use, const OpenSource& open)
   const auto added =
       std::ranges::find(context.registry.datasets, task.dataset(), &Registry::DatasetEntry::name);
   std::optional<StoredData> stored;
-  datasets_ = open_splits(context.config, [&](Split source, Split split) {
+  datasets_ = open_splits(context, [&](Split source, Split split) {
     if (added == context.registry.datasets.end()) {
       if (source == split || !stored) stored = open(context, source, use);
       return make_dataset(*stored, split);
@@ -54,7 +54,8 @@ std::shared_ptr<const Dataset> Input::make_dataset(const StoredData& data, Split
   std::vector<std::string> names;
   std::shared_ptr<const Dataset> dataset;
   if (data.images && data.targets) {
-    if (!images_) images_ = std::make_unique<ImagePipeline>(context_);
+    if (!images_)
+      images_ = std::make_unique<ImagePipeline>(context_.device.where(), image_settings(context_));
     dataset = images_->open(data.images, data.targets->column, data.frames, split);
   } else {
     std::vector<Column> columns = data.arrays;
@@ -100,7 +101,7 @@ at::Tensor Input::target_of(const Tensors& fields) const {
 }
 
 at::Tensor Input::converted(const at::Tensor& field) const {
-  return field.is_floating_point() ? field.to(weight_type(context_.config)) : field;
+  return field.is_floating_point() ? field.to(context_.weight_type()) : field;
 }
 
 }  // namespace lockstep

@@ -22,7 +22,7 @@ class Input {
   const Dataset& dataset(Split split) const { return *datasets_.at(split); }
   const Datasets& datasets() const { return datasets_; }
   bool takes_images() const { return images_ != nullptr; }
-  // Of one sample. Images are [channels, height, width], and clips [channels, frames, height, width].
+  // One sample's inputs. Images are [channels, height, width], and clips [channels, frames, height, width].
   const std::vector<IoSpec>& inputs() const { return inputs_; }
   const std::optional<IoSpec>& target() const { return target_; }
   // 0 unless the targets are class numbers, and it knows how many.
@@ -30,7 +30,7 @@ class Input {
   const std::vector<std::string>& class_names() const { return class_names_; }
 
   Sample prepare(const Tensors& fields, Split split, bool channels_last) const;
-  // That sample's target alone.
+  // What prepare() gives as the target, without preparing the inputs.
   at::Tensor target_of(const Tensors& fields) const;
 
  private:

@@ -52,7 +52,7 @@ class LanguageModel : public OneModelTask {
     const auto open = [&](Split source, Split /*use*/) {
       return std::make_shared<TokenWindows>(read_runs(source, options), options);
     };
-    Datasets datasets = open_splits(context.config, open);
+    Datasets datasets = open_splits(context, open);
     start(std::move(datasets),
           context.imported != nullptr
               ? *context.imported
@@ -73,7 +73,7 @@ class LanguageModel : public OneModelTask {
       if (!task_.vocab_file().empty()) throw bad_input("--vocab_file has no effect on token files");
       return limit > 0 ? limit : std::max(training.count_ids(), count_evaluation_ids());
     }
-    vocabulary_ = given_vocabulary(context().config, kWordsFile);
+    vocabulary_ = given_vocabulary(context(), kWordsFile);
     if (!vocabulary_) vocabulary_ = training.vocabulary(limit);
     if (limit > 0 && vocabulary_->size() > limit)
       throw bad_input("the vocabulary has {} words, but the model has room for {}", vocabulary_->size(),
@@ -111,7 +111,7 @@ class LanguageModel : public OneModelTask {
     if (model->inputs.size() == 2) {
       const Element type = model->inputs[1].type;
       inputs.push_back(
-          at::ones_like(batch[0], is_floating(type) ? weight_type(context().config) : scalar_type(type)));
+          at::ones_like(batch[0], is_floating(type) ? context().weight_type() : scalar_type(type)));
     }
     return inputs;
   }

@@ -8,10 +8,6 @@
 
 namespace lockstep {
 
-at::Tensor widened(const at::Tensor& tensor) {
-  return tensor.is_floating_point() && tensor.element_size() < 4 ? tensor.to(at::kFloat) : tensor;
-}
-
 at::Tensor summed_cross_entropy(const at::Tensor& logits, const at::Tensor& labels, double smoothing) {
   return at::cross_entropy_loss(logits.flatten(0, -2), labels.flatten(), /*weight=*/{}, at::Reduction::Sum,
                                 kNoTarget, smoothing);

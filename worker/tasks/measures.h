@@ -6,9 +6,6 @@
 // What tasks have in common when they measure.
 namespace lockstep {
 
-// In 32 bits or more, since a sum over a large batch can overflow 16.
-at::Tensor widened(const at::Tensor& tensor);
-
 // Of logits [..., classes] and labels [...]. A label of kNoTarget adds nothing.
 at::Tensor summed_cross_entropy(const at::Tensor& logits, const at::Tensor& labels, double smoothing = 0);
 

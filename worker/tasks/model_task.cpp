@@ -84,7 +84,7 @@ ModelTask::ModelTask(const Context& context, TargetUse use, const OpenSource& op
 
 Tensors ModelTask::model_inputs(const Tensors& batch, Split split) const {
   const Sample sample = input_.prepare(batch, split, replica().channels_last());
-  const at::ScalarType real = weight_type(context().config);
+  const at::ScalarType real = context().weight_type();
   if (signature() == nullptr) {
     const at::Tensor& only = sample.inputs[0];
     return {(only.dim() == 1 ? only.unsqueeze(1) : only).to(real)};

@@ -15,7 +15,7 @@ class ModelTask : public OneModelTask {
   // A built-in model gets an output per class, or per number of the target.
   ModelTask(const Context& context, TargetUse use, const OpenSource& open = open_source);
 
-  // Summed over the samples. Not called for a model that returns its own loss.
+  // The loss, summed over the samples. Not called for a model that returns its own loss.
   virtual at::Tensor loss(const at::Tensor& prediction, const at::Tensor& target, bool training) const = 0;
   // As many scalars as measures() says, each summed over the samples.
   virtual Tensors measure(const at::Tensor& /*prediction*/, const at::Tensor& /*target*/) const { return {}; }

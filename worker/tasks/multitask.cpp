@@ -105,7 +105,7 @@ class Multitask : public Task {
         tasks_(open_tasks(context)),
         sampler_(sampler_for(context.config, tasks_.size())),
         learner_(with_heads(context, tasks_), context),
-        real_(weight_type(context.config)) {
+        real_(context.weight_type()) {
     for (const auto& [split, unused] : tasks_.front().input.datasets()) {
       TaskSets sets;
       for (const Subtask& each : tasks_) sets.push_back(each.input.datasets().at(split));

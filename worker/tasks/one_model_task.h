@@ -25,15 +25,15 @@ class OneModelTask : public Task {
   const Replica& replica() const { return learner_->replica; }
 
   virtual Tensors model_inputs(const Tensors& batch, Split split) const = 0;
-  // How many of what the loss is a mean over, such as tokens, the batch holds. Undefined for its samples.
+  // The loss's denominator in this batch, such as its number of tokens. Undefined stands for its samples.
   virtual at::Tensor count(const Tensors& /*batch*/) const { return {}; }
-  // Summed over those.
+  // The loss, summed over what count() counts.
   virtual at::Tensor summed_loss(const Tensors& outputs, const Tensors& batch, bool training) const = 0;
 
   // Tensors that add up over batches, with as many numbers in all as measures() says.
   virtual Tensors summed_measures(const Tensors& /*outputs*/, const Tensors& /*batch*/) const { return {}; }
   virtual std::size_t measures() const { return 0; }
-  // Adds to an evaluation that has the loss. `sums` are the measures over all `count`.
+  // Adds metrics to an evaluation, which has the loss already. `sums` and `count` are of the whole split.
   virtual void report(std::span<const double> /*sums*/, double /*count*/, Evaluation& /*evaluation*/) const {}
 
  private:

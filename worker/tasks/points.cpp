@@ -51,7 +51,7 @@ class PointTask : public OneModelTask {
                                                       use == Split::kTrain && task.augment(), parts,
                                                       task.fake_data() ? generated_count(task, source) : 0});
     };
-    Datasets datasets = open_splits(context.config, open);
+    Datasets datasets = open_splits(context, open);
     start(std::move(datasets),
           context.registry.make_model({task, {task.num_points(), 3}, outputs}, task.kind()));
   }
@@ -67,7 +67,7 @@ class PointTask : public OneModelTask {
   }
 
   Tensors model_inputs(const Tensors& batch, Split /*split*/) const override {
-    return {batch[0].to(weight_type(context().config))};
+    return {batch[0].to(context().weight_type())};
   }
 
   // Every shape has as many points, so a mean over shapes is one over points.

@@ -5,18 +5,8 @@
 #include "base/names.h"
 #include "proto/foreign.h"
 #include "proto/validate.h"
-#include "worker/device/cpu_device.h"
-#include "worker/models/models.h"
-#include "worker/tasks/tasks.h"
 
 namespace lockstep {
-
-std::int64_t ModelRequest::image_channels() const {
-  if (input.size() != 3)
-    throw bad_input("--model {} takes images, but a sample has the shape {}; try --model mlp", config.model(),
-                    input);
-  return input[0];
-}
 
 Model Registry::make_model(const ModelRequest& request, std::string_view task) const {
   const std::string& name = request.config.model();
@@ -32,54 +22,6 @@ Model Registry::make_model(const ModelRequest& request, std::string_view task) c
   }
   throw bad_input("--task {} can't train --model {}; it takes {}", request.config.kind(), name,
                   fmt::join(suitable, ", "));
-}
-
-Registry built_ins() {
-  const auto resnet_of = [](ResNetPlan plan) {
-    return [plan](const ModelRequest& request) { return resnet(request, plan); };
-  };
-  return {
-      .models =
-          {
-              {"mnist", "two 5x5 convolutions with BatchNorm, and two linear layers", mnist_network},
-              {"mlp", "linear layers with ReLU; see --hidden_sizes and --dropout", mlp},
-              {"resnet18", "torchvision's ResNet, with its tensor names; see --stem",
-               resnet_of({false, {2, 2, 2, 2}})},
-              {"resnet34", "the same, with 34 layers", resnet_of({false, {3, 4, 6, 3}})},
-              {"resnet50", "the same, with 50 layers in bottleneck blocks", resnet_of({true, {3, 4, 6, 3}})},
-              {"resnet101", "the same, with 101 layers", resnet_of({true, {3, 4, 23, 3}})},
-              {"resnet152", "the same, with 152 layers", resnet_of({true, {3, 8, 36, 3}})},
-              {"mobilenet_v2", "torchvision's MobileNet, with its tensor names; see --dropout", mobilenet_v2},
-              {"mobilenet_v3_small", "the same, version 3",
-               [](const ModelRequest& request) { return mobilenet_v3(request, false); }},
-              {"mobilenet_v3_large", "the same, with twice the weights",
-               [](const ModelRequest& request) { return mobilenet_v3(request, true); }},
-              {"assemblenet", "RGB and motion stems, and (2+1)-D blocks wired by --blocks", assemblenet},
-              {"transformer", "causal attention, with sinusoidal positions; see --width", transformer,
-               "transformer"},
-              {"bert", "attention both ways, with learned positions", bert, "bert"},
-              {"bilstm", "residual BiLSTMs over words and their endings; see --use_crf", bilstm, "tagger"},
-              {"dcgan", "a generator and a discriminator of 4x4 convolutions", dcgan, "dcgan"},
-              {"pointnet_cls", "PointNet; see --feature_transform", pointnet_classifier, "pointnet_cls"},
-              {"pointnet_seg", "the same, with an output for each point", pointnet_segmenter, "pointnet_seg"},
-          },
-      .tasks =
-          {
-              {"classification", "one label per sample: cross-entropy, top-1 and top-5 accuracy",
-               make_classification},
-              {"regression", "numbers per sample: mean squared and absolute error", make_regression},
-              {"custom", "an imported model that returns its own loss", make_custom},
-              {"transformer", "the next token: perplexity", make_causal_language_model},
-              {"bert", "masked tokens: perplexity", make_masked_language_model},
-              {"dcgan", "images from noise, against a discriminator", make_gan},
-              {"pointnet_cls", "one label per point cloud: accuracy", make_shape_classification},
-              {"pointnet_seg", "one part per point: accuracy and mean IoU", make_part_segmentation},
-              {"tagger", "tags for each word: accuracy and F1", make_tagger},
-              {"video", "one label per clip: accuracy", make_video_classification},
-              {"multitask", "several classifications on one backbone", make_multitask},
-          },
-      .open_cpu = [] { return std::make_unique<CpuDevice>(); },
-  };
 }
 
 }  // namespace lockstep

@@ -6,32 +6,18 @@
 #include <vector>
 
 #include "loader/dataset.h"
-#include "worker/graph/graph.h"
+#include "worker/models/request.h"
+#include "worker/optim/rules.h"
+#include "worker/optim/schedule.h"
 
 namespace lockstep {
 
 class Device;
+class Mode;
 class Task;
-class TaskConfig;
+struct Configuration;
 struct Context;
-
-// What a model is told about its place in a task.
-struct ModelRequest {
-  const TaskConfig& config;
-  Shape input;  // of one sample; [channels, height, width] for an image
-  std::int64_t outputs = 0;
-
-  struct Table {
-    std::string name;
-    std::int64_t size;
-  };
-  std::vector<Table> embeddings;  // the ids in each column of the input
-  std::vector<Table> heads;       // instead of `outputs`
-  std::string_view part;          // which of a task's several models
-
-  // Throws bad input unless the input is an image.
-  std::int64_t image_channels() const;
-};
+struct Job;
 
 // Everything that the configuration can name. A program extends a copy of built_ins().
 struct Registry {
@@ -39,7 +25,7 @@ struct Registry {
     std::string name;
     std::string summary;
     std::function<Model(const ModelRequest&)> make;
-    std::string task;  // the only one that it suits; empty if it maps any one input to one output
+    std::string task;  // the one task that can train it; empty for a model of one input and one output
   };
   struct TaskEntry {
     std::string name;
@@ -55,15 +41,29 @@ struct Registry {
     std::function<std::unique_ptr<Dataset>(const TaskConfig&, Split)> open;
   };
 
+  struct ModeEntry {
+    enum class Evaluates : std::uint8_t { kNever, kAtIntervals, kAtTheEnd };
+
+    std::string name;
+    std::string summary;
+    std::function<std::unique_ptr<Mode>(const Configuration&, const Job&)> make;
+    Evaluates evaluates = Evaluates::kAtIntervals;
+    bool reads_training_data = true;
+
+    bool reads_evaluation_data() const { return evaluates != Evaluates::kNever; }
+  };
+
+  // Programs initialise entries by position, so a new member comes last.
   std::vector<DatasetEntry> datasets;  // besides the published sets
   std::vector<ModelEntry> models;
   std::vector<TaskEntry> tasks;
   std::function<std::unique_ptr<Device>()> open_cpu;
+  std::vector<OptimizerEntry> optimizers;
+  std::vector<ScheduleEntry> schedules;
+  std::vector<ModeEntry> modes;
 
-  // The one that the configuration names. Throws bad input unless its entry has this `task`.
+  // Builds the model that --model names. Throws bad input unless its entry's `task` is this one.
   Model make_model(const ModelRequest& request, std::string_view task) const;
 };
-
-Registry built_ins();
 
 }  // namespace lockstep

@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "worker/step/task.h"
+#include "worker/tasks/context.h"
 
 namespace lockstep {
 

@@ -7,7 +7,6 @@
 
 #include "base/names.h"
 #include "loader/text/sentences.h"
-#include "proto/validate.h"
 #include "worker/tasks/crf.h"
 #include "worker/tasks/measures.h"
 #include "worker/tasks/one_model_task.h"
@@ -26,15 +25,15 @@ std::string file_of_feature(std::size_t feature) {
 std::string file_of_tags(const std::string& head) { return "tags-" + head + ".txt"; }
 
 // A head that is loaded keeps its numbering, whatever the tags' frequencies in this data.
-void adopt_given_tags(const Config& config, const std::string& head, Vocabulary& tags) {
+void adopt_given_tags(const Context& context, const std::string& head, Vocabulary& tags) {
   const std::string weight = "heads." + head + ".weight";
   const auto excludes = [&](const std::string& pattern) {
     return matches(weight, pattern) || matches(weight, pattern + ".*");
   };
-  const auto given = given_vocabulary(config, file_of_tags(head));
-  if (!given || std::ranges::any_of(config.task().init_exclude(), excludes)) return;
+  const auto given = given_vocabulary(context, file_of_tags(head));
+  if (!given || std::ranges::any_of(context.config.task().init_exclude(), excludes)) return;
   for (const std::string& tag : tags.words()) {
-    if (!given->find(tag) && reads_training_data(config.trainer()))
+    if (!given->find(tag) && context.mode().reads_training_data)
       throw bad_input(
           "the weights to start from have no tag '{}'; pass --init_exclude '*s.{}' for a new head", tag,
           head);
@@ -52,12 +51,12 @@ class Tagger : public OneModelTask {
     lexicon_ = Lexicon::of(training, task_.vocab_size());
     ModelRequest request{task_, {task_.sequence_length(), kWordFeatures.size()}};
     for (std::size_t feature = 0; feature < kWordFeatures.size(); ++feature) {
-      if (auto given = given_vocabulary(context.config, file_of_feature(feature)))
+      if (auto given = given_vocabulary(context, file_of_feature(feature)))
         lexicon_.features[feature] = *given;
       request.embeddings.push_back({kWordFeatures.at(feature), lexicon_.features[feature].size()});
     }
     for (std::size_t head = 0; head < heads_.size(); ++head) {
-      adopt_given_tags(context.config, heads_[head], lexicon_.tags[head]);
+      adopt_given_tags(context, heads_[head], lexicon_.tags[head]);
       request.heads.push_back({heads_[head], lexicon_.tags[head].size()});
       scores_.emplace_back(lexicon_.tags[head].words());
     }
@@ -71,7 +70,7 @@ class Tagger : public OneModelTask {
                              use == Split::kTrain ? task_.word_dropout() : 0,
                              task_.fake_data() ? generated_count(task_, source) : 0});
     };
-    Datasets datasets = open_splits(context.config, open);
+    Datasets datasets = open_splits(context, open);
     start(std::move(datasets), context.registry.make_model(request, "tagger"));
   }
 

@@ -2,31 +2,25 @@
 
 #include <c10/core/GradMode.h>
 
+#include "base/log.h"
 #include "base/text.h"
 #include "collectives/exchange.h"
 #include "loader/hold_out.h"
 #include "worker/data/feeder.h"
 #include "worker/device/autocast.h"
-#include "worker/train/monitored_metric.h"
+#include "worker/tasks/settings.h"
 
 namespace lockstep {
 namespace {
 
-at::Tensor evaluate_batch(const Context& context, Task& task, const DeviceBatch& batch, Split split) {
-  const c10::AutoGradMode no_grad(false);
-  const Autocast autocast(context.device.where().type(), context.config.runtime().mixed_precision_dtype());
-  return task.evaluate(batch.fields, split);
-}
-
 // A random choice, since data in class folders or of several tasks comes sorted.
-std::unique_ptr<Dataset> shortened(const TrainerConfig& config, const Dataset& whole) {
-  const double fraction = static_cast<double>(config.validation_steps() * config.global_batch_size()) /
-                          static_cast<double>(whole.size());
+std::unique_ptr<Dataset> shortened(const Dataset& whole, std::int64_t samples) {
+  const double fraction = static_cast<double>(samples) / static_cast<double>(whole.size());
   if (fraction <= 0 || fraction >= 1) return nullptr;
   return hold_out({std::shared_ptr<void>(), &whole}, Split::kEval, fraction, 0);
 }
 
-void note(const Evaluation& result, double least_gain, RunState::Member& member) {
+void record_member(const Evaluation& result, double least_gain, RunState::Member& member) {
   member.clear_score();
   member.clear_metrics();
   if (std::isfinite(result.score)) member.set_score(result.score);
@@ -40,36 +34,43 @@ void note(const Evaluation& result, double least_gain, RunState::Member& member)
   if (improved) member.set_score_to_beat(result.score);
 }
 
-void note_all(const TrainerConfig& config, const MonitoredMetric& criterion, Evaluations& results,
-              RunState& state) {
+void record_members(const TrainerConfig& config, const MonitoredMetric& monitored, Evaluations& results,
+                    RunState& state) {
   state.set_evaluated_step(state.step());
   while (state.members_size() < std::ssize(results)) state.add_members();
   for (int index = 0; Evaluation& result : results) {
-    result.score = criterion.score(result);
+    result.score = monitored.score(result);
     RunState::Member& member = *state.mutable_members(index++);
     if (member.has_diverged_step()) continue;
-    if (state.criterion() != criterion.text()) member.Clear();
-    note(result, config.early_stopping_min_delta(), member);
+    if (state.criterion() != monitored.text()) member.Clear();
+    record_member(result, config.early_stopping_min_delta(), member);
     if (const auto accuracy = result.accuracy; accuracy && std::isfinite(*accuracy))  // of nothing, it is NaN
       state.set_best_accuracy(std::max(*accuracy, state.best_accuracy()));
   }
-  state.set_criterion(criterion.text());
+  state.set_criterion(monitored.text());
 }
 
 }  // namespace
 
-std::optional<Evaluations> evaluate(const Context& context, Task& task, const Requests& requests,
-                                    RunState& state) {
+at::Tensor evaluate_batch(const Context& context, Task& task, const DeviceBatch& batch, Split split) {
+  const c10::AutoGradMode no_grad(false);
+  const Autocast autocast(context.device.where().type(), context.config.runtime().mixed_precision_dtype());
+  return task.evaluate(batch.fields, split);
+}
+
+std::optional<Evaluations> evaluate(const Run& run, std::int64_t global_batch, RunState& state) {
+  const Context& context = run.context();
+  Task& task = run.task();
   context.activity.enter(Phase::kEvaluation);
   const TrainerConfig& config = context.config.trainer();
-  const auto part = shortened(config, task.dataset(Split::kEval));
+  const auto part = shortened(task.dataset(Split::kEval), config.validation_steps() * global_batch);
   const Dataset& dataset = part ? *part : task.dataset(Split::kEval);
   const SampleOrder order{dataset.size(), config.batch_size() * context.host.size()};
-  Feeder feeder(context, dataset, order, {}, order.steps_per_epoch());
+  Feeder feeder(context.rank(), feeder_settings(context), dataset, order, {}, order.steps_per_epoch());
 
   at::Tensor total;
   for (std::int64_t i = 0; i < order.steps_per_epoch(); ++i) {
-    if (any_rank(context.host, requests.stop_wanted())) return std::nullopt;
+    if (any_rank(context.host, run.job().requests.stop_wanted())) return std::nullopt;
     const DeviceBatch batch = feeder.next();
     if (batch.size == 0) continue;
     const at::Tensor sums = evaluate_batch(context, task, batch, Split::kEval);
@@ -88,7 +89,7 @@ std::optional<Evaluations> evaluate(const Context& context, Task& task, const Re
     result.metrics.push_back({"skipped_files", feeder.skipped()});
     result.summary += fmt::format("  ({} left out)", count_of(feeder.skipped(), "bad file"));
   }
-  note_all(config, MonitoredMetric(config, task), results, state);
+  record_members(config, run.monitored(), results, state);
   return results;
 }
 
@@ -104,23 +105,10 @@ std::vector<Picture> draw_pictures(const Task& task) {
   return task.pictures();
 }
 
-Probe probe_model(const Context& context, Task& task) {
-  const Dataset& dataset = task.dataset(Split::kTrain);
-  const DeviceBatch first = [&] {
-    Feeder feeder(context, dataset, {dataset.size(), 1}, {}, dataset.size());
-    DeviceBatch batch = feeder.next();
-    while (batch.global_size == 0) batch = feeder.next();
-    for (at::Tensor& field : batch.fields) field = field.clone();
-    context.synchronize();
-    return batch;
-  }();
-  Probe probe;
-  for (Learner* learner : task.learners()) learner->replica.watch(&probe);
-  together(context.host, [&] {
-    if (first.size == 1) evaluate_batch(context, task, first, Split::kTrain);
-  });
-  for (Learner* learner : task.learners()) learner->replica.watch(nullptr);
-  return probe;
+ExitCode judge_accuracy(const Communicator& host, double accuracy, double target) {
+  if (accuracy >= target) return ExitCode::kDone;
+  if (host.rank() == 0) log::error("the accuracy of {:.2f}% misses --target_accuracy {:g}", accuracy, target);
+  return ExitCode::kTargetMissed;
 }
 
 }  // namespace lockstep

@@ -2,23 +2,25 @@
 
 #include <optional>
 
-#include "proto/manifest.h"
-#include "worker/rank/requests.h"
-#include "worker/step/task.h"
+#include "worker/data/feeder.h"
+#include "worker/train/run.h"
 
 namespace lockstep {
 
-// Each sample of the evaluation split once, shared between the ranks. Notes in `state` the results of the
-// members that have not diverged, and the best accuracy. Empty if any rank was asked to stop. Collective.
-std::optional<Evaluations> evaluate(const Context& context, Task& task, const Requests& requests,
-                                    RunState& state);
+// Evaluates each sample of the split once, shared between the ranks; validation_steps counts in
+// `global_batch`. Records in `state` the results of the members that have not diverged, and the best
+// accuracy. Empty if any rank was asked to stop. Collective.
+std::optional<Evaluations> evaluate(const Run& run, std::int64_t global_batch, RunState& state);
+
+// Task::evaluate(), without gradients and in the run's precision.
+at::Tensor evaluate_batch(const Context& context, Task& task, const DeviceBatch& batch, Split split);
 
 // Whether every member has gone early_stopping_patience evaluations without improving.
 bool out_of_patience(const TrainerConfig& config, const RunState& state);
 
 std::vector<Picture> draw_pictures(const Task& task);
 
-// What one training sample shows of a model. Changes nothing. Collective, but only rank 0 gets the sample.
-Probe probe_model(const Context& context, Task& task);
+// kTargetMissed, with a line that says so, if `accuracy` is below `target`.
+ExitCode judge_accuracy(const Communicator& host, double accuracy, double target);
 
 }  // namespace lockstep

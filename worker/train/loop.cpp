@@ -3,15 +3,17 @@
 #include <algorithm>
 
 #include "base/log.h"
+#include "base/names.h"
 #include "base/text.h"
 #include "collectives/exchange.h"
 #include "proto/members.h"
 #include "proto/run_folder.h"
+#include "worker/checkpoint/watch.h"
 #include "worker/optim/schedule.h"
 #include "worker/report/ranking.h"
+#include "worker/tasks/settings.h"
 #include "worker/train/best_export.h"
 #include "worker/train/evaluation.h"
-#include "worker/train/plan.h"
 
 namespace lockstep {
 namespace {
@@ -27,26 +29,31 @@ std::string describe_fault(Verdict::Fault fault, double loss, const TrainerConfi
   }
 }
 
+ProfilerSettings profiler_settings(const Config& config) {
+  const RuntimeConfig& runtime = config.runtime();
+  return {runtime.profile_step(), runtime.profile_steps(), runtime.profile_operators(),
+          runtime.metrics_debug(), config.trainer().model_dir()};
+}
+
 }  // namespace
 
-TrainingLoop::TrainingLoop(const Context& context, Task& task, ReplicatedState& state, Requests& requests,
-                           SampleOrder order, const RunState& start, std::string data_fingerprint)
-    : context_(context),
-      config_(context.config.trainer()),
-      task_(task),
-      state_(state),
-      requests_(requests),
-      order_(order),
-      data_fingerprint_(std::move(data_fingerprint)) {
-  go_to(start);
+TrainingLoop::TrainingLoop(Run& run, RunPlan plan)
+    : run_(run),
+      context_(run.context()),
+      plan_(std::move(plan)),
+      config_(plan_.config.trainer()),
+      schedule_(find_named(context_.registry.schedules, "schedule", config_.lr_scheduler_type())),
+      mode_(context_.mode()),
+      profiler_(context_.rank(), profiler_settings(plan_.config)) {
+  go_to(plan_.start);
 }
 
 ExitCode TrainingLoop::run() {
-  start_log_ = std::make_unique<StartLog>(context_, at_.step());
+  start_log_ = std::make_unique<StartLog>(context_.rank(), run_.folder(), at_.step());
   open_streams();
   bool stopping = false;
   if (evaluation_due()) {  // the last start was stopped in it
-    stopping = !evaluate_if_due();
+    stopping = !evaluate_and_report();
     save();
   }
   while (!stopping && !has_ended()) {
@@ -56,15 +63,16 @@ ExitCode TrainingLoop::run() {
       roll_back(*outcome.divergence);
       continue;
     }
-    stopping = outcome.flags.stop || !evaluate_if_due();
+    stopping = outcome.flags.stop;
+    if (!stopping && evaluation_due()) stopping = !evaluate_and_report();
     if (stopping || outcome.flags.save || checkpoint_due()) {
       save();
     } else if (checksum_due()) {
-      state_.verify(at_.step());
+      run_.state().verify(at_.step());
     }
   }
   profiler_.finish();
-  state_.finish_saves();
+  run_.state().finish_saves();
   reporter_.reset();
   start_log_->update(at_.step(), finished() ? "finished" : "stopped");
   if (finished()) return conclude();
@@ -74,11 +82,11 @@ ExitCode TrainingLoop::run() {
 
 void TrainingLoop::go_to(const RunState& state) {
   at_ = state;
-  while (at_.members_size() < member_count(context_.config)) at_.add_members();
-  const Cursor cursor = order_.usable(cursor_of(state));
+  while (at_.members_size() < plan_.members) at_.add_members();
+  const Cursor cursor = plan_.order.usable(cursor_of(state));
   at_.set_epoch(cursor.epoch);
   at_.set_position(cursor.position);
-  last_step_ = last_step(config_, order_, at_);
+  last_step_ = last_step(config_, plan_.order, at_);
   context_.activity.set_step(at_.step());
 }
 
@@ -87,15 +95,17 @@ void TrainingLoop::go_to(const RunState& state) {
 void TrainingLoop::open_streams() {
   on_first_rank(context_.host, [&] {
     const LogCut cut{at_.step(), at_.epoch() + (at_.step() >= last_step_ ? 1 : 0), !evaluation_due()};
-    reporter_.emplace(context_.config, cut, RunExtent{last_step_, order_.samples_per_epoch()});
+    reporter_.emplace(ReportSettings{run_.folder(), plan_.members, config_.log_steps()}, cut,
+                      RunExtent{last_step_, plan_.order.samples_per_epoch()});
   });
   for (int member = 0; member < at_.members_size(); ++member) {
     if (!at_.members(member).has_diverged_step()) continue;
-    for (Learner* learner : task_.learners()) learner->optimizer.freeze(member);
+    for (Learner* learner : run_.task().learners()) learner->optimizer.freeze(member);
   }
-  stepper_ = std::make_unique<Stepper>(context_, task_);
-  feeder_ = std::make_unique<Feeder>(context_, task_.dataset(Split::kTrain), order_, cursor_of(at_),
-                                     last_step_ - at_.step());
+  stepper_ = std::make_unique<Stepper>(context_.rank(), step_settings(context_), run_.task());
+  feeder_ =
+      std::make_unique<Feeder>(context_.rank(), feeder_settings(context_), run_.task().dataset(Split::kTrain),
+                               plan_.order, cursor_of(at_), last_step_ - at_.step());
 }
 
 void TrainingLoop::launch_step() {
@@ -105,25 +115,26 @@ void TrainingLoop::launch_step() {
   DeviceBatch batch = feeder_->next();
   at_.set_skipped_files(at_.skipped_files() + feeder_->skipped() - skipped_before);
   const Cursor cursor = cursor_of(at_);
-  const Cursor next = order_.next(cursor);
+  const Cursor next = plan_.order.next(cursor);
   StepRecord record{.step = at_.step() + 1,
                     .epoch = cursor.epoch,
                     .samples = batch.global_size,
-                    .epoch_samples = cursor.position + order_.batch_size(cursor),
+                    .epoch_samples = cursor.position + plan_.order.batch_size(cursor),
                     .ends_epoch = next.epoch != cursor.epoch};
   for (int member = 0; member < at_.members_size(); ++member)
-    record.members.push_back({learning_rate(config_, member, at_.step(), cursor.epoch, last_step_)});
+    record.members.push_back(
+        {learning_rate(schedule_, config_, member, at_.step(), cursor.epoch, last_step_)});
   // A step without samples changes nothing, but still carries the ranks' control flags.
   if (std::ranges::count(at_.skipped_steps(), record.step) > 0)
     record.samples = batch.planned_size = batch.global_size = batch.size = 0;
 
-  state_.check_saves();
+  run_.state().check_saves();
   if (context_.host.rank() == 0 && config_.checkpoint_seconds() > 0 &&
       since(last_save_).count() > config_.checkpoint_seconds()) {
     last_save_ = Clock::now();
-    requests_.ask_to_save();
+    run_.job().requests.ask_to_save();
   }
-  stepper_->launch(batch, record, requests_.take());
+  stepper_->launch(batch, record, run_.job().requests.take());
   at_.set_step(record.step);
   at_.set_epoch(next.epoch);
   at_.set_position(next.position);
@@ -137,10 +148,15 @@ TrainingLoop::Outcome TrainingLoop::settle() {
   while (stepper_->in_flight() > (draining ? 0 : stepper_->capacity() - 1)) {
     StepResult result = stepper_->retire();
     outcome.flags = {outcome.flags.stop || result.flags.stop, outcome.flags.save || result.flags.save};
-    if (!outcome.divergence && freeze_diverged(result)) outcome.divergence = result;
+    std::vector<StepRecord::Member>& members = result.record.members;
+    for (int index = 0; index < plan_.members; ++index)
+      members[index].frozen = is_divergence(result.faults[index]) || at_.members(index).has_diverged_step();
+    if (!outcome.divergence && std::ranges::all_of(members, &StepRecord::Member::frozen))
+      outcome.divergence = result;
     draining = draining || outcome.divergence || outcome.flags != ControlFlags{};
     if (outcome.divergence) continue;
 
+    freeze_diverged(result);
     for (std::size_t member = 0; member < result.faults.size(); ++member) {
       if (result.faults[member].kind != Verdict::Fault::kOverflow) continue;
       log::info("step {}: float16 overflowed, so the update {}was skipped", result.record.step,
@@ -152,25 +168,18 @@ TrainingLoop::Outcome TrainingLoop::settle() {
   return outcome;
 }
 
-// The device has frozen the model at fault already; a member's other models follow. Returns whether none is
-// left.
-bool TrainingLoop::freeze_diverged(StepResult& result) {
-  std::vector<StepRecord::Member>& members = result.record.members;
-  for (int index = 0; index < at_.members_size(); ++index)
-    members[index].frozen = is_divergence(result.faults[index]) || at_.members(index).has_diverged_step();
-  if (std::ranges::all_of(members, &StepRecord::Member::frozen)) return true;
-
+// The device has frozen the model at fault already; a member's other models follow.
+void TrainingLoop::freeze_diverged(const StepResult& result) {
   for (int index = 0; index < at_.members_size(); ++index) {
     if (!is_divergence(result.faults[index])) continue;
     at_.mutable_members(index)->Clear();
     at_.mutable_members(index)->set_diverged_step(result.record.step);
-    for (Learner* learner : task_.learners()) learner->optimizer.freeze(index);
+    for (Learner* learner : run_.task().learners()) learner->optimizer.freeze(index);
     if (context_.host.rank() != 0) continue;
     log::warn("step {}: member {} ({}) has diverged, and is frozen: {}", result.record.step, index,
               describe_member(context_.config, index),
-              describe_fault(result.faults[index].kind, members[index].loss, config_));
+              describe_fault(result.faults[index].kind, result.record.members[index].loss, config_));
   }
-  return false;
 }
 
 void TrainingLoop::roll_back(const StepResult& divergence) {
@@ -179,7 +188,7 @@ void TrainingLoop::roll_back(const StepResult& divergence) {
   const std::string cause = fmt::format("rank {} on {}, step {}: {}", fault->blamed_rank,
                                         gather_texts(context_.host, host_name())[fault->blamed_rank],
                                         divergence.record.step, describe_fault(fault->kind, loss, config_));
-  state_.finish_saves();
+  run_.state().finish_saves();
   reporter_.reset();
   if (at_.skipped_steps_size() >= config_.recovery_max_trials()) {
     start_log_->update(divergence.record.step, "diverged");
@@ -192,9 +201,9 @@ void TrainingLoop::roll_back(const StepResult& divergence) {
             config_.recovery_max_trials()));
   }
 
-  const std::optional<Manifest> manifest = state_.find_checkpoint();
-  manifest ? state_.load_found() : state_.load_first();
-  RunState earlier = manifest ? manifest->state() : RunState();
+  const std::optional<Checkpoint> checkpoint = find_checkpoint(context_.rank(), run_.folder());
+  run_.state().load(checkpoint);
+  RunState earlier = checkpoint ? checkpoint->manifest.state() : RunState();
   *earlier.mutable_skipped_steps() = at_.skipped_steps();
   earlier.add_skipped_steps(divergence.record.step);
   if (context_.host.rank() == 0) {
@@ -207,26 +216,21 @@ void TrainingLoop::roll_back(const StepResult& divergence) {
 }
 
 // Returns false if a stop cut it short.
-bool TrainingLoop::evaluate_if_due() {
-  if (!evaluation_due()) return true;
+bool TrainingLoop::evaluate_and_report() {
   stepper_->make_room();
-  const std::optional<Evaluations> results = evaluate(context_, task_, requests_, at_);
+  const std::optional<Evaluations> results = evaluate(run_, config_.global_batch_size(), at_);
   if (!results) return false;
-  export_if_best(context_, state_, at_, *results);
+  export_if_best(context_, run_.state(), at_, *results);
   if (reporter_) reporter_->evaluated(at_, *results);
   return true;
 }
 
 void TrainingLoop::save() {
   context_.activity.enter(Phase::kCheckpoint);
-  state_.verify(at_.step());
-  if (reporter_) reporter_->show(at_.step(), draw_pictures(task_));
+  run_.state().verify(at_.step());
+  if (reporter_) reporter_->show(at_.step(), draw_pictures(run_.task()));
   at_.set_finished(finished());
-  state_.save([&] {
-    Manifest manifest = make_manifest(context_.config, at_, context_.host.size(), data_fingerprint_);
-    manifest.set_model_fingerprint(context_.model_fingerprint());
-    return manifest;
-  });
+  run_.state().save(plan_.manifest(at_, context_.host.size()));
   start_log_->update(at_.step());
   last_save_ = Clock::now();
   if (reporter_) reporter_->restart_clock();
@@ -240,33 +244,26 @@ bool TrainingLoop::every(std::int64_t interval) const {
 }
 
 bool TrainingLoop::evaluation_due() const {
-  if (config_.mode() == "train" || at_.evaluated_step() == at_.step()) return false;
-  return config_.mode() == "train_and_post_eval" ? has_ended() : every(config_.validation_interval());
+  if (!mode_.reads_evaluation_data() || at_.evaluated_step() == at_.step()) return false;
+  return mode_.evaluates == Registry::ModeEntry::Evaluates::kAtTheEnd ? has_ended()
+                                                                      : every(config_.validation_interval());
 }
 
 ExitCode TrainingLoop::conclude() const {
   const std::string best =
       at_.has_best_accuracy() ? fmt::format("; best accuracy {:.2f}%", at_.best_accuracy()) : "";
-  const fs::path folder = RunFolder{config_.model_dir()}.latest_export();
+  const fs::path folder = run_.folder().latest_export();
   if (at_.members_size() > 1) on_first_rank(context_.host, [this] { report_members(context_.config, at_); });
   if (at_.skipped_files() > 0)
     log::info("bad files were left out of training {}", count_of(at_.skipped_files(), "time"));
   if (at_.step() < last_step_) {
     log::info("stopped early: {} in a row did not improve ({}); the best weights are in {}",
               count_of(config_.early_stopping_patience(), "evaluation"), at_.criterion(),
-              RunFolder{config_.model_dir()}.best_export().string());
+              run_.folder().best_export().string());
   }
   log::info("finished at step {}{}; the weights are in {}", at_.step(), best,
             (at_.members_size() > 1 ? folder : folder / kModelFile).string());
-  return judge_accuracy(context_, at_.best_accuracy());
-}
-
-ExitCode judge_accuracy(const Context& context, double accuracy) {
-  const double target = context.config.trainer().target_accuracy();
-  if (accuracy >= target) return ExitCode::kDone;
-  if (context.host.rank() == 0)
-    log::error("the accuracy of {:.2f}% misses --target_accuracy {:g}", accuracy, target);
-  return ExitCode::kTargetMissed;
+  return judge_accuracy(context_.host, at_.best_accuracy(), config_.target_accuracy());
 }
 
 }  // namespace lockstep

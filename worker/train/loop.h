@@ -7,21 +7,22 @@
 #include "worker/report/reporter.h"
 #include "worker/report/start_log.h"
 #include "worker/step/stepper.h"
-#include "worker/train/replicated_state.h"
+#include "worker/train/plan.h"
+#include "worker/train/run.h"
 
 namespace lockstep {
 
-// Trains a task from `start` to the end of the run. Every decision in it rests on values that all ranks
-// share, which is what keeps their collectives in one order.
+// Trains a task from the plan's start to the end of the run. Every decision in it rests on values that all
+// ranks share, which is what keeps their collectives in one order.
 class TrainingLoop {
  public:
-  TrainingLoop(const Context& context, Task& task, ReplicatedState& state, Requests& requests,
-               SampleOrder order, const RunState& start, std::string data_fingerprint);
+  TrainingLoop(Run& run, RunPlan plan);
 
   bool finished() const { return has_ended() && !evaluation_due(); }
   // The state must have been loaded, unless the run is finished.
   ExitCode run();
   ExitCode conclude() const;
+  const RunPlan& plan() const { return plan_; }
   const RunState& state() const { return at_; }
 
  private:
@@ -34,9 +35,9 @@ class TrainingLoop {
   void open_streams();
   void launch_step();
   Outcome settle();
-  bool freeze_diverged(StepResult& result);
+  void freeze_diverged(const StepResult& result);
   void roll_back(const StepResult& divergence);
-  bool evaluate_if_due();
+  bool evaluate_and_report();
   void save();
 
   bool has_ended() const;
@@ -45,25 +46,21 @@ class TrainingLoop {
   bool checkpoint_due() const { return every(config_.checkpoint_interval()); }
   bool checksum_due() const { return at_.step() % config_.checksum_interval() == 0; }
 
+  Run& run_;
   const Context& context_;
-  const TrainerConfig& config_;
-  Task& task_;
-  ReplicatedState& state_;
-  Requests& requests_;
-  SampleOrder order_;
-  std::string data_fingerprint_;
+  const RunPlan plan_;
+  const TrainerConfig& config_;  // the plan's
+  const ScheduleEntry& schedule_;
+  const Registry::ModeEntry& mode_;
 
   RunState at_;  // counts the steps that were launched
   std::int64_t last_step_ = 0;
   Clock::time_point last_save_ = Clock::now();
   std::optional<Reporter> reporter_;  // on rank 0
   std::unique_ptr<StartLog> start_log_;
-  Profiler profiler_{context_};
+  Profiler profiler_;
   std::unique_ptr<Feeder> feeder_;
   std::unique_ptr<Stepper> stepper_;
 };
-
-// kTargetMissed, with a line that says so, if `accuracy` is below the configured target.
-ExitCode judge_accuracy(const Context& context, double accuracy);
 
 }  // namespace lockstep

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "proto/config.pb.h"
 #include "worker/step/task.h"
 
 namespace lockstep {

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/names.h"
 #include "base/text.h"
 #include "proto/members.h"
 
@@ -19,21 +20,66 @@ bool change_is_allowed(const Config& config, const Setting& setting) {
   });
 }
 
+void refuse_other_data(const Config& config, const Manifest& stored, const std::string& fingerprint) {
+  if (fingerprint == stored.data_fingerprint() ||
+      std::ranges::count(config.trainer().allow_change(), "data") > 0)
+    return;
+  throw bad_input(
+      "{} holds another run: the training data set is {} but was {}; choose a new --model_dir, or pass "
+      "--allow_change data",
+      config.trainer().model_dir(), fingerprint, stored.data_fingerprint());
+}
+
 }  // namespace
 
 Config stored_config(const Manifest& stored) {
   return from_texts({stored.settings().begin(), stored.settings().end()});
 }
 
-Manifest make_manifest(const Config& config, const RunState& state, int ranks,
-                       const std::string& data_fingerprint) {
+Manifest RunPlan::manifest(const RunState& state, int ranks) const {
   Manifest manifest;
   *manifest.mutable_state() = state;
   manifest.set_ranks(ranks);
+  manifest.set_members(members);
   manifest.set_data_fingerprint(data_fingerprint);
+  manifest.set_model_fingerprint(model_fingerprint);
   const auto texts = to_texts(config);
   manifest.mutable_settings()->insert(texts.begin(), texts.end());
   return manifest;
+}
+
+RunPlan plan_run(const Context& context, const Task& task, const std::string& data_fingerprint,
+                 const std::optional<Manifest>& stored, std::int64_t schedule_epochs) {
+  RunPlan plan{.config = context.config,
+               .members = member_count(context.config),
+               .order = training_order(context.config, task.dataset(Split::kTrain)),
+               .start = stored ? stored->state() : RunState(),
+               .data_fingerprint = data_fingerprint,
+               .model_fingerprint = context.model_fingerprint()};
+  TrainerConfig& trainer = *plan.config.mutable_trainer();
+  const ScheduleEntry& schedule =
+      find_named(context.registry.schedules, "schedule", trainer.lr_scheduler_type());
+  if (schedule.uses_progress && trainer.decay_steps() == 0)
+    trainer.set_decay_steps(schedule_epochs * plan.order.steps_per_epoch());
+  if (stored) {
+    refuse_changes(plan.config, plan.model_fingerprint, *stored, About::TRAINING);
+    refuse_other_data(plan.config, *stored, data_fingerprint);
+  }
+  return plan;
+}
+
+SampleOrder training_order(const Config& config, const Dataset& dataset) {
+  const SampleOrder order{dataset.size(),
+                          config.trainer().global_batch_size(),
+                          config.trainer().seed(),
+                          config.task().shuffle(),
+                          config.task().drop_last(),
+                          config.trainer().iters_per_epoch()};
+  if (order.steps_per_epoch() == 0) {
+    throw bad_input("--drop_last leaves nothing: the global batch of {} exceeds the {} training samples",
+                    order.global_batch, order.samples);
+  }
+  return order;
 }
 
 void resolve_batches(Configuration& configuration, const std::optional<Manifest>& stored, int ranks) {
@@ -65,8 +111,8 @@ void resolve_batches(Configuration& configuration, const std::optional<Manifest>
 void refuse_changes(const Config& config, const std::string& model_fingerprint, const Manifest& stored,
                     About::Role role) {
   Config before = stored_config(stored);
-  // A search gathers checkpoints whose settings are still those of a larger array.
-  const int members = stored.files_size() / 2;
+  // Release 0.1 stored no count, and two files for each member.
+  const int members = stored.members() > 0 ? stored.members() : stored.files_size() / 2;
   if (members != member_count(config)) {
     throw bad_input(
         "{} holds another run: it has {}, not {}; give the same lists, or choose a new --model_dir",
@@ -89,42 +135,6 @@ void refuse_changes(const Config& config, const std::string& model_fingerprint, 
   if (names.empty()) return;
   throw bad_input("{} holds another run: {}; choose a new --model_dir, or pass --allow_change {}",
                   config.trainer().model_dir(), fmt::join(changes, ", "), fmt::join(names, ","));
-}
-
-void refuse_other_data(const Config& config, const Manifest& stored, const std::string& fingerprint) {
-  if (fingerprint == stored.data_fingerprint() ||
-      std::ranges::count(config.trainer().allow_change(), "data") > 0)
-    return;
-  throw bad_input(
-      "{} holds another run: the training data set is {} but was {}; choose a new --model_dir, or pass "
-      "--allow_change data",
-      config.trainer().model_dir(), fingerprint, stored.data_fingerprint());
-}
-
-std::int64_t micro_batches(const TrainerConfig& config, int ranks, std::int64_t global_size) {
-  const std::int64_t largest =
-      divide_up(divide_up(config.global_batch_size(), ranks), config.accumulation_steps());
-  return divide_up(divide_up(global_size, ranks), largest);
-}
-
-bool has_single_sample_pass(const TrainerConfig& config, const SampleOrder& order, Cursor start, int ranks,
-                            bool pooled) {
-  const auto last_batch_from = [&](Cursor cursor) {
-    return order.batch_size({0, cursor.position + ((order.steps_left(cursor) - 1) * order.global_batch)});
-  };
-  for (const std::int64_t size : {order.batch_size({}), last_batch_from({}), last_batch_from(start)}) {
-    const std::int64_t passes = micro_batches(config, ranks, size);
-    for (std::int64_t pass = 0; pass < passes; ++pass) {
-      std::int64_t total = 0;
-      for (int rank = 0; rank < ranks; ++rank) {
-        const std::int64_t samples = share_of(share_of(size, ranks, rank).size, passes, pass).size;
-        if (samples == 1 && !pooled) return true;
-        total += samples;
-      }
-      if (total == 1) return true;
-    }
-  }
-  return false;
 }
 
 std::int64_t last_step(const TrainerConfig& config, const SampleOrder& order, const RunState& state) {

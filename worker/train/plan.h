@@ -6,6 +6,8 @@
 #include "loader/sample_order.h"
 #include "proto/layers.h"
 #include "proto/manifest.h"
+#include "worker/step/task.h"
+#include "worker/tasks/context.h"
 
 // From the configuration, the rank count and the checkpoint to the run that will take place.
 namespace lockstep {
@@ -18,20 +20,29 @@ void resolve_batches(Configuration& configuration, const std::optional<Manifest>
 // An imported model is known by its fingerprint, not by its path.
 void refuse_changes(const Config& config, const std::string& model_fingerprint, const Manifest& stored,
                     About::Role role);
-void refuse_other_data(const Config& config, const Manifest& stored, const std::string& fingerprint);
 
 Config stored_config(const Manifest& stored);
-Manifest make_manifest(const Config& config, const RunState& state, int ranks,
-                       const std::string& data_fingerprint);
+
+// All that is settled about a training run before its first step.
+struct RunPlan {
+  Config config;  // as params.yaml and the checkpoints record it
+  int members;
+  SampleOrder order;
+  RunState start;
+  std::string data_fingerprint;
+  std::string model_fingerprint;
+
+  Manifest manifest(const RunState& state, int ranks) const;
+};
+
+// Throws bad input if `stored` is another run's. Unless `schedule_epochs` is 0, the rate's schedule takes the
+// run to be that long.
+RunPlan plan_run(const Context& context, const Task& task, const std::string& data_fingerprint,
+                 const std::optional<Manifest>& stored, std::int64_t schedule_epochs);
+
+SampleOrder training_order(const Config& config, const Dataset& dataset);
 
 inline Cursor cursor_of(const RunState& state) { return {state.epoch(), state.position()}; }
-
-// The forward passes that every rank makes for a global batch of this size. Each cuts its slice evenly.
-std::int64_t micro_batches(const TrainerConfig& config, int ranks, std::int64_t global_size);
-
-// Whether any forward pass of an epoch has a single sample: on one rank, or with `pooled`, on all together.
-bool has_single_sample_pass(const TrainerConfig& config, const SampleOrder& order, Cursor start, int ranks,
-                            bool pooled);
 
 std::int64_t last_step(const TrainerConfig& config, const SampleOrder& order, const RunState& state);
 

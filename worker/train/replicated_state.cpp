@@ -5,7 +5,6 @@
 #include "base/checksum.h"
 #include "collectives/exchange.h"
 #include "proto/members.h"
-#include "proto/validate.h"
 #include "worker/checkpoint/tensor_files.h"
 
 namespace lockstep {
@@ -73,53 +72,35 @@ CheckpointWriter::Contents ReplicatedState::contents() const {
   return contents;
 }
 
-std::optional<Manifest> ReplicatedState::find_checkpoint() {
-  context_.activity.enter(Phase::kCheckpoint);
-  on_first_rank(context_.host,
-                [&] { found_ = CheckpointStore(context_.config.trainer().model_dir()).newest(); });
-  const std::string text = broadcast_text(context_.host, found_ ? seal_manifest(found_->manifest) : "");
-  return text.empty() ? std::nullopt : std::optional(open_manifest(text));
-}
-
-void ReplicatedState::load(Checkpoint checkpoint) {
-  found_ = std::move(checkpoint);
-  load_found();
-}
-
-void ReplicatedState::load_found() {
-  distribute([&] {
-    if (!found_) throw std::logic_error("no checkpoint was found");
-    const TrainerConfig& config = context_.config.trainer();
-    const auto load_files = [&](std::string_view solo_name, auto targets, bool exactly) {
-      for (int member = 0; member < members_; ++member) {
-        const std::string name = member_file(solo_name, member, members_);
-        load_tensors({found_->files[name]}, (found_->folder / name).string(), (this->*targets)(member),
-                     {exactly});
-      }
-    };
-    if (context_.imported != nullptr) initialise();  // its constants are in no checkpoint
-    load_files(kModelFile, &ReplicatedState::model_tensors, true);
-    for (Learner* learner : learners_) learner->replica.restart_average();
-    // An allowed change, of the optimizer say, may need state that was never stored. That starts at zero.
-    load_files(kOptimizerFile, &ReplicatedState::optimizer_tensors,
-               reads_training_data(config) && config.allow_change().empty());
-  });
-}
-
-void ReplicatedState::load_first() {
-  distribute([&] {
-    initialise();
-    if (const TaskConfig& task = context_.config.task(); !task.init_checkpoint().empty()) {
-      const fs::path path = weights_file_at(task.init_checkpoint());
-      const SharedBytes file = InputFile(path).map();
-      const Match match{true,
-                        {task.init_exclude().begin(), task.init_exclude().end()},
-                        "; --init_exclude leaves tensors out"};
-      for (int member = 0; member < members_; ++member)
-        load_tensors(file, path.string(), model_tensors(member), match);
+void ReplicatedState::read_checkpoint(const Checkpoint& checkpoint) {
+  const auto read_files = [&](std::string_view solo_name, auto targets, bool exactly) {
+    for (int member = 0; member < members_; ++member) {
+      const std::string name = member_file(solo_name, member, members_);
+      const auto file = checkpoint.files.find(name);
+      if (file == checkpoint.files.end()) throw bad_input("{} has no {}", checkpoint.folder.string(), name);
+      load_tensors({file->second}, (checkpoint.folder / name).string(), (this->*targets)(member), {exactly});
     }
-    for (Learner* learner : learners_) learner->replica.restart_average();
-  });
+  };
+  if (context_.imported != nullptr) initialise();  // its constants are in no checkpoint
+  read_files(kModelFile, &ReplicatedState::model_tensors, true);
+  for (Learner* learner : learners_) learner->replica.restart_average();
+  // An allowed change, of the optimizer say, may need state that was never stored. That starts at zero.
+  read_files(kOptimizerFile, &ReplicatedState::optimizer_tensors,
+             context_.mode().reads_training_data && context_.config.trainer().allow_change().empty());
+}
+
+void ReplicatedState::read_first_weights() {
+  initialise();
+  if (const TaskConfig& task = context_.config.task(); !task.init_checkpoint().empty()) {
+    const fs::path path = weights_file_at(task.init_checkpoint());
+    const SharedBytes file = InputFile(path).map();
+    const Match match{true,
+                      {task.init_exclude().begin(), task.init_exclude().end()},
+                      "; --init_exclude leaves tensors out"};
+    for (int member = 0; member < members_; ++member)
+      load_tensors(file, path.string(), model_tensors(member), match);
+  }
+  for (Learner* learner : learners_) learner->replica.restart_average();
 }
 
 void ReplicatedState::initialise() {
@@ -131,11 +112,10 @@ void ReplicatedState::initialise() {
   }
 }
 
-void ReplicatedState::distribute(const std::function<void()>& on_rank_zero) {
+void ReplicatedState::load(const std::optional<Checkpoint>& checkpoint) {
   context_.activity.enter(Phase::kCheckpoint);
   for (Learner* learner : learners_) learner->optimizer.reset();
-  on_first_rank(context_.host, on_rank_zero);
-  found_.reset();
+  on_first_rank(context_.host, [&] { checkpoint ? read_checkpoint(*checkpoint) : read_first_weights(); });
   for (Learner* learner : learners_) {
     for (const at::Tensor& buffer : learner->replica.flat_buffers())
       context_.peers.broadcast(buffer_of(buffer), 0, context_.device.stream());
@@ -162,14 +142,15 @@ void ReplicatedState::verify(std::int64_t step) {
   }
 }
 
-void ReplicatedState::save(const std::function<Manifest()>& manifest) {
+void ReplicatedState::save(Manifest manifest) {
   if (writer_) writer_->wait();  // it may be reading the snapshots
   for (Learner* learner : learners_) learner->optimizer.collect();
   if (context_.host.rank() != 0) return;
-  if (!writer_) writer_.emplace(context_, contents());
-  Manifest whole = manifest();
-  whole.set_companions_fingerprint(fingerprint_of(without_weights_.assets));
-  writer_->save(std::move(whole));
+  const TrainerConfig& config = context_.config.trainer();
+  if (!writer_)
+    writer_.emplace(context_.rank(), RunFolder{config.model_dir()}, config.max_to_keep(), contents());
+  manifest.set_companions_fingerprint(fingerprint_of(without_weights_.assets));
+  writer_->save(std::move(manifest));
 }
 
 void ReplicatedState::check_saves() {

@@ -4,6 +4,7 @@
 
 #include "worker/checkpoint/writer.h"
 #include "worker/step/task.h"
+#include "worker/tasks/context.h"
 
 namespace lockstep {
 
@@ -13,13 +14,8 @@ class ReplicatedState {
  public:
   ReplicatedState(const Context& context, Task& task);
 
-  // Reads the run folder's newest good checkpoint, for load_found().
-  std::optional<Manifest> find_checkpoint();
-  void load_found();
-  // One that rank 0 has read.
-  void load(Checkpoint checkpoint);
-  // From the seed, or from init_checkpoint.
-  void load_first();
+  // From a checkpoint whose files rank 0 has read. Without one, from the seed or from init_checkpoint.
+  void load(const std::optional<Checkpoint>& checkpoint);
 
   // Throws if the replicas have drifted apart.
   void verify(std::int64_t step);
@@ -28,7 +24,7 @@ class ReplicatedState {
   Export export_of(int member) const;
 
   // Rank 0 starts a write.
-  void save(const std::function<Manifest()>& manifest);
+  void save(Manifest manifest);
   // Not collective: throws on rank 0 if a write has failed.
   void check_saves();
   // Returns when the last checkpoint is on disk.
@@ -41,13 +37,13 @@ class ReplicatedState {
   CheckpointWriter::Contents contents() const;
   void initialise();
   TensorFile exported(int member) const;
-  void distribute(const std::function<void()>& on_rank_zero);
+  void read_checkpoint(const Checkpoint& checkpoint);
+  void read_first_weights();
 
   const Context& context_;
   std::vector<Learner*> learners_;
   int members_;
   Export without_weights_;
-  std::optional<Checkpoint> found_;
   std::optional<CheckpointWriter> writer_;
 };
 

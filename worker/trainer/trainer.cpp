@@ -32,6 +32,15 @@ void keep_freed_memory() {
   ::mallopt(M_TRIM_THRESHOLD, INT_MAX);
 }
 
+// A registry that was not copied from built_ins() may lack the tables that no run can do without.
+Registry with_essentials(Registry registry) {
+  const Registry usual = built_ins();
+  if (registry.optimizers.empty()) registry.optimizers = usual.optimizers;
+  if (registry.schedules.empty()) registry.schedules = usual.schedules;
+  if (registry.modes.empty()) registry.modes = usual.modes;
+  return registry;
+}
+
 std::string listing(const Registry& registry) {
   std::string text;
   const auto add = [&](std::string_view title, const auto& entries) {
@@ -77,11 +86,13 @@ ExitCode reporting_failures(const Session& session, const Communicator& host, co
 
 ExitCode join_and_run(const Configuration& configuration, const std::exception_ptr& refusal,
                       const Registry& registry) {
-  const Seconds timeout(configuration.values.runtime().collective_timeout());
+  const RuntimeConfig& runtime = configuration.values.runtime();
+  const Seconds timeout(runtime.collective_timeout());
   TorchWarnings warnings;  // NOLINT(misc-const-correctness): LibTorch changes it
   Requests requests;
   Activity activity;
-  const auto world = join_job(configuration.values.runtime());
+  const bool shared_memory = runtime.all_reduce_alg() == "auto" || runtime.all_reduce_alg() == "hierarchical";
+  const auto world = join_job({timeout, runtime.network_interface(), shared_memory});
   if (world->rank() != 0) log::set_threshold(log::Level::kWarning);
   const auto host = world->connect({timeout + kWatchdogHeadStart, activity.heartbeat()});
 
@@ -104,8 +115,9 @@ ExitCode join_and_run(const Configuration& configuration, const std::exception_p
 
 }  // namespace
 
-int run_trainer(const std::vector<std::string>& arguments, const Registry& registry) {
+int run_trainer(const std::vector<std::string>& arguments, const Registry& given) {
   keep_freed_memory();
+  const Registry registry = with_essentials(given);
   const Launch launch = launch_from_environment().value_or(Launch{});
   try {
     CommandLine command;

@@ -1,9 +1,14 @@
 #pragma once
 
-#include "worker/data/image_pipeline.h"
+#include "worker/context.h"
+#include "worker/tasks/settings.h"
 
 namespace lockstep {
 
-using ImageInput = ImagePipeline;
+class ImageInput : public ImagePipeline {
+ public:
+  explicit ImageInput(const Context& context)
+      : ImagePipeline(context.device.where(), image_settings(context)) {}
+};
 
 }  // namespace lockstep

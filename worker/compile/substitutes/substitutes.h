@@ -2,7 +2,7 @@
 
 #include "worker/graph/operators.h"
 
-// Operators that replace LibTorch's on a GPU, with the same schemas and results. They are written in
+// Operators that replace LibTorch's, with the same schemas and results. They are written in
 // LibTorch's other operators, so tests compare them with the originals on a CPU.
 namespace lockstep {
 
@@ -10,7 +10,7 @@ namespace lockstep {
 BoundOperators masked_assignments();
 
 // RNNs layer by layer, with dropout between the layers, and in the weights' type unless a GPU runs in
-// float16. A CPU uses these too.
+// float16.
 BoundOperators layered_rnns();
 
 // Pooling whose backward uses no atomic additions, for --deterministic.

@@ -80,8 +80,8 @@ Stacking Vmap::call(const VmapCall& call) {
   return stacking;
 }
 
-std::vector<Tensors> Vmap::run(const Executor& executor, Tensors inputs, Stacking given,
-                               const Observer& observer) {
+std::vector<Tensors> Vmap::run(const Executor& executor, const Tensors& parameters, Tensors inputs,
+                               Stacking given, const NodeObserver& observer) {
   const Graph& graph = executor.graph();
   std::vector<Stacking> stackings = first_stackings_;
   const auto copy_for_each = [&](const at::Tensor& tensor) {
@@ -93,18 +93,19 @@ std::vector<Tensors> Vmap::run(const Executor& executor, Tensors inputs, Stackin
     stackings[graph.inputs[i].index] = Stacking::kLeading;
   }
 
-  const Tensors outputs = executor.run(inputs, [&](const Node& node, const Operator& op, Stack& stack) {
-    Stacking stacking = call({node, op, stack, stackings, members_});
-    if (stacking == Stacking::kShared &&
-        std::ranges::any_of(node.outputs, [&](Value value) { return needs_own_memory_[value.index]; })) {
-      map_results(stack, copy_for_each);
-      stacking = Stacking::kLeading;
-    }
-    const bool is_number = stack.size() == 1 && stack[0].isScalar();
-    for (const Value output : node.outputs)
-      stackings[output.index] = is_number ? Stacking::kShared : stacking;
-    observer(node, stack);
-  });
+  const Tensors outputs =
+      executor.run(parameters, inputs, [&](const Node& node, const Operator& op, Stack& stack) {
+        Stacking stacking = call({node, op, stack, stackings, members_});
+        if (stacking == Stacking::kShared &&
+            std::ranges::any_of(node.outputs, [&](Value value) { return needs_own_memory_[value.index]; })) {
+          map_results(stack, copy_for_each);
+          stacking = Stacking::kLeading;
+        }
+        const bool is_number = stack.size() == 1 && stack[0].isScalar();
+        for (const Value output : node.outputs)
+          stackings[output.index] = is_number ? Stacking::kShared : stacking;
+        observer(node, stack);
+      });
 
   std::vector<Tensors> by_member(members_);
   for (std::size_t i = 0; i < outputs.size(); ++i) {

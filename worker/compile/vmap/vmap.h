@@ -11,9 +11,6 @@ namespace lockstep {
 // it is; each value carries a note of how it holds the members.
 class Vmap {
  public:
-  // Called after each node, with its results.
-  using Observer = std::function<void(const Node&, const Stack&)>;
-
   // The graph's tensors are [members, ...], apart from those named in `shared`. The modules in `unfused` run
   // member by member.
   Vmap(const Graph& graph, std::int64_t members, const std::set<std::string>& shared,
@@ -21,8 +18,8 @@ class Vmap {
 
   // Each member's outputs. `executor` must hold the same graph. The inputs are shared, or have the members
   // first.
-  std::vector<Tensors> run(const Executor& executor, Tensors inputs, Stacking given,
-                           const Observer& observer);
+  std::vector<Tensors> run(const Executor& executor, const Tensors& parameters, Tensors inputs,
+                           Stacking given, const NodeObserver& observer);
 
  private:
   Stacking call(const VmapCall& call);

@@ -84,6 +84,7 @@ void gather_checkpoint(const fs::path& folder, std::span<const Trial> trials) {
   }
   Manifest manifest = sources.begin()->second.manifest;
   manifest.clear_files();
+  manifest.set_members(static_cast<int>(trials.size()));
   manifest.mutable_state()->clear_members();
   manifest.mutable_state()->clear_best_accuracy();
   store.tidy(0);

@@ -14,7 +14,10 @@
 #include "proto/run_folder.h"
 #include "proto/search_space.h"
 #include "worker/checkpoint/writer.h"
-#include "worker/train/loop.h"
+#include "worker/train/agreement.h"
+#include "worker/train/evaluation.h"
+#include "worker/train/folder_lock.h"
+#include "worker/train/probe.h"
 
 namespace lockstep {
 namespace {
@@ -22,6 +25,8 @@ namespace {
 constexpr std::int64_t kUsualArrayLimit = 32;
 // The rest is for what the estimate misses: workspaces, the data, and fragmentation.
 constexpr double kUsableMemory = 0.5;
+// Weights, two copies of the gradients, three of optimizer state, an average, and a checkpoint's copies.
+constexpr std::int64_t kCopiesOfTheWeights = 12;
 constexpr std::int64_t kOnlyAtTheEnd = std::numeric_limits<std::int64_t>::max();
 
 std::string describe(const Trial& trial) {
@@ -42,22 +47,18 @@ std::string fingerprint_of(const std::vector<Bracket>& brackets,
 
 }  // namespace
 
-Tuner::Tuner(Configuration configuration, const Context& job, Requests& requests, std::string resources,
-             int ranks_on_host)
-    : configuration_(std::move(configuration)),
-      job_(job),
-      requests_(requests),
-      resources_(std::move(resources)),
-      ranks_on_host_(ranks_on_host),
-      folder_(configuration_.values.trainer().model_dir()) {}
+Registry::ModeEntry tune_mode() {
+  return {.name = "tune", .summary = "a search over the --search_space", .make = make_mode<Tuner>};
+}
 
-ExitCode Tuner::run(const std::function<void()>& on_start) {
-  together(job_.host, [this] { draw_trials(); });
-  check_same_on_all_ranks(job_.host, "a search space with checksum " + fingerprint_of(brackets_, drawn_));
+ExitCode Tuner::run() {
+  together(job_.rank.host, [this] { draw_trials(); });
+  check_same_on_all_ranks(job_.rank.host,
+                          "a search space with checksum " + fingerprint_of(brackets_, drawn_));
   size_arrays();
-  on_first_rank(job_.host, [&] {
-    write_atomically(RunFolder{folder_}.params(), to_yaml(configuration_.values));
-    on_start();
+  on_first_rank(job_.rank.host, [&] {
+    write_atomically(folder_.params(), to_yaml(configuration_.values));
+    job_.publish();
   });
   if (configuration_.values.task().validation_fraction() == 0)
     log::info("trials are ranked on the evaluation split; --validation_fraction keeps that unseen");
@@ -93,45 +94,61 @@ void Tuner::draw_trials() {
 
 // The sizes are stored, since the search may go on with other memory, and its arrays must stay what they are.
 void Tuner::size_arrays() {
-  const fs::path file = RunFolder{folder_}.search();
+  const fs::path file = folder_.search();
   const std::string fingerprint = fingerprint_of(brackets_, drawn_);
   std::string text;
-  on_first_rank(job_.host, [&] {
-    if (fs::exists(RunFolder{folder_}.checkpoints()))
-      throw bad_input("{} holds a training run; choose a new --model_dir", folder_.string());
-    folder_lock_ = lock_run_folder(folder_);
+  on_first_rank(job_.rank.host, [&] {
+    if (fs::exists(folder_.checkpoints()))
+      throw bad_input("{} holds a training run; choose a new --model_dir", folder_.root.string());
+    folder_lock_ = lock_run_folder(folder_.root);
     text = try_read_file(file).value_or("");
   });
-  text = broadcast_text(job_.host, text);
+  text = broadcast_text(job_.rank.host, text);
   if (!text.empty()) {
     auto stored = parse_json_or_null(text);
     if (!stored.is_object() || stored["fingerprint"] != fingerprint) {
       throw AgreedError(
           ExitCode::kBadInput,
           fmt::format("{} holds a search with another space, seed or budget; choose a new --model_dir",
-                      folder_.string()));
+                      folder_.root.string()));
     }
     stored["array_sizes"].get_to(array_sizes_);
     return;
   }
 
   const std::int64_t asked = configuration_.values.trainer().max_array_size();
-  const double memory = kUsableMemory * static_cast<double>(job_.device.memory_bytes()) /
-                        (job_.device.is_gpu() ? 1 : ranks_on_host_);
+  const double memory = kUsableMemory * static_cast<double>(job_.rank.device.memory_bytes()) /
+                        (job_.rank.device.is_gpu() ? 1 : job_.ranks_on_host);
   for (const Trial& trial : std::views::join(drawn_)) {
     if (array_sizes_.contains(trial.group())) continue;
-    run_.reset();
-    run_ = std::make_unique<Run>(configure(configuration_, {&trial, 1}), job_, requests_, resources_);
-    const auto own = static_cast<std::int64_t>(memory / static_cast<double>(run_->bytes_per_member()));
+    const auto own = static_cast<std::int64_t>(memory / static_cast<double>(bytes_per_member(trial)));
     std::int64_t size = kUsualArrayLimit;
-    for (const std::string& fits : gather_texts(job_.host, std::to_string(own)))
+    for (const std::string& fits : gather_texts(job_.rank.host, std::to_string(own)))
       size = std::min<std::int64_t>(size, std::stoll(fits));
     array_sizes_[trial.group()] = asked > 0 ? asked : std::max<std::int64_t>(size, 1);
   }
-  on_first_rank(job_.host, [&] {
+  on_first_rank(job_.rank.host, [&] {
     write_atomically(
         file, nlohmann::json{{"fingerprint", fingerprint}, {"array_sizes", array_sizes_}}.dump(2) + "\n");
   });
+}
+
+// An estimate of the device's memory that one more member would take.
+std::int64_t Tuner::bytes_per_member(const Trial& trial) {
+  Configuration solo = configure(configuration_, {&trial, 1});
+  together(job_.rank.host, [&] { resolve_batches(solo, std::nullopt, job_.rank.host.size()); });
+  probed_ = open_run(solo, job_);
+  probed_->state().load(std::nullopt);
+  // Forward's results, and as much again for their gradients. Members that run in turn reuse that memory, but
+  // this keeps a search's arrays the same with and without fusion.
+  std::int64_t bytes = 2 * probe_model(probed_->context(), probed_->task()).bytes_per_sample *
+                       solo.values.trainer().batch_size();
+  for (const Learner* learner : probed_->task().learners()) {
+    for (const at::Tensor& buffer : learner->replica.flat_buffers())
+      bytes += kCopiesOfTheWeights * static_cast<std::int64_t>(buffer.nbytes());
+  }
+  probed_.reset();
+  return bytes;
 }
 
 bool Tuner::run_round(std::vector<Trial>& trials, const std::string& name, std::int64_t epochs) {
@@ -142,8 +159,7 @@ bool Tuner::run_round(std::vector<Trial>& trials, const std::string& name, std::
     const std::int64_t count = std::ranges::count(rest, group, &Trial::group);
     const std::int64_t size =
         divide_up(count, divide_up(count, std::max<std::int64_t>(1, array_sizes_.at(group))));
-    if (!run_array(rest.first(size), RunFolder{folder_}.arrays() / fmt::format("{}-{}", name, arrays++),
-                   epochs))
+    if (!run_array(rest.first(size), folder_.arrays() / fmt::format("{}-{}", name, arrays++), epochs))
       return false;
     rest = rest.subspan(size);
   }
@@ -159,7 +175,7 @@ bool Tuner::run_array(std::span<Trial> trials, const fs::path& folder, std::int6
   if (trainer.validation_interval() == 0) trainer.set_validation_interval(kOnlyAtTheEnd);
   if (!array.given("max_to_keep")) trainer.set_max_to_keep(2);
   if (trials[0].epochs > 0) {
-    on_first_rank(job_.host, [&] { gather_checkpoint(folder, trials); });
+    on_first_rank(job_.rank.host, [&] { gather_checkpoint(folder, trials); });
     // That checkpoint lists the values of another array's members.
     trainer.add_allow_change("clip_norm");
     for (const Assignment& assignment : trials[0].settings) {
@@ -167,19 +183,19 @@ bool Tuner::run_array(std::span<Trial> trials, const fs::path& folder, std::int6
     }
   }
 
-  run_.reset();
-  run_ = std::make_unique<Run>(std::move(array), job_, requests_, resources_);
+  Training& training = training_.emplace(job_);
   bool all_diverged = false;
   try {
-    if (run_->train({.schedule_epochs = configuration_.values.trainer().num_epochs(), .is_part = true}) ==
-        ExitCode::kStopped)
-      return false;
+    const Training::Options options{.is_part = true,
+                                    .schedule_epochs = configuration_.values.trainer().num_epochs()};
+    const ExitCode ending = training.run(std::move(array), options);
+    if (ending == ExitCode::kStopped) return false;
   } catch (const AgreedError& error) {
     if (error.code() != ExitCode::kDiverged) throw;
     log::info("{}", error.what());
     all_diverged = true;
   }
-  if (!all_diverged) criterion_ = run_->state().criterion();
+  if (!all_diverged) monitored_metric_ = monitored_metric_name(training.state());
   for (int member = 0; Trial& trial : trials) {
     trial = {trial.id,
              trial.settings,
@@ -187,11 +203,12 @@ bool Tuner::run_array(std::span<Trial> trials, const fs::path& folder, std::int6
              member,
              static_cast<int>(trials.size()),
              epochs,
-             all_diverged ? RunState::Member() : run_->state().members(member)};
+             all_diverged ? RunState::Member() : training.state().members(member)};
     history_.push_back(trial);
     ++member;
   }
-  on_first_rank(job_.host, [this] { write_atomically(folder_ / "history.csv", history_table(history_)); });
+  on_first_rank(job_.rank.host,
+                [this] { write_atomically(folder_.root / "history.csv", history_table(history_)); });
   return true;
 }
 
@@ -199,8 +216,8 @@ ExitCode Tuner::conclude() const {
   const Trial& best = *std::ranges::min_element(history_, &Trial::beats);
   if (!best.result.has_score())
     throw AgreedError(ExitCode::kDiverged, "every trial has diverged; lower the rates in the --search_space");
-  const fs::path folder = folder_ / "best";
-  on_first_rank(job_.host, [&] {
+  const fs::path folder = folder_.root / "best";
+  on_first_rank(job_.rank.host, [&] {
     Config config = configure(configuration_, {&best, 1}).values;
     config.mutable_trainer()->set_num_epochs(best.epochs);
     config.mutable_trainer()->set_model_dir((folder / "again").string());
@@ -215,12 +232,13 @@ ExitCode Tuner::conclude() const {
     copy_assets(RunFolder{best.folder}.latest_export(), folder);
   });
   const auto& metrics = best.result.metrics();
-  const std::string metric = criterion_.substr(0, criterion_.rfind(','));
+  const std::string& metric = monitored_metric_;
   log::info("the best is trial {} after {}, with {} {:#.4g}: {}; its settings and weights are in {}", best.id,
             count_of(best.epochs, "epoch"), metric,
             metrics.contains(metric) ? metrics.at(metric) : best.result.score(), describe(best),
             folder.string());
-  return judge_accuracy(job_, metrics.contains("accuracy") ? metrics.at("accuracy") : 0);
+  return judge_accuracy(job_.rank.host, metrics.contains("accuracy") ? metrics.at("accuracy") : 0,
+                        configuration_.values.trainer().target_accuracy());
 }
 
 }  // namespace lockstep

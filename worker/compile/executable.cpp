@@ -1,0 +1,54 @@
+#include "worker/compile/executable.h"
+
+#include "worker/compile/vmap/vmap.h"
+#include "worker/graph/executor.h"
+
+namespace lockstep {
+namespace {
+
+class OneMember : public Executable {
+ public:
+  explicit OneMember(Executor executor) : executor_(std::move(executor)) {}
+
+  std::vector<Tensors> run(const Tensors& parameters, const Tensors& inputs, Feed feed,
+                           const NodeObserver& observer) override {
+    Tensors own = inputs;
+    for (at::Tensor& input : own) input = feed == Feed::kShared ? input : input.squeeze(0);
+    return {executor_.run(parameters, own, [&](const Node& node, const Operator& op, Stack& stack) {
+      op.call(stack);
+      observer(node, stack);
+    })};
+  }
+
+ private:
+  Executor executor_;
+};
+
+class AllMembers : public Executable {
+ public:
+  AllMembers(Executor executor, const CompileOptions& options)
+      : executor_(std::move(executor)),
+        vmap_(executor_.graph(), options.vmap_members, options.shared, options.unfused) {}
+
+  std::vector<Tensors> run(const Tensors& parameters, const Tensors& inputs, Feed feed,
+                           const NodeObserver& observer) override {
+    return vmap_.run(executor_, parameters, inputs,
+                     feed == Feed::kShared ? Stacking::kShared : Stacking::kLeading, observer);
+  }
+
+ private:
+  Executor executor_;
+  Vmap vmap_;
+};
+
+}  // namespace
+
+std::unique_ptr<Executable> compile(Graph graph, const CompileOptions& options,
+                                    const PassObserver& observer) {
+  BoundGraph bound = run_passes(std::move(graph), options, observer);
+  Executor executor(std::make_shared<const Graph>(std::move(bound.graph)), bound.operators, options.weights);
+  if (options.vmap_members > 1) return std::make_unique<AllMembers>(std::move(executor), options);
+  return std::make_unique<OneMember>(std::move(executor));
+}
+
+}  // namespace lockstep

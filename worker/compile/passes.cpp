@@ -1,0 +1,69 @@
+#include "worker/compile/passes.h"
+
+#include <fmt/ranges.h>
+
+#include <array>
+
+#include "worker/compile/gpu_support.h"
+#include "worker/compile/own_kernels.h"
+#include "worker/compile/substitutes/substitutes.h"
+#include "worker/compile/sync_batch_norm.h"
+#include "worker/graph/print.h"
+
+namespace lockstep {
+namespace {
+
+constexpr std::array kPasses{
+    // First, so that its errors name the operators that the user wrote.
+    Pass{"check_gpu_support", [](const CompileOptions& options) { return options.on_gpu(); },
+         [](BoundGraph& bound, const CompileOptions& options) {
+           refuse_missing_cuda_kernels(bound.graph);
+           if (options.deterministic) refuse_nondeterministic_backward(bound.graph, options.trained);
+         }},
+    Pass{"sync_batch_norm", [](const CompileOptions& options) { return options.sync_batch_norm != nullptr; },
+         [](BoundGraph& bound, const CompileOptions& options) {
+           bound.graph = with_sync_batch_norm(std::move(bound.graph));
+           bound.operators[std::string(kSyncBatchNorm)] = sync_batch_norm(options.sync_batch_norm);
+         }},
+    // The kernels take one member at a time.
+    Pass{"own_kernels",
+         [](const CompileOptions& options) {
+           return options.own_kernels && !options.on_gpu() && options.vmap_members == 1;
+         },
+         [](BoundGraph& bound, const CompileOptions&) {
+           bound.graph = with_own_kernels(std::move(bound.graph));
+           bound.operators.merge(own_kernels());
+         }},
+    Pass{"layered_rnns", [](const CompileOptions&) { return true; },
+         [](BoundGraph& bound, const CompileOptions&) { bound.operators.merge(layered_rnns()); }},
+    Pass{"masked_assignments", [](const CompileOptions& options) { return options.on_gpu(); },
+         [](BoundGraph& bound, const CompileOptions&) { bound.operators.merge(masked_assignments()); }},
+    Pass{"deterministic_pooling",
+         [](const CompileOptions& options) { return options.on_gpu() && options.deterministic; },
+         [](BoundGraph& bound, const CompileOptions&) { bound.operators.merge(deterministic_pooling()); }},
+};
+
+}  // namespace
+
+std::span<const Pass> passes() { return kPasses; }
+
+BoundGraph run_passes(Graph graph, const CompileOptions& options, const PassObserver& observer) {
+  BoundGraph bound{std::move(graph)};
+  if (observer) observer("given", bound);
+  for (const Pass& pass : passes()) {
+    if (!pass.applies(options)) continue;
+    pass.run(bound, options);
+    if (observer) observer(pass.name, bound);
+  }
+  return bound;
+}
+
+std::string to_text(const BoundGraph& bound) {
+  std::set<std::string> used;
+  for (const Node& node : bound.graph.nodes) {
+    if (bound.operators.contains(node.op)) used.insert(node.op);
+  }
+  return to_text(bound.graph) + (used.empty() ? "" : fmt::format("bound: {}\n", fmt::join(used, ", ")));
+}
+
+}  // namespace lockstep

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "worker/train/run.h"
+
+// What the modes share that evaluate a run folder's checkpoints.
+namespace lockstep {
+
+// Throws bad input, on all ranks, unless the checkpoint is of the run's model and vocabularies.
+void check_fits(const Run& run, const Manifest& stored);
+
+// What validation_steps counts in: the flag's, or else the training run's.
+std::int64_t evaluation_global_batch(const Run& run, const std::optional<Manifest>& stored);
+
+// Adds an evaluation to the run folder's logs. Collective.
+void report_evaluation(const Run& run, const RunState& state, const Evaluations& results);
+
+}  // namespace lockstep

@@ -1,0 +1,182 @@
+#include "worker/parallel/parameter_store.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/ops/empty.h>
+#include <c10/util/strides.h>
+
+#include <algorithm>
+
+#include "base/checksum.h"
+#include "base/names.h"
+#include "base/random.h"
+
+namespace lockstep {
+namespace {
+
+using Role = TensorSpec::Role;
+
+Shape strides_for(const TensorSpec& spec, bool channels_last) {
+  if (channels_last && spec.shape.size() == 4) return c10::get_channels_last_strides_2d(spec.shape);
+  return row_major_strides(spec.shape);
+}
+
+// Backward finishes a parameter at the node that first reads it, so that order is the reverse of first use.
+// Parameters that the training graph never reads come last, where they hold up no bucket.
+std::map<std::string, int> first_uses(const Graph& graph) {
+  std::vector<int> by_value(graph.value_count, 0);
+  int uses = 0;
+  for (const Node& node : graph.nodes) {
+    for (const Value value : node.inputs()) {
+      if (by_value[value.index] == 0) by_value[value.index] = ++uses;
+    }
+  }
+  std::map<std::string, int> by_name;
+  for (const auto& [name, value] : graph.tensors) by_name[name] = by_value[value.index];
+  return by_name;
+}
+
+std::set<std::string> frozen_by_flag(const Model& model, const std::vector<std::string>& patterns,
+                                     const std::string& prefix) {
+  std::vector<std::string> names;
+  for (const TensorSpec& spec : model.tensors) {
+    if (spec.role != Role::kParameter) continue;
+    names.push_back(spec.name);
+    names.insert(names.end(), spec.aliases.begin(), spec.aliases.end());
+  }
+  return select_names(names, patterns, "--freeze", "parameter", prefix);
+}
+
+at::Tensor first_values(const TensorSpec& spec, std::int64_t seed, std::string_view prefix) {
+  if (spec.stored) return to_tensor(*spec.stored);
+  const auto name = static_cast<std::int64_t>(Checksum().add(prefix).add(spec.name).value());
+  const at::Generator generator =
+      at::detail::createCPUGenerator(Random(Purpose::kWeights, {seed, name}).next());
+  const at::Tensor values = at::empty(spec.shape, at::kFloat);  // so that both dtypes start alike
+  switch (spec.init.kind) {
+    case Init::Kind::kUniform: return values.uniform_(-spec.init.scale, spec.init.scale, generator);
+    case Init::Kind::kNormal: return values.normal_(spec.init.mean, spec.init.scale, generator);
+    case Init::Kind::kConstant: break;
+  }
+  return values.fill_(spec.init.scale);
+}
+
+}  // namespace
+
+ParameterStore::ParameterStore(const Model& model, const Rank& rank, const StoreSettings& settings,
+                               std::string prefix)
+    : prefix_(std::move(prefix)),
+      members_(settings.members),
+      vmapped_(settings.vmapped),
+      channels_last_(settings.channels_last) {
+  classify(model, settings, rank.device.where());
+  lay_out(model.training, rank, settings.dtype);
+  for (const Slot& slot : slots()) {
+    for (int chunk = 0; chunk < vmap_chunks(); ++chunk)
+      leaves_.push_back({slot.view_in(weights(), members_of(chunk)).requires_grad_(), members_of(chunk)});
+  }
+}
+
+void ParameterStore::classify(const Model& model, const StoreSettings& settings, at::Device device) {
+  const std::set<std::string> frozen = frozen_by_flag(model, settings.freeze, prefix_);
+  const auto is_frozen = [&](const std::string& name) { return frozen.contains(name); };
+  for (const TensorSpec& spec : model.tensors) {
+    Entry& entry = entries_.emplace_back(spec);
+    switch (spec.role) {
+      case Role::kParameter:
+        entry.kind =
+            is_frozen(spec.name) || std::ranges::any_of(spec.aliases, is_frozen) ? kFrozen : kWeights;
+        break;
+      case Role::kFrozen:
+        if (spec.in_state_dict) {
+          entry.kind = kFrozen;
+        } else {  // no checkpoint can give the members different values
+          entry.constant = first_values(spec, 0, "").contiguous().to(device, settings.dtype);
+        }
+        break;
+      case Role::kBuffer: entry.kind = kBuffers; break;
+      case Role::kCounter: entry.kind = kCounters; break;
+      case Role::kConstant: entry.constant = first_values(spec, 0, "").contiguous().to(device);
+    }
+  }
+}
+
+// By the graph as it is before any pass: the slots' order is that of the gradient norm's sum, and so of its
+// bits.
+void ParameterStore::lay_out(const Graph& training, const Rank& rank, at::ScalarType dtype) {
+  std::vector<Entry*> order;
+  for (Entry& entry : entries_) {
+    if (entry.kind != kKinds) order.push_back(&entry);
+  }
+  auto uses = first_uses(training);
+  std::ranges::stable_sort(order, std::greater(), [&](const Entry* entry) { return uses[entry->spec.name]; });
+  std::array<std::int64_t, kKinds> ends{};
+  for (Entry* entry : order) {
+    const TensorSpec& spec = entry->spec;
+    const std::int64_t length = count_elements(spec.shape);
+    const std::int64_t alignment = entry->kind == kCounters ? 1 : kAlignment;
+    entry->slot = slots_[entry->kind].size();
+    slots_[entry->kind].push_back(
+        {spec.name, spec.shape, strides_for(spec, channels_last_), ends[entry->kind], length});
+    ends[entry->kind] += divide_up(length * members_, alignment) * alignment;
+  }
+  if (slots().empty()) throw bad_input("the model has no parameter left to train");
+  const std::int64_t whole_shards = kAlignment * rank.peers.size();
+  ends[kWeights] = divide_up(ends[kWeights], whole_shards) * whole_shards;
+  for (int kind = 0; kind < kKinds; ++kind)
+    flats_[kind] = flat_zeros(rank, ends[kind], kind == kCounters ? at::kLong : dtype);
+}
+
+void ParameterStore::initialise(int member, std::int64_t seed) {
+  for (const Entry& entry : entries_)
+    view(entry, flats_, {member, 1}).copy_(first_values(entry.spec, seed, prefix_));
+}
+
+NamedTensors ParameterStore::constants() const {
+  NamedTensors tensors;
+  for (const Entry& entry : entries_) {
+    if (entry.kind == kKinds) tensors.push_back({entry.spec.name, entry.constant});
+  }
+  return tensors;
+}
+
+std::vector<Tensors> ParameterStore::trainable_for(const TensorNames& names) const {
+  return by_chunk_for(names, [this](const Entry& entry, int chunk) {
+    return entry.kind == kWeights ? leaves(entry.slot)[chunk].parameter
+                                  : view(entry, flats_, members_of(chunk));
+  });
+}
+
+std::vector<Tensors> ParameterStore::views_for(const TensorNames& names, const Flats& flats) const {
+  return by_chunk_for(names,
+                      [&](const Entry& entry, int chunk) { return view(entry, flats, members_of(chunk)); });
+}
+
+std::vector<Tensors> ParameterStore::by_chunk_for(
+    const TensorNames& names, const std::function<at::Tensor(const Entry&, int chunk)>& tensor) const {
+  std::map<std::string_view, const Entry*> by_name;
+  for (const Entry& entry : entries_) by_name[entry.spec.name] = &entry;
+  std::vector<Tensors> by_chunk(vmap_chunks());
+  for (int chunk = 0; chunk < vmap_chunks(); ++chunk) {
+    for (const auto& [name, value] : names) by_chunk[chunk].push_back(tensor(*by_name.at(name), chunk));
+  }
+  return by_chunk;
+}
+
+at::Tensor ParameterStore::view(const Entry& entry, const Flats& flats, Range members) const {
+  return entry.kind == kKinds ? entry.constant
+                              : slots_[entry.kind][entry.slot].view_in(flats[entry.kind], members);
+}
+
+NamedTensors ParameterStore::named(const Flats& flats, int member, bool in_state_dict) const {
+  NamedTensors tensors;
+  for (const Entry& entry : entries_) {
+    const bool changes = entry.kind == kWeights || entry.kind == kBuffers || entry.kind == kCounters;
+    if (entry.spec.in_state_dict != in_state_dict || (!in_state_dict && !changes)) continue;
+    const at::Tensor tensor = view(entry, flats, {member, 1});
+    tensors.push_back({entry.spec.name, tensor});
+    for (const std::string& alias : entry.spec.aliases) tensors.push_back({alias, tensor});
+  }
+  return tensors;
+}
+
+}  // namespace lockstep

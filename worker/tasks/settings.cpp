@@ -1,0 +1,153 @@
+#include "worker/tasks/settings.h"
+
+#include <algorithm>
+
+#include "base/names.h"
+#include "base/text.h"
+#include "proto/members.h"
+#include "worker/tasks/sources.h"
+
+namespace lockstep {
+namespace {
+
+constexpr double kFirstDynamicScale = 65536;
+
+std::vector<std::string> patterns_in(const google::protobuf::RepeatedPtrField<std::string>& list) {
+  return {list.begin(), list.end()};
+}
+
+fs::path cache_folder(const TaskConfig& task) {
+  if (!task.cache_dir().empty()) return task.cache_dir();
+  const fs::path home = environment_value("HOME").value_or(".");
+  return fs::path(environment_value("XDG_CACHE_HOME").value_or(home / ".cache")) / "lockstep" / "data";
+}
+
+ImageShape image_shape(const TaskConfig& task) {
+  const auto side = static_cast<int>(task.image_size());
+  return {side, side, static_cast<int>(task.channels())};
+}
+
+int resize_side(const TaskConfig& task) {
+  return static_cast<int>(std::max(task.resize_size(), task.image_size()));
+}
+
+Augmentation augmentation_of(const Config& config) {
+  const TaskConfig& task = config.task();
+  Augmentation augmentation{config.trainer().seed(), static_cast<int>(task.crop_padding()), task.flip()};
+  if (task.random_resized_crop())
+    augmentation.random_crop = {{task.crop_scale(0), task.crop_scale(1)},
+                                {task.crop_ratio(0), task.crop_ratio(1)}};
+  return augmentation;
+}
+
+LossScale first_loss_scale(const RuntimeConfig& runtime) {
+  if (runtime.mixed_precision_dtype() != "float16") return {1, 0, LossScale::Mode::kOff};
+  if (const auto fixed = parse_number<double>(runtime.loss_scale()))
+    return {*fixed, 0, LossScale::Mode::kFixed};
+  return {kFirstDynamicScale, 0, LossScale::Mode::kDynamic};
+}
+
+}  // namespace
+
+SourceSettings source_settings(const Context& context, Split split, TargetUse use) {
+  const TaskConfig& task = context.config.task();
+  std::vector<std::string> added;
+  std::ranges::transform(context.registry.datasets, std::back_inserter(added), &Registry::DatasetEntry::name);
+  return {
+      .dataset = task.dataset(),
+      .added_datasets = added,
+      .files = {data_path(task),
+                split,
+                task.num_classes(),
+                use,
+                {task.exif_orientation(), task.cache() ? resize_side(task) : 0, cache_folder(task)}},
+      .path_given = !task.datadir().empty(),
+      .download = task.download(),
+      .download_url = task.download_url(),
+      .fake = task.fake_data(),
+      .generated = {split, use, generated_count(task, split), image_shape(task), task.num_classes(),
+                    context.signature()},
+      .frames = task.num_frames(),
+      .on_progress = [&activity = context.activity] { activity.heartbeat().beat(); },
+  };
+}
+
+ImageSettings image_settings(const Context& context) {
+  const TaskConfig& task = context.config.task();
+  const std::string& on_device = context.config.runtime().device_data();
+  return {
+      .shape = image_shape(task),
+      .resize_side = resize_side(task),
+      .mean = {task.mean().begin(), task.mean().end()},
+      .stddev = {task.stddev().begin(), task.stddev().end()},
+      .dtype = context.weight_type(),
+      .augmentation = task.augment() ? augmentation_of(context.config) : Augmentation(),
+      .keep_on_device = on_device == "auto" ? std::nullopt : std::optional(on_device == "true"),
+  };
+}
+
+FeederSettings feeder_settings(const Context& context) {
+  const RuntimeConfig& runtime = context.config.runtime();
+  return {
+      .threads = static_cast<int>(runtime.num_workers()),
+      .prefetch_batches = static_cast<int>(runtime.prefetch_batches()),
+      .skip_bad_files = context.config.task().skip_bad_files(),
+  };
+}
+
+ReplicaSettings replica_settings(const Context& context) {
+  const RuntimeConfig& runtime = context.config.runtime();
+  const int members = member_count(context.config);
+  // One model already fills a core, and one member's activations fit its cache better than all members' do.
+  const bool vmapped = runtime.fusion() == "auto" ? context.device.is_gpu() : runtime.fusion() == "on";
+  return {
+      .store = {members, members > 1 && vmapped, context.weight_type(), runtime.channels_last(),
+                patterns_in(context.config.task().freeze())},
+      .ema_decay = context.config.trainer().ema_decay(),
+      .sync_batch_norm = runtime.sync_batchnorm(),
+      .own_kernels = runtime.own_kernels(),
+      .deterministic = runtime.deterministic(),
+      .print_graphs = runtime.print_graphs(),
+      .unfused = patterns_in(runtime.unfused()),
+  };
+}
+
+ReducerSettings reducer_settings(const Context& context) {
+  using enum BucketSettings::Sharding;
+  const RuntimeConfig& runtime = context.config.runtime();
+  const std::string& shard = runtime.shard_update();
+  return {.buckets = {runtime.bucket_mb(), shard == "auto" ? kAuto
+                                           : shard == "on" ? kOn
+                                                           : kOff},
+          .overlap = !runtime.sync_batchnorm()};
+}
+
+OptimizerSettings optimizer_settings(const Context& context) {
+  const TrainerConfig& trainer = context.config.trainer();
+  const OptimizerEntry& entry = find_named(context.registry.optimizers, "optimizer", trainer.optimizer());
+  const UpdateRule first = entry.make(trainer, 0);
+  std::vector<Hyper> hypers;
+  for (int member = 0, members = member_count(context.config); member < members; ++member) {
+    Hyper& hyper = hypers.emplace_back(entry.make(trainer, member).hyper);
+    hyper.weight_decay = member_value(trainer.weight_decay(), member);
+    hyper.clip_norm = member_value(trainer.clip_norm(), member);
+    hyper.loss_upper_bound = trainer.loss_upper_bound();
+  }
+  return {first.kernel, first.state, hypers, patterns_in(trainer.no_decay()),
+          first_loss_scale(context.config.runtime())};
+}
+
+StepSettings step_settings(const Context& context) {
+  const TrainerConfig& trainer = context.config.trainer();
+  const RuntimeConfig& runtime = context.config.runtime();
+  return {
+      .batches = {trainer.global_batch_size(), trainer.accumulation_steps(), context.host.size()},
+      .seed = trainer.seed(),
+      .mixed_precision = runtime.mixed_precision_dtype(),
+      .sync_batch_norm = runtime.sync_batchnorm(),
+      .steps_in_flight = runtime.steps_in_flight(),
+      .cuda_graphs = runtime.cuda_graphs(),
+  };
+}
+
+}  // namespace lockstep

@@ -1,0 +1,21 @@
+#pragma once
+
+#include "worker/data/feeder.h"
+#include "worker/data/image_pipeline.h"
+#include "worker/data/open.h"
+#include "worker/step/stepper.h"
+#include "worker/tasks/context.h"
+
+// From the configuration to the settings of each component below the tasks.
+namespace lockstep {
+
+SourceSettings source_settings(const Context& context, Split split, TargetUse use);
+ImageSettings image_settings(const Context& context);
+FeederSettings feeder_settings(const Context& context);
+
+ReplicaSettings replica_settings(const Context& context);
+ReducerSettings reducer_settings(const Context& context);
+OptimizerSettings optimizer_settings(const Context& context);
+StepSettings step_settings(const Context& context);
+
+}  // namespace lockstep

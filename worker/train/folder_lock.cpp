@@ -1,0 +1,46 @@
+#include "worker/train/folder_lock.h"
+
+#include <thread>
+
+#include "base/error.h"
+#include "base/network.h"
+#include "base/text.h"
+#include "proto/job.h"
+#include "proto/run_folder.h"
+
+namespace lockstep {
+namespace {
+
+// A trainer that was just killed may take a moment to let go of the run folder.
+constexpr Seconds kLockPatience{3};
+
+// After a restart that moved rank 0, an empty run folder is not a new run but the wrong disk.
+void refuse_to_start_afresh(const fs::path& folder) {
+  const auto earlier = environment_value(kEarlierFirstHostVariable);
+  if (!earlier || fs::exists(RunFolder{folder}.params())) return;
+  throw bad_input(
+      "rank 0 has moved from {} to {}, where {} is empty; going on without its host needs a shared run "
+      "folder",
+      *earlier, host_name(), folder.string());
+}
+
+}  // namespace
+
+Descriptor lock_run_folder(const fs::path& folder, bool is_part) {
+  if (fs::exists(folder) && !fs::is_directory(folder))
+    throw bad_input("--model_dir: {} is a file", folder.string());
+  if (!is_part) refuse_to_start_afresh(folder);
+  make_folder(folder);
+  for (const auto began = Clock::now();;) {
+    if (Descriptor lock = try_lock(RunFolder{folder}.lock())) return lock;
+    if (since(began) > kLockPatience) {
+      // A file server keeps a lost host's lock for a while, so there another restart may succeed.
+      throw Error(environment_value(kEarlierFirstHostVariable) ? ExitCode::kRankLost : ExitCode::kBadInput,
+                  fmt::format("another trainer is using {}; stop it, or choose another --model_dir",
+                              folder.string()));
+    }
+    std::this_thread::sleep_for(kLockPatience / 100);
+  }
+}
+
+}  // namespace lockstep

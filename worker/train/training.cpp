@@ -1,0 +1,113 @@
+#include "worker/train/training.h"
+
+#include "base/log.h"
+#include "base/text.h"
+#include "collectives/exchange.h"
+#include "worker/checkpoint/watch.h"
+#include "worker/tasks/settings.h"
+#include "worker/train/agreement.h"
+#include "worker/train/best_export.h"
+#include "worker/train/evaluation.h"
+#include "worker/train/folder_lock.h"
+#include "worker/train/probe.h"
+
+namespace lockstep {
+namespace {
+
+void refuse_single_value_batch_norm(const Run& run, const RunPlan& plan) {
+  const StepSettings step = step_settings(run.context());
+  if (!step.batches.has_single_sample_pass(plan.order, plan.order.usable(cursor_of(plan.start)),
+                                           step.sync_batch_norm))
+    return;
+  const Probe probe = probe_model(run.context(), run.task());
+  on_first_rank(run.context().host, [&] {
+    if (!probe.single_value_batch_norm) return;
+    throw bad_input(
+        "a batch would give BatchNorm '{}' one value per channel; use --drop_last{} or another batch size",
+        *probe.single_value_batch_norm, step.sync_batch_norm ? "" : ", --sync_batchnorm");
+  });
+}
+
+void log_plan(const Run& run) {
+  const Context& context = run.context();
+  const TrainerConfig& trainer = context.config.trainer();
+  const Learner& learner = *run.task().learners().front();
+  log::info("{} on {} samples; {} over {}{}; rank 0 has {}", context.config.task().model(),
+            run.task().dataset(Split::kTrain).size(), count_of(context.host.size(), "rank"),
+            context.peers.name(), learner.reducer.buckets().sharded() ? ", each updating a slice" : "",
+            run.job().resources);
+  log::info("global batch {} in {} per rank; {} at a rate of {:g}; run folder {}",
+            trainer.global_batch_size(), count_of(trainer.accumulation_steps(), "accumulation step"),
+            trainer.optimizer(), fmt::join(trainer.lr(), ", "), trainer.model_dir());
+  if (const int members = learner.replica.members(); members > 1)
+    log::info("an array of {} members, {}", members,
+              learner.replica.vmap_chunks() == 1 ? "fused" : "run in turn on each batch");
+}
+
+}  // namespace
+
+ExitCode Training::run(Configuration configuration, const Options& options) {
+  Communicator& host = job_.rank.host;
+  const RunFolder folder{configuration.values.trainer().model_dir()};
+  // An earlier start settles the batch and the rate, so it is read first. A new folder is made only once the
+  // data and the model have proved good.
+  const bool started = any_rank(host, host.rank() == 0 && fs::exists(folder.checkpoints()));
+  if (started) lock(folder, options.is_part);
+  std::optional<Checkpoint> checkpoint = started ? find_checkpoint(job_.rank, folder) : std::nullopt;
+  const std::optional<Manifest> stored = checkpoint ? std::optional(checkpoint->manifest) : std::nullopt;
+  together(host, [&] { resolve_batches(configuration, stored, host.size()); });
+
+  run_ = open_run(std::move(configuration), job_);
+  const std::string data = fingerprint_of(run_->task().dataset(Split::kTrain));
+  check_same_on_all_ranks(host, "training data of " + data);
+  together(host, [&] {
+    loop_ = std::make_unique<TrainingLoop>(
+        *run_, plan_run(run_->context(), run_->task(), data, stored, options.schedule_epochs));
+  });
+  const RunPlan& plan = loop_->plan();
+  if (!started) {
+    lock(folder, options.is_part);
+    on_first_rank(host, [&] {
+      if (!checkpoints_in(folder.root).empty())
+        throw bad_input("another trainer has just written to {}; choose another --model_dir",
+                        folder.root.string());
+    });
+  }
+  if (loop_->finished()) {
+    log::info("{} is already finished; raise {} to go on", folder.root.string(),
+              out_of_patience(plan.config.trainer(), state()) ? "--early_stopping_patience"
+                                                              : "--num_epochs or --train_steps");
+    return loop_->conclude();
+  }
+
+  run_->state().load(std::exchange(checkpoint, std::nullopt));
+  refuse_single_value_batch_norm(*run_, plan);
+  on_first_rank(host, [&] {
+    prepare_folder(plan, stored.has_value());
+    if (!options.is_part) job_.publish();
+  });
+  log_plan(*run_);
+  if (stored)
+    log::info("resuming from step {}, saved by {}", plan.start.step(), count_of(stored->ranks(), "rank"));
+  return loop_->run();
+}
+
+void Training::lock(const RunFolder& folder, bool is_part) {
+  job_.rank.activity.enter(Phase::kCheckpoint);
+  on_first_rank(job_.rank.host, [&] {
+    if (fs::exists(folder.search()))
+      throw bad_input("{} holds a search; choose a new --model_dir", folder.root.string());
+    folder_lock_ = lock_run_folder(folder.root, is_part);
+  });
+}
+
+void Training::prepare_folder(const RunPlan& plan, bool resuming) const {
+  const RunFolder folder = run_->folder();
+  const CheckpointStore store(folder.root);
+  store.tidy(plan.start.step());
+  if (plan.start.finished()) store.reopen(plan.start.step());
+  if (!resuming) forget_best(plan.config);
+  write_atomically(folder.params(), to_yaml(plan.config));
+}
+
+}  // namespace lockstep
