@@ -14,7 +14,7 @@ constexpr std::int64_t kFingerprintBytes = std::int64_t{64} << 20;
 Field Column::field() const {
   Field::Type type = is_floating(values.type) ? Field::Type::kFloat32 : Field::Type::kInt64;
   if (values.type == Element::kFloat64) type = Field::Type::kFloat64;
-  return {type, {values.shape.begin() + 1, values.shape.end()}};
+  return {type, {values.shape.begin() + 1, values.shape.end()}, name};
 }
 
 void Column::read(std::int64_t id, std::byte* place) const {

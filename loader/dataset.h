@@ -13,6 +13,8 @@ namespace lockstep {
 constexpr std::int32_t kMaxClasses = 1 << 24;
 constexpr std::int64_t kNoTarget = -100;  // PyTorch's ignore_index
 
+constexpr const char* kTargetField = "target";
+
 enum class Split : std::uint8_t { kTrain, kEval };
 
 // One tensor of a sample. A batch stacks it along a new first dimension.
@@ -21,8 +23,10 @@ struct Field {
 
   Type type;
   std::vector<std::int64_t> shape;
+  std::string name;  // a task that goes by position needs none
 
-  bool operator==(const Field&) const = default;
+  // Whether a sample of one fits the other, whatever their names.
+  bool operator==(const Field& other) const { return type == other.type && shape == other.shape; }
   std::size_t bytes() const {
     std::size_t total = type == Type::kUint8 ? 1 : type == Type::kFloat32 ? 4 : 8;
     for (const std::int64_t extent : shape) total *= extent;

@@ -65,8 +65,9 @@ void Prefetcher::close_gaps(Slot& entry) const {
     }
     for (std::size_t f = 0; f < field_bytes_.size(); ++f)
       std::memcpy(place(entry, f, entry.batch.size), place(entry, f, row), field_bytes_[f]);
-    ++entry.batch.size;
+    entry.batch.sample_ids[entry.batch.size++] = entry.batch.sample_ids[row];
   }
+  entry.batch.sample_ids.resize(entry.batch.size);
 }
 
 void Prefetcher::open_free_slots() {
@@ -78,6 +79,7 @@ void Prefetcher::open_free_slots() {
     entry.batch.global_size = order_.batch_size(cursor_);
     const Range slice = share_of(entry.batch.global_size, options_.ranks, options_.rank);
     entry.rows = slice.size;
+    entry.batch.sample_ids.resize(entry.rows);
     entry.bad_rows.clear();
     entry.first_position = cursor_.position + slice.begin;
     entry.claimed = entry.filled = 0;
@@ -103,8 +105,9 @@ void Prefetcher::fill_some(std::unique_lock<std::mutex>& lock) {
     std::vector<std::byte*> places(field_bytes_.size());
     for (std::int64_t row = begin; row < end; ++row) {
       for (std::size_t f = 0; f < places.size(); ++f) places[f] = place(entry, f, row);
+      const std::int64_t id = entry.batch.sample_ids[row] = order_.id_at(epoch, entry.first_position + row);
       try {
-        dataset_.read({order_.id_at(epoch, entry.first_position + row), epoch, position}, places);
+        dataset_.read({id, epoch, position}, places);
       } catch (const BadSample& bad) {
         if (!options_.skip_bad_samples)
           throw bad_input("{}; --skip_bad_files leaves such files out", bad.what());

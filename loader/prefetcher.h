@@ -20,7 +20,8 @@ struct HostBatch {
   std::int64_t global_size = 0;
   std::int64_t size = 0;  // may be 0
   std::vector<std::shared_ptr<void>> fields;
-  std::vector<std::string> skipped;  // why each bad sample was left out; `size` does not count them
+  std::vector<std::string> skipped;      // why each bad sample was left out; `size` does not count them
+  std::vector<std::int64_t> sample_ids;  // by row
 };
 
 // Loads a rank's batches ahead, in order and across epochs, into a fixed ring of buffers.

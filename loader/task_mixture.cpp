@@ -27,8 +27,10 @@ class Mixture : public Dataset {
   std::vector<Field> fields() const override {
     std::vector<Field> all;
     for (std::size_t part = 0; part < parts_; ++part) {
-      std::ranges::copy(sets_[0]->fields(), std::back_inserter(all));
-      all.push_back({Field::Type::kInt64, {}});
+      std::vector<Field> own = sets_[0]->fields();
+      own.push_back({Field::Type::kInt64, {}, kTaskField});
+      for (Field& field : own) field.name = mixed_name(part, field.name);
+      std::ranges::copy(own, std::back_inserter(all));
     }
     return all;
   }

@@ -9,6 +9,13 @@
 // task's number as one more.
 namespace lockstep {
 
+constexpr const char* kTaskField = "task";
+
+// The name of a field in a mixture. Only side_by_side() has parts after the first.
+inline std::string mixed_name(std::size_t part, const std::string& name) {
+  return part == 0 ? name : name + "." + std::to_string(part);
+}
+
 using TaskSets = std::vector<std::shared_ptr<const Dataset>>;
 
 // Which task a step trains. A function of the step's place alone, so that ranks and restarts agree.

@@ -166,12 +166,17 @@ class Run:
             -1, width
         )
 
+    def named_batches(self, ranks=1, **changes):
+        """Trains, and returns each of the last rank's batches: its fields by name, and then `sample_ids`."""
+        folder = Path(tempfile.mkdtemp(dir=self.folder.parent))
+        self.train(ranks, {"TEST_BATCHES": folder}, **changes)
+        steps = len(list(folder.iterdir())) // ranks
+        files = (load_file(folder / f"{ranks - 1}-{step}.safetensors") for step in range(steps))
+        return [{key.split(" ")[-1]: stored[key] for key in sorted(stored)} for stored in files]
+
     def batches(self, **changes):
         """Trains on one rank, and returns each step's fields."""
-        folder = Path(tempfile.mkdtemp(dir=self.folder.parent))
-        self.train(1, {"TEST_BATCHES": folder}, **changes)
-        files = (load_file(folder / f"0-{step}.safetensors") for step in range(len(list(folder.iterdir()))))
-        return [[fields[str(i)] for i in range(len(fields))] for fields in files]
+        return [list(batch.values())[:-1] for batch in self.named_batches(**changes)]
 
     def operators(self, attempt=None, env=None, **changes):
         """Trains on one rank, eagerly, and returns each step's operator log."""

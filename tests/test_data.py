@@ -215,3 +215,10 @@ def test_download_keeps_nothing_that_fails_its_checksum(serve, tmp_path):
     run.attempt(2, dataset="cifar10").expect(2, "not the published c32a1d4ab5d03f1284b67883e8d87530")
     run.attempt(dataset="mnist").expect(2, "cannot download", "404")
     assert {path.name for path in (tmp_path / "d").rglob("*") if path.is_file()} == {".download.lock"}
+
+
+def test_a_batch_names_its_fields_and_its_samples(new_run):
+    batches = new_run(train_steps=9).named_batches(2)
+    assert list(batches[0]) == ["image", "target", "sample_ids"]
+    for batch in batches:  # write_images puts each sample's number in its last pixel
+        assert batch["sample_ids"].tolist() == batch["image"].flatten(1)[:, -1].tolist()

@@ -30,10 +30,12 @@ ImageDataset::ImageDataset(std::shared_ptr<const ImageSource> source, Column tar
 
 std::vector<Field> ImageDataset::fields() const {
   const auto [height, width, channels] = options_.shape;
-  if (options_.delivery == Delivery::kPlans) return {{Field::Type::kInt64, {4}}, targets_.field()};
+  Field target = targets_.field();
+  target.name = kTargetField;
+  if (options_.delivery == Delivery::kPlans) return {{Field::Type::kInt64, {4}, "image_plan"}, target};
   Shape shape{height, width, channels};
   if (options_.frames > 0) shape.insert(shape.begin(), options_.frames);
-  return {{Field::Type::kUint8, shape}, targets_.field()};
+  return {{Field::Type::kUint8, shape, "image"}, target};
 }
 
 std::string ImageDataset::fingerprint() const {

@@ -72,9 +72,11 @@ std::int64_t Shapes::size() const {
 }
 
 std::vector<Field> Shapes::fields() const {
-  const Field points{Field::Type::kFloat32, {options_.points, 3}};
-  if (options_.parts.empty()) return {points, {Field::Type::kInt64, {}}};
-  return {points, {Field::Type::kInt64, {options_.points}}, {Field::Type::kInt64, {2}}};
+  const Field points{Field::Type::kFloat32, {options_.points, 3}, "points"};
+  if (options_.parts.empty()) return {points, {Field::Type::kInt64, {}, kTargetField}};
+  return {points,
+          {Field::Type::kInt64, {options_.points}, kTargetField},
+          {Field::Type::kInt64, {2}, "part_range"}};
 }
 
 std::string Shapes::fingerprint() const {

@@ -57,8 +57,8 @@ Sentences::Sentences(const TaggedText& text, const Lexicon& lexicon, Options opt
 }
 
 std::vector<Field> Sentences::fields() const {
-  return {{Field::Type::kInt64, {options_.length, kFeatures}},
-          {Field::Type::kInt64, {options_.length, heads_}}};
+  return {{Field::Type::kInt64, {options_.length, kFeatures}, "features"},
+          {Field::Type::kInt64, {options_.length, heads_}, "tags"}};
 }
 
 std::string Sentences::fingerprint() const {

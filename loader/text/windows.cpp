@@ -29,7 +29,8 @@ TokenWindows::TokenWindows(std::vector<Column> runs, Options options)
 }
 
 std::vector<Field> TokenWindows::fields() const {
-  return std::vector<Field>(2, {Field::Type::kInt64, {options_.length}});
+  return {{Field::Type::kInt64, {options_.length}, "input_ids"},
+          {Field::Type::kInt64, {options_.length}, kTargetField}};
 }
 
 std::string TokenWindows::fingerprint() const {

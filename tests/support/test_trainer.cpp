@@ -156,9 +156,11 @@ class KeepingBatches : public Wrapper {
   using Wrapper::Wrapper;
 
   void train(Step& step) override {
-    step.count([this](const Tensors& batch) {
+    step.count([this](const Batch& batch) {
       NamedTensors fields;
-      for (const at::Tensor& field : batch) fields.push_back({std::to_string(fields.size()), field.cpu()});
+      for (std::size_t i = 0; i < batch.size(); ++i)
+        fields.push_back({fmt::format("{} {}", i, batch.names.list()[i]), batch[i].cpu()});
+      fields.push_back({"sample_ids", to_tensor(array_of(Element::kInt64, batch.sample_ids))});
       OutputFile file = OutputFile::create(fmt::format(
           "{}/{}-{}.safetensors", environment_value("TEST_BATCHES").value_or(""), own_rank(), steps_++));
       write_tensors(fields, [&](std::string_view bytes) { file.write(bytes); });

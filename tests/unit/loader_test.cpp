@@ -29,7 +29,7 @@ struct KeyDataset : Dataset {
   std::string fingerprint() const override { return ""; }
   void read(SampleKey key, std::span<std::byte* const> places) const override {
     ++reads;
-    if (key.id == damaged) throw bad_input("damaged");
+    if (key.id == damaged) throw BadSample("damaged");
     std::memcpy(places[0], &key, sizeof key);
   }
 
@@ -105,6 +105,14 @@ TEST(Prefetcher, ReusesABoundedRingAndThrowsAtTheDamagedBatch) {
   }
   EXPECT_EQ(buffers.size(), 3U);
   EXPECT_THROW(loader.next(), Error);
+}
+
+TEST(Prefetcher, SampleIdsLeaveOutWhatWasSkipped) {
+  KeyDataset dataset(6);
+  dataset.damaged = 1;
+  Prefetcher loader(dataset, {6, 4}, {.batches = 2, .allocate = allocate, .skip_bad_samples = true});
+  EXPECT_EQ(loader.next().sample_ids, (std::vector<std::int64_t>{0, 2, 3}));
+  EXPECT_EQ(loader.next().sample_ids, (std::vector<std::int64_t>{4, 5}));
 }
 
 PublishedSet publish_archive(const fs::path& folder, const std::vector<std::string>& paths) {

@@ -52,13 +52,16 @@ DeviceBatch Feeder::next() {
     host.push_back(tensor_over(batch.fields[f], shape, scalar_type(fields_[f].type), at::kCPU));
   }
   const std::int64_t good = batch.global_size - count_skipped(batch);
-  return {good > 0 ? batch.global_size : 0, good, batch.size, uploader_->upload(host, batch.size),
+  return {good > 0 ? batch.global_size : 0,
+          good,
+          batch.size,
+          {uploader_->upload(host, batch.size), FieldNames(fields_), batch.sample_ids},
           batch.cursor};
 }
 
 std::int64_t Feeder::count_skipped(const HostBatch& batch) {
   if (!skip_bad_files_) return 0;
-  static std::set<std::string> named;
+  static std::set<std::string> named;  // across feeders, since each evaluation has a new one
   for (const std::string& reason : batch.skipped) {
     if (named.size() < kBadFilesNamed && named.insert(reason).second) log::warn("{}; leaving it out", reason);
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "loader/prefetcher.h"
+#include "worker/core/batch.h"
 #include "worker/rank/rank.h"
 
 namespace lockstep {
@@ -10,7 +11,7 @@ struct DeviceBatch {
   std::int64_t planned_size = 0;  // global_size and the bad files that were left out; 0 if none is left
   std::int64_t global_size = 0;
   std::int64_t size = 0;
-  Tensors fields;
+  Batch fields;
   Cursor cursor;
 };
 

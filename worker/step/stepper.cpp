@@ -23,8 +23,8 @@ class EagerStep : public Step {
 
   Cursor cursor() const override { return batch_.cursor; }
 
-  Count count(const std::function<at::Tensor(const Tensors&)>& in) override {
-    const at::Tensor own = in(rows_of(batch_.fields, 0, batch_.size));
+  Count count(const std::function<at::Tensor(const Batch&)>& in) override {
+    const at::Tensor own = in(batch_.fields.rows(0, batch_.size));
     if (!own.defined()) return static_cast<double>(batch_.global_size);
     const at::Tensor total = own.to(at::kDouble, /*non_blocking=*/false, /*copy=*/true);
     rank_.activity.enter(Phase::kCollectives);
@@ -40,7 +40,7 @@ class EagerStep : public Step {
     Tensors totals(own_passes > 0 ? learner.replica.members() : 0);
     for (std::int64_t pass = 0; pass < own_passes; ++pass) {
       const Range rows = share_of(batch_.size, passes, pass);
-      const Tensors fields = rows_of(batch_.fields, rows.begin, rows.size);
+      const Batch fields = batch_.fields.rows(rows.begin, rows.size);
       int member = 0;
       for (int chunk = 0; chunk < learner.replica.vmap_chunks(); ++chunk) {
         // Members share no weight, so the gradient of the sum is each one's own.
@@ -62,7 +62,7 @@ class EagerStep : public Step {
   }
 
  private:
-  Tensors forward(const Loss& loss, const Tensors& fields, int chunk) const {
+  Tensors forward(const Loss& loss, const Batch& fields, int chunk) const {
     rank_.activity.enter(Phase::kForward);
     const Autocast autocast(rank_.device.where().type(), settings_.mixed_precision);
     Tensors means;

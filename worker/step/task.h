@@ -6,6 +6,7 @@
 
 #include "loader/dataset.h"
 #include "worker/core/assets.h"
+#include "worker/core/batch.h"
 #include "worker/core/metrics.h"
 #include "worker/step/learner.h"
 
@@ -30,8 +31,8 @@ inline std::string fingerprint_of(const Dataset& dataset) {
 // One training step, as a task sees it.
 class Step {
  public:
-  // From the fields of a micro-batch, the loss of each member in one of the replica's chunks.
-  using Loss = std::function<std::vector<LossTerms>(const Tensors& batch, int chunk)>;
+  // From a micro-batch, the loss of each member in one of the replica's chunks.
+  using Loss = std::function<std::vector<LossTerms>(const Batch& batch, int chunk)>;
 
   virtual ~Step() = default;
 
@@ -39,7 +40,7 @@ class Step {
   // Where its global batch begins.
   virtual Cursor cursor() const = 0;
   // The sum over the ranks of what `in` counts in each one's slice; global_size() if that is undefined.
-  virtual Count count(const std::function<at::Tensor(const Tensors& batch)>& in) = 0;
+  virtual Count count(const std::function<at::Tensor(const Batch& batch)>& in) = 0;
   // Forward and backward over this rank's micro-batches, the sum over ranks, and one update of `learner`.
   virtual void update(Learner& learner, const Loss& loss) = 0;
 };

@@ -31,7 +31,7 @@ class WithNoise : public Dataset {
   bool decodes() const override { return images_.decodes(); }
   std::vector<Field> fields() const override {
     std::vector<Field> fields = images_.fields();
-    fields.insert(fields.begin(), {Field::Type::kFloat32, {size_, 1, 1}});
+    fields.insert(fields.begin(), {Field::Type::kFloat32, {size_, 1, 1}, "noise"});
     return fields;
   }
   void read(SampleKey key, std::span<std::byte* const> places) const override {
@@ -91,6 +91,7 @@ class Gan : public Task {
       throw bad_input("the generator makes pixels from -1 to 1, so --mean and --stddev must be 0.5");
     for (const auto& [split, images] : input_.datasets())
       datasets_.try_emplace(split, *images, context.config.trainer().seed(), task.latent_size());
+    names_ = FieldNames(datasets_.begin()->second.fields());
   }
 
   const Dataset& dataset(Split split) const override { return datasets_.at(split); }
@@ -157,7 +158,7 @@ class Gan : public Task {
     std::vector<Picture> grids;
     for (int chunk = 0; chunk < generator_.replica.vmap_chunks(); ++chunk) {
       for (const Tensors& outputs :
-           generator_.replica.evaluate(chunk, noise_of({noise.to(context_.device.where())})))
+           generator_.replica.evaluate(chunk, as_input(noise.to(context_.device.where()))))
         grids.push_back(grid_of(outputs[0]));
     }
     return grids;
@@ -170,7 +171,8 @@ class Gan : public Task {
         {.config = context_.config.task(), .input = input_.inputs()[0].shape, .part = part}, "dcgan");
   }
 
-  Tensors noise_of(const Tensors& batch) const { return {batch[0].to(context_.weight_type())}; }
+  Tensors as_input(const at::Tensor& noise) const { return {noise.to(context_.weight_type())}; }
+  Tensors noise_of(const Tensors& batch) const { return as_input(names_.find(batch, "noise")); }
   Tensors images_of(const Tensors& batch, Split split) const {
     return input_.prepare({batch.begin() + 1, batch.end()}, split, discriminator_.replica.channels_last())
         .inputs;
@@ -179,6 +181,7 @@ class Gan : public Task {
   const Context& context_;
   Input input_;
   std::map<Split, WithNoise> datasets_;
+  FieldNames names_;
   Learner discriminator_;
   Learner generator_;
 };

@@ -60,7 +60,7 @@ std::shared_ptr<const Dataset> Input::make_dataset(const StoredData& data, Split
   } else {
     std::vector<Column> columns = data.arrays;
     std::ranges::transform(columns, std::back_inserter(names), &Column::name);
-    if (data.targets) columns.push_back(data.targets->column);
+    if (data.targets) columns.push_back({kTargetField, data.targets->column.values});
     dataset = std::make_shared<ColumnDataset>(std::move(columns));
   }
   describe(*dataset, names, data.targets.has_value());
@@ -80,7 +80,7 @@ void Input::describe(const Dataset& dataset, const std::vector<std::string>& nam
 
   std::vector<IoSpec> before = inputs_;
   if (target_) before.push_back(*target_);
-  if (has_target) specs.back().name = "target";
+  if (has_target) specs.back().name = kTargetField;
   if (!before.empty() && describe_specs(before) != describe_specs(specs))
     throw bad_input("a training sample is ({}), but an evaluation sample is ({})", describe_specs(before),
                     describe_specs(specs));

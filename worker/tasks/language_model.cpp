@@ -106,26 +106,29 @@ class LanguageModel : public OneModelTask {
 
   Tensors model_inputs(const Tensors& batch, Split /*split*/) const override {
     const Signature* model = context().signature();
-    if (model == nullptr) return {batch[0]};
-    Tensors inputs{batch[0].to(scalar_type(model->inputs[0].type), /*non_blocking=*/false, /*copy=*/true)};
+    const at::Tensor& ids = field(batch, "input_ids");
+    if (model == nullptr) return {ids};
+    Tensors inputs{ids.to(scalar_type(model->inputs[0].type), /*non_blocking=*/false, /*copy=*/true)};
     if (model->inputs.size() == 2) {
       const Element type = model->inputs[1].type;
-      inputs.push_back(
-          at::ones_like(batch[0], is_floating(type) ? context().weight_type() : scalar_type(type)));
+      inputs.push_back(at::ones_like(ids, is_floating(type) ? context().weight_type() : scalar_type(type)));
     }
     return inputs;
   }
 
-  at::Tensor count(const Tensors& batch) const override { return batch[1].ne(kNoTarget).sum(); }
+  at::Tensor count(const Tensors& batch) const override {
+    return field(batch, kTargetField).ne(kNoTarget).sum();
+  }
 
   at::Tensor summed_loss(const Tensors& outputs, const Tensors& batch, bool /*training*/) const override {
+    const at::Tensor& targets = field(batch, kTargetField);
     if (context().config.runtime().own_kernels() && suits_wide_cross_entropy(outputs[0]))
-      return wide_cross_entropy(outputs[0].flatten(0, 1), batch[1].flatten());
-    return summed_cross_entropy(outputs[0], batch[1]);
+      return wide_cross_entropy(outputs[0].flatten(0, 1), targets.flatten());
+    return summed_cross_entropy(outputs[0], targets);
   }
 
   Tensors summed_measures(const Tensors& outputs, const Tensors& batch) const override {
-    return {outputs[0].argmax(-1).eq(batch[1]).sum()};
+    return {outputs[0].argmax(-1).eq(field(batch, kTargetField)).sum()};
   }
   std::size_t measures() const override { return 1; }
 

@@ -15,8 +15,7 @@
 namespace lockstep {
 namespace {
 
-constexpr std::size_t kFields = 3;  // of one task's sample: its input, its label, and the task's number
-constexpr std::size_t kSums = 3;    // of one task: count, loss, correct
+constexpr std::size_t kSums = 3;  // of one task: count, loss, correct
 
 std::vector<std::string> task_entries(const TaskConfig& task) {
   if (!task.tasks().empty()) return {task.tasks().begin(), task.tasks().end()};
@@ -112,6 +111,7 @@ class Multitask : public Task {
       datasets_[split] = split == Split::kEval ? back_to_back(sets)
                          : joint_              ? side_by_side(sets)
                                                : interleaved(sets, sampler_);
+      input_name_ = sets.front()->fields().front().name;
     }
   }
 
@@ -121,27 +121,32 @@ class Multitask : public Task {
 
   // A head whose task is not in the step gets no gradient, and so no update.
   void train(Step& step) override {
-    step.update(learner_, [&](const Tensors& batch, int chunk) {
+    step.update(learner_, [&](const Batch& batch, int chunk) {
       std::vector<LossTerms> losses;
-      for (std::size_t part = 0; part < batch.size() / kFields; ++part) {
+      for (std::size_t part = 0; part < (joint_ ? tasks_.size() : 1); ++part) {
         const std::size_t task = joint_ ? part : sampler_(step.cursor());
         const double count = static_cast<double>(step.global_size()) / (joint_ ? sampler_.weights[task] : 1);
-        const auto members = learner_.replica.train(chunk, inputs_of(batch[part * kFields], Split::kTrain));
+        const at::Tensor& labels = batch.field(mixed_name(part, kTargetField));
+        const auto members = learner_.replica.train(
+            chunk, inputs_of(batch.field(mixed_name(part, input_name_)), Split::kTrain));
         losses.resize(members.size());
         for (std::size_t i = 0; i < members.size(); ++i)
-          losses[i].push_back(
-              {summed_cross_entropy(widened(members[i][task]), batch[(part * kFields) + 1]), count});
+          losses[i].push_back({summed_cross_entropy(widened(members[i][task]), labels), count});
       }
       return losses;
     });
   }
 
   at::Tensor evaluate(const Tensors& batch, Split split) override {
+    const FieldNames names(dataset(split).fields());
+    const at::Tensor& inputs = names.find(batch, input_name_);
+    const at::Tensor& targets = names.find(batch, kTargetField);
+    const at::Tensor& task_numbers = names.find(batch, kTaskField);
     Tensors sums;
     for (int chunk = 0; chunk < learner_.replica.vmap_chunks(); ++chunk) {
-      for (const Tensors& heads : learner_.replica.evaluate(chunk, inputs_of(batch[0], split))) {
+      for (const Tensors& heads : learner_.replica.evaluate(chunk, inputs_of(inputs, split))) {
         for (std::int64_t task = 0; const at::Tensor& logits : heads) {
-          const at::Tensor labels = batch[1].masked_fill(batch[2].ne(task++), kNoTarget);
+          const at::Tensor labels = targets.masked_fill(task_numbers.ne(task++), kNoTarget);
           sums.insert(sums.end(), {labels.ne(kNoTarget).sum(), summed_cross_entropy(widened(logits), labels),
                                    logits.argmax(1).eq(labels).sum()});
         }
@@ -200,6 +205,7 @@ class Multitask : public Task {
   Learner learner_;
   at::ScalarType real_;
   Datasets datasets_;
+  std::string input_name_;
 };
 
 }  // namespace

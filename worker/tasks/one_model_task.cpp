@@ -16,6 +16,7 @@ Tensors all_widened(Tensors outputs) {
 
 void OneModelTask::start(Datasets datasets, const Model& model) {
   datasets_ = std::move(datasets);
+  names_ = FieldNames(datasets_.begin()->second->fields());
   learner_ = std::make_unique<Learner>(model, context_);
 }
 

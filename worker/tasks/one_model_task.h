@@ -23,6 +23,10 @@ class OneModelTask : public Task {
 
   const Context& context() const { return context_; }
   const Replica& replica() const { return learner_->replica; }
+  // One field of a batch, by the name that the data set gives it.
+  const at::Tensor& field(const Tensors& batch, std::string_view name) const {
+    return names_.find(batch, name);
+  }
 
   virtual Tensors model_inputs(const Tensors& batch, Split split) const = 0;
   // The loss's denominator in this batch, such as its number of tokens. Undefined stands for its samples.
@@ -39,6 +43,7 @@ class OneModelTask : public Task {
  private:
   const Context& context_;
   Datasets datasets_;
+  FieldNames names_;
   std::unique_ptr<Learner> learner_;
 };
 

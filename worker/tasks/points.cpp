@@ -67,13 +67,14 @@ class PointTask : public OneModelTask {
   }
 
   Tensors model_inputs(const Tensors& batch, Split /*split*/) const override {
-    return {batch[0].to(context().weight_type())};
+    return {field(batch, "points").to(context().weight_type())};
   }
 
   // Every shape has as many points, so a mean over shapes is one over points.
   at::Tensor summed_loss(const Tensors& outputs, const Tensors& batch, bool training) const override {
-    const std::int64_t labels = batch[1].dim() == 1 ? 1 : batch[1].size(1);
-    const at::Tensor loss = summed_cross_entropy(outputs[0], batch[1]) / labels;
+    const at::Tensor& labels = field(batch, kTargetField);
+    const at::Tensor loss =
+        summed_cross_entropy(outputs[0], labels) / (labels.dim() == 1 ? 1 : labels.size(1));
     return training && outputs.size() > 1 ? loss + (kPenalty * skew_of(outputs[1])) : loss;
   }
 
@@ -86,7 +87,7 @@ class ShapeClassification : public PointTask {
 
  private:
   Tensors summed_measures(const Tensors& outputs, const Tensors& batch) const override {
-    return {outputs[0].argmax(1).eq(batch[1]).sum()};
+    return {outputs[0].argmax(1).eq(field(batch, kTargetField)).sum()};
   }
   std::size_t measures() const override { return 1; }
   void report(std::span<const double> sums, double shapes, Evaluation& evaluation) const override {
@@ -102,11 +103,13 @@ class PartSegmentation : public PointTask {
   // ShapeNet's convention: only its category's parts compete for a shape, and one that is rightly absent
   // scores 1.
   Tensors summed_measures(const Tensors& outputs, const Tensors& batch) const override {
-    const at::Tensor parts = at::arange(outputs[0].size(2), batch[1].options());
-    const at::Tensor own = parts.ge(batch[2].narrow(1, 0, 1)).logical_and(parts.lt(batch[2].narrow(1, 1, 1)));
+    const at::Tensor& labels = field(batch, kTargetField);
+    const at::Tensor& range = field(batch, "part_range");
+    const at::Tensor parts = at::arange(outputs[0].size(2), labels.options());
+    const at::Tensor own = parts.ge(range.narrow(1, 0, 1)).logical_and(parts.lt(range.narrow(1, 1, 1)));
     const at::Tensor chosen = outputs[0].masked_fill(own.logical_not().unsqueeze(1), -INFINITY).argmax(2);
     const at::Tensor predicted = chosen.unsqueeze(2).eq(parts);
-    const at::Tensor actual = batch[1].unsqueeze(2).eq(parts);
+    const at::Tensor actual = labels.unsqueeze(2).eq(parts);
     const at::Tensor both = predicted.logical_and(actual).sum(1, false, at::kDouble);
     const at::Tensor either = predicted.logical_or(actual).sum(1, false, at::kDouble);
     const at::Tensor overlap = at::where(either > 0, both / either, 1.0);

@@ -41,8 +41,6 @@ void adopt_given_tags(const Context& context, const std::string& head, Vocabular
   tags = *given;
 }
 
-at::Tensor words_present(const Tensors& batch) { return batch[1].select(2, 0).ne(kPadding); }
-
 class Tagger : public OneModelTask {
  public:
   explicit Tagger(const Context& context) : OneModelTask(context), task_(context.config.task()) {
@@ -97,9 +95,14 @@ class Tagger : public OneModelTask {
                              : read_conll(data_path(task_), split, columns);
   }
 
+  at::Tensor words_present(const Tensors& batch) const {
+    return field(batch, "tags").select(2, 0).ne(kPadding);
+  }
+
   Head head_of(const Tensors& outputs, const Tensors& batch, std::size_t index) const {
     const auto own = std::span(outputs).subspan(index * (task_.use_crf() ? kOutputsWithCrf : 1));
-    const at::Tensor tags = batch[1].select(2, static_cast<std::int64_t>(index)).narrow(1, 0, own[0].size(1));
+    const at::Tensor tags =
+        field(batch, "tags").select(2, static_cast<std::int64_t>(index)).narrow(1, 0, own[0].size(1));
     return {own[0], tags, tags.ne(kPadding),
             task_.use_crf() ? std::optional(Crf{own[1], own[2], own[3]}) : std::nullopt};
   }
@@ -110,7 +113,7 @@ class Tagger : public OneModelTask {
     std::int64_t longest = task_.sequence_length();  // a GPU would have to be waited for
     if (lengths.is_cpu()) longest = lengths.numel() > 0 ? lengths.max().item<std::int64_t>() : 1;
     const at::Tensor places = at::arange(longest, lengths.options());
-    return {batch[0].narrow(1, 0, longest),
+    return {field(batch, "features").narrow(1, 0, longest),
             at::where(places < lengths, lengths - 1 - places, places).unsqueeze(2)};
   }
 
