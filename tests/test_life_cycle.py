@@ -216,3 +216,13 @@ def test_another_program_s_flags_work_where_they_can():
     result.expect(
         0, "batch_size: 7", "latent_size: 9", "generator_width: 8", "datadir: x", "iters_per_epoch: 5"
     )
+
+
+@pytest.mark.parametrize(
+    ("metric", "goal"), [("bits", "lower"), ("negated_loss", "higher"), ("unstated_error", "lower")]
+)
+def test_the_best_weights_go_by_the_goal_that_a_metric_states(metric, goal, new_run):
+    run = new_run(task="misnamed", best_checkpoint_eval_metric=metric).train(env={"TEST_SLEEP": 0})
+    best = json.loads((run.folder / "export/best/info.json").read_text())
+    assert best["criterion"] == f"{metric}, {goal}"
+    assert best["loss"] == min(run.column("loss", "eval")) < max(run.column("loss", "eval"))

@@ -206,10 +206,27 @@ class SlowLoading : public Wrapper, Dataset {  // NOLINT(misc-multiple-inheritan
   }
 };
 
+// Reports the loss under names that suggest the wrong goal.
+class Misnamed : public Wrapper {
+ public:
+  explicit Misnamed(const Context& context) : Wrapper(make_classification(context)) {}
+
+  Evaluation summarise(std::span<const double> sums) const override {
+    Evaluation evaluation = Wrapper::summarise(sums);
+    const double loss = evaluation.metrics.front().number();
+    evaluation.metrics.push_back({"bits", loss, Goal::kLower});
+    evaluation.metrics.push_back({"negated_loss", -loss, Goal::kHigher});
+    evaluation.metrics.push_back({"unstated_error", loss});
+    return evaluation;
+  }
+};
+
 Registry test_registry() {
   Registry registry = built_ins();
   registry.tasks.push_back(
       {"slow_loading", "", [](const Context& context) { return std::make_unique<SlowLoading>(context); }});
+  registry.tasks.push_back(
+      {"misnamed", "", [](const Context& context) { return std::make_unique<Misnamed>(context); }});
   registry.models.push_back({"branchy", "a layer that some batches use, and one that none does", branchy});
   registry.models.push_back({"normalised_mlp", "BatchNorm after a linear layer", normalised_mlp});
   for (Registry::ModelEntry& entry : registry.models) {

@@ -6,13 +6,22 @@
 #include <variant>
 #include <vector>
 
+#include "base/names.h"
 #include "loader/image/image.h"
 
 namespace lockstep {
 
+// Which way a metric is better.
+enum class Goal : std::uint8_t { kUnstated, kLower, kHigher };
+
 struct Metric {
   std::string name;
   std::variant<std::int64_t, double> value;  // integers are counts, and get no curve
+  Goal goal = Goal::kUnstated;
+
+  double number() const {
+    return std::visit([](auto held) { return static_cast<double>(held); }, value);
+  }
 };
 
 struct Evaluation {
@@ -21,6 +30,14 @@ struct Evaluation {
   std::optional<double> accuracy;  // in percent, for target_accuracy
   double score = 0;                // ranks the members of an array; higher is better
   std::string main_metric;         // the one that `score` is, or is the negative of
+
+  // Makes one of `metrics` the main one. It must state its goal.
+  void rank_by(const std::string& name) {
+    const Metric& metric = find_named(metrics, "metric", name);
+    if (metric.goal == Goal::kUnstated) throw failure("the metric '{}' states no goal", name);
+    score = metric.goal == Goal::kLower ? -metric.number() : metric.number();
+    main_metric = name;
+  }
 };
 
 struct Picture {

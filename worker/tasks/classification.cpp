@@ -38,7 +38,7 @@ class Classification : public ModelTask {
   void report(std::span<const double> sums, double count, Evaluation& evaluation) const override {
     const double top5 = 100 * sums[1] / count;
     add_accuracy(evaluation, sums[0], count);
-    evaluation.metrics.push_back({"top5_accuracy", top5});
+    evaluation.metrics.push_back({"top5_accuracy", top5, Goal::kHigher});
     if (outputs() > kTop) evaluation.summary += fmt::format("  top-5 {:.2f}%", top5);
   }
 

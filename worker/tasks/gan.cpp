@@ -140,11 +140,10 @@ class Gan : public Task {
     Evaluation evaluation = evaluation_of_loss(sums[1] + sums[2], sums[0]);
     const double discriminator = sums[1] / sums[0];
     const double generator = sums[2] / sums[0];
-    evaluation.metrics.insert(evaluation.metrics.end(),
-                              {{"discriminator_loss", discriminator}, {"generator_loss", generator}});
+    evaluation.metrics.insert(evaluation.metrics.end(), {{"discriminator_loss", discriminator, Goal::kLower},
+                                                         {"generator_loss", generator, Goal::kLower}});
     evaluation.summary += fmt::format("  discriminator {:.4f}  generator {:.4f}", discriminator, generator);
-    evaluation.score = -generator;
-    evaluation.main_metric = "generator_loss";
+    evaluation.rank_by("generator_loss");
     return evaluation;
   }
 

@@ -134,11 +134,10 @@ class LanguageModel : public OneModelTask {
 
   void report(std::span<const double> sums, double tokens, Evaluation& evaluation) const override {
     const double perplexity = std::exp(-evaluation.score);
-    evaluation.metrics.push_back({"perplexity", perplexity});
+    evaluation.metrics.push_back({"perplexity", perplexity, Goal::kLower});
     evaluation.summary += fmt::format("  perplexity {:.2f}", perplexity);
     add_accuracy(evaluation, sums[0], tokens);
-    evaluation.score = -perplexity;
-    evaluation.main_metric = "perplexity";
+    evaluation.rank_by("perplexity");
   }
 
   const TaskConfig& task_;

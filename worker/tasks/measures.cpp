@@ -23,19 +23,20 @@ at::Tensor joined(const Tensors& sums) {
 
 Evaluation evaluation_of_loss(double summed_loss, double count) {
   const double mean = summed_loss / count;
-  return {.metrics = {{"loss", mean}, {"count", static_cast<std::int64_t>(count)}},
-          .summary = fmt::format("test loss {:.4f}", mean),
-          .score = -mean,
-          .main_metric = "loss"};
+  Evaluation evaluation{
+      .metrics = {{"loss", mean, Goal::kLower}, {"count", static_cast<std::int64_t>(count)}},
+      .summary = fmt::format("test loss {:.4f}", mean)};
+  evaluation.rank_by("loss");
+  return evaluation;
 }
 
 void add_accuracy(Evaluation& evaluation, double correct, double count) {
   const double accuracy = 100 * correct / count;
-  evaluation.metrics.insert(evaluation.metrics.end(),
-                            {{"correct", static_cast<std::int64_t>(correct)}, {"accuracy", accuracy}});
+  evaluation.metrics.push_back({"correct", static_cast<std::int64_t>(correct), Goal::kHigher});
+  evaluation.metrics.push_back({"accuracy", accuracy, Goal::kHigher});
+  evaluation.rank_by("accuracy");
   evaluation.summary += fmt::format("  correct {:.0f}/{:.0f} ({:.2f}%)", correct, count, accuracy);
-  evaluation.accuracy = evaluation.score = accuracy;
-  evaluation.main_metric = "accuracy";
+  evaluation.accuracy = accuracy;
 }
 
 }  // namespace lockstep

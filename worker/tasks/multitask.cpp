@@ -165,20 +165,20 @@ class Multitask : public Task {
     for (const Subtask& task : tasks_) {
       const auto own = std::exchange(sums, sums.subspan(kSums));
       each_task.metrics.insert(each_task.metrics.end(),
-                               {{task.name + "/loss", own[1] / own[0]},
+                               {{task.name + "/loss", own[1] / own[0], Goal::kLower},
                                 {task.name + "/count", static_cast<std::int64_t>(own[0])},
-                                {task.name + "/accuracy", 100 * own[2] / own[0]}});
+                                {task.name + "/accuracy", 100 * own[2] / own[0], Goal::kHigher}});
       each_task.summary += fmt::format("  {} {:.2f}%", task.name, 100 * own[2] / own[0]);
       samples += own[0];
       loss += own[1] / own[0] / static_cast<double>(tasks_.size());
       accuracy += 100 * own[2] / own[0] / static_cast<double>(tasks_.size());
     }
     Evaluation all = evaluation_of_loss(loss * samples, samples);
-    all.metrics.push_back({"accuracy", accuracy});
+    all.metrics.push_back({"accuracy", accuracy, Goal::kHigher});
     all.metrics.insert(all.metrics.end(), each_task.metrics.begin(), each_task.metrics.end());
     all.summary += each_task.summary;
-    all.accuracy = all.score = accuracy;
-    all.main_metric = "accuracy";
+    all.accuracy = accuracy;
+    all.rank_by("accuracy");
     return all;
   }
 

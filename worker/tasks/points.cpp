@@ -121,11 +121,11 @@ class PartSegmentation : public PointTask {
     const double accuracy =
         100 * sums[0] / shapes / static_cast<double>(context().config.task().num_points());
     const double mean_iou = 100 * sums[1] / shapes;
-    evaluation.metrics.insert(evaluation.metrics.end(), {{"accuracy", accuracy}, {"mean_iou", mean_iou}});
+    evaluation.metrics.insert(evaluation.metrics.end(),
+                              {{"accuracy", accuracy, Goal::kHigher}, {"mean_iou", mean_iou, Goal::kHigher}});
     evaluation.summary += fmt::format("  points correct {:.2f}%  mean IoU {:.2f}%", accuracy, mean_iou);
     evaluation.accuracy = accuracy;
-    evaluation.score = mean_iou;
-    evaluation.main_metric = "mean_iou";
+    evaluation.rank_by("mean_iou");
   }
 };
 

@@ -41,7 +41,8 @@ class Regression : public ModelTask {
   std::size_t measures() const override { return 2; }
 
   void report(std::span<const double> sums, double count, Evaluation& evaluation) const override {
-    evaluation.metrics.insert(evaluation.metrics.end(), {{"mse", sums[0] / count}, {"mae", sums[1] / count}});
+    evaluation.metrics.insert(evaluation.metrics.end(), {{"mse", sums[0] / count, Goal::kLower},
+                                                         {"mae", sums[1] / count, Goal::kLower}});
     evaluation.summary += fmt::format("  mse {:.4g}  mae {:.4g}", sums[0] / count, sums[1] / count);
   }
 

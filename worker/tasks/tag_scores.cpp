@@ -73,8 +73,8 @@ std::vector<Metric> TagScores::f1(std::span<const double> counts) const {
     sum += f1_of(own);
     if (own[kPredicted] + own[kActual] > 0) ++occurring;
   }
-  std::vector<Metric> metrics{{"f1", sum / occurring}};
-  if (marks_spans_) metrics.push_back({"span_f1", f1_of(counts.last(kCounts))});
+  std::vector<Metric> metrics{{"f1", sum / occurring, Goal::kHigher}};
+  if (marks_spans_) metrics.push_back({"span_f1", f1_of(counts.last(kCounts)), Goal::kHigher});
   return metrics;
 }
 

@@ -165,11 +165,13 @@ class Tagger : public OneModelTask {
         evaluation.metrics.insert(evaluation.metrics.end(), metrics.begin(), metrics.end());
       }
       if (heads_.size() > 1)
-        metrics.insert(metrics.begin(), {"accuracy", 100 * scores.correct(counts) / words});
+        metrics.insert(metrics.begin(), {"accuracy", 100 * scores.correct(counts) / words, Goal::kHigher});
       for (Metric& metric : metrics) {
-        if (heads_.size() > 1)
-          evaluation.metrics.push_back({metric.name = heads_[index] + "/" + metric.name, metric.value});
-        evaluation.summary += fmt::format("  {} {:.2f}%", metric.name, std::get<double>(metric.value));
+        if (heads_.size() > 1) {
+          metric.name = heads_[index] + "/" + metric.name;
+          evaluation.metrics.push_back(metric);
+        }
+        evaluation.summary += fmt::format("  {} {:.2f}%", metric.name, metric.number());
       }
     }
   }

@@ -24,7 +24,7 @@ void record_member(const Evaluation& result, double least_gain, RunState::Member
   member.clear_score();
   member.clear_metrics();
   if (std::isfinite(result.score)) member.set_score(result.score);
-  for (const auto& [name, value] : result.metrics) {
+  for (const auto& [name, value, goal] : result.metrics) {
     const auto* real = std::get_if<double>(&value);
     if (real != nullptr && std::isfinite(*real)) (*member.mutable_metrics())[name] = *real;
   }

@@ -6,6 +6,17 @@
 #include "base/text.h"
 
 namespace lockstep {
+namespace {
+
+// A task that was written for release 0.1 states no goal, and then the name decides.
+bool higher_is_better(const std::vector<Metric>& metrics, const std::string& name) {
+  const auto metric = std::ranges::find(metrics, name, &Metric::name);
+  if (metric != metrics.end() && metric->goal != Goal::kUnstated) return metric->goal == Goal::kHigher;
+  return std::ranges::none_of(split("loss error perplexity mse mae", " "),
+                              [&](const std::string& word) { return name.ends_with(word); });
+}
+
+}  // namespace
 
 MonitoredMetric::MonitoredMetric(const TrainerConfig& config, const Task& task)
     : metric_(config.best_checkpoint_eval_metric()),
@@ -16,16 +27,13 @@ MonitoredMetric::MonitoredMetric(const TrainerConfig& config, const Task& task)
   std::ranges::replace(metric_, '|', '/');
   if (!is_tasks_own_) find_named(example.metrics, "--best_checkpoint_eval_metric", metric_);
 
-  const auto names_a_cost = [&](const std::string& word) { return metric_.ends_with(word); };
-  higher_ = config.best_checkpoint_metric_comp() == "auto"
-                ? std::ranges::none_of(split("loss error perplexity mse mae", " "), names_a_cost)
-                : config.best_checkpoint_metric_comp() == "higher";
+  higher_ = config.best_checkpoint_metric_comp() == "auto" ? higher_is_better(example.metrics, metric_)
+                                                           : config.best_checkpoint_metric_comp() == "higher";
 }
 
 double MonitoredMetric::score(const Evaluation& evaluation) const {
   if (is_tasks_own_) return evaluation.score;
-  const auto as_real = [](auto value) { return static_cast<double>(value); };
-  return (higher_ ? 1 : -1) * std::visit(as_real, find_named(evaluation.metrics, "metric", metric_).value);
+  return (higher_ ? 1 : -1) * find_named(evaluation.metrics, "metric", metric_).number();
 }
 
 std::string MonitoredMetric::text() const { return metric_ + (higher_ ? ", higher" : ", lower"); }
