@@ -76,7 +76,7 @@ void add_setting(CLI::App& app, const Setting& setting, Layer& flags) {
 
 }  // namespace
 
-CommandLine parse_command_line(std::vector<std::string> arguments) {
+CommandLine parse_command_line(std::vector<std::string> arguments, const Choices& choices) {
   CommandLine result;
   std::vector<std::string> files;
   std::vector<std::string> overrides;
@@ -120,7 +120,7 @@ CommandLine parse_command_line(std::vector<std::string> arguments) {
     if (const auto value = environment_value(variable)) add({{&find_setting(name), {*value}, variable}});
   }
   add(flags);
-  result.configuration = resolve_layers(assignments);
+  result.configuration = resolve_layers(assignments, choices);
   return result;
 }
 

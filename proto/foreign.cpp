@@ -75,7 +75,7 @@ constexpr auto kAdvice = std::to_array<Advice>({
     {"optimizer_config learning_rate warmup",
      "use --optimizer, --lr, --lr_scheduler_type and --warmup_steps"},
     {"optimizer=lamb optimizer=rmsprop optimizer=lars optimizer=adagrad optimizer=slide optimizer=adafactor",
-     "use sgd, adam, adamw or adadelta"},
+     "trainer --list names the optimizers"},
     {"lr_scheduler_type=warmupandexponentialdecayscheduler", "use staircase, with --warmup_steps"},
     {"lr_scheduler_type=stepwise lr_scheduler_type=exponential", "use step, with --step_size and --gamma"},
     {"lr_scheduler_type=power* lr_scheduler_type=step_cosine*", "use polynomial or cosine"},

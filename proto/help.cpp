@@ -23,15 +23,21 @@ constexpr std::string_view kOtherFlags =
     R"(  --config_file      YAML or JSON with the sections task, trainer and runtime
   --params_override  trainer.lr=0.1,task.hidden_sizes=[64,32]
   --print_config     Print what the preset, files and flags add up to
-  --list             List the presets, models and tasks
+  --list             List the presets, models, tasks, optimizers and modes
   --help_all         List every setting, with its type and default; --version
 )";
 
 std::string section_of(const Setting& setting) { return split(setting.key(), ".").front(); }
 
+std::string type_of(const Setting& setting, const Choices& choices) {
+  const auto values = choices.find(setting.flag());
+  return values == choices.end() ? setting.type_name()
+                                 : fmt::format("{}", fmt::join(names_of(values->second), "|"));
+}
+
 }  // namespace
 
-std::string help_text(bool all) {
+std::string help_text(bool all, const Choices& choices) {
   const Config defaults = default_config();
   std::string text(kUsage);
   std::string section;
@@ -39,7 +45,7 @@ std::string help_text(bool all) {
     if (all) {
       if (std::exchange(section, section_of(setting)) != section_of(setting)) text += section + ":\n";
       text += fmt::format("  --{} <{}> (default {})\n      {}\n", fmt::join(setting.flags(), ", --"),
-                          setting.type_name(), setting.text(defaults), setting.about().help());
+                          type_of(setting, choices), setting.text(defaults), setting.about().help());
     } else if (!setting.about().brief().empty()) {
       text += fmt::format("  --{:<17}{}\n", setting.flag(), setting.about().brief());
     }
@@ -47,7 +53,7 @@ std::string help_text(bool all) {
   return text.append(kOtherFlags);
 }
 
-std::string reference_markdown() {
+std::string reference_markdown(const Choices& choices) {
   const Config defaults = default_config();
   std::string text;
   std::string section;
@@ -61,7 +67,7 @@ std::string reference_markdown() {
                                   ? ""
                                   : fmt::format(" (`--{}`)", fmt::join(setting.flags(), "`, `--"));
     text += fmt::format("| `{}`{} | {} | `{}` | {} | {} |\n", name, flags,
-                        fmt::join(split(setting.type_name(), "|"), ", "), setting.text(defaults),
+                        fmt::join(split(type_of(setting, choices), "|"), ", "), setting.text(defaults),
                         setting.about().role() == About::FREE ? "" : "yes", setting.about().help());
   }
   return text;

@@ -145,8 +145,12 @@ std::string Configuration::origin(std::string_view name) const {
   return found != origins.end() ? found->second : "--" + setting.flag();
 }
 
-Configuration resolve_layers(const Layer& assignments) {
-  Configuration configuration{.values = default_config()};
+void Configuration::require(bool holds, std::string_view setting, std::string_view problem) const {
+  if (!holds) throw bad_input("{}: {}", origin(setting), problem);
+}
+
+Configuration resolve_layers(const Layer& assignments, Choices choices) {
+  Configuration configuration{.values = default_config(), .choices = std::move(choices)};
   for (const Assignment& assignment : assignments) {
     configuration.origins[assignment.setting->key()] = assignment.origin;
     if (assignment.setting->flag() == "experiment") apply(assignment, configuration.values);

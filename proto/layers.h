@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "proto/choices.h"
 #include "proto/schema.h"
 
 namespace lockstep {
@@ -31,14 +32,17 @@ std::vector<std::string> split_list(std::string_view text);
 struct Configuration {
   Config values;
   std::map<std::string, std::string> origins;  // by key; the schema's and the preset's values have none
+  Choices choices;                             // what it was validated against
 
   bool given(std::string_view name) const { return origins.contains(find_setting(name).key()); }
   // Where the user set it, or else its flag.
   std::string origin(std::string_view name) const;
+  // Unless it `holds`, throws bad input that says where `setting` was set.
+  void require(bool holds, std::string_view setting, std::string_view problem) const;
 };
 
 // Defaults, then the preset that `assignments` name, then `assignments` in order. Validates the result.
-Configuration resolve_layers(const Layer& assignments);
+Configuration resolve_layers(const Layer& assignments, Choices choices = {});
 
 // A run folder's params.yaml, as it stands.
 Config read_params(const std::filesystem::path& run_folder);

@@ -56,7 +56,7 @@ void check_range(double value, std::string_view range) {
 
 std::string checked_choice(const std::string& word, const Setting& setting) {
   const std::string& choices = setting.about().choices();
-  if (choices.empty()) return word;
+  if (choices.empty()) return setting.about().registered() ? to_lower(word) : word;
   const auto valid = split(choices, " ");
   std::string lower = to_lower(word);
   if (std::ranges::count(valid, lower) > 0) return lower;
@@ -165,6 +165,11 @@ std::string Setting::text(const Config& config) const {
   for (int i = 0; std::string& element : elements) element = element_text(section, i++);
   if (elements.size() == 1 && about().per_member()) return elements.front();
   return fmt::format("[{}]", fmt::join(elements, ", "));
+}
+
+std::string Setting::word(const Config& config) const {
+  const Message& section = Config::GetReflection()->GetMessage(config, section_);
+  return section.GetReflection()->GetString(section, field_);
 }
 
 const std::vector<Setting>& all_settings() {

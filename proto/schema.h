@@ -28,6 +28,8 @@ class Setting {
   void copy(const Config& from, Config& to) const;
   // The value as YAML.
   std::string text(const Config& config) const;
+  // The value of a setting that is one piece of text, without quotes.
+  std::string word(const Config& config) const;
 
  private:
   void store(google::protobuf::Message& section, const std::string& word) const;

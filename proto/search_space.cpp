@@ -56,8 +56,8 @@ struct SpaceReader {
     return range;
   }
 
-  static SearchSpace::Dimension dimension(const Setting& setting, const YAML::Node& node,
-                                          std::string origin) {
+  static SearchSpace::Dimension dimension(const Setting& setting, const YAML::Node& node, std::string origin,
+                                          const Choices& choices) {
     if (!may_vary(setting)) throw bad_input("it is the same for all trials, and can't be searched");
     SearchSpace::Dimension dimension{&setting, std::move(origin)};
     Config scratch;
@@ -71,12 +71,13 @@ struct SpaceReader {
       setting.assign(scratch, dimension.choices.emplace_back(words_of(choice)));
       if (setting.about().per_member() && dimension.choices.back().size() != 1)
         throw bad_input("a trial takes one value");
+      for (const std::string& word : dimension.choices.back()) find_choice(choices, setting.flag(), word);
     }
     return dimension;
   }
 };
 
-SearchSpace::SearchSpace(const std::filesystem::path& file) {
+SearchSpace::SearchSpace(const std::filesystem::path& file, const Choices& choices) {
   std::vector<YAML::Node> documents = load_yaml(read_text_file(file), file.string());
   std::erase_if(documents, [](const YAML::Node& document) { return document.IsNull(); });
   if (documents.size() != 1 || !documents[0].IsMap() || documents[0].size() == 0)
@@ -87,7 +88,8 @@ SearchSpace::SearchSpace(const std::filesystem::path& file) {
         fmt::format("{}:{}: {}", file.string(), entry.first.Mark().line + 1, entry.first.Scalar());
     try {
       const Setting& setting = find_setting(entry.first.Scalar());
-      if (!dimensions_.emplace(setting.flag(), SpaceReader::dimension(setting, entry.second, origin)).second)
+      if (!dimensions_.emplace(setting.flag(), SpaceReader::dimension(setting, entry.second, origin, choices))
+               .second)
         throw bad_input("it is there twice");
     } catch (const Error& error) {
       throw bad_input("{}: {}", origin, error.what());

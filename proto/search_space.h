@@ -14,7 +14,7 @@ namespace lockstep {
 class SearchSpace {
  public:
   // Throws bad input, with file and line, for anything that a trial could not run with.
-  explicit SearchSpace(const std::filesystem::path& file);
+  explicit SearchSpace(const std::filesystem::path& file, const Choices& choices = {});
 
   // A value for every setting, in the order of their names.
   Layer draw(Random random) const;

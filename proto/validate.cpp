@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <functional>
 
 #include "base/error.h"
 #include "base/names.h"
@@ -19,14 +20,6 @@ struct Scope {
 };
 
 constexpr std::array kScopes{
-    Scope{"momentum nesterov", "optimizer", "sgd"},
-    Scope{"beta1 beta2 amsgrad", "optimizer", "adam adamw"},
-    Scope{"rho", "optimizer", "adadelta"},
-    Scope{"eps", "optimizer", "adam adamw adadelta"},
-    Scope{"step_size gamma", "lr_scheduler_type", "step"},
-    Scope{"decay_steps end_lr", "lr_scheduler_type", "cosine polynomial"},
-    Scope{"power", "lr_scheduler_type", "polynomial"},
-    Scope{"lr_scheduler_divisor lr_scheduler_divide_every_n_epochs", "lr_scheduler_type", "staircase"},
     Scope{"stem", "model", "resnet*"},
     Scope{"hidden_sizes", "model", "mlp"},
     Scope{"dropout", "model", "mlp mobilenet* transformer bert bilstm pointnet_cls assemblenet"},
@@ -46,14 +39,9 @@ constexpr std::array kScopes{
     Scope{"anneal_epochs", "task_sampler", "annealed"},
     Scope{"crop_scale crop_ratio", "random_resized_crop", "true"},
     Scope{"split_seed", "validation_fraction", "0.* *e-*"},
-    Scope{"search_space search max_array_size", "mode", "tune"},
     Scope{"trials", "search", "random"},
     Scope{"eta skip_last", "search", "hyperband"},
-    Scope{"target_accuracy", "mode", "*eval tune doctor"},
-    Scope{"early_stopping_patience", "mode", "eval continuous_eval *_and_eval tune doctor"},
     Scope{"early_stopping_min_delta", "early_stopping_patience", "[1-9]*"},
-    Scope{"continuous_eval_timeout", "mode", "continuous* train"},
-    Scope{"pretrain_steps", "mode", "continuous_train_and_eval"},
     Scope{"profile_steps profile_operators", "profile_step", "[1-9]*"},
     Scope{"loss_scale", "mixed_precision_dtype", "float16"},
     Scope{"download_url", "download", "true"},
@@ -71,9 +59,25 @@ constexpr std::array kExceptions{
     Scope{"device_data", "task", "transformer bert tagger pointnet_* multitask"},
     Scope{"width", "model", "*.*"},
     Scope{"vocab_file", "fake_data", "true"},
-    Scope{"validation_interval", "mode", "train_and_post_eval"},
     Scope{"target_accuracy", "task", "dcgan"},
 };
+
+// For each setting that a value lists, the values that do.
+std::map<std::string, std::string> readers_of_settings(const std::vector<Choice>& values) {
+  std::map<std::string, std::string> readers;
+  for (const Choice& value : values) {
+    for (const std::string& setting : split(value.settings, " ")) readers[setting] += value.name + " ";
+  }
+  return readers;
+}
+
+const Choice& chosen(const Configuration& configuration, const std::string& flag) {
+  try {
+    return *find_choice(configuration.choices, flag, find_setting(flag).word(configuration.values));
+  } catch (const Error& error) {
+    throw bad_input("{}: {}", configuration.origin(flag), error.what());
+  }
+}
 
 // A params.yaml lists every setting, so only a value that is neither the schema's nor the preset's can be
 // told to be the user's choice.
@@ -92,6 +96,9 @@ void refuse_settings_without_effect(const Configuration& configuration, const Co
                       must_match ? fmt::format("; it needs {}", fmt::join(patterns, " or ")) : "");
     }
   };
+  for (const auto& [flag, values] : configuration.choices) {
+    for (const auto& [setting, readers] : readers_of_settings(values)) check({setting, flag, readers}, true);
+  }
   for (const Scope& scope : kScopes) check(scope, true);
   for (const Scope& scope : kExceptions) check(scope, false);
 }
@@ -125,18 +132,10 @@ void complete(Config& config) {
     runtime.set_mixed_precision_dtype("float16");
 }
 
-struct Requirement {
-  const Configuration& configuration;
-
-  void operator()(bool holds, std::string_view setting, std::string_view problem) const {
-    if (!holds) throw bad_input("{}: {}", configuration.origin(setting), problem);
-  }
-};
-
 void check_data(const Configuration& configuration) {
   const TaskConfig& task = configuration.values.task();
   const RuntimeConfig& runtime = configuration.values.runtime();
-  const Requirement require{configuration};
+  const auto require = std::bind_front(&Configuration::require, &configuration);
   // An imported model has yet to say how many channels it takes.
   const std::int64_t channels =
       names_a_file(task.model()) && !configuration.given("channels") ? 3 : task.channels();
@@ -163,21 +162,10 @@ void check_data(const Configuration& configuration) {
 void check_training(const Configuration& configuration) {
   const TrainerConfig& trainer = configuration.values.trainer();
   const RuntimeConfig& runtime = configuration.values.runtime();
-  const Requirement require{configuration};
-  const bool tuning = trainer.mode() == "tune";
-  const bool array = member_count(configuration.values) > 1;
-  require(!tuning || !trainer.search_space().empty(), "mode", "tune needs a --search_space");
-  require(
-      trainer.mode() != "continuous_train_and_eval" || !configuration.values.task().init_checkpoint().empty(),
-      "mode", "continuous_train_and_eval needs the run folder to watch, as --init_checkpoint");
-  require(!tuning || trainer.train_steps() == 0, "train_steps", "a search counts epochs; see --num_epochs");
-  require(!tuning || trainer.early_stopping_patience() == 0, "early_stopping_patience",
-          "a search ends its poor trials itself; see --search and --eta");
-  require(!tuning || !array, "mode", "tune makes its own arrays; move the lists into the --search_space");
-  require(trainer.recovery_max_trials() == 0 || (!array && !tuning), "recovery_max_trials",
+  const auto require = std::bind_front(&Configuration::require, &configuration);
+  require(trainer.recovery_max_trials() == 0 || member_count(configuration.values) == 1,
+          "recovery_max_trials",
           "an array does not roll back: a member that diverges is frozen, and the rest go on");
-  require(!trainer.nesterov() || std::ranges::max(trainer.momentum()) > 0, "nesterov",
-          "needs a --momentum above 0");
   require(trainer.decay_steps() == 0 || trainer.decay_steps() > trainer.warmup_steps(), "decay_steps",
           "must be larger than --warmup_steps");
   require(trainer.global_batch_size() == 0 || trainer.global_batch_size() >= trainer.accumulation_steps(),
@@ -205,9 +193,14 @@ void check_training(const Configuration& configuration) {
 
 void complete_and_validate(Configuration& configuration, const Config& preset) {
   complete(configuration.values);
+  std::vector<const Choice*> choices;
+  for (const auto& [flag, values] : configuration.choices) choices.push_back(&chosen(configuration, flag));
   check_member_lists(configuration);
   refuse_settings_without_effect(configuration, preset);
   check_data(configuration);
+  for (const Choice* choice : choices) {
+    if (choice->check) choice->check(configuration);
+  }
   check_training(configuration);
 }
 

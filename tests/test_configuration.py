@@ -98,6 +98,7 @@ def test_a_bad_file_is_refused_once_by_line(text, words, tmp_path):
         ("--experiment mnsit", "did you mean 'mnist'"),
         ("--model resnet19", "did you mean 'resnet18'"),
         ("--optimizer adma", "did you mean 'adam'"),
+        ("--optimizer=", "--optimizer: unknown value ''"),
         ("--batch_size 0", "at least 1"),
         ("--lr nan", "expected a number"),
         ("--lr", "--lr needs a value"),
@@ -151,3 +152,14 @@ def test_params_yaml_repeats_the_run(tmp_path):
 )
 def test_alone_in_mpi_under_another_launcher(variables, new_run):
     new_run().attempt(env=variables).expect(2, "alone in MPI")
+
+
+def test_an_optimizer_or_a_schedule_is_one_entry_of_the_registry(new_run):
+    ours = {"TEST_SLEEP": 0}
+    added = dict(optimizer="Heavy_Ball", momentum=None, rho=0.5, lr_scheduler_type="halved", lr=0.1)
+    assert_identical(new_run(**added).train(env=ours), new_run(momentum=0.5, lr=0.05).train())
+    new_run(rho=0.5).attempt(env=ours).expect(2, "--rho has no effect", "needs adadelta or heavy_ball")
+    new_run(**added, beta1=0.5).attempt(env=ours).expect(2, "--beta1 has no effect")
+    new_run(**added).attempt().expect(2, "--lr_scheduler_type: unknown value 'halved'")
+    execute(["test_trainer", "--help_all"]).expect(0, "adadelta|heavy_ball")
+    execute(["test_trainer", "--list"]).expect(0, "halved")

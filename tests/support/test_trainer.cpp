@@ -227,6 +227,12 @@ Registry test_registry() {
       {"slow_loading", "", [](const Context& context) { return std::make_unique<SlowLoading>(context); }});
   registry.tasks.push_back(
       {"misnamed", "", [](const Context& context) { return std::make_unique<Misnamed>(context); }});
+  registry.optimizers.push_back({{"heavy_ball", "", "rho"}, [](const TrainerConfig& config, int /*member*/) {
+                                   return UpdateRule{
+                                       Rule::kMomentum, {"momentum_buffer"}, {.momentum = config.rho(0)}};
+                                 }});
+  registry.schedules.push_back(
+      {{"halved"}, [](const TrainerConfig&, int, double base, SchedulePoint) { return base / 2; }});
   registry.models.push_back({"branchy", "a layer that some batches use, and one that none does", branchy});
   registry.models.push_back({"normalised_mlp", "BatchNorm after a linear layer", normalised_mlp});
   for (Registry::ModelEntry& entry : registry.models) {

@@ -56,10 +56,9 @@ class BenchData : public Mode {
 }  // namespace
 
 Registry::ModeEntry bench_data_mode() {
-  return {.name = "bench_data",
-          .summary = "the loader's speed, without training",
-          .make = make_mode<BenchData>,
-          .evaluates = Registry::ModeEntry::Evaluates::kNever};
+  return {{"bench_data", "the loader's speed, without training"},
+          make_mode<BenchData>,
+          Registry::ModeEntry::Evaluates::kNever};
 }
 
 }  // namespace lockstep

@@ -75,10 +75,11 @@ class ContinuousEval : public Mode {
 }  // namespace
 
 Registry::ModeEntry continuous_eval_mode() {
-  return {.name = "continuous_eval",
-          .summary = "each checkpoint that another job writes",
-          .make = make_mode<ContinuousEval>,
-          .reads_training_data = false};
+  return {{"continuous_eval", "each checkpoint that another job writes",
+           "target_accuracy early_stopping_patience continuous_eval_timeout"},
+          make_mode<ContinuousEval>,
+          Registry::ModeEntry::Evaluates::kAtIntervals,
+          /*reads_training_data=*/false};
 }
 
 }  // namespace lockstep

@@ -17,12 +17,18 @@ namespace {
 constexpr std::string_view kPrefix = "from-step-";
 constexpr const char* kFirstWeights = "init";
 
+void require_watched_run(const Configuration& configuration) {
+  configuration.require(!configuration.values.task().init_checkpoint().empty(), "mode",
+                        "continuous_train_and_eval needs the run folder to watch, as --init_checkpoint");
+}
+
 }  // namespace
 
 Registry::ModeEntry continuous_finetuning_mode() {
-  return {.name = "continuous_train_and_eval",
-          .summary = "a fine-tuning run from each checkpoint of another job",
-          .make = make_mode<ContinuousFinetuning>};
+  return {
+      {"continuous_train_and_eval", "a fine-tuning run from each checkpoint of another job",
+       "target_accuracy early_stopping_patience continuous_eval_timeout pretrain_steps", require_watched_run},
+      make_mode<ContinuousFinetuning>};
 }
 
 fs::path ContinuousFinetuning::folder_of(std::int64_t step) const {

@@ -90,7 +90,8 @@ class Doctor : public Mode {
 }  // namespace
 
 Registry::ModeEntry doctor_mode() {
-  return {.name = "doctor", .summary = "checks of each host, without training", .make = make_mode<Doctor>};
+  return {{"doctor", "checks of each host, without training", "target_accuracy early_stopping_patience"},
+          make_mode<Doctor>};
 }
 
 }  // namespace lockstep

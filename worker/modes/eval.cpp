@@ -67,10 +67,10 @@ class Eval : public Mode {
 }  // namespace
 
 Registry::ModeEntry eval_mode() {
-  return {.name = "eval",
-          .summary = "the newest checkpoint, or --init_checkpoint",
-          .make = make_mode<Eval>,
-          .reads_training_data = false};
+  return {{"eval", "the newest checkpoint, or --init_checkpoint", "target_accuracy early_stopping_patience"},
+          make_mode<Eval>,
+          Registry::ModeEntry::Evaluates::kAtIntervals,
+          /*reads_training_data=*/false};
 }
 
 }  // namespace lockstep

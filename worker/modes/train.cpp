@@ -14,26 +14,31 @@ class Train : public Mode {
   Training training_{job_};
 };
 
+void refuse_interval(const Configuration& configuration) {
+  if (configuration.values.trainer().validation_interval() != 0)
+    throw bad_input("{} has no effect with --mode train_and_post_eval",
+                    configuration.origin("validation_interval"));
+}
+
 }  // namespace
 
+// It takes the timeout so that one file can configure it and the job that evaluates it.
 Registry::ModeEntry train_mode() {
-  return {.name = "train",
-          .summary = "no evaluation",
-          .make = make_mode<Train>,
-          .evaluates = Registry::ModeEntry::Evaluates::kNever};
+  return {{"train", "no evaluation", "continuous_eval_timeout"},
+          make_mode<Train>,
+          Registry::ModeEntry::Evaluates::kNever};
 }
 
 Registry::ModeEntry train_and_eval_mode() {
-  return {.name = "train_and_eval",
-          .summary = "an evaluation each epoch, or --validation_interval",
-          .make = make_mode<Train>};
+  return {{"train_and_eval", "an evaluation each epoch, or --validation_interval",
+           "target_accuracy early_stopping_patience"},
+          make_mode<Train>};
 }
 
 Registry::ModeEntry train_and_post_eval_mode() {
-  return {.name = "train_and_post_eval",
-          .summary = "one evaluation, at the end",
-          .make = make_mode<Train>,
-          .evaluates = Registry::ModeEntry::Evaluates::kAtTheEnd};
+  return {{"train_and_post_eval", "one evaluation, at the end", "target_accuracy", refuse_interval},
+          make_mode<Train>,
+          Registry::ModeEntry::Evaluates::kAtTheEnd};
 }
 
 }  // namespace lockstep

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "proto/layers.h"
 #include "proto/members.h"
 
 namespace lockstep {
@@ -9,6 +10,12 @@ namespace {
 
 double eps_of(const TrainerConfig& config, int member, double usual) {
   return config.eps().empty() ? usual : member_value(config.eps(), member);
+}
+
+void check_sgd(const Configuration& configuration) {
+  const TrainerConfig& config = configuration.values.trainer();
+  configuration.require(!config.nesterov() || std::ranges::max(config.momentum()) > 0, "nesterov",
+                        "needs a --momentum above 0");
 }
 
 UpdateRule sgd(const TrainerConfig& config, int member) {
@@ -42,10 +49,10 @@ UpdateRule adadelta(const TrainerConfig& config, int member) {
 
 std::vector<OptimizerEntry> built_in_optimizers() {
   return {
-      {"sgd", "with --momentum and --nesterov if they are given", sgd},
-      {"adam", "weight decay is added to the gradient", adam},
-      {"adamw", "Adam with decoupled weight decay", adamw},
-      {"adadelta", "steps scaled by their own running size; see --rho", adadelta},
+      {{"sgd", "with --momentum and --nesterov if they are given", "momentum nesterov", check_sgd}, sgd},
+      {{"adam", "weight decay is added to the gradient", "beta1 beta2 eps amsgrad"}, adam},
+      {{"adamw", "Adam with decoupled weight decay", "beta1 beta2 eps amsgrad"}, adamw},
+      {{"adadelta", "steps scaled by their own running size; see --rho", "rho eps"}, adadelta},
   };
 }
 

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "proto/choices.h"
 #include "worker/kernels/update.h"
 
 namespace lockstep {
@@ -19,9 +20,7 @@ struct UpdateRule {
 };
 
 // A value of --optimizer.
-struct OptimizerEntry {
-  std::string name;
-  std::string summary;
+struct OptimizerEntry : Choice {
   std::function<UpdateRule(const TrainerConfig&, int member)> make;
 };
 

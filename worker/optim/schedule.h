@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "proto/choices.h"
+
 namespace lockstep {
 
 class TrainerConfig;
@@ -16,9 +18,7 @@ struct SchedulePoint {
 };
 
 // A value of --lr_scheduler_type. It has no state, so a resumed run needs none.
-struct ScheduleEntry {
-  std::string name;
-  std::string summary;
+struct ScheduleEntry : Choice {
   // What becomes of the member's --lr, which is `base`. The warm-up comes on top.
   std::function<double(const TrainerConfig&, int member, double base, SchedulePoint)> rate;
   bool uses_progress = false;

@@ -8,6 +8,12 @@
 
 namespace lockstep {
 
+Choices Registry::choices() const {
+  return {{"optimizer", {optimizers.begin(), optimizers.end()}},
+          {"lr_scheduler_type", {schedules.begin(), schedules.end()}},
+          {"mode", {modes.begin(), modes.end()}}};
+}
+
 Model Registry::make_model(const ModelRequest& request, std::string_view task) const {
   const std::string& name = request.config.model();
   if (!names_a_file(name)) {

@@ -15,7 +15,6 @@ namespace lockstep {
 class Device;
 class Mode;
 class Task;
-struct Configuration;
 struct Context;
 struct Job;
 
@@ -41,11 +40,9 @@ struct Registry {
     std::function<std::unique_ptr<Dataset>(const TaskConfig&, Split)> open;
   };
 
-  struct ModeEntry {
+  struct ModeEntry : Choice {
     enum class Evaluates : std::uint8_t { kNever, kAtIntervals, kAtTheEnd };
 
-    std::string name;
-    std::string summary;
     std::function<std::unique_ptr<Mode>(const Configuration&, const Job&)> make;
     Evaluates evaluates = Evaluates::kAtIntervals;
     bool reads_training_data = true;
@@ -62,6 +59,8 @@ struct Registry {
   std::vector<ScheduleEntry> schedules;
   std::vector<ModeEntry> modes;
 
+  // The optimizers, schedules and modes, for the configuration to be checked against.
+  Choices choices() const;
   // Builds the model that --model names. Throws bad input unless its entry's `task` is this one.
   Model make_model(const ModelRequest& request, std::string_view task) const;
 };

@@ -45,11 +45,14 @@ std::string listing(const Registry& registry) {
   std::string text;
   const auto add = [&](std::string_view title, const auto& entries) {
     text += fmt::format("{}:\n", title);
-    for (const auto& entry : entries) text += fmt::format("  {:<16}{}\n", entry.name, entry.summary);
+    for (const auto& entry : entries) text += fmt::format("  {:<18}  {}\n", entry.name, entry.summary);
   };
   add("Presets (--experiment)", presets());
   add("Models (--model)", registry.models);
   add("Tasks (--task)", registry.tasks);
+  add("Optimizers (--optimizer)", registry.optimizers);
+  add("Schedules (--lr_scheduler_type)", registry.schedules);
+  add("Modes (--mode)", registry.modes);
   text += "Data sets (--dataset):\n  demo imagenet";
   for (const PublishedSet& set : published_sets()) text += fmt::format(" {}", set.name);
   text += "\n";
@@ -60,8 +63,8 @@ std::string listing(const Registry& registry) {
 std::string answer(const CommandLine& command, const Registry& registry) {
   switch (command.action) {
     case CommandLine::Action::kHelp: return help_text(false);
-    case CommandLine::Action::kHelpAll: return help_text(true);
-    case CommandLine::Action::kReference: return reference_markdown();
+    case CommandLine::Action::kHelpAll: return help_text(true, registry.choices());
+    case CommandLine::Action::kReference: return reference_markdown(registry.choices());
     case CommandLine::Action::kList: return listing(registry);
     case CommandLine::Action::kPrintConfig: return to_yaml(command.configuration.values);
     default: return fmt::format("trainer (Lockstep) {}\n", version());
@@ -123,7 +126,7 @@ int run_trainer(const std::vector<std::string>& arguments, const Registry& given
     CommandLine command;
     std::exception_ptr refusal;
     try {
-      command = parse_command_line(arguments);
+      command = parse_command_line(arguments, registry.choices());
     } catch (const Error&) {
       // Held until the ranks can compare notes: a file may be missing on one host only.
       if (launch.size == 1) throw;

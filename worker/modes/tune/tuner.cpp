@@ -45,10 +45,25 @@ std::string fingerprint_of(const std::vector<Bracket>& brackets,
   return checksum.hex();
 }
 
+void check_search(const Configuration& configuration) {
+  const TrainerConfig& trainer = configuration.values.trainer();
+  configuration.require(!trainer.search_space().empty(), "mode", "tune needs a --search_space");
+  configuration.require(trainer.train_steps() == 0, "train_steps",
+                        "a search counts epochs; see --num_epochs");
+  configuration.require(trainer.early_stopping_patience() == 0, "early_stopping_patience",
+                        "a search ends its poor trials itself; see --search and --eta");
+  configuration.require(member_count(configuration.values) == 1, "mode",
+                        "tune makes its own arrays; move the lists into the --search_space");
+  configuration.require(trainer.recovery_max_trials() == 0, "recovery_max_trials",
+                        "a search does not roll back: a trial that diverges is dropped, and the rest go on");
+}
+
 }  // namespace
 
 Registry::ModeEntry tune_mode() {
-  return {.name = "tune", .summary = "a search over the --search_space", .make = make_mode<Tuner>};
+  return {{"tune", "a search over the --search_space",
+           "search_space search max_array_size target_accuracy early_stopping_patience", check_search},
+          make_mode<Tuner>};
 }
 
 ExitCode Tuner::run() {
@@ -80,7 +95,7 @@ ExitCode Tuner::run() {
 
 void Tuner::draw_trials() {
   const TrainerConfig& config = configuration_.values.trainer();
-  const SearchSpace space(config.search_space());
+  const SearchSpace space(config.search_space(), configuration_.choices);
   brackets_ = plan_search(config);
   std::int64_t id = 0;
   for (const Bracket& bracket : brackets_) {
