@@ -124,7 +124,7 @@ void check(const LaunchOptions& options) {
 
 }  // namespace
 
-bool LaunchOptions::runs_trainer() const {
+bool LaunchOptions::names_a_trainer() const {
   return std::filesystem::path(command.front()).filename().string().ends_with("trainer");
 }
 

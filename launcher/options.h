@@ -37,7 +37,8 @@ struct LaunchOptions {
   std::vector<std::string> for_mpirun;  // as they were typed
   std::vector<std::string> command;
 
-  bool runs_trainer() const;
+  // By the program's name alone. A trainer of another name says what it is once it runs.
+  bool names_a_trainer() const;
 };
 
 // mpirun's grammar: one dash or two, and the first word that is no option starts the command.

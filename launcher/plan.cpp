@@ -12,6 +12,7 @@
 #include "base/text.h"
 #include "proto/job.h"
 #include "proto/json.h"
+#include "proto/launcher_events.h"
 
 namespace lockstep {
 namespace {
@@ -105,7 +106,7 @@ Placement plan_placement(const Hosts& hosts, const LaunchOptions& options) {
 std::string program_path(const LaunchOptions& options) {
   const std::string& program = options.command.front();
   const std::string found =
-      options.runs_trainer() && program.find('/') == std::string::npos ? find_program(program) : "";
+      options.names_a_trainer() && program.find('/') == std::string::npos ? find_program(program) : "";
   return found.empty() ? program : found;
 }
 
@@ -127,6 +128,7 @@ Command mpirun_command(const LaunchOptions& options, const Placement& placement,
   // A worker knows its GPU, and so which cores are near it.
   const bool user_binds = options.binding_given || to_lower(options.map_by).find(":pe") != std::string::npos;
   if (!user_binds) add({"--bind-to", "none"});
+  send(kEventsVariable, "1");
   send(kBindingVariable, user_binds ? "keep" : "share");
   // Where Open MPI links UCX, loading it spins for 0.4 s to patch mmap. One host has no use for that.
   if (on_one_host(placement) && !environment_value("UCX_MEM_EVENTS")) send("UCX_MEM_EVENTS", "no");

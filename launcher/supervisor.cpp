@@ -12,6 +12,7 @@
 #include "base/text.h"
 #include "launcher/plan.h"
 #include "proto/job.h"
+#include "proto/launcher_events.h"
 
 namespace lockstep {
 namespace {
@@ -47,13 +48,34 @@ class MemoryFile {
   Descriptor descriptor_;
 };
 
+// A running mpirun. What it writes to standard error is relayed, but for the ranks' events.
+class Mpirun : public Process {
+ public:
+  explicit Mpirun(const Command& command) : Process(command, Capture::kErrors) {}
+  ~Mpirun() { show(events_.held()); }
+
+  // Returns whether it had written anything, after waiting up to `patience`.
+  bool relay(Seconds patience) {
+    const std::string piece = read(patience);
+    show(events_.pass(piece));
+    return !piece.empty();
+  }
+  bool saw(LauncherEvent::Kind kind) const { return events_.saw(kind); }
+
+ private:
+  static void show(const std::string& text) { std::fwrite(text.data(), 1, text.size(), stderr); }
+
+  EventFilter events_;
+};
+
 class Supervisor {
  public:
   explicit Supervisor(const LaunchOptions& options)
       : options_(options),
         seen_hostfile_(try_read_file(options.hostfile)),
         hosts_(requested_hosts(options)),
-        original_first_host_(hosts_.front().name) {
+        original_first_host_(hosts_.front().name),
+        is_trainer_(options.names_a_trainer()) {
     sigemptyset(&signals_);
     for (const int number : {SIGINT, SIGTERM, SIGUSR1, SIGHUP}) {
       struct sigaction inherited{};
@@ -77,7 +99,8 @@ class Supervisor {
       const auto began = Clock::now();
       const int result = attempt();
       if (stop_asked_) return result;
-      if (std::exchange(resizing_, false) && result == code(ExitCode::kStopped)) continue;
+      const bool resized = std::exchange(resizing_, false);
+      if (resized && result == code(ExitCode::kStopped)) continue;
       if (is_final(result) || restarts == options_.max_restarts) return result;
       if (since(began) > kHealthyRun) failures_in_a_row = 0;
       const Seconds delay =
@@ -115,7 +138,7 @@ class Supervisor {
       command.insert(command.begin() + 1,
                      {"-x", fmt::format("{}={}", kEarlierFirstHostVariable, original_first_host_)});
     }
-    auto mpirun = std::make_unique<Process>(command, Process::Capture::kErrors);
+    auto mpirun = std::make_unique<Mpirun>(command);
     const int result = watch(*mpirun);
     // The next start need not wait while mpirun ends the ranks: it waits for their ports and lock itself.
     finish_teardown();
@@ -127,7 +150,7 @@ class Supervisor {
   void tend_teardown(Seconds patience) {
     if (!ending_) return;
     const bool ended = ending_->exit_code().has_value();
-    const bool silent = relay(*ending_, ended ? Seconds(0) : patience).empty();
+    const bool silent = !ending_->relay(ended ? Seconds(0) : patience);
     if ((ended && silent) || since(ending_since_) > kTeardownTime) ending_.reset();
   }
 
@@ -135,13 +158,18 @@ class Supervisor {
     while (ending_) tend_teardown(kTick);
   }
 
-  int watch(Process& mpirun) {
+  // Returns whether mpirun had written anything.
+  bool follow(Mpirun& mpirun, Seconds patience) {
+    const bool wrote = mpirun.relay(patience);
+    is_trainer_ = is_trainer_ || mpirun.saw(LauncherEvent::TRAINER_STARTED);
+    return wrote;
+  }
+
+  int watch(Mpirun& mpirun) {
     Clock::time_point reminded;
-    std::string recent;
     while (!mpirun.exit_code()) {
-      const std::string text = relay(mpirun, kTick);
-      recent.erase(0, recent.size() - std::min(recent.size(), kLostRankMarker.size())).append(text);
-      if (recent.find(kLostRankMarker) != std::string::npos) return code(ExitCode::kRankLost);
+      follow(mpirun, kTick);
+      if (mpirun.saw(LauncherEvent::RANK_LOST)) return code(ExitCode::kRankLost);
       tend_teardown(Seconds(0));
       take_signal(Seconds(0));
       watch_hostfile();
@@ -159,19 +187,12 @@ class Supervisor {
         reminded = Clock::now();
       }
     }
-    while (!relay(mpirun, Seconds(0)).empty()) {
-    }
+    for (bool more = true; more;) more = follow(mpirun, Seconds(0));
     const int result = mpirun.exit_code().value_or(0);
-    if (!options_.runs_trainer()) return result;
+    if (!is_trainer_) return result;
     // A trainer that USR1 could kill had not begun to train.
     if ((stop_asked_ || resizing_) && result == 128 + SIGUSR1) return code(ExitCode::kStopped);
     return result == 128 + SIGKILL ? code(ExitCode::kRankLost) : result;
-  }
-
-  static std::string relay(Process& mpirun, Seconds patience) {
-    std::string text = mpirun.read(patience);
-    std::fwrite(text.data(), 1, text.size(), stderr);
-    return text;
   }
 
   static int end_now(Process& mpirun, int result) {
@@ -191,15 +212,16 @@ class Supervisor {
   }
 
   void watch_hostfile() {
-    const bool can_resume = options_.runs_trainer() || options_.min_ranks || options_.max_restarts > 0;
+    const bool can_resume = is_trainer_ || options_.min_ranks || options_.max_restarts > 0;
     if (options_.hostfile.empty() || !can_resume || resizing_ || stop_asked_ ||
         since(hostfile_read_) < kHostfileInterval)
       return;
     hostfile_read_ = Clock::now();
     // Only a text that has stood for two readings, since an editor may be half way through writing it.
     const auto text = try_read_file(options_.hostfile);
-    if (std::exchange(settling_hostfile_, text) != text || std::exchange(seen_hostfile_, text) == text)
-      return;
+    const bool settled = std::exchange(settling_hostfile_, text) == text;
+    if (!settled || text == seen_hostfile_) return;
+    seen_hostfile_ = text;
     try {
       const Hosts hosts = requested_hosts(options_);
       const Placement wanted = plan_placement(hosts, options_);
@@ -217,9 +239,10 @@ class Supervisor {
   std::optional<std::string> seen_hostfile_;
   Hosts hosts_;  // from the last hostfile that was good
   std::string original_first_host_;
+  bool is_trainer_;
   sigset_t signals_{};
   Placement placement_;
-  std::unique_ptr<Process> ending_;  // the mpirun before
+  std::unique_ptr<Mpirun> ending_;  // the mpirun before
   Clock::time_point ending_since_;
   bool stop_asked_ = false;
   bool resizing_ = false;

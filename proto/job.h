@@ -11,8 +11,6 @@
 namespace lockstep {
 
 constexpr int kDefaultBasePort = 2410;
-// In every report of a lost rank, and in no other line. The launcher watches for it.
-constexpr std::string_view kLostRankMarker = "; last collective: ";
 
 // From the launcher to its workers. Variables rather than flags, because it can launch any program.
 constexpr const char* kBasePortVariable = "LOCKSTEP_BASE_PORT";

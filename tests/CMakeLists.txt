@@ -28,7 +28,7 @@ lockstep_program(contract_nccl_double collectives/gpu_memory.cpp collectives/ncc
 target_include_directories(contract_nccl_double BEFORE PRIVATE collectives/double)
 target_link_libraries(contract_nccl_double PRIVATE contract MPI::MPI_CXX)
 
-lockstep_program(unit_tests unit/kernels_test.cpp unit/substitutes_test.cpp unit/worker_test.cpp)
+lockstep_program(unit_tests unit/job_test.cpp unit/kernels_test.cpp unit/substitutes_test.cpp unit/worker_test.cpp)
 target_link_libraries(unit_tests PRIVATE lockstep_worker GTest::gmock_main rapidcheck hwy::hwy)
 
 # Apart, and without LibTorch, so that the thread sanitizer's build is quick.

@@ -1,6 +1,7 @@
 """Ranks that freeze, die, stall or never come, and disks that fill."""
 
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -105,3 +106,21 @@ def test_a_small_shared_memory_is_enough(new_run, unless):
 
 def test_chaos(tmp_path):
     assert sum(chaos.survive(tmp_path, faults=len(chaos.FAULTS), seed=1).values()) == len(chaos.FAULTS)
+
+
+def test_a_trainer_of_another_name_gets_the_same_exit_codes(new_run, tmp_path):
+    (tmp_path / "waves").symlink_to(shutil.which("trainer"))
+    run = new_run(train_steps=10**6)
+    with Job(["trainrun", "-np", 1, tmp_path / "waves", *run.command()[1:]]) as job:
+        wait_for(lambda: run.lines("train"))
+        os.kill(job.pid_of(0), signal.SIGKILL)
+        result = job.finish()
+    assert result.code == 69
+    assert "lockstep {" not in result.err
+
+
+def test_another_programs_words_and_exit_code_are_its_own():
+    script = "echo 'rank 0; last collective: #1' >&2; sleep 0.5; kill -KILL $$"
+    result = execute(["trainrun", "-np", 1, "sh", "-c", script])
+    assert result.code == 128 + signal.SIGKILL
+    assert "last collective" in result.err

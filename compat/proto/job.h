@@ -5,6 +5,7 @@
 
 namespace lockstep {
 
+constexpr std::string_view kLostRankMarker = "; last collective: ";
 constexpr std::string_view kClusterFile = "cluster.json";
 constexpr std::string_view kTokenFile = "control.token";
 

@@ -4,6 +4,7 @@
 
 #include "base/alarm.h"
 #include "base/log.h"
+#include "proto/launcher_events.h"
 #include "worker/rank/readings.h"
 
 namespace lockstep {
@@ -73,6 +74,7 @@ void Watchdog::end_job(const Statuses& statuses, const std::stop_token& stop) {
   if (stop.stop_requested()) return;
   if (endpoint_.failure_announced()) std::_Exit(static_cast<int>(ExitCode::kRankLost));
   log::error("{}", stall_report(statuses));
+  tell_launcher(LauncherEvent::RANK_LOST);
   endpoint_.announce_failure();
   std::_Exit(static_cast<int>(ExitCode::kRankLost));
 }
@@ -84,8 +86,9 @@ bool Watchdog::is_reporter(const Statuses& statuses) const {
 
 std::string Watchdog::stall_report(const Statuses& statuses) const {
   const auto line = [&](int rank, const RankStatus& known, std::string_view what) {
-    return fmt::format("rank {} on {}, step {}: {}{}{}", rank, endpoint_.job().cluster.ranks(rank).host(),
-                       known.step(), what, kLostRankMarker, known.last_collective());
+    return fmt::format("rank {} on {}, step {}: {}; last collective: {}", rank,
+                       endpoint_.job().cluster.ranks(rank).host(), known.step(), what,
+                       known.last_collective());
   };
   // A rank that can't answer stands where this one is waiting for it.
   const RankStatus own = status_of(activity_, rank_);

@@ -14,6 +14,7 @@
 #include "loader/download.h"
 #include "proto/command_line.h"
 #include "proto/help.h"
+#include "proto/launcher_events.h"
 #include "proto/presets.h"
 #include "worker/modes/session.h"
 #include "worker/rank/activity.h"
@@ -122,6 +123,7 @@ int run_trainer(const std::vector<std::string>& arguments, const Registry& given
   keep_freed_memory();
   const Registry registry = with_essentials(given);
   const Launch launch = launch_from_environment().value_or(Launch{});
+  if (launch.rank == 0) tell_launcher(LauncherEvent::TRAINER_STARTED);
   try {
     CommandLine command;
     std::exception_ptr refusal;

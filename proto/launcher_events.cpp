@@ -1,0 +1,64 @@
+#include "proto/launcher_events.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <utility>
+
+#include "base/text.h"
+#include "proto/json.h"
+
+namespace lockstep {
+namespace {
+
+constexpr std::string_view kEventPrefix = "\036lockstep ";  // ASCII's record separator, which no log line has
+constexpr std::size_t kLongestEvent = 1024;
+
+}  // namespace
+
+std::string event_line(LauncherEvent::Kind kind) {
+  LauncherEvent event;
+  event.set_kind(kind);
+  std::string json = to_json(event);
+  std::erase(json, '\n');
+  return fmt::format("{}{}\n", kEventPrefix, json);
+}
+
+void tell_launcher(LauncherEvent::Kind kind) {
+  if (environment_value(kEventsVariable)) std::fputs(event_line(kind).c_str(), stderr);
+}
+
+std::string EventFilter::pass(std::string_view piece) {
+  const std::string stream = std::exchange(held_, "").append(piece);
+  std::string text;
+  for (std::string_view rest = stream; !rest.empty();) {
+    const std::size_t start = std::min(rest.find(kEventPrefix.front()), rest.size());
+    text += rest.substr(0, start);
+    rest.remove_prefix(start);
+
+    const std::size_t end = rest.substr(0, kLongestEvent).find('\n');
+    const bool may_be_event = kEventPrefix.starts_with(rest.substr(0, kEventPrefix.size()));
+    if (may_be_event && end == std::string_view::npos && rest.size() < kLongestEvent) {
+      held_ = rest;
+      break;
+    }
+    LauncherEvent event;
+    const bool is_event = may_be_event && end != std::string_view::npos &&
+                          from_json(rest.substr(0, end).substr(kEventPrefix.size()), event);
+    if (is_event) {
+      events_.push_back(event);
+      rest.remove_prefix(end + 1);
+    } else {
+      text += rest.front();
+      rest.remove_prefix(1);
+    }
+  }
+  return text;
+}
+
+bool EventFilter::saw(LauncherEvent::Kind kind) const {
+  return std::ranges::count(events_, kind, &LauncherEvent::kind) > 0;
+}
+
+}  // namespace lockstep
