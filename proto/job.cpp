@@ -6,6 +6,12 @@
 
 namespace lockstep {
 
+JobHandle JobHandle::only(std::span<const int> ranks) const {
+  JobHandle part{.token = token};
+  for (const int rank : ranks) *part.cluster.add_ranks() = cluster.ranks(rank);
+  return part;
+}
+
 std::vector<std::optional<http::Response>> JobHandle::ask_all(http::Request request, Seconds timeout) const {
   std::vector<std::string> addresses;
   for (const Cluster::Rank& rank : cluster.ranks()) addresses.push_back(rank.address());

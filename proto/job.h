@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -24,6 +25,8 @@ struct JobHandle {
   Cluster cluster;
   std::string token;
 
+  // The same job, with only these ranks to ask.
+  JobHandle only(std::span<const int> ranks) const;
   std::vector<std::optional<http::Response>> ask_all(http::Request request, Seconds timeout) const;
   // By rank; empty for one that gave no answer.
   std::vector<std::optional<RankStatus>> statuses(Seconds timeout) const;

@@ -30,7 +30,7 @@ lockstep_layer(worker/device USES collectives kernels proto BATCH 8 SET_UP
 
 lockstep_layer(worker/rank USES device BATCH 10 SET_UP
   SOURCES activity.cpp arrival.cpp endpoint.cpp profiler.cpp readings.cpp requests.cpp resources.cpp
-    warnings.cpp watchdog.cpp
+    survey.cpp warnings.cpp watchdog.cpp
   LIBRARIES nlohmann_json::nlohmann_json OpenSSL::Crypto)
 
 lockstep_layer(worker/data USES graph rank BATCH 8 SET_UP

@@ -2,7 +2,11 @@
 
 #include <gmock/gmock.h>
 
+#include <algorithm>
+#include <map>
+
 #include "proto/launcher_events.h"
+#include "worker/rank/survey.h"
 
 namespace lockstep {
 namespace {
@@ -27,6 +31,53 @@ TEST(EventFilter, LosesNoOtherText) {
     EXPECT_EQ(passed + filter.held(), text);
     EXPECT_LT(filter.held().size(), 10U);
     EXPECT_FALSE(filter.saw(LauncherEvent::RANK_LOST));
+  }
+}
+
+// All live ranks of a job survey it at once.
+struct Stall {
+  static constexpr int kRanks = 1024;
+
+  explicit Stall(const std::function<bool(int)>& is_lost) {
+    for (int rank = 0; rank < kRanks; ++rank) {
+      if (is_lost(rank)) continue;
+      int silent_rounds = 0;
+      const Survey found = survey_job(rank, kRanks, [&](std::span<const int> ranks) {
+        std::vector<std::optional<RankStatus>> answers;
+        for (const int asked : ranks) {
+          ++requests[asked];
+          answers.push_back(is_lost(asked) ? std::nullopt : std::optional(RankStatus()));
+        }
+        if (std::ranges::any_of(ranks, is_lost)) ++silent_rounds;
+        most_at_once = std::max(most_at_once, ranks.size());
+        return answers;
+      });
+      most_silent_rounds = std::max(most_silent_rounds, silent_rounds);
+      if (!found.lower) verdicts[rank] = found;
+    }
+  }
+
+  std::map<int, Survey> verdicts;
+  std::vector<int> requests = std::vector<int>(kRanks);
+  std::size_t most_at_once = 0;
+  int most_silent_rounds = 0;
+};
+
+TEST(Survey, OneRankAsksAllAndNoServerIsFlooded) {
+  const Stall stall([](int) { return false; });
+  ASSERT_EQ(stall.verdicts.size(), 1U);
+  EXPECT_EQ(stall.verdicts.at(0).others.size(), Stall::kRanks - 1U);
+  EXPECT_LE(std::ranges::max(stall.requests), 17);
+  EXPECT_LE(stall.most_at_once, 64U);
+}
+
+TEST(Survey, TheLowestLiveRankNamesTheFirstLostOneAfterTwoRounds) {
+  for (const auto& [first, count] : {std::pair(0, 1), {0, 8}, {0, 512}, {5, 1}, {700, 324}, {1023, 1}}) {
+    const Stall stall([=](int rank) { return rank >= first && rank < first + count; });
+    ASSERT_EQ(stall.verdicts.size(), 1U) << first << " " << count;
+    EXPECT_EQ(stall.verdicts.begin()->first, first == 0 ? count : 0);
+    EXPECT_EQ(stall.verdicts.begin()->second.silent, first);
+    EXPECT_EQ(stall.most_silent_rounds, 2);
   }
 }
 

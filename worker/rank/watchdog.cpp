@@ -12,11 +12,12 @@ namespace {
 
 constexpr Seconds kTick{0.02};
 constexpr Seconds kAnswerTime{1};
-// The time that the rank whose turn it is to report gets, before the others do it themselves.
+constexpr Seconds kInquiryInterval{0.2};
+// The time that a rank which has announced a failure gets to exit first, so that the job has its exit code.
 constexpr Seconds kDeference{1};
 
-bool all_answered(const std::vector<std::optional<RankStatus>>& statuses) {
-  return std::ranges::all_of(statuses, [](const auto& status) { return status.has_value(); });
+void follow_announcer(const std::stop_token& stop) {
+  if (sleep_unless_stopped(stop, kDeference)) std::_Exit(static_cast<int>(ExitCode::kRankLost));
 }
 
 }  // namespace
@@ -31,13 +32,18 @@ Watchdog::Watchdog(const WatchdogSettings& settings, int rank, const Endpoint& e
 
 void Watchdog::watch(const std::stop_token& stop) {
   Clock::time_point woken;
+  bool signalled = false;
   for (auto before = Clock::now(); sleep_unless_stopped(stop, kTick); before = Clock::now()) {
     // A rank that was itself suspended has learned nothing about the others.
     const bool suspended = since(before) > kSuspensionGap;
     if (suspended) woken = Clock::now();
     if (suspended || in_patient_work()) activity_.heartbeat().beat();
-    if (Requests::take_teardown_signal() && since(woken) > kSuspensionGap) look_for_the_dead(stop);
-    if (activity_.heartbeat().silence() > timeout_) inquire(stop);
+    const bool torn_down = Requests::take_teardown_signal() && since(woken) > kSuspensionGap;
+    signalled = signalled || torn_down;
+    const bool stalled = activity_.heartbeat().silence() > timeout_;
+    if ((signalled || stalled) && endpoint_.failure_announced()) return follow_announcer(stop);
+    if (torn_down) look_for_the_dead(stop);
+    if (stalled) inquire(stop);
   }
 }
 
@@ -48,43 +54,41 @@ bool Watchdog::in_patient_work() const {
          !activity_.heartbeat().waiting() && now.time_in_phase < io_timeout_;
 }
 
+Survey Watchdog::survey() const {
+  const JobHandle& job = endpoint_.job();
+  return survey_job(rank_, job.cluster.ranks_size(),
+                    [&](std::span<const int> ranks) { return job.only(ranks).statuses(kAnswerTime); });
+}
+
 void Watchdog::inquire(const std::stop_token& stop) {
-  Statuses statuses = endpoint_.job().statuses(kAnswerTime);
-  if (!all_answered(statuses))
-    statuses = endpoint_.job().statuses(kAnswerTime);  // one lost packet is no verdict
-  const bool complete = all_answered(statuses);
-  for (const auto& status : statuses) {
-    if (complete && status) activity_.heartbeat().excuse(Seconds(status->idle_seconds()));
+  const Survey found = survey();
+  Heartbeat& heartbeat = activity_.heartbeat();
+  if (found.lower) {
+    heartbeat.excuse(Seconds(found.lower->stalled_seconds()));
+    sleep_unless_stopped(stop, kInquiryInterval);
+    return;
   }
-  if (activity_.heartbeat().silence() > timeout_) end_job(statuses, stop);
+  for (const RankStatus& status : found.others) heartbeat.excuse(Seconds(status.idle_seconds()));
+  if (heartbeat.silence() > timeout_) end_job(found, stop);
 }
 
 // mpirun's own report of a dead rank comes later, and knows of no step. A dead rank's port refuses at once;
 // one that is merely slow to answer proves nothing.
 void Watchdog::look_for_the_dead(const std::stop_token& stop) {
   const auto began = Clock::now();
-  if (all_answered(endpoint_.job().statuses(kAnswerTime))) return;
-  const Statuses statuses = endpoint_.job().statuses(kAnswerTime);
-  if (!all_answered(statuses) && since(began) < kAnswerTime && !endpoint_.failure_announced())
-    end_job(statuses, stop);
+  const Survey found = survey();
+  if (found.silent && since(began) < kAnswerTime) end_job(found, stop);
 }
 
-void Watchdog::end_job(const Statuses& statuses, const std::stop_token& stop) {
-  if (!is_reporter(statuses) || endpoint_.failure_announced()) sleep_unless_stopped(stop, kDeference);
-  if (stop.stop_requested()) return;
-  if (endpoint_.failure_announced()) std::_Exit(static_cast<int>(ExitCode::kRankLost));
-  log::error("{}", stall_report(statuses));
+void Watchdog::end_job(const Survey& found, const std::stop_token& stop) {
+  if (stop.stop_requested() || endpoint_.failure_announced()) return;
+  log::error("{}", stall_report(found));
   tell_launcher(LauncherEvent::RANK_LOST);
   endpoint_.announce_failure();
   std::_Exit(static_cast<int>(ExitCode::kRankLost));
 }
 
-bool Watchdog::is_reporter(const Statuses& statuses) const {
-  return std::none_of(statuses.begin(), statuses.begin() + rank_,
-                      [](const auto& status) { return status.has_value(); });
-}
-
-std::string Watchdog::stall_report(const Statuses& statuses) const {
+std::string Watchdog::stall_report(const Survey& found) const {
   const auto line = [&](int rank, const RankStatus& known, std::string_view what) {
     return fmt::format("rank {} on {}, step {}: {}; last collective: {}", rank,
                        endpoint_.job().cluster.ranks(rank).host(), known.step(), what,
@@ -92,13 +96,9 @@ std::string Watchdog::stall_report(const Statuses& statuses) const {
   };
   // A rank that can't answer stands where this one is waiting for it.
   const RankStatus own = status_of(activity_, rank_);
-  std::vector<RankStatus> answers;
-  for (int rank = 0; const auto& status : statuses) {
-    if (!status && rank != rank_)
-      return line(rank, own, "it does not answer, so it is dead, frozen or cut off");
-    answers.push_back(status.value_or(own));
-    ++rank;
-  }
+  if (found.silent) return line(*found.silent, own, "it does not answer, so it is dead, frozen or cut off");
+  std::vector<RankStatus> answers = found.others;
+  answers.insert(answers.begin(), own);
   const auto lag = [](const RankStatus& status) {
     return std::tuple(status.waiting(), status.step(), status.collectives());
   };

@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "worker/rank/endpoint.h"
+#include "worker/rank/survey.h"
 
 namespace lockstep {
 
@@ -15,21 +16,19 @@ struct WatchdogSettings {
 };
 
 // Ends a job that has stalled, naming the rank at fault. When this rank has made no progress for
-// collective_timeout, it asks all ranks how they are. As long as one is making progress, it waits on.
+// collective_timeout, it surveys the job. As long as any rank is making progress, it waits on.
 class Watchdog {
  public:
   Watchdog(const WatchdogSettings& settings, int rank, const Endpoint& endpoint, Activity& activity);
 
  private:
-  using Statuses = std::vector<std::optional<RankStatus>>;
-
   void watch(const std::stop_token& stop);
   bool in_patient_work() const;
   void inquire(const std::stop_token& stop);
   void look_for_the_dead(const std::stop_token& stop);
-  void end_job(const Statuses& statuses, const std::stop_token& stop);
-  std::string stall_report(const Statuses& statuses) const;
-  bool is_reporter(const Statuses& statuses) const;
+  Survey survey() const;
+  void end_job(const Survey& found, const std::stop_token& stop);
+  std::string stall_report(const Survey& found) const;
 
   Seconds timeout_;
   Seconds io_timeout_;
