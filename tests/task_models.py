@@ -10,8 +10,12 @@ from bench import language_ddp
 from bench.models import Mlp
 
 
-def pixels(images):
-    return (images.double() / 255 - 0.5).div(0.5).movedim(-1, 1)
+def real(tensor, model):
+    return tensor.to(next(model.parameters()).dtype)
+
+
+def pixels(images, model):
+    return (real(images, model) / 255 - 0.5).div(0.5).movedim(-1, 1)
 
 
 class OneLoss(nn.Module):
@@ -63,8 +67,8 @@ class Gan(nn.Module):
         return F.binary_cross_entropy_with_logits(logits, torch.full_like(logits, real))
 
     def step(self, batch, optimize):
-        fakes = self.generator.main(batch[0].double())
-        optimize(self.discriminator, self.judged(pixels(batch[1]), 1) + self.judged(fakes.detach(), 0))
+        fakes = self.generator.main(real(batch[0], self))
+        optimize(self.discriminator, self.judged(pixels(batch[1], self), 1) + self.judged(fakes.detach(), 0))
         statistics = [buffer.clone() for buffer in self.discriminator.buffers()]
         optimize(self.generator, self.judged(fakes, 1))
         for buffer, before in zip(self.discriminator.buffers(), statistics, strict=True):
@@ -119,7 +123,7 @@ class PointNetClassifier(Dense, OneLoss):
         self.feat = Trunk()
 
     def loss(self, points, labels):
-        _, shape, penalty = self.feat(points.double())
+        _, shape, penalty = self.feat(real(points, self))
         return F.cross_entropy(self.fc3(self.layers((1, 2), shape)), labels) + penalty
 
 
@@ -129,7 +133,7 @@ class PointNetSegmenter(Dense, OneLoss):
         self.feat = Trunk()
 
     def forward(self, points):
-        local, shape, penalty = self.feat(points.double())
+        local, shape, penalty = self.feat(real(points, self))
         both = torch.cat([shape.unsqueeze(1).expand(-1, points.shape[1], -1), local], 2)
         return self.fc4(self.layers((1, 2, 3), both)), penalty
 
@@ -252,7 +256,7 @@ class AssembleNet(OneLoss):
         self.fc = nn.Linear(2 * width, classes)
 
     def loss(self, clips, labels):
-        x = pixels(clips)
+        x = pixels(clips, self)
         motion = self.motion(F.pad(x[:, :, 1:] - x[:, :, :-1], (0, 0, 0, 0, 0, 1)))
         first = self.blocks["1"]({"rgb": self.rgb(x), "motion": motion})
         return F.cross_entropy(
@@ -267,7 +271,9 @@ class Multitask(Mlp, OneLoss):
         self.weights = weights
 
     def logits(self, images, task):
-        return list(self.heads.values())[task](self.fc2(self.fc1(pixels(images).flatten(1)).relu()).relu())
+        return list(self.heads.values())[task](
+            self.fc2(self.fc1(pixels(images, self).flatten(1)).relu()).relu()
+        )
 
     def loss(self, *fields):
         parts = zip(fields[::3], fields[1::3], (tasks[0] for tasks in fields[2::3]), strict=True)

@@ -1,5 +1,7 @@
 """What must hold on any device. gpu-check runs this file with LOCKSTEP_TEST_DEVICE=cuda."""
 
+import copy
+
 import pytest
 import torch
 
@@ -30,11 +32,13 @@ def test_matches_the_cpu(ranks, resident, network_run):
     assert run.column("correct", "eval") == reference.column("correct", "eval")
 
 
-@pytest.mark.parametrize(
-    "flags", [{"nesterov": True}, {"optimizer": "adam", "amsgrad": True}, {"optimizer": "adadelta"}]
-)
-def test_each_update_rule_matches_the_cpu(flags, new_run):
-    assert_close(new_run(device=DEVICE, **flags).train().weights(), new_run(**flags).train().weights())
+if DEVICE != "cpu":  # test_parity.py holds the CPU's rules to torch.optim
+
+    @pytest.mark.parametrize(
+        "flags", [{"nesterov": True}, {"optimizer": "adam", "amsgrad": True}, {"optimizer": "adadelta"}]
+    )
+    def test_each_update_rule_matches_the_cpu(flags, new_run):
+        assert_close(new_run(device=DEVICE, **flags).train().weights(), new_run(**flags).train().weights())
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])  # with two, the order of a sum can't show
@@ -52,6 +56,12 @@ def test_graph_matches_eager(ranks, new_run):
     assert "CUDA graph" not in eager.attempt(ranks, GRAPHS).expect(0).out
     assert_identical(replayed, eager)
     assert replayed.column("loss") == eager.column("loss")
+
+
+def test_the_replaying_cpu_refuses_a_step_that_reads_a_host_counter(new_run):
+    new_run().attempt(env={"TEST_REPLAY": -1, "TEST_HOST_VALUE": 1}).expect(
+        1, "a replay would repeat 'aten::mul"
+    )
 
 
 def test_a_model_that_cannot_be_captured_runs_eagerly_on_all_ranks(new_run):
@@ -81,6 +91,25 @@ def test_mixed_precision_follows_pytorchs_autocast(precision, epsilon, new_run, 
     assert run.column("loss") == pytest.approx(losses, rel=epsilon)
     assert_close(run.weights(), model.state_dict(), epsilon)
     assert run.column("loss") != new_run(**flags).train(2).column("loss")
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+def test_a_mixed_precision_update_is_autocasts_and_not_float32s(precision, new_run, data, tmp_path):
+    model = models.Mlp([36, 256, 128, 10])
+    flags = dict(
+        device=DEVICE, dtype="float32", tf32=False, train_steps=1, **oracle.starting_from(model, tmp_path)
+    )
+    flags |= dict(loss_scale=1) if precision == "float16" else {}
+    ours = new_run(**flags, mixed_precision_dtype=precision).train().weights()
+
+    def distance(autocast):
+        peer = copy.deepcopy(model)
+        oracle.train(peer, torch.optim.SGD(peer.parameters(), 0.05, 0.9), data, steps=1, autocast=autocast)
+        return torch.cat(
+            [(ours[name] - tensor).flatten() for name, tensor in peer.state_dict().items()]
+        ).norm()
+
+    assert distance(getattr(torch, precision)) < distance(None) / 10
 
 
 def test_an_overflow_skips_the_update_and_halves_the_scale_on_all_ranks(new_run, tmp_path):

@@ -4,6 +4,11 @@ import subprocess
 
 import pytest
 import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader
+from torchvision import transforms
+from torchvision.datasets import ImageFolder
 
 import oracle
 from bench.idx import read_split
@@ -48,21 +53,35 @@ def test_hyperband_beats_the_preset_on_fashion_mnist(unless, tmp_path):
     assert found > usual
 
 
-def test_cifar10_learns_from_its_jpeg_folders(real_data, tmp_path):
-    subprocess.run(["tar", "-C", tmp_path, "-xf", real_data / "cifar10-jpeg.tar.xz"], check=True, timeout=120)
-    for folder in (tmp_path / "cifar10-jpeg/test").iterdir():
-        for path in sorted(folder.iterdir())[100:]:
-            path.unlink()
-    run = Run(
-        tmp_path / "run",
-        experiment="cifar10",
-        datadir=tmp_path / "cifar10-jpeg",
-        batch_size=16,
-        lr=0.01,
-        train_steps=120,
-        lr_scheduler_type="cosine",
-        warmup_steps=10,
+def cifar10_accuracy_in_pytorch(folder, seed):
+    """The cifar10 preset's recipe for one epoch, on the small network."""
+    torch.manual_seed(seed)
+    normalise = [
+        transforms.ToTensor(),
+        transforms.Normalize((0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.2010)),
+    ]
+    augment = [transforms.RandomCrop(32, 4), transforms.RandomHorizontalFlip()]
+    batches = DataLoader(
+        ImageFolder(folder / "train", transforms.Compose(augment + normalise)), 128, shuffle=True
     )
-    (result,) = run.train(2, timeout=600).lines("eval")
-    assert result["count"] == 1000
-    assert result["accuracy"] > 20  # chance is 10, give or take 1
+    model = MnistNetwork()
+    model.conv1, model.fc1 = nn.Conv2d(3, 10, 5), nn.Linear(500, 50)
+    optimizer = torch.optim.SGD(model.parameters(), 0.05, 0.9, weight_decay=5e-4)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, len(batches))
+    for images, labels in batches:
+        optimizer.zero_grad()
+        F.cross_entropy(model(images), labels).backward()
+        optimizer.step()
+        schedule.step()
+    test = DataLoader(ImageFolder(folder / "test", transforms.Compose(normalise)), 1000)
+    with torch.no_grad():
+        return 100 * torch.cat([model.eval()(x).argmax(1) == y for x, y in test]).double().mean().item()
+
+
+def test_cifar10_learns_from_its_jpeg_folders_as_it_does_in_pytorch(real_data, tmp_path):
+    subprocess.run(["tar", "-C", tmp_path, "-xf", real_data / "cifar10-jpeg.tar.xz"], check=True, timeout=120)
+    folder = tmp_path / "cifar10-jpeg"
+    recipe = dict(model="mnist", global_batch_size=128, lr=0.05, epochs=1, lr_scheduler_type="cosine", seed=1)
+    (result,) = Run(tmp_path / "run", experiment="cifar10", datadir=folder, **recipe).train(2).lines("eval")
+    assert result["count"] == 10_000
+    assert result["accuracy"] == pytest.approx(cifar10_accuracy_in_pytorch(folder, seed=1), abs=3)

@@ -13,11 +13,14 @@ def case(request, tmp_path):
     return Case(request.param, tmp_path)
 
 
-def test_losses_and_gradients_match_pytorch(case, tmp_path):
-    model = case.twin(case.run(train_steps=1, mode="train").train())
-    first = {name: tensor.clone() for name, tensor in model.state_dict().items()}
-    save_file(first, tmp_path / "first.safetensors")
-    run = case.run(init_checkpoint=tmp_path / "first.safetensors", mode="train")
+def train_beside_twin(case, dtype="float64", autocast=None, **changes):
+    """From the same weights, on the same batches. Returns the run, and the twin, its optimizers and losses."""
+    model = case.twin(case.run(train_steps=1, mode="train").train()).to(getattr(torch, dtype))
+    first = case.folder / "first.safetensors"
+    save_file({name: tensor.clone() for name, tensor in model.state_dict().items()}, first)
+    run = case.run(
+        init_checkpoint=first, mode="train", dtype=dtype, mixed_precision_dtype=autocast, **changes
+    )
     optimizers, losses = {}, []
 
     def optimize(part, loss):
@@ -30,8 +33,15 @@ def test_losses_and_gradients_match_pytorch(case, tmp_path):
 
     for batch in run.batches():
         losses.append(0)
-        model.step(batch, optimize)
+        with torch.autocast(
+            "cpu", autocast and getattr(torch, autocast), bool(autocast), cache_enabled=False
+        ):
+            model.step(batch, optimize)
+    return run, model, optimizers, losses
 
+
+def test_losses_and_gradients_match_pytorch(case):
+    run, model, optimizers, losses = train_beside_twin(case)
     assert run.column("loss") == pytest.approx(losses, abs=1e-8)
     assert_close(run.weights(), model.state_dict())
     # Momentum is a sum of gradients, which a small rate does not shrink.
@@ -73,13 +83,15 @@ def test_resume_is_exact(case):
     assert resumed.column("loss") == whole.column("loss")
 
 
-def test_fake_data_with_an_empty_slice_and_mixed_precision(case):
+def test_fake_data_with_an_empty_slice(case):
     fake = dict(datadir=None, fake_data=True, generated_samples=8, generated_eval_samples=3, train_steps=2)
     run = case.run(**fake, global_batch_size=2, sync_batchnorm=True, dtype="float32")
-    first = run.train(3).column("loss")[0]
-    assert run.lines("eval")[-1]["count"] > 0
-    narrow = case.run(**fake, global_batch_size=2, dtype="float32", mixed_precision_dtype="bfloat16")
-    assert narrow.train().column("loss")[0] == pytest.approx(first, rel=0.5)
+    assert run.train(3).lines("eval")[-1]["count"] > 0
+
+
+def test_the_loss_in_bfloat16_is_within_a_few_roundings_of_autocasts(case):
+    run, _, _, losses = train_beside_twin(case, "float32", "bfloat16", train_steps=1)
+    assert run.column("loss") == pytest.approx(losses, rel=3 * 2**-8)
 
 
 @pytest.mark.parametrize("name", ["transformer", "dcgan", "multitask"])

@@ -20,6 +20,7 @@
 #include <torch/library.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cmath>
 #include <thread>
 
@@ -117,7 +118,15 @@ class ReplayingCpu : public CpuDevice {
   bool can_record() const override { return true; }
   Replay record(const std::function<void()>& work, Communicator& /*peers*/) override {
     if (number("TEST_REPLAY") == own_rank()) throw failure("this rank can't record");
-    return work;
+    // Lockstep's kernels are no operators and can't be replayed, so the host code runs again. It must then
+    // call the same operators with the same arguments each time.
+    return [work, recorded = std::vector<std::string>()]() mutable {
+      const std::vector<std::string> calls = split(log_operators(at::kCPU, work), "\n");
+      if (recorded.empty()) recorded = calls;
+      if (calls == recorded) return;
+      const auto stale = std::ranges::mismatch(recorded, calls).in1;
+      throw failure("a replay would repeat '{}'", stale == recorded.end() ? "too little" : *stale);
+    };
   }
 
  private:

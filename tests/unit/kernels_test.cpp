@@ -109,6 +109,14 @@ TEST_P(Kernels, Winograd) {
   }
 }
 
+// Rounding errors grow with the channels, and after a ReLU they cancel less.
+TEST_P(Kernels, WinogradAtAResNetsWidths) {
+  for (const auto& [channels, side] : {std::pair(64, 28), {128, 14}, {256, 8}, {512, 4}}) {
+    compare(convolve_winograd, reference,
+            {noise({2, channels, side, side}).relu(), noise({channels, channels, 3, 3}), {}, {1, 1}, {1, 1}});
+  }
+}
+
 TEST_P(Kernels, SkinnyLinear) {
   for (int trial = 0; trial < 25; ++trial) {
     const std::int64_t in = 16 * any(1, 140);
