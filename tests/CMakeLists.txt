@@ -31,8 +31,11 @@ target_link_libraries(contract_nccl_double PRIVATE contract MPI::MPI_CXX)
 lockstep_program(unit_tests unit/job_test.cpp unit/kernels_test.cpp unit/substitutes_test.cpp unit/worker_test.cpp)
 target_link_libraries(unit_tests PRIVATE lockstep_worker GTest::gmock_main rapidcheck hwy::hwy)
 
+lockstep_program(compile_tests unit/passes_test.cpp)
+target_link_libraries(compile_tests PRIVATE lockstep_compile GTest::gmock_main)
+
 # Apart, and without LibTorch, so that the thread sanitizer's build is quick.
-lockstep_program(loader_tests unit/loader_test.cpp)
+lockstep_program(loader_tests unit/loader_test.cpp unit/text_test.cpp)
 target_link_libraries(loader_tests PRIVATE lockstep_loader GTest::gmock_main rapidcheck LibArchive::LibArchive OpenSSL::Crypto)
 
 # Only ./run fuzz builds this, with clang.

@@ -163,3 +163,15 @@ def test_an_optimizer_or_a_schedule_is_one_entry_of_the_registry(new_run):
     new_run(**added).attempt().expect(2, "--lr_scheduler_type: unknown value 'halved'")
     execute(["test_trainer", "--help_all"]).expect(0, "adadelta|heavy_ball")
     execute(["test_trainer", "--list"]).expect(0, "halved")
+
+
+def test_print_graphs_shows_each_pass_once(new_run):
+    result = new_run(model="normalised_mlp", sync_batchnorm=True, print_graphs=True, train_steps=1).attempt(2)
+    given, rewritten = (
+        result.expect(0)
+        .out.split("training graph as given:")[1]
+        .split("training graph after sync_batch_norm:")
+    )
+    assert "= aten::batch_norm(" in given
+    assert "= lockstep::sync_batch_norm(" in rewritten
+    assert "training graph after layered_rnns: unchanged" in rewritten

@@ -1,0 +1,135 @@
+// The compiler, in a program that links neither MPI nor the configuration.
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/ops/randn.h>
+#include <ATen/ops/stack.h>
+#include <gmock/gmock.h>
+
+#include "base/error.h"
+#include "worker/compile/executable.h"
+#include "worker/graph/builder.h"
+#include "worker/graph/print.h"
+
+namespace lockstep {
+namespace {
+
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+using ::testing::Not;
+using ::testing::ThrowsMessage;
+
+const at::TensorOptions kOnCpu(at::kDouble);
+const at::TensorOptions kOnGpu = kOnCpu.device(at::kCUDA);
+
+Model small_network() {
+  return build_model([](Builder& net, Value x) {
+    x = net.max_pool2d(net.relu_(net["conv"].conv2d(x, {.in = 1, .out = 2, .kernel = 3})), 2, 2);
+    return net["fc"].linear(net.flatten(net["bn"].batch_norm(x, 2)), 8, 3);
+  });
+}
+
+// The graph's text, as given and after each pass that ran.
+std::map<std::string, std::string> printed(const Graph& graph, const CompileOptions& options) {
+  std::map<std::string, std::string> texts;
+  run_passes(graph, options, [&](std::string_view pass, const BoundGraph& bound) {
+    texts[std::string(pass)] = to_text(bound);
+  });
+  return texts;
+}
+
+std::vector<std::string> passes_run(const CompileOptions& options) {
+  std::vector<std::string> names;
+  run_passes(build_model([](Builder&, Value x) { return x; }).training, options,
+             [&](std::string_view pass, const BoundGraph&) { names.emplace_back(pass); });
+  return names;
+}
+
+at::Tensor noise(at::IntArrayRef shape, std::uint64_t seed) {
+  return at::randn(shape, at::detail::createCPUGenerator(seed), kOnCpu);
+}
+
+Tensors parameters_for(const Model& model, const Graph& graph, std::uint64_t seed) {
+  Tensors parameters;
+  for (const auto& [name, value] : graph.tensors) {
+    const TensorSpec& spec = *std::ranges::find(model.tensors, name, &TensorSpec::name);
+    const at::Tensor values = noise(spec.shape, seed++).abs();  // a variance among them
+    parameters.push_back(spec.role == TensorSpec::Role::kCounter ? values.to(at::kLong) : values);
+  }
+  return parameters;
+}
+
+std::vector<Tensors> run(Executable& executable, const Tensors& parameters, const at::Tensor& input) {
+  return executable.run(parameters, {input}, Feed::kShared, [](const Node&, const Stack&) {});
+}
+
+TEST(Printer, GivesALineForEachTensorAndNode) {
+  const Model model = build_model([](Builder& net, Value x) { return net.relu_(net["fc"].linear(x, 2, 3)); });
+  EXPECT_EQ(to_text(model.training),
+            "%0 = inputs\n%2 = fc.bias\n%1 = fc.weight\n%3 = aten::linear(%0, %1, %2)  # fc\n%4 = "
+            "aten::relu_(%3)\nreturn %4\n");
+}
+
+TEST(Passes, RunInOrderWhereTheyApply) {
+  const SumOverRanks sum = [](const at::Tensor&) {};
+  EXPECT_THAT(passes_run({.weights = kOnCpu}), ElementsAre("given", "layered_rnns"));
+  EXPECT_THAT(passes_run({.weights = kOnCpu, .own_kernels = true, .sync_batch_norm = sum}),
+              ElementsAre("given", "sync_batch_norm", "own_kernels", "layered_rnns"));
+  EXPECT_THAT(passes_run({.weights = kOnCpu, .own_kernels = true, .vmap_members = 2}),
+              ElementsAre("given", "layered_rnns"));
+  EXPECT_THAT(passes_run({.weights = kOnGpu, .own_kernels = true, .deterministic = true}),
+              ElementsAre("given", "check_gpu_support", "layered_rnns", "masked_assignments",
+                          "deterministic_pooling"));
+}
+
+TEST(Passes, SyncBatchNormLeavesEvaluationAlone) {
+  const CompileOptions options{.weights = kOnCpu, .sync_batch_norm = [](const at::Tensor&) {}};
+  const Model model = small_network();
+  EXPECT_THAT(printed(model.training, options).at("sync_batch_norm"),
+              HasSubstr("= lockstep::sync_batch_norm("));
+  const auto evaluation = printed(model.evaluation, options);
+  EXPECT_EQ(evaluation.at("sync_batch_norm"), evaluation.at("given"));
+}
+
+TEST(Passes, OwnKernelsTakeInTheReluAndThePooling) {
+  const std::string text =
+      printed(small_network().training, {.weights = kOnCpu, .own_kernels = true}).at("own_kernels");
+  EXPECT_THAT(text, HasSubstr("true, true)  # conv"));
+  EXPECT_THAT(text, Not(HasSubstr("max_pool2d")));
+}
+
+TEST(Passes, KeepTheResults) {
+  const Model model = small_network();
+  const at::Tensor input = noise({5, 1, 6, 6}, 0);
+  const auto result = [&](const CompileOptions& options) {
+    return run(*compile(model.training, options), parameters_for(model, model.training, 1), input)[0][0];
+  };
+  int sums = 0;
+  const at::Tensor rewritten =
+      result({.weights = kOnCpu, .own_kernels = true, .sync_batch_norm = [&](const at::Tensor&) { ++sums; }});
+  EXPECT_TRUE(rewritten.allclose(result({.weights = kOnCpu}), 0, 1e-10));
+  EXPECT_EQ(sums, 1);
+}
+
+TEST(Executable, TakesItsParametersWithEachCallAndForAllMembersAtOnce) {
+  const Model model = small_network();
+  const Graph& graph = model.evaluation;
+  const at::Tensor input = noise({5, 1, 6, 6}, 0);
+  const std::array members{parameters_for(model, graph, 1), parameters_for(model, graph, 100)};
+  Tensors stacked;
+  for (std::size_t i = 0; i < members[0].size(); ++i)
+    stacked.push_back(at::stack({members[0][i], members[1][i]}));
+
+  const auto together = run(*compile(graph, {.weights = kOnCpu, .vmap_members = 2}), stacked, input);
+  const auto solo = compile(graph, {.weights = kOnCpu});
+  for (const std::size_t member : {0, 1})
+    EXPECT_TRUE(run(*solo, members.at(member), input)[0][0].allclose(together[member][0], 0, 1e-10));
+  EXPECT_FALSE(together[0][0].allclose(together[1][0]));
+}
+
+TEST(Executable, NamesTheModuleOfAnOperatorThatDoesNotExist) {
+  const Model model = build_model([](Builder& net, Value x) { return net["odd"].op("aten::nothing", {x}); });
+  EXPECT_THAT([&] { compile(model.training, {.weights = kOnCpu}); }, ThrowsMessage<Error>(HasSubstr("odd")));
+}
+
+}  // namespace
+}  // namespace lockstep
