@@ -1,9 +1,11 @@
-"""The example project, built against an installed Lockstep."""
+"""Outside projects, built against an installed Lockstep."""
 
+import json
 import re
 import shutil
 from pathlib import Path
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -12,6 +14,8 @@ import oracle
 from harness import Run, assert_close, execute, flags_of, mpirun
 
 EXAMPLE = Path(__file__).parent.parent / "examples/extension"
+FIXTURES = Path(__file__).parent / "fixtures"
+BUILD = Path(shutil.which("trainer")).parent.parent
 
 
 class Gated(nn.Module):
@@ -23,22 +27,42 @@ class Gated(nn.Module):
         return self.head(self.gate(x).sigmoid() * self.value(x))
 
 
-def test_an_outside_project_adds_a_model_a_task_and_a_data_set(tmp_path):
-    assert sum(len(path.read_text().splitlines()) for path in EXAMPLE.iterdir()) < 100
-    ours = Path(shutil.which("trainer")).parent.parent
-    cache = (ours / "CMakeCache.txt").read_text()
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("lockstep")
+    execute(["cmake", "--install", BUILD, "--prefix", folder / "installed"]).expect(0)
+    return (folder / "installed").rename(folder / "moved")
+
+
+def build(project, installed, folder):
+    cache = (BUILD / "CMakeCache.txt").read_text()
     compiler, libraries = (
         re.search(rf"^{name}:\w+=(.*)", cache, re.M)[1]
         for name in ("CMAKE_CXX_COMPILER", "CMAKE_PREFIX_PATH")
     )
-    execute(["cmake", "--install", ours, "--prefix", tmp_path / "installed"]).expect(0)
-    (tmp_path / "installed").rename(tmp_path / "moved")
-    options = [f"-DCMAKE_CXX_COMPILER={compiler}", f"-DCMAKE_PREFIX_PATH={tmp_path / 'moved'};{libraries}"]
+    options = [f"-DCMAKE_CXX_COMPILER={compiler}", f"-DCMAKE_PREFIX_PATH={installed};{libraries}"]
     # Another nvcc would bring its host compiler's C++ library to the link.
     options += [f"-D{entry}" for entry in re.findall(r"^CMAKE_CUDA_(?:HOST_)?COMPILER:.*", cache, re.M)]
-    execute(["cmake", "-S", EXAMPLE, "-B", tmp_path / "build", "-G", "Ninja", *options]).expect(0)
-    execute(["cmake", "--build", tmp_path / "build"], timeout=600).expect(0)
+    execute(["cmake", "-S", project, "-B", folder, "-G", "Ninja", *options]).expect(0)
+    execute(["cmake", "--build", folder], timeout=600).expect(0)
 
+
+def test_every_header_of_the_first_release_is_still_there(installed, tmp_path):
+    project = FIXTURES / "api-0.1"
+    build(project, installed, tmp_path)
+    run = Run(
+        tmp_path / "run", task="doubled", model="mlp", generated_samples=64, train_steps=2, device="cpu"
+    )
+    execute([tmp_path / "api", *flags_of(run.options)]).expect(0)
+    best = json.loads((run.folder / "export/best/info.json").read_text())
+    assert best["criterion"] == "error, lower"
+    assert (run.folder / "export/latest/note.txt").read_text() == "kept"
+
+
+@pytest.mark.parametrize("project", [EXAMPLE, FIXTURES / "extension-0.1"], ids=["current", "0.1"])
+def test_an_outside_project_adds_a_model_a_task_and_a_data_set(project, installed, tmp_path):
+    assert sum(len(path.read_text().splitlines()) for path in project.iterdir()) < 100
+    build(project, installed, tmp_path / "build")
     model = Gated().double()
     run = Run(
         tmp_path / "run",
@@ -58,4 +82,4 @@ def test_an_outside_project_adds_a_model_a_task_and_a_data_set(tmp_path):
     optimizer = torch.optim.SGD(model.parameters(), 0.1, 0.9)
     oracle.fit(model, optimizer, (waves[:, :8], waves[:, 8:]), F.huber_loss, batch=25)
     assert_close(run.weights(), model.state_dict())
-    execute([tmp_path / "moved/bin/trainer", "--version"]).expect(0, "Lockstep")
+    execute([installed / "bin/trainer", "--version"]).expect(0, "Lockstep")
