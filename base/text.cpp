@@ -66,13 +66,18 @@ std::string_view version() { return LOCKSTEP_VERSION; }
 
 std::string to_lower(std::string_view text) { return absl::AsciiStrToLower(text); }
 
-std::string_view trim(std::string_view text) { return absl::StripAsciiWhitespace(text); }
+// Abseil's would strip form feeds too, which belong to words in the vocabularies that runs have stored.
+std::string_view trim(std::string_view text) {
+  constexpr std::string_view kSpace = " \t\r\n";
+  text.remove_prefix(std::min(text.find_first_not_of(kSpace), text.size()));
+  return text.substr(0, text.find_last_not_of(kSpace) + 1);
+}
 
 std::vector<std::string> split(std::string_view text, std::string_view separators) {
   std::vector<std::string> pieces;
-  for (const std::string_view piece :
-       absl::StrSplit(text, absl::ByAnyChar(separators), absl::SkipWhitespace()))
-    pieces.emplace_back(trim(piece));
+  for (const std::string_view piece : absl::StrSplit(text, absl::ByAnyChar(separators))) {
+    if (!trim(piece).empty()) pieces.emplace_back(trim(piece));
+  }
   return pieces;
 }
 

@@ -28,5 +28,9 @@ TEST(Text, ThatNoEncodingExplainsIsRefusedByLine) {
       << "half of a surrogate pair";
 }
 
+TEST(Text, KeepsAFormFeedInItsWord) {
+  EXPECT_THAT(split(" a\t \fb \f", " "), ::testing::ElementsAre("a", "\fb", "\f"));
+}
+
 }  // namespace
 }  // namespace lockstep
