@@ -124,3 +124,14 @@ def test_another_programs_words_and_exit_code_are_its_own():
     result = execute(["trainrun", "-np", 1, "sh", "-c", script])
     assert result.code == 128 + signal.SIGKILL
     assert "last collective" in result.err
+
+
+def test_another_rank_reports_a_first_rank_that_is_stuck_on_its_log(new_run):
+    run = new_run(train_steps=10**6, collective_timeout=2)
+    (run.folder / "logs").mkdir(parents=True)
+    os.mkfifo(run.folder / "logs/trainer.log")
+    never_read = os.open(run.folder / "logs/trainer.log", os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        run.attempt(2).expect(69, f"rank 0 on {HOST}", "no progress")
+    finally:
+        os.close(never_read)

@@ -20,8 +20,8 @@ struct Survey {
 };
 
 // Only the lowest live rank asks all the others. The rest ask one rank each, along a tree, since a server
-// that a whole job asked at once would drop some, and be taken for dead. It waits for two rounds of silence
-// at most, however many ranks are lost.
+// that a whole job asked at once would drop some, and be taken for dead. It ends at the first ranks that
+// are silent twice, so its time does not grow with the number that are lost.
 Survey survey_job(int rank, int ranks, const AskRanks& ask);
 
 }  // namespace lockstep

@@ -16,6 +16,10 @@ constexpr Seconds kInquiryInterval{0.2};
 // The time that a rank which has announced a failure gets to exit first, so that the job has its exit code.
 constexpr Seconds kDeference{1};
 
+// How long past the timeout a lower rank has for its verdict, before `rank` speaks in its place. It may be
+// stuck on its log. Ranks take turns, all within kWatchdogHeadStart.
+Seconds patience_of(int rank) { return Seconds(2.5 + (0.3 * std::min(rank, 4))); }
+
 void follow_announcer(const std::stop_token& stop) {
   if (sleep_unless_stopped(stop, kDeference)) std::_Exit(static_cast<int>(ExitCode::kRankLost));
 }
@@ -54,22 +58,25 @@ bool Watchdog::in_patient_work() const {
          !activity_.heartbeat().waiting() && now.time_in_phase < io_timeout_;
 }
 
+// Progress counts as soon as it is heard of, since the whole survey of a large job takes a while.
 Survey Watchdog::survey() const {
   const JobHandle& job = endpoint_.job();
-  return survey_job(rank_, job.cluster.ranks_size(),
-                    [&](std::span<const int> ranks) { return job.only(ranks).statuses(kAnswerTime); });
+  return survey_job(rank_, job.cluster.ranks_size(), [&](std::span<const int> ranks) {
+    auto statuses = job.only(ranks).statuses(kAnswerTime);
+    for (const auto& status : statuses) {
+      if (status)
+        activity_.heartbeat().excuse(
+            Seconds(rank_ == 0 ? status->idle_seconds() : status->stalled_seconds()));
+    }
+    return statuses;
+  });
 }
 
 void Watchdog::inquire(const std::stop_token& stop) {
   const Survey found = survey();
-  Heartbeat& heartbeat = activity_.heartbeat();
-  if (found.lower) {
-    heartbeat.excuse(Seconds(found.lower->stalled_seconds()));
-    sleep_unless_stopped(stop, kInquiryInterval);
-    return;
-  }
-  for (const RankStatus& status : found.others) heartbeat.excuse(Seconds(status.idle_seconds()));
-  if (heartbeat.silence() > timeout_) end_job(found, stop);
+  const Seconds overdue = activity_.heartbeat().silence() - timeout_;
+  if (overdue > (found.lower ? patience_of(rank_) : Seconds(0))) end_job(found, stop);
+  sleep_unless_stopped(stop, kInquiryInterval);
 }
 
 // mpirun's own report of a dead rank comes later, and knows of no step. A dead rank's port refuses at once;
@@ -99,6 +106,7 @@ std::string Watchdog::stall_report(const Survey& found) const {
   if (found.silent) return line(*found.silent, own, "it does not answer, so it is dead, frozen or cut off");
   std::vector<RankStatus> answers = found.others;
   answers.insert(answers.begin(), own);
+  if (found.lower) answers.insert(answers.begin(), *found.lower);
   const auto lag = [](const RankStatus& status) {
     return std::tuple(status.waiting(), status.step(), status.collectives());
   };
