@@ -119,9 +119,9 @@ def test_a_trainer_of_another_name_gets_the_same_exit_codes(new_run, tmp_path):
     assert "lockstep {" not in result.err
 
 
-def test_another_programs_words_and_exit_code_are_its_own():
-    script = "echo 'rank 0; last collective: #1' >&2; sleep 0.5; kill -KILL $$"
-    result = execute(["trainrun", "-np", 1, "sh", "-c", script])
+def test_a_scripts_words_and_exit_code_are_its_own_though_it_runs_a_trainer(new_run):
+    script = """"$@"; echo 'rank 0; last collective: #1' >&2; sleep 0.5; kill -KILL $$"""
+    result = execute(["trainrun", "-np", 1, "sh", "-c", script, "-", *new_run(train_steps=1).command()])
     assert result.code == 128 + signal.SIGKILL
     assert "last collective" in result.err
 

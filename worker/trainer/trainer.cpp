@@ -1,6 +1,7 @@
 #include "worker/trainer/trainer.h"
 
 #include <malloc.h>
+#include <unistd.h>
 
 #include <climits>
 #include <exception>
@@ -96,6 +97,9 @@ ExitCode join_and_run(const Configuration& configuration, const std::exception_p
   Requests requests;
   Activity activity;
   const bool shared_memory = runtime.all_reduce_alg() == "auto" || runtime.all_reduce_alg() == "hierarchical";
+  // mpirun makes each rank a process group's leader. The launcher's signals would kill a script in between.
+  if (launch_from_environment().value_or(Launch{}).rank == 0 && ::getpgrp() == ::getpid())
+    tell_launcher(LauncherEvent::TRAINER_STARTED);
   const auto world = join_job({timeout, runtime.network_interface(), shared_memory});
   if (world->rank() != 0) log::set_threshold(log::Level::kWarning);
   const auto host = world->connect({timeout + kWatchdogHeadStart, activity.heartbeat()});
@@ -123,7 +127,6 @@ int run_trainer(const std::vector<std::string>& arguments, const Registry& given
   keep_freed_memory();
   const Registry registry = with_essentials(given);
   const Launch launch = launch_from_environment().value_or(Launch{});
-  if (launch.rank == 0) tell_launcher(LauncherEvent::TRAINER_STARTED);
   try {
     CommandLine command;
     std::exception_ptr refusal;
