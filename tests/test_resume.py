@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 
 import pytest
@@ -136,3 +137,13 @@ def test_init_checkpoint_takes_a_run_folder_and_names_what_does_not_fit(new_run,
     result.expect(2, "fc1.bias is [3], not [256]", "missing: fc3.bias", "unexpected: head.bias")
     torch.save(weights, tmp_path / "model.pt")
     new_run(init_checkpoint=tmp_path / "model.pt").attempt().expect(2, "never unpickled")
+
+
+def test_a_checkpoint_that_appears_while_the_data_is_opened_is_resumed(new_run, tmp_path):
+    earlier, later = new_run().train(train_steps=4), new_run()
+    os.mkfifo(tmp_path / "gate")
+    with later.start(env={"TEST_GATE": tmp_path / "gate"}) as job:
+        with open(tmp_path / "gate", "w"):
+            shutil.copytree(earlier.folder, later.folder)
+            os.unlink(tmp_path / "gate")
+        job.finish().expect(0, "resuming from step 4")

@@ -3,6 +3,7 @@
 //   TEST_RECORD=folder   append each forward pass's inputs and outputs to files there, as float64
 //   TEST_BATCHES=folder  write each step's batch there, as <rank>-<count from 0>.safetensors
 //   TEST_POISON=x        turn the samples whose first input value is near x into NaN
+//   TEST_GATE=pipe       read that to its end before opening the data
 //   TEST_DRIFT=rank      that rank nudges a weight in its fifth forward pass
 //   TEST_SLEEP=seconds   every forward pass takes that long, on TEST_SLEEP_RANK or on all ranks
 //   TEST_SLOW_SYNC=s     syncing a checkpoint's optimizer file takes that long
@@ -254,6 +255,7 @@ Registry test_registry() {
   }
   for (Registry::TaskEntry& entry : registry.tasks) {
     entry.make = [make = entry.make](const Context& context) -> std::unique_ptr<Task> {
+      try_read_file(environment_value("TEST_GATE").value_or(""));
       if (environment_value("TEST_BATCHES")) return std::make_unique<KeepingBatches>(make(context));
       if (environment_value("TEST_OPERATORS")) return std::make_unique<LoggingOperators>(make(context));
       return make(context);

@@ -123,7 +123,7 @@ bool ContinuousFinetuning::fine_tune(std::int64_t step) {
   for (const char* name : {"pretrain_steps", "continuous_eval_timeout"})
     find_setting(name).copy(default_config(), own.values);
 
-  const ExitCode ending = training_.emplace(job_).run(std::move(own), {.is_part = true});
+  const ExitCode ending = training_.emplace(job_).run(own, {.is_part = true});
   if (ending == ExitCode::kStopped) return false;
   best_accuracy_ = std::max(best_accuracy_, training_->state().best_accuracy());
   on_first_rank(job_.rank.host, [&] {

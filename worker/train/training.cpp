@@ -46,12 +46,17 @@ void log_plan(const Run& run) {
 
 }  // namespace
 
-ExitCode Training::run(Configuration configuration, const Options& options) {
+ExitCode Training::run(const Configuration& given, const Options& options) {
+  Configuration configuration = given;
   Communicator& host = job_.rank.host;
   const RunFolder folder{configuration.values.trainer().model_dir()};
   // An earlier start settles the batch and the rate, so it is read first. A new folder is made only once the
   // data and the model have proved good.
-  const bool started = any_rank(host, host.rank() == 0 && fs::exists(folder.checkpoints()));
+  const auto has_started = [&] {
+    std::error_code unreadable;  // locking the folder will say so
+    return any_rank(host, host.rank() == 0 && fs::exists(folder.checkpoints(), unreadable));
+  };
+  const bool started = has_started();
   if (started) lock(folder, options.is_part);
   std::optional<Checkpoint> checkpoint = started ? find_checkpoint(job_.rank, folder) : std::nullopt;
   const std::optional<Manifest> stored = checkpoint ? std::optional(checkpoint->manifest) : std::nullopt;
@@ -67,11 +72,11 @@ ExitCode Training::run(Configuration configuration, const Options& options) {
   const RunPlan& plan = loop_->plan();
   if (!started) {
     lock(folder, options.is_part);
-    on_first_rank(host, [&] {
-      if (!checkpoints_in(folder.root).empty())
-        throw bad_input("another trainer has just written to {}; choose another --model_dir",
-                        folder.root.string());
-    });
+    if (has_started()) {  // a trainer that was ending has saved meanwhile
+      loop_.reset();
+      run_.reset();
+      return run(given, options);
+    }
   }
   if (loop_->finished()) {
     log::info("{} is already finished; raise {} to go on", folder.root.string(),
@@ -97,7 +102,7 @@ void Training::lock(const RunFolder& folder, bool is_part) {
   on_first_rank(job_.rank.host, [&] {
     if (fs::exists(folder.search()))
       throw bad_input("{} holds a search; choose a new --model_dir", folder.root.string());
-    folder_lock_ = lock_run_folder(folder.root, is_part);
+    if (!folder_lock_) folder_lock_ = lock_run_folder(folder.root, is_part);
   });
 }
 

@@ -15,7 +15,7 @@ class Training {
   explicit Training(const Job& job) : job_(job) {}
 
   // Starts or resumes. Collective, and called once.
-  ExitCode run(Configuration configuration, const Options& options);
+  ExitCode run(const Configuration& given, const Options& options);
   // Where run() has left it.
   const RunState& state() const { return loop_->state(); }
 

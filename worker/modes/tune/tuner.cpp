@@ -203,7 +203,7 @@ bool Tuner::run_array(std::span<Trial> trials, const fs::path& folder, std::int6
   try {
     const Training::Options options{.is_part = true,
                                     .schedule_epochs = configuration_.values.trainer().num_epochs()};
-    const ExitCode ending = training.run(std::move(array), options);
+    const ExitCode ending = training.run(array, options);
     if (ending == ExitCode::kStopped) return false;
   } catch (const AgreedError& error) {
     if (error.code() != ExitCode::kDiverged) throw;
