@@ -21,7 +21,8 @@ constexpr Seconds kStartPatience{30};
 fs::path run_folder_of(const LaunchOptions& options) {
   const fs::path here = fs::current_path();
   if (!options.working_folder.empty()) fs::current_path(options.working_folder);
-  const CommandLine line = parse_command_line({options.command.begin() + 1, options.command.end()});
+  // Without choices, since only the program knows its registry.
+  const CommandLine line = parse_command_line({options.command.begin() + 1, options.command.end()}, {});
   if (line.action != CommandLine::Action::kRun) throw bad_input("--detach needs a command that trains");
   fs::path folder = fs::absolute(line.configuration.values.trainer().model_dir());
   fs::current_path(here);

@@ -16,6 +16,6 @@ struct CommandLine {
 };
 
 // The trainer's arguments, without the program's name. Reads the files that they name.
-CommandLine parse_command_line(std::vector<std::string> arguments, const Choices& choices = {});
+CommandLine parse_command_line(std::vector<std::string> arguments, const Choices& choices);
 
 }  // namespace lockstep

@@ -7,9 +7,9 @@
 namespace lockstep {
 
 // --help, and with `all` --help_all.
-std::string help_text(bool all, const Choices& choices = {});
+std::string help_text(bool all, const Choices& choices);
 
 // The tables of docs/configuration.md.
-std::string reference_markdown(const Choices& choices = {});
+std::string reference_markdown(const Choices& choices);
 
 }  // namespace lockstep

@@ -42,7 +42,7 @@ struct Configuration {
 };
 
 // Defaults, then the preset that `assignments` name, then `assignments` in order. Validates the result.
-Configuration resolve_layers(const Layer& assignments, Choices choices = {});
+Configuration resolve_layers(const Layer& assignments, Choices choices);
 
 // A run folder's params.yaml, as it stands.
 Config read_params(const std::filesystem::path& run_folder);

@@ -52,7 +52,7 @@ void hostfile(const std::string& bytes) {
 
 void overrides(const std::string& bytes) {
   if (bytes.find_first_of("=:") == std::string::npos) return;  // it would be taken for a file's name
-  const std::string yaml = to_yaml(resolve_layers(parse_overrides(decode_text(bytes, "flags"))).values);
+  const std::string yaml = to_yaml(resolve_layers(parse_overrides(decode_text(bytes, "flags")), {}).values);
   try {
     parse_document(yaml, "params.yaml");
   } catch (const Error& error) {

@@ -21,6 +21,9 @@ class FieldNames {
 
 // Samples on a device. As a vector it is their fields, in the data set's order.
 struct Batch : Tensors {
+  Batch(Tensors fields = {}, FieldNames field_names = {}, std::vector<std::int64_t> ids = {})
+      : Tensors(std::move(fields)), names(std::move(field_names)), sample_ids(std::move(ids)) {}
+
   FieldNames names;
   // Each row's number in its data set. They stay on the host, so a step that reads them can't be replayed.
   std::vector<std::int64_t> sample_ids;

@@ -8,19 +8,11 @@
 
 namespace lockstep {
 
-// All that a Learner is made from, apart from its model. A task's Context converts to one.
-struct LearnerSetup {
-  Rank rank;
-  ReplicaSettings replica;
-  ReducerSettings reducer;
-  OptimizerSettings optimizer;
-};
-
 // A model with all that trains it. A task has one, or like a GAN, several.
 struct Learner {
   // With several, each needs a `name_prefix` such as "generator." for its tensors in files.
   Learner(const Model& model, const LearnerSetup& setup, std::string name_prefix = "")
-      : replica(model, setup.rank, setup.replica, std::move(name_prefix)),
+      : replica(model, setup, std::move(name_prefix)),
         reducer(replica, setup.rank, setup.reducer),
         optimizer(replica, reducer, setup.rank, setup.optimizer) {}
 

@@ -4,6 +4,7 @@
 
 #include "worker/compile/executable.h"
 #include "worker/optim/moving_average.h"
+#include "worker/optim/optimizer.h"
 
 namespace lockstep {
 
@@ -18,11 +19,21 @@ struct ReplicaSettings {
   std::vector<std::string> unfused;  // patterns of modules
 };
 
+// All that a Replica or a Learner is made from, apart from its model. A task's Context converts to one.
+struct LearnerSetup {
+  Rank rank;
+  ReplicaSettings replica;
+  ReducerSettings reducer;
+  OptimizerSettings optimizer;
+};
+
 // One rank's copy of a model, ready to run: its tensors, and its two graphs compiled.
 class Replica : public ParameterStore {
  public:
   Replica(const Model& model, const Rank& rank, const ReplicaSettings& settings,
           std::string name_prefix = "");
+  Replica(const Model& model, const LearnerSetup& setup, std::string name_prefix = "")
+      : Replica(model, setup.rank, setup.replica, std::move(name_prefix)) {}
 
   // The outputs of each member of the vmap chunk. Evaluation uses the moving average, if there is one.
   std::vector<Tensors> train(int chunk, const Tensors& inputs, Feed feed = Feed::kShared) const;
@@ -44,6 +55,8 @@ class Replica : public ParameterStore {
   Tensors flat_buffers() const;
 
   // Release 0.1's names.
+  const std::vector<Slot>& buffer_slots() const { return slots(kBuffers); }
+  const std::vector<Slot>& counter_slots() const { return slots(kCounters); }
   int groups() const { return vmap_chunks(); }
   std::vector<Tensors> lend(int chunk, const Tensors& inputs, Feed feed = Feed::kShared) {
     return forward_frozen(chunk, inputs, feed);

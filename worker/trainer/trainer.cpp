@@ -64,7 +64,7 @@ std::string listing(const Registry& registry) {
 
 std::string answer(const CommandLine& command, const Registry& registry) {
   switch (command.action) {
-    case CommandLine::Action::kHelp: return help_text(false);
+    case CommandLine::Action::kHelp: return help_text(false, registry.choices());
     case CommandLine::Action::kHelpAll: return help_text(true, registry.choices());
     case CommandLine::Action::kReference: return reference_markdown(registry.choices());
     case CommandLine::Action::kList: return listing(registry);
