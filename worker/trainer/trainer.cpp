@@ -3,6 +3,7 @@
 #include <malloc.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <climits>
 #include <exception>
 #include <optional>
@@ -47,7 +48,9 @@ std::string listing(const Registry& registry) {
   std::string text;
   const auto add = [&](std::string_view title, const auto& entries) {
     text += fmt::format("{}:\n", title);
-    for (const auto& entry : entries) text += fmt::format("  {:<18}  {}\n", entry.name, entry.summary);
+    std::size_t width = 0;
+    for (const auto& entry : entries) width = std::max(width, entry.name.size());
+    for (const auto& entry : entries) text += fmt::format("  {:<{}}  {}\n", entry.name, width, entry.summary);
   };
   add("Presets (--experiment)", presets());
   add("Models (--model)", registry.models);
