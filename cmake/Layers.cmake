@@ -3,6 +3,23 @@ function(lockstep_warnings target)
   target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${flags}>")
 endfunction()
 
+# Writes units that each include `size` of the `sources`, and lists them in `result`. CMake's own unity build
+# writes absolute paths, so that checkouts can't share the compiler's cache, or else puts the whole project on
+# the include path.
+function(lockstep_batches result name size sources)
+  list(TRANSFORM sources REPLACE ".+" "#include \"\\0\"\n")
+  list(LENGTH sources count)
+  math(EXPR last "${count} - 1")
+  set(units)
+  foreach(first RANGE 0 ${last} ${size})
+    list(SUBLIST sources ${first} ${size} batch)
+    list(JOIN batch "" text)
+    list(APPEND units "${PROJECT_BINARY_DIR}/batches/${name}_${first}.cpp")
+    file(CONFIGURE OUTPUT "${PROJECT_BINARY_DIR}/batches/${name}_${first}.cpp" CONTENT "${text}")
+  endforeach()
+  set(${result} ${units} PARENT_SCOPE)
+endfunction()
+
 # Makes `folder` the library lockstep_<its last name>. Its include path holds a link to that folder alone,
 # so a layer can include only what it USES, and what those use.
 #
@@ -18,18 +35,24 @@ function(lockstep_layer folder)
   file(MAKE_DIRECTORY "${view}/${parent}")
   file(CREATE_LINK "${PROJECT_SOURCE_DIR}/${folder}" "${view}/${folder}" SYMBOLIC)
 
-  list(TRANSFORM arg_SOURCES PREPEND "${PROJECT_SOURCE_DIR}/${folder}/")
+  list(TRANSFORM arg_SOURCES PREPEND "${folder}/")
+  lockstep_batches(units ${name} ${arg_BATCH} "${arg_SOURCES}")
   list(TRANSFORM arg_USES PREPEND lockstep_)
-  add_library(${target} STATIC ${arg_SOURCES})
+  add_library(${target} STATIC ${units})
   target_include_directories(${target} PUBLIC "$<BUILD_INTERFACE:${view}>")
   target_link_libraries(${target} PUBLIC ${arg_USES} PRIVATE ${arg_LIBRARIES})
-  set_target_properties(${target} PROPERTIES
-    UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE "${arg_BATCH}" UNITY_BUILD_RELOCATABLE ON)
   if(arg_SET_UP)
     target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:-O1>)
   endif()
   lockstep_warnings(${target})
   set_property(GLOBAL APPEND PROPERTY LOCKSTEP_LAYERS ${name})
+endfunction()
+
+# Adds SOURCES to a layer outside its batches, with OPTIONS of their own.
+function(lockstep_compile_alone layer)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;OPTIONS")
+  target_sources(lockstep_${layer} PRIVATE ${arg_SOURCES})
+  set_source_files_properties(${arg_SOURCES} PROPERTIES COMPILE_OPTIONS "${arg_OPTIONS}")
 endfunction()
 
 # The first of LAYERS precompiles HEADERS for all of them. They must all have the same flags, so they must

@@ -1,8 +1,8 @@
 lockstep_layer(collectives USES base BATCH 8
   SOURCES communicator.cpp exchange.cpp mpi/host_window.cpp mpi/mpi_communicator.cpp mpi/shared_region.cpp
-    mpi/stages.cpp mpi/world.cpp
+    mpi/world.cpp
   LIBRARIES MPI::MPI_CXX)
-set_source_files_properties(mpi/stages.cpp PROPERTIES COMPILE_OPTIONS -O3)
+lockstep_compile_alone(collectives SOURCES mpi/stages.cpp OPTIONS -O3)
 
 if(LOCKSTEP_CUDA)
   target_sources(lockstep_collectives PRIVATE nccl/nccl_communicator.cpp)

@@ -19,10 +19,10 @@ INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
 
 
 def sources_of(unit: Path) -> list[Path]:
-    """A unity build's unit only includes sources. Each is linted alone, so a missing include shows."""
-    if unit.parent.name != "Unity":
+    """A batch only includes sources. Each is linted alone, so a missing include shows."""
+    if unit.parent.name != "batches":
         return [unit]
-    return [(unit.parent / name).resolve() for name in INCLUDE.findall(unit.read_text())]
+    return [ROOT / name for name in INCLUDE.findall(unit.read_text())]
 
 
 def compile_commands() -> dict[Path, list[str]]:

@@ -8,8 +8,7 @@ lockstep_layer(worker/graph USES core BATCH 8
   SOURCES aliases.cpp arithmetic.cpp builder.cpp executor.cpp graph.cpp operators.cpp print.cpp)
 
 lockstep_layer(worker/kernels USES core BATCH 8
-  SOURCES cross_entropy.cpp few_channels.cpp lanes.cpp skinny_linear.cpp softmax.cpp tiles.cpp update_cpu.cpp
-    winograd.cpp
+  SOURCES cross_entropy.cpp skinny_linear.cpp winograd.cpp
   LIBRARIES hwy::hwy OpenMP::OpenMP_CXX)
 
 lockstep_layer(worker/import USES graph BATCH 2 SET_UP
@@ -24,8 +23,13 @@ lockstep_layer(worker/compile USES graph kernels BATCH 4
   SOURCES executable.cpp gpu_support.cpp own_kernels.cpp passes.cpp sync_batch_norm.cpp substitutes/masked.cpp
     substitutes/pooling.cpp substitutes/rnn.cpp vmap/call.cpp vmap/functorch.cpp vmap/rules.cpp vmap/vmap.cpp)
 
+if(LOCKSTEP_CUDA)
+  set(cuda_source cuda_device.cpp)
+else()
+  set(cuda_source no_cuda.cpp)
+endif()
 lockstep_layer(worker/device USES collectives kernels proto BATCH 8 SET_UP
-  SOURCES autocast.cpp cores.cpp cpu_device.cpp placement.cpp rdma.cpp
+  SOURCES autocast.cpp cores.cpp cpu_device.cpp placement.cpp rdma.cpp ${cuda_source}
   LIBRARIES hwloc::hwloc)
 
 lockstep_layer(worker/rank USES device BATCH 10 SET_UP
@@ -89,20 +93,15 @@ lockstep_precompile(LAYERS import device rank data checkpoint report tasks train
   LIBRARIES protobuf::libprotobuf)
 
 # Without contraction every instruction set rounds alike; without errno, sqrt vectorises.
-set_source_files_properties(kernels/update_cpu.cpp PROPERTIES
-  COMPILE_OPTIONS "-O3;-ffp-contract=off;-fno-math-errno")
-set_source_files_properties(kernels/few_channels.cpp kernels/lanes.cpp kernels/tiles.cpp PROPERTIES COMPILE_OPTIONS -O3)
-set_source_files_properties(kernels/softmax.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON) # it includes itself
+lockstep_compile_alone(kernels SOURCES kernels/update_cpu.cpp OPTIONS -O3 -ffp-contract=off -fno-math-errno)
+lockstep_compile_alone(kernels SOURCES kernels/few_channels.cpp kernels/lanes.cpp kernels/tiles.cpp OPTIONS -O3)
+lockstep_compile_alone(kernels SOURCES kernels/softmax.cpp) # it includes itself
 # Highway compiles each kernel for SSE2, AVX2 and AVX-512; the steps between those would only cost build time.
 target_compile_definitions(lockstep_kernels PUBLIC
   "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4|HWY_AVX3_DL|HWY_AVX3_ZEN4|HWY_AVX3_SPR|HWY_AVX10_2|HWY_ALL_SVE)")
 
 if(LOCKSTEP_CUDA)
-  target_sources(lockstep_kernels PRIVATE kernels/update_cuda.cu)
-  target_compile_options(lockstep_kernels PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--fmad=false>)
-  target_sources(lockstep_device PRIVATE device/cuda_device.cpp)
+  lockstep_compile_alone(kernels SOURCES kernels/update_cuda.cu OPTIONS --fmad=false)
   target_link_libraries(lockstep_device PRIVATE LibTorch::cuda CUDA::cudart)
   target_link_libraries(lockstep_kernels PRIVATE CUDA::cudart)
-else()
-  target_sources(lockstep_device PRIVATE device/no_cuda.cpp)
 endif()
