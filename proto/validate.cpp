@@ -66,7 +66,12 @@ constexpr std::array kExceptions{
 std::map<std::string, std::string> readers_of_settings(const std::vector<Choice>& values) {
   std::map<std::string, std::string> readers;
   for (const Choice& value : values) {
-    for (const std::string& setting : split(value.settings, " ")) readers[setting] += value.name + " ";
+    try {
+      for (const std::string& setting : split(value.settings, " "))
+        readers[find_setting(setting).flag()] += value.name + " ";
+    } catch (const Error& error) {
+      throw failure("the registry's entry '{}' lists an {}", value.name, error.what());
+    }
   }
   return readers;
 }

@@ -161,6 +161,9 @@ def test_an_optimizer_or_a_schedule_is_one_entry_of_the_registry(new_run):
     new_run(rho=0.5).attempt(env=ours).expect(2, "--rho has no effect", "needs adadelta or heavy_ball")
     new_run(**added, beta1=0.5).attempt(env=ours).expect(2, "--beta1 has no effect")
     new_run(**added).attempt().expect(2, "--lr_scheduler_type: unknown value 'halved'")
+    new_run(optimizer="stateless", momentum=None).attempt(env=ours).expect(
+        1, "0 of its kernel's 2 state tensors"
+    )
     execute(["test_trainer", "--help_all"]).expect(0, "adadelta|heavy_ball")
     execute(["test_trainer", "--list"]).expect(0, "halved")
 

@@ -241,6 +241,8 @@ Registry test_registry() {
                                    return UpdateRule{
                                        Rule::kMomentum, {"momentum_buffer"}, {.momentum = config.rho(0)}};
                                  }});
+  registry.optimizers.push_back(
+      {{"stateless"}, [](const TrainerConfig&, int) { return UpdateRule{Rule::kAdam}; }});
   registry.schedules.push_back(
       {{"halved"}, [](const TrainerConfig&, int, double base, SchedulePoint) { return base / 2; }});
   registry.models.push_back({"branchy", "a layer that some batches use, and one that none does", branchy});

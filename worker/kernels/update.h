@@ -23,6 +23,19 @@ struct Blocks {
 
 enum class Rule : std::uint8_t { kSgd, kMomentum, kNesterov, kAdam, kAmsgrad, kAdadelta };
 
+// How many tensors of state it keeps for each parameter.
+constexpr int state_count(Rule rule) {
+  switch (rule) {
+    case Rule::kSgd: return 0;
+    case Rule::kMomentum:
+    case Rule::kNesterov: return 1;
+    case Rule::kAdam:
+    case Rule::kAdadelta: return 2;
+    case Rule::kAmsgrad: return 3;
+  }
+  return 0;
+}
+
 struct Hyper {
   double lr;
   double momentum;

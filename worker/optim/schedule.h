@@ -21,6 +21,8 @@ struct SchedulePoint {
 struct ScheduleEntry : Choice {
   // What becomes of the member's --lr, which is `base`. The warm-up comes on top.
   std::function<double(const TrainerConfig&, int member, double base, SchedulePoint)> rate;
+  // Whether `rate` reads the progress. A search then fixes decay_steps, so that its rounds share one
+  // schedule.
   bool uses_progress = false;
 };
 

@@ -126,6 +126,10 @@ OptimizerSettings optimizer_settings(const Context& context) {
   const TrainerConfig& trainer = context.config.trainer();
   const OptimizerEntry& entry = find_named(context.registry.optimizers, "optimizer", trainer.optimizer());
   const UpdateRule first = entry.make(trainer, 0);
+  if (std::ssize(first.state) != state_count(first.kernel)) {
+    throw failure("the optimizer '{}' names {} of its kernel's {} state tensors", entry.name,
+                  first.state.size(), state_count(first.kernel));
+  }
   std::vector<Hyper> hypers;
   for (int member = 0, members = member_count(context.config); member < members; ++member) {
     Hyper& hyper = hypers.emplace_back(entry.make(trainer, member).hyper);
