@@ -87,7 +87,8 @@ class Dense(nn.Module):
             self.add_module(f"fc{len(widths)}", nn.Linear(widths[-1], last))
 
     def layer(self, number, x):
-        return getattr(self, f"bn{number}")(getattr(self, f"fc{number}")(x).movedim(-1, 1)).movedim(1, -1)
+        rows = getattr(self, f"fc{number}")(x.flatten(0, -2))
+        return getattr(self, f"bn{number}")(rows).unflatten(0, x.shape[:-1])
 
     def layers(self, numbers, x):
         for number in numbers:
