@@ -84,4 +84,5 @@ def test_cifar10_learns_from_its_jpeg_folders_as_it_does_in_pytorch(real_data, t
     recipe = dict(model="mnist", global_batch_size=128, lr=0.05, epochs=1, lr_scheduler_type="cosine", seed=1)
     (result,) = Run(tmp_path / "run", experiment="cifar10", datadir=folder, **recipe).train(2).lines("eval")
     assert result["count"] == 10_000
+    # The two draw different weights and orders. PyTorch's own accuracy spans 3.7 points over four seeds.
     assert result["accuracy"] == pytest.approx(cifar10_accuracy_in_pytorch(folder, seed=1), abs=3)
