@@ -11,6 +11,7 @@ dependencies:
   - openmpi=5.0
   - cli11=2.7
   - cpp-httplib=0.43
+  - giflib=5.2
   - libcrc32c=1.1
   - libarchive=3.8
   - libcurl=8
@@ -19,6 +20,7 @@ dependencies:
   - libjpeg-turbo=3
   - libpng=1.6
   - libprotobuf=7.35
+  - libtiff=4.7
   - libutf8proc=2.11
   - libwebp-base=1.6
   - nlohmann_json=3.12

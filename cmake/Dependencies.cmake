@@ -41,9 +41,12 @@ find_package(Iconv REQUIRED)
 
 # The header alone: its CMake package would turn on TLS and compression, which the ranks don't use.
 find_path(httplib_INCLUDE_DIR httplib.h REQUIRED)
+lockstep_find_library(gif gif_lib.h)
 lockstep_find_library(hwloc hwloc.h)
+lockstep_find_library(tiff tiffio.h)
 lockstep_find_library(utf8proc utf8proc.h)
 lockstep_find_library(webp webp/decode.h)
+lockstep_find_library(webpdemux webp/demux.h)
 lockstep_find_library(xxhash xxhash.h)
 
 if(LOCKSTEP_CUDA)

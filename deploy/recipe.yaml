@@ -25,6 +25,7 @@ requirements:
     - openmpi 5.0.*
     - cli11 2.7.*
     - cpp-httplib 0.43.*
+    - giflib 5.2.*
     - libcrc32c 1.1.*
     - libarchive 3.8.*
     - libcurl 8.*
@@ -35,6 +36,7 @@ requirements:
     - libprotobuf 7.35.*
     - libabseil
     - libiconv
+    - libtiff 4.7.*
     - libutf8proc 2.11.*
     - libwebp-base 1.6.*
     - nlohmann_json 3.12.*

@@ -3,10 +3,11 @@ lockstep_layer(loader USES base BATCH 10
     formats/arrays.cpp formats/cifar.cpp formats/class_folders.cpp formats/clips.cpp formats/csv.cpp
     formats/generated.cpp formats/idx.cpp formats/list.cpp formats/npy.cpp formats/open.cpp formats/shards.cpp
     formats/splits.cpp formats/tar_index.cpp
-    image/bmp.cpp image/cache.cpp image/decode.cpp image/framing.cpp image/image_dataset.cpp
-    image/image_files.cpp image/jpeg.cpp image/orientation.cpp image/png.cpp image/source.cpp
+    image/bmp.cpp image/cache.cpp image/decode.cpp image/framing.cpp image/gif.cpp image/image_dataset.cpp
+    image/image_files.cpp image/jpeg.cpp image/orientation.cpp image/png.cpp image/pnm.cpp
+    image/tiff.cpp image/webp.cpp image/source.cpp
     points/cloud.cpp points/layouts.cpp points/ply.cpp points/shapes.cpp
     text/conll.cpp text/corpus.cpp text/sentences.cpp text/vocabulary.cpp text/windows.cpp
-  LIBRARIES CURL::libcurl JPEG::JPEG LibArchive::LibArchive nlohmann_json::nlohmann_json OpenSSL::Crypto
-    PNG::PNG webp::webp ZLIB::ZLIB)
+  LIBRARIES CURL::libcurl gif::gif JPEG::JPEG LibArchive::LibArchive nlohmann_json::nlohmann_json OpenSSL::Crypto
+    PNG::PNG tiff::tiff webp::webp webpdemux::webpdemux ZLIB::ZLIB)
 lockstep_compile_alone(loader SOURCES image/resize.cpp image/transforms.cpp OPTIONS -O3)

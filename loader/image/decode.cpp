@@ -1,7 +1,5 @@
 #include "loader/image/decode.h"
 
-#include <webp/decode.h>
-
 #include <algorithm>
 #include <array>
 
@@ -12,28 +10,20 @@ namespace lockstep {
 namespace {
 
 // With those that other loaders would train on: passing over them would change the data in silence.
-constexpr std::array<std::string_view, 16> kImageExtensions{
-    ".jpg", ".jpeg", ".jpe",  ".jfif", ".png",  ".webp", ".bmp", ".ppm",
-    ".pgm", ".tif",  ".tiff", ".gif",  ".heic", ".avif", ".jxl", ".jp2"};
-
-ImageView decode_webp(std::string_view bytes, Pixels& storage) {
-  const auto* data = reinterpret_cast<const std::uint8_t*>(bytes.data());
-  WebPBitstreamFeatures features{};
-  if (WebPGetFeatures(data, bytes.size(), &features) != VP8_STATUS_OK)
-    throw bad_input("its WebP header is damaged");
-  if (features.has_animation != 0) throw bad_input("it is an animation");
-  const ImageShape shape = checked_shape(features.height, features.width, 3);
-  storage.resize(shape.bytes());
-  if (WebPDecodeRGBInto(data, bytes.size(), storage.data(), storage.size(), 3 * shape.width) == nullptr)
-    throw bad_input("its WebP data is damaged or truncated");
-  return {shape, storage.data()};
-}
+constexpr auto kImageExtensions = std::to_array<std::string_view>(
+    {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".ppm", ".pbm", ".pnm", ".pgm", ".tif",
+     ".tiff", ".gif", ".heic", ".avif", ".jxl", ".jp2"});
 
 ImageView decode_whole(std::string_view bytes, Pixels& storage) {
   if (bytes.starts_with("\x89PNG")) return decode_png(bytes, storage);
   if (bytes.starts_with("BM")) return decode_bmp(bytes, storage);
   if (bytes.starts_with("RIFF") && bytes.find("WEBP") == 8) return decode_webp(bytes, storage);
-  throw bad_input("{}", bytes.empty() ? "the file is empty" : "it is not a JPEG, PNG, WebP or BMP image");
+  if (bytes.starts_with("GIF8")) return decode_gif(bytes, storage);
+  if (bytes.starts_with("II") || bytes.starts_with("MM")) return decode_tiff(bytes, storage);
+  if (bytes.size() > 1 && bytes[0] == 'P' && bytes[1] >= '1' && bytes[1] <= '6')
+    return decode_pnm(bytes, storage);
+  throw bad_input(
+      "{}", bytes.empty() ? "the file is empty" : "it is not a JPEG, PNG, WebP, BMP, GIF, TIFF or PPM image");
 }
 
 }  // namespace
@@ -48,6 +38,12 @@ bool has_image_extension(std::string_view name) {
   const std::size_t dot = name.rfind('.');
   return dot != std::string_view::npos &&
          std::ranges::count(kImageExtensions, to_lower(name.substr(dot))) > 0;
+}
+
+ImageView without_alpha(ImageShape shape, const std::uint8_t* rgba, Pixels& storage) {
+  storage.resize(shape.bytes());
+  for (std::size_t i = 0; i < storage.size(); ++i) storage[i] = rgba[i + (i / 3)];
+  return {shape, storage.data()};
 }
 
 ImageShape checked_shape(std::int64_t height, std::int64_t width, int channels) {

@@ -4,8 +4,8 @@
 
 #include "loader/image/framing.h"
 
-// Decoders give grey or RGB at 8 bits, and drop alpha as Pillow's convert("RGB") does. A damaged or
-// truncated image throws bad input; it is never filled in.
+// Decoders give grey or RGB at 8 bits, and drop alpha as Pillow's convert("RGB") does. Of several frames or
+// pages they give the first. A damaged or truncated image throws bad input; it is never filled in.
 namespace lockstep {
 
 constexpr std::int64_t kMaxImagePixels = std::int64_t{1} << 27;
@@ -19,10 +19,16 @@ bool has_image_extension(std::string_view name);
 Patch decode_jpeg(std::string_view bytes, const Framing& framing, bool upright, Pixels& storage);
 ImageView decode_png(std::string_view bytes, Pixels& storage);
 ImageView decode_bmp(std::string_view bytes, Pixels& storage);
+ImageView decode_gif(std::string_view bytes, Pixels& storage);
+ImageView decode_pnm(std::string_view bytes, Pixels& storage);
+ImageView decode_tiff(std::string_view bytes, Pixels& storage);
+ImageView decode_webp(std::string_view bytes, Pixels& storage);
 
 std::string encode_png(ImageView image);
 
 // For decoders, before they allocate.
 ImageShape checked_shape(std::int64_t height, std::int64_t width, int channels);
+// `shape` has three channels, and `rgba` four.
+ImageView without_alpha(ImageShape shape, const std::uint8_t* rgba, Pixels& storage);
 
 }  // namespace lockstep

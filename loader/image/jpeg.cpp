@@ -20,7 +20,8 @@ constexpr int kMaxScans = 500;
 // The DCT shrinks with a cruder filter than resize(), which therefore keeps at least this much of the work.
 constexpr double kLeastResizeFactor = 1.5;
 // Oddities that cameras write, and that leave the pixels right.
-constexpr std::array kHarmlessWarnings{JWRN_JFIF_MAJOR, JWRN_NOT_SEQUENTIAL, JWRN_ADOBE_XFORM};
+constexpr std::array kHarmlessWarnings{JWRN_JFIF_MAJOR, JWRN_NOT_SEQUENTIAL, JWRN_ADOBE_XFORM,
+                                       JWRN_EXTRANEOUS_DATA};
 
 [[noreturn]] void throw_message(j_common_ptr common) {
   std::array<char, JMSG_LENGTH_MAX> text{};

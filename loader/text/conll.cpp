@@ -24,7 +24,7 @@ bool is_token_id(std::string_view cell) {
 }
 
 // Tabs first, since a word of CoNLL-U may hold a space.
-std::vector<std::string> cells_of(std::string_view line) {
+std::vector<std::string> columns_of_line(std::string_view line) {
   return split(composed(line), trim(line).find('\t') != std::string_view::npos ? "\t" : " ");
 }
 
@@ -33,7 +33,7 @@ class Parser {
   Parser(bool universal, const std::vector<std::string>& columns) : universal_(universal), asked_(columns) {}
 
   void take(std::string_view line) {
-    const std::vector<std::string> cells = cells_of(line);
+    const std::vector<std::string> cells = columns_of_line(line);
     if (cells.empty() || cells[0] == "-DOCSTART-") return end_sentence();
     if (is_comment(line, cells)) return;
     if (columns_.empty()) choose_columns(cells);

@@ -21,10 +21,10 @@ PROGRAMS = ["trainer", "trainrun", "test_trainer", "contract_mpi", "contract_ncc
 TOOLS = ["mpirun", "prte", "prted", "prterun", "protoc", "protoc-*"]
 # The packages that CMakeLists.txt looks for, and Open MPI's own files.
 PACKAGES = {
-    "cli11", "cpp-httplib", "fmt", "gmock", "gtest", "libabseil", "libarchive", "libcrc32c", "libcurl",
-    "libhwloc", "libjpeg-turbo", "libhwy", "libpmix", "libpng", "libprotobuf", "libutf8proc",
-    "libwebp-base", "nlohmann_json", "openmpi", "openssl", "rapidcheck", "spdlog", "xxhash", "yaml-cpp",
-    "zlib",
+    "cli11", "cpp-httplib", "fmt", "giflib", "gmock", "gtest", "libabseil", "libarchive", "libcrc32c",
+    "libcurl", "libhwloc", "libjpeg-turbo", "libhwy", "libpmix", "libpng", "libprotobuf", "libtiff",
+    "libutf8proc", "libwebp-base", "nlohmann_json", "openmpi", "openssl", "rapidcheck", "spdlog", "xxhash",
+    "yaml-cpp", "zlib",
 }  # fmt: skip
 WANTED = re.compile(
     r"include/.*\.(h|hpp|inc|def|proto|cc)$|lib/cmake/|share/.*(cmake|help-|rapidcheck)|etc/.*mca-params"
