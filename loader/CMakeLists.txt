@@ -2,7 +2,7 @@ lockstep_layer(loader USES base BATCH 10
   SOURCES columns.cpp download.cpp hold_out.cpp prefetcher.cpp sample_order.cpp task_mixture.cpp
     formats/arrays.cpp formats/cifar.cpp formats/class_folders.cpp formats/clips.cpp formats/csv.cpp
     formats/generated.cpp formats/idx.cpp formats/list.cpp formats/npy.cpp formats/open.cpp formats/shards.cpp
-    formats/splits.cpp formats/tar_index.cpp
+    formats/splits.cpp formats/tar_index.cpp formats/zip.cpp
     image/bmp.cpp image/cache.cpp image/decode.cpp image/framing.cpp image/gif.cpp image/image_dataset.cpp
     image/image_files.cpp image/jpeg.cpp image/orientation.cpp image/png.cpp image/pnm.cpp
     image/tiff.cpp image/webp.cpp image/source.cpp

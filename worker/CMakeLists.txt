@@ -12,8 +12,8 @@ lockstep_layer(worker/kernels USES core BATCH 8
   LIBRARIES hwy::hwy OpenMP::OpenMP_CXX)
 
 lockstep_layer(worker/import USES graph BATCH 2 SET_UP
-  SOURCES adapt.cpp import.cpp program.cpp zip.cpp
-  LIBRARIES LibArchive::LibArchive nlohmann_json::nlohmann_json)
+  SOURCES adapt.cpp import.cpp program.cpp
+  LIBRARIES nlohmann_json::nlohmann_json)
 
 lockstep_layer(worker/models USES graph proto BATCH 10 SET_UP
   SOURCES assemblenet.cpp bilstm.cpp dcgan.cpp mobilenet.cpp pointnet.cpp request.cpp resnet.cpp small.cpp

@@ -12,6 +12,9 @@ namespace lockstep {
 namespace {
 
 constexpr int kMaxGraphDepth = 64;
+// Weights hardly compress, and graphs are small.
+constexpr std::size_t kMaxExpansion = 4;
+constexpr std::size_t kFreeExpansionBytes = std::size_t{256} << 20;
 constexpr int kExtrasFormat = 1;
 constexpr std::string_view kExtras = "lockstep/extras.json";
 constexpr std::string_view kEvaluation = "lockstep/evaluation/";
@@ -47,7 +50,7 @@ ZipEntries entries_of(const SharedBytes& file) {
   if (file.view.size() > 8 && file.view[8] == '{')
     throw bad_input("it holds weights alone, for --init_checkpoint; for a model, {}", kRemedy);
   if (!file.view.starts_with("PK")) throw bad_input("it is not a torch.export archive; {}", kRemedy);
-  return read_zip(file);
+  return read_zip(file, (kMaxExpansion * file.view.size()) + kFreeExpansionBytes);
 }
 
 class Archive {

@@ -2,8 +2,8 @@
 
 #include <filesystem>
 
+#include "loader/formats/zip.h"
 #include "worker/graph/graph.h"
-#include "worker/import/zip.h"
 
 namespace lockstep {
 
