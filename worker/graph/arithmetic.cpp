@@ -13,7 +13,13 @@ constexpr std::string_view kPrefix = "python::";
 // Sizes are far below this, so doubles hold them exactly.
 constexpr double kLargestInteger = 0x1p53;
 
-enum class Gives : std::uint8_t { kLikeOperands, kInteger, kReal, kTruth };
+enum class Gives : std::uint8_t {
+  kLikeOperands,
+  kInteger,
+  kReal,
+  kTruth,
+  kBits
+};  // kBits: truth from truths, or else an integer
 
 struct Function {
   std::string_view name;
@@ -27,7 +33,14 @@ double apply(double a, double b) {
   return static_cast<double>(Operation()(a, b));
 }
 
-constexpr std::array<Function, 25> kFunctions{{
+template <typename Operation>
+double apply_to_bits(double a, double b) {
+  return static_cast<double>(Operation()(std::llround(a), std::llround(b)));
+}
+
+double shifted(double a, double places) { return std::floor(a * std::exp2(places)); }
+
+constexpr std::array<Function, 28> kFunctions{{
     {"add", 2, Gives::kLikeOperands, apply<std::plus<>>},
     {"sub", 2, Gives::kLikeOperands, apply<std::minus<>>},
     {"mul", 2, Gives::kLikeOperands, apply<std::multiplies<>>},
@@ -43,8 +56,11 @@ constexpr std::array<Function, 25> kFunctions{{
     {"le", 2, Gives::kTruth, apply<std::less_equal<>>},
     {"gt", 2, Gives::kTruth, apply<std::greater<>>},
     {"ge", 2, Gives::kTruth, apply<std::greater_equal<>>},
-    {"and_", 2, Gives::kTruth, apply<std::logical_and<>>},
-    {"or_", 2, Gives::kTruth, apply<std::logical_or<>>},
+    {"and_", 2, Gives::kBits, apply_to_bits<std::bit_and<>>},
+    {"or_", 2, Gives::kBits, apply_to_bits<std::bit_or<>>},
+    {"xor", 2, Gives::kBits, apply_to_bits<std::bit_xor<>>},
+    {"lshift", 2, Gives::kInteger, shifted},
+    {"rshift", 2, Gives::kInteger, [](double a, double b) { return shifted(a, -b); }},
     {"sym_not", 1, Gives::kTruth, apply<std::equal_to<>>},  // a missing operand is 0
     {"neg", 1, Gives::kLikeOperands, [](double a, double) { return -a; }},
     {"sym_float", 1, Gives::kReal, apply<std::plus<>>},
@@ -60,7 +76,9 @@ c10::IValue evaluate(const Function& function, const Stack& operands) {
     throw bad_input("{} takes {} operands", function.name, function.operands);
   const double result = function.compute(operands[0].toScalar().toDouble(),
                                          operands.size() > 1 ? operands[1].toScalar().toDouble() : 0);
-  if (function.gives == Gives::kTruth) return result != 0;
+  const bool of_truths =
+      function.gives == Gives::kBits && std::ranges::all_of(operands, &c10::IValue::isBool);
+  if (function.gives == Gives::kTruth || of_truths) return result != 0;
   const bool inexact = std::ranges::any_of(operands, &c10::IValue::isDouble) || result != std::trunc(result);
   if (function.gives == Gives::kReal || (function.gives == Gives::kLikeOperands && inexact)) return result;
   if (std::isnan(result) || std::abs(result) > kLargestInteger)

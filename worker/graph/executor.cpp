@@ -48,6 +48,8 @@ c10::IValue constant_of(const Argument& argument, const c10::Argument* formal, a
       [&]<typename T>(const T& value) -> c10::IValue {
         if constexpr (std::is_same_v<T, Deferred>) {
           return resolve(value, formal, weights);
+        } else if constexpr (std::is_same_v<T, Complex>) {
+          return coerce(c10::complex<double>(value.real, value.imaginary), formal);
         } else if constexpr (std::is_same_v<T, std::monostate> || kHoldsValues<T>) {
           return {};
         } else {

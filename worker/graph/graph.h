@@ -20,11 +20,16 @@ struct Value {
 // Arguments that are known only when a run starts.
 enum class Deferred : std::uint8_t { kSchemaDefault, kDevice, kWeightType };
 
+struct Complex {
+  double real;
+  double imaginary;
+};
+
 using Size = std::variant<std::int64_t, Value>;
 
 // std::monostate is None. Types, layouts and memory formats are LibTorch's integers.
 using Argument = std::variant<std::monostate, Value, bool, std::int64_t, double, std::string, Shape,
-                              std::vector<Value>, std::vector<Size>, std::vector<double>, Deferred>;
+                              std::vector<Value>, std::vector<Size>, std::vector<double>, Deferred, Complex>;
 
 struct Node {
   std::string op;                   // a dispatcher name: "aten::conv2d", "aten::add.Tensor"

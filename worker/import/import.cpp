@@ -205,7 +205,7 @@ std::string fingerprint_of(const Model& model) {
     if (!spec.in_state_dict && spec.stored) checksum.add(spec.stored->bytes);
   }
   const auto add = [&]<typename T>(const T& value) {
-    if constexpr (std::is_arithmetic_v<T> || std::is_same_v<T, Value>)
+    if constexpr (std::is_arithmetic_v<T> || std::is_same_v<T, Value> || std::is_same_v<T, Complex>)
       checksum.add(bytes_of(std::span(&value, 1)));
     if constexpr (std::is_same_v<T, Shape> || std::is_same_v<T, std::string>)
       checksum.add(bytes_of(std::span(value)));

@@ -115,6 +115,7 @@ class Scope {
     if (kind == "as_bool") return value.get<bool>();
     if (kind == "as_int") return value.get<std::int64_t>();
     if (kind == "as_float") return real_of(value);
+    if (kind == "as_complex") return Complex{real_of(value.at("real")), real_of(value.at("imag"))};
     if (kind == "as_string") return value.get<std::string>();
     if (kind == "as_ints") return value.get<Shape>();
     if (kind == "as_device") return Deferred::kDevice;
