@@ -21,7 +21,7 @@ struct Traits {
   std::int64_t bytes;
 };
 // In the order of Element.
-constexpr std::array<Traits, 12> kTraits{{{"BOOL", 1},
+constexpr std::array<Traits, 14> kTraits{{{"BOOL", 1},
                                           {"U8", 1},
                                           {"U16", 2},
                                           {"U32", 4},
@@ -32,7 +32,9 @@ constexpr std::array<Traits, 12> kTraits{{{"BOOL", 1},
                                           {"F16", 2},
                                           {"BF16", 2},
                                           {"F32", 4},
-                                          {"F64", 8}}};
+                                          {"F64", 8},
+                                          {"F8_E4M3", 1},
+                                          {"F8_E5M2", 1}}};
 
 struct Half {
   std::uint16_t bits;
@@ -50,6 +52,22 @@ struct BrainHalf {
   std::uint16_t bits;
 
   explicit operator float() const { return std::bit_cast<float>(std::uint32_t{bits} << 16); }
+};
+
+// It has no infinity, and one NaN of each sign.
+struct Float8E4M3 {
+  std::uint8_t bits;
+
+  explicit operator float() const {
+    const auto half = static_cast<std::uint16_t>((bits & 0x80) << 8 | (bits & 0x7f) << 7);
+    return (bits & 0x7f) == 0x7f ? NAN : 256 * static_cast<float>(Half{half});
+  }
+};
+
+struct Float8E5M2 {
+  std::uint8_t bits;
+
+  explicit operator float() const { return static_cast<float>(Half{static_cast<std::uint16_t>(bits << 8)}); }
 };
 
 template <typename Stored, typename T>
@@ -130,6 +148,8 @@ void Array::read_row(std::int64_t row, T* out) const {
     case Element::kBFloat16: return from(BrainHalf{});
     case Element::kFloat32: return from(float{});
     case Element::kFloat64: return from(double{});
+    case Element::kFloat8E4M3: return from(Float8E4M3{});
+    case Element::kFloat8E5M2: return from(Float8E5M2{});
   }
 }
 

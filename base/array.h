@@ -21,7 +21,9 @@ enum class Element : std::uint8_t {
   kFloat16,
   kBFloat16,
   kFloat32,
-  kFloat64
+  kFloat64,
+  kFloat8E4M3,
+  kFloat8E5M2
 };
 
 std::int64_t size_of(Element type);

@@ -23,6 +23,22 @@ std::map<std::string, Array> arrays_in(const SharedBytes& file, std::string_view
   return arrays;
 }
 
+// DistributedDataParallel and torch.compile put these before the names of the module that they wrap.
+std::string without_wrappers(std::string name, const std::set<std::string>& wanted) {
+  constexpr std::string_view kParallel = "module.";
+  constexpr std::string_view kCompiled = "_orig_mod.";
+  while (!wanted.contains(name)) {
+    if (const std::size_t at = name.find(kCompiled); at != std::string::npos) {
+      name.erase(at, kCompiled.size());
+    } else if (name.starts_with(kParallel)) {
+      name.erase(0, kParallel.size());
+    } else {
+      break;
+    }
+  }
+  return name;
+}
+
 std::string listed(std::string_view label, std::vector<std::string> names) {
   if (names.empty()) return "";
   const std::string more =
@@ -49,7 +65,14 @@ void write_tensors(NamedTensors tensors, const ByteSink& sink, const Metadata& m
 
 void load_tensors(const SharedBytes& file, std::string_view source, const NamedTensors& targets,
                   const Match& match) {
-  std::map<std::string, Array> stored = arrays_in(file, source);
+  std::set<std::string> wanted;
+  for (const NamedTensor& target : targets) wanted.insert(target.name);
+  std::map<std::string, Array> stored;
+  for (auto& [name, array] : arrays_in(file, source)) {
+    if (!stored.try_emplace(without_wrappers(name, wanted), std::move(array)).second)
+      throw bad_input("{} has '{}' twice, with and without a wrapper's prefix", source,
+                      without_wrappers(name, wanted));
+  }
   std::vector<std::string> names;
   names.reserve(stored.size() + targets.size());
   for (const auto& [name, array] : stored) names.push_back(name);

@@ -11,8 +11,9 @@ namespace lockstep {
 namespace {
 
 // In the order of Element.
-constexpr std::array kScalarTypes{at::kBool, at::kByte, at::kUInt16, at::kUInt32,   at::kChar,  at::kShort,
-                                  at::kInt,  at::kLong, at::kHalf,   at::kBFloat16, at::kFloat, at::kDouble};
+constexpr std::array kScalarTypes{at::kBool,  at::kByte,   at::kUInt16,        at::kUInt32,     at::kChar,
+                                  at::kShort, at::kInt,    at::kLong,          at::kHalf,       at::kBFloat16,
+                                  at::kFloat, at::kDouble, at::kFloat8_e4m3fn, at::kFloat8_e5m2};
 
 }  // namespace
 
