@@ -47,7 +47,8 @@ def bits(folder):
     found = {}
     for path in folder.rglob("*.safetensors"):
         for name, tensor in load_file(path).items():
-            found[str(path.relative_to(folder)), name] = tensor.numpy().tobytes()
+            values = tensor.float() if name.endswith(".step") else tensor  # release 0.1 stored integers
+            found[str(path.relative_to(folder)), name] = values.numpy().tobytes()
     for path in folder.rglob("metrics.jsonl"):
         run = Run(path.parent)
         for number, line in enumerate(run.lines("train") + run.lines("eval")):

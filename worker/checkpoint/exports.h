@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include "base/files.h"
 #include "worker/core/assets.h"
 #include "worker/core/tensors.h"
@@ -10,6 +12,7 @@ namespace lockstep {
 struct TensorFile {
   std::string name;
   NamedTensors tensors;
+  std::set<std::string> stored_as_float;  // names of integer tensors that PyTorch keeps in float32
 };
 
 struct Export {

@@ -15,6 +15,14 @@ std::int64_t room_for(const at::Tensor& tensor) {
   return static_cast<std::int64_t>((tensor.nbytes() + 63) / 64 * 64);
 }
 
+NamedTensors as_stored(const TensorFile& file) {
+  NamedTensors tensors = file.tensors;
+  for (auto& [name, tensor] : tensors) {
+    if (file.stored_as_float.contains(name)) tensor = tensor.to(at::kFloat);
+  }
+  return tensors;
+}
+
 }  // namespace
 
 // Copies keep the strides of the originals, so that each is one run of bytes. Reordering is the background's
@@ -71,7 +79,7 @@ void CheckpointWriter::write(Manifest manifest) const {
     std::vector<CheckpointStore::File> files;
     files.reserve(staged_.checkpoint.size());
     for (const TensorFile& file : staged_.checkpoint)
-      files.push_back({file.name, [&file](const ByteSink& sink) { write_tensors(file.tensors, sink); }});
+      files.push_back({file.name, [&file](const ByteSink& sink) { write_tensors(as_stored(file), sink); }});
     CheckpointStore(folder_.root).commit(std::move(manifest), files, keep_);
   } catch (const std::exception& error) {
     throw failure("the checkpoint of step {} failed, and earlier ones are kept: {}", step, first_line(error));

@@ -62,9 +62,15 @@ Export ReplicatedState::export_of(int member) const {
 
 CheckpointWriter::Contents ReplicatedState::contents() const {
   CheckpointWriter::Contents contents{.exported = without_weights_};
+  std::set<std::string> steps;
+  for (const Learner* learner : learners_) {
+    for (const Slot& slot : learner->replica.slots())
+      steps.insert(learner->replica.prefix() + slot.name + ".step");
+  }
   for (int member = 0; member < members_; ++member) {
     contents.checkpoint.push_back({member_file(kModelFile, member, members_), model_tensors(member)});
-    contents.checkpoint.push_back({member_file(kOptimizerFile, member, members_), optimizer_tensors(member)});
+    contents.checkpoint.push_back(
+        {member_file(kOptimizerFile, member, members_), optimizer_tensors(member), steps});
     contents.exported.files.push_back(exported(member));
   }
   for (const Learner* learner : learners_)
