@@ -37,6 +37,7 @@ def new_reader(new_run, folder):
         image_size=SIDE,
         shuffle=False,
         hidden_sizes=1,
+        num_classes=2,
         train_steps=None,
         epochs=1,
         cache_dir=folder.parent.parent.parent / "cache",
@@ -90,6 +91,51 @@ def test_every_ordinary_kind_of_image_reads_as_in_pillow(new_reader, folder):
     )
     expected += [as_tensor(picture()), as_tensor(picture().getchannel(0))]
     assert (seen_by(new_reader()) - torch.stack(expected)).abs().max() <= 1
+
+
+def run_length_bmp(image, bits):
+    """Each row is a run of its first two pixels, and then the rest as they are."""
+    body = b""
+    for row in np.asarray(image)[::-1]:
+        rest = row[2:] if bits == 8 else row[2::2] << 4 | row[3::2]
+        body += bytes([1, row[0], 1, row[1]] if bits == 8 else [2, row[0] << 4 | row[1]])
+        body += bytes([0, SIDE - 2]) + rest.tobytes() + bytes(len(rest) % 2) + b"\0\0"
+    palette = b"".join(bytes([*image.getpalette()[3 * i : 3 * i + 3][::-1], 0]) for i in range(16))
+    header = struct.pack(
+        "<IiiHHIIiiII", 40, SIDE, SIDE, 1, bits, {8: 1, 4: 2}[bits], len(body) + 2, 0, 0, 16, 0
+    )
+    return b"BM" + struct.pack("<III", 120 + len(body), 0, 118) + header + palette + body + b"\0\1"
+
+
+def test_the_other_kinds_that_image_folder_takes_read_as_in_pillow(new_reader, folder):
+    second = dict(save_all=True, append_images=[picture().rotate(90)])
+    kinds = [("tif", mode, {}) for mode in ("RGB", "RGBA", "L", "P", "1", "CMYK")]
+    kinds += [
+        ("tiff", "RGB", {"compression": name}) for name in ("tiff_lzw", "packbits", "tiff_adobe_deflate")
+    ]
+    kinds += [
+        ("tif", "RGB", {"tiffinfo": {0x0112: 6}}),
+        ("gif", "P", {"interlace": False}),
+        ("gif", "P", {"transparency": 3}),
+    ]
+    kinds += [("ppm", "RGB", {}), ("pgm", "L", {}), ("pbm", "1", {})]
+    kinds += [(extension, "RGB", second) for extension in ("tif", "gif", "webp", "png")]
+    for number, (extension, mode, options) in enumerate(kinds):
+        image = picture().quantize(16) if mode == "P" else picture().convert(mode)
+        if "A" in mode:
+            image.putalpha(100)
+        image.save(folder / f"{number:02}.{extension}", **options)
+    for bits in (4, 8):
+        (folder / f"3{bits}.bmp").write_bytes(run_length_bmp(picture().quantize(16), bits))
+    (folder / "40.ppm").write_text(
+        f"P3\n# by hand\n{SIDE} {SIDE}\n15\n"
+        + " ".join(map(str, np.asarray(picture()).flatten() // 16))
+        + "\n"
+    )
+    picture().save(folder / "41.jpg")
+    (folder / "41.jpg").write_bytes((folder / "41.jpg").read_bytes().replace(b"\xff\xda", b"\1\2\xff\xda"))
+    expected = torch.stack([as_tensor(Image.open(path)) for path in sorted(folder.iterdir())])
+    assert (seen_by(new_reader()) - expected).abs().amax((1, 2, 3)).le(1).tolist() == [True] * len(expected)
 
 
 def test_exif_orientation_is_applied_on_request(new_reader, folder):
@@ -179,7 +225,7 @@ def test_damaged_files_are_named(new_reader, folder):
             2, "only/bad.png", "--skip_bad_files", *words
         )
 
-    for kind in ("JPEG", "PNG", "WEBP", "BMP"):
+    for kind in ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM"):
         picture(200, 200).save(folder / "bad.png", kind)
         whole = (folder / "bad.png").read_bytes()
         refused(whole[: len(whole) * 9 // 10])

@@ -1,6 +1,7 @@
 """Exported models train as they do in PyTorch."""
 
 import copy
+import itertools
 import json
 import os
 import pickle
@@ -413,3 +414,45 @@ def test_init_checkpoint_can_leave_out_a_head(new_run, tmp_path):
     weights = run.train(init_exclude="fc").weights()
     assert torch.equal(weights["layer4.1.conv2.weight"], model.layer4[1].conv2.weight.half().float())
     assert weights["fc.weight"].std() > 0.01
+
+
+@pytest.mark.parametrize("prefix", ["module.", "_orig_mod.", "module._orig_mod."])
+def test_init_checkpoint_takes_a_wrapped_module_in_float8(prefix, new_run, tmp_path):
+    kinds = itertools.cycle([torch.float8_e4m3fn, torch.float8_e5m2])
+    weights = {
+        name: tensor.to(next(kinds)) for name, tensor in new_run(train_steps=1).train().weights().items()
+    }
+    save_file({prefix + name: tensor for name, tensor in weights.items()}, tmp_path / "w.safetensors")
+    run = new_run(init_checkpoint=tmp_path / "w.safetensors", lr=0, train_steps=1).train()
+    assert_close(run.weights(), {name: tensor.double() for name, tensor in weights.items()}, 0)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x: x * ((x.size(0) & 6) + (x.size(0) | 3)) / 20,
+        lambda x: x * ((x.size(0) << 1) + (x.size(0) >> 1)) / 40,
+        lambda x: (torch.fft.fft(x) * (0.5 + 0.25j)).real,
+    ],
+    ids=["and, or", "shifts", "complex"],
+)
+def test_arithmetic_on_sizes_and_complex_numbers(change, new_run, data, tmp_path):
+    model, path = Flattening(change), tmp_path / "modèle.pt2"
+    torch.export.save(torch.export.export(model, (torch.randn(3, 1, 6, 6),), dynamic_shapes=ANY_BATCH), path)
+    run = new_run(model=path, shuffle=False).train()
+    assert run.column("loss") == pytest.approx(oracle.train(model.double(), sgd(model), data), abs=1e-8)
+
+
+@pytest.mark.large
+def test_an_archive_with_a_tensor_past_four_gibibytes(new_run, path):
+    class Table(nn.Linear):
+        def __init__(self):
+            super().__init__(36, 10)
+            self.table = torch.zeros(2**32 + 10, dtype=torch.uint8)
+            self.table[-10] = 200
+
+        def forward(self, x):
+            return super().forward(x.flatten(1)) + self.table[-10:]
+
+    save_plain(Table(), torch.zeros(2, 1, 6, 6), path)
+    assert new_run(model=path, train_steps=1, mode="train").train(timeout=600).column("loss")[0] > 100
