@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <thread>
 
 #include "base/checksum.h"
 #include "base/error.h"
@@ -113,6 +114,23 @@ void make_folder(const fs::path& folder) {
   if (error) throw failure("cannot create the folder {}: {}", folder.string(), error.message());
 }
 
+bool can_write_in(const fs::path& folder) {
+  std::error_code unknown;
+  fs::path nearest = fs::absolute(folder);
+  while (!fs::exists(nearest, unknown) && nearest.has_relative_path()) nearest = nearest.parent_path();
+  return fs::is_directory(nearest, unknown) && ::access(nearest.c_str(), W_OK) == 0;
+}
+
+fs::path private_temporary_folder(std::string_view name) {
+  std::error_code unknown;
+  const fs::path folder = fs::temp_directory_path(unknown) / fmt::format("{}-{}", name, ::geteuid());
+  ::mkdir(folder.c_str(), 0700);
+  struct stat status{};
+  const bool own =
+      ::lstat(folder.c_str(), &status) == 0 && S_ISDIR(status.st_mode) && status.st_uid == ::geteuid();
+  return own ? folder : fs::path();
+}
+
 void rename_durably(const fs::path& from, const fs::path& to) {
   if (::rename(from.c_str(), to.c_str()) != 0) throw write_error(to);
   sync_folder(to.has_parent_path() ? to.parent_path() : ".");
@@ -130,6 +148,14 @@ Descriptor try_lock(const fs::path& file) {
   if (::flock(descriptor.get(), LOCK_EX | LOCK_NB) == 0) return descriptor;
   if (errno == EWOULDBLOCK) return Descriptor();
   throw failure("cannot lock {}: {}", file.string(), describe_errno());
+}
+
+Descriptor wait_for_lock(const fs::path& file, const std::function<void()>& while_waiting) {
+  while (true) {
+    if (Descriptor lock = try_lock(file)) return lock;
+    if (while_waiting) while_waiting();
+    std::this_thread::sleep_for(std::chrono::milliseconds(100));
+  }
 }
 
 }  // namespace lockstep

@@ -3,6 +3,7 @@
 #include <sys/types.h>
 
 #include <filesystem>
+#include <functional>
 #include <optional>
 #include <span>
 #include <string>
@@ -70,6 +71,10 @@ std::optional<std::string> try_read_file(const fs::path& path);
 
 void write_atomically(const fs::path& path, std::string_view bytes, mode_t mode = 0666);
 void make_folder(const fs::path& folder);
+// Whether this process may write in the folder, or may make it.
+bool can_write_in(const fs::path& folder);
+// In the system's temporary folder, for this user alone. Empty if another user has taken its name.
+fs::path private_temporary_folder(std::string_view name);
 
 // Renames, and syncs the folder so that the new name survives a power cut.
 void rename_durably(const fs::path& from, const fs::path& to);
@@ -77,6 +82,8 @@ void sync_folder(const fs::path& folder);
 
 // An exclusive lock that ends with the descriptor or the process. Empty when another process has it.
 Descriptor try_lock(const fs::path& file);
+// The same, when it is free. The holder must have deadlines of its own.
+Descriptor wait_for_lock(const fs::path& file, const std::function<void()>& while_waiting = {});
 
 template <typename T>
 std::string_view bytes_of(std::span<T> values) {

@@ -21,8 +21,8 @@ std::vector<NamedArray> read_header(std::string_view header, const SharedBytes& 
   for (const auto& [name, entry] : json.items()) {
     if (name == "__metadata__") continue;
     const auto shape = entry.at("shape").get<Shape>();
-    Array array{
-        element_named(entry.at("dtype").get<std::string>()), shape, row_major_strides(shape), {}, data.owner};
+    const auto type = entry.at("dtype").get<std::string>();
+    Array array{element_named(type == "U64" ? "I64" : type), shape, row_major_strides(shape), {}, data.owner};
     const auto [begin, end] = entry.at("data_offsets").get<std::array<std::uint64_t, 2>>();
     if (end > data.view.size()) throw bad_input("it is truncated");
     if (begin > end || end - begin != bytes_needed(array))

@@ -3,6 +3,7 @@
 #include <absl/strings/ascii.h>
 #include <absl/strings/str_replace.h>
 #include <absl/strings/str_split.h>
+#include <fmt/ranges.h>
 #include <iconv.h>
 #include <utf8proc.h>
 
@@ -18,24 +19,6 @@ namespace {
 constexpr std::size_t kMostGrowth = 3;  // bytes of UTF-8 for a byte of another encoding
 
 std::int64_t line_of_end(std::string_view text) { return 1 + std::ranges::count(text, '\n'); }
-
-std::string to_utf8(std::string bytes, const char* encoding, std::string_view source) {
-  iconv_t converter = ::iconv_open("UTF-8", encoding);
-  if (reinterpret_cast<std::intptr_t>(converter) == -1)
-    throw failure("cannot decode {}: {}", encoding, describe_errno());
-  std::string text(kMostGrowth * bytes.size(), '\0');
-  char* from = bytes.data();
-  char* to = text.data();
-  std::size_t unread = bytes.size();
-  std::size_t room = text.size();
-  ::iconv(converter, &from, &unread, &to, &room);
-  ::iconv_close(converter);
-  text.resize(text.size() - room);
-  if (unread > 0)
-    throw bad_input("{}:{}: this line is neither UTF-8 nor {}; save the file as UTF-8", source,
-                    line_of_end(text), encoding);
-  return text;
-}
 
 // Throws for UTF-8 that is damaged in places, as after a cut, since Windows-1252 would garble all the rest.
 bool is_utf8(std::string_view text, std::string_view source) {
@@ -87,8 +70,37 @@ std::string csv_cell(std::string_view text) {
   return text.find_first_of(",\"\n\r") == std::string_view::npos ? cell : '"' + cell + '"';
 }
 
+std::string html_text(std::string_view text) {
+  return absl::StrReplaceAll(
+      text, {{"&", "&amp;"}, {"<", "&lt;"}, {">", "&gt;"}, {"\"", "&quot;"}, {"'", "&#39;"}});
+}
+
 std::string count_of(std::int64_t count, std::string_view noun) {
   return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
+}
+
+std::string some_of(std::vector<std::string> items, std::size_t most) {
+  const std::string more = items.size() > most ? fmt::format(" and {} more", items.size() - most) : "";
+  items.resize(std::min(items.size(), most));
+  return fmt::format("{}{}", fmt::join(items, ", "), more);
+}
+
+std::string to_utf8(std::string bytes, const char* encoding, std::string_view source) {
+  iconv_t converter = ::iconv_open("UTF-8", encoding);
+  if (reinterpret_cast<std::intptr_t>(converter) == -1)
+    throw failure("cannot decode {}: {}", encoding, describe_errno());
+  std::string text(kMostGrowth * bytes.size(), '\0');
+  char* from = bytes.data();
+  char* to = text.data();
+  std::size_t unread = bytes.size();
+  std::size_t room = text.size();
+  ::iconv(converter, &from, &unread, &to, &room);
+  ::iconv_close(converter);
+  text.resize(text.size() - room);
+  if (unread > 0)
+    throw bad_input("{}:{}: this line is neither UTF-8 nor {}; save the file as UTF-8", source,
+                    line_of_end(text), encoding);
+  return text;
 }
 
 std::string read_text_file(const fs::path& path, std::size_t limit) {

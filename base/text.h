@@ -22,8 +22,17 @@ std::vector<std::string> split(std::string_view text, std::string_view separator
 // Quoted where it must be, and with an apostrophe before what a spreadsheet would run as a formula.
 std::string csv_cell(std::string_view text);
 
+// For an element's content or a quoted attribute.
+std::string html_text(std::string_view text);
+
 // "1 rank", "2 ranks".
 std::string count_of(std::int64_t count, std::string_view noun);
+
+// "a, b and 3 more".
+std::string some_of(std::vector<std::string> items, std::size_t most);
+
+// Throws bad input that names `source` and the line. `encoding` is iconv's name.
+std::string to_utf8(std::string bytes, const char* encoding, std::string_view source);
 
 // A file that a person wrote, as UTF-8 with LF line ends. Takes byte-order marks, UTF-16, Windows-1252, CRLF,
 // CR and no-break spaces.

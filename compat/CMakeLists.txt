@@ -34,5 +34,5 @@ forward(tune/brackets.h modes/tune/brackets.h)
 forward(tune/trial.h modes/tune/trial.h)
 forward(tune/tuner.h modes/tune/tuner.h)
 
-install(DIRECTORY base collectives proto worker "${CMAKE_CURRENT_BINARY_DIR}/worker"
+install(DIRECTORY base collectives loader proto worker "${CMAKE_CURRENT_BINARY_DIR}/worker"
   DESTINATION "${header_dir}/compat")

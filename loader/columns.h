@@ -26,6 +26,8 @@ struct Targets {
   Column column;
   std::int64_t classes = 0;              // 0 unless the targets are class numbers
   std::vector<std::string> class_names;  // empty when the data has none
+  bool multi_label = false;              // a target is a 0 or 1 for each class
+  std::vector<std::int64_t> unlabelled;  // the samples that skip_labels leaves out, in order
 };
 
 Targets class_targets(std::vector<std::int32_t> labels, std::int64_t classes,

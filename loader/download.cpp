@@ -161,11 +161,7 @@ void download(const PublishedSet& set, const fs::path& folder, const std::functi
   // A subfolder, because sets that share a folder have the same file names.
   const fs::path target = folder / set.subfolder;
   make_folder(target);
-  Descriptor turn;
-  while (!(turn = try_lock(target / ".download.lock"))) {
-    on_progress();  // the holder's transfer has deadlines of its own
-    std::this_thread::sleep_for(std::chrono::milliseconds(100));
-  }
+  const Descriptor turn = wait_for_lock(target / ".download.lock", on_progress);
   for (const PublishedSet::File& file : set.files) {
     if (is_present(file, target)) continue;
     const std::string url = fmt::format("{}{}{}", set.url, set.url.ends_with('/') ? "" : "/", file.name);

@@ -45,6 +45,10 @@ std::unique_ptr<Dataset> hold_out(std::shared_ptr<const Dataset> whole, Split si
   for (std::int64_t id = 0; id < size; ++id) {
     if ((place(id) < held) == (side == Split::kEval)) ids.push_back(id);
   }
+  return subset(std::move(whole), std::move(ids));
+}
+
+std::unique_ptr<Dataset> subset(std::shared_ptr<const Dataset> whole, std::vector<std::int64_t> ids) {
   return std::make_unique<Subset>(std::move(whole), std::move(ids));
 }
 

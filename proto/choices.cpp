@@ -5,6 +5,7 @@
 #include "base/names.h"
 #include "base/text.h"
 #include "proto/foreign.h"
+#include "proto/schema.h"
 
 namespace lockstep {
 
@@ -16,7 +17,7 @@ std::vector<std::string> names_of(const std::vector<Choice>& values) {
 
 const Choice* find_choice(const Choices& choices, const std::string& flag, const std::string& name) {
   const auto values = choices.find(flag);
-  if (values == choices.end()) return nullptr;
+  if (values == choices.end() || !find_setting(flag).about().registered()) return nullptr;
   const std::string lower = to_lower(name);
   if (std::ranges::count(values->second, lower, &Choice::name) == 0)
     refuse_foreign(flag + "=" + lower, "'" + name + "'");

@@ -19,7 +19,8 @@ struct Choice {
   std::function<void(const Configuration&)> check;
 };
 
-// By flag. A setting that is missing here takes any value.
+// By flag. A setting that is missing here takes any value. So does one that is not `registered`: its
+// entries only settle the spelling.
 using Choices = std::map<std::string, std::vector<Choice>>;
 
 std::vector<std::string> names_of(const std::vector<Choice>& values);

@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "base/text.h"
-#include "proto/schema.h"
+#include "proto/layers.h"
 
 namespace lockstep {
 namespace {
@@ -31,21 +31,30 @@ std::string section_of(const Setting& setting) { return split(setting.key(), "."
 
 std::string type_of(const Setting& setting, const Choices& choices) {
   const auto values = choices.find(setting.flag());
-  return values == choices.end() ? setting.type_name()
-                                 : fmt::format("{}", fmt::join(names_of(values->second), "|"));
+  return values == choices.end() || !setting.about().registered()
+             ? setting.type_name()
+             : fmt::format("{}", fmt::join(names_of(values->second), "|"));
+}
+
+// A run without --experiment starts from the demo preset, and not from the schema alone.
+std::string default_of(const Setting& setting, std::string_view quote) {
+  static const Configuration kUsual = resolve_layers({}, {});
+  const std::string own = setting.text(default_config());
+  const std::string usual = setting.text(kUsual.preset);
+  return fmt::format("{0}{1}{0}{2}", quote, own,
+                     own == usual ? "" : fmt::format("; {0}{1}{0} without --experiment", quote, usual));
 }
 
 }  // namespace
 
 std::string help_text(bool all, const Choices& choices) {
-  const Config defaults = default_config();
   std::string text(kUsage);
   std::string section;
   for (const Setting& setting : all_settings()) {
     if (all) {
       if (std::exchange(section, section_of(setting)) != section_of(setting)) text += section + ":\n";
       text += fmt::format("  --{} <{}> (default {})\n      {}\n", fmt::join(setting.flags(), ", --"),
-                          type_of(setting, choices), setting.text(defaults), setting.about().help());
+                          type_of(setting, choices), default_of(setting, ""), setting.about().help());
     } else if (!setting.about().brief().empty()) {
       text += fmt::format("  --{:<17}{}\n", setting.flag(), setting.about().brief());
     }
@@ -54,7 +63,6 @@ std::string help_text(bool all, const Choices& choices) {
 }
 
 std::string reference_markdown(const Choices& choices) {
-  const Config defaults = default_config();
   std::string text;
   std::string section;
   for (const Setting& setting : all_settings()) {
@@ -66,8 +74,8 @@ std::string reference_markdown(const Choices& choices) {
     const std::string flags = setting.flags() == std::vector{name}
                                   ? ""
                                   : fmt::format(" (`--{}`)", fmt::join(setting.flags(), "`, `--"));
-    text += fmt::format("| `{}`{} | {} | `{}` | {} | {} |\n", name, flags,
-                        fmt::join(split(type_of(setting, choices), "|"), ", "), setting.text(defaults),
+    text += fmt::format("| `{}`{} | {} | {} | {} | {} |\n", name, flags,
+                        fmt::join(split(type_of(setting, choices), "|"), ", "), default_of(setting, "`"),
                         setting.about().role() == About::FREE ? "" : "yes", setting.about().help());
   }
   return text;

@@ -145,6 +145,14 @@ std::string Configuration::origin(std::string_view name) const {
   return found != origins.end() ? found->second : "--" + setting.flag();
 }
 
+bool Configuration::chosen(const Setting& setting) const {
+  if (!given(setting.key())) return false;
+  const std::string value = setting.text(values);
+  if (value != setting.text(default_config()) && value != setting.text(preset)) return true;
+  const bool turns_off = std::ranges::count(split(R"(false 0 -1 auto [] "")", " "), value) > 0;
+  return origin(setting.key()) == "--" + setting.flag() && !turns_off;
+}
+
 void Configuration::require(bool holds, std::string_view setting, std::string_view problem) const {
   if (!holds) throw bad_input("{}: {}", origin(setting), problem);
 }
@@ -156,16 +164,16 @@ Configuration resolve_layers(const Layer& assignments, Choices choices) {
     if (assignment.setting->flag() == "experiment") apply(assignment, configuration.values);
   }
   const Preset preset = at_origin(configuration.origin("experiment"), [&] {
-    const std::string& name = configuration.values.task().experiment();
+    const std::string name = to_lower(configuration.values.task().experiment());
     refuse_foreign("experiment=" + name, "'" + name + "'");
     return find_named(presets(), "experiment", name);
   });
   for (const Assignment& assignment : parse_document(std::string(preset.yaml), preset.name)) {
     apply(assignment, configuration.values);
   }
-  const Config inherited = configuration.values;
+  configuration.preset = configuration.values;
   for (const Assignment& assignment : assignments) apply(assignment, configuration.values);
-  complete_and_validate(configuration, inherited);
+  complete_and_validate(configuration, configuration.preset);
   return configuration;
 }
 

@@ -28,13 +28,26 @@ Layer parse_overrides(const std::string& text);
 // "0.1,0.01" or "[0.1, 0.01]".
 std::vector<std::string> split_list(std::string_view text);
 
+// What the run folder's last start has settled, or the run whose weights are evaluated.
+struct Earlier {
+  bool resumes = false;
+  bool evaluated = false;    // whether such a run was found, and the next two are its own
+  std::int64_t classes = 0;  // 0 if that was not stored
+  std::vector<std::string> class_names;
+};
+
 // The values that the layers add up to, and which of them the user chose.
 struct Configuration {
   Config values;
   std::map<std::string, std::string> origins;  // by key; the schema's and the preset's values have none
   Choices choices;                             // what it was validated against
+  Config preset;                               // the values before the user's layers
+  Earlier earlier;
 
   bool given(std::string_view name) const { return origins.contains(find_setting(name).key()); }
+  // Whether the user expects an effect of it. A params.yaml gives every setting, so from a file only a value
+  // counts that is neither the schema's nor the preset's.
+  bool chosen(const Setting& setting) const;
   // Where the user set it, or else its flag.
   std::string origin(std::string_view name) const;
   // Unless it `holds`, throws bad input that says where `setting` was set.

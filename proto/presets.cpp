@@ -29,7 +29,9 @@ task:
   {model: resnet50, dataset: imagenet, image_size: 224, resize_size: 256, channels: 3,
    mean: [0.485, 0.456, 0.406], stddev: [0.229, 0.224, 0.225], random_resized_crop: true, flip: true,
    generated_samples: 1200000, generated_eval_samples: 50000}
-trainer: {batch_size: 128, num_epochs: 18, lr: 0.1, momentum: 0.9, weight_decay: 1e-4, seed: 42}
+trainer:
+  {batch_size: 128, num_epochs: 18, lr: 0.1, momentum: 0.9, weight_decay: 1e-4, lr_scheduler_type: staircase,
+   warmup_epochs: 0.9, seed: 42}
 )"},
     Preset{"mobilenet", "MobileNet V3-small on CIFAR-10, with Adam", R"(
 task:

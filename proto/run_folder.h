@@ -28,6 +28,7 @@ struct RunFolder {
   fs::path timing() const { return root / "timing.csv"; }
   fs::path tensorboard() const { return root / "tensorboard"; }
   fs::path samples() const { return root / "samples"; }
+  fs::path contact_sheet() const { return samples() / "contact-sheet.html"; }
   // Starts count from 1.
   fs::path start(int number) const;
 

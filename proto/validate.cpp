@@ -55,6 +55,7 @@ constexpr std::array kExceptions{
         "task", "transformer bert tagger pointnet_*"},
     Scope{"num_classes", "task", "transformer bert tagger dcgan multitask"},
     Scope{"download", "task", "video"},
+    Scope{"warmup_epochs", "warmup_steps", "[1-9]*"},
     Scope{"augment", "task", "transformer bert tagger"},
     Scope{"device_data", "task", "transformer bert tagger pointnet_* multitask"},
     Scope{"width", "model", "*.*"},
@@ -129,9 +130,27 @@ void check_member_lists(const Configuration& configuration) {
   }
 }
 
-void complete(Config& config) {
+// "MLP" is the model mlp, unless a program has registered both.
+void respell(std::string& name, const std::vector<Choice>& known) {
+  const auto alike =
+      std::ranges::find(known, to_lower(name), [](const Choice& choice) { return to_lower(choice.name); });
+  if (alike != known.end() && std::ranges::count(known, name, &Choice::name) == 0) name = alike->name;
+}
+
+void complete(Configuration& configuration) {
+  Config& config = configuration.values;
+  TaskConfig& task = *config.mutable_task();
+  task.set_experiment(to_lower(task.experiment()));
+  for (const auto& [flag, name] : {std::pair("model", task.mutable_model()),
+                                   {"task", task.mutable_kind()},
+                                   {"dataset", task.mutable_dataset()}}) {
+    if (const auto known = configuration.choices.find(flag); known != configuration.choices.end())
+      respell(*name, known->second);
+  }
   TrainerConfig& trainer = *config.mutable_trainer();
   if (trainer.model_dir().empty()) trainer.set_model_dir("runs/" + config.task().experiment());
+  if (configuration.given("warmup_steps") && !configuration.given("warmup_epochs"))
+    trainer.set_warmup_epochs(0);
   RuntimeConfig& runtime = *config.mutable_runtime();
   if (runtime.amp() && runtime.mixed_precision_dtype() == "none")
     runtime.set_mixed_precision_dtype("float16");
@@ -156,6 +175,9 @@ void check_data(const Configuration& configuration) {
   const auto bounds = [](const auto& values) { return values.size() == 2 && values[0] <= values[1]; };
   require(bounds(task.crop_scale()), "crop_scale", "expected the least and the greatest value");
   require(bounds(task.crop_ratio()), "crop_ratio", "expected the least and the greatest value");
+  require(task.resize_size() == 0 || task.resize_size() >= task.image_size() || names_a_file(task.model()) ||
+              !configuration.chosen(find_setting("resize_size")),
+          "resize_size", "has no effect below --image_size");
   require(task.init_exclude().empty() || !task.init_checkpoint().empty(), "init_exclude",
           "needs an --init_checkpoint");
   require(runtime.device_data() != "true" || !task.augment() || !task.random_resized_crop(), "device_data",
@@ -171,6 +193,10 @@ void check_training(const Configuration& configuration) {
   require(trainer.recovery_max_trials() == 0 || member_count(configuration.values) == 1,
           "recovery_max_trials",
           "an array does not roll back: a member that diverges is frozen, and the rest go on");
+  // A params.yaml has both, since the first start works the rate out.
+  require(trainer.lr().empty() || configuration.origin("lr_per_sample") != "--lr_per_sample" ||
+              !configuration.chosen(find_setting("lr_per_sample")),
+          "lr_per_sample", "has no effect while there is an --lr; pass --lr= as well");
   require(trainer.decay_steps() == 0 || trainer.decay_steps() > trainer.warmup_steps(), "decay_steps",
           "must be larger than --warmup_steps");
   require(trainer.global_batch_size() == 0 || trainer.global_batch_size() >= trainer.accumulation_steps(),
@@ -197,9 +223,11 @@ void check_training(const Configuration& configuration) {
 }  // namespace
 
 void complete_and_validate(Configuration& configuration, const Config& preset) {
-  complete(configuration.values);
+  complete(configuration);
   std::vector<const Choice*> choices;
-  for (const auto& [flag, values] : configuration.choices) choices.push_back(&chosen(configuration, flag));
+  for (const auto& [flag, values] : configuration.choices) {
+    if (find_setting(flag).about().registered()) choices.push_back(&chosen(configuration, flag));
+  }
   check_member_lists(configuration);
   refuse_settings_without_effect(configuration, preset);
   check_data(configuration);

@@ -76,6 +76,8 @@ def small(folder, **changes):
 @pytest.mark.parametrize("preset", PRESETS)
 def test_preset(preset, tmp_path):
     sizes = dict(generated_samples=4, generated_eval_samples=2, batch_size=2, train_steps=2)
+    if preset == "imagenet":  # it had no schedule in release 0.1
+        sizes |= dict(lr_scheduler_type="constant", warmup_steps=0)
     compare(tmp_path, 1, dict(experiment=preset, fake_data=True, **sizes))
 
 

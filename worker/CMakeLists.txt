@@ -37,15 +37,16 @@ lockstep_layer(worker/rank USES device BATCH 10 SET_UP
     survey.cpp warnings.cpp watchdog.cpp
   LIBRARIES nlohmann_json::nlohmann_json OpenSSL::Crypto)
 
-lockstep_layer(worker/data USES graph rank BATCH 8 SET_UP
-  SOURCES batch_plan.cpp fake_data.cpp feeder.cpp image_pipeline.cpp open.cpp splits.cpp vocabulary_files.cpp)
+lockstep_layer(worker/data USES graph rank BATCH 9 SET_UP
+  SOURCES batch_plan.cpp fake_data.cpp feeder.cpp image_pipeline.cpp open.cpp pictures.cpp splits.cpp
+    summary.cpp vocabulary_files.cpp)
 
 lockstep_layer(worker/checkpoint USES rank BATCH 8 SET_UP
   SOURCES exports.cpp store.cpp tensor_files.cpp watch.cpp writer.cpp
   LIBRARIES nlohmann_json::nlohmann_json)
 
 lockstep_layer(worker/report USES rank BATCH 8 SET_UP
-  SOURCES console.cpp ranking.cpp reporter.cpp start_log.cpp tensorboard.cpp
+  SOURCES console.cpp contact_sheet.cpp ranking.cpp reporter.cpp start_log.cpp tensorboard.cpp
   LIBRARIES Crc32c::crc32c nlohmann_json::nlohmann_json)
 
 lockstep_layer(worker/parallel USES compile rank BATCH 8
@@ -57,9 +58,9 @@ lockstep_layer(worker/optim USES parallel BATCH 8
 lockstep_layer(worker/step USES data optim BATCH 8
   SOURCES replica.cpp stepper.cpp)
 
-lockstep_layer(worker/tasks USES models step BATCH 9 SET_UP
-  SOURCES classification.cpp context.cpp crf.cpp custom.cpp gan.cpp input.cpp language_model.cpp measures.cpp
-    model_task.cpp multitask.cpp one_model_task.cpp points.cpp registry.cpp regression.cpp settings.cpp
+lockstep_layer(worker/tasks USES models step BATCH 10 SET_UP
+  SOURCES causality.cpp classification.cpp context.cpp crf.cpp custom.cpp gan.cpp input.cpp language_model.cpp
+    measures.cpp model_task.cpp multitask.cpp one_model_task.cpp points.cpp registry.cpp regression.cpp settings.cpp
     sources.cpp tag_scores.cpp tagger.cpp)
 
 lockstep_layer(worker/train USES checkpoint import report tasks BATCH 6 SET_UP

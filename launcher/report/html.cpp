@@ -4,6 +4,8 @@
 
 #include <numeric>
 
+#include "base/text.h"
+
 namespace lockstep::html {
 namespace {
 
@@ -32,14 +34,7 @@ svg text { font-size: 11px; fill: currentColor; }
 
 }  // namespace
 
-std::string escaped(std::string_view text) {
-  std::string safe;
-  for (const char c : text) {
-    const bool special = std::string_view("<>&\"'").find(c) != std::string_view::npos;
-    safe += special ? fmt::format("&#{};", int{c}) : std::string(1, c);
-  }
-  return safe;
-}
+std::string escaped(std::string_view text) { return html_text(text); }
 
 std::string table(const Row& heading, const std::vector<Row>& rows) {
   std::string text = "<div class=table><table>";

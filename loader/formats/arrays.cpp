@@ -2,110 +2,207 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
+#include <ranges>
 
 #include "base/safetensors.h"
 #include "base/text.h"
-#include "loader/formats/formats.h"
+#include "loader/formats/labels.h"
 #include "loader/formats/npy.h"
 #include "loader/formats/splits.h"
+#include "loader/formats/zip.h"
 
 namespace lockstep {
 namespace {
 
+const Extensions kArrayFiles{".npy", ".npz", ".safetensors"};
 constexpr std::array<std::string_view, 5> kTargetNames{"y", "label", "labels", "target", "targets"};
+constexpr std::size_t kMaxNpzBytes = std::size_t{16} << 30;  // it is unpacked into each rank's memory
 
-std::vector<SplitFile> array_files(const fs::path& folder, Split split) {
-  return files_of(folder, split, {".npy", ".npz", ".safetensors"});
-}
+struct StoredArray {
+  fs::path file;
+  std::string name;
+  Array numbers;
+  std::optional<std::vector<std::string>> texts;  // instead
 
-std::vector<NamedArray> arrays_in(const SplitFile& file) {
+  std::int64_t rows() const {
+    return texts ? std::ssize(*texts) : numbers.shape.empty() ? 0 : numbers.shape[0];
+  }
+};
+using StoredArrays = std::vector<StoredArray>;
+
+StoredArrays arrays_in(const SplitFile& file) {
   const SharedBytes bytes = InputFile(file.path).map();
   const std::string extension = to_lower(file.path.extension().string());
+  StoredArrays arrays;
+  const auto add_npy = [&](const std::string& name, const SharedBytes& npy) {
+    StoredArray& array = arrays.emplace_back(file.path, to_lower(name), Array(), read_npy_texts(npy));
+    if (!array.texts) array.numbers = read_npy(npy);
+  };
   try {
-    if (extension == ".npz")
-      throw bad_input("an archive can't be mapped; unzip it into a folder of that name");
-    if (extension == ".npy") return {{file.name.empty() ? "x" : file.name, read_npy(bytes)}};
-    return read_safetensors(bytes);
+    if (extension == ".npy") {
+      add_npy(file.name.empty() ? "x" : file.name, bytes);
+    } else if (extension == ".npz") {
+      const ZipEntries entries = read_zip(bytes, kMaxNpzBytes);
+      for (const auto& [name, npy] : entries) {
+        // np.savez(file, array) leaves the name to the file.
+        const bool nameless = entries.size() == 1 && name == "arr_0.npy";
+        add_npy(!nameless ? fs::path(name).stem().string() : file.name.empty() ? "x" : file.name, npy);
+      }
+    } else {
+      for (auto& [name, array] : read_safetensors(bytes))
+        arrays.push_back({file.path, to_lower(name), std::move(array)});
+    }
   } catch (const Error& error) {
     throw bad_input("cannot read {}: {}", file.path.string(), error.what());
   }
+  return arrays;
 }
 
-// Sorted by name.
-std::vector<Column> read_columns(const fs::path& folder, Split split) {
-  std::vector<Column> columns;
-  for (const SplitFile& file : array_files(folder, split)) {
-    for (auto& [name, array] : arrays_in(file)) {
-      const Column column{to_lower(name), std::move(array)};
-      if (column.values.shape.empty() || count_elements(column.values.shape) == 0)
-        throw bad_input("{}: '{}' has shape {}, and so no samples", file.path.string(), name,
-                        column.values.shape);
-      if (std::ranges::count(columns, column.name, &Column::name) > 0)
-        throw bad_input("{}: this split has another array named '{}'", file.path.string(), name);
-      if (!columns.empty() && column.size() != columns.front().size()) {
-        throw bad_input("{}: '{}' has {} rows, but '{}' has {}", file.path.string(), name, column.size(),
-                        columns.front().name, columns.front().size());
-      }
-      columns.push_back(column);
+// Takes the split's word out of a name such as x_train.
+std::optional<Part> take_part(std::string& name) {
+  std::vector<std::string> words = split(name, "_-. ");
+  const auto word =
+      std::ranges::find_if(words, [](const std::string& text) { return part_named(text).has_value(); });
+  if (word == words.end()) return std::nullopt;
+  const auto part = part_named(*word);
+  words.erase(word);
+  name = words.empty() ? "x" : fmt::format("{}", fmt::join(words, "_"));
+  return part;
+}
+
+// The split's own files; or else those that may hold every split, such as mnist.npz.
+std::vector<SplitFile> array_files(const DataRequest& request) {
+  std::vector<SplitFile> files = files_of(request.path, request.split, kArrayFiles, request.reading);
+  if (!files.empty() || !request.reading.files(request.split).empty()) return files;
+  files = files_of(request.path, Split::kTrain, kArrayFiles, request.reading);
+  if (files.empty() && fs::is_directory(request.path) && !sorted_into_classes(request))
+    files = unnamed_files(request.path, kArrayFiles, request.reading);
+  if (request.split == Split::kEval)
+    std::erase_if(files,
+                  [](const SplitFile& file) { return to_lower(file.path.extension().string()) == ".npy"; });
+  return files;
+}
+
+// Sorted by name; none if the split is not there.
+StoredArrays arrays_of(const DataRequest& request) {
+  const bool own_files = !files_of(request.path, request.split, kArrayFiles, request.reading).empty();
+  std::map<Part, StoredArrays> parts;
+  for (const SplitFile& file : array_files(request)) {
+    StoredArrays arrays = arrays_in(file);
+    std::vector<std::string> names;
+    std::vector<std::optional<Part>> own_parts;
+    for (const StoredArray& array : arrays) own_parts.push_back(take_part(names.emplace_back(array.name)));
+    const bool splits_itself =
+        std::ranges::any_of(own_parts, [](const auto& part) { return part.has_value(); });
+    for (std::size_t i = 0; i < arrays.size(); ++i) {
+      if (splits_itself && !own_parts[i]) continue;  // such as the classes' names
+      arrays[i].name = names[i];
+      parts[own_parts[i].value_or(own_files && request.split == Split::kEval ? Part::kValidation
+                                                                             : Part::kTrain)]
+          .push_back(std::move(arrays[i]));
     }
   }
-  if (columns.empty()) throw no_evaluation_data(folder);
-  std::ranges::sort(columns, {}, &Column::name);
-  return columns;
+  const auto found =
+      request.split == Split::kTrain ? parts.find(Part::kTrain) : parts.upper_bound(Part::kTrain);
+  if (found == parts.end()) return {};
+  std::ranges::stable_sort(found->second, {}, &StoredArray::name);
+  return found->second;
 }
 
-std::optional<Column> take_target(std::vector<Column>& columns, const DataRequest& request) {
-  const auto is_target = [](const Column& column) {
-    return std::ranges::count(kTargetNames, column.name) > 0;
-  };
-  const auto count = std::ranges::count_if(columns, is_target);
-  if (count == 0 && request.targets == TargetUse::kAsStored) return std::nullopt;
-  if (count != 1 || columns.size() == 1) {
-    throw bad_input("{} must hold the model's inputs and one array of targets, named one of: {}",
-                    request.path.string(), fmt::join(kTargetNames, ", "));
+void check_rows(const StoredArrays& arrays) {
+  for (const StoredArray& array : arrays) {
+    const std::string file = array.file.string();
+    if (array.rows() == 0 || (!array.texts && count_elements(array.numbers.shape) == 0))
+      throw bad_input("{}: '{}' has shape {}, and so no samples", file, array.name, array.numbers.shape);
+    if (std::ranges::count(arrays, array.name, &StoredArray::name) > 1)
+      throw bad_input("{}: this split has another array named '{}'", file, array.name);
+    if (array.rows() != arrays.front().rows())
+      throw bad_input("{}: '{}' has {} rows, but '{}' has {}", file, array.name, array.rows(),
+                      arrays.front().name, arrays.front().rows());
   }
-  const auto found = std::ranges::find_if(columns, is_target);
-  Column target = std::move(*found);
-  columns.erase(found);
+}
+
+std::optional<StoredArray> take_target(StoredArrays& arrays, const DataRequest& request) {
+  const std::vector<std::string>& given = request.reading.label_columns;
+  if (given.size() > 1) throw bad_input("--label_column takes one name for arrays");
+  const auto is_target = [&](const StoredArray& array) {
+    return given.empty() ? std::ranges::count(kTargetNames, array.name) > 0
+                         : array.name == to_lower(given.front());
+  };
+  const auto count = std::ranges::count_if(arrays, is_target);
+  if (count == 0 && given.empty() && request.targets == TargetUse::kAsStored) return std::nullopt;
+  if (count != 1 || arrays.size() == 1) {
+    std::vector<std::string> names;
+    std::ranges::transform(arrays, std::back_inserter(names), &StoredArray::name);
+    throw bad_input(
+        "{} has the arrays {}, but must hold the model's inputs and one array of targets, named one of: {}; "
+        "or name it with --label_column",
+        request.path.string(), some_of(names, 8), fmt::join(kTargetNames, ", "));
+  }
+  const auto found = std::ranges::find_if(arrays, is_target);
+  StoredArray target = std::move(*found);
+  arrays.erase(found);
   return target;
 }
 
-std::vector<std::int32_t> class_numbers(const Column& target, const DataRequest& request) {
-  if (count_elements(target.values.shape) != target.size()) {
-    throw bad_input("{}: '{}' has shape {}, but classification takes one class number per sample; see --task",
-                    request.path.string(), target.name, target.values.shape);
-  }
-  std::vector<std::int32_t> labels(target.size());
-  for (std::int64_t id = 0; id < target.size(); ++id) {
-    double value = 0;
-    target.values.read_row(id, &value);
-    if (value != std::floor(value) || value < 0 || value >= kMaxClasses) {
-      throw bad_input("{}: sample {} has label {}, which is not a class number; see --task",
-                      request.path.string(), id, value);
-    }
-    labels[id] = static_cast<std::int32_t>(value);
-  }
-  return labels;
+Targets targets_of(const StoredArray& target, const DataRequest& request) {
+  if (!target.texts) return to_targets({target.name, target.numbers}, target.file.string(), request);
+  Labels labels(target.file.string(), Labels::From::kFiles);
+  for (const std::string& text : *target.texts) labels.add(text.empty() ? "NA" : text);
+  return to_targets(labels, request);
 }
 
-Targets to_classes(const Column& target, const DataRequest& request) {
-  std::vector<Column> training = read_columns(request.path, Split::kTrain);
-  const auto training_labels = class_numbers(take_target(training, request).value_or(target), request);
-  const std::int64_t classes = class_count(request, std::ranges::max(training_labels) + 1);
-  std::vector<std::int32_t> labels = class_numbers(target, request);
-  for (std::size_t id = 0; id < labels.size(); ++id) check_label(labels[id], classes, request.path, id);
-  return class_targets(std::move(labels), classes);
+void doubt_other_arrays(const StoredArrays& inputs, const DataRequest& request) {
+  const auto is_like_an_input = [&](const StoredArray& other) {
+    return std::ranges::any_of(inputs, [&](const StoredArray& input) {
+      const Shape& shape = input.numbers.shape;
+      return shape.size() > 1 && other.rows() > 1 && other.numbers.type == input.numbers.type &&
+             std::ranges::equal(shape | std::views::drop(1), other.numbers.shape | std::views::drop(1));
+    });
+  };
+  doubt_left_out(request.path, kArrayFiles, request.reading, [&](const fs::path& file) {
+    if (request.reading.findings->paths.contains(file)) return false;
+    try {
+      return std::ranges::any_of(arrays_in({file}), is_like_an_input);
+    } catch (const Error&) {
+      return false;
+    }
+  });
 }
 
 }  // namespace
 
-bool holds_arrays(const fs::path& folder) { return !array_files(folder, Split::kTrain).empty(); }
+bool holds_arrays(const DataRequest& request) {
+  if (request.split == Split::kTrain) return !array_files(request).empty();
+  return !files_of(request.path, request.split, kArrayFiles, request.reading).empty() ||
+         !arrays_of(request).empty();
+}
 
 StoredData read_arrays(const DataRequest& request) {
-  StoredData data{.arrays = read_columns(request.path, request.split)};
-  if (const auto target = take_target(data.arrays, request))
-    data.targets = request.targets == TargetUse::kClasses ? to_classes(*target, request) : Targets{*target};
+  StoredArrays arrays = arrays_of(request);
+  if (arrays.empty() && request.split == Split::kTrain)
+    throw bad_input("{} holds no arrays for training", request.path.string());
+  if (arrays.empty()) throw no_evaluation_data(request.path);
+  check_rows(arrays);
+  std::vector<fs::path> files;
+  for (const StoredArray& array : arrays) {
+    if (std::ranges::count(files, array.file) == 0) files.push_back(array.file);
+  }
+  const std::optional<StoredArray> target = take_target(arrays, request);
+
+  StoredData data;
+  std::vector<std::string> names;
+  for (const StoredArray& array : arrays) {
+    if (array.texts)
+      throw bad_input("{}: '{}' holds strings, which only labels may be", array.file.string(), array.name);
+    data.arrays.push_back({names.emplace_back(array.name), array.numbers});
+  }
+  request.reading.takes("train_files eval_files label_column");
+  request.reading.found(request.split, files,
+                        fmt::format(", with the inputs {}{}", fmt::join(names, ", "),
+                                    target ? " and the target " + target->name : ""));
+  if (request.split == Split::kTrain) doubt_other_arrays(arrays, request);
+  if (target) data.targets = targets_of(*target, request);
   if (data.targets && data.arrays.size() == 1 && ImageArray::fits(data.arrays.front().values)) {
     data.images = std::make_shared<ImageArray>(data.arrays.front().values);
     data.arrays.clear();

@@ -36,7 +36,9 @@ Variant cifar100() { return {{"train.bin"}, "test.bin", 2, 100}; }
 
 }  // namespace
 
-bool holds_cifar(const fs::path& folder) { return cifar10().is_in(folder) || cifar100().is_in(folder); }
+bool holds_cifar(const DataRequest& request) {
+  return cifar10().is_in(request.path) || cifar100().is_in(request.path);
+}
 
 StoredData read_cifar(const DataRequest& request) {
   const Variant variant = cifar10().is_in(request.path) ? cifar10() : cifar100();
@@ -46,8 +48,9 @@ StoredData read_cifar(const DataRequest& request) {
 
   Pixels pixels;
   std::vector<std::int32_t> labels;
+  std::vector<fs::path> paths;
   for (const std::string& name : names) {
-    const fs::path path = request.path / name;
+    const fs::path& path = paths.emplace_back(request.path / name);
     const std::string bytes = read_file(path);
     if (bytes.empty() || bytes.size() % record_bytes != 0) {
       throw bad_input("{} is truncated: its {} bytes are not whole records of {}", path.string(),
@@ -64,6 +67,8 @@ StoredData read_cifar(const DataRequest& request) {
       for (std::size_t at = 0; at < kShape.bytes(); ++at) out[at] = planes[((at % 3) * kPlane) + (at / 3)];
     }
   }
+  request.reading.takes("num_classes");
+  request.reading.found(request.split, paths);
   return {std::make_shared<ImageArray>(kShape, std::move(pixels)), class_targets(std::move(labels), classes)};
 }
 

@@ -1,89 +1,176 @@
 #include <algorithm>
 
-#include "loader/formats/formats.h"
+#include "base/names.h"
+#include "base/text.h"
+#include "loader/formats/labels.h"
 #include "loader/formats/splits.h"
 #include "loader/image/decode.h"
+#include "loader/image/finder.h"
 
 namespace lockstep {
 namespace {
 
-constexpr int kMaxDepth = 16;  // ends a cycle of links
+// How the folders of a download are named when they are not classes.
+constexpr std::string_view kNoClassNames =
+    "train test val train[0-9_-]* test[0-9_-]* val[0-9_-]* valid[0-9_-]* *[_-]train *[_-]test training "
+    "testing validation "
+    "unlabel* images imgs masks labels annotations";
 
-void add_images(const fs::path& root, const std::string& folder, int depth, PathList& paths) {
-  if (depth > kMaxDepth)
-    throw bad_input("{} is nested more than {} deep", (root / folder).string(), kMaxDepth);
-  const Listing listing = list_folder(root / folder);
-  for (const std::string& file : listing.files) {
-    if (has_image_extension(file)) paths.add(fmt::format("{}/{}", folder, file));
+bool is_no_class_name(const std::string& name) {
+  return std::ranges::any_of(split(kNoClassNames, " "),
+                             [&](const std::string& pattern) { return matches(to_lower(name), pattern); });
+}
+
+// An archive that was unpacked into a folder of its own name gives train/train/.
+fs::path innermost(fs::path folder) {
+  while (list_folder(folder).folders == std::vector{folder.filename().string()} &&
+         !list_folder(folder / folder.filename()).folders.empty())
+    folder /= folder.filename();
+  return folder;
+}
+
+// The folders whose subfolders are the split's classes.
+std::vector<fs::path> class_roots(const DataRequest& request) {
+  std::vector<fs::path> roots = named_paths(request.path, request.split, request.reading);
+  if (!roots.empty()) {
+    std::erase_if(roots, [](const fs::path& path) { return !fs::is_directory(path); });
+    return roots;
   }
-  for (const std::string& child : listing.folders)
-    add_images(root, fmt::format("{}/{}", folder, child), depth + 1, paths);
+  if (!fs::is_directory(request.path)) return {};
+  // In one folder of classes, one may well be called "train" or "valid": it then holds images, not folders.
+  const auto own = folder_of(request.path, request.split);
+  if (own && !list_folder(*own).folders.empty()) return {innermost(*own)};
+  if (request.split == Split::kEval) return {};
+  return {request.path};
+}
+
+bool holds_images(const fs::path& folder) {
+  return std::ranges::any_of(list_folder(folder).files, has_image_extension);
+}
+
+// A folder that seems to be a split, or some other part of a download.
+std::optional<std::string> doubtful_class(const fs::path& root) {
+  const std::vector<std::string> names = list_folder(root).folders;
+  const auto odd = std::ranges::count_if(names, is_no_class_name);
+  for (const std::string& name : names) {
+    if (!is_no_class_name(name) && !part_named(name)) continue;
+    const bool holds_classes =
+        std::ranges::any_of(list_folder(root / name).folders,
+                            [&](const std::string& child) { return std::ranges::count(names, child) > 0; });
+    if (holds_classes || (is_no_class_name(name) && (odd > 1 || names.size() == 1))) return name;
+  }
+  return std::nullopt;
+}
+
+void doubt_layout(const DataRequest& request, const std::vector<fs::path>& roots) {
+  const Reading& reading = request.reading;
+  if (request.split == Split::kEval || !reading.train_files.empty()) return;
+  const fs::path& root = roots.front();
+  if (reading.label_kind == Reading::LabelKind::kAuto &&
+      (request.targets != TargetUse::kAsStored || request.model.outputs > 0)) {
+    if (const auto name = doubtful_class(root)) {
+      reading.doubt(bad_input(
+          "{} would be taken for a class; sort the images into a folder for each class and name the folder "
+          "of those "
+          "in --train_files, list their labels in a train.csv, or pass --label_kind names if it is one",
+          (root / *name).string()));
+    }
+    if (const auto list = list_of_other_classes(request)) {
+      reading.doubt(
+          bad_input("{} gives the images other labels than their folders do; pass --datadir {} to go by it, "
+                    "or --label_kind names "
+                    "to go by the folders",
+                    list->string(), list->string()));
+    }
+  }
+  if (root == request.path) return;
+  const std::vector<std::string> classes = list_folder(root).folders;
+  const std::vector<fs::path> evaluated = named_paths(request.path, Split::kEval, reading);
+  for (const std::string& name : list_folder(request.path).folders) {
+    const fs::path other = request.path / name;
+    if (other == folder_of(request.path, Split::kTrain) || part_named(name) > Part::kTrain ||
+        std::ranges::count(evaluated, other) > 0)
+      continue;
+    const auto is_class = [&](const std::string& child) {
+      return std::ranges::binary_search(classes, child) && holds_images(other / child);
+    };
+    if (std::ranges::any_of(list_folder(other).folders, is_class)) reading.doubt(left_out(other));
+  }
 }
 
 }  // namespace
 
-bool holds_class_folders(const fs::path& folder) {
-  if (!fs::is_directory(folder)) return false;
-  return folder_of(folder, Split::kTrain) ||
-         std::ranges::any_of(list_folder(folder).folders, [&](const std::string& name) {
-           return !part_named(name) &&
-                  std::ranges::any_of(list_folder(folder / name).files, has_image_extension);
-         });
+bool holds_class_folders(const DataRequest& request) {
+  return std::ranges::any_of(class_roots(request), [&](const fs::path& root) {
+    const std::vector<std::string> folders = list_folder(root).folders;
+    if (root != request.path) return !folders.empty();
+    return std::ranges::any_of(folders, [&](const std::string& name) { return holds_images(root / name); });
+  });
+}
+
+bool sorted_into_classes(const DataRequest& request) {
+  const DataRequest training = request.for_split(Split::kTrain);
+  if (!holds_class_folders(training)) return false;
+  const fs::path root = class_roots(training).front();
+  return list_folder(root).folders.size() > 1 && !doubtful_class(root);
 }
 
 Targets walk_class_folders(const DataRequest& request,
                            const std::function<std::int64_t(const fs::path&, const std::string&)>& add) {
-  // In one folder of classes, one may well be called "train": it then holds images, not folders.
-  const auto train = folder_of(request.path, Split::kTrain);
-  const bool has_splits =
-      train && (!list_folder(*train).folders.empty() || folder_of(request.path, Split::kEval));
-  const fs::path training = has_splits ? *train : request.path;
-  fs::path root = training;
-  if (request.split == Split::kEval) {
-    const auto evaluation = folder_of(request.path, Split::kEval);
-    if (!has_splits || !evaluation) throw no_evaluation_data(request.path);
-    root = *evaluation;
+  const std::vector<fs::path> roots = class_roots(request);
+  if (roots.empty() && request.split == Split::kEval) throw no_evaluation_data(request.path);
+  if (roots.empty()) throw bad_input("--train_files names no folder of classes in {}", request.path.string());
+  doubt_layout(request, roots);
+  std::multimap<std::string, fs::path> classes;  // and each one's folder, as seen from the first root
+  for (const fs::path& root : roots) {
+    const Listing listing = list_folder(root);
+    if (listing.folders.empty()) throw bad_input("{} holds no class folders", root.string());
+    if (const auto stray = std::ranges::find_if(listing.files, has_image_extension);
+        stray != listing.files.end())
+      throw bad_input("{} is in no class folder", (root / *stray).string());
+    for (const std::string& name : listing.folders)
+      classes.emplace(name,
+                      root == roots.front() ? fs::path(name) : fs::relative(root, roots.front()) / name);
   }
 
-  auto class_names = list_folder(training).folders;
-  const Listing listing = list_folder(root);
-  if (listing.folders.empty()) throw bad_input("{} holds no class folders", root.string());
-  if (const auto stray = std::ranges::find_if(listing.files, has_image_extension);
-      stray != listing.files.end())
-    throw bad_input("{} is in no class folder", (root / *stray).string());
-
-  std::vector<std::int32_t> labels;
-  for (const std::string& name : listing.folders) {
-    const auto known = std::ranges::lower_bound(class_names, name);
-    if (known == class_names.end() || *known != name)
-      throw bad_input("{} is a class that the training set does not have", (root / name).string());
-    const std::int64_t samples = add(root, name);
-    if (samples == std::ssize(labels)) throw bad_input("{} holds no images", (root / name).string());
-    labels.resize(samples, static_cast<std::int32_t>(known - class_names.begin()));
+  Labels labels(roots.front().string(), Labels::From::kFolderNames);
+  for (const auto& [name, folder] : classes) {
+    const std::int64_t count = add(roots.front(), folder.string()) - std::ssize(labels.places());
+    if (count > 0) labels.add(name, count);
+    if (count == 0 && request.split == Split::kTrain)
+      throw bad_input("{} holds no samples", (roots.front() / folder).string());
   }
-  const std::int64_t classes = class_count(request, std::ssize(class_names));
-  return class_targets(std::move(labels), classes, std::move(class_names));
+  if (labels.places().empty()) throw no_evaluation_data(request.path);
+  request.reading.takes("train_files eval_files");
+  request.reading.found(request.split, roots, ", with a folder for each class");
+  return to_targets(labels, request);
 }
 
 std::unique_ptr<ImageSource> read_loose_images(const DataRequest& request) {
-  if (!fs::is_directory(request.path) || holds_list(request.path)) return nullptr;
+  if (!fs::is_directory(request.path) || holds_list(request.for_split(Split::kTrain))) return nullptr;
   const auto own_folder = folder_of(request.path, request.split);
   const fs::path root = own_folder.value_or(request.path);
-  if (std::ranges::none_of(list_folder(root).files, has_image_extension)) return nullptr;
+  if (!holds_images(root)) return nullptr;
   if (request.split == Split::kEval && !own_folder) throw no_evaluation_data(request.path);
   auto paths = std::make_unique<PathList>(root);
-  add_images(root, ".", 0, *paths);
+  for_each_image(root, ".", [&](const std::string& path) { paths->add(path); });
+  request.reading.found(request.split, {root});
   return decode_files(std::move(paths), request.decoding, root);
 }
 
 StoredData read_class_folders(const DataRequest& request) {
   std::unique_ptr<PathList> paths;
   fs::path origin;
+  std::vector<std::string> others;
   Targets targets = walk_class_folders(request, [&](const fs::path& root, const std::string& name) {
     if (!paths) paths = std::make_unique<PathList>(origin = root);
-    add_images(root, name, 0, *paths);
+    for_each_image(
+        root, name, [&](const std::string& path) { paths->add(path); },
+        [&](const std::string& path) { others.push_back(path); });
     return paths->size();
   });
+  if (!others.empty())
+    request.reading.findings->origins[request.split] += "; not images, by their names: " + some_of(others, 2);
   return {decode_files(std::move(paths), request.decoding, origin), std::move(targets)};
 }
 

@@ -93,7 +93,7 @@ class ClipList {
       arrays_.push_back(fmt::format("{}/{}", name, file));
       note_length(arrays_.back(), frames_in(root / arrays_.back()).shape[0]);
     }
-    if (std::exchange(clips_before_, clips_) == clips_) {
+    if (std::exchange(clips_before_, clips_) == clips_ && !listing.files.empty()) {
       throw bad_input(
           "{} holds no clips: expected a folder of frames or an .npy file for each; video files are not read",
           (root / name).string());
@@ -152,9 +152,19 @@ StoredData read_clips(const DataRequest& request, std::int64_t frames) {
   require_data(request.path);
   if (!fs::is_directory(request.path))
     throw bad_input("{} is a file; clips lie in folders", request.path.string());
-  if (holds_arrays(request.path)) return read_stacked_clips(request, frames);
+  if (holds_arrays(request) || holds_arrays(request.for_split(Split::kTrain)))
+    return read_stacked_clips(request, frames);
+  DataRequest numbered = request;
+  if (request.split == Split::kEval && !request.known && !request.reading.findings->classes &&
+      holds_class_folders(request.for_split(Split::kTrain))) {
+    DataRequest training = request.for_split(Split::kTrain);
+    training.reading.findings = std::make_shared<Findings>();
+    const Targets targets = walk_class_folders(
+        training, [count = 0](const fs::path&, const std::string&) mutable { return ++count; });
+    numbered.known = {targets.classes, targets.class_names};
+  }
   ClipList clips(frames);
-  Targets targets = walk_class_folders(request, std::bind_front(&ClipList::add_class, &clips));
+  Targets targets = walk_class_folders(numbered, std::bind_front(&ClipList::add_class, &clips));
   return clips.finish(std::move(targets), request.decoding);
 }
 

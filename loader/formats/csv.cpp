@@ -13,6 +13,7 @@ constexpr std::size_t kSniffedBytes = 1 << 16;
 constexpr std::string_view kSeparatorHint = "sep=";  // Excel's optional first line
 
 // The one that is on most lines, outside quotes. A comma loses a tie, since it may be a decimal comma.
+// Spaces count only where most lines have none of the others.
 char sniff_separator(std::string_view text) {
   if (text.starts_with(kSeparatorHint) && text.size() > kSeparatorHint.size())
     return text[kSeparatorHint.size()];
@@ -27,7 +28,8 @@ char sniff_separator(std::string_view text) {
     }
     return lines;
   };
-  return std::ranges::max({'\t', ';', ','}, {}, lines_with);
+  const char best = std::ranges::max({'\t', ';', ',', '|'}, {}, lines_with);
+  return lines_with(' ') > 2 * lines_with(best) ? ' ' : best;
 }
 
 }  // namespace
@@ -52,7 +54,7 @@ void CsvReader::read_row(std::vector<std::string>& cells) {
     const char c = text_[at_++];
     if (c == '\n') break;
     if (c == separator_) {
-      cells.emplace_back();
+      if (c != ' ' || !cells.back().empty()) cells.emplace_back();
     } else if (c == '"' && trim(cells.back()).empty()) {
       read_quoted(cells.back());
     } else {

@@ -9,7 +9,7 @@
 namespace lockstep {
 
 // The rows of a table as spreadsheets save it: in any encoding that read_text_file() takes, separated by
-// commas, semicolons or tabs, with or without quotes.
+// commas, semicolons, tabs, bars or spaces, with or without quotes.
 class CsvReader {
  public:
   explicit CsvReader(fs::path path);
@@ -18,6 +18,7 @@ class CsvReader {
   bool next(std::vector<std::string>& cells);
 
   char separator() const { return separator_; }
+  std::int64_t line() const { return row_line_; }
   // Names the file, and the line where the latest row starts.
   Error error(std::string_view what) const { return bad_input("{}:{}: {}", path_.string(), row_line_, what); }
 

@@ -105,7 +105,8 @@ fs::path require_file(const DataRequest& request, std::string_view content, int 
 
 }  // namespace
 
-bool holds_idx(const fs::path& folder) {
+bool holds_idx(const DataRequest& request) {
+  const fs::path& folder = request.path;
   return std::ranges::any_of(std::array<std::string, 2>{"train", "t10k"}, [&](const std::string& split) {
     return find_file(folder, split + "-images", 3) || find_file(folder, split + "-labels", 1);
   });
@@ -114,6 +115,8 @@ bool holds_idx(const fs::path& folder) {
 StoredData read_idx(const DataRequest& request) {
   const fs::path image_path = require_file(request, "images", 3);
   const fs::path label_path = require_file(request, "labels", 1);
+  request.reading.takes("num_classes");
+  request.reading.found(request.split, {image_path, label_path});
   IdxReader image_file(image_path);
   IdxReader label_file(label_path);
   const auto extents = image_file.read_header(3, 4, "images");

@@ -1,216 +1,300 @@
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <map>
+#include <ranges>
+#include <utility>
 
+#include "base/names.h"
 #include "base/text.h"
-#include "base/unicode.h"
 #include "loader/formats/csv.h"
-#include "loader/formats/formats.h"
-#include "loader/formats/splits.h"
+#include "loader/formats/labels.h"
+#include "loader/formats/list_layout.h"
 #include "loader/image/decode.h"
 
-// A table of image paths and their labels.
+// A table of images and their labels.
 namespace lockstep {
 namespace {
 
-using Cells = std::vector<std::string>;
+using ListVerdict = ListLayout::Verdict;
+using Layouts = std::vector<ListLayout>;
 
-constexpr std::array<std::string_view, 6> kLabelHeadings{"label",  "labels",   "class",
-                                                         "target", "category", "y"};
-constexpr std::array<std::string_view, 3> kSplitHeadings{"split", "set", "subset"};
+constexpr std::size_t kMostTextLists = 16;  // more are captions or boxes, one for each image
 
-struct Layout {
-  std::size_t path;
-  std::size_t label;
-  std::optional<std::size_t> part;
-  std::size_t width;
-};
+Layouts layouts_of(std::vector<SplitFile> files, Part part, const Reading& reading) {
+  const auto is_text = [](const SplitFile& file) {
+    return !matches(to_lower(file.path.string()), "*.[ct]sv");
+  };
+  if (std::cmp_greater(std::ranges::count_if(files, is_text), kMostTextLists)) std::erase_if(files, is_text);
+  Layouts layouts;
+  for (const SplitFile& file : files) {
+    if (matches(file.name, "*submission*") || matches(file.name, "*readme*") ||
+        matches(file.name, "*licen[cs]e*"))
+      continue;
+    try {
+      layouts.push_back(find_layout(file, part, reading));
+    } catch (const Error& error) {
+      layouts.push_back({file, is_text(file) ? ListVerdict::kNoImages : ListVerdict::kUnclear, error.what()});
+    }
+  }
+  std::ranges::stable_sort(layouts, std::greater(), [](const ListLayout& layout) {
+    return std::pair(layout.verdict, layout.file.name.empty());
+  });
+  return layouts;
+}
 
-// The rows of one part. Labels are numbered as they first appear.
+// The best first.
+Layouts named_lists(const DataRequest& request, Part part) {
+  return layouts_of(files_of(request.path, part, {".csv", ".tsv", ".txt"}, request.reading), part,
+                    request.reading);
+}
+
+Layouts unnamed_lists(const DataRequest& request) {
+  return layouts_of(unnamed_files(request.path, {".csv", ".tsv", ".txt"}, request.reading), Part::kTrain,
+                    request.reading);
+}
+
+// Beside class folders, a table such as train_metadata.csv only describes the images.
+bool is_list(const ListLayout& layout, const DataRequest& request) {
+  if (layout.verdict < ListVerdict::kUnclear) return false;
+  const std::string& name = layout.file.name;
+  const bool describes =
+      layout.verdict == ListVerdict::kUnclear
+          ? !name.empty()
+          : layout.verdict == ListVerdict::kPlain && (matches(name, "*meta*") || matches(name, "*info*"));
+  return !describes || !sorted_into_classes(request);
+}
+
+// Whether `list` names the first image of `other`, anywhere.
+bool mentions(const ListLayout& list, const ListLayout& other) {
+  const auto stem = [](const std::string& cell) { return fs::path(as_path(cell)).stem(); };
+  const fs::path wanted = stem(other.examples.front()[other.path]);
+  CsvReader reader(list.file.path);
+  for (Cells cells; reader.next(cells);) {
+    if (list.path < cells.size() && stem(cells[list.path]) == wanted) return true;
+  }
+  return false;
+}
+
+bool share_images(const ListLayout& one, const ListLayout& other) {
+  return mentions(one, other) || mentions(other, one);
+}
+
+// The lists that make up one split: all that the user named, or else the best.
+Layouts chosen_from(Layouts layouts, const DataRequest& request) {
+  if (!request.reading.files(request.split).empty() || layouts.empty()) return layouts;
+  const ListLayout& best = layouts.front();
+  for (const ListLayout& other : layouts | std::views::drop(1)) {
+    const bool worse =
+        std::pair(other.verdict, other.file.name.empty()) < std::pair(best.verdict, best.file.name.empty());
+    if (other.verdict < ListVerdict::kPlain || (worse && share_images(best, other))) continue;
+    throw bad_input("{} and {} are lists of the same split; name one or both in --{}_files",
+                    best.file.path.string(), other.file.path.string(),
+                    request.split == Split::kTrain ? "train" : "eval");
+  }
+  layouts.resize(1);
+  return layouts;
+}
+
+Layouts training_lists(const DataRequest& request) {
+  Layouts layouts = named_lists(request, Part::kTrain);
+  const auto is_none = [&](const ListLayout& layout) { return !is_list(layout, request); };
+  if (std::ranges::all_of(layouts, is_none) && !sorted_into_classes(request))
+    layouts = unnamed_lists(request);
+  std::erase_if(layouts, is_none);
+  return layouts;
+}
+
+// The list that the splits were cut from shares their images. Another with the same columns holds more data.
+void doubt_other_lists(const ListLayout& training, const DataRequest& request) {
+  if (training.verdict < ListVerdict::kPlain) return;
+  for (const ListLayout& other : unnamed_lists(request)) {
+    if (other.verdict >= ListVerdict::kPlain && other.header == training.header &&
+        !share_images(training, other))
+      request.reading.doubt(left_out(other.file.path));
+  }
+}
+
+// A competition's test list has the training list's columns, but for the labels.
+bool lacks_labels(const ListLayout& layout, const Layouts& training) {
+  if (training.empty() || layout.header.empty() || layout.verdict == ListVerdict::kHeaded) return false;
+  const ListLayout& known = training.front();
+  if (known.verdict < ListVerdict::kPlain || known.labels.front() >= known.header.size()) return false;
+  return std::ranges::all_of(layout.header, [&](const std::string& heading) {
+    return heading != known.header[known.labels.front()] && std::ranges::count(known.header, heading) > 0;
+  });
+}
+
+Layouts evaluation_lists(const DataRequest& request, const Layouts& training) {
+  for (const Part part : {Part::kValidation, Part::kTest}) {
+    Layouts layouts = named_lists(request, part);
+    std::erase_if(layouts, [&](const ListLayout& layout) {
+      return !is_list(layout, request) || lacks_labels(layout, training);
+    });
+    if (!layouts.empty()) return layouts;
+  }
+  return {};
+}
+
+// The rows of one part.
 struct Rows {
   std::unique_ptr<PathList> paths;
-  std::vector<std::int32_t> labels;
-  std::map<std::string, std::int32_t> label_numbers;
+  Labels labels;
+  std::vector<double> numbers;  // instead, from several columns
 };
 
-std::vector<SplitFile> list_files(const fs::path& folder, Split split) {
-  return files_of(folder, split, {".csv", ".tsv"});
-}
+class RowReader {
+ public:
+  RowReader(const DataRequest& request, fs::path root) : reading_(request.reading), root_(std::move(root)) {}
 
-std::size_t filled_width(const Cells& cells) {
-  std::size_t width = cells.size();
-  while (width > 0 && cells[width - 1].empty()) --width;
-  return width;
-}
+  // Rows without a split of their own go to `usual`.
+  void read(const ListLayout& layout, Part usual) {
+    if (layout.verdict < ListVerdict::kPlain) throw bad_input("{}", layout.problem);
+    const fs::path folder = layout.root == root_ ? fs::path() : fs::relative(layout.root, root_);
+    CsvReader reader(layout.file.path);
+    Cells cells;
+    for (std::size_t row = 0; row < layout.rows_above; ++row) reader.next(cells);
+    while (reader.next(cells)) {
+      if (filled_width(cells) > layout.width)
+        throw reader.error("this row has more cells than the first; quote cells that hold the separator");
+      cells.resize(layout.width);
+      const auto part = layout.part ? part_named(cells[*layout.part]) : usual;
+      if (!part) throw reader.error("this row's split is not train, val or test");
+      if (part == Part::kTest && cells[layout.labels.front()].empty()) continue;
 
-std::optional<std::size_t> column_headed(const Cells& header, std::span<const std::string_view> headings) {
-  for (const std::string_view heading : headings) {
-    const auto found = std::ranges::find(header, heading, to_lower);
-    if (found != header.end()) return found - header.begin();
-  }
-  return std::nullopt;
-}
-
-// Reads up to the first row that names an image, and leaves it in `cells`. Above it may stand titles and a
-// header.
-Layout find_layout(CsvReader& reader, Cells& cells) {
-  Cells header;
-  while (true) {
-    if (!reader.next(cells)) throw reader.error("no row names an image file");
-    if (std::ranges::any_of(cells, has_image_extension)) break;
-    if (column_headed(header, kLabelHeadings) && filled_width(cells) > 1)
-      throw reader.error("this row names no image file");
-    if (filled_width(cells) > 1) header = cells;
-  }
-  const std::size_t path = std::ranges::find_if(cells, has_image_extension) - cells.begin();
-  Layout layout{path, 0, column_headed(header, kSplitHeadings),
-                std::max(filled_width(header), filled_width(cells))};
-  if (const auto label = column_headed(header, kLabelHeadings)) {
-    layout.label = *label;
-    return layout;
-  }
-  std::vector<std::size_t> others;
-  for (std::size_t i = 0; i < cells.size(); ++i) {
-    if (i != path && i != layout.part && !cells[i].empty()) others.push_back(i);
-  }
-  if (others.size() != 1) throw reader.error("cannot tell which column holds the labels; head it 'label'");
-  layout.label = others.front();
-  return layout;
-}
-
-// Rows without a split of their own go to `usual`.
-std::map<Part, Rows> read_rows(const fs::path& file, Part usual) {
-  CsvReader reader(file);
-  Cells cells;
-  const Layout layout = find_layout(reader, cells);
-  std::map<Part, Rows> parts;
-  for (bool more = true; more; more = reader.next(cells)) {
-    if (filled_width(cells) > layout.width)
-      throw reader.error("this row has more cells than the first; quote cells that hold the separator");
-    cells.resize(layout.width);
-    std::string& path = cells[layout.path];
-    std::string& label = cells[layout.label];
-    if (!has_image_extension(path)) throw reader.error("this row names no image file");
-    if (label.empty()) throw reader.error("this row has no label");
-    label = composed(label);
-    const auto part = layout.part ? part_named(cells[*layout.part]) : usual;
-    if (!part) throw reader.error("this row's split is not train, val or test");
-
-    std::ranges::replace(path, '\\', '/');
-    if (std::string dotted = label; reader.separator() != ',') {
-      std::ranges::replace(dotted, ',', '.');
-      if (parse_number<double>(dotted)) label = dotted;
+      Rows& rows = parts_.try_emplace(*part, nullptr, Labels(layout.file.path.string(), Labels::From::kTable))
+                       .first->second;
+      if (!rows.paths) rows.paths = std::make_unique<PathList>(root_);
+      const std::string image = image_of(layout, as_path(cells[layout.path]), *part, reader);
+      rows.paths->add((folder / image).string());
+      if (const std::string top = image.substr(0, image.find('/')); top != image)
+        reading_.findings->paths.insert(layout.root / top);
+      for (const std::size_t column : layout.labels)
+        add_label(rows, label_of(cells[column], reader), layout.labels.size() > 1, reader);
     }
-    Rows& rows = parts[*part];
-    if (!rows.paths) rows.paths = std::make_unique<PathList>(file.parent_path());
-    rows.paths->add(path);
-    rows.labels.push_back(rows.label_numbers.try_emplace(label, rows.label_numbers.size()).first->second);
   }
-  return parts;
-}
 
-Rows rows_of(const fs::path& path, Split split) {
-  auto files = fs::is_directory(path) ? list_files(path, split) : std::vector<SplitFile>{{path}};
-  if (files.size() > 1) {
-    throw bad_input("{} and {} are lists of the same split; keep one", files[0].path.string(),
-                    files[1].path.string());
+  std::map<Part, Rows>& parts() { return parts_; }
+
+ private:
+  static std::string image_of(const ListLayout& layout, const std::string& cell, Part part,
+                              const CsvReader& reader) {
+    const std::vector<std::string> found =
+        layout.finder ? layout.finder->find(cell, part) : std::vector<std::string>();
+    if (found.size() > 1)
+      throw reader.error(
+          fmt::format("'{}' could be {}; name the images' folder with --image_dir", cell, some_of(found, 3)));
+    if (!found.empty()) return found.front();
+    // A missing file shows when it is read, where skip_bad_files applies.
+    if (cell.empty() || (!layout.finder && !has_image_extension(cell)))
+      throw reader.error("this row names no image file");
+    return cell;
   }
-  const bool own_file = fs::is_directory(path) && !files.empty() && split == Split::kEval;
-  if (files.empty()) files = list_files(path, Split::kTrain);
-  auto parts = read_rows(files.front().path, own_file ? Part::kValidation : Part::kTrain);
-  if (split == Split::kTrain && !parts.contains(Part::kTrain))
-    throw bad_input("{} has no training rows", path.string());
-  const auto found = split == Split::kTrain ? parts.find(Part::kTrain) : parts.upper_bound(Part::kTrain);
-  if (found == parts.end()) throw no_evaluation_data(path);
-  return std::move(found->second);
-}
 
-std::optional<std::int32_t> class_number(const std::string& label) {
-  const double number = parse_number<double>(label).value_or(-1);
-  if (number != std::floor(number) || number < 0 || number >= kMaxClasses) return std::nullopt;
-  return static_cast<std::int32_t>(number);
-}
-
-bool all_labels(const Rows& rows, const std::function<bool(const std::string&)>& test) {
-  return std::ranges::all_of(rows.label_numbers, [&](const auto& entry) { return test(entry.first); });
-}
-
-template <typename T>
-std::vector<T> translate(const Rows& rows, const std::function<T(const std::string&)>& meaning) {
-  std::vector<T> meanings(rows.label_numbers.size());
-  for (const auto& [label, number] : rows.label_numbers) meanings[number] = meaning(label);
-  std::vector<T> values(rows.labels.size());
-  std::ranges::transform(rows.labels, values.begin(), [&](std::int32_t number) { return meanings[number]; });
-  return values;
-}
-
-Targets to_numbers(const Rows& rows, const fs::path& path) {
-  return {{"target", array_of(Element::kFloat64, translate<double>(rows, [&](const std::string& label) {
-                                const double number = parse_number<double>(label).value_or(NAN);
-                                if (!std::isfinite(number))
-                                  throw bad_input("{}: the label '{}' is not a number", path.string(), label);
-                                return number;
-                              }))}};
-}
-
-// Whole numbers are class numbers. Any other labels are names, numbered in sorted order.
-Targets to_classes(const Rows& rows, const Rows& training, const DataRequest& request) {
-  const bool numbered =
-      all_labels(training, [](const std::string& label) { return class_number(label).has_value(); });
-  std::vector<std::string> names;
-  std::map<std::string, std::string> spellings;
-  std::int64_t found = 0;
-  for (const auto& [label, unused] : training.label_numbers) {
-    found =
-        std::max<std::int64_t>(found, numbered ? class_number(label).value_or(0) + 1 : std::ssize(names) + 1);
-    if (numbered) continue;
-    names.push_back(label);
-    // Single letters may well be classes in both cases.
-    if (const auto [other, fresh] =
-            spellings.try_emplace(to_lower(label.substr(0, label.find_last_not_of(".,;") + 1)), label);
-        !fresh && other->first.size() > 1)
-      throw bad_input("{}: the labels '{}' and '{}' differ only in case or punctuation",
-                      request.path.string(), other->second, label);
+  std::string label_of(const std::string& cell, const CsvReader& reader) const {
+    if (cell.empty() && std::ranges::count(reading_.skip_labels, "na", to_lower) == 0)
+      throw reader.error("this row has no label; --skip_labels NA leaves such rows out");
+    if (cell.empty()) return "NA";
+    std::string dotted = cell;
+    std::ranges::replace(dotted, ',', '.');
+    return reader.separator() != ',' && parse_number<double>(dotted) ? dotted : cell;
   }
-  const std::int64_t classes = class_count(request, found);
-  auto labels = translate<std::int32_t>(rows, [&](const std::string& label) {
-    if (const auto number = class_number(label); numbered && number && *number < classes) return *number;
-    const auto name = std::ranges::lower_bound(names, label);
-    if (name == names.end() || *name != label)
-      throw bad_input("{}: '{}' is a class that the training set does not have", request.path.string(),
-                      label);
-    return static_cast<std::int32_t>(name - names.begin());
-  });
-  return class_targets(std::move(labels), classes, std::move(names));
+
+  static void add_label(Rows& rows, const std::string& label, bool one_of_several, const CsvReader& reader) {
+    if (!one_of_several) return rows.labels.add(label);
+    const double number = parse_number<double>(label).value_or(NAN);
+    if (!std::isfinite(number))
+      throw reader.error(fmt::format("with several label columns each takes a number, not '{}'", label));
+    rows.numbers.push_back(number);
+  }
+
+  const Reading& reading_;
+  fs::path root_;
+  std::map<Part, Rows> parts_;
+};
+
+Targets targets_of(Rows& rows, const ListLayout& layout, const DataRequest& request) {
+  if (layout.labels.size() == 1) return to_targets(rows.labels, request);
+  Targets targets = to_targets(
+      {kTargetField, array_of(Element::kFloat64, std::move(rows.numbers), {std::ssize(layout.labels)})},
+      rows.labels.source(), request);
+  if (targets.classes > 0 && !layout.header.empty()) {
+    for (const std::size_t column : layout.labels)
+      targets.class_names.push_back(column < layout.header.size() ? layout.header[column] : "");
+  }
+  return targets;
 }
 
-Targets targets_of(const Rows& rows, const DataRequest& request) {
-  if (request.targets == TargetUse::kNumbers) return to_numbers(rows, request.path);
-  const Rows other = request.split == Split::kEval ? rows_of(request.path, Split::kTrain) : Rows();
-  const Rows& training = request.split == Split::kEval ? other : rows;
-  const auto is_number = [](const std::string& label) { return parse_number<double>(label).has_value(); };
-  const auto is_whole = [](const std::string& label) {
-    return std::fmod(parse_number<double>(label).value_or(0), 1) == 0;
-  };
-  if (!all_labels(training, is_number) || all_labels(training, is_whole))
-    return to_classes(rows, training, request);
-  if (request.targets == TargetUse::kAsStored) return to_numbers(rows, request.path);
-  throw bad_input("{} has fractions for labels; for those, pass --task regression", request.path.string());
+void note_origin(const Layouts& layouts, const DataRequest& request) {
+  const ListLayout& first = layouts.front();
+  std::vector<fs::path> files;
+  for (const ListLayout& layout : layouts) files.push_back(layout.file.path);
+  std::vector<std::string> labels;
+  for (const std::size_t column : first.labels) labels.push_back(first.name_of(column));
+  const auto example =
+      first.finder ? first.finder->find(as_path(first.examples.front()[first.path]),
+                                        request.split == Split::kTrain ? Part::kTrain : Part::kValidation)
+                   : std::vector<std::string>();
+  request.reading.takes("train_files eval_files path_column label_column image_dir");
+  request.reading.found(
+      request.split, files,
+      fmt::format(", with images in {}{} and labels in {}{}", first.name_of(first.path),
+                  example.empty() ? "" : fmt::format(" (such as {})", example.front()), some_of(labels, 4),
+                  first.part ? ", split by " + first.name_of(*first.part) : ""));
 }
 
 }  // namespace
 
-bool holds_list(const fs::path& path) {
-  const std::string extension = to_lower(path.extension().string());
-  if (fs::is_regular_file(path)) return extension == ".csv" || extension == ".tsv" || extension == ".txt";
-  return !list_files(path, Split::kTrain).empty();
+bool holds_list(const DataRequest& request) {
+  const Layouts training = training_lists(request);
+  if (request.split == Split::kTrain) return !training.empty();
+  return !evaluation_lists(request, training).empty() ||
+         (request.reading.eval_files.empty() && !training.empty() && training.front().part);
+}
+
+bool holds_table(const DataRequest& request) {
+  return request.split == Split::kTrain &&
+         !files_of(request.path, Part::kTrain, {".csv", ".tsv", ".txt"}, request.reading).empty();
+}
+
+std::optional<fs::path> list_of_other_classes(const DataRequest& request) {
+  for (const ListLayout& layout : unnamed_lists(request)) {
+    if (layout.verdict != ListVerdict::kHeaded &&
+        !(layout.verdict == ListVerdict::kPlain && matches(layout.file.name, "*label*")))
+      continue;
+    std::map<fs::path, std::string> labels;  // by folder
+    for (const Cells& cells : layout.examples) {
+      const std::string cell = as_path(cells[layout.path]);
+      for (const fs::path image :
+           layout.finder ? layout.finder->find(cell, Part::kTrain) : std::vector{cell}) {
+        const std::string& label = cells[layout.labels.front()];
+        if (labels.try_emplace(image.parent_path(), label).first->second != label) return layout.file.path;
+      }
+    }
+  }
+  return std::nullopt;
 }
 
 StoredData read_list(const DataRequest& request) {
-  Rows rows = rows_of(request.path, request.split);
-  Targets targets = targets_of(rows, request);
-  return {decode_files(std::move(rows.paths), request.decoding, request.path), std::move(targets)};
+  const DataRequest for_training = request.for_split(Split::kTrain);
+  const Layouts training = training_lists(request);
+  Layouts layouts =
+      request.split == Split::kEval ? chosen_from(evaluation_lists(request, training), request) : Layouts();
+  const bool own_lists = !layouts.empty();
+  if (!own_lists)
+    layouts = chosen_from(training.empty() ? named_lists(request, Part::kTrain) : training, for_training);
+  if (layouts.empty()) throw bad_input("{} holds no list of images", request.path.string());
+  if (request.split == Split::kTrain) doubt_other_lists(layouts.front(), request);
+
+  RowReader reader(request, layouts.front().root);
+  for (const ListLayout& layout : layouts) reader.read(layout, own_lists ? Part::kValidation : Part::kTrain);
+  const auto found = request.split == Split::kTrain ? reader.parts().find(Part::kTrain)
+                                                    : reader.parts().upper_bound(Part::kTrain);
+  if (found == reader.parts().end() && request.split == Split::kTrain)
+    throw bad_input("{} has no training rows", request.path.string());
+  if (found == reader.parts().end()) throw no_evaluation_data(request.path);
+  note_origin(layouts, request);
+  Targets targets = targets_of(found->second, layouts.front(), request);
+  return {decode_files(std::move(found->second.paths), request.decoding, request.path), std::move(targets)};
 }
 
 }  // namespace lockstep

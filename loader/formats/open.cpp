@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <array>
 #include <vector>
 
@@ -5,12 +6,13 @@
 #include "base/files.h"
 #include "loader/download.h"
 #include "loader/formats/formats.h"
+#include "loader/formats/splits.h"
 
 namespace lockstep {
 namespace {
 
 struct Format {
-  bool (*holds)(const fs::path&);
+  bool (*holds)(const DataRequest&);
   StoredData (*read)(const DataRequest&);
 };
 
@@ -18,60 +20,97 @@ constexpr std::array kFormats{
     Format{holds_idx, read_idx},       Format{holds_cifar, read_cifar},
     Format{holds_list, read_list},     Format{holds_shards, read_shards},
     Format{holds_arrays, read_arrays}, Format{holds_class_folders, read_class_folders},
+    Format{holds_table, read_list},
 };
 
-const Format* format_of(const fs::path& folder) {
-  for (const Format& format : kFormats) {
-    if (format.holds(folder)) return &format;
-  }
-  return nullptr;
+const Format* format_of(const DataRequest& request) {
+  const auto* found =
+      std::ranges::find_if(kFormats, [&](const Format& format) { return format.holds(request); });
+  return found == kFormats.end() ? nullptr : found;
 }
 
-fs::path locate(const fs::path& folder, std::string_view dataset) {
+Error no_data(const fs::path& path) {
+  if (!fs::is_directory(path)) {
+    return bad_input(
+        "{} is a file; --datadir takes a folder, a CSV list, a tar shard or an .npz file (unpack any other "
+        "archive first)",
+        path.string());
+  }
+  if (fs::exists(path / "cifar-10-batches-py") || fs::exists(path / "data_batch_1"))
+    return bad_input(
+        "{} holds CIFAR as Python pickles, which are never read; --download fetches the binary version",
+        path.string());
+  return bad_input(
+      "{} holds no data set: expected [train/]<class>/<images>, train.csv, train*.tar, train*.npy, *.npz, "
+      "train.safetensors, train-images-idx3-ubyte[.gz], data_batch_1.bin or train.bin; --train_files names "
+      "others",
+      path.string());
+}
+
+// The folder itself, or the one in which a publisher's archive or torchvision has put the files.
+fs::path locate(const DataRequest& request, std::string_view dataset) {
+  const fs::path& folder = request.path;
   if (!fs::exists(folder))
     throw bad_input("{} does not exist; pass --datadir, --download or --fake_data", folder.string());
-  if (format_of(folder) != nullptr) return folder;
-  if (!fs::is_directory(folder))
-    throw bad_input("{} is a file; --datadir takes a folder or a CSV list (unpack an archive first)",
-                    folder.string());
-
   std::vector<fs::path> others;
   for (const PublishedSet& set : published_sets()) {
     for (const fs::path& candidate : {folder / set.subfolder, folder / set.name}) {
-      if (format_of(candidate) == nullptr) continue;
+      if (!fs::is_directory(candidate) || format_of({candidate}) == nullptr) continue;
+      if (format_of(request.for_split(Split::kTrain)) != nullptr) return folder;
       if (set.name == dataset) return candidate;
       others.push_back(candidate);
     }
   }
-  if (others.size() == 1) return others.front();
-  if (!others.empty()) {
+  if (others.size() > 1)
     throw bad_input("{} holds several data sets; choose one, as in --datadir {}", folder.string(),
                     others.front().string());
-  }
-  if (fs::exists(folder / "cifar-10-batches-py") || fs::exists(folder / "data_batch_1")) {
-    throw bad_input(
-        "{} holds CIFAR as Python pickles, which are never read; --download fetches the binary version",
-        folder.string());
-  }
-  throw bad_input(
-      "{} holds no data set: expected [train/]<class>/<images>, train.csv, train*.tar, train*.npy, "
-      "train.safetensors, train-images-idx3-ubyte[.gz], data_batch_1.bin or train.bin",
-      folder.string());
+  return others.empty() ? folder : others.front();
+}
+
+// The evaluation split is in the training split's format if it can be, and otherwise in any.
+StoredData read_split(DataRequest request) {
+  const Format* training = format_of(request.for_split(Split::kTrain));
+  if (training != nullptr && (request.split == Split::kTrain || training->holds(request)))
+    return training->read(request);
+  if (request.split == Split::kTrain) throw no_data(request.path);
+  if (const Format* own = format_of(request)) return own->read(request);
+
+  const Reading& reading = request.reading;
+  const bool is_file = !fs::is_directory(request.path);
+  const bool has_splits = !is_file && (folder_of(request.path, Split::kTrain) ||
+                                       !files_of(request.path, Split::kTrain, {""}).empty());
+  if (training == nullptr) throw no_data(request.path);
+  if (!reading.evaluates_only || has_splits || !reading.eval_files.empty())
+    throw no_evaluation_data(request.path);
+  request.reading.eval_files = {is_file ? request.path.filename().string() : "."};
+  return training->read(request);
 }
 
 }  // namespace
 
 StoredData open_data(DataRequest request, std::string_view dataset) {
   try {
-    request.path = locate(request.path, dataset);
-    return format_of(request.path)->read(request);
+    request.path = locate(request, dataset);
+    return read_split(request);
   } catch (const fs::filesystem_error& error) {
     const fs::path& path = error.path1().empty() ? request.path : error.path1();
     throw bad_input("cannot read {}: {}", path.string(), error.code().message());
   }
 }
 
+std::optional<Classes> training_classes(const DataRequest& request) {
+  if (request.reading.findings->classes) return request.reading.findings->classes;
+  DataRequest training = request.for_split(Split::kTrain);
+  training.reading.findings = std::make_shared<Findings>();
+  const Format* format = format_of(training);
+  if (format == nullptr) return std::nullopt;
+  const std::optional<Targets> targets = format->read(training).targets;
+  if (!targets) return std::nullopt;
+  return Classes{targets->classes, targets->class_names, targets->multi_label};
+}
+
 std::int64_t class_count(const DataRequest& request, std::int64_t found) {
+  request.reading.takes("num_classes");
   if (request.classes > 0 && request.classes < found)
     throw bad_input("{} has {} classes, but --num_classes is {}", request.path.string(), found,
                     request.classes);

@@ -1,65 +1,101 @@
 #include <algorithm>
 
-#include "loader/formats/formats.h"
+#include "base/text.h"
+#include "loader/formats/decompress.h"
+#include "loader/formats/labels.h"
 #include "loader/formats/splits.h"
 #include "loader/formats/tar_index.h"
 
 namespace lockstep {
 namespace {
 
-std::vector<SplitFile> shard_files(const fs::path& folder, Split split) {
-  return files_of(folder, split, {".tar", ".tar.gz", ".tgz"});
+const Extensions kShardFiles{".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst"};
+
+// Where no shard is named for training, all that are named for no split are.
+std::vector<SplitFile> shard_files(const DataRequest& request) {
+  std::vector<SplitFile> files = files_of(request.path, request.split, kShardFiles, request.reading);
+  if (files.empty() && request.split == Split::kTrain && !sorted_into_classes(request))
+    return unnamed_files(request.path, kShardFiles, request.reading);
+  return files;
 }
 
 class Shards : public FileIndex {
  public:
-  Shards(const DataRequest& request, Split split) {
-    for (const SplitFile& file : shard_files(request.path, split)) {
-      const auto samples = index_tar(file.path, request.decoding.cache_folder);
-      samples_.insert(samples_.end(), samples.begin(), samples.end());
-      paths_.push_back(file.path);
-      ends_.push_back(std::ssize(samples_));
+  // Adds the samples' labels to `labels`.
+  void add(const fs::path& shard, const DataRequest& request, Labels& labels) {
+    const Reading& reading = request.reading;
+    if (reading.label_columns.size() > 1) throw bad_input("--label_column takes one name for shards");
+    const fs::path& cache = request.decoding.cache_folder;
+    const fs::path plain = to_lower(shard.string()).ends_with(".tar") ? shard : decompressed(shard, cache);
+    const TarIndex index =
+        index_tar(plain, cache,
+                  {reading.path_column, reading.label_columns.empty() ? "" : reading.label_columns.front()});
+    for (const TarSample& sample : index.samples) labels.add(index.labels[sample.label]);
+    samples_.insert(samples_.end(), index.samples.begin(), index.samples.end());
+    shards_.push_back({shard, plain, std::ssize(samples_)});
+  }
+
+  // The fingerprint has the class numbers, whatever each shard calls them.
+  void number(const Column& targets) {
+    for (std::int64_t id = 0; id < size(); ++id) {
+      std::int64_t label = 0;
+      targets.values.read_row(id, &label);
+      samples_[id].label = static_cast<std::int32_t>(label);
     }
-    if (paths_.empty()) throw no_evaluation_data(request.path);
   }
 
   std::int64_t size() const override { return std::ssize(samples_); }
   Entry open(std::int64_t id) const override {
-    return {InputFile(shard_of(id)), samples_[id].offset, samples_[id].size};
+    return {InputFile(shard_of(id).plain), samples_[id].offset, samples_[id].size};
   }
   std::string describe(std::int64_t id) const override {
-    return fmt::format("{} in {}", tar_member_at(shard_of(id), samples_[id].offset), shard_of(id).string());
+    return fmt::format("{} in {}", tar_member_at(shard_of(id).plain, samples_[id].offset),
+                       shard_of(id).given.string());
   }
   void add_to(Checksum& checksum) const override { checksum.add(bytes_of(std::span(samples_))); }
 
-  const std::vector<TarSample>& samples() const { return samples_; }
-  const fs::path& shard_of(std::int64_t id) const {
-    return paths_[std::ranges::upper_bound(ends_, id) - ends_.begin()];
+ private:
+  struct Shard {
+    fs::path given;
+    fs::path plain;    // uncompressed, since samples are read in a global random order
+    std::int64_t end;  // of its samples
+  };
+
+  const Shard& shard_of(std::int64_t id) const {
+    return *std::ranges::upper_bound(shards_, id, {}, &Shard::end);
   }
 
- private:
-  std::vector<fs::path> paths_;
-  std::vector<std::int64_t> ends_;  // of each shard's samples
+  std::vector<Shard> shards_;
   std::vector<TarSample> samples_;
 };
 
 }  // namespace
 
-bool holds_shards(const fs::path& folder) { return !shard_files(folder, Split::kTrain).empty(); }
+bool holds_shards(const DataRequest& request) { return !shard_files(request).empty(); }
 
 StoredData read_shards(const DataRequest& request) {
-  auto shards = std::make_unique<Shards>(request, Split::kTrain);
-  const std::int64_t classes =
-      class_count(request, std::ranges::max(shards->samples(), {}, &TarSample::label).label + 1);
-  if (request.split == Split::kEval) shards = std::make_unique<Shards>(request, Split::kEval);
-
-  std::vector<std::int32_t> labels(shards->size());
-  for (std::int64_t id = 0; id < shards->size(); ++id) {
-    labels[id] = shards->samples()[id].label;
-    check_label(labels[id], classes, shards->shard_of(id), id);
+  std::vector<fs::path> paths;
+  std::ranges::transform(shard_files(request), std::back_inserter(paths), &SplitFile::path);
+  // A shard may lie beside the file that it was decompressed from.
+  const auto is_copy = [all = paths](const fs::path& path) {
+    return std::ranges::count(all, fs::path(path).replace_extension()) > 0;
+  };
+  std::erase_if(paths, is_copy);
+  if (paths.empty()) throw no_evaluation_data(request.path);
+  if (request.split == Split::kTrain) {
+    doubt_left_out(request.path, kShardFiles, request.reading, [&](const fs::path& file) {
+      return std::ranges::count(paths, file) == 0 && !is_copy(file) &&
+             file.extension() == paths.front().extension();
+    });
   }
-  return {decode_files(std::move(shards), request.decoding, request.path),
-          class_targets(std::move(labels), classes)};
+  auto shards = std::make_unique<Shards>();
+  Labels labels(request.path.string(), Labels::From::kFiles);
+  for (const fs::path& path : paths) shards->add(path, request, labels);
+  request.reading.takes("train_files eval_files path_column label_column");
+  request.reading.found(request.split, paths);
+  Targets targets = to_targets(labels, request);
+  shards->number(targets.column);
+  return {decode_files(std::move(shards), request.decoding, request.path), std::move(targets)};
 }
 
 }  // namespace lockstep

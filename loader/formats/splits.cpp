@@ -1,47 +1,74 @@
 #include "loader/formats/splits.h"
 
 #include <fmt/ranges.h>
+#include <glob.h>
 
 #include <algorithm>
 #include <map>
+#include <ranges>
 
-#include "base/log.h"
 #include "base/text.h"
 
 namespace lockstep {
 namespace {
 
-template <typename Found>
-Found pick(std::map<Part, Found> found, Split split) {
-  if (split == Split::kTrain) return found[Part::kTrain];
-  return found[found.contains(Part::kValidation) ? Part::kValidation : Part::kTest];
+using ByPart = std::map<std::optional<Part>, std::vector<SplitFile>>;
+
+// Adds `file` if it has one of the extensions. Unless `part` is given, its name tells.
+void consider(const fs::path& file, std::optional<Part> part, Extensions extensions, ByPart& found) {
+  std::string name = to_lower(file.filename().string());
+  const auto* extension =
+      std::ranges::find_if(extensions, [&](std::string_view end) { return name.ends_with(end); });
+  // Text may have its split for an extension, as in CoNLL-2003's eng.train.
+  const bool is_text =
+      std::ranges::count(extensions, ".txt") > 0 && part_named(name.substr(name.rfind('.') + 1));
+  if (extension == extensions.end() && !is_text) return;
+  if (extension != extensions.end()) name.resize(name.size() - extension->size());
+  auto words = split(name, "_-. ");
+  const auto word =
+      std::ranges::find_if(words, [](const std::string& text) { return part_named(text).has_value(); });
+  if (word != words.end()) {
+    if (!part) part = part_named(*word);
+    words.erase(word);
+  }
+  found[part].push_back({file, fmt::format("{}", fmt::join(words, "_"))});
 }
 
-std::map<Part, std::vector<SplitFile>> files_by_part(const fs::path& folder,
-                                                     std::initializer_list<std::string_view> extensions) {
-  if (!fs::is_directory(folder)) return {};
-  std::map<Part, std::vector<SplitFile>> found;
-  const auto consider = [&](const fs::path& file, std::optional<Part> part) {
-    const std::string name = to_lower(file.filename().string());
-    const auto* extension =
-        std::ranges::find_if(extensions, [&](std::string_view end) { return name.ends_with(end); });
-    if (extension == extensions.end()) return;
-    auto words = lockstep::split(name.substr(0, name.size() - extension->size()), "_-. ");
-    const auto word =
-        std::ranges::find_if(words, [](const std::string& text) { return part_named(text).has_value(); });
-    if (word != words.end()) {
-      if (!part) part = part_named(*word);
-      words.erase(word);
-    }
-    if (part) found[*part].push_back({file, fmt::format("{}", fmt::join(words, "_"))});
-  };
-  const Listing listing = list_folder(folder);
-  for (const std::string& file : listing.files) consider(folder / file, std::nullopt);
-  for (const std::string& child : listing.folders) {
-    if (!part_named(child)) continue;
-    for (const std::string& file : list_folder(folder / child).files)
-      consider(folder / child / file, part_named(child));
+void consider_all(const fs::path& path, std::optional<Part> part, Extensions extensions, ByPart& found) {
+  if (!fs::is_directory(path)) return consider(path, part, extensions, found);
+  for (const std::string& file : list_folder(path).files) consider(path / file, part, extensions, found);
+}
+
+ByPart files_by_name(const fs::path& path, Extensions extensions) {
+  ByPart found;
+  if (fs::is_regular_file(path)) consider(path, Part::kTrain, extensions, found);
+  if (!fs::is_directory(path)) return found;
+  consider_all(path, std::nullopt, extensions, found);
+  for (const std::string& child : list_folder(path).folders) {
+    if (part_named(child)) consider_all(path / child, part_named(child), extensions, found);
   }
+  return found;
+}
+
+ByPart files_by_part(const fs::path& path, Extensions extensions, const Reading& reading) {
+  ByPart found = files_by_name(path, extensions);
+  ByPart named;
+  for (const auto& [split, part] :
+       {std::pair(Split::kTrain, Part::kTrain), {Split::kEval, Part::kValidation}}) {
+    for (const fs::path& entry : named_paths(path, split, reading))
+      consider_all(entry, part, extensions, named);
+  }
+  std::set<fs::path> taken;
+  for (const SplitFile& file : named | std::views::values | std::views::join)
+    taken.insert(file.path.lexically_normal());
+  for (auto& [part, files] : found) {
+    const bool replaced =
+        !reading.files(part.value_or(Part::kTrain) == Part::kTrain ? Split::kTrain : Split::kEval).empty();
+    std::erase_if(files, [&](const SplitFile& file) {
+      return replaced || taken.contains(file.path.lexically_normal());
+    });
+  }
+  for (auto& [part, files] : named) found[part] = std::move(files);
   return found;
 }
 
@@ -50,36 +77,67 @@ std::map<Part, std::vector<SplitFile>> files_by_part(const fs::path& folder,
 std::optional<Part> part_named(std::string_view word) {
   const std::string name = to_lower(word);
   if (name == "train" || name == "training") return Part::kTrain;
-  if (name == "val" || name == "valid" || name == "validation" || name == "eval" || name == "dev")
+  if (name == "val" || name == "valid" || name == "validation" || name == "eval" || name == "dev" ||
+      name == "testa")
     return Part::kValidation;
-  if (name == "test" || name == "testing") return Part::kTest;
+  if (name == "test" || name == "testing" || name == "testb") return Part::kTest;
   return std::nullopt;
 }
 
-std::vector<SplitFile> files_of(const fs::path& folder, Split split,
-                                std::initializer_list<std::string_view> extensions) {
-  return pick(files_by_part(folder, extensions), split);
+std::vector<SplitFile> files_of(const fs::path& path, Part part, Extensions extensions,
+                                const Reading& reading) {
+  return files_by_part(path, extensions, reading)[part];
 }
 
-std::vector<fs::path> text_files_of(const fs::path& path, Split split,
-                                    std::initializer_list<std::string_view> extensions) {
-  require_data(path);
-  auto found = files_by_part(path, extensions);
-  if (!fs::is_directory(path)) found[Part::kTrain] = {{path}};
-  if (!found.contains(Part::kTrain) && found.size() == 2) {
-    found[Part::kTrain] = found.extract(Part::kValidation).mapped();
-    if (split == Split::kEval) {
-      log::info("{} has no training file, so {} stands in for it, and {} is held out", path.string(),
-                found[Part::kTrain][0].path.filename().string(),
-                found[Part::kTest][0].path.filename().string());
+std::vector<SplitFile> files_of(const fs::path& path, Split split, Extensions extensions,
+                                const Reading& reading) {
+  ByPart found = files_by_part(path, extensions, reading);
+  if (split == Split::kTrain) return found[Part::kTrain];
+  return found[found[Part::kValidation].empty() ? Part::kTest : Part::kValidation];
+}
+
+std::vector<SplitFile> unnamed_files(const fs::path& folder, Extensions extensions, const Reading& reading) {
+  return files_by_part(folder, extensions, reading)[std::nullopt];
+}
+
+void doubt_left_out(const fs::path& folder, Extensions extensions, const Reading& reading,
+                    const std::function<bool(const fs::path&)>& looks_like_data) {
+  if (!reading.train_files.empty() || !fs::is_directory(folder)) return;
+  ByPart found{{std::nullopt, unnamed_files(folder, extensions, reading)}};
+  for (const std::string& child : list_folder(folder).folders) {
+    if (!part_named(child) && to_lower(child).starts_with("train"))
+      consider_all(folder / child, std::nullopt, extensions, found);
+  }
+  for (const SplitFile& file : found | std::views::values | std::views::join) {
+    if (looks_like_data(file.path)) return reading.doubt(left_out(file.path));
+  }
+}
+
+Error left_out(const fs::path& path) {
+  return bad_input(
+      "{} looks like data, but would be left out; name the training data, with or without it, in "
+      "--train_files",
+      path.string());
+}
+
+std::vector<fs::path> named_paths(const fs::path& path, Split split, const Reading& reading) {
+  const fs::path folder = fs::is_directory(path) ? path : path.parent_path();
+  std::string escaped;  // the folder's own name is no pattern
+  for (const char c : folder.string()) escaped += c == '/' ? "/" : std::string{'\\', c};
+  std::vector<fs::path> paths;
+  for (const std::string& pattern : reading.files(split)) {
+    glob_t matched{};
+    if (fs::exists(folder / pattern)) {
+      paths.push_back(folder / pattern);
+    } else if (::glob((fs::path(escaped) / pattern).c_str(), 0, nullptr, &matched) == 0) {
+      paths.insert(paths.end(), matched.gl_pathv, matched.gl_pathv + matched.gl_pathc);
+      ::globfree(&matched);
+    } else {
+      throw bad_input("--{}_files: '{}' matches nothing in {}", split == Split::kTrain ? "train" : "eval",
+                      pattern, folder.string());
     }
   }
-  std::vector<fs::path> paths;
-  std::ranges::transform(pick(std::move(found), split), std::back_inserter(paths), &SplitFile::path);
-  if (!paths.empty()) return paths;
-  if (split == Split::kEval) throw no_evaluation_data(path);
-  throw bad_input("{} holds no training file: expected 'train' in its name, and one of the endings {}",
-                  path.string(), fmt::join(extensions, " "));
+  return paths;
 }
 
 void require_data(const fs::path& path) {
@@ -91,12 +149,14 @@ std::optional<fs::path> folder_of(const fs::path& folder, Split split) {
   for (const std::string& child : list_folder(folder).folders) {
     if (const auto part = part_named(child)) found.try_emplace(*part, folder / child);
   }
-  return pick(std::move(found), split);
+  if (split == Split::kTrain) return found[Part::kTrain];
+  return found[found.contains(Part::kValidation) ? Part::kValidation : Part::kTest];
 }
 
 Error no_evaluation_data(const fs::path& path) {
   return bad_input(
-      "{} has neither val nor test data; add some, or pass --validation_fraction 0.1 or --mode train",
+      "{} has neither val nor test data with labels; name some in --eval_files, or pass "
+      "--validation_fraction 0.1 or --mode train",
       path.string());
 }
 

@@ -1,11 +1,13 @@
 #pragma once
 
+#include <functional>
 #include <initializer_list>
 #include <optional>
 
 #include "base/error.h"
 #include "base/files.h"
 #include "loader/dataset.h"
+#include "loader/reading.h"
 
 // How the names of files and folders say which split they belong to.
 namespace lockstep {
@@ -21,16 +23,27 @@ struct SplitFile {
   std::string name;  // the stem in lower case, without the split's word: "x" for X_train.npy
 };
 
-// The files with one of `extensions` that are in the split's folder, or have its word in their name.
-// Sorted; empty when there are none.
-std::vector<SplitFile> files_of(const fs::path& folder, Split split,
-                                std::initializer_list<std::string_view> extensions);
+using Extensions = std::initializer_list<std::string_view>;
 
-// The same for text, where `path` may also be the one training file. Corpora are often passed around without
-// their training part; validation data then takes its place, with a warning. Throws bad input if there are
+// The files with one of `extensions` that the reading names for the split, or else that are in the split's
+// folder or have its word in their name. A `path` that is a file is for training. Sorted; may be empty.
+std::vector<SplitFile> files_of(const fs::path& path, Split split, Extensions extensions,
+                                const Reading& reading = {});
+std::vector<SplitFile> files_of(const fs::path& path, Part part, Extensions extensions,
+                                const Reading& reading);
+
+// The files with one of `extensions` that belong to no split. None if the reading names the training files.
+std::vector<SplitFile> unnamed_files(const fs::path& folder, Extensions extensions, const Reading& reading);
+
+// Raises a doubt about the first such file that `looks_like_data`, and about a folder such as train2/ that
+// has files of that kind.
+void doubt_left_out(const fs::path& folder, Extensions extensions, const Reading& reading,
+                    const std::function<bool(const fs::path&)>& looks_like_data);
+Error left_out(const fs::path& path);
+
+// The files and folders that the reading names for the split. Throws bad input for a pattern that matches
 // none.
-std::vector<fs::path> text_files_of(const fs::path& path, Split split,
-                                    std::initializer_list<std::string_view> extensions);
+std::vector<fs::path> named_paths(const fs::path& path, Split split, const Reading& reading);
 
 std::optional<fs::path> folder_of(const fs::path& folder, Split split);
 

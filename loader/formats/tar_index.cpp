@@ -2,6 +2,7 @@
 
 #include <archive.h>
 #include <archive_entry.h>
+#include <fmt/ranges.h>
 
 #include <array>
 #include <cstring>
@@ -11,16 +12,17 @@
 #include "base/checksum.h"
 #include "base/error.h"
 #include "base/input_file.h"
+#include "base/json.h"
 #include "base/log.h"
 #include "base/text.h"
-#include "loader/dataset.h"
+#include "loader/formats/labels.h"
 #include "loader/image/decode.h"
 
 namespace lockstep {
 namespace {
 
 constexpr std::size_t kBlockBytes = 512;
-constexpr std::int64_t kMaxLabelBytes = 32;
+constexpr std::int64_t kMaxLabelBytes = 1 << 20;
 
 struct Member {
   std::string name;
@@ -32,7 +34,7 @@ void for_each_member(const fs::path& shard, const std::function<void(const Membe
   const std::unique_ptr<archive, decltype(&archive_read_free)> tar(archive_read_new(), archive_read_free);
   const auto damaged = [&] {
     const char* why = archive_error_string(tar.get());
-    return bad_input("cannot read {}: {}; a shard must be a whole, uncompressed tar file", shard.string(),
+    return bad_input("cannot read {}: {}; a shard must be a whole tar file", shard.string(),
                      why != nullptr ? why : "it is damaged");
   };
   archive_read_support_format_tar(tar.get());
@@ -60,74 +62,146 @@ void for_each_member(const fs::path& shard, const std::function<void(const Membe
     throw bad_input("{} is truncated: it has no end marker", shard.string());
 }
 
-std::int32_t read_label(const InputFile& file, const Member& member, const fs::path& shard) {
-  std::string text(std::min(member.size, kMaxLabelBytes), '\0');
-  file.read(member.offset, text);
-  const auto label = parse_number<std::int32_t>(trim(text));
-  if (!label || *label < 0 || *label >= kMaxClasses || member.size > kMaxLabelBytes)
-    throw bad_input("{}: {} does not hold a class number", shard.string(), member.name);
-  return *label;
-}
+// Gathers each sample's members as they come.
+class Scanner {
+ public:
+  Scanner(const fs::path& shard, const InputFile& file, const TarFields& fields)
+      : shard_(shard), file_(file), fields_(fields) {}
 
-std::vector<TarSample> scan(const fs::path& shard, const InputFile& file) {
-  constexpr TarSample kEmpty{-1, 0, -1};
-  std::vector<TarSample> samples;
-  std::string key;
-  TarSample sample = kEmpty;
-  const auto finish = [&] {
-    if ((sample.offset < 0) != (sample.label < 0)) {
-      throw bad_input("{}: the sample {} has no {}; a sample's files must be neighbours (tar --sort=name)",
-                      shard.string(), key, sample.offset < 0 ? "image" : ".cls label");
-    }
-    if (sample.offset >= 0) samples.push_back(sample);
-    sample = kEmpty;
-  };
-  for_each_member(shard, [&](const Member& member) {
+  TarIndex scan() {
+    for_each_member(shard_, [this](const Member& member) { take(member); });
+    finish_sample();
+    if (index_.samples.empty()) throw bad_input("{} holds no images with labels", shard_.string());
+    return std::move(index_);
+  }
+
+ private:
+  void take(const Member& member) {
     const std::size_t base = member.name.rfind('/') + 1;
     const std::size_t dot = member.name.find('.', base);
     if (dot == base || dot == std::string::npos) return;
-    if (member.name.compare(0, dot, key) != 0) finish();
-    key = member.name.substr(0, dot);
-    if (to_lower(member.name).ends_with(".cls")) sample.label = read_label(file, member, shard);
-    if (!has_image_extension(member.name)) return;
-    if (sample.offset >= 0) throw bad_input("{}: the sample {} has more than one image", shard.string(), key);
-    sample.offset = member.offset;
-    sample.size = static_cast<std::int32_t>(
-        std::min<std::int64_t>(member.size, std::numeric_limits<std::int32_t>::max()));
-  });
-  finish();
-  if (samples.empty()) throw bad_input("{} holds no images with .cls labels", shard.string());
-  return samples;
+    if (member.name.compare(0, dot, key_) != 0) finish_sample();
+    key_ = member.name.substr(0, dot);
+    if (!members_.try_emplace(to_lower(member.name.substr(dot + 1)), member).second)
+      throw bad_input("{} holds {} twice", shard_.string(), member.name);
+  }
+
+  // The member whose field is `name`, or ends in it.
+  const Member* member_named(const std::string& name) const {
+    const auto found = std::ranges::find_if(
+        members_, [&](const auto& entry) { return ("." + entry.first).ends_with("." + to_lower(name)); });
+    return found == members_.end() ? nullptr : &found->second;
+  }
+
+  const Member* image() const {
+    if (!fields_.image.empty()) return member_named(fields_.image);
+    const Member* found = nullptr;
+    for (const auto& [field, member] : members_) {
+      if (!has_image_extension(member.name)) continue;
+      if (found != nullptr)
+        throw bad_input("{}: the sample {} has more than one image; choose one, as in --path_column {}",
+                        shard_.string(), key_, field);
+      found = &member;
+    }
+    return found;
+  }
+
+  std::string text_of(const Member& member) const {
+    if (member.size > kMaxLabelBytes)
+      throw bad_input("{}: {} is too large for a label", shard_.string(), member.name);
+    std::string text(member.size, '\0');
+    file_.read(member.offset, text);
+    return std::string(trim(decode_text(std::move(text), member.name)));
+  }
+
+  std::optional<std::string> label() const {
+    const Member* plain = member_named(fields_.label.empty() ? "cls" : fields_.label);
+    const Member* document = member_named("json");
+    if (plain != nullptr && plain != document) return text_of(*plain);
+    if (document == nullptr) return std::nullopt;
+    const std::string source = fmt::format("{}: {}", shard_.string(), document->name);
+    const auto json = parse_json(text_of(*document), source);
+    std::vector<std::string> keys{fields_.label};
+    if (fields_.label.empty()) {
+      keys.assign(kLabelNames.begin(), kLabelNames.end());
+      keys.emplace_back("cls");
+    }
+    std::erase_if(keys, [&](const std::string& key) { return !json.contains(key); });
+    if (keys.size() > 1 && keys.front() == "label") keys.resize(1);
+    const auto& value = keys.size() == 1 ? json.at(keys.front()) : json;
+    if (value.is_structured())
+      throw bad_input("{}: cannot tell which key holds the label; name it with --label_column", source);
+    return value.is_string() ? value.get<std::string>() : value.dump();
+  }
+
+  void finish_sample() {
+    const Member* found = image();
+    const bool labelled = member_named(fields_.label.empty() ? "cls" : fields_.label) != nullptr;
+    const auto text = found != nullptr ? label() : std::nullopt;
+    if (found != nullptr ? !text : labelled) {
+      throw bad_input("{}: the sample {} has no {}; a sample's files must be neighbours (tar --sort=name)",
+                      shard_.string(), key_,
+                      found == nullptr ? "image" : ".cls or .json label, which --label_column may name");
+    }
+    if (found != nullptr && text) {
+      const auto [place, fresh] = places_.try_emplace(text->empty() ? "NA" : *text, index_.labels.size());
+      if (fresh) index_.labels.push_back(place->first);
+      const auto size = std::min<std::int64_t>(found->size, std::numeric_limits<std::int32_t>::max());
+      index_.samples.push_back({found->offset, static_cast<std::int32_t>(size), place->second});
+    }
+    members_.clear();
+  }
+
+  const fs::path& shard_;
+  const InputFile& file_;
+  const TarFields& fields_;
+  std::string key_;
+  std::map<std::string, Member> members_;  // of the sample at hand, by field
+  std::map<std::string, std::int32_t> places_;
+  TarIndex index_;
+};
+
+// The labels as a line of JSON, and then the samples' bytes.
+std::string to_bytes(const TarIndex& index) {
+  return (dump_json(index.labels) + "\n").append(bytes_of(std::span(index.samples)));
+}
+
+TarIndex index_from(std::string_view bytes) {
+  const std::string_view samples = bytes.substr(bytes.find('\n') + 1);
+  TarIndex index{
+      std::vector<TarSample>(samples.size() / sizeof(TarSample)),
+      parse_json(bytes.substr(0, bytes.size() - samples.size()), "an index").get<std::vector<std::string>>()};
+  std::memcpy(index.samples.data(), samples.data(), index.samples.size() * sizeof(TarSample));
+  return index;
 }
 
 }  // namespace
 
-std::vector<TarSample> index_tar(const fs::path& shard, const fs::path& cache_folder) {
+TarIndex index_tar(const fs::path& shard, const fs::path& cache_folder, const TarFields& fields) {
   const InputFile file(shard);
   const fs::path kept = cache_folder / (Checksum().add(fs::canonical(shard).string()).hex() + ".index");
-  // The index follows a checksum of itself and of the shard's stamp.
+  // The index follows a checksum of itself and of all that it was made from.
   const auto seal_of = [&](std::string_view index) {
-    return Checksum().add(std::to_string(file.stamp())).add(index).hex();
+    return Checksum()
+        .add(fmt::format("{} {} {}\n", file.stamp(), fields.image, fields.label))
+        .add(index)
+        .hex();
   };
   const std::size_t seal_bytes = seal_of("").size();
 
   if (const auto stored = try_read_file(kept); stored && stored->size() > seal_bytes) {
-    const std::string_view index = std::string_view(*stored).substr(seal_bytes);
-    if (stored->starts_with(seal_of(index))) {
-      std::vector<TarSample> samples(index.size() / sizeof(TarSample));
-      std::memcpy(samples.data(), index.data(), samples.size() * sizeof(TarSample));
-      return samples;
-    }
+    const std::string_view bytes = std::string_view(*stored).substr(seal_bytes);
+    if (stored->starts_with(seal_of(bytes))) return index_from(bytes);
   }
-  std::vector<TarSample> samples = scan(shard, file);
+  TarIndex index = Scanner(shard, file, fields).scan();
   try {
     make_folder(cache_folder);
-    const std::string_view index = bytes_of(std::span(samples));
-    OutputFile::create(kept).write(seal_of(index).append(index));
+    const std::string bytes = to_bytes(index);
+    OutputFile::create(kept).write(seal_of(bytes) + bytes);
   } catch (const Error& error) {
     log::warn("{}; the shard will be indexed again at the next start", error.what());
   }
-  return samples;
+  return index;
 }
 
 std::string tar_member_at(const fs::path& shard, std::int64_t offset) {

@@ -8,13 +8,6 @@
 namespace lockstep {
 namespace {
 
-Jitter draw_jitter(const Augmentation& augmentation, Random& random) {
-  const auto offset = [&] {
-    return static_cast<int>(random.below((2 * augmentation.padding) + 1)) - augmentation.padding;
-  };
-  return {.dy = offset(), .dx = offset(), .mirror = augmentation.flip && random.below(2) == 1};
-}
-
 bool needs_no_resize(const Patch& patch, int side) {
   const auto whole = [&](Interval axis, int extent) {
     return extent == side && axis.begin == 0 && axis.length == side;
@@ -25,12 +18,23 @@ bool needs_no_resize(const Patch& patch, int side) {
 
 }  // namespace
 
+std::pair<Jitter, std::function<Window(ImageShape)>> Augmentation::draw(SampleKey key) const {
+  Random random(Purpose::kAugmentation, {seed, key.epoch, key.id});
+  const auto offset = [&] { return static_cast<int>(random.below((2 * padding) + 1)) - padding; };
+  const Jitter jitter{.dy = offset(), .dx = offset(), .mirror = flip && random.below(2) == 1};
+  if (!random_crop) return {jitter, nullptr};
+  return {jitter, [random, crop = *random_crop](ImageShape shape) {
+            Random same_for_each_frame = random;
+            return lockstep::random_crop(shape, crop.area, crop.ratio, same_for_each_frame);
+          }};
+}
+
 ImageDataset::ImageDataset(std::shared_ptr<const ImageSource> source, Column targets, Options options)
-    : source_(std::move(source)), targets_(std::move(targets)), options_(options) {}
+    : source_(std::move(source)), targets_(std::move(targets)), options_(std::move(options)) {}
 
 std::vector<Field> ImageDataset::fields() const {
   const auto [height, width, channels] = options_.shape;
-  Field target = targets_.field();
+  Field target = options_.moving_targets ? options_.moving_targets->field() : targets_.field();
   target.name = kTargetField;
   if (options_.delivery == Delivery::kPlans) return {{Field::Type::kInt64, {4}, "image_plan"}, target};
   Shape shape{height, width, channels};
@@ -50,28 +54,23 @@ bool ImageDataset::decodes() const {
 }
 
 void ImageDataset::read(SampleKey key, std::span<std::byte* const> places) const {
-  const Augmentation& augmentation = options_.augmentation;
-  Random random(Purpose::kAugmentation, {augmentation.seed, key.epoch, key.id});
-  const Jitter jitter = draw_jitter(augmentation, random);
+  const auto [jitter, random_window] = options_.augmentation.draw(key);
+  Framing framing = centred();
+  if (random_window) framing.choose = random_window;
   const std::int64_t frames = std::max<std::int64_t>(options_.frames, 1);
   const std::int64_t image = key.id * frames % source_->size();
   if (options_.delivery == Delivery::kPlans) {
     const std::array<std::int64_t, 4> plan{image, jitter.dy, jitter.dx, jitter.mirror ? 1 : 0};
     std::memcpy(places[0], plan.data(), sizeof plan);
   } else {
-    Framing framing = centred();
-    if (const auto& crop = augmentation.random_crop) {
-      framing.choose = [&](ImageShape shape) {
-        Random same_for_each_frame = random;
-        return random_crop(shape, crop->area, crop->ratio, same_for_each_frame);
-      };
-    }
     for (std::int64_t frame = 0; frame < frames; ++frame) {
       render((image + frame) % source_->size(), framing, jitter,
              reinterpret_cast<std::uint8_t*>(places[0]) + (frame * options_.shape.bytes()));
     }
   }
-  targets_.read(key.id, places[1]);
+  if (!options_.moving_targets) return targets_.read(key.id, places[1]);
+  options_.moving_targets->read(
+      key.id, {options_.stored, framing.choose(options_.stored), options_.shape, jitter}, places[1]);
 }
 
 void ImageDataset::read_plain(std::int64_t image, std::uint8_t* out) const {
@@ -100,6 +99,22 @@ void ImageDataset::render(std::int64_t image, const Framing& framing, Jitter jit
     resize(patch, shape.height, shape.width, false, resized.data());
     apply_jitter({shape, resized.data()}, jitter, out);
   }
+}
+
+AugmentedArrays::AugmentedArrays(const std::vector<Column>& columns, Planes images,
+                                 std::optional<Planes> targets, Augmentation augmentation)
+    : ColumnDataset(columns), shape_(images.shape), augmentation_(augmentation) {
+  moving_.emplace_back(columns.front(), images, shape_.height, shape_.width);
+  if (targets) moving_.emplace_back(columns.back(), *targets, targets->shape.height, targets->shape.width);
+  others_.assign(columns.begin() + std::ssize(moving_), columns.end());
+}
+
+void AugmentedArrays::read(SampleKey key, std::span<std::byte* const> places) const {
+  const auto [jitter, random_window] = augmentation_.draw(key);
+  const Shot shot{shape_, random_window ? random_window(shape_) : whole_image(shape_), shape_, jitter};
+  std::size_t field = 0;
+  for (const PixelColumn& column : moving_) column.read(key.id, shot, places[field++]);
+  for (const Column& column : others_) column.read(key.id, places[field++]);
 }
 
 }  // namespace lockstep

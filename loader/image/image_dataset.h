@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "loader/dataset.h"
+#include "loader/image/pixel_column.h"
 #include "loader/image/source.h"
 #include "loader/image/transforms.h"
 
@@ -21,6 +22,9 @@ struct Augmentation {
   std::optional<Crop> random_crop;  // instead of the centre crop
 
   bool jitters() const { return padding > 0 || flip; }
+  bool moves_pixels() const { return jitters() || random_crop; }
+  // One sample's jitter, and how its window follows from its image's size if that is random.
+  std::pair<Jitter, std::function<Window(ImageShape)>> draw(SampleKey key) const;
 };
 
 // Square images in the model's shape, and their targets. With more targets than images, the images repeat.
@@ -37,6 +41,9 @@ class ImageDataset : public Dataset {
     Augmentation augmentation;
     Delivery delivery = Delivery::kPixels;
     std::int64_t frames = 0;  // unless 0, a sample stacks this many consecutive images, all augmented alike
+    // For targets that cover the image, which must then have the size `stored`.
+    std::optional<PixelColumn> moving_targets;
+    ImageShape stored;
   };
 
   ImageDataset(std::shared_ptr<const ImageSource> source, Column targets, Options options);
@@ -57,6 +64,23 @@ class ImageDataset : public Dataset {
   std::shared_ptr<const ImageSource> source_;
   Column targets_;
   Options options_;
+};
+
+// Arrays whose first column is images of any type and size. They keep their size and their values.
+class AugmentedArrays : public ColumnDataset {
+ public:
+  // `targets` is the layout of the last column, if that covers the image.
+  AugmentedArrays(const std::vector<Column>& columns, Planes images, std::optional<Planes> targets,
+                  Augmentation augmentation);
+
+  bool decodes() const override { return true; }
+  void read(SampleKey key, std::span<std::byte* const> places) const override;
+
+ private:
+  std::vector<Column> others_;
+  ImageShape shape_;
+  std::vector<PixelColumn> moving_;
+  Augmentation augmentation_;
 };
 
 }  // namespace lockstep

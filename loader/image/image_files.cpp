@@ -24,6 +24,7 @@ class DecodedFiles : public ImageSource {
 
   std::int64_t size() const override { return files_->size(); }
   bool decodes() const override { return true; }
+  bool has_files() const override { return true; }
 
   void add_to(Checksum& checksum) const override {
     files_->add_to(checksum);

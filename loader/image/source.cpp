@@ -37,10 +37,14 @@ ImageArray::ImageArray(Array array)
 ImageArray::ImageArray(ImageShape shape, Pixels pixels)
     : ImageArray(array_of(Element::kUint8, std::move(pixels), {shape.height, shape.width, shape.channels})) {}
 
+ImageShape ImageArray::shape() const {
+  const Shape& all = images_.values.shape;
+  return {static_cast<int>(all[1]), static_cast<int>(all[2]), static_cast<int>(all[3])};
+}
+
 Patch ImageArray::read(std::int64_t id, const Framing& framing, Pixels& scratch) const {
   const Array& array = images_.values;
-  const ImageShape shape{static_cast<int>(array.shape[1]), static_cast<int>(array.shape[2]),
-                         static_cast<int>(array.shape[3])};
+  const ImageShape shape = this->shape();
   if (packed_)
     return {{shape, reinterpret_cast<const std::uint8_t*>(array.bytes.data()) + (id * shape.bytes())},
             framing.choose(shape)};

@@ -17,6 +17,8 @@ class ImageSource {
   virtual Patch read(std::int64_t id, const Framing& framing, Pixels& scratch) const = 0;
   virtual void add_to(Checksum& checksum) const = 0;
   virtual bool decodes() const { return false; }
+  // Whether each image is a file, to which Decoding applies.
+  virtual bool has_files() const { return false; }
 };
 
 // uint8 [N, H, W], [N, H, W, C] or [N, C, H, W], where C is 1 or 3.
@@ -28,6 +30,7 @@ class ImageArray : public ImageSource {
   ImageArray(ImageShape shape, Pixels pixels);
 
   std::int64_t size() const override { return images_.size(); }
+  ImageShape shape() const;
   Patch read(std::int64_t id, const Framing& framing, Pixels& scratch) const override;
   void add_to(Checksum& checksum) const override { images_.add_to(checksum); }
 

@@ -2,13 +2,14 @@
 
 #include <algorithm>
 #include <array>
+#include <ranges>
 #include <set>
 
 #include "base/names.h"
 #include "base/random.h"
 #include "base/text.h"
 #include "base/unicode.h"
-#include "loader/formats/splits.h"
+#include "loader/text/files.h"
 #include "loader/text/vocabulary.h"
 
 namespace lockstep {
@@ -30,7 +31,8 @@ std::vector<std::string> columns_of_line(std::string_view line) {
 
 class Parser {
  public:
-  Parser(bool universal, const std::vector<std::string>& columns) : universal_(universal), asked_(columns) {}
+  Parser(bool universal, const std::vector<std::string>& columns, std::size_t word_column)
+      : universal_(universal), asked_(columns), word_column_(word_column) {}
 
   void take(std::string_view line) {
     const std::vector<std::string> cells = columns_of_line(line);
@@ -43,7 +45,7 @@ class Parser {
     if (universal_ && !parse_number<std::int64_t>(cells[0])) return;
     if (universal_ && cells[0] == "1") end_sentence();  // the blank line may have been lost
 
-    TaggedWord& word = sentence_.emplace_back(cells[universal_ ? 1 : 0]);
+    TaggedWord& word = sentence_.emplace_back(cells[word_column_ - 1]);
     for (const std::size_t column : columns_) word.tags.push_back(cells[column]);
   }
 
@@ -66,7 +68,11 @@ class Parser {
     universal_ = universal_ || (cells.size() == kUniversalColumns.size() && is_token_id(cells[0]));
     width_ = universal_ ? kUniversalColumns.size() : cells.size();
     if (width_ < 2) throw bad_input("expected a word and its tag, with a tab or a space between them");
-    if (asked_.empty()) asked_ = {universal_ ? "upos" : std::to_string(width_)};
+    if (word_column_ == 0) word_column_ = universal_ ? 2 : 1;
+    if (word_column_ > width_)
+      throw bad_input("--word_column is {}, but this file has {} columns", word_column_, width_);
+    if (asked_.empty())
+      asked_ = {universal_ ? "upos" : std::to_string(word_column_ == width_ ? width_ - 1 : width_)};
     for (const std::string& name : asked_) {
       const std::size_t column = column_named(name);
       if (std::ranges::count(columns_, column) > 0) throw bad_input("--tag_columns names '{}' twice", name);
@@ -80,10 +86,11 @@ class Parser {
     const std::size_t number = universal_ && named != kUniversalColumns.end()
                                    ? named - kUniversalColumns.begin() + 1
                                    : parse_number<std::size_t>(name).value_or(0);
-    const std::size_t first = universal_ ? 3 : 2;
-    if (number >= first && number <= width_) return number - 1;
-    throw bad_input("--tag_columns: '{}' is not a column of tags; this file has {} to {}{}", name, first,
-                    width_, universal_ ? ", or upos, xpos, feats and deprel" : "");
+    if (number >= (universal_ ? 3 : 1) && number <= width_ && number != word_column_) return number - 1;
+    throw bad_input(
+        "--tag_columns: '{}' is not a column of tags; this file has {}, with the words in {} "
+        "(--word_column){}",
+        name, width_, word_column_, universal_ ? "; or name upos, xpos, feats or deprel" : "");
   }
 
   void end_sentence() {
@@ -92,38 +99,67 @@ class Parser {
 
   bool universal_;
   std::vector<std::string> asked_;
+  std::size_t word_column_;  // from 1
   std::size_t width_ = 0;
   std::vector<std::size_t> columns_;
   Sentence sentence_;
   TaggedText text_;
 };
 
+// Words vary more than tags do, and are not just numbers.
+void doubt_columns(const TaggedText& text, const std::string& source, bool tags_named,
+                   const Reading& reading) {
+  constexpr std::size_t kManyTags = 200;
+  std::set<std::string> words;
+  std::set<std::string> tags;  // of the first head
+  for (const TaggedWord& word : std::views::join(text.sentences)) {
+    words.insert(word.form);
+    tags.insert(word.tags.front());
+  }
+  const auto some = [](const std::set<std::string>& texts) {
+    return some_of({texts.begin(), texts.end()}, 4);
+  };
+  const bool numbers = std::ranges::all_of(words, is_token_id);
+  if (reading.word_column == 0 && text.heads.front().starts_with("column") &&
+      (numbers || words.size() < tags.size())) {
+    reading.doubt(
+        bad_input("{}: the words would be {}, and the tags {}; say which column is which with --word_column "
+                  "and --tag_columns",
+                  source, some(words), some(tags)));
+  }
+  if (!tags_named && (tags.size() == 1 || (tags.size() > kManyTags && 2 * tags.size() > words.size())))
+    reading.doubt(bad_input("{}: the tags in {} would be {}; name their column with --tag_columns", source,
+                            text.heads.front(), some(tags)));
+}
+
 }  // namespace
 
 TaggedText parse_conll(std::string_view text, std::string_view source,
-                       const std::vector<std::string>& columns) {
-  Parser parser(to_lower(source).ends_with(".conllu"), columns);
+                       const std::vector<std::string>& columns, std::int64_t word_column) {
+  Parser parser(to_lower(source).ends_with(".conllu"), columns, word_column);
   for_each_line(text, source, [&](std::string_view line) { parser.take(line); });
   TaggedText parsed = parser.finish();
   if (parsed.sentences.empty()) throw bad_input("{} holds no sentences", source);
   return parsed;
 }
 
-TaggedText read_conll(const fs::path& path, Split split, const std::vector<std::string>& columns) {
-  std::vector<fs::path> files =
-      text_files_of(path, split, {".conllu", ".conll", ".txt", ".tsv", ".iob", ".bio"});
+TaggedText read_conll(const fs::path& path, Split split, const std::vector<std::string>& columns,
+                      const Reading& reading) {
   // A treebank has its raw text beside each CoNLL-U file.
-  const auto is_universal = [](const fs::path& file) { return to_lower(file.string()).ends_with(".conllu"); };
-  if (std::ranges::any_of(files, is_universal)) std::erase_if(files, std::not_fn(is_universal));
-
+  const std::vector<fs::path> files =
+      text_files_of(path, split, {".conllu", ".conll", ".txt", ".tsv", ".iob", ".bio"}, {".conllu"}, reading);
   TaggedText all;
   for (const fs::path& file : files) {
-    TaggedText part = parse_conll(read_text_file(file, kMaxTextBytes), file.string(), columns);
+    TaggedText part =
+        parse_conll(read_text_file(file, kMaxTextBytes), file.string(), columns, reading.word_column);
     if (!all.heads.empty() && part.heads != all.heads)
       throw bad_input("{} has other columns than {}", file.string(), files.front().string());
     all.heads = part.heads;
     std::ranges::move(part.sentences, std::back_inserter(all.sentences));
   }
+  reading.takes("word_column");
+  reading.findings->origins[split] += fmt::format(", with tags in {}", fmt::join(all.heads, ", "));
+  if (split == Split::kTrain) doubt_columns(all, files.front().string(), !columns.empty(), reading);
   return all;
 }
 

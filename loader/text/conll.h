@@ -5,6 +5,7 @@
 
 #include "base/files.h"
 #include "loader/dataset.h"
+#include "loader/reading.h"
 
 namespace lockstep {
 
@@ -19,12 +20,14 @@ struct TaggedText {
   std::vector<Sentence> sentences;
 };
 
-// A word on each line, and a blank line after each sentence: CoNLL-U, or CoNLL's columns with the word first.
+// A word on each line, and a blank line after each sentence: CoNLL-U, or CoNLL's columns with the word first,
+// or in `word_column`.
 // `columns` are CoNLL-U's names, or numbers from 1. Throws bad input that names `source` and the line.
 TaggedText parse_conll(std::string_view text, std::string_view source,
-                       const std::vector<std::string>& columns);
+                       const std::vector<std::string>& columns, std::int64_t word_column = 0);
 
-TaggedText read_conll(const fs::path& path, Split split, const std::vector<std::string>& columns);
+TaggedText read_conll(const fs::path& path, Split split, const std::vector<std::string>& columns,
+                      const Reading& reading = {});
 
 // Random words and tags, in a few hundred sentences.
 TaggedText noise_sentences(Split split, std::int64_t longest, const std::vector<std::string>& columns);

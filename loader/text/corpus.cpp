@@ -4,8 +4,8 @@
 
 #include "base/text.h"
 #include "base/unicode.h"
-#include "loader/formats/npy.h"
-#include "loader/formats/splits.h"
+#include "loader/text/files.h"
+#include "loader/text/token_file.h"
 
 namespace lockstep {
 namespace {
@@ -28,29 +28,24 @@ void for_each_word(const std::vector<fs::path>& files, const std::function<void(
   }
 }
 
-Array ids_in(const fs::path& file) {
-  const SharedBytes bytes = InputFile(file).map();
-  try {
-    if (has_extension(file, ".bin")) {
-      if (bytes.view.size() % 2 != 0) throw bad_input("its length is odd, so it does not hold 16-bit ids");
-      return {Element::kUint16, {std::ssize(bytes.view) / 2}, {1}, bytes.view, bytes.owner};
-    }
-    Array array = read_npy(bytes);
-    if (is_floating(array.type) || array.shape.size() != 1)
-      throw bad_input("expected integers in one dimension; save ids.ravel()");
-    return array;
-  } catch (const Error& error) {
-    throw bad_input("cannot read {}: {}", file.string(), error.what());
-  }
-}
-
 }  // namespace
 
-Corpus::Corpus(const fs::path& path, Split split)
-    : files_(text_files_of(path, split, {".tokens", ".raw", ".txt", ".npy", ".bin"})),
+// Token files are often made from the text beside them.
+Corpus::Corpus(const fs::path& path, Split split, Reading reading)
+    : reading_(std::move(reading)),
+      split_(split),
+      files_(text_files_of(path, split, {".tokens", ".raw", ".txt", ".npy", ".bin"}, {".npy", ".bin"},
+                           reading_)),
       is_text_(std::ranges::none_of(files_, holds_ids)) {
-  // Token files are often made from the text beside them.
-  if (!is_text_) std::erase_if(files_, std::not_fn(holds_ids));
+  if (files_.size() == 1 || !reading_.files(split).empty()) return;
+  for (const fs::path& file : files_) {
+    const std::string name = to_lower(file.stem().string());
+    if (std::ranges::none_of(lockstep::split("mask label length offset type_id", " "),
+                             [&](const std::string& word) { return name.find(word) != std::string::npos; }))
+      continue;
+    reading_.doubt(bad_input("{} would be read as more of the corpus; name the corpus's files in --{}_files",
+                             file.string(), split == Split::kTrain ? "train" : "eval"));
+  }
 }
 
 Vocabulary Corpus::vocabulary(std::int64_t limit) const {
@@ -70,7 +65,9 @@ Column Corpus::encode(const Vocabulary& vocabulary) const {
 std::vector<Column> Corpus::tokens() const {
   std::vector<Column> runs;
   runs.reserve(files_.size());
-  for (const fs::path& file : files_) runs.push_back({file.string(), ids_in(file)});
+  for (const fs::path& file : files_) runs.push_back({file.string(), read_token_file(file, reading_)});
+  const std::string type = fmt::format(", as {} ids", name_of(runs.front().values.type));
+  if (std::string& origin = reading_.findings->origins[split_]; !origin.ends_with(type)) origin += type;
   return runs;
 }
 

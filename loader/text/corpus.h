@@ -2,6 +2,7 @@
 
 #include "base/files.h"
 #include "loader/columns.h"
+#include "loader/reading.h"
 #include "loader/text/vocabulary.h"
 
 namespace lockstep {
@@ -11,7 +12,7 @@ constexpr const char* kMaskWord = "<mask>";
 // The files of one split: text of words between spaces, or token files, which are mapped.
 class Corpus {
  public:
-  Corpus(const fs::path& path, Split split);
+  Corpus(const fs::path& path, Split split, Reading reading = {});
 
   bool is_text() const { return is_text_; }
 
@@ -26,6 +27,8 @@ class Corpus {
   std::int64_t count_ids() const;
 
  private:
+  Reading reading_;
+  Split split_;
   std::vector<fs::path> files_;
   bool is_text_;
 };

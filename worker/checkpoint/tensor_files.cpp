@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/names.h"
+#include "base/text.h"
 
 namespace lockstep {
 namespace {
@@ -39,12 +40,8 @@ std::string without_wrappers(std::string name, const std::set<std::string>& want
   return name;
 }
 
-std::string listed(std::string_view label, std::vector<std::string> names) {
-  if (names.empty()) return "";
-  const std::string more =
-      names.size() > kNamesListed ? fmt::format(" and {} more", names.size() - kNamesListed) : "";
-  names.resize(std::min(names.size(), kNamesListed));
-  return fmt::format("; {}: {}{}", label, fmt::join(names, ", "), more);
+std::string listed(std::string_view label, const std::vector<std::string>& names) {
+  return names.empty() ? "" : fmt::format("; {}: {}", label, some_of(names, kNamesListed));
 }
 
 }  // namespace

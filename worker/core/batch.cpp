@@ -1,10 +1,15 @@
 #include "worker/core/batch.h"
 
 #include <algorithm>
+#include <array>
 
 #include "base/names.h"
 
 namespace lockstep {
+
+at::ScalarType scalar_type(Field::Type type) {
+  return std::array{at::kByte, at::kLong, at::kFloat, at::kDouble}[static_cast<int>(type)];
+}
 
 FieldNames::FieldNames(const std::vector<Field>& fields) : names_(fields.size()) {
   std::ranges::transform(fields, names_.begin(), &Field::name);

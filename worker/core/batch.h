@@ -5,6 +5,8 @@
 
 namespace lockstep {
 
+at::ScalarType scalar_type(Field::Type type);
+
 // The names of a data set's fields, in its order.
 class FieldNames {
  public:

@@ -45,6 +45,13 @@ struct Picture {
   Pixels pixels;
 };
 
+// A training sample as the model gets it, for people to look at.
+struct Example {
+  Picture image;
+  std::optional<Picture> mask;  // a target that covers the image
+  std::string label;
+};
+
 using Evaluations = std::vector<Evaluation>;  // by member
 
 // A finished step.

@@ -18,10 +18,6 @@ int loader_threads(const Rank& rank, const Dataset& dataset) {
   return std::max(1, rank.device.is_gpu() ? rank.cores - 1 : rank.cores / 4);
 }
 
-at::ScalarType scalar_type(Field::Type type) {
-  return std::array{at::kByte, at::kLong, at::kFloat, at::kDouble}[static_cast<int>(type)];
-}
-
 }  // namespace
 
 Feeder::Feeder(const Rank& rank, const FeederSettings& settings, const Dataset& dataset, SampleOrder order,

@@ -6,6 +6,9 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/index.h>
 #include <ATen/ops/where.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
 
 namespace lockstep {
 namespace {
@@ -17,6 +20,20 @@ at::Tensor per_channel(std::span<const double> values) {
 }
 
 }  // namespace
+
+std::optional<Planes> moving_target(const Column& targets, ImageShape image, const Augmentation& augmentation,
+                                    const Reading& reading) {
+  Shape shape = targets.field().shape;
+  const auto planes = planes_over(shape, image);
+  std::erase(shape, 1);
+  if (!planes && shape.size() > 1 && augmentation.moves_pixels()) {
+    reading.doubt(
+        bad_input("a target of shape {} does not cover its {}x{} image, so it would stay while the image "
+                  "moves; pass --augment=false",
+                  targets.field().shape, image.height, image.width));
+  }
+  return planes;
+}
 
 ImagePipeline::ImagePipeline(at::Device device, ImageSettings settings)
     : device_(device), settings_(std::move(settings)), shape_(settings_.shape) {
@@ -39,7 +56,8 @@ Shape ImagePipeline::shape() const {
 }
 
 std::shared_ptr<const Dataset> ImagePipeline::open(const std::shared_ptr<const ImageSource>& source,
-                                                   const Column& targets, std::int64_t frames, Split split) {
+                                                   const Column& targets, std::int64_t frames, Split split,
+                                                   const Reading& reading) {
   if (frames_ > 0 && frames != frames_)
     throw bad_input(
         "training clips have {} frames, but evaluation clips have {}; --num_frames takes as many from each",
@@ -53,6 +71,11 @@ std::shared_ptr<const Dataset> ImagePipeline::open(const std::shared_ptr<const I
   const bool resident = settings_.keep_on_device.value_or(!device_.is_cpu() && suits && frames == 0);
   options.frames = frames;
   if (resident) options.delivery = ImageDataset::Delivery::kPlans;
+  if (const auto* array = dynamic_cast<const ImageArray*>(source.get())) {
+    options.stored = array->shape();
+    if (const auto planes = moving_target(targets, options.stored, options.augmentation, reading))
+      options.moving_targets = resized_like_the_image(targets, *planes, options.stored);
+  }
 
   const auto dataset = std::make_shared<ImageDataset>(source, targets, options);
   Part& part = parts_[split];
@@ -65,6 +88,16 @@ std::shared_ptr<const Dataset> ImagePipeline::open(const std::shared_ptr<const I
   part.resident = images.to(device_);
   if (part.augmented) part.resident = at::constant_pad_nd(part.resident, {0, 0, 1, 1, 1, 1});
   return dataset;
+}
+
+// Unless an imported model takes them at the size that they have.
+PixelColumn ImagePipeline::resized_like_the_image(const Column& targets, Planes planes,
+                                                  ImageShape stored) const {
+  const ImageShape own = planes.shape;
+  if (!std::ranges::search(settings_.target_shape, Shape{own.height, own.width}).empty())
+    return {targets, planes, own.height, own.width};
+  const int side = std::max(1, shape_.height * own.height / stored.height);
+  return {targets, planes, side, side};
 }
 
 // apply_jitter() for a whole batch. Positions outside an image are clamped onto its frame.
@@ -85,6 +118,10 @@ at::Tensor ImagePipeline::prepare(const at::Tensor& field, Split split, bool cha
   const at::Tensor images = pixels.to(scale_.scalar_type()).mul_(scale_).add_(shift_).movedim(-1, 1);
   // contiguous() would leave a grey image's strides as they are, and a convolution goes by those.
   return channels_last ? images : images.clone(at::MemoryFormat::Contiguous);
+}
+
+at::Tensor ImagePipeline::restored(const at::Tensor& image) const {
+  return ((image.movedim(0, -1) - shift_) / scale_ / 255).movedim(-1, 0);
 }
 
 }  // namespace lockstep

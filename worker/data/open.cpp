@@ -22,7 +22,18 @@ std::int64_t usual_classes(const SourceSettings& source) {
   return find_named(known, "data set", source.dataset).classes;
 }
 
+StoredData generated(StoredData data, const SourceSettings& source, const std::string& what) {
+  note_generated(source.files.reading, source.files.split, what);
+  if (data.images) source.files.reading.takes("num_classes");
+  return data;
+}
+
 }  // namespace
+
+void note_generated(const Reading& reading, Split split, const std::string& what) {
+  reading.takes("generated_samples generated_eval_samples");
+  reading.findings->origins[split] = what;
+}
 
 StoredData open_samples(const SourceSettings& source) {
   const std::int64_t classes = usual_classes(source);
@@ -31,10 +42,10 @@ StoredData open_samples(const SourceSettings& source) {
     if (!source.download_url.empty()) set.url = source.download_url;
     download(set, source.files.path, source.on_progress);
   }
-  if (source.fake) return fake_samples(source.generated, classes);
+  if (source.fake) return generated(fake_samples(source.generated, classes), source, "noise");
   if (source.dataset != "demo" || source.path_given) return open_data(source.files, source.dataset);
   class_count(source.files, kDemoClasses);  // refuses a --num_classes that is too small
-  return generate_digits(source.files.split, source.generated.count);
+  return generated(generate_digits(source.files.split, source.generated.count), source, "generated digits");
 }
 
 StoredData open_images(const SourceSettings& source) {
@@ -49,7 +60,8 @@ StoredData open_images(const SourceSettings& source) {
 }
 
 StoredData open_video(const SourceSettings& source) {
-  return source.fake ? fake_clips(source.generated, source.frames) : read_clips(source.files, source.frames);
+  return source.fake ? generated(fake_clips(source.generated, source.frames), source, "noise")
+                     : read_clips(source.files, source.frames);
 }
 
 }  // namespace lockstep

@@ -20,6 +20,9 @@ struct SourceSettings {
   std::function<void()> on_progress;
 };
 
+// For the findings: the split is not read but made.
+void note_generated(const Reading& reading, Split split, const std::string& what);
+
 // Images or arrays: generated, downloaded, or read from files.
 StoredData open_samples(const SourceSettings& source);
 // The same, or else a folder of images without labels.

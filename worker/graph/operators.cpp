@@ -2,6 +2,8 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include <algorithm>
+
 #include "base/error.h"
 #include "worker/graph/arithmetic.h"
 
@@ -25,6 +27,24 @@ std::optional<Operator> find_operator(const std::string& name) {
 Operator operator_of(const Node& node) {
   if (auto found = find_operator(node.op)) return *found;
   throw bad_input("'{}' uses the operator {}, which this LibTorch does not have", node.module, node.op);
+}
+
+bool draws(const Node& node, const Operator& op) {
+  if (!op.random) return false;
+  const auto off = [&]<typename T>(std::string_view name, T nothing) {
+    const auto at = op.position_of(name);
+    if (!at || *at >= node.arguments.size()) return at.has_value();
+    const T* value = std::get_if<T>(&node.arguments[*at]);
+    return value != nullptr && *value == nothing;
+  };
+  return !off("train", false) && !off("dropout_p", 0.0);
+}
+
+bool draws_noise(const Graph& graph) {
+  return std::ranges::any_of(graph.nodes, [](const Node& node) {
+    const auto op = find_operator(node.op);
+    return op && draws(node, *op);
+  });
 }
 
 }  // namespace lockstep

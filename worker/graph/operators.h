@@ -30,7 +30,11 @@ using BoundOperators = std::map<std::string, Operator>;
 // From LibTorch's dispatcher, or "python::floordiv" and the like.
 std::optional<Operator> find_operator(const std::string& name);
 
-// The same, or bad input that names the node's module.
+// Whether it gives other numbers each time, from the same arguments.
+bool draws(const Node& node, const Operator& op);
+bool draws_noise(const Graph& graph);
+
+// The same as find_operator(), or bad input that names the node's module.
 Operator operator_of(const Node& node);
 
 }  // namespace lockstep

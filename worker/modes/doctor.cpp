@@ -1,9 +1,8 @@
-#include <unistd.h>
-
 #include "base/files.h"
 #include "base/text.h"
 #include "collectives/exchange.h"
 #include "worker/modes/modes.h"
+#include "worker/report/contact_sheet.h"
 #include "worker/train/run.h"
 
 namespace lockstep {
@@ -13,12 +12,12 @@ constexpr std::uintmax_t kSharedMemoryPerRank = 16 << 20;  // Open MPI's segment
 constexpr std::uintmax_t kSharedMemoryPerGpu = 128 << 20;  // NCCL's advice is 1 GB for eight
 constexpr std::int64_t kProbeElements = 4 << 20;
 constexpr int kProbeRounds = 5;
+constexpr std::int64_t kExamples = 48;
 
 std::string check_run_folder(const fs::path& wanted) {
   fs::path folder = fs::absolute(wanted);
   while (!fs::exists(folder)) folder = folder.parent_path();
-  if (!fs::is_directory(folder) || ::access(folder.c_str(), W_OK) != 0)
-    throw bad_input("can't write in {}", folder.string());
+  if (!can_write_in(folder)) throw bad_input("can't write in {}", folder.string());
   return fmt::format("{} is writable, {} MiB free", folder.string(), fs::space(folder).available >> 20);
 }
 
@@ -56,10 +55,21 @@ ExitCode examine_hosts(const Configuration& configuration, const Job& job) {
   };
   std::string data;
   check("device", [&] { return job.resources; });
-  check("data and model",
-        [&] { return data = fingerprint_of(Run(configuration, job).task().dataset(Split::kTrain)); });
+  std::vector<Example> examples;
+  check("data and model", [&] {
+    const Run run(configuration, job);
+    if (rank.host.rank() == 0) examples = run.task().examples(kExamples);
+    return data = fingerprint_of(run.task().dataset(Split::kTrain));
+  });
   // Only rank 0 writes, but after a restart any host may hold it.
   check("run folder", [&] { return check_run_folder(configuration.values.trainer().model_dir()); });
+  if (!examples.empty()) {
+    check("contact sheet", [&] {
+      const fs::path page = RunFolder{configuration.values.trainer().model_dir()}.contact_sheet();
+      write_contact_sheet(page, examples);
+      return page.string();
+    });
+  }
   check("shared memory", [&] { return check_shared_memory(rank, local_ranks); });
 
   std::string report = fmt::format("{}", fmt::join(gather_texts(rank.host, rows), ""));
@@ -90,7 +100,8 @@ class Doctor : public Mode {
 }  // namespace
 
 Registry::ModeEntry doctor_mode() {
-  return {{"doctor", "checks of each host, without training", "target_accuracy early_stopping_patience"},
+  return {{"doctor", "checks of each host, and a contact sheet of the data",
+           "target_accuracy early_stopping_patience"},
           make_mode<Doctor>};
 }
 

@@ -50,8 +50,11 @@ std::vector<ScheduleEntry> built_in_schedules() {
 }
 
 double learning_rate(const ScheduleEntry& schedule, const TrainerConfig& config, int member,
-                     std::int64_t step, std::int64_t epoch, std::int64_t last_step) {
-  const std::int64_t warmup = config.warmup_steps();
+                     std::int64_t step, std::int64_t epoch, std::int64_t last_step,
+                     std::int64_t steps_per_epoch) {
+  const std::int64_t warmup =
+      config.warmup_steps() > 0 ? config.warmup_steps()
+                                : std::llround(config.warmup_epochs() * static_cast<double>(steps_per_epoch));
   const std::int64_t end = config.decay_steps() > 0 ? config.decay_steps() : last_step;
   const SchedulePoint point{epoch, fraction(step - warmup, end - warmup)};
   return schedule.rate(config, member, member_value(config.lr(), member), point) * fraction(step + 1, warmup);

@@ -30,6 +30,7 @@ std::vector<ScheduleEntry> built_in_schedules();
 
 // The rate of the update that follows `step` finished ones, in `epoch` of a run that ends at `last_step`.
 double learning_rate(const ScheduleEntry& schedule, const TrainerConfig& config, int member,
-                     std::int64_t step, std::int64_t epoch, std::int64_t last_step);
+                     std::int64_t step, std::int64_t epoch, std::int64_t last_step,
+                     std::int64_t steps_per_epoch = 0);
 
 }  // namespace lockstep

@@ -70,7 +70,11 @@ class Task {
   // A picture of how each member is doing. Called on rank 0 alone, so it must issue no collective.
   virtual std::vector<Picture> pictures() const { return {}; }
 
-  // Both are exported with the weights.
+  // Up to `count` augmented training samples, if they are images. Called like pictures().
+  virtual std::vector<Example> examples(std::int64_t /*count*/) const { return {}; }
+
+  // These are exported with the weights.
+  virtual std::int64_t class_count() const { return 0; }
   virtual std::vector<std::string> class_names() const { return {}; }
   virtual Assets assets() const { return {}; }
   // Release 0.1's name. The trainer calls this one, so a task may override either.

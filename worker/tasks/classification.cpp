@@ -1,3 +1,11 @@
+#include <ATen/core/Reduction.h>
+#include <ATen/ops/binary_cross_entropy.h>
+#include <ATen/ops/binary_cross_entropy_with_logits.h>
+
+#include <algorithm>
+#include <ranges>
+
+#include "base/text.h"
 #include "worker/tasks/measures.h"
 #include "worker/tasks/model_task.h"
 #include "worker/tasks/tasks.h"
@@ -7,42 +15,87 @@ namespace {
 
 constexpr std::int64_t kTop = 5;
 
+// Whether an imported model's prediction comes out of a sigmoid, and so is no logit.
+bool ends_in_sigmoid(const Model& model, bool returns_loss) {
+  Value value = model.evaluation.outputs.at(returns_loss ? 1 : 0);
+  for (const Node& node : std::views::reverse(model.evaluation.nodes)) {
+    if (node.outputs.empty() || node.outputs.front().index != value.index) continue;
+    const auto is_one_of = [&](std::string_view names) {
+      return std::ranges::any_of(
+          split(names, " "), [&](const std::string& name) { return node.op.starts_with("aten::" + name); });
+    };
+    if (!is_one_of("squeeze unsqueeze reshape view flatten select alias to.") || node.inputs().empty())
+      return is_one_of("sigmoid");
+    value = node.inputs().front();
+  }
+  return false;
+}
+
+// One class for each sample, by softmax or by one logit; or any number of classes, by a logit each.
 class Classification : public ModelTask {
  public:
   Classification(const Context& context, const OpenSource& open)
-      : ModelTask(context, TargetUse::kClasses, open), smoothing_(context.config.task().label_smoothing()) {
+      : ModelTask(context, TargetUse::kClasses, open),
+        smoothing_(context.config.task().label_smoothing()),
+        binary_(input().multi_label()) {
     const Signature* model = signature();
     if (model == nullptr) return;
-    if (!model->prediction || model->prediction->shape.size() != 1) {
+    if (!model->prediction || model->prediction->shape.size() > 1) {
       throw bad_input(
           "classification needs a model that returns [batch, classes]; see --task regression and --task "
           "custom");
     }
-    if (outputs() >= 0 && outputs() < input().classes())
+    const bool one_logit = outputs() == 1 && input().classes() == 2 && !binary_;
+    if (outputs() >= 0 && !one_logit &&
+        (binary_ ? outputs() != input().classes() : outputs() < input().classes()))
       throw bad_input("the model has {} outputs, but the data has {} classes", outputs(), input().classes());
     if (model->returns_loss && smoothing_ > 0)
       throw bad_input("--label_smoothing has no effect on a model that returns its own loss");
+    binary_ = binary_ || one_logit;
+    probabilities_ = binary_ && ends_in_sigmoid(*context.imported, model->returns_loss);
   }
 
  private:
   at::Tensor loss(const at::Tensor& logits, const at::Tensor& labels, bool training) const override {
-    return summed_cross_entropy(logits, labels, training ? smoothing_ : 0);
+    const double smoothing = training ? smoothing_ : 0;
+    if (!binary_) return summed_cross_entropy(logits, labels, smoothing);
+    const at::Tensor wanted =
+        (labels.reshape(logits.sizes()).to(logits.scalar_type()) * (1 - smoothing)) + (smoothing / 2);
+    // Autocast refuses the first of these.
+    const c10::impl::ExcludeDispatchKeyGuard full_precision(c10::autocast_dispatch_keyset);
+    return (probabilities_
+                ? at::binary_cross_entropy(logits, wanted, {}, at::Reduction::Sum)
+                : at::binary_cross_entropy_with_logits(logits, wanted, {}, {}, at::Reduction::Sum)) /
+           outputs();
   }
 
-  Tensors measure(const at::Tensor& logits, const at::Tensor& labels) const override {
+  Tensors measure(const at::Tensor& logits, const at::Tensor& target) const override {
+    if (binary_) {
+      const at::Tensor right = logits.gt(probabilities_ ? 0.5 : 0)
+                                   .eq(target.reshape(logits.sizes()).gt(0.5))
+                                   .reshape({-1, outputs()});
+      return {right.sum(), right.all(1).sum()};
+    }
+    const at::Tensor labels = target.dim() > 1 && target.size(1) > 1
+                                  ? target.argmax(1)
+                                  : target;  // one-hot, for the model's own loss
     const at::Tensor best = std::get<1>(logits.topk(std::min(kTop, logits.size(1)), 1));
     return {logits.argmax(1).eq(labels).sum(), best.eq(labels.unsqueeze(1)).sum()};
   }
   std::size_t measures() const override { return 2; }
 
   void report(std::span<const double> sums, double count, Evaluation& evaluation) const override {
-    const double top5 = 100 * sums[1] / count;
-    add_accuracy(evaluation, sums[0], count);
-    evaluation.metrics.push_back({"top5_accuracy", top5, Goal::kHigher});
-    if (outputs() > kTop) evaluation.summary += fmt::format("  top-5 {:.2f}%", top5);
+    add_accuracy(evaluation, sums[0], binary_ ? count * static_cast<double>(outputs()) : count);
+    if (binary_ && outputs() == 1) return;
+    const double second = 100 * sums[1] / count;
+    evaluation.metrics.push_back({binary_ ? "exact_match" : "top5_accuracy", second, Goal::kHigher});
+    if (binary_ || outputs() > kTop)
+      evaluation.summary += fmt::format("  {} {:.2f}%", binary_ ? "all labels right" : "top-5", second);
   }
 
   double smoothing_;
+  bool binary_;  // each output answers yes or no
+  bool probabilities_ = false;
 };
 
 }  // namespace

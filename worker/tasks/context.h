@@ -1,11 +1,13 @@
 #pragma once
 
+#include "loader/reading.h"
 #include "proto/config.pb.h"
 #include "worker/rank/rank.h"
 #include "worker/tasks/registry.h"
 
 namespace lockstep {
 
+struct Earlier;
 struct LearnerSetup;
 
 // What a task is made from. The configuration is resolved, and does not change while the task lives. The
@@ -20,10 +22,14 @@ struct Context {
   Communicator& peers;
   int cores;
   const Model* imported = nullptr;  // when --model names a file
+  const Earlier* earlier = nullptr;
+  // The task's readers add to them. Unless a task leaves them empty, Run refuses the settings that they lack.
+  std::shared_ptr<Findings> findings = std::make_shared<Findings>();
 
   Rank rank() const { return {activity, device, host, peers, cores}; }
   void synchronize() const { rank().synchronize(); }
   const Registry::ModeEntry& mode() const;
+  Reading reading() const;
   at::ScalarType weight_type() const {
     return config.runtime().dtype() == "float64" ? at::kDouble : at::kFloat;
   }

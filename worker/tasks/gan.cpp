@@ -147,6 +147,8 @@ class Gan : public Task {
     return evaluation;
   }
 
+  std::vector<Example> examples(std::int64_t count) const override { return input_.examples(count); }
+
   std::vector<Picture> pictures() const override {
     const std::int64_t size = context_.config.task().latent_size();
     const at::Tensor noise = at::empty({kGridSide * kGridSide, size, 1, 1}, at::kFloat);

@@ -1,23 +1,62 @@
 #include "worker/tasks/input.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "base/log.h"
 #include "base/names.h"
+#include "base/text.h"
+#include "loader/hold_out.h"
 #include "worker/data/image_pipeline.h"
+#include "worker/data/pictures.h"
+#include "worker/data/summary.h"
 #include "worker/tasks/settings.h"
 
 namespace lockstep {
 namespace {
 
-constexpr std::size_t kClassesShown = 12;
+constexpr std::string_view kAugmentationSettings =
+    "augment crop_padding flip random_resized_crop crop_scale crop_ratio";
 
 std::string describe_specs(const std::vector<IoSpec>& specs) {
   std::vector<std::string> parts;
   parts.reserve(specs.size());
   for (const IoSpec& io : specs)
-    parts.push_back(fmt::format("{} {} {}", io.name, is_floating(io.type) ? "real" : "integer", io.shape));
+    parts.push_back(fmt::format("{} {} {}", io.name.empty() ? "input" : io.name,
+                                is_floating(io.type) ? "real" : "integer", io.shape));
   return fmt::format("{}", fmt::join(parts, ", "));
+}
+
+using Takes = Registry::ModelEntry::Takes;
+
+Takes model_takes(const Context& context) {
+  if (context.imported != nullptr) return Takes::kFeatures;
+  const auto& models = context.registry.models;
+  const auto entry = std::ranges::find(models, context.config.task().model(), &Registry::ModelEntry::name);
+  return entry == models.end() ? Takes::kUnstated : entry->takes;
+}
+
+// A view of images as [N, C, H, W], where the model needs that.
+Array laid_out_for_model(Array images, Planes planes, const Context& context) {
+  const Shape wanted{planes.shape.channels, planes.shape.height, planes.shape.width};
+  const Signature* model = context.signature();
+  if (model != nullptr ? model->inputs[0].shape != wanted : model_takes(context) != Takes::kImages)
+    return images;
+  for (Shape* list : {&images.shape, &images.strides}) {
+    if (list->size() == 3) list->insert(list->begin() + 1, 1);
+    if (planes.channels_last) std::rotate(list->begin() + 1, list->end() - 1, list->end());
+  }
+  return images;
+}
+
+std::shared_ptr<const Dataset> without(const std::vector<std::int64_t>& skipped,
+                                       std::shared_ptr<const Dataset> all) {
+  if (skipped.empty()) return all;
+  log::info("--skip_labels leaves out {} of {}", skipped.size(), count_of(all->size(), "sample"));
+  std::vector<std::int64_t> ids;
+  std::ranges::set_difference(std::views::iota(std::int64_t{0}, all->size()), skipped,
+                              std::back_inserter(ids));
+  return subset(std::move(all), std::move(ids));
 }
 
 }  // namespace
@@ -28,43 +67,132 @@ Input::Input(const Context& context, TargetUse use, const OpenSource& open)
   const auto added =
       std::ranges::find(context.registry.datasets, task.dataset(), &Registry::DatasetEntry::name);
   std::optional<StoredData> stored;
+  std::optional<Targets> first_targets;
   datasets_ = open_splits(context, [&](Split source, Split split) {
     if (added == context.registry.datasets.end()) {
       if (source == split || !stored) stored = open(context, source, use);
+      if (!first_targets) first_targets = stored->targets;
       return make_dataset(*stored, split);
     }
     std::shared_ptr<const Dataset> dataset = added->open(task, source);
     describe(*dataset, {}, true);
     return dataset;
   });
-  if (class_names_.empty()) return;
-  // A stray folder or a misspelt label shows here, as a class too many.
-  const auto shown = std::span(class_names_).first(std::min(class_names_.size(), kClassesShown));
-  log::info("{} classes: {}{}", class_names_.size(), fmt::join(shown, ", "),
-            shown.size() < class_names_.size() ? ", ..." : "");
+  log_understanding(first_targets);
+  if (added != context.registry.datasets.end()) context.findings->settings.clear();  // it may have read any
 }
 
 Input::~Input() = default;
 
 std::shared_ptr<const Dataset> Input::make_dataset(const StoredData& data, Split split) {
-  if (data.targets) {
-    classes_ = std::max(classes_, data.targets->classes);
-    class_names_ = data.targets->class_names;
-  }
+  const auto& targets = data.targets;
+  if (!targets) return open_arrays(data, split);
+  classes_ = std::max(classes_, targets->classes);
+  if (class_names_.empty()) class_names_ = targets->class_names;
+  multi_label_ = multi_label_ || targets->multi_label;
+  if (split == Split::kTrain)
+    context_.findings->classes = {targets->classes, targets->class_names, targets->multi_label};
+  return without(targets->unlabelled,
+                 data.images ? open_images(data, targets->column, split) : open_arrays(data, split));
+}
+
+std::shared_ptr<const Dataset> Input::open_images(const StoredData& data, const Column& targets,
+                                                  Split split) {
+  const Reading reading = context_.reading();
+  reading.takes("image_size channels mean stddev resize_size device_data");
+  reading.takes(kAugmentationSettings);
+  if (data.images->has_files()) reading.takes("exif_orientation cache");
+  if (data.images->decodes()) reading.takes("skip_bad_files");
+  if (!images_) images_ = std::make_unique<ImagePipeline>(context_.device.where(), image_settings(context_));
+  planes_ = {images_->settings().shape};
+  auto dataset = images_->open(data.images, targets, data.frames, split, reading);
+  describe(*dataset, {}, true);
+  return dataset;
+}
+
+std::shared_ptr<const Dataset> Input::open_arrays(const StoredData& data, Split split) {
+  const Reading reading = context_.reading();
+  std::vector<Column> columns = data.arrays;
   std::vector<std::string> names;
+  std::ranges::transform(columns, std::back_inserter(names), &Column::name);
+  if (data.targets) columns.push_back({kTargetField, data.targets->column.values});
+  if (model_takes(context_) == Takes::kUnstated) reading.takes("image_size channels");
+
+  const ImageSettings settings = image_settings(context_);
   std::shared_ptr<const Dataset> dataset;
-  if (data.images && data.targets) {
-    if (!images_)
-      images_ = std::make_unique<ImagePipeline>(context_.device.where(), image_settings(context_));
-    dataset = images_->open(data.images, data.targets->column, data.frames, split);
-  } else {
-    std::vector<Column> columns = data.arrays;
-    std::ranges::transform(columns, std::back_inserter(names), &Column::name);
-    if (data.targets) columns.push_back({kTargetField, data.targets->column.values});
-    dataset = std::make_shared<ColumnDataset>(std::move(columns));
+  if (auto planes = data.arrays.size() == 1 ? planes_of(columns[0].field().shape) : std::nullopt) {
+    const ImageShape shape = planes->shape;
+    columns[0].values = laid_out_for_model(columns[0].values, *planes, context_);
+    planes->channels_last =
+        planes->channels_last && columns[0].values.strides == data.arrays[0].values.strides;
+    planes_ = planes;
+    // They keep their size, so these two can only confirm it.
+    if (shape.height == settings.shape.height && shape.width == settings.shape.width)
+      reading.takes("image_size");
+    if (shape.channels == settings.shape.channels) reading.takes("channels");
+    reading.takes(kAugmentationSettings);
+    if (split == Split::kTrain && settings.augmentation.moves_pixels()) {
+      const auto targets =
+          data.targets ? moving_target(columns.back(), shape, settings.augmentation, reading) : std::nullopt;
+      dataset = std::make_shared<AugmentedArrays>(columns, *planes, targets, settings.augmentation);
+    }
   }
+  if (!dataset) dataset = std::make_shared<ColumnDataset>(std::move(columns));
   describe(*dataset, names, data.targets.has_value());
   return dataset;
+}
+
+// A stray folder or a misspelt label shows here, as a class too many.
+void Input::log_understanding(const std::optional<Targets>& targets) const {
+  if (targets && targets->classes > 0)
+    log_classes(count_classes(*targets), class_names_,
+                multi_label_ ? "classes, any number for a sample" : "classes");
+  const ImageSettings settings = image_settings(context_);
+  const std::string scaling =
+      !images_ ? "as stored"
+               : fmt::format("scaled to [0, 1], then normalised with mean {} and stddev {}", settings.mean,
+                             settings.stddev);
+  log::info("a sample is {}, {}{}", describe_specs(inputs_), scaling,
+            target_ ? "; " + describe_specs({*target_}) : "");
+  if (!planes_ || !datasets_.contains(Split::kTrain)) return;
+  const bool moves = target_ && planes_over(target_->shape, planes_->shape);
+  const bool values = target_ && !moves && classes_ == 0;
+  log::info("augmentation: {}{}", describe_augmentation(settings.augmentation),
+            !settings.augmentation.moves_pixels() ? ""
+            : moves                               ? "; the target moves with its image"
+            : values                              ? "; the target stays as it is"
+                                                  : "");
+}
+
+std::vector<Example> Input::examples(std::int64_t count) const {
+  if (!planes_) return {};
+  const Dataset& training = dataset(Split::kTrain);
+  const Permutation order(training.size(), Random(Purpose::kOrder, {}));
+  std::vector<Example> examples;
+  for (std::int64_t i = 0; i < std::min(count, training.size()); ++i) {
+    Tensors fields;
+    try {
+      fields = read_sample(training, order(i), context_.device.where());
+    } catch (const BadSample&) {
+      if (!context_.config.task().skip_bad_files()) throw;
+      continue;
+    }
+    const Sample sample = prepare(fields, Split::kTrain, false);
+    at::Tensor image = sample.inputs[0][0];
+    if (image.dim() == 4) image = image.select(1, 0);  // a clip's first frame
+    Example& example = examples.emplace_back(
+        images_ ? picture_of(images_->restored(image), *planes_, {{0, 1}}) : picture_of(image, *planes_));
+    if (!target_) continue;
+    if (const auto planes = planes_over(target_->shape, planes_->shape)) {
+      example.mask = picture_of(sample.target[0], *planes);
+    } else {
+      const at::Tensor values = sample.target.to(at::kCPU, at::kDouble).contiguous();
+      example.label =
+          describe_target({values.const_data_ptr<double>(), static_cast<std::size_t>(values.numel())},
+                          classes_, class_names_);
+    }
+  }
+  return examples;
 }
 
 void Input::describe(const Dataset& dataset, const std::vector<std::string>& names, bool has_target) {
@@ -81,6 +209,9 @@ void Input::describe(const Dataset& dataset, const std::vector<std::string>& nam
   std::vector<IoSpec> before = inputs_;
   if (target_) before.push_back(*target_);
   if (has_target) specs.back().name = kTargetField;
+  // One split's values may happen to be whole numbers.
+  if (has_target && target_ && (is_floating(target_->type) || is_floating(specs.back().type)))
+    before.back().type = specs.back().type = Element::kFloat32;
   if (!before.empty() && describe_specs(before) != describe_specs(specs))
     throw bad_input("a training sample is ({}), but an evaluation sample is ({})", describe_specs(before),
                     describe_specs(specs));

@@ -1,5 +1,7 @@
 #pragma once
 
+#include "loader/image/pixel_column.h"
+#include "worker/core/metrics.h"
 #include "worker/tasks/sources.h"
 
 namespace lockstep {
@@ -28,6 +30,10 @@ class Input {
   // 0 unless the targets are class numbers, and it knows how many.
   std::int64_t classes() const { return classes_; }
   const std::vector<std::string>& class_names() const { return class_names_; }
+  // Whether a target is a 0 or 1 for each class.
+  bool multi_label() const { return multi_label_; }
+  // As Task::examples().
+  std::vector<Example> examples(std::int64_t count) const;
 
   Sample prepare(const Tensors& fields, Split split, bool channels_last) const;
   // What prepare() gives as the target, without preparing the inputs.
@@ -35,6 +41,9 @@ class Input {
 
  private:
   std::shared_ptr<const Dataset> make_dataset(const StoredData& data, Split split);
+  std::shared_ptr<const Dataset> open_images(const StoredData& data, const Column& targets, Split split);
+  std::shared_ptr<const Dataset> open_arrays(const StoredData& data, Split split);
+  void log_understanding(const std::optional<Targets>& targets) const;
   at::Tensor converted(const at::Tensor& field) const;
   void describe(const Dataset& dataset, const std::vector<std::string>& names, bool has_target);
 
@@ -45,6 +54,8 @@ class Input {
   std::optional<IoSpec> target_;
   std::int64_t classes_ = 0;
   std::vector<std::string> class_names_;
+  bool multi_label_ = false;
+  std::optional<Planes> planes_;  // of the one input, if it is an image
 };
 
 }  // namespace lockstep

@@ -3,10 +3,14 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/log.h"
 #include "loader/formats/splits.h"
 #include "loader/text/corpus.h"
 #include "loader/text/windows.h"
+#include "proto/layers.h"
+#include "worker/data/open.h"
 #include "worker/kernels/cross_entropy.h"
+#include "worker/tasks/causality.h"
 #include "worker/tasks/measures.h"
 #include "worker/tasks/one_model_task.h"
 #include "worker/tasks/tasks.h"
@@ -43,7 +47,7 @@ class LanguageModel : public OneModelTask {
     const std::int64_t imported_ids =
         context.signature() != nullptr ? checked_ids(*context.signature(), task_) : 0;
     TokenWindows::Options options{task_.sequence_length(), choose_ids(imported_ids)};
-    std::int64_t ids = options.vocabulary_size;
+    std::int64_t ids = data_ids_ = options.vocabulary_size;
     if (masked) {
       options.masking = {context.config.trainer().seed(), task_.mask_fraction(),
                          mask_token(ids, imported_ids)};
@@ -53,12 +57,20 @@ class LanguageModel : public OneModelTask {
       return std::make_shared<TokenWindows>(read_runs(source, options), options);
     };
     Datasets datasets = open_splits(context, open);
+    log::info("a sample is {} tokens, of {} {}", options.length, ids, vocabulary_ ? "words" : "ids");
+    if (!masked && context.imported != nullptr && context.host.rank() == 0 &&
+        sees_later_tokens(*context.imported, options.length, ids)) {
+      context.reading().doubt(bad_input(
+          "the model's output for a token depends on the tokens after it, so it would read its targets; "
+          "give it a causal mask, or pass --task bert"));
+    }
     start(std::move(datasets),
           context.imported != nullptr
               ? *context.imported
               : context.registry.make_model({task_, {task_.sequence_length()}, ids}, task_.kind()));
   }
 
+  std::int64_t class_count() const override { return data_ids_; }
   Assets assets() const override {
     return vocabulary_ ? Assets{{kWordsFile, vocabulary_->text()}} : Assets();
   }
@@ -68,23 +80,45 @@ class LanguageModel : public OneModelTask {
   std::int64_t choose_ids(std::int64_t imported_ids) {
     const std::int64_t limit = task_.vocab_size() > 0 ? task_.vocab_size() : imported_ids;
     if (task_.fake_data()) return limit > 0 ? limit : kFakeVocabulary;
-    const Corpus training(data_path(task_), Split::kTrain);
+    const bool has_training = context().mode().reads_training_data || task_.validation_fraction() > 0 ||
+                              !files_of(data_path(task_), Split::kTrain, {""}, context().reading()).empty();
+    const Corpus training = corpus(has_training ? Split::kTrain : Split::kEval);
     if (!training.is_text()) {
       if (!task_.vocab_file().empty()) throw bad_input("--vocab_file has no effect on token files");
-      return limit > 0 ? limit : std::max(training.count_ids(), count_evaluation_ids());
+      if (limit > 0) return limit;
+      const Earlier* run = context().earlier;
+      return run != nullptr && run->classes > 0 ? run->classes
+                                                : std::max(training.count_ids(), count_evaluation_ids());
     }
     vocabulary_ = given_vocabulary(context(), kWordsFile);
-    if (!vocabulary_) vocabulary_ = training.vocabulary(limit);
+    if (!vocabulary_) {
+      vocabulary_ = corpus(Split::kTrain).vocabulary(limit);
+      if (imported_ids > 0 && task_.vocab_size() == 0) doubt_numbering(imported_ids);
+    }
     if (limit > 0 && vocabulary_->size() > limit)
       throw bad_input("the vocabulary has {} words, but the model has room for {}", vocabulary_->size(),
                       limit);
     return vocabulary_->size();
   }
 
+  Corpus corpus(Split split) const { return {data_path(task_), split, context().reading()}; }
+
+  // A model with exactly as many ids as the text has words was made for it. Any other has a tokenizer of its
+  // own.
+  void doubt_numbering(std::int64_t imported_ids) const {
+    if (corpus(Split::kTrain).vocabulary(0).size() == imported_ids) return;
+    context().reading().doubt(
+        bad_input("the text's words would be numbered by their frequency, which a pretrained model knows "
+                  "nothing of; give it token "
+                  "files from its own tokenizer or a --vocab_file, or pass --vocab_size {} to train it on "
+                  "that numbering",
+                  imported_ids));
+  }
+
   // Whatever the mode, so that all modes build the same model.
   std::int64_t count_evaluation_ids() const {
-    if (files_of(data_path(task_), Split::kEval, {".npy", ".bin"}).empty()) return 0;
-    return Corpus(data_path(task_), Split::kEval).count_ids();
+    if (files_of(data_path(task_), Split::kEval, {".npy", ".bin"}, context().reading()).empty()) return 0;
+    return corpus(Split::kEval).count_ids();
   }
 
   std::int64_t mask_token(std::int64_t ids, std::int64_t imported_ids) const {
@@ -97,11 +131,14 @@ class LanguageModel : public OneModelTask {
   }
 
   std::vector<Column> read_runs(Split split, const TokenWindows::Options& options) const {
-    if (task_.fake_data()) return noise_tokens(split, generated_count(task_, split), options);
-    const Corpus corpus(data_path(task_), split);
-    if (corpus.is_text() != vocabulary_.has_value())
+    if (task_.fake_data()) {
+      note_generated(context().reading(), split, "noise");
+      return noise_tokens(split, generated_count(task_, split), options);
+    }
+    const Corpus files = corpus(split);
+    if (files.is_text() != vocabulary_.has_value())
       throw bad_input("{} has text for one split, and token files for the other", data_path(task_).string());
-    return vocabulary_ ? std::vector{corpus.encode(*vocabulary_)} : corpus.tokens();
+    return vocabulary_ ? std::vector{files.encode(*vocabulary_)} : files.tokens();
   }
 
   Tensors model_inputs(const Tensors& batch, Split /*split*/) const override {
@@ -141,6 +178,7 @@ class LanguageModel : public OneModelTask {
   }
 
   const TaskConfig& task_;
+  std::int64_t data_ids_ = 0;             // without a mask that is added to them
   std::optional<Vocabulary> vocabulary_;  // of text
 };
 

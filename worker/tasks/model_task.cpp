@@ -13,8 +13,12 @@ namespace {
 
 bool fits(const IoSpec& given, const IoSpec& wanted) {
   if (is_floating(given.type) && !is_floating(wanted.type)) return false;
-  const auto single = [](const Shape& shape) { return std::ranges::count(shape, 1) == std::ssize(shape); };
-  return (single(given.shape) && single(wanted.shape)) ||
+  const auto squeezed = [](Shape shape) {
+    std::erase(shape, 1);
+    return shape;
+  };
+  return (squeezed(given.shape) == squeezed(wanted.shape) &&
+          (given.shape.size() != wanted.shape.size() || squeezed(given.shape).empty())) ||
          std::ranges::equal(given.shape, wanted.shape,
                             [](std::int64_t a, std::int64_t b) { return a == b || b < 0; });
 }
@@ -96,8 +100,8 @@ Tensors ModelTask::model_inputs(const Tensors& batch, Split split) const {
     const IoSpec& io = signature()->inputs[i];
     at::Tensor tensor = sources_[i] < sample.inputs.size() ? sample.inputs[sources_[i]] : sample.target;
     if (tensor.dim() != std::ssize(io.shape) + 1) {
-      Shape shape(io.shape.size() + 1, 1);
-      shape[0] = tensor.size(0);
+      Shape shape = io.shape;
+      shape.insert(shape.begin(), tensor.size(0));
       tensor = tensor.reshape(shape);
     }
     inputs.push_back(

@@ -10,6 +10,8 @@ namespace lockstep {
 class ModelTask : public OneModelTask {
  public:
   std::vector<std::string> class_names() const override { return input_.class_names(); }
+  std::int64_t class_count() const override { return input_.classes(); }
+  std::vector<Example> examples(std::int64_t count) const override { return input_.examples(count); }
 
  protected:
   // A built-in model gets an output per class, or per number of the target.

@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <list>
 
+#include "base/log.h"
 #include "base/text.h"
 #include "loader/download.h"
 #include "loader/formats/splits.h"
 #include "loader/task_mixture.h"
+#include "proto/layers.h"
 #include "worker/graph/builder.h"
 #include "worker/tasks/input.h"
 #include "worker/tasks/measures.h"
@@ -46,11 +48,14 @@ Config config_for(Config config, const std::string& name, const std::string& pat
 struct Subtask {
   Subtask(const Context& run, const std::string& entry)
       : name(entry.substr(0, entry.find('='))),
+        earlier{run.reading().resumes},
         config(config_for(run.config, name, entry.substr(entry.find('=') + 1))),
-        context{config, run.registry, run.activity, run.device, run.host, run.peers, run.cores},
+        context{config,    run.registry, run.activity, run.device, run.host,
+                run.peers, run.cores,    nullptr,      &earlier},
         input(context, TargetUse::kClasses) {}
 
   std::string name;
+  Earlier earlier;
   Config config;
   Context context;
   Input input;
@@ -59,7 +64,11 @@ struct Subtask {
 std::list<Subtask> open_tasks(const Context& context) {
   std::list<Subtask> tasks;
   for (const std::string& entry : task_entries(context.config.task())) {
+    log::info("task {}:", entry);
     const Subtask& added = tasks.emplace_back(context, entry);
+    context.findings->settings.merge(added.context.findings->settings);
+    if (added.input.multi_label())
+      throw bad_input("task '{}' must have one class for each sample", added.name);
     if (added.name.empty() || added.name.find('/') != std::string::npos ||
         std::ranges::count(tasks, added.name, &Subtask::name) > 1)
       throw bad_input("--tasks: '{}' needs a name of its own, as in digits=path/to/mnist", entry);
@@ -179,6 +188,17 @@ class Multitask : public Task {
     all.summary += each_task.summary;
     all.accuracy = accuracy;
     all.rank_by("accuracy");
+    return all;
+  }
+
+  std::vector<Example> examples(std::int64_t count) const override {
+    std::vector<Example> all;
+    for (const Subtask& task : tasks_) {
+      for (Example& example : task.input.examples(divide_up(count, std::ssize(tasks_)))) {
+        example.label = task.name + ": " + example.label;
+        all.push_back(std::move(example));
+      }
+    }
     return all;
   }
 

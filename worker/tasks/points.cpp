@@ -5,7 +5,11 @@
 
 #include <numeric>
 
+#include "base/log.h"
+#include "loader/formats/labels.h"
 #include "loader/points/shapes.h"
+#include "worker/data/open.h"
+#include "worker/data/summary.h"
 #include "worker/tasks/measures.h"
 #include "worker/tasks/one_model_task.h"
 #include "worker/tasks/tasks.h"
@@ -43,8 +47,11 @@ class PointTask : public OneModelTask {
           class_names_.push_back(fmt::format("{} {}", training.categories[category], part));
       }
     }
-    const std::int64_t outputs =
-        class_count({data_path(task), Split::kTrain, task.num_classes()}, std::ssize(class_names_));
+    const DataRequest request{
+        .path = data_path(task), .classes = task.num_classes(), .reading = context.reading()};
+    request.reading.takes(task.fake_data() ? "augment" : "augment skip_bad_files");
+    if (class_names_.size() == 1) doubt_one_class(request.path.string(), class_names_.front(), request);
+    const std::int64_t outputs = lockstep::class_count(request, std::ssize(class_names_));
     const auto open = [&](Split source, Split use) {
       return std::make_shared<Shapes>(list(source),
                                       Shapes::Options{task.num_points(), context.config.trainer().seed(),
@@ -52,6 +59,11 @@ class PointTask : public OneModelTask {
                                                       task.fake_data() ? generated_count(task, source) : 0});
     };
     Datasets datasets = open_splits(context, open);
+    std::vector<std::int64_t> counts(training.categories.size());
+    for (const ShapeList::Entry& entry : training.entries) ++counts[entry.category];
+    if (!task.fake_data()) log_classes(counts, training.categories, "categories");
+    log::info("a sample is {} points, scaled into the unit sphere; augmentation: {}", task.num_points(),
+              task.augment() ? "turns and jitter" : "none");
     start(std::move(datasets),
           context.registry.make_model({task, {task.num_points(), 3}, outputs}, task.kind()));
   }
@@ -60,7 +72,11 @@ class PointTask : public OneModelTask {
   ShapeList list(Split split) const {
     const TaskConfig& task = context().config.task();
     std::vector<std::string> chosen(task.class_choice().begin(), task.class_choice().end());
-    if (!task.fake_data()) return list_shapes(data_path(task), split, chosen);
+    if (!task.fake_data()) {
+      context().reading().found(split, {data_path(task)});
+      return list_shapes(data_path(task), split, chosen);
+    }
+    note_generated(context().reading(), split, "noise");
     while (task.class_choice().empty() && std::ssize(chosen) < kFakeCategories)
       chosen.push_back(fmt::format("noise{}", chosen.size()));
     return {.categories = chosen};

@@ -3,13 +3,25 @@
 #include <fmt/ranges.h>
 
 #include "base/names.h"
+#include "loader/download.h"
 #include "proto/foreign.h"
 #include "proto/validate.h"
 
 namespace lockstep {
 
 Choices Registry::choices() const {
-  return {{"optimizer", {optimizers.begin(), optimizers.end()}},
+  const auto names = [](const auto& entries) {
+    std::vector<Choice> choices;
+    for (const auto& entry : entries) choices.push_back({std::string(entry.name)});
+    return choices;
+  };
+  std::vector<Choice> sets = names(datasets);
+  std::ranges::copy(names(published_sets()), std::back_inserter(sets));
+  sets.insert(sets.end(), {{"demo"}, {"imagenet"}});
+  return {{"model", names(models)},
+          {"task", names(tasks)},
+          {"dataset", sets},
+          {"optimizer", {optimizers.begin(), optimizers.end()}},
           {"lr_scheduler_type", {schedules.begin(), schedules.end()}},
           {"mode", {modes.begin(), modes.end()}}};
 }

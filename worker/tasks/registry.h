@@ -25,6 +25,9 @@ struct Registry {
     std::string summary;
     std::function<Model(const ModelRequest&)> make;
     std::string task;  // the one task that can train it; empty for a model of one input and one output
+    // With kImages, arrays of images reach it as [channels, height, width]. With kUnstated it is taken to
+    // read the image settings itself.
+    enum class Takes : std::uint8_t { kUnstated, kImages, kFeatures } takes = Takes::kUnstated;
   };
   struct TaskEntry {
     std::string name;

@@ -1,9 +1,12 @@
 #include "worker/tasks/settings.h"
 
+#include <c10/util/accumulate.h>
+
 #include <algorithm>
 
 #include "base/names.h"
 #include "base/text.h"
+#include "proto/layers.h"
 #include "proto/members.h"
 #include "worker/tasks/sources.h"
 
@@ -19,7 +22,11 @@ std::vector<std::string> patterns_in(const google::protobuf::RepeatedPtrField<st
 fs::path cache_folder(const TaskConfig& task) {
   if (!task.cache_dir().empty()) return task.cache_dir();
   const fs::path home = environment_value("HOME").value_or(".");
-  return fs::path(environment_value("XDG_CACHE_HOME").value_or(home / ".cache")) / "lockstep" / "data";
+  fs::path usual =
+      fs::path(environment_value("XDG_CACHE_HOME").value_or(home / ".cache")) / "lockstep" / "data";
+  if (can_write_in(usual)) return usual;
+  const fs::path temporary = private_temporary_folder("lockstep");
+  return temporary.empty() ? usual : temporary;
 }
 
 ImageShape image_shape(const TaskConfig& task) {
@@ -38,6 +45,30 @@ Augmentation augmentation_of(const Config& config) {
     augmentation.random_crop = {{task.crop_scale(0), task.crop_scale(1)},
                                 {task.crop_ratio(0), task.crop_ratio(1)}};
   return augmentation;
+}
+
+ModelHints model_hints(const Signature* model) {
+  if (model == nullptr) return {};
+  ModelHints hints;
+  if (model->prediction) hints.outputs = model->prediction->shape.empty() ? 1 : model->prediction->shape[0];
+  const IoSpec& last = model->inputs.back();
+  if (!model->returns_loss || model->inputs.size() < 2) return hints;
+  hints.real_target = is_floating(last.type);
+  hints.target_size = c10::multiply_integers(last.shape);
+  return hints;
+}
+
+std::optional<Classes> classes_of_evaluated_run(const Context& context) {
+  if (context.earlier == nullptr || !context.earlier->evaluated) return std::nullopt;
+  const Earlier& run = *context.earlier;
+  return Classes{std::max({run.classes, std::ssize(run.class_names), context.config.task().num_classes()}),
+                 run.class_names};
+}
+
+// Of the target that an imported model's loss takes, or else of its prediction.
+Shape target_shape(const Signature* model) {
+  if (model != nullptr && model->returns_loss) return model->inputs.back().shape;
+  return model != nullptr && model->prediction ? model->prediction->shape : Shape();
 }
 
 LossScale first_loss_scale(const RuntimeConfig& runtime) {
@@ -60,7 +91,10 @@ SourceSettings source_settings(const Context& context, Split split, TargetUse us
                 split,
                 task.num_classes(),
                 use,
-                {task.exif_orientation(), task.cache() ? resize_side(task) : 0, cache_folder(task)}},
+                {task.exif_orientation(), task.cache() ? resize_side(task) : 0, cache_folder(task)},
+                context.reading(),
+                model_hints(context.signature()),
+                classes_of_evaluated_run(context)},
       .path_given = !task.datadir().empty(),
       .download = task.download(),
       .download_url = task.download_url(),
@@ -83,6 +117,7 @@ ImageSettings image_settings(const Context& context) {
       .dtype = context.weight_type(),
       .augmentation = task.augment() ? augmentation_of(context.config) : Augmentation(),
       .keep_on_device = on_device == "auto" ? std::nullopt : std::optional(on_device == "true"),
+      .target_shape = target_shape(context.signature()),
   };
 }
 

@@ -1,5 +1,6 @@
 #include "worker/tasks/sources.h"
 
+#include "worker/data/summary.h"
 #include "worker/tasks/settings.h"
 
 namespace lockstep {
@@ -7,9 +8,11 @@ namespace lockstep {
 Datasets open_splits(const Context& context, const OpenSplit& open) {
   const TaskConfig& task = context.config.task();
   const Registry::ModeEntry& mode = context.mode();
-  return open_splits(
+  Datasets datasets = open_splits(
       {mode.reads_training_data, mode.reads_evaluation_data(), task.validation_fraction(), task.split_seed()},
       open);
+  log_splits(datasets, task.validation_fraction() > 0, *context.findings, data_path(task));
+  return datasets;
 }
 
 fs::path data_path(const TaskConfig& task) {

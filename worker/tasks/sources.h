@@ -8,7 +8,7 @@
 // The data that the configuration names, for a task to open.
 namespace lockstep {
 
-// The splits that the mode uses.
+// The splits that the mode uses. It logs their sizes, and where the findings say that they come from.
 Datasets open_splits(const Context& context, const OpenSplit& open);
 
 fs::path data_path(const TaskConfig& task);

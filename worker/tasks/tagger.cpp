@@ -4,9 +4,14 @@
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
+#include <ranges>
 
+#include "base/log.h"
 #include "base/names.h"
+#include "base/text.h"
 #include "loader/text/sentences.h"
+#include "worker/data/open.h"
+#include "worker/data/summary.h"
 #include "worker/tasks/crf.h"
 #include "worker/tasks/measures.h"
 #include "worker/tasks/one_model_task.h"
@@ -44,7 +49,10 @@ void adopt_given_tags(const Context& context, const std::string& head, Vocabular
 class Tagger : public OneModelTask {
  public:
   explicit Tagger(const Context& context) : OneModelTask(context), task_(context.config.task()) {
-    const TaggedText training = read(Split::kTrain);
+    // Weights that bring their vocabularies need no training data to be evaluated.
+    const bool self_contained = !context.mode().reads_training_data && task_.validation_fraction() == 0 &&
+                                given_vocabulary(context, file_of_feature(1));
+    const TaggedText training = read(self_contained ? Split::kEval : Split::kTrain);
     heads_ = training.heads;
     lexicon_ = Lexicon::of(training, task_.vocab_size());
     ModelRequest request{task_, {task_.sequence_length(), kWordFeatures.size()}};
@@ -69,6 +77,7 @@ class Tagger : public OneModelTask {
                              task_.fake_data() ? generated_count(task_, source) : 0});
     };
     Datasets datasets = open_splits(context, open);
+    log_tags(training);
     start(std::move(datasets), context.registry.make_model(request, "tagger"));
   }
 
@@ -91,12 +100,27 @@ class Tagger : public OneModelTask {
 
   TaggedText read(Split split) const {
     const std::vector<std::string> columns(task_.tag_columns().begin(), task_.tag_columns().end());
-    return task_.fake_data() ? noise_sentences(split, task_.sequence_length(), columns)
-                             : read_conll(data_path(task_), split, columns);
+    if (!task_.fake_data()) return read_conll(data_path(task_), split, columns, context().reading());
+    note_generated(context().reading(), split, "noise");
+    return noise_sentences(split, task_.sequence_length(), columns);
   }
 
   at::Tensor words_present(const Tensors& batch) const {
     return field(batch, "tags").select(2, 0).ne(kPadding);
+  }
+
+  void log_tags(const TaggedText& text) const {
+    for (std::size_t head = 0; head < heads_.size(); ++head) {
+      const Vocabulary& tags = lexicon_.tags[head];
+      std::vector<std::int64_t> counts(tags.size());
+      for (const TaggedWord& word : std::views::join(text.sentences)) {
+        if (const auto id = tags.find(word.tags[head])) ++counts[*id];
+      }
+      log_classes(counts, tags.words(), "tags in " + heads_[head]);
+    }
+    const std::vector<std::string>& words = lexicon_.features[0].words();
+    log::info("a sample is a sentence of up to {} words, from a vocabulary of {}", task_.sequence_length(),
+              some_of(words, 6));
   }
 
   Head head_of(const Tensors& outputs, const Tensors& batch, std::size_t index) const {

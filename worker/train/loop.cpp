@@ -122,8 +122,8 @@ void TrainingLoop::launch_step() {
                     .epoch_samples = cursor.position + plan_.order.batch_size(cursor),
                     .ends_epoch = next.epoch != cursor.epoch};
   for (int member = 0; member < at_.members_size(); ++member)
-    record.members.push_back(
-        {learning_rate(schedule_, config_, member, at_.step(), cursor.epoch, last_step_)});
+    record.members.push_back({learning_rate(schedule_, config_, member, at_.step(), cursor.epoch, last_step_,
+                                            plan_.order.steps_per_epoch())});
   // A step without samples changes nothing, but still carries the ranks' control flags.
   if (std::ranges::count(at_.skipped_steps(), record.step) > 0)
     record.samples = batch.planned_size = batch.global_size = batch.size = 0;

@@ -82,6 +82,17 @@ SampleOrder training_order(const Config& config, const Dataset& dataset) {
   return order;
 }
 
+void resume_from(const Manifest& stored, Configuration& configuration) {
+  configuration.earlier.resumes = true;
+  // In release 0.1, the imagenet preset had no schedule.
+  const Config before = stored_config(stored);
+  if (before.task().experiment() != "imagenet" || before.trainer().warmup_epochs() > 0) return;
+  TrainerConfig& trainer = *configuration.values.mutable_trainer();
+  if (!configuration.given("warmup_epochs")) trainer.set_warmup_epochs(0);
+  if (!configuration.given("lr_scheduler_type") && before.trainer().lr_scheduler_type() == "constant")
+    trainer.set_lr_scheduler_type("constant");
+}
+
 void resolve_batches(Configuration& configuration, const std::optional<Manifest>& stored, int ranks) {
   TrainerConfig& config = *configuration.values.mutable_trainer();
   const TrainerConfig before = stored ? stored_config(*stored).trainer() : TrainerConfig();

@@ -12,6 +12,9 @@
 // From the configuration, the rank count and the checkpoint to the run that will take place.
 namespace lockstep {
 
+// Marks the run as resumed, and keeps what its preset gave it when it began.
+void resume_from(const Manifest& stored, Configuration& configuration);
+
 // Fixes the global batch, the learning rate, the micro-batch and the accumulation. The first two are the
 // checkpoint's, if there is one and they were not given.
 void resolve_batches(Configuration& configuration, const std::optional<Manifest>& stored, int ranks);

@@ -37,17 +37,32 @@ Configuration completed(Configuration configuration, const std::optional<Model>&
   return configuration;
 }
 
+void refuse_unread_settings(const Configuration& configuration, const Reading& reading) {
+  const Findings& findings = *reading.findings;
+  if (findings.settings.empty()) return;  // the task reads its data by itself
+  for (const Setting& setting : all_settings()) {
+    if (!setting.about().data_dependent() || findings.settings.contains(setting.flag()) ||
+        !configuration.chosen(setting))
+      continue;
+    reading.doubt(bad_input("{} has no effect on this data{}", configuration.origin(setting.key()),
+                            findings.origins.empty() ? "" : ": " + findings.origins.begin()->second));
+  }
+}
+
 }  // namespace
 
 Run::Run(Configuration configuration, const Job& job)
     : job_(job),
       imported_(import_if_named(configuration.values.task().model())),
       configuration_(completed(std::move(configuration), imported_)),
-      context_{configuration_.values, job.registry,   job.rank.activity, job.rank.device,
-               job.rank.host,         job.rank.peers, job.rank.cores,    imported_ ? &*imported_ : nullptr},
+      context_{configuration_.values,  job.registry,   job.rank.activity, job.rank.device,
+               job.rank.host,          job.rank.peers, job.rank.cores,    imported_ ? &*imported_ : nullptr,
+               &configuration_.earlier},
       task_(find_named(job.registry.tasks, "task", context_.config.task().kind()).make(context_)),
       monitored_(context_.config.trainer(), *task_),
-      state_(context_, *task_) {}
+      state_(context_, *task_) {
+  refuse_unread_settings(configuration_, context_.reading());
+}
 
 std::unique_ptr<Run> open_run(Configuration configuration, const Job& job) {
   Communicator& host = job.rank.host;

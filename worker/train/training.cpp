@@ -36,9 +36,13 @@ void log_plan(const Run& run) {
             run.task().dataset(Split::kTrain).size(), count_of(context.host.size(), "rank"),
             context.peers.name(), learner.reducer.buckets().sharded() ? ", each updating a slice" : "",
             run.job().resources);
-  log::info("global batch {} in {} per rank; {} at a rate of {:g}; run folder {}",
+  log::info("global batch {} in {} per rank; {} at a rate of {:g}{}; run folder {}",
             trainer.global_batch_size(), count_of(trainer.accumulation_steps(), "accumulation step"),
-            trainer.optimizer(), fmt::join(trainer.lr(), ", "), trainer.model_dir());
+            trainer.optimizer(), fmt::join(trainer.lr(), ", "),
+            std::ranges::max(trainer.momentum()) > 0 && trainer.optimizer() == "sgd"
+                ? fmt::format(" and momentum {:g}", fmt::join(trainer.momentum(), ", "))
+                : "",
+            trainer.model_dir());
   if (const int members = learner.replica.members(); members > 1)
     log::info("an array of {} members, {}", members,
               learner.replica.vmap_chunks() == 1 ? "fused" : "run in turn on each batch");
@@ -60,6 +64,7 @@ ExitCode Training::run(const Configuration& given, const Options& options) {
   if (started) lock(folder, options.is_part);
   std::optional<Checkpoint> checkpoint = started ? find_checkpoint(job_.rank, folder) : std::nullopt;
   const std::optional<Manifest> stored = checkpoint ? std::optional(checkpoint->manifest) : std::nullopt;
+  if (stored) resume_from(*stored, configuration);
   together(host, [&] { resolve_batches(configuration, stored, host.size()); });
 
   run_ = open_run(std::move(configuration), job_);

@@ -7,25 +7,29 @@
 namespace lockstep {
 
 Registry built_ins() {
+  using enum Registry::ModelEntry::Takes;
   const auto resnet_of = [](ResNetPlan plan) {
     return [plan](const ModelRequest& request) { return resnet(request, plan); };
   };
   return {
       .models =
           {
-              {"mnist", "two 5x5 convolutions with BatchNorm, and two linear layers", mnist_network},
-              {"mlp", "linear layers with ReLU; see --hidden_sizes and --dropout", mlp},
+              {"mnist", "two 5x5 convolutions with BatchNorm, and two linear layers", mnist_network, "",
+               kImages},
+              {"mlp", "linear layers with ReLU; see --hidden_sizes and --dropout", mlp, "", kFeatures},
               {"resnet18", "torchvision's ResNet, with its tensor names; see --stem",
-               resnet_of({false, {2, 2, 2, 2}})},
-              {"resnet34", "the same, with 34 layers", resnet_of({false, {3, 4, 6, 3}})},
-              {"resnet50", "the same, with 50 layers in bottleneck blocks", resnet_of({true, {3, 4, 6, 3}})},
-              {"resnet101", "the same, with 101 layers", resnet_of({true, {3, 4, 23, 3}})},
-              {"resnet152", "the same, with 152 layers", resnet_of({true, {3, 8, 36, 3}})},
-              {"mobilenet_v2", "torchvision's MobileNet, with its tensor names; see --dropout", mobilenet_v2},
+               resnet_of({false, {2, 2, 2, 2}}), "", kImages},
+              {"resnet34", "the same, with 34 layers", resnet_of({false, {3, 4, 6, 3}}), "", kImages},
+              {"resnet50", "the same, with 50 layers in bottleneck blocks", resnet_of({true, {3, 4, 6, 3}}),
+               "", kImages},
+              {"resnet101", "the same, with 101 layers", resnet_of({true, {3, 4, 23, 3}}), "", kImages},
+              {"resnet152", "the same, with 152 layers", resnet_of({true, {3, 8, 36, 3}}), "", kImages},
+              {"mobilenet_v2", "torchvision's MobileNet, with its tensor names; see --dropout", mobilenet_v2,
+               "", kImages},
               {"mobilenet_v3_small", "the same, version 3",
-               [](const ModelRequest& request) { return mobilenet_v3(request, false); }},
+               [](const ModelRequest& request) { return mobilenet_v3(request, false); }, "", kImages},
               {"mobilenet_v3_large", "the same, with twice the weights",
-               [](const ModelRequest& request) { return mobilenet_v3(request, true); }},
+               [](const ModelRequest& request) { return mobilenet_v3(request, true); }, "", kImages},
               {"assemblenet", "RGB and motion stems, and (2+1)-D blocks wired by --blocks", assemblenet},
               {"transformer", "causal attention, with sinusoidal positions; see --width", transformer,
                "transformer"},

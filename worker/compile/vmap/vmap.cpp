@@ -8,18 +8,6 @@
 namespace lockstep {
 namespace {
 
-// Whether it gives the members different numbers, from the same arguments.
-bool draws(const Node& node, const Operator& op) {
-  if (!op.random) return false;
-  const auto off = [&]<typename T>(std::string_view name, T nothing) {
-    const auto at = op.position_of(name);
-    if (!at || *at >= node.arguments.size()) return at.has_value();
-    const T* value = std::get_if<T>(&node.arguments[*at]);
-    return value != nullptr && *value == nothing;
-  };
-  return !off("train", false) && !off("dropout_p", 0.0);
-}
-
 bool is_view(const Operator& op) {
   return op.schema != nullptr && !op.schema->is_mutable() && op.schema->hasAnyAliasInfo();
 }

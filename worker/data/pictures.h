@@ -1,0 +1,16 @@
+#pragma once
+
+#include "loader/image/pixel_column.h"
+#include "worker/core/metrics.h"
+#include "worker/core/tensors.h"
+
+namespace lockstep {
+
+// One sample in epoch 0, as a batch on `device`.
+Tensors read_sample(const Dataset& dataset, std::int64_t id, at::Device device);
+
+// In grey, or its first three channels in colour. `range` becomes black to white; without it, the image's own
+// does.
+Picture picture_of(const at::Tensor& image, Planes planes, std::optional<Bounds> range = std::nullopt);
+
+}  // namespace lockstep
