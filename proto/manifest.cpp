@@ -1,5 +1,7 @@
 #include "proto/manifest.h"
 
+#include <cmath>
+
 #include "base/checksum.h"
 #include "base/error.h"
 #include "base/files.h"
@@ -32,6 +34,11 @@ std::map<std::int64_t, fs::path> checkpoints_in(const fs::path& run_folder) {
 
 std::string monitored_metric_name(const RunState& state) {
   return state.criterion().substr(0, state.criterion().rfind(','));
+}
+
+std::tuple<bool, double, double> standing_of(const RunState::Member& member) {
+  const auto loss = member.metrics().find("loss");
+  return {member.has_score(), member.score(), loss == member.metrics().end() ? -INFINITY : -loss->second};
 }
 
 std::string seal_manifest(Manifest manifest) {

@@ -4,6 +4,7 @@
 #include <map>
 #include <string>
 #include <string_view>
+#include <tuple>
 
 #include "proto/manifest.pb.h"
 
@@ -18,6 +19,9 @@ std::map<std::int64_t, std::filesystem::path> checkpoints_in(const std::filesyst
 
 // "accuracy", of the criterion "accuracy, higher"; empty before the first evaluation.
 std::string monitored_metric_name(const RunState& state);
+
+// Orders members, the best last: by their score, and where that is equal by the lower loss.
+std::tuple<bool, double, double> standing_of(const RunState::Member& member);
 
 // The text of manifest.json, sealed with its own checksum.
 std::string seal_manifest(Manifest manifest);

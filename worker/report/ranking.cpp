@@ -39,7 +39,7 @@ void log_table(const Config& config, const RunState& state) {
   std::iota(order.begin(), order.end(), 0);
   std::ranges::stable_sort(order, std::greater(), [&](int index) {
     const Member& member = state.members(index);
-    return std::tuple(!member.has_diverged_step(), member.has_score(), member.score());
+    return std::pair(!member.has_diverged_step(), standing_of(member));
   });
   log::info("place  member  {:<30}  settings", "result");
   for (int place = 0; const int index : order)

@@ -13,10 +13,13 @@ fs::path info_file(const Config& config, int member) {
          member_file("info.json", member, member_count(config));
 }
 
-bool beats_stored(const fs::path& file, const std::string& criterion, double score) {
-  auto stored = parse_json_or_null(try_read_file(file).value_or(""));
-  return !stored.is_object() || stored["criterion"] != criterion || !stored["score"].is_number() ||
-         score > stored["score"].get<double>();
+bool beats_stored(const fs::path& file, const std::string& criterion, const RunState::Member& member) {
+  auto stored = parse_json_or_null(fs::exists(file) ? read_file(file) : "");
+  if (!stored.is_object() || stored["criterion"] != criterion || !stored["score"].is_number()) return true;
+  RunState::Member best;
+  best.set_score(stored["score"].get<double>());
+  if (stored["loss"].is_number()) (*best.mutable_metrics())["loss"] = stored["loss"].get<double>();
+  return standing_of(member) > standing_of(best);
 }
 
 }  // namespace
@@ -28,7 +31,8 @@ void export_if_best(const Context& context, const ReplicatedState& weights, cons
     for (int member = 0; member < std::ssize(results); ++member) {
       const fs::path file = info_file(context.config, member);
       const double score = results[member].score;
-      if (!state.members(member).has_score() || !beats_stored(file, state.criterion(), score)) continue;
+      if (!state.members(member).has_score() || !beats_stored(file, state.criterion(), state.members(member)))
+        continue;
 
       // The weights come first: after a kill in between, the evaluation is repeated and still wins.
       weights.export_of(member).write(file.parent_path());

@@ -27,10 +27,7 @@ double seconds_of(const Trial& trial) {
 
 }  // namespace
 
-bool Trial::beats(const Trial& other) const {
-  return std::pair(result.has_score(), result.score()) >
-         std::pair(other.result.has_score(), other.result.score());
-}
+bool Trial::beats(const Trial& other) const { return standing_of(result) > standing_of(other.result); }
 
 std::string Trial::group() const {
   std::string text;
