@@ -17,7 +17,8 @@ enum class Purpose : std::uint8_t {
   kTokenMask,
   kNoise,
   kPoints,
-  kTaskChoice
+  kTaskChoice,
+  kEvaluation
 };
 
 // Counter-based random numbers (SplitMix64): a function of the key alone, so there is no state to save

@@ -33,7 +33,8 @@ Replica::Replica(const Model& model, const Rank& rank, const ReplicaSettings& se
                  std::string name_prefix)
     : ParameterStore(model, rank, fitted_to(model, settings.store), std::move(name_prefix)),
       rank_(rank),
-      training_tensors_(model.training.tensors) {
+      training_tensors_(model.training.tensors),
+      draws_in_evaluation_(draws_noise(model.evaluation)) {
   if (settings.ema_decay > 0) average_.emplace(*this, rank, settings.ema_decay);
   const auto printer = [&](const char* graph) {
     return settings.print_graphs ? graph_printer(prefix() + graph) : PassObserver();
@@ -75,6 +76,7 @@ std::vector<Tensors> Replica::train(int chunk, const Tensors& inputs, Feed feed)
 }
 
 std::vector<Tensors> Replica::evaluate(int chunk, const Tensors& inputs, Feed feed) const {
+  if (draws_in_evaluation_) rank_.device.seed(evaluation_seed_);
   return run(*evaluation_, evaluated_[chunk], inputs, feed);
 }
 

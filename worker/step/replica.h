@@ -43,6 +43,10 @@ class Replica : public ParameterStore {
   // Until it is replaced, `observer` sees each node that runs.
   void observe(NodeObserver observer) { observer_ = std::move(observer); }
 
+  // Whether evaluate() draws random numbers. It then starts from this seed, for each chunk.
+  bool draws_in_evaluation() const { return draws_in_evaluation_; }
+  void set_evaluation_seed(std::uint64_t seed) { evaluation_seed_ = seed; }
+
   // These do nothing without a moving average.
   void restart_average();
   void update_average();
@@ -79,6 +83,8 @@ class Replica : public ParameterStore {
   std::vector<Tensors> evaluated_;
   std::vector<Tensors> frozen_;  // made at the first forward_frozen()
   NodeObserver observer_;
+  bool draws_in_evaluation_;
+  std::uint64_t evaluation_seed_ = 0;
 };
 
 }  // namespace lockstep

@@ -2,7 +2,10 @@
 
 #include <c10/core/GradMode.h>
 
+#include <numeric>
+
 #include "base/log.h"
+#include "base/random.h"
 #include "base/text.h"
 #include "collectives/exchange.h"
 #include "loader/hold_out.h"
@@ -18,6 +21,26 @@ std::unique_ptr<Dataset> shortened(const Dataset& whole, std::int64_t samples) {
   const double fraction = static_cast<double>(samples) / static_cast<double>(whole.size());
   if (fraction <= 0 || fraction >= 1) return nullptr;
   return hold_out({std::shared_ptr<void>(), &whole}, Split::kEval, fraction, 0);
+}
+
+// A model that draws noise gets the same samples together, from the same seed, on any number of ranks.
+constexpr std::int64_t kSamplesPerSeed = 8;
+
+// Filled up with its first sample, so that no rank's slice is ever short.
+std::unique_ptr<Dataset> in_whole_batches(const Dataset& dataset, std::int64_t global_batch) {
+  std::vector<std::int64_t> ids(divide_up(dataset.size(), global_batch) * global_batch);
+  std::iota(ids.begin(), ids.begin() + dataset.size(), 0);
+  return subset({std::shared_ptr<void>(), &dataset}, std::move(ids));
+}
+
+// Drops the filling, and seeds the noise by the first sample.
+void fix_noise(DeviceBatch& batch, std::int64_t samples, Task& task) {
+  const std::vector<std::int64_t>& ids = batch.fields.sample_ids;
+  batch.size = std::ranges::lower_bound(ids, samples) - ids.begin();
+  if (batch.size == 0) return;
+  for (Learner* learner : task.learners())
+    learner->replica.set_evaluation_seed(Random(Purpose::kEvaluation, {ids.front()}).next());
+  batch.fields = batch.fields.rows(0, batch.size);
 }
 
 void record_member(const Evaluation& result, double least_gain, RunState::Member& member) {
@@ -65,13 +88,19 @@ std::optional<Evaluations> evaluate(const Run& run, std::int64_t global_batch, R
   const TrainerConfig& config = context.config.trainer();
   const auto part = shortened(task.dataset(Split::kEval), config.validation_steps() * global_batch);
   const Dataset& dataset = part ? *part : task.dataset(Split::kEval);
-  const SampleOrder order{dataset.size(), config.batch_size() * context.host.size()};
-  Feeder feeder(context.rank(), feeder_settings(context), dataset, order, {}, order.steps_per_epoch());
+  const bool noisy = std::ranges::any_of(
+      task.learners(), [](const Learner* learner) { return learner->replica.draws_in_evaluation(); });
+  const std::int64_t batch_size = (noisy ? kSamplesPerSeed : config.batch_size()) * context.host.size();
+  const auto filled = noisy ? in_whole_batches(dataset, batch_size) : nullptr;
+  const Dataset& loaded = filled ? *filled : dataset;
+  const SampleOrder order{loaded.size(), batch_size};
+  Feeder feeder(context.rank(), feeder_settings(context), loaded, order, {}, order.steps_per_epoch());
 
   at::Tensor total;
   for (std::int64_t i = 0; i < order.steps_per_epoch(); ++i) {
     if (any_rank(context.host, run.job().requests.stop_wanted())) return std::nullopt;
-    const DeviceBatch batch = feeder.next();
+    DeviceBatch batch = feeder.next();
+    if (noisy) fix_noise(batch, dataset.size(), task);
     if (batch.size == 0) continue;
     const at::Tensor sums = evaluate_batch(context, task, batch, Split::kEval);
     total = total.defined() ? total + sums : sums;
