@@ -68,6 +68,19 @@ std::vector<NamedArray> read_safetensors(const SharedBytes& file) {
   return arrays;
 }
 
+Metadata read_metadata(std::string_view file) {
+  std::uint64_t length = 0;
+  if (file.size() <= sizeof length) return {};
+  std::memcpy(&length, file.data(), sizeof length);
+  auto header = parse_json_or_null(file.substr(sizeof length, std::min(length, kMaxHeaderBytes)));
+  Metadata metadata;
+  if (!header.is_object() || !header["__metadata__"].is_object()) return {};
+  for (const auto& [key, value] : header["__metadata__"].items()) {
+    if (value.is_string()) metadata[key] = value.get<std::string>();
+  }
+  return metadata;
+}
+
 std::string safetensors_header(const std::vector<NamedArray>& arrays, Metadata metadata) {
   metadata["format"] = "pt";
   nlohmann::json json{{"__metadata__", metadata}};

@@ -65,7 +65,7 @@ lockstep_layer(worker/tasks USES models step BATCH 10 SET_UP
 
 lockstep_layer(worker/train USES checkpoint import report tasks BATCH 6 SET_UP
   SOURCES agreement.cpp best_export.cpp evaluation.cpp folder_lock.cpp loop.cpp monitored_metric.cpp plan.cpp
-    probe.cpp replicated_state.cpp run.cpp training.cpp
+    probe.cpp provenance.cpp replicated_state.cpp run.cpp training.cpp
   LIBRARIES nlohmann_json::nlohmann_json)
 
 lockstep_layer(worker/modes USES train BATCH 7 SET_UP

@@ -7,17 +7,17 @@ namespace lockstep {
 
 void Export::write(const fs::path& folder) const {
   make_folder(folder);
-  Metadata metadata;
+  Metadata all = metadata;
   if (!class_names.empty()) {
-    metadata["classes"] = dump_json(class_names);
-    write_atomically(folder / "classes.json", metadata["classes"] + "\n");
+    all["classes"] = dump_json(class_names);
+    write_atomically(folder / "classes.json", all["classes"] + "\n");
   }
   for (const auto& [name, text] : assets) {
     if (try_read_file(folder / name) != text) write_atomically(folder / name, text);
   }
   for (const TensorFile& file : files) {
     AtomicFile output(folder / file.name);
-    write_tensors(file.tensors, [&](std::string_view bytes) { output.write(bytes); }, metadata);
+    write_tensors(file.tensors, [&](std::string_view bytes) { output.write(bytes); }, all);
     output.commit();
   }
 }

@@ -3,6 +3,7 @@
 #include <set>
 
 #include "base/files.h"
+#include "base/safetensors.h"
 #include "worker/core/assets.h"
 #include "worker/core/tensors.h"
 
@@ -19,6 +20,7 @@ struct Export {
   std::vector<TensorFile> files;  // on the host
   std::vector<std::string> class_names;
   Assets assets;
+  Metadata metadata;  // of each file
 
   void write(const fs::path& folder) const;
 };

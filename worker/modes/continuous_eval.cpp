@@ -1,6 +1,7 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "collectives/exchange.h"
+#include "proto/json.h"
 #include "worker/checkpoint/watch.h"
 #include "worker/modes/modes.h"
 #include "worker/modes/stored_run.h"
@@ -16,60 +17,82 @@ class ContinuousEval : public Mode {
   using Mode::Mode;
 
   ExitCode run() override {
-    run_ = open_run(configuration_, job_);
     Communicator& host = job_.rank.host;
     const TrainerConfig& config = configuration_.values.trainer();
-    const std::int64_t evaluated = open_folder();
+    open_folder();
     log::info("evaluating each checkpoint of {} on {}; rank 0 has {}", config.model_dir(),
               count_of(host.size(), "rank"), job_.resources);
 
-    CheckpointWatch watch(job_.rank, job_.requests, config.model_dir(), evaluated,
+    CheckpointWatch watch(job_.rank, job_.requests, config.model_dir(), progress_.step(),
                           Seconds(config.continuous_eval_timeout()));
-    while (std::optional<Checkpoint> checkpoint = watch.next()) {
+    while (!has_lost_patience()) {
+      std::optional<Checkpoint> checkpoint = watch.next();
+      if (!checkpoint) break;
+      // Only now, since this job may start before the run whose settings it takes.
+      if (!run_) run_ = open_run_of([&] { return checkpoint->folder / kModelFile; }, configuration_, job_);
       const Manifest stored = checkpoint->manifest;
       check_fits(*run_, stored);
       run_->state().load(std::exchange(checkpoint, std::nullopt));
       evaluate_loaded(stored);
     }
     if (watch.exit_code() != ExitCode::kDone) return watch.exit_code();
-    return judge_accuracy(host, best_accuracy_, config.target_accuracy());
+    if (has_lost_patience()) {
+      log::info("stopped early: {} in a row did not improve ({})",
+                count_of(config.early_stopping_patience(), "evaluation"), progress_.criterion());
+    }
+    return judge_accuracy(host, progress_.best_accuracy(), config.target_accuracy());
   }
 
  private:
-  // Takes up where an earlier start ended. Returns, on rank 0, the last step that it evaluated.
-  std::int64_t open_folder() {
-    const RunFolder folder = run_->folder();
-    std::vector<std::string> progress;
+  bool has_lost_patience() const {
+    return progress_.members_size() > 0 && out_of_patience(configuration_.values.trainer(), progress_);
+  }
+
+  // Takes up where an earlier start ended. The file's first line is all that release 0.1 wrote.
+  void open_folder() {
+    std::string text;
     on_first_rank(job_.rank.host, [&] {
-      make_folder(folder.root);
-      folder_lock_ = try_lock(folder.evaluation_lock());
-      if (!folder_lock_) throw bad_input("another job is evaluating {}", folder.root.string());
-      progress = split(try_read_file(folder.evaluated_step()).value_or(""), " \n");
+      make_folder(folder_.root);
+      folder_lock_ = try_lock(folder_.evaluation_lock());
+      if (!folder_lock_) throw bad_input("another job is evaluating {}", folder_.root.string());
+      text = try_read_file(folder_.evaluated_step()).value_or("");
     });
-    progress.resize(2);
-    best_accuracy_ = parse_number<double>(broadcast_text(job_.rank.host, progress[1])).value_or(0);
-    return parse_number<std::int64_t>(progress[0]).value_or(0);
+    text = broadcast_text(job_.rank.host, text);
+    if (!from_json(text.substr(text.find('\n') + 1), progress_)) progress_.Clear();
+    std::vector<std::string> words = split(text, " \n");
+    words.resize(2);
+    progress_.set_step(parse_number<std::int64_t>(words[0]).value_or(0));
+    progress_.set_best_accuracy(parse_number<double>(words[1]).value_or(0));
   }
 
   void evaluate_loaded(const Manifest& stored) {
     RunState at = stored.state();
-    at.set_best_accuracy(best_accuracy_);
+    at.set_best_accuracy(progress_.best_accuracy());
+    // Patience counts this job's evaluations, whatever the trainer's own have been.
+    at.set_criterion(progress_.criterion());
+    for (int index = 0; index < at.members_size(); ++index) {
+      if (!at.members(index).has_diverged_step())
+        *at.mutable_members(index) =
+            index < progress_.members_size() ? progress_.members(index) : RunState::Member();
+    }
     job_.rank.activity.set_step(at.step());
     const std::optional<Evaluations> results = evaluate(*run_, evaluation_global_batch(*run_, stored), at);
     if (!results) return;  // it was stopped, and the watch will say so
-    best_accuracy_ = at.best_accuracy();
+    progress_ = at;
     // A trainer that evaluates keeps export/best itself.
     if (stored_config(stored).trainer().mode() == train_mode().name)
       export_if_best(run_->context(), run_->state(), at, *results);
     report_evaluation(*run_, at, *results);
     on_first_rank(job_.rank.host, [&] {
-      write_atomically(run_->folder().evaluated_step(), fmt::format("{} {}\n", at.step(), best_accuracy_));
+      write_atomically(folder_.evaluated_step(),
+                       fmt::format("{} {}\n{}", at.step(), at.best_accuracy(), to_json(at)));
     });
   }
 
+  const RunFolder folder_{configuration_.values.trainer().model_dir()};
   Descriptor folder_lock_;
   std::unique_ptr<Run> run_;
-  double best_accuracy_ = 0;
+  RunState progress_;  // after the last evaluation
 };
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include "worker/modes/stored_run.h"
 #include "worker/train/evaluation.h"
 #include "worker/train/plan.h"
+#include "worker/train/provenance.h"
 
 namespace lockstep {
 namespace {
@@ -15,13 +16,19 @@ class Eval : public Mode {
   using Mode::Mode;
 
   ExitCode run() override {
-    run_ = open_run(configuration_, job_);
+    std::optional<Checkpoint> checkpoint = own_checkpoint();
+    const std::string& given = configuration_.values.task().init_checkpoint();
+    const auto weights = [&] {
+      return checkpoint      ? checkpoint->folder / kModelFile
+             : given.empty() ? fs::path()
+                             : weights_file_at(given);
+    };
+    run_ = open_run_of(weights, configuration_, job_);
     Communicator& host = job_.rank.host;
     const Config& config = configuration_.values;
-    const std::optional<Manifest> stored = load_weights();
+    const std::optional<Manifest> stored = load_weights(std::exchange(checkpoint, std::nullopt));
     RunState at = stored ? stored->state() : RunState();
     job_.rank.activity.set_step(at.step());
-    const std::string& given = config.task().init_checkpoint();
     const std::string& source = given.empty() ? config.task().model() : given;
     log::info("evaluating {} on {}; rank 0 has {}",
               stored ? fmt::format("step {} of {}", at.step(), config.trainer().model_dir()) : source,
@@ -43,14 +50,19 @@ class Eval : public Mode {
   }
 
  private:
-  // Returns the checkpoint's manifest, unless they came from init_checkpoint or an imported model.
-  std::optional<Manifest> load_weights() {
+  // Empty if the weights come from init_checkpoint or an imported model.
+  std::optional<Checkpoint> own_checkpoint() const {
     const std::string& given = configuration_.values.task().init_checkpoint();
-    std::optional<Checkpoint> checkpoint = find_checkpoint(job_.rank, run_->folder());
+    std::optional<Checkpoint> checkpoint =
+        find_checkpoint(job_.rank, {configuration_.values.trainer().model_dir()});
     // A fine-tuning run's own command names the weights that it began with, and means those it has now.
     if (checkpoint && !given.empty() && stored_config(checkpoint->manifest).task().init_checkpoint() != given)
       checkpoint.reset();
-    if (!checkpoint && given.empty() &&
+    return checkpoint;
+  }
+
+  std::optional<Manifest> load_weights(const std::optional<Checkpoint>& checkpoint) {
+    if (!checkpoint && configuration_.values.task().init_checkpoint().empty() &&
         (run_->context().imported == nullptr || configuration_.given("model_dir"))) {
       throw AgreedError(ExitCode::kBadInput,
                         run_->folder().root.string() +

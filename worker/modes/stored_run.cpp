@@ -5,13 +5,34 @@
 #include "worker/report/reporter.h"
 #include "worker/train/evaluation.h"
 #include "worker/train/plan.h"
+#include "worker/train/provenance.h"
 
 namespace lockstep {
+
+std::unique_ptr<Run> open_run_of(const std::function<fs::path()>& weights, Configuration configuration,
+                                 const Job& job) {
+  Communicator& host = job.rank.host;
+  Provenance provenance;
+  on_first_rank(host, [&] {
+    if (const fs::path file = weights(); !file.empty()) provenance = Provenance::of(file);
+  });
+  provenance.share(host);
+  together(host, [&] { provenance.apply_to(configuration); });
+  std::unique_ptr<Run> run = open_run(std::move(configuration), job);
+  on_first_rank(host, [&] { provenance.check(run->task()); });
+  return run;
+}
 
 void check_fits(const Run& run, const Manifest& stored) {
   const Context& context = run.context();
   together(context.host, [&] {
-    refuse_changes(context.config, context.model_fingerprint(), stored, About::MODEL);
+    // Other data has nothing to hold out.
+    Config config = context.config;
+    if (!run.configuration().earlier.resumes) {
+      for (const char* name : {"validation_fraction", "split_seed"})
+        find_setting(name).copy(stored_config(stored), config);
+    }
+    refuse_changes(config, context.model_fingerprint(), stored, About::MODEL);
     if (stored.companions_fingerprint() == fingerprint_of(run.task().companions())) return;
     throw bad_input(
         "{} was trained with another vocabulary or other classes; give the training run's data and flags",

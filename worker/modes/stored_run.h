@@ -5,6 +5,11 @@
 // What the modes share that evaluate a run folder's checkpoints.
 namespace lockstep {
 
+// Opens a run with the settings and classes of the one that made `weights`. Rank 0 asks for their file, which
+// may be empty. Collective.
+std::unique_ptr<Run> open_run_of(const std::function<fs::path()>& weights, Configuration configuration,
+                                 const Job& job);
+
 // Throws bad input, on all ranks, unless the checkpoint is of the run's model and vocabularies.
 void check_fits(const Run& run, const Manifest& stored);
 

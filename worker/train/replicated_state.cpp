@@ -6,26 +6,15 @@
 #include "collectives/exchange.h"
 #include "proto/members.h"
 #include "worker/checkpoint/tensor_files.h"
+#include "worker/train/provenance.h"
 
 namespace lockstep {
-namespace {
-
-fs::path weights_file_at(const fs::path& path) {
-  if (!fs::is_directory(path)) return path;
-  for (const fs::path& folder : weight_folders(path)) {
-    if (fs::exists(folder / kModelFile)) return folder / kModelFile;
-  }
-  throw bad_input("--init_checkpoint: {} holds no {}; for a member of an array, name its file", path.string(),
-                  kModelFile);
-}
-
-}  // namespace
 
 ReplicatedState::ReplicatedState(const Context& context, Task& task)
     : context_(context),
       learners_(task.learners()),
       members_(member_count(context.config)),
-      without_weights_{{}, task.class_names(), task.companions()} {}
+      without_weights_{{}, task.class_names(), task.companions(), provenance_of(context.config, task)} {}
 
 NamedTensors ReplicatedState::of_all(const std::function<NamedTensors(const Learner&)>& tensors) const {
   NamedTensors all;

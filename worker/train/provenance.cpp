@@ -1,0 +1,155 @@
+#include "worker/train/provenance.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "base/json.h"
+#include "base/log.h"
+#include "base/text.h"
+#include "collectives/exchange.h"
+#include "proto/manifest.h"
+#include "proto/run_folder.h"
+#include "proto/validate.h"
+
+namespace lockstep {
+namespace {
+
+using SettingTexts = std::map<std::string, std::string>;
+
+constexpr const char* kSettingsKey = "lockstep.settings";
+constexpr const char* kClassCountKey = "lockstep.classes";
+
+bool is_among(const Setting& setting, std::string_view flags) {
+  return std::ranges::count(split(flags, " "), setting.flag()) > 0;
+}
+
+// Which samples there are. They hold for the run's own data only.
+bool selects_data(const Setting& setting) {
+  return is_among(
+      setting,
+      "datadir dataset fake_data generated_samples generated_eval_samples validation_fraction split_seed "
+      "train_files eval_files path_column label_column image_dir label_kind skip_labels token_dtype "
+      "token_header "
+      "word_column tasks vocab_file");
+}
+
+bool shapes_evaluation(const Setting& setting) {
+  return !selects_data(setting) &&
+         (setting.about().role() == About::MODEL || is_among(setting, "dtype seed mask_fraction"));
+}
+
+template <typename T>
+T stored_or_empty(const std::string& json) {
+  try {
+    return parse_json_or_null(json).get<T>();
+  } catch (const nlohmann::json::exception&) {
+    return {};  // another program's metadata
+  }
+}
+
+bool same_data(const Configuration& configuration, const TaskConfig& run) {
+  const TaskConfig& task = configuration.values.task();
+  std::error_code unknown;
+  if (configuration.given("datadir"))
+    return task.datadir() == run.datadir() || fs::equivalent(task.datadir(), run.datadir(), unknown);
+  return (!configuration.given("dataset") || task.dataset() == run.dataset()) &&
+         (!configuration.given("fake_data") || task.fake_data() == run.fake_data());
+}
+
+}  // namespace
+
+Metadata provenance_of(const Config& config, const Task& task) {
+  SettingTexts settings;
+  for (const Setting& setting : all_settings()) {
+    const bool is_path =
+        setting.flag() == "model" && names_a_file(config.task().model());  // weights get passed on
+    if (shapes_evaluation(setting) && !is_path) settings[setting.key()] = setting.text(config);
+  }
+  return {{kSettingsKey, dump_json(settings)}, {kClassCountKey, std::to_string(task.class_count())}};
+}
+
+fs::path weights_file_at(const fs::path& path) {
+  if (!fs::is_directory(path)) return path;
+  for (const fs::path& folder : weight_folders(path)) {
+    if (fs::exists(folder / kModelFile)) return folder / kModelFile;
+  }
+  throw bad_input("--init_checkpoint: {} holds no {}; for a member of an array, name its file", path.string(),
+                  kModelFile);
+}
+
+Provenance Provenance::of(const fs::path& weights) {
+  const fs::path folder = fs::weakly_canonical(fs::absolute(weights).parent_path());
+  const RunFolder run{folder.parent_path().parent_path()};
+  const bool is_checkpoint = fs::exists(folder / kManifestFile);
+  Provenance found{.assets = is_checkpoint ? run.latest_export() : folder};
+  Metadata metadata;
+  for (const fs::path& file : {found.assets / weights.filename(), found.assets / "model-0.safetensors"}) {
+    if (metadata.empty() && fs::is_regular_file(file)) metadata = read_metadata(InputFile(file).map().view);
+  }
+  found.settings = stored_or_empty<SettingTexts>(metadata[kSettingsKey]);
+  found.classes = std::clamp<std::int64_t>(parse_number<std::int64_t>(metadata[kClassCountKey]).value_or(0),
+                                           0, kMaxClasses);
+  found.class_names = stored_or_empty<std::vector<std::string>>(metadata["classes"]);
+
+  // These tell of the data too, and are all that release 0.1 wrote.
+  if (is_checkpoint) {
+    const Manifest manifest = open_manifest(read_file(folder / kManifestFile));
+    found.settings = {manifest.settings().begin(), manifest.settings().end()};
+  } else if (folder == run.latest_export() || folder == run.best_export()) {
+    if (fs::exists(run.params())) found.settings = to_texts(read_params(run.root));
+  } else if (folder.filename() == "best" && fs::exists(RunFolder{folder}.params())) {
+    found.settings = to_texts(read_params(folder));
+  }
+  return found;
+}
+
+void Provenance::share(Communicator& host) {
+  const auto all = parse_json(
+      broadcast_text(host, dump_json({{"settings", settings}, {"classes", classes}, {"names", class_names}})),
+      "a run's settings");
+  all["settings"].get_to(settings);
+  all["classes"].get_to(classes);
+  all["names"].get_to(class_names);
+}
+
+void Provenance::apply_to(Configuration& configuration) const {
+  configuration.earlier = {
+      .evaluated = !settings.empty() || !class_names.empty(), .classes = classes, .class_names = class_names};
+  const Config run = from_texts(settings);
+  const bool own_data = settings.contains("task.datadir") && same_data(configuration, run.task());
+  configuration.earlier.resumes = own_data;
+  std::vector<std::string> taken;
+  for (const Setting& setting : all_settings()) {
+    const std::string own = setting.text(configuration.values);
+    if (!settings.contains(setting.key()) || own == setting.text(run) ||
+        !(shapes_evaluation(setting) || (own_data && selects_data(setting))))
+      continue;
+    if (!configuration.given(setting.key())) {
+      setting.copy(run, configuration.values);
+      taken.push_back(fmt::format("{} {}", setting.flag(), setting.text(run)));
+    } else if (!selects_data(setting) && setting.flag() != "model") {
+      log::info("{} is {}, though the weights were trained with {}", configuration.origin(setting.key()), own,
+                setting.text(run));
+    }
+  }
+  if (!taken.empty()) log::info("as in the run that made the weights: {}", fmt::join(taken, ", "));
+}
+
+void Provenance::check(const Task& task) const {
+  const std::vector<std::string> names = task.class_names();
+  // As they were stored, since a folder's name need not be UTF-8.
+  const auto alike = [](const std::string& one, const std::string& other) {
+    return dump_json(one) == dump_json(other);
+  };
+  if (!names.empty() && !class_names.empty() && !std::ranges::equal(names, class_names, alike))
+    throw bad_input("the weights are for the classes {}, but the data has {}", some_of(class_names, 6),
+                    some_of(names, 6));
+  for (const auto& [name, text] : task.companions()) {
+    if (!settings.empty() && fs::exists(assets / name) && read_file(assets / name) != text)
+      throw bad_input("the weights were trained with another vocabulary or other classes: see {}",
+                      (assets / name).string());
+  }
+}
+
+}  // namespace lockstep
