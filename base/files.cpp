@@ -11,6 +11,7 @@
 
 #include "base/checksum.h"
 #include "base/error.h"
+#include "base/log.h"
 
 namespace lockstep {
 namespace {
@@ -19,8 +20,11 @@ Error write_error(const fs::path& path) {
   return failure("cannot write {}: {}", path.string(), describe_errno());
 }
 
+constexpr int kReadAttempts = 4;
+constexpr std::chrono::milliseconds kReadPause{200};
+
 // Returns false, with errno set, on failure. Reads to the end because pipes and /proc state no size.
-bool read_all(const fs::path& path, std::size_t limit, std::string& bytes) {
+bool read_once(const fs::path& path, std::size_t limit, std::string& bytes) {
   const Descriptor file(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
   struct stat status{};
   if (!file || ::fstat(file.get(), &status) != 0) return false;
@@ -34,6 +38,15 @@ bool read_all(const fs::path& path, std::size_t limit, std::string& bytes) {
     used += count;
   }
   bytes.resize(used);
+  return true;
+}
+
+// Network file systems fail in passing.
+bool read_all(const fs::path& path, std::size_t limit, std::string& bytes) {
+  for (int attempt = 1; !read_once(path, limit, bytes); ++attempt) {
+    if (attempt == kReadAttempts || (errno != EIO && errno != ESTALE)) return false;
+    std::this_thread::sleep_for(attempt * kReadPause);
+  }
   return true;
 }
 
@@ -85,12 +98,14 @@ void AtomicFile::commit() {
   partial_.clear();
 }
 
+ReadError::ReadError(const fs::path& path, int number)
+    : Error(bad_input("cannot read {}: {}", path.string(), describe_errno(number))), number_(number) {}
+
 std::string read_file(const fs::path& path, std::size_t limit) {
   std::error_code unknown;  // as a pipe's is
   const bool too_large = fs::file_size(path, unknown) > limit && !unknown;
   std::string bytes;
-  if (!too_large && !read_all(path, limit, bytes))
-    throw bad_input("cannot read {}: {}", path.string(), describe_errno());
+  if (!too_large && !read_all(path, limit, bytes)) throw ReadError(path, errno);
   if (too_large || bytes.size() > limit)
     throw bad_input("{} is larger than the limit of {} bytes", path.string(), limit);
   return bytes;
@@ -147,7 +162,10 @@ Descriptor try_lock(const fs::path& file) {
   if (!descriptor) throw write_error(file);
   if (::flock(descriptor.get(), LOCK_EX | LOCK_NB) == 0) return descriptor;
   if (errno == EWOULDBLOCK) return Descriptor();
-  throw failure("cannot lock {}: {}", file.string(), describe_errno());
+  if (errno != ENOLCK && errno != ENOSYS && errno != EOPNOTSUPP)
+    throw failure("cannot lock {}: {}", file.string(), describe_errno());
+  log::warn("cannot lock {}: {}; going on without the lock", file.string(), describe_errno());
+  return descriptor;
 }
 
 Descriptor wait_for_lock(const fs::path& file, const std::function<void()>& while_waiting) {

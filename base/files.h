@@ -2,6 +2,7 @@
 
 #include <sys/types.h>
 
+#include <cerrno>
 #include <filesystem>
 #include <functional>
 #include <optional>
@@ -9,6 +10,8 @@
 #include <string>
 #include <string_view>
 #include <utility>
+
+#include "base/error.h"
 
 namespace lockstep {
 
@@ -65,6 +68,16 @@ class AtomicFile {
   OutputFile file_;
 };
 
+// Bad input that the system reported, which says nothing about the file's content.
+class ReadError : public Error {
+ public:
+  ReadError(const fs::path& path, int number);
+  bool is_missing() const { return number_ == ENOENT; }
+
+ private:
+  int number_;
+};
+
 // Throws bad input when the file can't be read or holds more than `limit` bytes.
 std::string read_file(const fs::path& path, std::size_t limit = std::string::npos);
 std::optional<std::string> try_read_file(const fs::path& path);
@@ -80,7 +93,8 @@ fs::path private_temporary_folder(std::string_view name);
 void rename_durably(const fs::path& from, const fs::path& to);
 void sync_folder(const fs::path& folder);
 
-// An exclusive lock that ends with the descriptor or the process. Empty when another process has it.
+// An exclusive lock that ends with the descriptor or the process. Empty when another process has it. On a
+// file system without locks, it warns and succeeds.
 Descriptor try_lock(const fs::path& file);
 // The same, when it is free. The holder must have deadlines of its own.
 Descriptor wait_for_lock(const fs::path& file, const std::function<void()>& while_waiting = {});

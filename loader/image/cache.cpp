@@ -9,6 +9,7 @@
 
 #include "base/checksum.h"
 #include "base/error.h"
+#include "base/log.h"
 #include "loader/image/resize.h"
 
 namespace lockstep {
@@ -82,8 +83,13 @@ ImageView ImageCache::fetch(std::int64_t id, std::uint64_t stamp, Pixels& storag
   header = {checksum_of(stamp, image), image.shape, 0};
   std::memcpy(storage.data(), &header, sizeof header);
   // After a short write the slot stays empty, and the next write says why.
-  if (::pwrite(file_.get(), storage.data(), sizeof header + image.shape.bytes(), slot) < 0)
-    throw failure("cannot write the cache {}: {}; choose a --cache_dir", path_.string(), describe_errno());
+  if (!full_ && ::pwrite(file_.get(), storage.data(), sizeof header + image.shape.bytes(), slot) < 0 &&
+      !full_.exchange(true)) {
+    log::warn(
+        "cannot write the cache {}: {}; the other images are decoded each time, unless you choose a larger "
+        "--cache_dir",
+        path_.string(), describe_errno());
+  }
   return image;
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <atomic>
+
 #include "base/files.h"
 #include "loader/image/framing.h"
 
@@ -23,6 +25,7 @@ class ImageCache {
   int side_;
   std::size_t slot_bytes_;
   Descriptor file_;
+  mutable std::atomic<bool> full_{false};
 };
 
 }  // namespace lockstep

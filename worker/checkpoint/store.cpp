@@ -11,6 +11,7 @@ namespace lockstep {
 namespace {
 
 constexpr std::string_view kScratch = ".scratch";
+constexpr std::string_view kPruned = ".pruned";
 constexpr std::size_t kMaxManifestBytes = std::size_t{1} << 24;
 
 Manifest read_manifest(const fs::path& folder) {
@@ -73,6 +74,10 @@ std::optional<Checkpoint> CheckpointStore::newest() const {
     try {
       checkpoint = read_checkpoint(folder, step);
     } catch (const Error& error) {
+      // The checkpoint may be sound, and falling back would lose it.
+      if (const auto* unread = dynamic_cast<const ReadError*>(&error);
+          unread != nullptr && !unread->is_missing())
+        throw failure("{}; nothing was changed, so run the same command again", error.what());
       damage.push_back(fmt::format("{} is damaged: {}", folder.string(), error.what()));
       continue;
     }
@@ -140,11 +145,19 @@ void CheckpointStore::commit(Manifest manifest, const std::vector<File>& files, 
   prune(keep);
 }
 
+// What can't go now goes after a later checkpoint. On NFS, a file that some reader has open is enough.
 void CheckpointStore::prune(std::int64_t keep) const {
-  for (auto folders = checkpoints_in(folder_.parent_path()); keep > 0 && std::ssize(folders) > keep;
-       folders.erase(folders.begin())) {
-    rename_durably(folders.begin()->second, folder_ / kScratch);
-    remove_quietly(folder_ / kScratch);
+  try {
+    for (auto folders = checkpoints_in(folder_.parent_path()); keep > 0 && std::ssize(folders) > keep;
+         folders.erase(folders.begin())) {
+      const fs::path& old = folders.begin()->second;
+      make_folder(folder_ / kPruned);
+      remove_quietly(folder_ / kPruned / old.filename());
+      rename_durably(old, folder_ / kPruned / old.filename());
+    }
+    fs::remove_all(folder_ / kPruned);
+  } catch (const std::runtime_error& error) {
+    log::warn("an old checkpoint stays for now: {}", error.what());
   }
 }
 

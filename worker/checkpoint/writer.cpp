@@ -55,11 +55,12 @@ CheckpointWriter::CheckpointWriter(const Rank& rank, RunFolder folder, std::int6
   }
 }
 
-void CheckpointWriter::save(Manifest manifest) {
+void CheckpointWriter::save(Manifest manifest, std::function<void()> check_folder) {
   wait();
   for (const auto& [to, from] : copies_) to.copy_(from, /*non_blocking=*/true);
   rank_.synchronize();
-  writing_ = std::async(std::launch::async, &CheckpointWriter::write, this, std::move(manifest));
+  writing_ = std::async(std::launch::async, &CheckpointWriter::write, this, std::move(manifest),
+                        std::move(check_folder));
 }
 
 void CheckpointWriter::poll() {
@@ -70,18 +71,21 @@ void CheckpointWriter::wait() {
   if (writing_.valid()) writing_.get();
 }
 
-void CheckpointWriter::write(Manifest manifest) const {
+void CheckpointWriter::write(Manifest manifest, const std::function<void()>& check_folder) const {
   const c10::ParallelGuard stay_on_this_thread(true);
   const std::int64_t step = manifest.state().step();
+  check_folder();
   try {
     // The export comes first: a run whose last checkpoint is there counts as finished, and writes no more.
     staged_.exported.write(folder_.latest_export());
+    check_folder();  // again, since the export may have taken long
     std::vector<CheckpointStore::File> files;
     files.reserve(staged_.checkpoint.size());
     for (const TensorFile& file : staged_.checkpoint)
       files.push_back({file.name, [&file](const ByteSink& sink) { write_tensors(as_stored(file), sink); }});
     CheckpointStore(folder_.root).commit(std::move(manifest), files, keep_);
   } catch (const std::exception& error) {
+    check_folder();
     throw failure("the checkpoint of step {} failed, and earlier ones are kept: {}", step, first_line(error));
   }
 }

@@ -22,13 +22,13 @@ class CheckpointWriter {
   CheckpointWriter(const Rank& rank, RunFolder folder, std::int64_t keep, Contents contents);
 
   // Waits for the previous write, and starts one.
-  void save(Manifest manifest);
+  void save(Manifest manifest, std::function<void()> check_folder = [] {});
   // Both throw what the last write threw; only wait() blocks.
   void poll();
   void wait();
 
  private:
-  void write(Manifest manifest) const;
+  void write(Manifest manifest, const std::function<void()>& check_folder) const;
 
   Rank rank_;
   RunFolder folder_;

@@ -1,10 +1,13 @@
 #include "worker/train/folder_lock.h"
 
+#include <unistd.h>
+
 #include <thread>
 
 #include "base/error.h"
 #include "base/network.h"
 #include "base/text.h"
+#include "base/time.h"
 #include "proto/job.h"
 #include "proto/run_folder.h"
 
@@ -41,6 +44,20 @@ Descriptor lock_run_folder(const fs::path& folder, bool is_part) {
     }
     std::this_thread::sleep_for(kLockPatience / 100);
   }
+}
+
+FolderClaim::FolderClaim(const RunFolder& folder)
+    : folder_(folder), token_(fmt::format("{} {} {}\n", host_name(), ::getpid(), unix_time())) {
+  // In place: a new file would not be the one that is locked.
+  fs::resize_file(folder.lock(), 0);
+  OutputFile::append_to(folder.lock()).write(token_);
+}
+
+void FolderClaim::check() const {
+  if (fs::exists(folder_.lock()) && read_file(folder_.lock()) == token_) return;
+  throw bad_input(
+      "{} has been deleted, moved, or taken by another trainer; this one ends, and writes nothing more to it",
+      folder_.root.string());
 }
 
 }  // namespace lockstep

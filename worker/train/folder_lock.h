@@ -1,10 +1,26 @@
 #pragma once
 
 #include "base/files.h"
+#include "proto/run_folder.h"
 
 namespace lockstep {
 
 // Makes the folder if need be. `is_part` is for a run within a larger job's folder. Not collective.
 Descriptor lock_run_folder(const fs::path& folder, bool is_part = false);
+
+// A lock is on a file, and so does not outlive the folder being deleted, nor work on every file system. The
+// trainer therefore writes a token of its own into that file, and looks for it before it writes results.
+class FolderClaim {
+ public:
+  // The caller holds the lock.
+  explicit FolderClaim(const RunFolder& folder);
+
+  // Throws bad input, which is not restarted, if the folder is gone or another trainer's.
+  void check() const;
+
+ private:
+  RunFolder folder_;
+  std::string token_;
+};
 
 }  // namespace lockstep

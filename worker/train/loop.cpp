@@ -49,6 +49,7 @@ TrainingLoop::TrainingLoop(Run& run, RunPlan plan)
 }
 
 ExitCode TrainingLoop::run() {
+  on_first_rank(context_.host, [this] { run_.state().guard_saves(claim_.emplace(run_.folder())); });
   start_log_ = std::make_unique<StartLog>(context_.rank(), run_.folder(), at_.step());
   open_streams();
   bool stopping = false;
@@ -163,6 +164,7 @@ TrainingLoop::Outcome TrainingLoop::settle() {
                 result.faults.size() > 1 ? fmt::format("of member {} ", member) : "");
     }
     context_.activity.finish_step(result.record.step, result.record.samples * at_.members_size());
+    if (claim_ && (result.record.ends_epoch || result.record.step == last_step_)) claim_->check();
     if (reporter_) reporter_->step_finished(result.record);
   }
   return outcome;
@@ -189,6 +191,7 @@ void TrainingLoop::roll_back(const StepResult& divergence) {
                                         gather_texts(context_.host, host_name())[fault->blamed_rank],
                                         divergence.record.step, describe_fault(fault->kind, loss, config_));
   run_.state().finish_saves();
+  if (claim_) claim_->check();
   reporter_.reset();
   if (at_.skipped_steps_size() >= config_.recovery_max_trials()) {
     start_log_->update(divergence.record.step, "diverged");
@@ -220,6 +223,7 @@ bool TrainingLoop::evaluate_and_report() {
   stepper_->make_room();
   const std::optional<Evaluations> results = evaluate(run_, config_.global_batch_size(), at_);
   if (!results) return false;
+  if (claim_) claim_->check();
   export_if_best(context_, run_.state(), at_, *results);
   if (reporter_) reporter_->evaluated(at_, *results);
   return true;
@@ -228,6 +232,7 @@ bool TrainingLoop::evaluate_and_report() {
 void TrainingLoop::save() {
   context_.activity.enter(Phase::kCheckpoint);
   run_.state().verify(at_.step());
+  if (claim_) claim_->check();
   if (reporter_) reporter_->show(at_.step(), draw_pictures(run_.task()));
   at_.set_finished(finished());
   run_.state().save(plan_.manifest(at_, context_.host.size()));

@@ -7,6 +7,7 @@
 #include "worker/report/reporter.h"
 #include "worker/report/start_log.h"
 #include "worker/step/stepper.h"
+#include "worker/train/folder_lock.h"
 #include "worker/train/plan.h"
 #include "worker/train/run.h"
 
@@ -57,6 +58,7 @@ class TrainingLoop {
   std::int64_t last_step_ = 0;
   Clock::time_point last_save_ = Clock::now();
   std::optional<Reporter> reporter_;  // on rank 0
+  std::optional<FolderClaim> claim_;  // likewise
   std::unique_ptr<StartLog> start_log_;
   Profiler profiler_;
   std::unique_ptr<Feeder> feeder_;

@@ -145,7 +145,9 @@ void ReplicatedState::save(Manifest manifest) {
   if (!writer_)
     writer_.emplace(context_.rank(), RunFolder{config.model_dir()}, config.max_to_keep(), contents());
   manifest.set_companions_fingerprint(fingerprint_of(without_weights_.assets));
-  writer_->save(std::move(manifest));
+  writer_->save(std::move(manifest), [claim = claim_] {
+    if (claim) claim->check();
+  });
 }
 
 void ReplicatedState::check_saves() {

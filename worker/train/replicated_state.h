@@ -5,6 +5,7 @@
 #include "worker/checkpoint/writer.h"
 #include "worker/step/task.h"
 #include "worker/tasks/context.h"
+#include "worker/train/folder_lock.h"
 
 namespace lockstep {
 
@@ -23,6 +24,8 @@ class ReplicatedState {
   // Not collective: a member's weights as they are now, on the host.
   Export export_of(int member) const;
 
+  // Not collective: writes go on only while the claim holds.
+  void guard_saves(const FolderClaim& claim) { claim_ = claim; }
   // Rank 0 starts a write.
   void save(Manifest manifest);
   // Not collective: throws on rank 0 if a write has failed.
@@ -44,6 +47,7 @@ class ReplicatedState {
   std::vector<Learner*> learners_;
   int members_;
   Export without_weights_;
+  std::optional<FolderClaim> claim_;
   std::optional<CheckpointWriter> writer_;
 };
 
