@@ -14,12 +14,14 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "base/log.h"
+#include "base/text.h"
 
 namespace lockstep {
 namespace {
 
 constexpr std::size_t kMaxDownloadBytes = std::size_t{1} << 30;
 constexpr long kStallSeconds = 30;
+constexpr int kDownloadAttempts = 4;
 
 struct Transfer {
   std::string body;
@@ -31,6 +33,17 @@ std::size_t receive(char* data, std::size_t /*size*/, std::size_t count, Transfe
   transfer->body.append(data, count);
   transfer->on_progress();
   return count;
+}
+
+bool may_pass(CURLcode status, CURL* curl) {
+  long code = 0;
+  curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, &code);
+  if (status == CURLE_HTTP_RETURNED_ERROR) return code >= 500 || code == 408 || code == 429;
+  return std::ranges::count(
+             std::array{CURLE_COULDNT_RESOLVE_HOST, CURLE_COULDNT_CONNECT, CURLE_OPERATION_TIMEDOUT,
+                        CURLE_PARTIAL_FILE, CURLE_GOT_NOTHING, CURLE_SEND_ERROR, CURLE_RECV_ERROR,
+                        CURLE_SSL_CONNECT_ERROR, CURLE_HTTP2_STREAM},
+             status) > 0;
 }
 
 std::string fetch(const std::string& url, const std::function<void()>& on_progress) {
@@ -48,11 +61,23 @@ std::string fetch(const std::string& url, const std::function<void()>& on_progre
   curl_easy_setopt(curl.get(), CURLOPT_ERRORBUFFER, reason.data());
   curl_easy_setopt(curl.get(), CURLOPT_WRITEFUNCTION, receive);
   curl_easy_setopt(curl.get(), CURLOPT_WRITEDATA, &transfer);
-  if (const CURLcode status = curl_easy_perform(curl.get()); status != CURLE_OK) {
-    throw bad_input("cannot download {}: {}", url,
-                    reason[0] != 0 ? reason.data() : curl_easy_strerror(status));
+  // The curl program reads these, but its library does not.
+  for (const auto& [variable, option] : {std::pair("SSL_CERT_DIR", CURLOPT_CAPATH),
+                                         {"SSL_CERT_FILE", CURLOPT_CAINFO},
+                                         {"CURL_CA_BUNDLE", CURLOPT_CAINFO}}) {
+    if (const auto path = environment_value(variable)) curl_easy_setopt(curl.get(), option, path->c_str());
   }
-  return std::move(transfer.body);
+  for (int attempt = 1;; ++attempt) {
+    transfer.body.clear();
+    const CURLcode status = curl_easy_perform(curl.get());
+    if (status == CURLE_OK) return std::move(transfer.body);
+    const std::string problem = fmt::format("cannot download {}: {}", url,
+                                            reason[0] != 0 ? reason.data() : curl_easy_strerror(status));
+    if (attempt == kDownloadAttempts || !may_pass(status, curl.get())) throw bad_input("{}", problem);
+    log::warn("{}; trying again", problem);
+    on_progress();
+    std::this_thread::sleep_for(std::chrono::milliseconds(250 << attempt));
+  }
 }
 
 std::string md5_of(std::string_view bytes) {
