@@ -76,6 +76,11 @@ std::optional<int> Process::exit_code() {
   return exit_code_;
 }
 
+bool Process::was_stopped() const {
+  siginfo_t change{};
+  return !exit_code_ && ::waitid(P_PID, pid_, &change, WSTOPPED | WNOHANG) == 0 && change.si_pid == pid_;
+}
+
 void Process::signal(int number) {
   if (!exit_code()) ::kill(pid_, number);
 }

@@ -28,6 +28,8 @@ class Process {
   std::string read(Seconds patience);
   // 128 plus the signal, for one that was killed.
   std::optional<int> exit_code();
+  // Whether a signal has stopped it since the last call.
+  bool was_stopped() const;
   void signal(int number);
 
  private:

@@ -24,6 +24,7 @@ constexpr Seconds kHostfileInterval{0.5};
 constexpr Seconds kReminderInterval{0.5};
 // mpirun ends its ranks in half a second, but may then wait for ever on a host that is cut off.
 constexpr Seconds kTeardownTime{1.5};
+constexpr Seconds kSuspensionTime{2};
 constexpr int kInterrupted = 128 + SIGINT;
 
 constexpr int code(ExitCode value) { return static_cast<int>(value); }
@@ -62,10 +63,21 @@ class Mpirun : public Process {
   }
   bool saw(LauncherEvent::Kind kind) const { return events_.saw(kind); }
 
+  // A stopped mpirun relays no output, signal or exit. The wait lets a job be suspended as a whole, this
+  // process included.
+  void keep_awake() {
+    if (was_stopped()) stopped_at_ = Clock::now();
+    if (!stopped_at_ || since(*stopped_at_) < kSuspensionTime) return;
+    log::warn("mpirun had been stopped; waking it");
+    signal(SIGCONT);
+    stopped_at_.reset();
+  }
+
  private:
   static void show(const std::string& text) { std::fwrite(text.data(), 1, text.size(), stderr); }
 
   EventFilter events_;
+  std::optional<Clock::time_point> stopped_at_;
 };
 
 class Supervisor {
@@ -170,6 +182,7 @@ class Supervisor {
     while (!mpirun.exit_code()) {
       follow(mpirun, kTick);
       if (mpirun.saw(LauncherEvent::RANK_LOST)) return code(ExitCode::kRankLost);
+      mpirun.keep_awake();
       tend_teardown(Seconds(0));
       take_signal(Seconds(0));
       watch_hostfile();
