@@ -25,7 +25,13 @@ decltype(auto) at_origin(std::string_view origin, const Function& function) {
 }
 
 std::vector<std::string> words_of(const Setting& setting, const YAML::Node& value) {
-  if (value.IsNull()) throw bad_input("has no value");
+  if (value.IsNull()) {  // Python's None turns a setting off
+    const std::string& initial = setting.about().initial();
+    if (initial.empty())
+      return setting.is_list() ? std::vector<std::string>() : std::vector{setting.word_for_nothing()};
+    if (std::ranges::count(split("0 -1 none auto", " "), initial) == 0) throw bad_input("has no value");
+    return {initial};
+  }
   if (value.IsScalar()) return setting.is_list() ? split_list(value.Scalar()) : std::vector{value.Scalar()};
   if (value.IsMap() || !setting.is_list()) {
     throw bad_input("expected a value of type {}, not a {}", setting.type_name(),
@@ -41,9 +47,21 @@ std::vector<std::string> words_of(const Setting& setting, const YAML::Node& valu
 
 bool is_section(const std::string& name) { return Config::descriptor()->FindFieldByName(name) != nullptr; }
 
+bool names_a_setting(const std::string& name) {
+  try {
+    find_setting(name);
+    return true;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
 void read_map(const YAML::Node& map, const std::string& prefix, std::string_view source, Layer& layer) {
-  for (const auto& entry : map) {
+  for (const auto& entry : entries_of(map, source)) {
     const std::string name = prefix + entry.first.Scalar();
+    // Such as `defaults: &defaults`, which is there to be referred to.
+    if (prefix.empty() && !is_section(name) && !names_a_setting(name) && is_aliased(entry.second, map))
+      continue;
     const std::string place = fmt::format("{}:{}", source, entry.first.Mark().line + 1);
     if (is_section(name) && (entry.second.IsMap() || entry.second.IsNull())) {
       read_map(entry.second, name + ".", source, layer);

@@ -23,16 +23,26 @@ bool parse_switch(const std::string& word) {
   throw bad_input("expected true or false, not '{}'", word);
 }
 
+// Python and YAML 1.1 take 10_000 and 0x10.
+std::string plain_number(std::string word) {
+  if (!word.starts_with('_') && !word.ends_with('_')) std::erase(word, '_');
+  std::int64_t number = 0;
+  const char* end = word.data() + word.size();
+  if (word.size() < 3 || !word.starts_with("0x")) return word;
+  const auto [stop, error] = std::from_chars(word.data() + 2, end, number, 16);
+  return stop == end && error == std::errc() ? std::to_string(number) : word;
+}
+
 double parse_real(const std::string& word) {
-  const auto number = parse_number<double>(word);
+  const auto number = parse_number<double>(plain_number(word));
   if (!number || !std::isfinite(*number)) throw bad_input("expected a number, not '{}'", word);
   return *number;
 }
 
 // Takes 1e3 and 20.0 too, as long as the value is exact.
 std::int64_t parse_whole(const std::string& word) {
-  if (const auto number = parse_number<std::int64_t>(word)) return *number;
-  const auto real = parse_number<double>(word);
+  if (const auto number = parse_number<std::int64_t>(plain_number(word))) return *number;
+  const auto real = parse_number<double>(plain_number(word));
   if (real && std::abs(*real) <= 0x1p53 && *real == std::trunc(*real))
     return static_cast<std::int64_t>(*real);
   throw bad_input("expected a whole number, not '{}'", word);
@@ -60,6 +70,12 @@ std::string checked_choice(const std::string& word, const Setting& setting) {
   const auto valid = split(choices, " ");
   std::string lower = to_lower(word);
   if (std::ranges::count(valid, lower) > 0) return lower;
+  // YAML 1.1 reads on and off as true and false, and writes them back so.
+  for (const char* spellings : {"on true yes", "off false no"}) {
+    const auto alike = split(spellings, " ");
+    const auto own = std::ranges::find_first_of(valid, alike);
+    if (own != valid.end() && std::ranges::count(alike, lower) > 0) return *own;
+  }
   refuse_foreign(setting.flag() + "=" + lower, "'" + word + "'");
   throw bad_input("{}", unknown_name("value", word, valid));
 }
@@ -165,6 +181,10 @@ std::string Setting::text(const Config& config) const {
   for (int i = 0; std::string& element : elements) element = element_text(section, i++);
   if (elements.size() == 1 && about().per_member()) return elements.front();
   return fmt::format("[{}]", fmt::join(elements, ", "));
+}
+
+std::string Setting::word_for_nothing() const {
+  return is_switch() ? "false" : field_->cpp_type() == FieldDescriptor::CPPTYPE_STRING ? "" : "0";
 }
 
 std::string Setting::word(const Config& config) const {

@@ -26,6 +26,8 @@ class Setting {
   // Parses, checks and stores. A setting that is not a list takes exactly one word.
   void assign(Config& config, const std::vector<std::string>& words) const;
   void copy(const Config& from, Config& to) const;
+  // "false", "0" or "".
+  std::string word_for_nothing() const;
   // The value as YAML.
   std::string text(const Config& config) const;
   // The value of a setting that is one piece of text, without quotes.

@@ -39,7 +39,7 @@ std::string number_text(double value, bool whole) {
 struct SpaceReader {
   static SearchSpace::Range range(const YAML::Node& node, const Setting& setting) {
     SearchSpace::Range range{NAN, NAN, false, setting.is_integer()};
-    for (const auto& entry : node) {
+    for (const auto& entry : entries_of(node, "a range")) {
       const std::string key = to_lower(entry.first.Scalar());
       if (key == "log") {
         if (!YAML::convert<bool>::decode(entry.second, range.logarithmic))
@@ -83,7 +83,7 @@ SearchSpace::SearchSpace(const std::filesystem::path& file, const Choices& choic
   if (documents.size() != 1 || !documents[0].IsMap() || documents[0].size() == 0)
     throw bad_input("{}: expected one map of settings, such as 'lr: {{low: 0.001, high: 1, log: true}}'",
                     file.string());
-  for (const auto& entry : documents[0]) {
+  for (const auto& entry : entries_of(documents[0], file.string())) {
     const std::string origin =
         fmt::format("{}:{}: {}", file.string(), entry.first.Mark().line + 1, entry.first.Scalar());
     try {

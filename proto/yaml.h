@@ -10,4 +10,10 @@ namespace lockstep {
 // The documents of a YAML or JSON text. Throws bad input that names `source` and the line.
 std::vector<YAML::Node> load_yaml(const std::string& text, std::string_view source);
 
+// A map's keys and values. Those that `<<` merges in are among them, unless the map has the key itself.
+std::vector<std::pair<YAML::Node, YAML::Node>> entries_of(const YAML::Node& map, std::string_view source);
+
+// Whether an alias near the top of `document` refers to `value`, or to one of its own values.
+bool is_aliased(const YAML::Node& value, const YAML::Node& document);
+
 }  // namespace lockstep
