@@ -1,6 +1,10 @@
 """Comparisons of an exported graph with the eager model."""
 
-from collections.abc import Callable
+import contextlib
+import pickle
+import random
+import sys
+from collections.abc import Callable, Sequence
 
 import torch
 from torch.export import ExportedProgram
@@ -9,6 +13,7 @@ from torch.export.graph_signature import InputKind
 from lockstep._trainable import ExportError, Tensors, Trainable, leaving_no_trace, with_rows
 
 BATCH_SIZES = (1, 2, 5)
+RANDOM_TRIALS = 50
 TOLERANCE = 1e-4
 GRADIENT_TOLERANCE = 1e-2  # a GPU's backward does not repeat exactly
 LEAST_BATCH_LIMIT = 2**16 - 1  # from here on, a limit is a kernel's and not the model's
@@ -24,18 +29,54 @@ def run_graph(program: ExportedProgram, inputs: Tensors) -> Tensors:
     )
 
 
+def telling(examples: Tensors, rows: int) -> Tensors:
+    """Rows of the examples that differ from each other. Zeros, or copies of one row, hide most faults."""
+    generator = torch.Generator().manual_seed(0)
+
+    def varied(t: torch.Tensor) -> torch.Tensor:
+        if t.dtype == torch.bool or t.is_complex() or not (t == t[:1]).all():
+            return t
+        shares = torch.rand(t.shape, generator=generator).to(t.device)
+        if t.is_floating_point():  # within the range that the model is known to take, or else 0 to 1
+            return (t * shares if t.any() else shares).to(t.dtype)
+        return t if t.any() else shares.round().to(t.dtype)
+
+    return tuple(varied(t) for t in with_rows(examples, rows))
+
+
+def python_random_state() -> bytes:
+    numpy = sys.modules.get("numpy")
+    return pickle.dumps((random.getstate(), numpy and numpy.random.get_state()))
+
+
 def check_graph(module: Trainable, program: ExportedProgram, examples: Tensors, mode: str) -> None:
-    for rows in BATCH_SIZES:
+    before = python_random_state()
+    compare_outputs(module, program, examples, mode, BATCH_SIZES)
+    if python_random_state() != before:  # a draw may decide something only now and then
+        compare_outputs(module, program, examples, mode, (2,) * RANDOM_TRIALS)
+
+
+def inputs_and_outputs(module: Trainable, examples: Tensors, rows: int) -> tuple[Tensors, Tensors]:
+    """A model may refuse other values than its examples', such as an id of 1."""
+    with contextlib.suppress(Exception), leaving_no_trace(module):
+        return telling(examples, rows), module(*telling(examples, rows))
+    with leaving_no_trace(module):
+        return with_rows(examples, rows), module(*with_rows(examples, rows))
+
+
+def compare_outputs(
+    module: Trainable, program: ExportedProgram, examples: Tensors, mode: str, sizes: Sequence[int]
+) -> None:
+    for rows in sizes:
         try:
-            with leaving_no_trace(module):
-                expected = module(*with_rows(examples, rows))
+            inputs, expected = inputs_and_outputs(module, examples, rows)
         except ValueError:
             if rows == 1:  # BatchNorm may refuse one sample, as it then does in the trainer
                 continue
             raise
         try:
             with leaving_no_trace(module):
-                actual = run_graph(program, with_rows(examples, rows))
+                actual = run_graph(program, inputs)
             torch.testing.assert_close(
                 list(actual), list(expected), rtol=TOLERANCE, atol=TOLERANCE, equal_nan=True
             )
@@ -49,10 +90,11 @@ def check_graph(module: Trainable, program: ExportedProgram, examples: Tensors, 
 def check_gradients(module: Trainable, program: ExportedProgram, examples: Tensors) -> None:
     """An export keeps only the forward of a torch.autograd.Function, and no hook."""
     trained = {name: p for name, p in module.named_parameters() if p.requires_grad}
+    inputs, _ = inputs_and_outputs(module, examples, 2)
 
     def gradients(forward: Callable[[Tensors], Tensors]) -> Tensors:
         with leaving_no_trace(module), torch.enable_grad():
-            output = forward(with_rows(examples, 2))[0]
+            output = forward(with_rows(inputs, 2))[0]
             if not output.requires_grad:
                 raise ExportError("the first output does not depend on any parameter that is trained")
             weights = torch.randn_like(output)
