@@ -31,9 +31,10 @@ std::vector<std::string> split_list(std::string_view text);
 // What the run folder's last start has settled, or the run whose weights are evaluated.
 struct Earlier {
   bool resumes = false;
-  bool evaluated = false;    // whether such a run was found, and the next two are its own
+  bool evaluated = false;    // whether such a run was found, and the rest are its own
   std::int64_t classes = 0;  // 0 if that was not stored
   std::vector<std::string> class_names;
+  bool multi_label = false;
 };
 
 // The values that the layers add up to, and which of them the user chose.
@@ -43,6 +44,7 @@ struct Configuration {
   Choices choices;                             // what it was validated against
   Config preset;                               // the values before the user's layers
   Earlier earlier;
+  bool is_trial = false;  // of a search, whose other trials may give a setting its effect
 
   bool given(std::string_view name) const { return origins.contains(find_setting(name).key()); }
   // Whether the user expects an effect of it. A params.yaml gives every setting, so from a file only a value

@@ -175,9 +175,8 @@ void check_data(const Configuration& configuration) {
   const auto bounds = [](const auto& values) { return values.size() == 2 && values[0] <= values[1]; };
   require(bounds(task.crop_scale()), "crop_scale", "expected the least and the greatest value");
   require(bounds(task.crop_ratio()), "crop_ratio", "expected the least and the greatest value");
-  require(task.resize_size() == 0 || task.resize_size() >= task.image_size() || names_a_file(task.model()) ||
-              !configuration.chosen(find_setting("resize_size")),
-          "resize_size", "has no effect below --image_size");
+  require(task.eval_files().empty() || task.validation_fraction() == 0, "eval_files",
+          "can't be combined with --validation_fraction");
   require(task.init_exclude().empty() || !task.init_checkpoint().empty(), "init_exclude",
           "needs an --init_checkpoint");
   require(runtime.device_data() != "true" || !task.augment() || !task.random_resized_crop(), "device_data",
@@ -193,10 +192,6 @@ void check_training(const Configuration& configuration) {
   require(trainer.recovery_max_trials() == 0 || member_count(configuration.values) == 1,
           "recovery_max_trials",
           "an array does not roll back: a member that diverges is frozen, and the rest go on");
-  // A params.yaml has both, since the first start works the rate out.
-  require(trainer.lr().empty() || configuration.origin("lr_per_sample") != "--lr_per_sample" ||
-              !configuration.chosen(find_setting("lr_per_sample")),
-          "lr_per_sample", "has no effect while there is an --lr; pass --lr= as well");
   require(trainer.decay_steps() == 0 || trainer.decay_steps() > trainer.warmup_steps(), "decay_steps",
           "must be larger than --warmup_steps");
   require(trainer.global_batch_size() == 0 || trainer.global_batch_size() >= trainer.accumulation_steps(),

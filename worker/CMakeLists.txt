@@ -63,9 +63,9 @@ lockstep_layer(worker/tasks USES models step BATCH 10 SET_UP
     measures.cpp model_task.cpp multitask.cpp one_model_task.cpp points.cpp registry.cpp regression.cpp settings.cpp
     sources.cpp tag_scores.cpp tagger.cpp)
 
-lockstep_layer(worker/train USES checkpoint import report tasks BATCH 6 SET_UP
-  SOURCES agreement.cpp best_export.cpp evaluation.cpp folder_lock.cpp loop.cpp monitored_metric.cpp plan.cpp
-    probe.cpp provenance.cpp replicated_state.cpp run.cpp training.cpp
+lockstep_layer(worker/train USES checkpoint import report tasks BATCH 7 SET_UP
+  SOURCES agreement.cpp best_export.cpp evaluation.cpp folder_lock.cpp idle_settings.cpp loop.cpp
+    monitored_metric.cpp plan.cpp probe.cpp provenance.cpp replicated_state.cpp run.cpp training.cpp
   LIBRARIES nlohmann_json::nlohmann_json)
 
 lockstep_layer(worker/modes USES train BATCH 7 SET_UP

@@ -5,6 +5,7 @@
 #include "proto/validate.h"
 #include "worker/import/import.h"
 #include "worker/train/agreement.h"
+#include "worker/train/idle_settings.h"
 
 namespace lockstep {
 namespace {
@@ -37,18 +38,6 @@ Configuration completed(Configuration configuration, const std::optional<Model>&
   return configuration;
 }
 
-void refuse_unread_settings(const Configuration& configuration, const Reading& reading) {
-  const Findings& findings = *reading.findings;
-  if (findings.settings.empty()) return;  // the task reads its data by itself
-  for (const Setting& setting : all_settings()) {
-    if (!setting.about().data_dependent() || findings.settings.contains(setting.flag()) ||
-        !configuration.chosen(setting))
-      continue;
-    reading.doubt(bad_input("{} has no effect on this data{}", configuration.origin(setting.key()),
-                            findings.origins.empty() ? "" : ": " + findings.origins.begin()->second));
-  }
-}
-
 }  // namespace
 
 Run::Run(Configuration configuration, const Job& job)
@@ -61,7 +50,7 @@ Run::Run(Configuration configuration, const Job& job)
       task_(find_named(job.registry.tasks, "task", context_.config.task().kind()).make(context_)),
       monitored_(context_.config.trainer(), *task_),
       state_(context_, *task_) {
-  refuse_unread_settings(configuration_, context_.reading());
+  doubt_idle_settings(configuration_, context_.reading());
 }
 
 std::unique_ptr<Run> open_run(Configuration configuration, const Job& job) {

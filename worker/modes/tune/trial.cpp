@@ -51,6 +51,7 @@ Configuration configure(Configuration base, std::span<const Trial> trials) {
   // Trials that differ in nothing are still members.
   while (trainer.clip_norm_size() < std::ssize(trials)) trainer.add_clip_norm(trainer.clip_norm(0));
   trainer.set_mode("train_and_eval");
+  base.is_trial = true;
   const Config defaults = default_config();
   for (const char* name : {"search_space", "search", "trials", "eta", "skip_last", "max_array_size"})
     find_setting(name).copy(defaults, base.values);

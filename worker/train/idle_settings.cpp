@@ -1,0 +1,49 @@
+#include "worker/train/idle_settings.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+
+namespace lockstep {
+namespace {
+
+void doubt_unread(const Configuration& configuration, const Reading& reading) {
+  const Findings& findings = *reading.findings;
+  if (findings.settings.empty()) return;  // the task reads its data by itself
+  for (const Setting& setting : all_settings()) {
+    if (!setting.about().data_dependent() || findings.settings.contains(setting.flag()) ||
+        !configuration.chosen(setting))
+      continue;
+    reading.doubt(bad_input("{} has no effect on this data{}", configuration.origin(setting.key()),
+                            findings.origins.empty() ? "" : ": " + findings.origins.begin()->second));
+  }
+}
+
+void doubt_overridden(const Configuration& configuration, const Reading& reading) {
+  const TaskConfig& task = configuration.values.task();
+  const TrainerConfig& trainer = configuration.values.trainer();
+  const auto idle_if = [&](bool idle, std::string_view name, std::string_view when) {
+    if (idle && configuration.chosen(find_setting(name)))
+      reading.doubt(bad_input("{} has no effect {}", configuration.origin(name), when));
+  };
+  idle_if(task.resize_size() > 0 && task.resize_size() < task.image_size(), "resize_size",
+          "below --image_size");
+  idle_if(task.validation_fraction() == 0, "split_seed", "without --validation_fraction");
+  idle_if(std::ranges::max(trainer.weight_decay()) == 0, "no_decay", "without --weight_decay");
+  for (const char* name : {"eta", "skip_last"})
+    idle_if(trainer.mode() != "tune", name, "without --mode tune");
+  // A params.yaml has both, since the first start works the rate out.
+  const double scaled = trainer.lr_per_sample() * static_cast<double>(trainer.global_batch_size());
+  const bool own_rate = !trainer.lr().empty() && trainer.lr(0) != scaled && !reading.resumes;
+  idle_if(own_rate && configuration.origin("lr_per_sample") == "--lr_per_sample", "lr_per_sample",
+          "while there is an --lr; pass --lr= as well");
+}
+
+}  // namespace
+
+void doubt_idle_settings(const Configuration& configuration, const Reading& reading) {
+  doubt_unread(configuration, reading);
+  if (!configuration.is_trial) doubt_overridden(configuration, reading);
+}
+
+}  // namespace lockstep
