@@ -52,7 +52,7 @@ char kind_of(utf8proc_int32_t code) {
 std::string composed(std::string_view text) { return is_ascii(text) ? std::string(text) : mapped(text, 0); }
 
 std::string folded(std::string_view text) {
-  return is_ascii(text) ? to_lower(text) : mapped(text, UTF8PROC_CASEFOLD);
+  return is_ascii(text) ? to_lower(text) : mapped(text, UTF8PROC_CASEFOLD | UTF8PROC_COMPAT);
 }
 
 std::string_view last_characters(std::string_view text, int count) {

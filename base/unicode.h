@@ -8,7 +8,7 @@ namespace lockstep {
 
 // In normal form C, so that an accent is the same however it was typed, and without byte-order marks.
 std::string composed(std::string_view text);
-// The same, without differences of case.
+// The same, without differences of case, or of width and the like.
 std::string folded(std::string_view text);
 
 std::string_view last_characters(std::string_view text, int count);

@@ -12,6 +12,8 @@
 
 namespace lockstep {
 
+class ImageFinder;
+
 // How a model's outputs are numbered.
 struct Classes {
   std::int64_t count = 0;          // 0 if that is not known
@@ -25,6 +27,10 @@ struct Findings {
   std::set<fs::path> paths;              // the files and folders that they read from
   std::set<std::string> settings;        // that had a say
   std::optional<Classes> classes;        // of the training split, once it has been read
+
+  // By folder, so that each is walked once.
+  std::map<fs::path, std::shared_ptr<ImageFinder>> finders;
+  std::map<fs::path, bool> sorted_into_classes;
 };
 
 // What the user has said about the meaning of the data. Where a member is empty, the data must prove it.

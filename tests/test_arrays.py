@@ -93,6 +93,7 @@ def test_an_imported_transformer(ranks, new_run, tmp_path):
         ranks,
         model=tmp_path / "m.pt2",
         datadir=zoo.write_arrays(tmp_path / "text", **arrays),
+        image_size=None,
     )
     assert "no fused form" not in results[0].out
 
@@ -109,7 +110,10 @@ def test_an_lstm_runs_member_by_member_and_says_so_once(new_run, tmp_path):
     arrays = zoo.series_data()
     lockstep.export(zoo.Stateful(), arrays["x"].float(), tmp_path / "m.pt2")
     flags = dict(
-        model=tmp_path / "m.pt2", task="regression", datadir=zoo.write_arrays(tmp_path / "series", **arrays)
+        model=tmp_path / "m.pt2",
+        task="regression",
+        datadir=zoo.write_arrays(tmp_path / "series", **arrays),
+        image_size=None,
     )
     fused, _ = check_members(new_run, RATES, [FUSED, IN_TURN], 2, **flags)
     (line,) = [line for line in fused.out.splitlines() if "no fused form" in line]
@@ -132,7 +136,7 @@ def test_fused_calls_do_not_grow_with_the_members(kind, new_run, tmp_path):
     )
     if kind == "transformer":
         lockstep.export(zoo.Transformer(), (arrays["tokens"], arrays["padding"]), flags["model"])
-        flags["datadir"] = zoo.write_arrays(tmp_path / "text", **arrays)
+        flags |= dict(datadir=zoo.write_arrays(tmp_path / "text", **arrays), image_size=None)
     else:
         lockstep.export(zoo.Convolutional(0.5), torch.randn(2, 1, 6, 6), flags["model"])
     watched = [

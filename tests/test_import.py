@@ -91,7 +91,11 @@ def test_named_inputs_tied_weights_and_label_smoothing_on_three_ranks(new_run, t
     model, arrays = zoo.Transformer(), zoo.text_data()
     lockstep.export(model, {"padding": arrays["padding"], "tokens": arrays["tokens"]}, path)
     run = new_run(
-        model=path, datadir=zoo.write_arrays(tmp_path / "text", **arrays), shuffle=False, label_smoothing=0.1
+        model=path,
+        datadir=zoo.write_arrays(tmp_path / "text", **arrays),
+        image_size=None,
+        shuffle=False,
+        label_smoothing=0.1,
     ).train(3)
     oracle.fit(
         model.double(),
@@ -115,6 +119,7 @@ def test_regression_and_carried_losses(task, loss, new_run, tmp_path, path):
         model=path,
         task=task,
         datadir=zoo.write_arrays(tmp_path / "series", **arrays),
+        image_size=None,
         shuffle=False,
         accumulation_steps=2,
     ).train(2)
@@ -124,7 +129,7 @@ def test_regression_and_carried_losses(task, loss, new_run, tmp_path, path):
     assert result["loss"] == pytest.approx((loss or F.mse_loss)(prediction, arrays["y"]).item(), abs=1e-8)
     if task == "regression":
         assert result["mae"] == pytest.approx(F.l1_loss(prediction, arrays["y"]).item(), abs=1e-8)
-    new_run(model=path, task=task, fake_data=True, datadir=None).train()
+    new_run(model=path, task=task, fake_data=True, datadir=None, image_size=None).train()
 
 
 def test_an_imported_model_resumes_exactly_and_is_known_by_its_graph(new_run, path, tmp_path):
@@ -319,6 +324,17 @@ def test_the_helper_refuses_what_it_cannot_reproduce_and_leaves_the_model_alone(
     assert not any(part.training for part in model.modules())
     assert torch.equal(generator, torch.get_rng_state())
     assert json.loads(zipfile.ZipFile(path).read("model/lockstep/extras.json"))["inputs"] == ["x"]
+
+
+@pytest.mark.parametrize(
+    "body", [lambda x: x * random.random(), lambda x: -x if random.random() < 0.3 else x]
+)
+def test_an_example_of_zeros_hides_no_frozen_random_number(body, path):
+    random.seed(0)
+    model = Flattening(body)
+    nn.init.zeros_(model.fc.bias)
+    with pytest.raises(lockstep.ExportError, match="differs from the model"):
+        lockstep.export(model, torch.zeros(2, 1, 6, 6), path)
 
 
 def test_the_cpus_attention_kernel_gets_the_strides_that_it_assumes(new_run, data, path):

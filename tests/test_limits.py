@@ -64,7 +64,7 @@ def listed_cloud(write):
 CONFIG = "trainer --config_file {}"
 WEIGHTS = "trainer --init_checkpoint {}"
 TEXT = "trainer --experiment transformer --mode train --datadir {}"
-CLOUDS = "trainer --experiment pointnet_cls --mode train --num_points 4 --datadir {}/../.."
+CLOUDS = "trainer --experiment pointnet_cls --mode train --num_points 4 --num_classes 2 --datadir {}/../.."
 PLY = "ply\nformat binary_little_endian 1.0\nelement vertex 99999999999\n{}end_header\n"
 CASES = {
     "large configuration": ("a.yaml", sparse(1 << 33), CONFIG, "a.yaml"),

@@ -41,6 +41,7 @@ def with_one_cloud(case, content):
     (case.data / "thing").mkdir(parents=True)
     (case.data / "thing/a.ply").write_bytes(content)
     (case.data / "trainval.txt").write_text("thing/a.ply\n" * 7)
+    case.options = case.options | dict(num_classes=2)
     return case
 
 

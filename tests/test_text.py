@@ -117,6 +117,69 @@ def test_an_imported_language_model_trains_like_the_built_in_one(tmp_path):
     case.run(model=tmp_path / "other.pt2", **shape).attempt().expect(2, "logits [batch, length, ids]")
 
 
+class Mixing(torch.nn.Module):
+    def __init__(self, ids, causal):
+        super().__init__()
+        self.embed, self.causal = torch.nn.Embedding(ids, ids), causal
+
+    def forward(self, ids):
+        x = self.embed(ids)
+        return x.cumsum(1) if self.causal else x + 1e-3 * x.mean(1, keepdim=True)
+
+
+def imported_run(case, model, **flags):
+    lockstep.export(model, torch.zeros(2, 6, dtype=torch.long), case.folder / "lm.pt2")
+    return Run(
+        case.folder / "run",
+        task="transformer",
+        model=case.folder / "lm.pt2",
+        datadir=case.data,
+        train_steps=1,
+        **flags,
+    )
+
+
+def test_a_language_model_that_sees_the_future_is_refused(tmp_path):
+    case = Case("transformer", tmp_path)
+    run = imported_run(case, Mixing(max(ids_of(case)) + 1, causal=False))
+    run.attempt(2).expect(2, "depends on the tokens after it", "--task bert")
+    run.train(task="bert")
+
+
+def test_raw_text_is_not_numbered_for_a_pretrained_model_in_silence(tmp_path):
+    run = imported_run(Case("transformer", tmp_path), Mixing(50, causal=True))
+    run.attempt().expect(2, "its own tokenizer", "--vocab_size 50")
+    run.train(vocab_size=50)
+
+
+def test_a_vocab_file_numbers_the_words(tmp_path):
+    case = Case("transformer", tmp_path)
+    known = ["<unk>", "<eos>", "<mask>", "mat", "café", "the"]
+    (tmp_path / "words.txt").write_bytes("\r\n".join(known).encode("utf-8-sig"))
+    inputs, targets = one_epoch(case.run(vocab_file=tmp_path / "words.txt"))
+    words = words_in(case.data / "wiki.train.tokens")
+    assert inputs[targets >= 0].tolist() == [known.index(word) if word in known else 0 for word in words][:-1]
+
+
+def test_the_mask_token_hides_targets_in_rows_of_ids(tmp_path):
+    ids = np.random.default_rng(0).integers(10, 50, size=(100, 6))
+    np.save(tmp_path / "train.npy", np.asfortranarray(ids))
+    small = dict(width=8, num_layers=1, feed_forward_size=8, sequence_length=6, mask_fraction=0.5)
+    run = Run(tmp_path / "run", experiment="bert", datadir=tmp_path, mode="train", mask_token=4, **small)
+    inputs, targets = one_epoch(run)
+    assert torch.equal(torch.where(targets >= 0, targets, inputs), torch.from_numpy(ids))
+    assert (inputs[targets >= 0] == 4).double().mean() == pytest.approx(0.8, abs=0.08)
+    assert len(run.weights()["decoder.bias"]) == 50
+
+
+def test_conll_2003_has_its_splits_for_extensions(tmp_path):
+    case = Case("tagger", tmp_path)
+    expected = case.run().train()
+    for old, new in (("train.txt", "eng.train"), ("dev.txt", "eng.testa")):
+        (case.data / old).rename(case.data / new)
+    assert case.run().train().column("loss", "eval") == expected.column("loss", "eval")
+
+
 def test_fine_tuning_keeps_the_vocabulary_of_its_weights(tmp_path):
     case = Case("bert", tmp_path)
     pretrained = case.run().train()

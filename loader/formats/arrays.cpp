@@ -23,6 +23,7 @@ struct StoredArray {
   std::string name;
   Array numbers;
   std::optional<std::vector<std::string>> texts;  // instead
+  std::string stored_name;                        // with its split's word
 
   std::int64_t rows() const {
     return texts ? std::ssize(*texts) : numbers.shape.empty() ? 0 : numbers.shape[0];
@@ -83,24 +84,25 @@ std::vector<SplitFile> array_files(const DataRequest& request) {
   return files;
 }
 
-// Sorted by name; none if the split is not there.
-StoredArrays arrays_of(const DataRequest& request) {
+// Sorted by name; none if the split is not there. `others` gets those of no split, such as the classes'
+// names.
+StoredArrays arrays_of(const DataRequest& request, StoredArrays& others) {
   const bool own_files = !files_of(request.path, request.split, kArrayFiles, request.reading).empty();
   std::map<Part, StoredArrays> parts;
   for (const SplitFile& file : array_files(request)) {
     StoredArrays arrays = arrays_in(file);
-    std::vector<std::string> names;
+    const bool may_split = to_lower(file.path.extension().string()) == ".npz";
     std::vector<std::optional<Part>> own_parts;
-    for (const StoredArray& array : arrays) own_parts.push_back(take_part(names.emplace_back(array.name)));
+    for (StoredArray& array : arrays) {
+      array.stored_name = array.name;
+      own_parts.push_back(may_split ? take_part(array.name) : std::nullopt);
+    }
     const bool splits_itself =
         std::ranges::any_of(own_parts, [](const auto& part) { return part.has_value(); });
-    for (std::size_t i = 0; i < arrays.size(); ++i) {
-      if (splits_itself && !own_parts[i]) continue;  // such as the classes' names
-      arrays[i].name = names[i];
-      parts[own_parts[i].value_or(own_files && request.split == Split::kEval ? Part::kValidation
-                                                                             : Part::kTrain)]
+    const Part usual = own_files && request.split == Split::kEval ? Part::kValidation : Part::kTrain;
+    for (std::size_t i = 0; i < arrays.size(); ++i)
+      (splits_itself && !own_parts[i] ? others : parts[own_parts[i].value_or(usual)])
           .push_back(std::move(arrays[i]));
-    }
   }
   const auto found =
       request.split == Split::kTrain ? parts.find(Part::kTrain) : parts.upper_bound(Part::kTrain);
@@ -152,7 +154,7 @@ Targets targets_of(const StoredArray& target, const DataRequest& request) {
   return to_targets(labels, request);
 }
 
-void doubt_other_arrays(const StoredArrays& inputs, const DataRequest& request) {
+void doubt_other_arrays(const StoredArrays& inputs, const StoredArrays& others, const DataRequest& request) {
   const auto is_like_an_input = [&](const StoredArray& other) {
     return std::ranges::any_of(inputs, [&](const StoredArray& input) {
       const Shape& shape = input.numbers.shape;
@@ -160,6 +162,12 @@ void doubt_other_arrays(const StoredArrays& inputs, const DataRequest& request) 
              std::ranges::equal(shape | std::views::drop(1), other.numbers.shape | std::views::drop(1));
     });
   };
+  const auto other = std::ranges::find_if(others, is_like_an_input);
+  if (other != others.end() && request.reading.train_files.empty())
+    request.reading.doubt(
+        bad_input("{}: '{}' looks like data, but has no split in its name; name the file in --train_files to "
+                  "go on without it",
+                  other->file.string(), other->name));
   doubt_left_out(request.path, kArrayFiles, request.reading, [&](const fs::path& file) {
     if (request.reading.findings->paths.contains(file)) return false;
     try {
@@ -174,12 +182,14 @@ void doubt_other_arrays(const StoredArrays& inputs, const DataRequest& request) 
 
 bool holds_arrays(const DataRequest& request) {
   if (request.split == Split::kTrain) return !array_files(request).empty();
+  StoredArrays others;
   return !files_of(request.path, request.split, kArrayFiles, request.reading).empty() ||
-         !arrays_of(request).empty();
+         !arrays_of(request, others).empty();
 }
 
 StoredData read_arrays(const DataRequest& request) {
-  StoredArrays arrays = arrays_of(request);
+  StoredArrays others;
+  StoredArrays arrays = arrays_of(request, others);
   if (arrays.empty() && request.split == Split::kTrain)
     throw bad_input("{} holds no arrays for training", request.path.string());
   if (arrays.empty()) throw no_evaluation_data(request.path);
@@ -195,13 +205,14 @@ StoredData read_arrays(const DataRequest& request) {
   for (const StoredArray& array : arrays) {
     if (array.texts)
       throw bad_input("{}: '{}' holds strings, which only labels may be", array.file.string(), array.name);
-    data.arrays.push_back({names.emplace_back(array.name), array.numbers});
+    data.arrays.push_back({array.name, array.numbers});
+    names.push_back(array.stored_name);
   }
   request.reading.takes("train_files eval_files label_column");
   request.reading.found(request.split, files,
                         fmt::format(", with the inputs {}{}", fmt::join(names, ", "),
-                                    target ? " and the target " + target->name : ""));
-  if (request.split == Split::kTrain) doubt_other_arrays(arrays, request);
+                                    target ? " and the target " + target->stored_name : ""));
+  if (request.split == Split::kTrain) doubt_other_arrays(arrays, others, request);
   if (target) data.targets = targets_of(*target, request);
   if (data.targets && data.arrays.size() == 1 && ImageArray::fits(data.arrays.front().values)) {
     data.images = std::make_shared<ImageArray>(data.arrays.front().values);

@@ -14,7 +14,7 @@ namespace {
 constexpr std::string_view kNoClassNames =
     "train test val train[0-9_-]* test[0-9_-]* val[0-9_-]* valid[0-9_-]* *[_-]train *[_-]test training "
     "testing validation "
-    "unlabel* images imgs masks labels annotations";
+    "unlabel* image images img imgs mask masks gt label labels annotations";
 
 bool is_no_class_name(const std::string& name) {
   return std::ranges::any_of(split(kNoClassNames, " "),
@@ -34,6 +34,7 @@ std::vector<fs::path> class_roots(const DataRequest& request) {
   std::vector<fs::path> roots = named_paths(request.path, request.split, request.reading);
   if (!roots.empty()) {
     std::erase_if(roots, [](const fs::path& path) { return !fs::is_directory(path); });
+    std::ranges::transform(roots, roots.begin(), innermost);
     return roots;
   }
   if (!fs::is_directory(request.path)) return {};
@@ -53,11 +54,13 @@ std::optional<std::string> doubtful_class(const fs::path& root) {
   const std::vector<std::string> names = list_folder(root).folders;
   const auto odd = std::ranges::count_if(names, is_no_class_name);
   for (const std::string& name : names) {
-    if (!is_no_class_name(name) && !part_named(name)) continue;
-    const bool holds_classes =
-        std::ranges::any_of(list_folder(root / name).folders,
-                            [&](const std::string& child) { return std::ranges::count(names, child) > 0; });
-    if (holds_classes || (is_no_class_name(name) && (odd > 1 || names.size() == 1))) return name;
+    const bool holds_classes = std::ranges::any_of(
+        list_folder(root / name).folders,
+        [&](const std::string& child) { return child != name && std::ranges::binary_search(names, child); });
+    // One such name among others may well be a class, as "train" is among vehicles.
+    const bool unlabelled = matches(to_lower(name), "unlabel*") || to_lower(name) == "test";
+    if (holds_classes || unlabelled || (is_no_class_name(name) && (odd > 1 || names.size() == 1)))
+      return name;
   }
   return std::nullopt;
 }
@@ -111,8 +114,10 @@ bool holds_class_folders(const DataRequest& request) {
 bool sorted_into_classes(const DataRequest& request) {
   const DataRequest training = request.for_split(Split::kTrain);
   if (!holds_class_folders(training)) return false;
+  auto& known = request.reading.findings->sorted_into_classes;
   const fs::path root = class_roots(training).front();
-  return list_folder(root).folders.size() > 1 && !doubtful_class(root);
+  if (!known.contains(root)) known[root] = list_folder(root).folders.size() > 1 && !doubtful_class(root);
+  return known[root];
 }
 
 Targets walk_class_folders(const DataRequest& request,

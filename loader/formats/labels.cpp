@@ -18,7 +18,8 @@ using LabelKind = Reading::LabelKind;
 constexpr auto kMissingMarks =
     std::to_array<std::string_view>({"na", "n/a", "#n/a", "<na>", "nan", "null", "?", "-", "-1"});
 constexpr std::int64_t kFewClasses = 16;  // up to here, gaps in the numbers cost nothing and prove nothing
-constexpr std::int64_t kManySamples = 50;
+constexpr std::int64_t kManyNumbers = 50;
+constexpr std::int64_t kManyNames = 20;
 
 std::optional<double> finite_number(const std::string& text) {
   const auto number = parse_number<double>(text);
@@ -177,15 +178,15 @@ class LabelReader {
     return {std::ssize(names), names};
   }
 
-  bool hardly_repeat() const {
+  bool hardly_repeat(std::int64_t least_samples) const {
     const std::int64_t samples = std::ssize(labels_.places());
-    return !folders_ && samples >= kManySamples && 10 * std::ssize(texts_) > 9 * samples;
+    return !folders_ && samples >= least_samples && 10 * std::ssize(texts_) > 9 * samples;
   }
 
   void doubt_numbers(std::int64_t count) const {
     const bool expected = request_.classes > 0 || request_.model.outputs >= count;
     const bool sparse = count > std::max(kFewClasses, 2 * std::ssize(texts_));
-    if (expected || (!sparse && !hardly_repeat())) return;
+    if (expected || (!sparse && !hardly_repeat(kManyNumbers))) return;
     reading_.doubt(
         bad_input("{}: {} samples have {} different labels up to {}, which may be ids or values; pass "
                   "--label_kind names "
@@ -194,13 +195,19 @@ class LabelReader {
   }
 
   void doubt_names() const {
+    if (const auto several = label_of_several_classes()) {
+      reading_.doubt(
+          bad_input("{}, which may be several classes; give each a column of 0 or 1 and name those in "
+                    "--label_column, or pass --label_kind names",
+                    first_with(*several)));
+    }
     if (const auto stray = stray_label()) {
       reading_.doubt(
           bad_input("{}, which may mean that it has none; pass --skip_labels={} to leave such samples out, "
                     "--label_kind names if it is a class, or --task regression for values",
                     first_with(*stray), *stray));
     }
-    if (hardly_repeat()) {
+    if (hardly_repeat(kManyNames)) {
       reading_.doubt(
           bad_input("{}: {} samples have {} different labels, such as {}; pass --label_column, or "
                     "--label_kind names if each is a class",
@@ -213,10 +220,27 @@ class LabelReader {
       if (fresh || last_characters(other->first, 1) == other->first)
         continue;  // letters may be classes in both cases
       reading_.doubt(
-          bad_input("{}: the labels '{}' and '{}' differ only in case or punctuation; if they are two "
+          bad_input("{}: the labels '{}' and '{}' differ only in case, width or punctuation; if they are two "
                     "classes, pass --label_kind names",
                     labels_.source(), other->second, text));
     }
+  }
+
+  // Such as "16 0", or "rust scab" where "rust" and "scab" occur alone, or in another order.
+  std::optional<std::string> label_of_several_classes() const {
+    if (folders_) return std::nullopt;
+    const std::set<std::string> all(texts_.begin(), texts_.end());
+    std::set<Texts> combinations;
+    for (const std::string& text : texts_) {
+      Texts parts = split(text, " ,;|");
+      std::ranges::sort(parts);
+      const auto is_class = [&](const std::string& part) {
+        return is_class_number(part) || all.contains(part);
+      };
+      if (parts.size() > 1 && (std::ranges::all_of(parts, is_class) || !combinations.insert(parts).second))
+        return text;
+    }
+    return std::nullopt;
   }
 
   // A mark for a missing value, or one of a few labels that keep the rest from being class numbers.
@@ -249,6 +273,9 @@ class LabelReader {
   }
 
   Targets as_classes(const Classes& classes) const {
+    if (classes.multi_label)
+      throw bad_input("{} has one label for each sample, but the training data has a 0 or 1 for each class",
+                      labels_.source());
     std::unordered_map<std::string, std::int32_t> numbers;
     for (const std::string& name : classes.names) numbers.try_emplace(normalised(name), numbers.size());
     const bool numbered = classes.names.empty() || reading_.label_kind == LabelKind::kNumbers;
@@ -257,7 +284,7 @@ class LabelReader {
       if (const auto found = numbers.find(text); found != numbers.end()) return found->second;
       const std::string where = folders_ ? (fs::path(labels_.source()) / text).string()
                                          : fmt::format("{}: '{}'", labels_.source(), text);
-      const char* remedy = !is_class_number(text) ? ""
+      const char* remedy = !is_class_number(text) ? ", or name other data in --eval_files"
                            : numbered             ? ", or pass --num_classes"
                                                   : ", or pass --label_kind numbers";
       throw bad_input("{} is a class that the training set does not have; leave it out with --skip_labels{}",
@@ -291,12 +318,12 @@ Targets from_indicators(const Column& values, const std::string& source, const D
   if (values.values.shape.size() != 2 || (soft && !as_rows)) {
     throw bad_input(
         "{}: '{}' has shape {}, but classification takes one class number per sample, or a 0 or 1 for each "
-        "class; see --task",
+        "class; masks and other targets need --task custom or regression",
         source, values.name, values.values.shape);
   }
   bool multi_label = !one_hot && !soft;
   if (request.split == Split::kEval) {
-    const auto known = training_classes(request);
+    const auto known = request.known && request.known->count > 0 ? request.known : training_classes(request);
     if (known && multi_label && !known->multi_label)
       throw bad_input("{}: an evaluation sample has no class or several, but each training sample has one",
                       source);

@@ -18,12 +18,12 @@ namespace {
 using ListVerdict = ListLayout::Verdict;
 using Layouts = std::vector<ListLayout>;
 
+constexpr std::size_t kFewRows = 8;
 constexpr std::size_t kMostTextLists = 16;  // more are captions or boxes, one for each image
 
+bool is_text(const SplitFile& file) { return !matches(to_lower(file.path.string()), "*.[ct]sv"); }
+
 Layouts layouts_of(std::vector<SplitFile> files, Part part, const Reading& reading) {
-  const auto is_text = [](const SplitFile& file) {
-    return !matches(to_lower(file.path.string()), "*.[ct]sv");
-  };
   if (std::cmp_greater(std::ranges::count_if(files, is_text), kMostTextLists)) std::erase_if(files, is_text);
   Layouts layouts;
   for (const SplitFile& file : files) {
@@ -44,8 +44,11 @@ Layouts layouts_of(std::vector<SplitFile> files, Part part, const Reading& readi
 
 // The best first.
 Layouts named_lists(const DataRequest& request, Part part) {
-  return layouts_of(files_of(request.path, part, {".csv", ".tsv", ".txt"}, request.reading), part,
-                    request.reading);
+  std::vector<SplitFile> files = files_of(request.path, part, {".csv", ".tsv", ".txt"}, request.reading);
+  // Beside class folders, a text file only says something about their images.
+  if (part == Part::kTrain && request.reading.train_files.empty() && sorted_into_classes(request))
+    std::erase_if(files, is_text);
+  return layouts_of(std::move(files), part, request.reading);
 }
 
 Layouts unnamed_lists(const DataRequest& request) {
@@ -97,7 +100,10 @@ Layouts chosen_from(Layouts layouts, const DataRequest& request) {
 
 Layouts training_lists(const DataRequest& request) {
   Layouts layouts = named_lists(request, Part::kTrain);
-  const auto is_none = [&](const ListLayout& layout) { return !is_list(layout, request); };
+  const auto is_none = [&](const ListLayout& layout) {
+    return request.reading.train_files.empty() ? !is_list(layout, request)
+                                               : layout.verdict == ListVerdict::kNoImages;
+  };
   if (std::ranges::all_of(layouts, is_none) && !sorted_into_classes(request))
     layouts = unnamed_lists(request);
   std::erase_if(layouts, is_none);
@@ -128,6 +134,7 @@ Layouts evaluation_lists(const DataRequest& request, const Layouts& training) {
   for (const Part part : {Part::kValidation, Part::kTest}) {
     Layouts layouts = named_lists(request, part);
     std::erase_if(layouts, [&](const ListLayout& layout) {
+      if (!request.reading.eval_files.empty()) return layout.verdict == ListVerdict::kNoImages;
       return !is_list(layout, request) || lacks_labels(layout, training);
     });
     if (!layouts.empty()) return layouts;
@@ -140,6 +147,7 @@ struct Rows {
   std::unique_ptr<PathList> paths;
   Labels labels;
   std::vector<double> numbers;  // instead, from several columns
+  std::size_t relabelled = 0;   // rows with the image of the row before, and another label
 };
 
 class RowReader {
@@ -164,12 +172,17 @@ class RowReader {
       Rows& rows = parts_.try_emplace(*part, nullptr, Labels(layout.file.path.string(), Labels::From::kTable))
                        .first->second;
       if (!rows.paths) rows.paths = std::make_unique<PathList>(root_);
-      const std::string image = image_of(layout, as_path(cells[layout.path]), *part, reader);
+      const std::string image =
+          image_of(layout, as_path(cells[layout.path]), layout.part ? *part : layout.own_part, reader);
       rows.paths->add((folder / image).string());
       if (const std::string top = image.substr(0, image.find('/')); top != image)
         reading_.findings->paths.insert(layout.root / top);
       for (const std::size_t column : layout.labels)
         add_label(rows, label_of(cells[column], reader), layout.labels.size() > 1, reader);
+      const std::vector<std::int32_t>& places = rows.labels.places();
+      if (std::exchange(last_image_, image) == image && places.size() > 1 &&
+          places.back() != places.end()[-2])
+        ++rows.relabelled;
     }
   }
 
@@ -209,6 +222,7 @@ class RowReader {
 
   const Reading& reading_;
   fs::path root_;
+  std::string last_image_;
   std::map<Part, Rows> parts_;
 };
 
@@ -224,16 +238,38 @@ Targets targets_of(Rows& rows, const ListLayout& layout, const DataRequest& requ
   return targets;
 }
 
+// A table of boxes repeats its images, and a competition's test list has a placeholder for a label.
+void doubt_rows(const Rows& rows, const DataRequest& request) {
+  const Reading& reading = request.reading;
+  const std::vector<std::int32_t>& places = rows.labels.places();
+  if (request.split == Split::kEval) {
+    const auto& classes = reading.findings->classes;
+    if (rows.labels.texts().size() > 1 || places.size() < kFewRows || !classes || classes->count < 2 ||
+        !reading.eval_files.empty())
+      return;
+    reading.doubt(
+        bad_input("{} has the label '{}' in every row, which may be a placeholder; pass "
+                  "--validation_fraction 0.1, or name it in --eval_files",
+                  rows.labels.source(), rows.labels.texts().front()));
+  } else if (request.targets == TargetUse::kClasses && reading.label_kind == Reading::LabelKind::kAuto &&
+             10 * rows.relabelled > places.size()) {
+    reading.doubt(
+        bad_input("{}: {} rows give the image of the row before another label; use a column of 0 or 1 for "
+                  "each class, or pass "
+                  "--label_kind names to train on each row",
+                  rows.labels.source(), rows.relabelled));
+  }
+}
+
 void note_origin(const Layouts& layouts, const DataRequest& request) {
   const ListLayout& first = layouts.front();
   std::vector<fs::path> files;
   for (const ListLayout& layout : layouts) files.push_back(layout.file.path);
   std::vector<std::string> labels;
   for (const std::size_t column : first.labels) labels.push_back(first.name_of(column));
-  const auto example =
-      first.finder ? first.finder->find(as_path(first.examples.front()[first.path]),
-                                        request.split == Split::kTrain ? Part::kTrain : Part::kValidation)
-                   : std::vector<std::string>();
+  const auto example = first.finder
+                           ? first.finder->find(as_path(first.examples.front()[first.path]), first.own_part)
+                           : std::vector<std::string>();
   request.reading.takes("train_files eval_files path_column label_column image_dir");
   request.reading.found(
       request.split, files,
@@ -293,6 +329,7 @@ StoredData read_list(const DataRequest& request) {
     throw bad_input("{} has no training rows", request.path.string());
   if (found == reader.parts().end()) throw no_evaluation_data(request.path);
   note_origin(layouts, request);
+  if (layouts.front().labels.size() == 1) doubt_rows(found->second, request);
   Targets targets = targets_of(found->second, layouts.front(), request);
   return {decode_files(std::move(found->second.paths), request.decoding, request.path), std::move(targets)};
 }

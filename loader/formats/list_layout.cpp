@@ -42,7 +42,13 @@ class LayoutFinder {
     layout_.root = reading.image_dir.empty() ? folder : folder / reading.image_dir;
     if (!fs::is_directory(layout_.root))
       throw bad_input("--image_dir: {} is not a folder", layout_.root.string());
-    layout_.finder = std::make_shared<ImageFinder>(layout_.root);
+    auto& finder = reading.findings->finders[layout_.root];
+    if (!finder) finder = std::make_shared<ImageFinder>(layout_.root);
+    layout_.finder = finder;
+    layout_.own_part = part;
+    for (const std::string& word : split(file.path.stem().string(), "_-. ")) {
+      if (part != Part::kTrain && part_named(word) == Part::kTest) layout_.own_part = Part::kTest;
+    }
     CsvReader reader(file.path);
     for (Cells cells; rows_.size() < kExampleRows && reader.next(cells);) {
       rows_.push_back(cells);
@@ -87,7 +93,7 @@ class LayoutFinder {
   }
 
   bool is_found(const std::string& cell) const {
-    return !cell.empty() && !layout_.finder->find(as_path(cell), part_).empty();
+    return !cell.empty() && !layout_.finder->find(as_path(cell), layout_.own_part).empty();
   }
 
   // The first row that names an image. Above it may stand titles and a header.
@@ -100,7 +106,8 @@ class LayoutFinder {
       });
     }
     if (first == rows_.end())
-      return give_up(Verdict::kNoImages, "no row names an image file; see --image_dir");
+      return give_up(Verdict::kNoImages,
+                     "no row names an image file; see --image_dir, or save a table of numbers as arrays");
     layout_.rows_above = first - rows_.begin();
     for (std::size_t row = 0; row < layout_.rows_above; ++row) {
       if (filled_width(rows_[row]) < std::min<std::size_t>(2, filled_width(*first))) continue;
@@ -162,7 +169,7 @@ class LayoutFinder {
     if (found.empty())
       return give_up(Verdict::kNoImages,
                      "no column names the image files; see --path_column and --image_dir");
-    if (found.size() > 1)
+    if (found.size() > 1 && !reading_.resumes)
       return give_up(Verdict::kUnclear,
                      fmt::format("{} all name images; choose one with --path_column", names_of(found)));
     layout_.path = found.front();
@@ -194,7 +201,9 @@ class LayoutFinder {
       if (column != layout_.path && column != layout_.part && is_filled(column)) others.push_back(column);
     }
     Columns& labels = layout_.labels = headed_labels();
-    if (reading_.label_columns.empty()) {
+    if (reading_.label_columns.empty() && reading_.resumes && !labels.empty()) {
+      labels.resize(1);  // a run that release 0.1 began took the first
+    } else if (reading_.label_columns.empty()) {
       const auto x = column_headed(layout_.header, "x");
       const auto y = column_headed(layout_.header, "y");
       if (y && (labels.size() > 1 || (x && x != layout_.path))) std::erase(labels, *y);  // a coordinate

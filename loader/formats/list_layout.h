@@ -23,6 +23,7 @@ struct ListLayout {
   std::size_t path = 0;
   std::vector<std::size_t> labels;
   std::optional<std::size_t> part;
+  Part own_part = Part::kTrain;  // by the file's name; it says which folder a bare name means
 
   fs::path root;                        // of the images
   std::shared_ptr<ImageFinder> finder;  // null if the cells are whole paths from there

@@ -7,6 +7,7 @@
 #include "loader/download.h"
 #include "loader/formats/formats.h"
 #include "loader/formats/splits.h"
+#include "loader/image/decode.h"
 
 namespace lockstep {
 namespace {
@@ -77,8 +78,11 @@ StoredData read_split(DataRequest request) {
 
   const Reading& reading = request.reading;
   const bool is_file = !fs::is_directory(request.path);
-  const bool has_splits = !is_file && (folder_of(request.path, Split::kTrain) ||
-                                       !files_of(request.path, Split::kTrain, {""}).empty());
+  const bool has_splits =
+      !is_file &&
+      (folder_of(request.path, Split::kTrain) ||
+       std::ranges::any_of(files_of(request.path, Split::kTrain, {""}),
+                           [](const SplitFile& file) { return !has_image_extension(file.path.string()); }));
   if (training == nullptr) throw no_data(request.path);
   if (!reading.evaluates_only || has_splits || !reading.eval_files.empty())
     throw no_evaluation_data(request.path);

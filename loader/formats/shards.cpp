@@ -19,6 +19,20 @@ std::vector<SplitFile> shard_files(const DataRequest& request) {
   return files;
 }
 
+// A name such as val0.tar has no split's word, and yet is not for training.
+void doubt_other_splits(const std::vector<fs::path>& training, const Reading& reading) {
+  if (!reading.train_files.empty() || training.size() == 1) return;
+  for (const fs::path& shard : training) {
+    const auto words = split(shard.filename().string(), "_-. 0123456789");
+    const auto found =
+        std::ranges::find_if(words, [](const std::string& word) { return part_named(word).has_value(); });
+    if (found != words.end() && part_named(*found) != Part::kTrain)
+      return reading.doubt(
+          bad_input("{} would be trained on; name the splits' shards in --train_files and --eval_files",
+                    shard.string()));
+  }
+}
+
 class Shards : public FileIndex {
  public:
   // Adds the samples' labels to `labels`.
@@ -83,6 +97,7 @@ StoredData read_shards(const DataRequest& request) {
   std::erase_if(paths, is_copy);
   if (paths.empty()) throw no_evaluation_data(request.path);
   if (request.split == Split::kTrain) {
+    doubt_other_splits(paths, request.reading);
     doubt_left_out(request.path, kShardFiles, request.reading, [&](const fs::path& file) {
       return std::ranges::count(paths, file) == 0 && !is_copy(file) &&
              file.extension() == paths.front().extension();

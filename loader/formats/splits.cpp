@@ -140,6 +140,15 @@ std::vector<fs::path> named_paths(const fs::path& path, Split split, const Readi
   return paths;
 }
 
+void require_named_files_read(const fs::path& path, Split split, const Reading& reading) {
+  for (const fs::path& named : named_paths(path, split, reading)) {
+    if (fs::is_regular_file(named) && !reading.findings->paths.contains(named))
+      throw bad_input("--{}_files names {}, which is not data of the same kind as {}",
+                      split == Split::kTrain ? "train" : "eval", named.string(),
+                      reading.findings->origins[split]);
+  }
+}
+
 void require_data(const fs::path& path) {
   if (!fs::exists(path)) throw bad_input("{} does not exist; pass --datadir or --fake_data", path.string());
 }

@@ -41,6 +41,9 @@ void doubt_left_out(const fs::path& folder, Extensions extensions, const Reading
                     const std::function<bool(const fs::path&)>& looks_like_data);
 Error left_out(const fs::path& path);
 
+// Throws bad input for a file that the reading names for the split, and that no reader has found.
+void require_named_files_read(const fs::path& path, Split split, const Reading& reading);
+
 // The files and folders that the reading names for the split. Throws bad input for a pattern that matches
 // none.
 std::vector<fs::path> named_paths(const fs::path& path, Split split, const Reading& reading);

@@ -40,9 +40,12 @@ void for_each_image(const fs::path& root, const std::string& folder, const Visit
 }
 
 std::vector<std::string> ImageFinder::find(const std::string& name, Part part) {
-  if (!std::exchange(listed_, true))
-    for_each_image(root_, ".",
-                   [this](const std::string& path) { by_stem_.emplace(stem_of(path), path.substr(2)); });
+  if (!std::exchange(listed_, true)) {
+    for_each_image(root_, ".", [this](const std::string& path) {
+      by_stem_.emplace(stem_of(path), path.substr(2));
+      has_training_folder_ = has_training_folder_ || is_named_after(path, Part::kTrain);
+    });
+  }
   const std::string ending = "/" + fs::path(name).lexically_normal().string();
   std::vector<std::string> paths;
   for (auto [entry, end] = by_stem_.equal_range(stem_of(name)); entry != end; ++entry) {
@@ -51,8 +54,14 @@ std::vector<std::string> ImageFinder::find(const std::string& name, Part part) {
       paths.push_back(entry->second);
   }
   std::ranges::sort(paths);
+  // A training image that is missing must not be replaced by a test image of its name.
+  if (part == Part::kTrain && has_training_folder_) {
+    std::erase_if(paths, [](const std::string& path) {
+      return is_named_after(path, Part::kTest) && !is_named_after(path, Part::kTrain);
+    });
+  }
   // A validation list is often cut from the training list, and its images stay where they were.
-  for (const Part wanted : {part, Part::kTrain}) {
+  for (const Part wanted : {part, part == Part::kValidation ? Part::kTrain : part}) {
     const auto elsewhere = [&](const std::string& path) { return !is_named_after(path, wanted); };
     if (paths.size() > 1 && !std::ranges::all_of(paths, elsewhere)) std::erase_if(paths, elsewhere);
   }

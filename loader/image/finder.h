@@ -27,6 +27,7 @@ class ImageFinder {
  private:
   fs::path root_;
   bool listed_ = false;
+  bool has_training_folder_ = false;
   std::unordered_multimap<std::string, std::string> by_stem_;
 };
 

@@ -59,6 +59,9 @@ class Parser {
   bool is_comment(std::string_view line, const std::vector<std::string>& cells) const {
     if (!cells[0].starts_with('#')) return false;
     if (universal_) return true;
+    if (sentence_.empty() && line.starts_with("# ") && line.find('=') != std::string_view::npos &&
+        cells.size() != width_)
+      return true;
     const bool spaced = line.find('\t') == std::string_view::npos;
     if (columns_.empty()) return spaced && (cells[0] == "#" || cells.size() == 1);
     return sentence_.empty() && spaced && (cells.size() != width_ || std::ranges::count(cells, "=") > 0);
@@ -126,6 +129,14 @@ void doubt_columns(const TaggedText& text, const std::string& source, bool tags_
         bad_input("{}: the words would be {}, and the tags {}; say which column is which with --word_column "
                   "and --tag_columns",
                   source, some(words), some(tags)));
+  }
+  const TaggedWord& first = text.sentences.front().front();
+  if (reading.word_column == 0 &&
+      std::ranges::count(split("word words token tokens form", " "), to_lower(first.form)) > 0 &&
+      std::ranges::count(split("tag tags label labels ner pos", " "), to_lower(first.tags.front())) > 0) {
+    reading.doubt(
+        bad_input("{} seems to begin with a header; delete it, or pass --word_column if '{}' is a word",
+                  source, first.form));
   }
   if (!tags_named && (tags.size() == 1 || (tags.size() > kManyTags && 2 * tags.size() > words.size())))
     reading.doubt(bad_input("{}: the tags in {} would be {}; name their column with --tag_columns", source,

@@ -45,6 +45,7 @@ class TextFolder {
   void doubt_others(const std::vector<SplitFile>& training) const {
     const double all = total_bytes(files(Part::kTrain)) + total_bytes(files(Part::kValidation)) +
                        total_bytes(files(Part::kTest));
+    const double training_bytes = total_bytes(training);
     doubt_left_out(path_, extensions_, reading_, [&](const fs::path& file) {
       const std::string name = to_lower(file.filename().string());
       const auto bytes = static_cast<double>(fs::file_size(file));
@@ -55,7 +56,7 @@ class TextFolder {
       if (is_source || is_the_splits_joined || std::ranges::any_of(split(kSideFiles, " "), is_side_file))
         return false;
       return !name.ends_with(".txt") || name.find("train") != std::string::npos ||
-             bytes > 0.1 * total_bytes(training);
+             bytes > 0.1 * training_bytes;
     });
   }
 

@@ -54,7 +54,15 @@ std::optional<std::string> likely_type(std::string_view bytes) {
   if (bytes.size() % 4 == 0 && high <= low / 1024 && low > 0)
     return largest[2] == 0 && bytes.size() % 8 == 0 ? "int64" : "uint32";
   const auto is_text = [](unsigned char c) { return c >= ' ' || c == '\n' || c == '\r' || c == '\t'; };
-  return std::ranges::all_of(start, is_text) ? std::optional("uint8") : std::nullopt;
+  // Ids that need two bytes fill the whole range of their low byte.
+  int largest_low = 0;
+  std::size_t wide = 0;
+  for (std::size_t i = 0; i < start.size() / 2; ++i) {
+    largest_low = std::max(largest_low, word_at<std::uint16_t>(start, i) % 256);
+    wide += word_at<std::uint16_t>(start, i) / 256 > 0 ? 1 : 0;
+  }
+  const bool small_bytes = largest_low < 192 && 4 * wide > start.size();
+  return small_bytes || std::ranges::all_of(start, is_text) ? std::optional("uint8") : std::nullopt;
 }
 
 Array flattened(Array array) {

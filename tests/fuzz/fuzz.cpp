@@ -11,8 +11,10 @@
 #include "launcher/hostfile.h"
 #include "loader/formats/formats.h"
 #include "loader/formats/npy.h"
+#include "loader/image/decode.h"
 #include "loader/points/cloud.h"
 #include "loader/text/sentences.h"
+#include "loader/text/token_file.h"
 #include "proto/json.h"
 #include "proto/layers.h"
 #include "proto/manifest.h"
@@ -71,7 +73,25 @@ void idx(const std::string& bytes) {
   data.images->add_to(checksum);
 }
 
-void npy(const std::string& bytes) { read_all(read_npy({bytes})); }
+void npy(const std::string& bytes) {
+  if (!read_npy_texts({bytes})) read_all(read_npy({bytes}));
+}
+
+void tokens(const std::string& bytes) { read_all(parse_raw_tokens({bytes}, {}, "tokens")); }
+
+// The decoders that are not wholly a library's.
+void image(const std::string& bytes) {
+  Pixels pixels;
+  if (bytes.starts_with("BM")) decode_bmp(bytes, pixels);
+  if (bytes.starts_with("GIF8")) decode_gif(bytes, pixels);
+  if (bytes.size() > 1 && bytes[0] == 'P' && bytes[1] >= '1' && bytes[1] <= '6') decode_pnm(bytes, pixels);
+}
+
+void list(const std::string& bytes) {
+  put("a.png", "");
+  put("train.csv", bytes);
+  read_list({scratch().path});
+}
 
 void safetensors(const std::string& bytes) {
   for (const NamedArray& named : read_safetensors({bytes})) read_all(named.array);
@@ -130,6 +150,9 @@ const Target& target() {
                                                           {"overrides", overrides},
                                                           {"idx", idx},
                                                           {"npy", npy},
+                                                          {"tokens", tokens},
+                                                          {"image", image},
+                                                          {"list", list},
                                                           {"safetensors", safetensors},
                                                           {"pt2", pt2},
                                                           {"points", points},

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from PIL import Image
 from safetensors.numpy import save
 from torch import nn
 
@@ -59,6 +60,11 @@ def npy(array):
     return file.getvalue()
 
 
+def image(kind, mode):
+    Image.radial_gradient("L").resize((5, 3)).convert(mode).save(file := io.BytesIO(), kind)
+    return file.getvalue()
+
+
 def idx(pack):
     labels = pack(b"\0\0\x08\x01\0\0\0\x02\x03\x07")
     return bytes([len(labels)]) + labels + pack(b"\0\0\x08\x03" + b"\0\0\0\x02" * 3 + bytes(8))
@@ -85,7 +91,19 @@ def main(corpus):
             b'trainer:\n  lr: &a [1, 2]\n  eps: *a\n  optimizer: adam\n---\nmodel_dir: "x\\ty"\n',
         ],
         "idx": [idx(bytes), idx(gzip.compress)],
-        "npy": [npy(np.ones((2, 3), "f2")), npy(np.asfortranarray(np.ones((2, 1, 2), "i8")))],
+        "npy": [
+            npy(np.ones((2, 3), "f2")),
+            npy(np.asfortranarray(np.ones((2, 1, 2), "i8"))),
+            npy(np.array(["a", "bé"])),
+            npy(np.ones(2, ">u8")),
+        ],
+        "tokens": [
+            np.arange(40, dtype="u4").tobytes(),
+            np.array([20240520, 1, 2] + [0] * 254, "u4").tobytes(),
+        ],
+        "image": [image(kind, mode) for kind in ("BMP", "GIF", "PPM") for mode in ("1", "L", "RGB")]
+        + [b"P2 2 1 #\n9 0 9\n"],
+        "list": [b"Title\nid;x;label;split\na;1;cat;train\na.png;2;dog;train\n", b'"a.png" 0\r\na.png 1\r\n'],
         "safetensors": [save({"a": np.ones((2, 2), "f4"), "b": np.ones(0, "u1")}, {"k": "v"})],
         "pt2": graphs(corpus.parent / "seed.pt2"),
         "points": [

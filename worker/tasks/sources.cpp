@@ -1,5 +1,6 @@
 #include "worker/tasks/sources.h"
 
+#include "loader/formats/splits.h"
 #include "worker/data/summary.h"
 #include "worker/tasks/settings.h"
 
@@ -11,7 +12,13 @@ Datasets open_splits(const Context& context, const OpenSplit& open) {
   Datasets datasets = open_splits(
       {mode.reads_training_data, mode.reads_evaluation_data(), task.validation_fraction(), task.split_seed()},
       open);
-  log_splits(datasets, task.validation_fraction() > 0, *context.findings, data_path(task));
+  Findings& findings = *context.findings;
+  findings.finders.clear();
+  for (const Split split : {Split::kTrain, Split::kEval}) {
+    if (findings.origins.contains(split) && findings.settings.contains("train_files"))
+      require_named_files_read(data_path(task), split, context.reading());
+  }
+  log_splits(datasets, task.validation_fraction() > 0, findings, data_path(task));
   return datasets;
 }
 
