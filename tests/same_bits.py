@@ -53,6 +53,12 @@ def bits(folder):
         run = Run(path.parent)
         for number, line in enumerate(run.lines("train") + run.lines("eval")):
             found[str(path.relative_to(folder)), number] = line | {"time": 0, "rate": 0}
+    # Release 0.1 gave a tie in accuracy to the earlier step, and not to the lower loss.
+    results = [
+        (line.get("member"), line["accuracy"]) for line in Run(folder).lines("eval") if "accuracy" in line
+    ]
+    if len(set(results)) < len(results):
+        found = {key: value for key, value in found.items() if not key[0].startswith("export/best")}
     assert any("optimizer" in file for file, _ in found)
     return found
 

@@ -49,7 +49,7 @@ def test_the_best_export_is_remembered_across_restarts(new_run, metric, way, col
     criterion = dict(best_checkpoint_eval_metric=metric, best_checkpoint_metric_comp=way)
     run = new_run(validation_interval=1, checkpoint_interval=1, max_to_keep=0, **criterion)
     run.train(train_steps=19).train(2)
-    best = choose(run.lines("eval"), key=lambda line: line[column])
+    best = choose(sorted(run.lines("eval"), key=lambda line: line["loss"]), key=lambda line: line[column])
     assert best["step"] < 20
     assert (best_of(run)["step"], best_of(run)[column]) == (best["step"], best[column])
     assert_close(run.weights(export="best"), saved(run, best["step"]), 0)

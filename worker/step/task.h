@@ -75,6 +75,7 @@ class Task {
 
   // These are exported with the weights.
   virtual std::int64_t class_count() const { return 0; }
+  virtual bool multi_label() const { return false; }
   virtual std::vector<std::string> class_names() const { return {}; }
   virtual Assets assets() const { return {}; }
   // Release 0.1's name. The trainer calls this one, so a task may override either.

@@ -11,6 +11,7 @@ class ModelTask : public OneModelTask {
  public:
   std::vector<std::string> class_names() const override { return input_.class_names(); }
   std::int64_t class_count() const override { return input_.classes(); }
+  bool multi_label() const override { return input_.multi_label(); }
   std::vector<Example> examples(std::int64_t count) const override { return input_.examples(count); }
 
  protected:

@@ -62,7 +62,7 @@ std::optional<Classes> classes_of_evaluated_run(const Context& context) {
   if (context.earlier == nullptr || !context.earlier->evaluated) return std::nullopt;
   const Earlier& run = *context.earlier;
   return Classes{std::max({run.classes, std::ssize(run.class_names), context.config.task().num_classes()}),
-                 run.class_names};
+                 run.class_names, run.multi_label};
 }
 
 // Of the target that an imported model's loss takes, or else of its prediction.

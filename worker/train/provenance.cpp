@@ -7,6 +7,7 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "base/text.h"
+#include "base/unicode.h"
 #include "collectives/exchange.h"
 #include "proto/manifest.h"
 #include "proto/run_folder.h"
@@ -18,6 +19,7 @@ namespace {
 using SettingTexts = std::map<std::string, std::string>;
 
 constexpr const char* kSettingsKey = "lockstep.settings";
+constexpr const char* kMultiLabelKey = "lockstep.multi_label";
 constexpr const char* kClassCountKey = "lockstep.classes";
 
 bool is_among(const Setting& setting, std::string_view flags) {
@@ -29,14 +31,13 @@ bool selects_data(const Setting& setting) {
   return is_among(
       setting,
       "datadir dataset fake_data generated_samples generated_eval_samples validation_fraction split_seed "
-      "train_files eval_files path_column label_column image_dir label_kind skip_labels token_dtype "
-      "token_header "
-      "word_column tasks vocab_file");
+      "train_files eval_files path_column image_dir skip_labels token_dtype token_header word_column tasks "
+      "vocab_file");
 }
 
 bool shapes_evaluation(const Setting& setting) {
-  return !selects_data(setting) &&
-         (setting.about().role() == About::MODEL || is_among(setting, "dtype seed mask_fraction"));
+  return !selects_data(setting) && (setting.about().role() == About::MODEL ||
+                                    is_among(setting, "dtype seed mask_fraction label_column label_kind"));
 }
 
 template <typename T>
@@ -66,7 +67,9 @@ Metadata provenance_of(const Config& config, const Task& task) {
         setting.flag() == "model" && names_a_file(config.task().model());  // weights get passed on
     if (shapes_evaluation(setting) && !is_path) settings[setting.key()] = setting.text(config);
   }
-  return {{kSettingsKey, dump_json(settings)}, {kClassCountKey, std::to_string(task.class_count())}};
+  return {{kSettingsKey, dump_json(settings)},
+          {kClassCountKey, std::to_string(task.class_count())},
+          {kMultiLabelKey, dump_json(task.multi_label())}};
 }
 
 fs::path weights_file_at(const fs::path& path) {
@@ -91,6 +94,7 @@ Provenance Provenance::of(const fs::path& weights) {
   found.classes = std::clamp<std::int64_t>(parse_number<std::int64_t>(metadata[kClassCountKey]).value_or(0),
                                            0, kMaxClasses);
   found.class_names = stored_or_empty<std::vector<std::string>>(metadata["classes"]);
+  found.multi_label = metadata[kMultiLabelKey] == "true";
 
   // These tell of the data too, and are all that release 0.1 wrote.
   if (is_checkpoint) {
@@ -105,25 +109,39 @@ Provenance Provenance::of(const fs::path& weights) {
 }
 
 void Provenance::share(Communicator& host) {
-  const auto all = parse_json(
-      broadcast_text(host, dump_json({{"settings", settings}, {"classes", classes}, {"names", class_names}})),
-      "a run's settings");
+  const auto all = parse_json(broadcast_text(host, dump_json({{"settings", settings},
+                                                              {"classes", classes},
+                                                              {"names", class_names},
+                                                              {"multi_label", multi_label}})),
+                              "a run's settings");
   all["settings"].get_to(settings);
   all["classes"].get_to(classes);
   all["names"].get_to(class_names);
+  all["multi_label"].get_to(multi_label);
 }
 
 void Provenance::apply_to(Configuration& configuration) const {
-  configuration.earlier = {
-      .evaluated = !settings.empty() || !class_names.empty(), .classes = classes, .class_names = class_names};
+  configuration.earlier = {.evaluated = !settings.empty() || !class_names.empty(),
+                           .classes = classes,
+                           .class_names = class_names,
+                           .multi_label = multi_label};
   const Config run = from_texts(settings);
   const bool own_data = settings.contains("task.datadir") && same_data(configuration, run.task());
-  configuration.earlier.resumes = own_data;
+  // Other files in the run's folder of data are read as those were, but nothing is held out of them.
+  const auto& files = configuration.values.task().eval_files();
+  const bool other_files =
+      configuration.given("eval_files") && !std::ranges::equal(files, run.task().eval_files());
+  configuration.earlier.resumes = own_data && !other_files;
+  const auto is_replaced = [&](const Setting& setting) {
+    return other_files
+               ? is_among(setting, "validation_fraction split_seed")
+               : setting.flag() == "eval_files" && configuration.values.task().validation_fraction() > 0;
+  };
   std::vector<std::string> taken;
   for (const Setting& setting : all_settings()) {
     const std::string own = setting.text(configuration.values);
     if (!settings.contains(setting.key()) || own == setting.text(run) ||
-        !(shapes_evaluation(setting) || (own_data && selects_data(setting))))
+        !(shapes_evaluation(setting) || (own_data && selects_data(setting) && !is_replaced(setting))))
       continue;
     if (!configuration.given(setting.key())) {
       setting.copy(run, configuration.values);
@@ -140,7 +158,7 @@ void Provenance::check(const Task& task) const {
   const std::vector<std::string> names = task.class_names();
   // As they were stored, since a folder's name need not be UTF-8.
   const auto alike = [](const std::string& one, const std::string& other) {
-    return dump_json(one) == dump_json(other);
+    return composed(dump_json(one)) == composed(dump_json(other));
   };
   if (!names.empty() && !class_names.empty() && !std::ranges::equal(names, class_names, alike))
     throw bad_input("the weights are for the classes {}, but the data has {}", some_of(class_names, 6),

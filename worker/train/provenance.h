@@ -7,7 +7,7 @@
 // What a run's weights need beside them to be evaluated rightly, and finding it again.
 namespace lockstep {
 
-// For an export's metadata: the settings that shape the model and its input, and the number of classes.
+// For an export's metadata: the settings that shape the model and its input, and its classes.
 Metadata provenance_of(const Config& config, const Task& task);
 
 // The file that --init_checkpoint means.
@@ -18,6 +18,7 @@ struct Provenance {
   std::map<std::string, std::string> settings;  // as to_texts() gives them; none if no run is known
   std::int64_t classes = 0;
   std::vector<std::string> class_names;
+  bool multi_label = false;
   fs::path assets;  // the folder that they were exported to
 
   // Of a checkpoint's or an export's weights file, which need not exist yet.
