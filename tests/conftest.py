@@ -6,15 +6,16 @@ from pathlib import Path
 import pytest
 import torch
 
+import lockstep
 from harness import SMALL, Run, write_images
 
 torch.set_num_threads(1)
 IS_CUDA_BUILD = Path(shutil.which("trainer") or "trainer").with_name("capture_rules").exists()
 # The CUDA build differs in its LibTorch, so unless they are named it leaves out the tests that are about
 # launching, reading data or reporting, and the long runs on real data.
-CPU_BUILD_ONLY = ["configuration", "data", "hosts", "html_report", "images", "install", "launcher", "layers",
-                  "layouts", "life_cycle", "limits", "lost_ranks", "manual", "real_data", "reports",
-                  "task_data"]  # fmt: skip
+CPU_BUILD_ONLY = ["augmentation", "configuration", "data", "doubts", "file_systems", "hosts", "html_report",
+                  "images", "install", "launcher", "layers", "layouts", "life_cycle", "limits", "lost_ranks",
+                  "manual", "real_data", "reports", "settings", "task_data", "understanding"]  # fmt: skip
 collect_ignore = [f"test_{name}.py" for name in CPU_BUILD_ONLY] if IS_CUDA_BUILD else ["gpu"]
 
 
@@ -42,6 +43,14 @@ def imports(tmp_path_factory):
     from imported import Imports  # torchvision takes seconds to load
 
     return Imports(tmp_path_factory.mktemp("imports"))
+
+
+@pytest.fixture(scope="session")
+def masks_model(tmp_path_factory):
+    """Tells two classes apart in each pixel of a grey 8x8 image."""
+    path = tmp_path_factory.mktemp("masks") / "masks.pt2"
+    lockstep.export(torch.nn.Conv2d(1, 2, 1), torch.zeros(2, 1, 8, 8), path, loss=torch.nn.CrossEntropyLoss())
+    return path
 
 
 @pytest.fixture

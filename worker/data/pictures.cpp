@@ -19,11 +19,16 @@ Tensors read_sample(const Dataset& dataset, std::int64_t id, at::Device device) 
   return fields;
 }
 
-Picture picture_of(const at::Tensor& image, Planes planes, std::optional<Bounds> range) {
+Bounds range_of(const at::Tensor& values) {
+  const at::Tensor finite = values.to(at::kCPU, at::kDouble).nan_to_num();
+  return {finite.min().item<double>(), finite.max().item<double>()};
+}
+
+Picture picture_of(const at::Tensor& image, Planes planes, Bounds range) {
   at::Tensor values = image.to(at::kCPU, at::kDouble).nan_to_num();
   if (!planes.channels_last) values = values.dim() == 2 ? values.unsqueeze(2) : values.movedim(0, 2);
   values = values.narrow(2, 0, values.size(2) >= 3 ? 3 : 1);
-  const auto [low, high] = range.value_or(Bounds{values.min().item<double>(), values.max().item<double>()});
+  const auto [low, high] = range;
   const at::Tensor pixels = values.sub(low)
                                 .mul(high > low ? 255 / (high - low) : 0)
                                 .round()

@@ -9,8 +9,9 @@ namespace lockstep {
 // One sample in epoch 0, as a batch on `device`.
 Tensors read_sample(const Dataset& dataset, std::int64_t id, at::Device device);
 
-// In grey, or its first three channels in colour. `range` becomes black to white; without it, the image's own
-// does.
-Picture picture_of(const at::Tensor& image, Planes planes, std::optional<Bounds> range = std::nullopt);
+Bounds range_of(const at::Tensor& values);
+
+// In grey, or its first three channels in colour. `range` becomes black to white.
+Picture picture_of(const at::Tensor& image, Planes planes, Bounds range);
 
 }  // namespace lockstep

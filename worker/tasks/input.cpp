@@ -1,5 +1,7 @@
 #include "worker/tasks/input.h"
 
+#include <ATen/ops/stack.h>
+
 #include <algorithm>
 #include <ranges>
 
@@ -169,6 +171,7 @@ std::vector<Example> Input::examples(std::int64_t count) const {
   const Dataset& training = dataset(Split::kTrain);
   const Permutation order(training.size(), Random(Purpose::kOrder, {}));
   std::vector<Example> examples;
+  Tensors images;
   for (std::int64_t i = 0; i < std::min(count, training.size()); ++i) {
     Tensors fields;
     try {
@@ -180,11 +183,11 @@ std::vector<Example> Input::examples(std::int64_t count) const {
     const Sample sample = prepare(fields, Split::kTrain, false);
     at::Tensor image = sample.inputs[0][0];
     if (image.dim() == 4) image = image.select(1, 0);  // a clip's first frame
-    Example& example = examples.emplace_back(
-        images_ ? picture_of(images_->restored(image), *planes_, {{0, 1}}) : picture_of(image, *planes_));
+    images.push_back(images_ ? images_->restored(image) : image);
+    Example& example = examples.emplace_back();
     if (!target_) continue;
     if (const auto planes = planes_over(target_->shape, planes_->shape)) {
-      example.mask = picture_of(sample.target[0], *planes);
+      example.mask = picture_of(sample.target[0], *planes, range_of(sample.target));
     } else {
       const at::Tensor values = sample.target.to(at::kCPU, at::kDouble).contiguous();
       example.label =
@@ -192,6 +195,9 @@ std::vector<Example> Input::examples(std::int64_t count) const {
                           classes_, class_names_);
     }
   }
+  if (images.empty()) return {};
+  const Bounds range = images_ ? Bounds{0, 1} : range_of(at::stack(images));
+  for (std::size_t i = 0; i < images.size(); ++i) examples[i].image = picture_of(images[i], *planes_, range);
   return examples;
 }
 
