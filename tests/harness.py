@@ -109,6 +109,15 @@ class Job:
             pid for pid, variables in self.members().items() if f"OMPI_COMM_WORLD_RANK={rank}" in variables
         )
 
+    @contextlib.contextmanager
+    def suspended(self):
+        pids = list(self.members())
+        for pid in pids:
+            os.kill(pid, signal.SIGSTOP)
+        yield
+        for pid in pids:
+            os.kill(pid, signal.SIGCONT)
+
     def finish(self, timeout=TIMEOUT):
         self.process.wait(timeout)
         for file in self.files:  # mpirun ends its own messages with a zero byte

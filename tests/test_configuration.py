@@ -71,6 +71,40 @@ def test_files_as_windows_saves_them(encoding, tmp_path):
     assert (config["model_dir"], config["lr"]) == ("Zoë 🙂", 0.001)
 
 
+def test_a_file_means_what_it_means_to_python(tmp_path):
+    text = """
+defaults: &defaults {seed: 0x10, train_steps: 10_000, log_steps: 3}
+trainer:
+  <<: *defaults
+  log_steps: 5
+  lr: 1.0e-3
+  init_seed: null
+  best_checkpoint_eval_metric: ~
+task: {model: MLP, flip: yes, drop_last: On, shuffle: off}
+runtime: {fusion: off}
+"""
+    (tmp_path / "typed.yaml").write_text(text)
+    python = yaml.safe_load(text)
+    del python["defaults"]
+    (tmp_path / "dumped.yaml").write_text(yaml.safe_dump(python))
+    config = resolved("--config_file", tmp_path / "typed.yaml")
+    assert config == resolved("--config_file", tmp_path / "dumped.yaml")
+    assert [config["trainer"][key] for key in ("seed", "train_steps", "log_steps")] == [16, 10_000, 5]
+    assert [config["task"][key] for key in ("model", "flip", "drop_last", "shuffle")] == [
+        "mlp",
+        True,
+        True,
+        False,
+    ]
+
+
+def test_the_imagenet_preset_warms_up_and_then_steps_down(tmp_path):
+    small = dict(model="mlp", hidden_sizes=1, image_size=4, resize_size=4, generated_samples=20, batch_size=2)
+    run = Run(tmp_path, experiment="imagenet", fake_data=True, mode="train", epochs=21, log_steps=1, **small)
+    rates = run.train(checkpoint_interval=999).column("lr")
+    assert rates == pytest.approx([0.1 * step / 9 for step in range(1, 10)] + [0.1] * 191 + [0.02] * 10)
+
+
 @pytest.mark.parametrize(
     ("text", "words"),
     [
@@ -81,6 +115,7 @@ def test_files_as_windows_saves_them(encoding, tmp_path):
         ("trainer:\n\n  batch_size: big\n", ["c.yaml:3", "whole number", "'big'"]),
         ("trainer:\n  seed: [1, 2]\n", ["c.yaml:2", "not a list"]),
         ("trainer:\n  seed: 1\n  seed: 2\n", ["c.yaml:3", "set twice"]),
+        ("trainer: &a\n  <<: *a\n", ["c.yaml:2", "<< takes maps"]),
         ("trainer:\n  lr: [0.1\n", ["c.yaml:3"]),
         ("trainer:\n  nesterov: true\n  momentum: 0\n", ["c.yaml:2", "momentum"]),
     ],

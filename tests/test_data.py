@@ -1,6 +1,7 @@
 import functools
 import gzip
 import http.server
+import ssl
 import threading
 
 import numpy as np
@@ -11,7 +12,7 @@ from PIL import Image
 from torchvision import transforms
 
 from bench.idx import write_split
-from harness import FASHION_MNIST, Run, to_pixels, write_images
+from harness import FASHION_MNIST, Run, execute, to_pixels, write_images
 
 
 def ids_seen(read, ranks):
@@ -173,19 +174,26 @@ def serve():
     """Serves a folder on loopback. Returns its address and the list of paths asked for."""
     servers = []
 
-    def start(folder):
+    def start(folder, failures=0, certificate=None):
         asked = []
 
         class Handler(http.server.SimpleHTTPRequestHandler):
+            def do_GET(self):
+                self.send_error(503) if len(asked) < failures else super().do_GET()
+
             def log_request(self, *_):
                 asked.append(self.path)
 
         server = http.server.ThreadingHTTPServer(
             ("127.0.0.1", 0), functools.partial(Handler, directory=folder)
         )
+        if certificate:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(certificate)
+            server.socket = context.wrap_socket(server.socket, server_side=True)
         servers.append(server)
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        return f"http://127.0.0.1:{server.server_port}", asked
+        return f"http{'s' if certificate else ''}://127.0.0.1:{server.server_port}", asked
 
     yield start
     for server in servers:
@@ -207,6 +215,20 @@ def test_download_fetches_each_published_file_once(serve, unless, tmp_path):
     run.train(3).train(2, train_steps=2)
     assert len(asked) == len(set(asked)) == 4
     assert run.column("count", "eval") == [10_000] * 2
+
+
+def test_download_tries_again_and_trusts_the_certificates_of_the_environment(serve, unless, tmp_path):
+    unless(FASHION_MNIST.is_dir(), "Debian's dataset-fashion-mnist")
+    pem = tmp_path / "own.pem"
+    request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=own -addext subjectAltName=IP:127.0.0.1"
+    execute(["openssl", *request.split(), "-keyout", pem, "-out", pem]).expect(0)
+    flags = dict(dataset="fashion_mnist", download=True, train_steps=1, mode="train")
+    for variable in ("SSL_CERT_FILE", "CURL_CA_BUNDLE"):
+        url, asked = serve(FASHION_MNIST, failures=1, certificate=pem)
+        run = Run(tmp_path / f"{variable}-run", download_url=url, datadir=tmp_path / variable, **flags)
+        run.attempt().expect(2, "certificate")
+        run.attempt(env={"CURL_CA_BUNDLE": "", variable: pem}).expect(0, "503; trying again")
+        assert len(asked) == 5
 
 
 def test_download_keeps_nothing_that_fails_its_checksum(serve, tmp_path):

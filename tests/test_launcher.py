@@ -10,6 +10,7 @@ import subprocess
 import time
 import urllib.error
 import urllib.request
+from pathlib import Path
 
 import pytest
 
@@ -285,3 +286,12 @@ def test_a_second_interrupt_or_the_end_of_the_grace_stops_at_once(interrupts, gr
             time.sleep(0.2)
         assert job.finish(15).code == code
         wait_for(lambda: not job.members(), 5)
+
+
+def test_an_mpirun_that_was_stopped_is_woken(new_run):
+    run = new_run(train_steps=100)
+    with Job(["trainrun", "-np", "2", "--oversubscribe", *run.command(env=SLOW)], SLOW) as job:
+        wait_for(lambda: run.lines("train"))
+        (mpirun,) = Path(f"/proc/{job.process.pid}/task/{job.process.pid}/children").read_text().split()
+        os.kill(int(mpirun), signal.SIGSTOP)
+        job.finish(60).expect(0, "mpirun had been stopped")

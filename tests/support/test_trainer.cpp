@@ -7,6 +7,8 @@
 //   TEST_DRIFT=rank      that rank nudges a weight in its fifth forward pass
 //   TEST_SLEEP=seconds   every forward pass takes that long, on TEST_SLEEP_RANK or on all ranks
 //   TEST_SLOW_SYNC=s     syncing a checkpoint's optimizer file takes that long
+//   TEST_READ_ERRORS=n   reading such a file fails that many times
+//   TEST_NO_FLOCK=1      the file system has no locks
 //   TEST_SYNC=where      do what no CUDA graph can hold, on TEST_SYNC_RANK or on all ranks: read a value back
 //                        in `forward` or at the end of `backward`, or query the `stream` there, unseen by
 //                        LibTorch
@@ -22,6 +24,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <thread>
 
@@ -267,16 +270,32 @@ Registry test_registry() {
   return registry;
 }
 
+fs::path file_name_of(int fd) { return fs::read_symlink("/proc/self/fd/" + std::to_string(fd)).filename(); }
+
 }  // namespace
 }  // namespace lockstep
 
-// Takes the place of the C library's.
+// These take the place of the C library's.
 extern "C" int fsync(int fd) {
-  if (std::filesystem::read_symlink("/proc/self/fd/" + std::to_string(fd)).filename() ==
-      "optimizer.safetensors") {
+  if (lockstep::file_name_of(fd) == "optimizer.safetensors") {
     std::this_thread::sleep_for(lockstep::Seconds(lockstep::number("TEST_SLOW_SYNC").value_or(0)));
   }
   return static_cast<int>(::syscall(SYS_fsync, fd));
+}
+
+extern "C" int flock(int fd, int operation) noexcept {
+  if (!lockstep::number("TEST_NO_FLOCK")) return static_cast<int>(::syscall(SYS_flock, fd, operation));
+  errno = ENOSYS;
+  return -1;
+}
+
+extern "C" ssize_t read(int fd, void* buffer, std::size_t count) {
+  static std::atomic<int> errors = static_cast<int>(lockstep::number("TEST_READ_ERRORS").value_or(0));
+  if (errors <= 0 || lockstep::file_name_of(fd) != "optimizer.safetensors")
+    return ::syscall(SYS_read, fd, buffer, count);
+  --errors;
+  errno = EIO;
+  return -1;
 }
 
 int main(int argc, char** argv) try {
