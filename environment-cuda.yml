@@ -41,6 +41,7 @@ dependencies:
   - pytest-timeout=2.4
   - pip
   - pip:
+      - cloudpickle==3.*
       - tensorboard==2.22.*
       - transformers==5.*
       - torch==2.11.0

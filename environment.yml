@@ -39,8 +39,18 @@ dependencies:
   - pyyaml=6
   - pytest=9
   - pytest-timeout=2.4
+  - pytest-xdist=3
   - pip
   - pip:
+      - alembic==1.*
+      - cloudpickle==3.*
+      - datasets==5.*
+      - ipykernel==7.*
+      - matplotlib==3.*
+      - mlflow-skinny==3.*
+      - nbclient==0.11.*
+      - scikit-learn==1.*
       - tensorboard==2.22.*
       - timm==1.0.*
+      - tqdm==4.*
       - transformers==5.*
