@@ -1,4 +1,4 @@
-"""Data that could mean two things is refused with the flag that settles it, and read rightly with that flag."""
+"""Data that could mean two things is refused with the flag that settles it, and read rightly with it."""
 
 import json
 import unicodedata

@@ -14,7 +14,7 @@ def case(request, tmp_path):
 
 
 def train_beside_twin(case, dtype="float64", autocast=None, **changes):
-    """From the same weights, on the same batches. Returns the run, and the twin, its optimizers and losses."""
+    """From the same weights, on the same batches. Returns the run, the twin, its optimizers and losses."""
     model = case.twin(case.run(train_steps=1, mode="train").train()).to(getattr(torch, dtype))
     first = case.folder / "first.safetensors"
     save_file({name: tensor.clone() for name, tensor in model.state_dict().items()}, first)

@@ -103,7 +103,7 @@ std::optional<std::vector<std::string>> read_npy_texts(const SharedBytes& file) 
   for (std::size_t at = 0; at < body.size(); at += width) {
     std::string text(body.substr(at, width));
     if (code[1] == 'U') text = to_utf8(text, code[0] == '>' ? "UTF-32BE" : "UTF-32LE", "a string");
-    texts.emplace_back(trim(text.c_str()));  // padded with zeros
+    texts.emplace_back(trim(std::string_view(text).substr(0, text.find('\0'))));  // padded with zeros
   }
   return texts;
 }

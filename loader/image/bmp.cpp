@@ -72,6 +72,23 @@ Pixels unpack_runs(std::string_view runs, std::size_t bits, ImageShape shape) {
   return indexes;
 }
 
+bool is_in_runs(std::uint32_t compression, std::size_t bits) {
+  if (compression != kRuns8 && compression != kRuns4) return false;
+  if (bits != (compression == kRuns8 ? 8 : 4)) throw bad_input("its runs have {} bits per pixel", bits);
+  return true;
+}
+
+std::size_t packed_index(std::string_view bytes, std::size_t row, std::size_t x, std::size_t bits) {
+  return number_at(bytes, row + (x * bits / 8), 1) >> (8 - bits - (x * bits % 8)) & ((1U << bits) - 1);
+}
+
+std::size_t bits_per_pixel(std::string_view bytes, bool core) {
+  const std::size_t bits = number_at(bytes, core ? 24 : 28, 2);
+  if (bits != 24 && (!std::has_single_bit(bits) || bits > 32))
+    throw bad_input("it has {} bits per pixel", bits);
+  return bits;
+}
+
 }  // namespace
 
 ImageView decode_bmp(std::string_view bytes, Pixels& storage) {
@@ -81,16 +98,12 @@ ImageView decode_bmp(std::string_view bytes, Pixels& storage) {
   const std::int64_t width = static_cast<std::int32_t>(number_at(bytes, 18, core ? 2 : 4));
   const std::int64_t signed_height =
       static_cast<std::int32_t>(core ? number_at(bytes, 20, 2) : number_at(bytes, 22, 4));
-  const std::size_t bits = number_at(bytes, core ? 24 : 28, 2);
-  if (bits != 24 && (!std::has_single_bit(bits) || bits > 32))
-    throw bad_input("it has {} bits per pixel", bits);
+  const std::size_t bits = bits_per_pixel(bytes, core);
   const std::uint32_t compression = core ? kUncompressed : number_at(bytes, 30, 4);
   const Masks masks = masks_of(bytes, compression, bits);
   const ImageShape shape = checked_shape(std::abs(signed_height), width, 3);
 
-  const bool in_runs = (compression == kRuns8 && bits == 8) || (compression == kRuns4 && bits == 4);
-  if (!in_runs && (compression == kRuns8 || compression == kRuns4))
-    throw bad_input("its runs have {} bits per pixel", bits);
+  const bool in_runs = is_in_runs(compression, bits);
   const std::size_t pitch = in_runs ? width : ((width * bits) + 31) / 32 * 4;
   if (pixels_at + (in_runs ? 0 : pitch * shape.height) > bytes.size()) throw bad_input("it is truncated");
   const Pixels unpacked = in_runs ? unpack_runs(bytes.substr(pixels_at), bits, shape) : Pixels();
@@ -98,10 +111,7 @@ ImageView decode_bmp(std::string_view bytes, Pixels& storage) {
   const std::size_t palette_stride = core ? 3 : 4;
   const auto colour_at = [&](std::size_t row, std::size_t x) {
     if (bits > 8) return number_at(bytes, row + (x * bits / 8), bits / 8);
-    const std::size_t index =
-        in_runs
-            ? unpacked[row - pixels_at + x]
-            : number_at(bytes, row + (x * bits / 8), 1) >> (8 - bits - (x * bits % 8)) & ((1U << bits) - 1);
+    const std::size_t index = in_runs ? unpacked[row - pixels_at + x] : packed_index(bytes, row, x, bits);
     if (palette_at + ((index + 1) * palette_stride) > pixels_at)
       throw bad_input("a pixel is outside its palette");
     return number_at(bytes, palette_at + (index * palette_stride), 3);

@@ -102,9 +102,9 @@ void PixelColumn::resample(std::int64_t id, const Shot& shot, T* out) const {
       for (const Tap& x : columns) {
         const T* above = from + (y.low * own.width * step);
         const T* below = from + (y.high * own.width * step);
-        const T upper = blend(above[x.low * step], above[x.high * step], x.share);
-        const T lower = blend(below[x.low * step], below[x.high * step], x.share);
-        out[to] = y.inside && x.inside ? blend(upper, lower, y.share) : T{0};
+        const T first = blend(above[x.low * step], above[x.high * step], x.share);
+        const T second = blend(below[x.low * step], below[x.high * step], x.share);
+        out[to] = y.inside && x.inside ? blend(first, second, y.share) : T{0};
         to += step;
       }
     }

@@ -89,7 +89,7 @@ class Parser {
     const std::size_t number = universal_ && named != kUniversalColumns.end()
                                    ? named - kUniversalColumns.begin() + 1
                                    : parse_number<std::size_t>(name).value_or(0);
-    if (number >= (universal_ ? 3 : 1) && number <= width_ && number != word_column_) return number - 1;
+    if (number >= (universal_ ? 3U : 1U) && number <= width_ && number != word_column_) return number - 1;
     throw bad_input(
         "--tag_columns: '{}' is not a column of tags; this file has {}, with the words in {} "
         "(--word_column){}",

@@ -289,6 +289,7 @@ extern "C" int flock(int fd, int operation) noexcept {
   return -1;
 }
 
+// NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name): its own are reserved
 extern "C" ssize_t read(int fd, void* buffer, std::size_t count) {
   static std::atomic<int> errors = static_cast<int>(lockstep::number("TEST_READ_ERRORS").value_or(0));
   if (errors <= 0 || lockstep::file_name_of(fd) != "optimizer.safetensors")

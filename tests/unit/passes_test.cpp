@@ -18,8 +18,8 @@ using ::testing::HasSubstr;
 using ::testing::Not;
 using ::testing::ThrowsMessage;
 
-const at::TensorOptions kOnCpu(at::kDouble);
-const at::TensorOptions kOnGpu = kOnCpu.device(at::kCUDA);
+at::TensorOptions on_cpu() { return at::kDouble; }
+at::TensorOptions on_gpu() { return on_cpu().device(at::kCUDA); }
 
 Model small_network() {
   return build_model([](Builder& net, Value x) {
@@ -45,7 +45,7 @@ std::vector<std::string> passes_run(const CompileOptions& options) {
 }
 
 at::Tensor noise(at::IntArrayRef shape, std::uint64_t seed) {
-  return at::randn(shape, at::detail::createCPUGenerator(seed), kOnCpu);
+  return at::randn(shape, at::detail::createCPUGenerator(seed), on_cpu());
 }
 
 Tensors parameters_for(const Model& model, const Graph& graph, std::uint64_t seed) {
@@ -71,18 +71,18 @@ TEST(Printer, GivesALineForEachTensorAndNode) {
 
 TEST(Passes, RunInOrderWhereTheyApply) {
   const SumOverRanks sum = [](const at::Tensor&) {};
-  EXPECT_THAT(passes_run({.weights = kOnCpu}), ElementsAre("given", "layered_rnns"));
-  EXPECT_THAT(passes_run({.weights = kOnCpu, .own_kernels = true, .sync_batch_norm = sum}),
+  EXPECT_THAT(passes_run({.weights = on_cpu()}), ElementsAre("given", "layered_rnns"));
+  EXPECT_THAT(passes_run({.weights = on_cpu(), .own_kernels = true, .sync_batch_norm = sum}),
               ElementsAre("given", "sync_batch_norm", "own_kernels", "layered_rnns"));
-  EXPECT_THAT(passes_run({.weights = kOnCpu, .own_kernels = true, .vmap_members = 2}),
+  EXPECT_THAT(passes_run({.weights = on_cpu(), .own_kernels = true, .vmap_members = 2}),
               ElementsAre("given", "layered_rnns"));
-  EXPECT_THAT(passes_run({.weights = kOnGpu, .own_kernels = true, .deterministic = true}),
+  EXPECT_THAT(passes_run({.weights = on_gpu(), .own_kernels = true, .deterministic = true}),
               ElementsAre("given", "check_gpu_support", "layered_rnns", "masked_assignments",
                           "deterministic_pooling"));
 }
 
 TEST(Passes, SyncBatchNormLeavesEvaluationAlone) {
-  const CompileOptions options{.weights = kOnCpu, .sync_batch_norm = [](const at::Tensor&) {}};
+  const CompileOptions options{.weights = on_cpu(), .sync_batch_norm = [](const at::Tensor&) {}};
   const Model model = small_network();
   EXPECT_THAT(printed(model.training, options).at("sync_batch_norm"),
               HasSubstr("= lockstep::sync_batch_norm("));
@@ -92,7 +92,7 @@ TEST(Passes, SyncBatchNormLeavesEvaluationAlone) {
 
 TEST(Passes, OwnKernelsTakeInTheReluAndThePooling) {
   const std::string text =
-      printed(small_network().training, {.weights = kOnCpu, .own_kernels = true}).at("own_kernels");
+      printed(small_network().training, {.weights = on_cpu(), .own_kernels = true}).at("own_kernels");
   EXPECT_THAT(text, HasSubstr("true, true)  # conv"));
   EXPECT_THAT(text, Not(HasSubstr("max_pool2d")));
 }
@@ -104,9 +104,9 @@ TEST(Passes, KeepTheResults) {
     return run(*compile(model.training, options), parameters_for(model, model.training, 1), input)[0][0];
   };
   int sums = 0;
-  const at::Tensor rewritten =
-      result({.weights = kOnCpu, .own_kernels = true, .sync_batch_norm = [&](const at::Tensor&) { ++sums; }});
-  EXPECT_TRUE(rewritten.allclose(result({.weights = kOnCpu}), 0, 1e-10));
+  const at::Tensor rewritten = result(
+      {.weights = on_cpu(), .own_kernels = true, .sync_batch_norm = [&](const at::Tensor&) { ++sums; }});
+  EXPECT_TRUE(rewritten.allclose(result({.weights = on_cpu()}), 0, 1e-10));
   EXPECT_EQ(sums, 1);
 }
 
@@ -119,8 +119,8 @@ TEST(Executable, TakesItsParametersWithEachCallAndForAllMembersAtOnce) {
   for (std::size_t i = 0; i < members[0].size(); ++i)
     stacked.push_back(at::stack({members[0][i], members[1][i]}));
 
-  const auto together = run(*compile(graph, {.weights = kOnCpu, .vmap_members = 2}), stacked, input);
-  const auto solo = compile(graph, {.weights = kOnCpu});
+  const auto together = run(*compile(graph, {.weights = on_cpu(), .vmap_members = 2}), stacked, input);
+  const auto solo = compile(graph, {.weights = on_cpu()});
   for (const std::size_t member : {0, 1})
     EXPECT_TRUE(run(*solo, members.at(member), input)[0][0].allclose(together[member][0], 0, 1e-10));
   EXPECT_FALSE(together[0][0].allclose(together[1][0]));
@@ -128,7 +128,8 @@ TEST(Executable, TakesItsParametersWithEachCallAndForAllMembersAtOnce) {
 
 TEST(Executable, NamesTheModuleOfAnOperatorThatDoesNotExist) {
   const Model model = build_model([](Builder& net, Value x) { return net["odd"].op("aten::nothing", {x}); });
-  EXPECT_THAT([&] { compile(model.training, {.weights = kOnCpu}); }, ThrowsMessage<Error>(HasSubstr("odd")));
+  EXPECT_THAT([&] { compile(model.training, {.weights = on_cpu()}); },
+              ThrowsMessage<Error>(HasSubstr("odd")));
 }
 
 }  // namespace

@@ -17,7 +17,7 @@ class ContinuousEval : public Mode {
   using Mode::Mode;
 
   ExitCode run() override {
-    Communicator& host = job_.rank.host;
+    const Communicator& host = job_.rank.host;
     const TrainerConfig& config = configuration_.values.trainer();
     open_folder();
     log::info("evaluating each checkpoint of {} on {}; rank 0 has {}", config.model_dir(),

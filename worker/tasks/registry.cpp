@@ -12,6 +12,7 @@ namespace lockstep {
 Choices Registry::choices() const {
   const auto names = [](const auto& entries) {
     std::vector<Choice> choices;
+    choices.reserve(entries.size());
     for (const auto& entry : entries) choices.push_back({std::string(entry.name)});
     return choices;
   };
