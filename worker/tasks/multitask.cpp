@@ -79,6 +79,10 @@ std::list<Subtask> open_tasks(const Context& context) {
       throw bad_input("task '{}' must have one input, of the same kind and shape as '{}'", added.name,
                       tasks.front().name);
   }
+  const auto downloads = [](const Subtask& task) { return task.config.task().download(); };
+  if (context.config.task().download() && std::ranges::none_of(tasks, downloads))
+    context.reading().doubt(
+        bad_input("--download has no effect, since no task is named after a published set"));
   return tasks;
 }
 
