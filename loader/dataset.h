@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -60,6 +61,18 @@ class Dataset {
 
   // Fills one place per field. Called from several threads; the result may depend on `key` alone.
   virtual void read(SampleKey key, std::span<std::byte* const> places) const = 0;
+
+  // How a data set that is best asked for several samples at once wants to be read.
+  struct Batching {
+    int threads;
+    bool whole_micro_batches;  // since a sample's fields depend on the others', as with a collate_fn
+  };
+  virtual std::optional<Batching> batching() const { return std::nullopt; }
+  // Called instead of read() if there is a batching(). Fills consecutive rows from each of `places` on.
+  virtual void read_rows(std::span<const SampleKey> /*keys*/, std::span<std::byte* const> /*places*/) const {}
+
+  // The sample's file, if it is one.
+  virtual std::string file_of(std::int64_t /*id*/) const { return {}; }
 };
 
 }  // namespace lockstep

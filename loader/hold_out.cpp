@@ -25,6 +25,13 @@ class Subset : public Dataset {
     key.id = ids_[key.id];
     whole_->read(key, places);
   }
+  std::optional<Batching> batching() const override { return whole_->batching(); }
+  void read_rows(std::span<const SampleKey> keys, std::span<std::byte* const> places) const override {
+    std::vector<SampleKey> own(keys.begin(), keys.end());
+    for (SampleKey& key : own) key.id = ids_[key.id];
+    whole_->read_rows(own, places);
+  }
+  std::string file_of(std::int64_t id) const override { return whole_->file_of(ids_[id]); }
 
  private:
   std::shared_ptr<const Dataset> whole_;

@@ -55,6 +55,12 @@ std::byte* Prefetcher::place(const Slot& entry, std::size_t field, std::int64_t 
   return static_cast<std::byte*>(entry.batch.fields[field].get()) + (row * field_bytes_[field]);
 }
 
+std::vector<std::byte*> Prefetcher::places(const Slot& entry, std::int64_t row) const {
+  std::vector<std::byte*> all(field_bytes_.size());
+  for (std::size_t f = 0; f < all.size(); ++f) all[f] = place(entry, f, row);
+  return all;
+}
+
 void Prefetcher::close_gaps(Slot& entry) const {
   entry.batch.skipped.clear();
   entry.batch.size = entry.bad_rows.empty() ? entry.rows : entry.bad_rows.begin()->first;
@@ -82,7 +88,7 @@ void Prefetcher::open_free_slots() {
     entry.batch.sample_ids.resize(entry.rows);
     entry.bad_rows.clear();
     entry.first_position = cursor_.position + slice.begin;
-    entry.claimed = entry.filled = 0;
+    entry.claims = entry.claimed = entry.filled = 0;
     entry.error = nullptr;
     cursor_ = order_.next(cursor_);
   }
@@ -93,35 +99,48 @@ bool Prefetcher::has_work() {
   return loading_ < opened_;
 }
 
+void Prefetcher::read_one_by_one(Slot& entry, Range rows) {
+  const auto [epoch, position] = entry.batch.cursor;
+  for (std::int64_t row = rows.begin; row < rows.begin + rows.size; ++row) {
+    try {
+      dataset_.read({entry.batch.sample_ids[row], epoch, position}, places(entry, row));
+    } catch (const BadSample& bad) {
+      if (!options_.skip_bad_samples)
+        throw bad_input("{}; --skip_bad_files leaves such files out", bad.what());
+      const std::scoped_lock briefly(mutex_);
+      entry.bad_rows[row] = bad.what();
+    }
+  }
+}
+
+void Prefetcher::read_at_once(Slot& entry, Range rows) {
+  std::vector<SampleKey> keys;
+  for (const std::int64_t id : std::span(entry.batch.sample_ids).subspan(rows.begin, rows.size))
+    keys.push_back({id, entry.batch.cursor.epoch, entry.batch.cursor.position});
+  dataset_.read_rows(keys, places(entry, rows.begin));
+}
+
 void Prefetcher::fill_some(std::unique_lock<std::mutex>& lock) {
   Slot& entry = slot(loading_);
-  const std::int64_t begin = entry.claimed;
-  const std::int64_t end = entry.claimed = std::min(begin + kSamplesPerClaim, entry.rows);
+  const Range rows =
+      options_.micro_batches
+          ? share_of(entry.rows, options_.micro_batches(entry.batch.global_size), entry.claims++)
+          : Range{entry.claimed, std::min(kSamplesPerClaim, entry.rows - entry.claimed)};
+  entry.claimed += rows.size;
   lock.unlock();
 
   std::exception_ptr error;
   try {
-    const auto [epoch, position] = entry.batch.cursor;
-    std::vector<std::byte*> places(field_bytes_.size());
-    for (std::int64_t row = begin; row < end; ++row) {
-      for (std::size_t f = 0; f < places.size(); ++f) places[f] = place(entry, f, row);
-      const std::int64_t id = entry.batch.sample_ids[row] = order_.id_at(epoch, entry.first_position + row);
-      try {
-        dataset_.read({id, epoch, position}, places);
-      } catch (const BadSample& bad) {
-        if (!options_.skip_bad_samples)
-          throw bad_input("{}; --skip_bad_files leaves such files out", bad.what());
-        const std::scoped_lock briefly(mutex_);
-        entry.bad_rows[row] = bad.what();
-      }
-    }
+    for (std::int64_t row = rows.begin; row < rows.begin + rows.size; ++row)
+      entry.batch.sample_ids[row] = order_.id_at(entry.batch.cursor.epoch, entry.first_position + row);
+    dataset_.batching() ? read_at_once(entry, rows) : read_one_by_one(entry, rows);
   } catch (...) {
     error = std::current_exception();
   }
 
   lock.lock();
   if (!entry.error) entry.error = error;
-  entry.filled += end - begin;
+  entry.filled += rows.size;
   if (entry.filled == entry.rows) batch_filled_.notify_all();
 }
 

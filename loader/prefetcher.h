@@ -36,6 +36,8 @@ class Prefetcher {
     int depth = 4;
     std::function<std::shared_ptr<void>(std::size_t)> allocate;
     bool skip_bad_samples = false;
+    // The micro-batches in a slice of a global batch of that size. If set, each is read whole by one thread.
+    std::function<std::int64_t(std::int64_t)> micro_batches;
   };
 
   // `dataset` must outlive this.
@@ -52,7 +54,8 @@ class Prefetcher {
     HostBatch batch;
     std::int64_t first_position = 0;
     std::int64_t rows = 0;
-    std::int64_t claimed = 0;
+    std::int64_t claims = 0;
+    std::int64_t claimed = 0;  // rows
     std::int64_t filled = 0;
     std::map<std::int64_t, std::string> bad_rows;
     std::exception_ptr error;
@@ -62,8 +65,11 @@ class Prefetcher {
   void open_free_slots();
   bool has_work();
   void fill_some(std::unique_lock<std::mutex>& lock);
+  void read_one_by_one(Slot& entry, Range rows);
+  void read_at_once(Slot& entry, Range rows);
   void work();
   std::byte* place(const Slot& entry, std::size_t field, std::int64_t row) const;
+  std::vector<std::byte*> places(const Slot& entry, std::int64_t row) const;
   void close_gaps(Slot& entry) const;
 
   const Dataset& dataset_;

@@ -13,9 +13,30 @@ namespace {
 constexpr std::size_t kBadFilesNamed = 100;  // per rank
 
 int loader_threads(const Rank& rank, const Dataset& dataset) {
+  if (const auto batching = dataset.batching()) return batching->threads;
   if (!dataset.decodes()) return 1;
   // Beside a GPU the cores have little else to do.
   return std::max(1, rank.device.is_gpu() ? rank.cores - 1 : rank.cores / 4);
+}
+
+Prefetcher::Options prefetching(const Rank& rank, const FeederSettings& settings, const Dataset& dataset,
+                                Cursor start, std::int64_t batches) {
+  Prefetcher::Options options{
+      .start = start,
+      .batches = batches,
+      .rank = rank.host.rank(),
+      .ranks = rank.host.size(),
+      .threads = settings.threads >= 0 ? settings.threads : loader_threads(rank, dataset),
+      .depth = settings.prefetch_batches,
+      .allocate = [rank](std::size_t bytes) { return rank.device.allocate_staging(bytes); },
+      .skip_bad_samples = settings.skip_bad_files};
+  if (const auto batching = dataset.batching(); batching && batching->whole_micro_batches) {
+    options.depth = std::max(options.depth, options.threads);  // or some would have nothing to read
+    options.micro_batches = [plan = settings.micro_batches](std::int64_t size) {
+      return plan ? plan->micro_batches(size) : 1;
+    };
+  }
+  return options;
 }
 
 }  // namespace
@@ -26,15 +47,7 @@ Feeder::Feeder(const Rank& rank, const FeederSettings& settings, const Dataset& 
       skip_bad_files_(settings.skip_bad_files),
       samples_(dataset.size()),
       fields_(dataset.fields()),
-      prefetcher_(dataset, order,
-                  {.start = start,
-                   .batches = batches,
-                   .rank = rank.host.rank(),
-                   .ranks = rank.host.size(),
-                   .threads = settings.threads >= 0 ? settings.threads : loader_threads(rank, dataset),
-                   .depth = settings.prefetch_batches,
-                   .allocate = [rank](std::size_t bytes) { return rank.device.allocate_staging(bytes); },
-                   .skip_bad_samples = settings.skip_bad_files}),
+      prefetcher_(dataset, order, prefetching(rank, settings, dataset, start, batches)),
       uploader_(rank.device.make_uploader()) {}
 
 DeviceBatch Feeder::next() {

@@ -2,6 +2,7 @@
 
 #include "loader/prefetcher.h"
 #include "worker/core/batch.h"
+#include "worker/data/batch_plan.h"
 #include "worker/rank/rank.h"
 
 namespace lockstep {
@@ -19,6 +20,7 @@ struct FeederSettings {
   int threads;  // -1 chooses
   int prefetch_batches;
   bool skip_bad_files;
+  std::optional<BatchPlan> micro_batches;  // without it, a slice is one
 };
 
 // A data set's batches, loaded ahead and brought to the device.

@@ -35,6 +35,14 @@ ProfilerSettings profiler_settings(const Config& config) {
           runtime.metrics_debug(), config.trainer().model_dir()};
 }
 
+void log_overflows(const StepResult& result) {
+  for (std::size_t member = 0; member < result.faults.size(); ++member) {
+    if (result.faults[member].kind != Verdict::Fault::kOverflow) continue;
+    log::info("step {}: float16 overflowed, so the update {}was skipped", result.record.step,
+              result.faults.size() > 1 ? fmt::format("of member {} ", member) : "");
+  }
+}
+
 }  // namespace
 
 TrainingLoop::TrainingLoop(Run& run, RunPlan plan)
@@ -104,9 +112,10 @@ void TrainingLoop::open_streams() {
     for (Learner* learner : run_.task().learners()) learner->optimizer.freeze(member);
   }
   stepper_ = std::make_unique<Stepper>(context_.rank(), step_settings(context_), run_.task());
-  feeder_ =
-      std::make_unique<Feeder>(context_.rank(), feeder_settings(context_), run_.task().dataset(Split::kTrain),
-                               plan_.order, cursor_of(at_), last_step_ - at_.step());
+  FeederSettings feeding = feeder_settings(context_);
+  feeding.micro_batches = step_settings(context_).batches;
+  feeder_ = std::make_unique<Feeder>(context_.rank(), feeding, run_.task().dataset(Split::kTrain),
+                                     plan_.order, cursor_of(at_), last_step_ - at_.step());
 }
 
 void TrainingLoop::launch_step() {
@@ -158,11 +167,7 @@ TrainingLoop::Outcome TrainingLoop::settle() {
     if (outcome.divergence) continue;
 
     freeze_diverged(result);
-    for (std::size_t member = 0; member < result.faults.size(); ++member) {
-      if (result.faults[member].kind != Verdict::Fault::kOverflow) continue;
-      log::info("step {}: float16 overflowed, so the update {}was skipped", result.record.step,
-                result.faults.size() > 1 ? fmt::format("of member {} ", member) : "");
-    }
+    log_overflows(result);
     context_.activity.finish_step(result.record.step, result.record.samples * at_.members_size());
     if (claim_ && (result.record.ends_epoch || result.record.step == last_step_)) claim_->check();
     if (reporter_) reporter_->step_finished(result.record);
