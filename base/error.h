@@ -51,6 +51,16 @@ inline std::string first_line(const std::exception& exception) {
   return std::string(text.substr(0, text.find('\n')));
 }
 
+// An error in the user's own code. Its first line names the cause, and a traceback follows.
+class TracedError : public Error {
+ public:
+  using Error::Error;
+};
+
+inline std::string report_of(const std::exception& exception) {
+  return dynamic_cast<const TracedError*>(&exception) != nullptr ? exception.what() : first_line(exception);
+}
+
 inline std::string describe_errno(int number = errno) { return std::generic_category().message(number); }
 
 }  // namespace lockstep

@@ -12,7 +12,7 @@ std::string outcome_of(const std::function<void()>& action) {
     action();
     return {};
   } catch (const std::exception& error) {
-    return static_cast<char>(exit_code_of(error)) + first_line(error);
+    return static_cast<char>(exit_code_of(error)) + report_of(error);
   }
 }
 

@@ -1,0 +1,215 @@
+#include "loader/python/processes.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <spawn.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <csignal>
+#include <cstring>
+#include <thread>
+
+#include "base/error.h"
+#include "base/json.h"
+#include "base/text.h"
+
+namespace lockstep {
+namespace {
+
+constexpr int kPollMilliseconds = 100;
+constexpr int kPollsForLastWords = 10;
+constexpr Seconds kTimeForAStack{0.3};
+
+// What a worker keeps at the start of its memory, for when it can't be asked. The payload follows.
+struct Whereabouts {
+  std::int64_t pid = 0;
+  std::int64_t fetches = 0;  // so far
+  std::int64_t sample = -1;  // that it is fetching; -2 while it collates
+  std::int64_t evaluation = 0;
+
+  static Whereabouts of(const Descriptor& memory) {
+    Whereabouts found;
+    return ::pread(memory.get(), &found, sizeof found, 0) == sizeof found ? found : Whereabouts();
+  }
+
+  std::string text(std::string_view what) const {
+    const std::string place = sample >= 0    ? fmt::format(" in sample {} of the {} data", sample,
+                                                           evaluation != 0 ? "evaluation" : "training")
+                              : sample == -2 ? " while collating"
+                                             : "";
+    return fmt::format("the data process{} {}{}", pid > 0 ? fmt::format(" {}", pid) : "", what, place);
+  }
+};
+
+template <typename Transfer, typename Byte>
+void transfer_all(Transfer transfer, const Descriptor& memory, std::span<Byte> bytes, off_t& offset) {
+  while (!bytes.empty()) {
+    const ssize_t count = TEMP_FAILURE_RETRY(transfer(memory.get(), bytes.data(), bytes.size(), offset));
+    if (count <= 0) throw failure("cannot share memory with the data process: {}", describe_errno());
+    bytes = bytes.subspan(count);
+    offset += count;
+  }
+}
+
+// Appends what comes within one poll. False at the end of the stream.
+bool receive_some(const Descriptor& socket, std::string& text) {
+  pollfd ready{socket.get(), POLLIN, 0};
+  if (::poll(&ready, 1, kPollMilliseconds) <= 0) return true;
+  std::array<char, 4096> piece{};
+  const ssize_t count = TEMP_FAILURE_RETRY(::recv(socket.get(), piece.data(), piece.size(), 0));
+  text.append(piece.data(), std::max<ssize_t>(count, 0));
+  return count > 0;
+}
+
+TracedError traced(ExitCode code, const std::string& cause, std::string_view traceback) {
+  traceback = traceback.substr(0, traceback.find_last_not_of('\n') + 1);
+  return {code, traceback.empty() ? cause : fmt::format("{}\n{}", cause, traceback)};
+}
+
+}  // namespace
+
+DataProcesses::DataProcesses(Options options) : options_(std::move(options)), workers_(options_.workers) {
+  std::vector<Descriptor> far_ends;
+  std::vector<int> inherited;
+  for (Worker& worker : workers_) {
+    std::array ends{-1, -1};
+    // Unlike shm_open's, this memory is not limited by the size of /dev/shm, and needs no cleaning up.
+    worker.memory = Descriptor(::memfd_create("lockstep-batches", MFD_CLOEXEC));
+    if (!worker.memory || ::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0)
+      throw failure("cannot connect {} data processes: {}", options_.workers, describe_errno());
+    worker.socket = Descriptor(ends[0]);
+    inherited.insert(inherited.end(), {far_ends.emplace_back(ends[1]).get(), worker.memory.get()});
+    free_.push_back(&worker);
+  }
+  spawn(inherited);
+}
+
+void DataProcesses::spawn(const std::vector<int>& inherited) {
+  const int first = std::ranges::max(inherited) + 1;
+  posix_spawn_file_actions_t files;
+  ::posix_spawn_file_actions_init(&files);
+  ::posix_spawn_file_actions_addopen(&files, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
+  for (int number = first; const int descriptor : inherited)
+    ::posix_spawn_file_actions_adddup2(&files, descriptor, number++);
+
+  // A group of their own keeps the signals for the rank away from them, and lets one signal end them all.
+  posix_spawnattr_t attributes;
+  ::posix_spawnattr_init(&attributes);
+  sigset_t none;
+  ::sigemptyset(&none);
+  ::posix_spawnattr_setsigmask(&attributes, &none);
+  ::posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGMASK);
+
+  // Without a fixed hash seed, each rank would number a set of labels in another order.
+  std::vector<std::string> words{"env",
+                                 "OMP_NUM_THREADS=1",
+                                 "PYTHONHASHSEED=" + environment_value("PYTHONHASHSEED").value_or("0"),
+                                 options_.python,
+                                 "-u",
+                                 "-m",
+                                 "lockstep._serve",
+                                 options_.source,
+                                 std::to_string(::getpid()),
+                                 std::to_string(first),
+                                 std::to_string(options_.workers)};
+  std::vector<char*> arguments(words.size() + 1);
+  std::ranges::transform(words, arguments.begin(), [](std::string& word) { return word.data(); });
+  const int error =
+      ::posix_spawnp(&supervisor_, arguments[0], &files, &attributes, arguments.data(), environ);
+  ::posix_spawnattr_destroy(&attributes);
+  ::posix_spawn_file_actions_destroy(&files);
+  if (error != 0) throw failure("cannot start {}: {}", options_.python, describe_errno(error));
+}
+
+DataProcesses::~DataProcesses() {
+  ::kill(-supervisor_, SIGKILL);
+  TEMP_FAILURE_RETRY(::waitpid(supervisor_, nullptr, 0));
+}
+
+nlohmann::json DataProcesses::ask(const nlohmann::json& request, const Payload& payload) {
+  std::unique_lock lock(mutex_);
+  freed_.wait(lock, [this] { return !free_.empty(); });
+  const auto give_back = [this](Worker* used) {
+    const std::scoped_lock briefly(mutex_);
+    free_.push_back(used);
+    freed_.notify_one();
+  };
+  const std::unique_ptr<Worker, decltype(give_back)> worker(free_.front(), give_back);
+  free_.pop_front();
+  lock.unlock();
+  return exchange(*worker, request, payload);
+}
+
+nlohmann::json DataProcesses::exchange(Worker& worker, const nlohmann::json& request,
+                                       const Payload& payload) const {
+  if (worker.loss) std::rethrow_exception(worker.loss);
+  off_t offset = sizeof(Whereabouts);
+  transfer_all(::pwrite, worker.memory, std::span(payload.given), offset);
+  // If the worker is gone, its last words say why.
+  const std::string line = dump_json(request) + "\n";
+  TEMP_FAILURE_RETRY(::send(worker.socket.get(), line.data(), line.size(), MSG_NOSIGNAL));
+
+  nlohmann::json reply;
+  try {
+    reply = await_reply(worker, payload);
+  } catch (const Error&) {
+    worker.loss = std::current_exception();
+    throw;
+  }
+  if (reply.contains("error"))
+    throw traced(ExitCode::kBadInput, reply["error"], reply.value("traceback", ""));
+  offset = sizeof(Whereabouts);
+  for (const std::span<std::byte> place : payload.wanted) transfer_all(::pread, worker.memory, place, offset);
+  return reply;
+}
+
+// A reply is the last line. Before it may stand the stack that Python's faulthandler has dumped.
+nlohmann::json DataProcesses::await_reply(const Worker& worker, const Payload& payload) const {
+  std::string text;
+  Whereabouts last;
+  // Counted in polls, so that a job that is suspended as a whole goes on when it is woken.
+  for (Seconds idle(0); receive_some(worker.socket, text);
+       idle += std::chrono::milliseconds(kPollMilliseconds)) {
+    const std::size_t start = text.size() < 2 ? 0 : text.rfind('\n', text.size() - 2) + 1;
+    if (text.ends_with("}\n") && text[start] == '{') {
+      auto reply = parse_json(text.substr(start), "the data process's reply");
+      if (!reply.contains("died")) return reply;
+      throw traced(ExitCode::kRankLost, Whereabouts::of(worker.memory).text(reply["died"].get<std::string>()),
+                   text.substr(0, start));
+    }
+    if (payload.while_waiting) payload.while_waiting();
+    const Whereabouts now = Whereabouts::of(worker.memory);
+    if (now.fetches != std::exchange(last, now).fetches) idle = {};
+    const Seconds limit =
+        payload.wanted.empty() && now.sample == -1 ? options_.other_timeout : options_.sample_timeout;
+    if (idle < limit) continue;
+    if (now.pid > 0) ::kill(static_cast<pid_t>(now.pid), SIGUSR2);
+    for (const auto asked = Clock::now(); since(asked) < kTimeForAStack;) receive_some(worker.socket, text);
+    throw traced(ExitCode::kRankLost, now.text(fmt::format("has hung for {:g} s", limit.count())), text);
+  }
+  const std::string end = end_of_supervisor();
+  if (Whereabouts::of(worker.memory).pid > 0 || end.starts_with("was killed"))
+    throw Error(ExitCode::kRankLost, fmt::format("the data process {} {}", supervisor_, end));
+  throw bad_input(
+      "{} {} before it had loaded {}; --python names the interpreter, which needs the lockstep package",
+      options_.python, end, options_.source);
+}
+
+// It is left for the destructor to reap, so that its number stays taken.
+std::string DataProcesses::end_of_supervisor() const {
+  for (int poll = 0; poll < kPollsForLastWords; ++poll) {
+    siginfo_t end{};
+    if (::waitid(P_PID, supervisor_, &end, WEXITED | WNOHANG | WNOWAIT) == 0 && end.si_pid != 0)
+      return fmt::format("{} {}", end.si_code == CLD_EXITED ? "exited with code" : "was killed by signal",
+                         end.si_status);
+    std::this_thread::sleep_for(std::chrono::milliseconds(kPollMilliseconds));
+  }
+  return "has closed its socket";
+}
+
+}  // namespace lockstep

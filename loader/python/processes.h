@@ -1,0 +1,66 @@
+#pragma once
+
+#include <nlohmann/json_fwd.hpp>
+#include <sys/types.h>
+
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <mutex>
+#include <span>
+
+#include "base/files.h"
+#include "base/time.h"
+
+namespace lockstep {
+
+// One rank's Python processes: a supervisor, which runs the user's function, and the workers that it then
+// forks. Each worker has a socket for a line of JSON each way, and anonymous shared memory for the tensors.
+// python/lockstep/_serve.py is the other side.
+class DataProcesses {
+ public:
+  struct Options {
+    std::string python;
+    std::string source;  // file.py:function
+    int workers;
+    Seconds sample_timeout;  // for fetching one sample, or collating a batch
+    Seconds other_timeout;   // for starting, and for metrics
+  };
+
+  // What goes with a request.
+  struct Payload {
+    std::string_view given;
+    std::vector<std::span<std::byte>> wanted;
+    std::function<void()> while_waiting;
+  };
+
+  // The processes die with this object, or with the thread that made it.
+  explicit DataProcesses(Options options);
+  DataProcesses(const DataProcesses&) = delete;
+  DataProcesses& operator=(const DataProcesses&) = delete;
+  ~DataProcesses();
+
+  // Has the next free worker answer. Throws if that raises, hangs or dies. For any thread.
+  nlohmann::json ask(const nlohmann::json& request, const Payload& payload = {});
+
+ private:
+  struct Worker {
+    Descriptor socket;
+    Descriptor memory;
+    std::exception_ptr loss;  // it answers no more
+  };
+
+  void spawn(const std::vector<int>& inherited);
+  nlohmann::json exchange(Worker& worker, const nlohmann::json& request, const Payload& payload) const;
+  nlohmann::json await_reply(const Worker& worker, const Payload& payload) const;
+  std::string end_of_supervisor() const;
+
+  Options options_;
+  pid_t supervisor_ = 0;  // also their process group
+  std::vector<Worker> workers_;
+  std::mutex mutex_;
+  std::condition_variable freed_;
+  std::deque<Worker*> free_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <array>
+#include <memory>
+
+#include "loader/dataset.h"
+#include "loader/python/processes.h"
+
+namespace lockstep {
+
+// The data sets and the metrics that a Python function returns.
+class PythonSource : public std::enable_shared_from_this<PythonSource> {
+ public:
+  // What the data has to be made into.
+  struct Demand {
+    std::vector<std::string> inputs;  // the model's, by name
+    bool own_loss = false;            // so one of those may be the target
+    std::int64_t classes = 0;         // unless 0, a target must be a class number
+    std::int64_t seed = 0;
+  };
+
+  struct Opened {
+    std::shared_ptr<const Dataset> dataset;
+    bool has_target;
+    std::string origin;
+    std::vector<std::string> class_names;
+  };
+
+  PythonSource(const DataProcesses::Options& options, Demand demand);
+
+  bool has(Split split) const { return splits_[static_cast<int>(split)]; }
+  // The samples of `source`, drawn as for `use`: in evaluation, the seed and the epoch have no say.
+  Opened open(Split source, Split use);
+
+  bool has_metrics() const { return has_metrics_; }
+  // `results` is a safetensors file of `outputs`, and of `targets` if there are any.
+  std::vector<std::pair<std::string, double>> metrics(std::string_view results,
+                                                      const std::function<void()>& while_waiting);
+
+ private:
+  class Samples;
+
+  DataProcesses processes_;
+  Demand demand_;
+  int workers_;
+  std::array<bool, 2> splits_{};
+  bool collates_ = false;
+  bool has_metrics_ = false;
+  std::string own_target_;  // its shape and type before it was sent, which the metrics get back
+};
+
+}  // namespace lockstep

@@ -1,0 +1,124 @@
+"""From a data set's items to the tensors of a batch."""
+
+import contextlib
+import hashlib
+import random
+import struct
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+Collate = Callable[[list[Any]], Any]
+Columns = Mapping[str, Any] | Sequence[Any]
+LABEL_KEYS = ("labels", "label")
+
+
+class Samples(Protocol):
+    def __len__(self) -> int: ...
+    def __getitem__(self, index: int, /) -> Any: ...
+
+
+class DataError(ValueError):
+    """The data can't be trained on. The message says all, so there is no traceback."""
+
+
+def check_dataset(data: Any, role: str) -> None:
+    name = f"the {role} data, a {type(data).__name__},"
+    if isinstance(data, DataLoader):
+        raise DataError(f"{name} batches and shuffles by itself; pass its .dataset, and its collate_fn")
+    if isinstance(data, IterableDataset) or not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
+        raise DataError(
+            f"{name} is not map-style. Ranks share samples out, and a resume goes on, by an index that "
+            "an IterableDataset lacks; give it __len__ and __getitem__, or pass list(data)"
+        )
+    if isinstance(data, Mapping) and 0 not in data:
+        raise DataError(f"{name} has the keys {list(data)[:4]}; pass one split, or a list of samples")
+    if len(data) == 0:
+        raise DataError(f"{name} is empty")
+
+
+def seed_generators(*key: int) -> None:
+    """Each gets a seed of its own, since all three are the same Mersenne Twister."""
+    digest = hashlib.blake2b(struct.pack(f"<{len(key)}q", *key), digest_size=12).digest()
+    for_python, for_numpy, for_torch = struct.unpack("<3I", digest)
+    random.seed(for_python)
+    np.random.seed(for_numpy)
+    torch.default_generator.manual_seed(for_torch)
+
+
+@contextlib.contextmanager
+def keeping_generators() -> Iterator[None]:
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng([]):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+def collated(items: list[Any], collate_fn: Collate | None) -> Columns:
+    """Without a collate_fn a column stays a list, so that those which no one reads need not be numbers."""
+    if collate_fn is not None:
+        batch = collate_fn(items)
+        return batch if isinstance(batch, Mapping | tuple | list) else [batch]
+    if isinstance(items[0], Mapping):
+        return {key: [item[key] for item in items] for key in items[0]}
+    if isinstance(items[0], tuple | list):
+        return list(zip(*items, strict=True))
+    return [items]
+
+
+def tensor_of(column: Any, name: str) -> torch.Tensor:
+    if isinstance(column, torch.Tensor):
+        return column
+    first = column[0] if isinstance(column, list | tuple) else column
+    if hasattr(first, "getbands"):
+        raise DataError(f"'{name}' is a PIL image; end the transform with ToTensor()")
+    if isinstance(first, list | tuple) and first and isinstance(first[0], torch.Tensor):
+        raise DataError(f"'{name}' holds several tensors; give each a place of its own in the item")
+    try:
+        return torch.stack(column) if isinstance(first, torch.Tensor) else torch.from_numpy(np.array(column))
+    except (RuntimeError, TypeError, ValueError) as error:
+        if isinstance(first, torch.Tensor | np.ndarray | list) and len({np.shape(row) for row in column}) > 1:
+            raise DataError(f"the samples' '{name}' differ in shape; resize or pad them to one") from error
+        raise DataError(
+            f"'{name}' is a {type(first).__name__}, and not a tensor, an array or numbers"
+        ) from error
+
+
+def label_key(batch: Mapping[str, Any]) -> str | None:
+    return next((key for key in LABEL_KEYS if key in batch), None)
+
+
+def keys_of_inputs(batch: Mapping[str, Any], inputs: Sequence[str]) -> list[str]:
+    """By name. A model of one input also takes a mapping's only entry besides the labels."""
+    others = [key for key in batch if key not in LABEL_KEYS]
+    if len(inputs) == len(others) == 1:
+        return others
+    keys = [label_key(batch) or name if name in LABEL_KEYS else name for name in inputs]
+    if missing := [key for key in keys if key not in batch]:
+        raise DataError(f"the model takes '{missing[0]}', but a sample has the keys {', '.join(batch)}")
+    return keys
+
+
+def arranged(batch: Columns, inputs: Sequence[str], own_loss: bool) -> tuple[list[tuple[str, Any]], Any]:
+    """The columns for an exported model's inputs, by name, and the target's if there is one."""
+    names = list(inputs)
+    if isinstance(batch, Mapping):
+        label = label_key(batch)
+        if own_loss and "labels" in names:
+            names.remove("labels")
+        elif own_loss and names[-1] in ("label", "target") and (label or "target" not in batch):
+            names.pop()
+        columns = [batch[key] for key in keys_of_inputs(batch, names)]
+        return list(zip(names, columns, strict=True)), batch[label] if label else None
+
+    if own_loss and len(names) > 1 and len(batch) <= len(names):  # its last input is the target
+        names.pop()
+    if len(batch) - len(names) not in (0, 1):
+        raise DataError(f"the model takes ({', '.join(inputs)}), but a sample has {len(batch)} parts")
+    return list(zip(names, batch, strict=False)), batch[-1] if len(batch) > len(names) else None
