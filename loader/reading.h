@@ -50,6 +50,7 @@ struct Reading {
 
   bool resumes = false;         // a run that has trained on this data already
   bool evaluates_only = false;  // so data that has no splits is all for evaluation
+  bool predicts = false;        // so labels may be missing, and mean nothing
   std::shared_ptr<Findings> findings = std::make_shared<Findings>();
 
   const std::vector<std::string>& files(Split split) const {

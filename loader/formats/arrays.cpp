@@ -132,7 +132,8 @@ std::optional<StoredArray> take_target(StoredArrays& arrays, const DataRequest& 
                          : array.name == to_lower(given.front());
   };
   const auto count = std::ranges::count_if(arrays, is_target);
-  if (count == 0 && given.empty() && request.targets == TargetUse::kAsStored) return std::nullopt;
+  if (count == 0 && (request.reading.predicts || (given.empty() && request.targets == TargetUse::kAsStored)))
+    return std::nullopt;
   if (count != 1 || arrays.size() == 1) {
     std::vector<std::string> names;
     std::ranges::transform(arrays, std::back_inserter(names), &StoredArray::name);
@@ -213,7 +214,11 @@ StoredData read_arrays(const DataRequest& request) {
                         fmt::format(", with the inputs {}{}", fmt::join(names, ", "),
                                     target ? " and the target " + target->stored_name : ""));
   if (request.split == Split::kTrain) doubt_other_arrays(arrays, others, request);
-  if (target) data.targets = targets_of(*target, request);
+  if (request.reading.predicts) {
+    data.targets = placeholder_targets(arrays.front().rows(), request);
+  } else if (target) {
+    data.targets = targets_of(*target, request);
+  }
   if (data.targets && data.arrays.size() == 1 && ImageArray::fits(data.arrays.front().values)) {
     data.images = std::make_shared<ImageArray>(data.arrays.front().values);
     data.arrays.clear();

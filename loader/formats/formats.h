@@ -72,6 +72,10 @@ StoredData read_list(const DataRequest& request);
 bool holds_class_folders(const DataRequest& request);
 StoredData read_class_folders(const DataRequest& request);
 
+// For a prediction only: image files, or folders that hold them directly.
+bool holds_unsorted_images(const DataRequest& request);
+StoredData read_unsorted_images(const DataRequest& request);
+
 // Whether the training data lies in folders that are surely classes. Files of other formats beside them are
 // then taken for data only if their names say so.
 bool sorted_into_classes(const DataRequest& request);

@@ -340,12 +340,28 @@ void Labels::add(const std::string& text, std::int64_t count) {
   if (found == known_.end()) {
     const auto [usual, fresh] = known_.try_emplace(normalised(text), texts_.size());
     if (fresh) texts_.push_back(usual->first);
-    found = known_.try_emplace(text, std::int32_t{usual->second}).first;
+    const std::int32_t place = usual->second;  // a rehash may follow
+    found = known_.try_emplace(text, place).first;
   }
   places_.insert(places_.end(), count, found->second);
 }
 
+Targets placeholder_targets(std::int64_t samples, const DataRequest& request) {
+  request.reading.takes("num_classes label_kind skip_labels");
+  Classes classes = request.known.value_or(Classes{request.classes});
+  if (classes.count == 0 && request.targets == TargetUse::kClasses &&
+      request.known) {  // release 0.1 stored no count
+    DataRequest labelled = request;
+    labelled.reading.predicts = false;
+    classes = training_classes(labelled).value_or(classes);
+  }
+  Targets targets = class_targets(std::vector<std::int32_t>(samples), classes.count, classes.names);
+  targets.multi_label = classes.multi_label;
+  return targets;
+}
+
 Targets to_targets(const Labels& labels, const DataRequest& request) {
+  if (request.reading.predicts) return placeholder_targets(std::ssize(labels.places()), request);
   return LabelReader(labels, request).targets();
 }
 

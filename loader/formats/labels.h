@@ -37,6 +37,9 @@ Targets to_targets(const Labels& labels, const DataRequest& request);
 // For an array with a row of numbers for each sample: a class, one-hot or multi-hot classes, or values.
 Targets to_targets(const Column& values, const std::string& source, const DataRequest& request);
 
+// For a prediction: zeros, with the classes of the weights' run or else of the training data.
+Targets placeholder_targets(std::int64_t samples, const DataRequest& request);
+
 // Training data of one class would score 100% whatever the model.
 void doubt_one_class(const std::string& source, const std::string& name, const DataRequest& request);
 

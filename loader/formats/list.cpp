@@ -78,8 +78,8 @@ bool mentions(const ListLayout& list, const ListLayout& other) {
   return false;
 }
 
-bool share_images(const ListLayout& one, const ListLayout& other) {
-  return mentions(one, other) || mentions(other, one);
+bool share_images(const ListLayout& first, const ListLayout& second) {
+  return mentions(first, second) || mentions(second, first);
 }
 
 // The lists that make up one split: all that the user named, or else the best.
@@ -157,7 +157,7 @@ class RowReader {
   // Rows without a split of their own go to `usual`.
   void read(const ListLayout& layout, Part usual) {
     if (layout.verdict < ListVerdict::kPlain) throw bad_input("{}", layout.problem);
-    const fs::path folder = layout.root == root_ ? fs::path() : fs::relative(layout.root, root_);
+    folder_ = layout.root == root_ ? fs::path() : fs::relative(layout.root, root_);
     CsvReader reader(layout.file.path);
     Cells cells;
     for (std::size_t row = 0; row < layout.rows_above; ++row) reader.next(cells);
@@ -169,26 +169,30 @@ class RowReader {
       if (!part) throw reader.error("this row's split is not train, val or test");
       if (part == Part::kTest && cells[layout.labels.front()].empty()) continue;
 
-      Rows& rows = parts_.try_emplace(*part, nullptr, Labels(layout.file.path.string(), Labels::From::kTable))
-                       .first->second;
-      if (!rows.paths) rows.paths = std::make_unique<PathList>(root_);
-      const std::string image =
-          image_of(layout, as_path(cells[layout.path]), layout.part ? *part : layout.own_part, reader);
-      rows.paths->add((folder / image).string());
-      if (const std::string top = image.substr(0, image.find('/')); top != image)
-        reading_.findings->paths.insert(layout.root / top);
-      for (const std::size_t column : layout.labels)
-        add_label(rows, label_of(cells[column], reader), layout.labels.size() > 1, reader);
-      const std::vector<std::int32_t>& places = rows.labels.places();
-      if (std::exchange(last_image_, image) == image && places.size() > 1 &&
-          places.back() != places.end()[-2])
-        ++rows.relabelled;
+      add_row(layout, cells, *part, reader);
     }
   }
 
   std::map<Part, Rows>& parts() { return parts_; }
 
  private:
+  void add_row(const ListLayout& layout, const Cells& cells, Part part, const CsvReader& reader) {
+    Rows& rows = parts_.try_emplace(part, nullptr, Labels(layout.file.path.string(), Labels::From::kTable))
+                     .first->second;
+    if (!rows.paths) rows.paths = std::make_unique<PathList>(root_);
+    const std::string image =
+        image_of(layout, as_path(cells[layout.path]), layout.part ? part : layout.own_part, reader);
+    rows.paths->add((folder_ / image).string());
+    if (const std::string top = image.substr(0, image.find('/')); top != image)
+      reading_.findings->paths.insert(layout.root / top);
+    for (const std::size_t column : layout.labels)
+      add_label(rows, reading_.predicts ? "" : label_of(cells[column], reader), layout.labels.size() > 1,
+                reader);
+    const std::vector<std::int32_t>& places = rows.labels.places();
+    if (std::exchange(last_image_, image) == image && places.size() > 1 && places.back() != places.end()[-2])
+      ++rows.relabelled;
+  }
+
   static std::string image_of(const ListLayout& layout, const std::string& cell, Part part,
                               const CsvReader& reader) {
     const std::vector<std::string> found =
@@ -222,6 +226,7 @@ class RowReader {
 
   const Reading& reading_;
   fs::path root_;
+  fs::path folder_;  // of the list's images, from the root
   std::string last_image_;
   std::map<Part, Rows> parts_;
 };
@@ -266,16 +271,17 @@ void note_origin(const Layouts& layouts, const DataRequest& request) {
   std::vector<fs::path> files;
   for (const ListLayout& layout : layouts) files.push_back(layout.file.path);
   std::vector<std::string> labels;
+  labels.reserve(first.labels.size());
   for (const std::size_t column : first.labels) labels.push_back(first.name_of(column));
   const auto example = first.finder
                            ? first.finder->find(as_path(first.examples.front()[first.path]), first.own_part)
                            : std::vector<std::string>();
   request.reading.takes("train_files eval_files path_column label_column image_dir");
-  request.reading.found(
-      request.split, files,
-      fmt::format(", with images in {}{} and labels in {}{}", first.name_of(first.path),
-                  example.empty() ? "" : fmt::format(" (such as {})", example.front()), some_of(labels, 4),
-                  first.part ? ", split by " + first.name_of(*first.part) : ""));
+  request.reading.found(request.split, files,
+                        fmt::format(", with images in {}{}{}{}", first.name_of(first.path),
+                                    example.empty() ? "" : fmt::format(" (such as {})", example.front()),
+                                    request.reading.predicts ? "" : " and labels in " + some_of(labels, 4),
+                                    first.part ? ", split by " + first.name_of(*first.part) : ""));
 }
 
 }  // namespace
@@ -294,9 +300,8 @@ bool holds_table(const DataRequest& request) {
 
 std::optional<fs::path> list_of_other_classes(const DataRequest& request) {
   for (const ListLayout& layout : unnamed_lists(request)) {
-    if (layout.verdict != ListVerdict::kHeaded &&
-        !(layout.verdict == ListVerdict::kPlain && matches(layout.file.name, "*label*")))
-      continue;
+    const bool named_so = layout.verdict == ListVerdict::kPlain && matches(layout.file.name, "*label*");
+    if (layout.verdict != ListVerdict::kHeaded && !named_so) continue;
     std::map<fs::path, std::string> labels;  // by folder
     for (const Cells& cells : layout.examples) {
       const std::string cell = as_path(cells[layout.path]);
@@ -329,7 +334,7 @@ StoredData read_list(const DataRequest& request) {
     throw bad_input("{} has no training rows", request.path.string());
   if (found == reader.parts().end()) throw no_evaluation_data(request.path);
   note_origin(layouts, request);
-  if (layouts.front().labels.size() == 1) doubt_rows(found->second, request);
+  if (layouts.front().labels.size() == 1 && !request.reading.predicts) doubt_rows(found->second, request);
   Targets targets = targets_of(found->second, layouts.front(), request);
   return {decode_files(std::move(found->second.paths), request.decoding, request.path), std::move(targets)};
 }

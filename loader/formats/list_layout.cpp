@@ -187,7 +187,28 @@ class LayoutFinder {
     return columns;
   }
 
+  // Of the columns that are headed like labels, or if there are none, of the others.
+  bool choose_one(Columns& headed, const Columns& others) {
+    if (reading_.resumes && !headed.empty()) {
+      headed.resize(1);  // a run that release 0.1 began took the first
+      return true;
+    }
+    const auto x = column_headed(layout_.header, "x");
+    const auto y = column_headed(layout_.header, "y");
+    if (y && (headed.size() > 1 || (x && x != layout_.path))) std::erase(headed, *y);  // a coordinate
+    const Columns& candidates = headed.empty() ? others : headed;
+    return candidates.size() <= 1 ||
+           give_up(Verdict::kUnclear,
+                   fmt::format("cannot tell which of {} holds the labels; name it with --label_column",
+                               names_of(candidates)));
+  }
+
   bool find_labels() {
+    if (reading_.predicts) {  // none is read
+      layout_.labels = {layout_.path};
+      layout_.verdict = Verdict::kHeaded;
+      return true;
+    }
     for (const std::string& name : reading_.label_columns) {
       if (!column_named(name))
         return give_up(part_ == Part::kTest ? Verdict::kNoLabels : Verdict::kUnclear,
@@ -201,18 +222,7 @@ class LayoutFinder {
       if (column != layout_.path && column != layout_.part && is_filled(column)) others.push_back(column);
     }
     Columns& labels = layout_.labels = headed_labels();
-    if (reading_.label_columns.empty() && reading_.resumes && !labels.empty()) {
-      labels.resize(1);  // a run that release 0.1 began took the first
-    } else if (reading_.label_columns.empty()) {
-      const auto x = column_headed(layout_.header, "x");
-      const auto y = column_headed(layout_.header, "y");
-      if (y && (labels.size() > 1 || (x && x != layout_.path))) std::erase(labels, *y);  // a coordinate
-      if (labels.size() > 1 || (labels.empty() && others.size() > 1)) {
-        return give_up(Verdict::kUnclear,
-                       fmt::format("cannot tell which of {} holds the labels; name it with --label_column",
-                                   names_of(labels.empty() ? others : labels)));
-      }
-    }
+    if (reading_.label_columns.empty() && !choose_one(labels, others)) return false;
     layout_.verdict = labels.empty() ? Verdict::kPlain : Verdict::kHeaded;
     if (labels.empty()) labels = others;
     // With a split column, unlabelled test rows may come first.

@@ -18,9 +18,13 @@ struct Format {
 };
 
 constexpr std::array kFormats{
-    Format{holds_idx, read_idx},       Format{holds_cifar, read_cifar},
-    Format{holds_list, read_list},     Format{holds_shards, read_shards},
-    Format{holds_arrays, read_arrays}, Format{holds_class_folders, read_class_folders},
+    Format{holds_idx, read_idx},
+    Format{holds_cifar, read_cifar},
+    Format{holds_list, read_list},
+    Format{holds_shards, read_shards},
+    Format{holds_arrays, read_arrays},
+    Format{holds_class_folders, read_class_folders},
+    Format{holds_unsorted_images, read_unsorted_images},
     Format{holds_table, read_list},
 };
 

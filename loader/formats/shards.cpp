@@ -43,7 +43,8 @@ class Shards : public FileIndex {
     const fs::path plain = to_lower(shard.string()).ends_with(".tar") ? shard : decompressed(shard, cache);
     const TarIndex index =
         index_tar(plain, cache,
-                  {reading.path_column, reading.label_columns.empty() ? "" : reading.label_columns.front()});
+                  {reading.path_column, reading.label_columns.empty() ? "" : reading.label_columns.front(),
+                   reading.predicts});
     for (const TarSample& sample : index.samples) labels.add(index.labels[sample.label]);
     samples_.insert(samples_.end(), index.samples.begin(), index.samples.end());
     shards_.push_back({shard, plain, std::ssize(samples_)});

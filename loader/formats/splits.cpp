@@ -162,11 +162,11 @@ std::optional<fs::path> folder_of(const fs::path& folder, Split split) {
   return found[found.contains(Part::kValidation) ? Part::kValidation : Part::kTest];
 }
 
-Error no_evaluation_data(const fs::path& path) {
-  return bad_input(
-      "{} has neither val nor test data with labels; name some in --eval_files, or pass "
-      "--validation_fraction 0.1 or --mode train",
-      path.string());
+NoEvaluationData no_evaluation_data(const fs::path& path) {
+  return NoEvaluationData(
+      bad_input("{} has neither val nor test data with labels; name some in --eval_files, or pass "
+                "--validation_fraction 0.1 or --mode train",
+                path.string()));
 }
 
 Listing list_folder(const fs::path& folder) {

@@ -52,7 +52,11 @@ std::optional<fs::path> folder_of(const fs::path& folder, Split split);
 
 // Throws bad input, with the remedies, unless it exists.
 void require_data(const fs::path& path);
-Error no_evaluation_data(const fs::path& path);
+class NoEvaluationData : public Error {
+ public:
+  explicit NoEvaluationData(const Error& error) : Error(error) {}
+};
+NoEvaluationData no_evaluation_data(const fs::path& path);
 
 struct Listing {
   std::vector<std::string> folders;

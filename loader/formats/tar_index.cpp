@@ -115,6 +115,7 @@ class Scanner {
   }
 
   std::optional<std::string> label() const {
+    if (fields_.unlabelled) return "0";
     const Member* plain = member_named(fields_.label.empty() ? "cls" : fields_.label);
     const Member* document = member_named("json");
     if (plain != nullptr && plain != document) return text_of(*plain);
@@ -183,7 +184,7 @@ TarIndex index_tar(const fs::path& shard, const fs::path& cache_folder, const Ta
   // The index follows a checksum of itself and of all that it was made from.
   const auto seal_of = [&](std::string_view index) {
     return Checksum()
-        .add(fmt::format("{} {} {}\n", file.stamp(), fields.image, fields.label))
+        .add(fmt::format("{} {} {} {}\n", file.stamp(), fields.image, fields.label, fields.unlabelled))
         .add(index)
         .hex();
   };

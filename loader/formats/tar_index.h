@@ -21,8 +21,9 @@ struct TarIndex {
 
 // Which of a sample's members are read. A field is what follows the first dot of a member's name.
 struct TarFields {
-  std::string image;  // if empty, its one image
-  std::string label;  // a field, or a key of its .json; if empty, its .cls, or else a usual key
+  std::string image;        // if empty, its one image
+  std::string label;        // a field, or a key of its .json; if empty, its .cls, or else a usual key
+  bool unlabelled = false;  // no label is read
 };
 
 // Of an uncompressed tar file. The index is kept in `cache_folder` if that can be written.

@@ -53,6 +53,9 @@ class ImageDataset : public Dataset {
   std::string fingerprint() const override;
   bool decodes() const override;
   void read(SampleKey key, std::span<std::byte* const> places) const override;
+  std::string file_of(std::int64_t id) const override {
+    return options_.frames == 0 ? source_->file_of(id % source_->size()) : "";
+  }
 
   // Without augmentation.
   void read_plain(std::int64_t image, std::uint8_t* out) const;

@@ -25,6 +25,7 @@ class DecodedFiles : public ImageSource {
   std::int64_t size() const override { return files_->size(); }
   bool decodes() const override { return true; }
   bool has_files() const override { return true; }
+  std::string file_of(std::int64_t id) const override { return files_->file_of(id); }
 
   void add_to(Checksum& checksum) const override {
     files_->add_to(checksum);

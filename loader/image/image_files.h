@@ -22,6 +22,8 @@ class FileIndex {
   virtual Entry open(std::int64_t id) const = 0;
   // For messages; may be slow.
   virtual std::string describe(std::int64_t id) const = 0;
+  // Empty for a member of an archive.
+  virtual std::string file_of(std::int64_t /*id*/) const { return {}; }
   // Without the images' content: reading it at each start would take as long as an epoch.
   virtual void add_to(Checksum& checksum) const = 0;
 };
@@ -37,6 +39,7 @@ class PathList : public FileIndex {
   std::int64_t size() const override { return std::ssize(starts_); }
   Entry open(std::int64_t id) const override;
   std::string describe(std::int64_t id) const override { return root_ / starts_[id]; }
+  std::string file_of(std::int64_t id) const override { return (root_ / starts_[id]).lexically_normal(); }
   void add_to(Checksum& checksum) const override;
 
  private:

@@ -19,6 +19,7 @@ class ImageSource {
   virtual bool decodes() const { return false; }
   // Whether each image is a file, to which Decoding applies.
   virtual bool has_files() const { return false; }
+  virtual std::string file_of(std::int64_t /*id*/) const { return {}; }
 };
 
 // uint8 [N, H, W], [N, H, W, C] or [N, C, H, W], where C is 1 or 3.
