@@ -10,6 +10,7 @@ constexpr std::array kPresets{
 task: {model: mnist, dataset: demo}
 trainer: {batch_size: 64, num_epochs: 3, lr: 0.05, momentum: 0.9}
 )"},
+    Preset{"plain", "the schema's own defaults, which lockstep.fit starts from", "task: {experiment: plain}"},
     Preset{"mnist", "the same network on MNIST; the default rate is 0.01 per 128 samples of the global batch",
            R"(
 task:

@@ -45,6 +45,7 @@ constexpr std::array kScopes{
     Scope{"profile_steps profile_operators", "profile_step", "[1-9]*"},
     Scope{"loss_scale", "mixed_precision_dtype", "float16"},
     Scope{"download_url", "download", "true"},
+    Scope{"python", "data_source", "*:*"},
 };
 
 // The reverse: these act unless it matches, since a task that a program adds may well take them.
@@ -55,6 +56,8 @@ constexpr std::array kExceptions{
         "task", "transformer bert tagger pointnet_*"},
     Scope{"num_classes", "task", "transformer bert tagger dcgan multitask"},
     Scope{"download", "task", "video"},
+    Scope{"data_source", "task", "transformer bert tagger pointnet_* dcgan video multitask"},
+    Scope{"datadir dataset download fake_data", "data_source", "*:*"},
     Scope{"warmup_epochs", "warmup_steps", "[1-9]*"},
     Scope{"augment", "task", "transformer bert tagger"},
     Scope{"device_data", "task", "transformer bert tagger pointnet_* multitask"},
@@ -177,6 +180,8 @@ void check_data(const Configuration& configuration) {
   require(bounds(task.crop_ratio()), "crop_ratio", "expected the least and the greatest value");
   require(task.eval_files().empty() || task.validation_fraction() == 0, "eval_files",
           "can't be combined with --validation_fraction");
+  require(task.data_source().empty() || matches(task.data_source(), "?*:?*"), "data_source",
+          "expected file.py:function");
   require(task.init_exclude().empty() || !task.init_checkpoint().empty(), "init_exclude",
           "needs an --init_checkpoint");
   require(runtime.device_data() != "true" || !task.augment() || !task.random_resized_crop(), "device_data",

@@ -13,9 +13,10 @@ torch.set_num_threads(1)
 IS_CUDA_BUILD = Path(shutil.which("trainer") or "trainer").with_name("capture_rules").exists()
 # The CUDA build differs in its LibTorch, so unless they are named it leaves out the tests that are about
 # launching, reading data or reporting, and the long runs on real data.
-CPU_BUILD_ONLY = ["augmentation", "configuration", "data", "doubts", "file_systems", "hosts", "html_report",
-                  "images", "install", "launcher", "layers", "layouts", "life_cycle", "limits", "lost_ranks",
-                  "manual", "real_data", "reports", "settings", "task_data", "understanding"]  # fmt: skip
+CPU_BUILD_ONLY = ["augmentation", "configuration", "data", "data_source", "doubts", "examples",
+                  "file_systems", "fit", "hosts", "html_report", "images", "install", "launcher", "layers",
+                  "layouts", "life_cycle", "limits", "lost_ranks", "manual", "predict", "real_data",
+                  "reports", "settings", "task_data", "understanding"]  # fmt: skip
 collect_ignore = [f"test_{name}.py" for name in CPU_BUILD_ONLY] if IS_CUDA_BUILD else ["gpu"]
 
 

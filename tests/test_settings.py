@@ -1,6 +1,7 @@
 """Every setting of the schema changes the run or is refused, with every task and kind of data."""
 
 import hashlib
+import io
 import itertools
 import json
 import re
@@ -10,19 +11,20 @@ import numpy as np
 import pytest
 import torch
 import yaml
+from PIL import Image
 from safetensors.torch import load_file
 from torch import nn
 
 import lockstep
 from harness import Run, execute, flags_of, write_images
-from on_disk import put_arrays, put_images, put_list, put_shard, shard_members
+from on_disk import noise_png, put, put_arrays, put_images, put_list, put_shard, shard_members
 from task_cases import CASES, COMMON
 
 # These promise to leave a sound run as it is. Each has a test of its own for what it does.
 KEEP_THE_RESULT = {
-    "speed and memory": "batch_size accumulation_steps cache cache_dir tf32 cudnn_autotune cuda_graphs device_data "
-    "steps_in_flight channels_last fusion unfused hfta own_kernels num_threads num_workers prefetch_batches rebind "
-    "all_reduce_alg shard_update bucket_mb deterministic",
+    "speed and memory": "batch_size accumulation_steps cache cache_dir tf32 cudnn_autotune cuda_graphs "
+    "device_data steps_in_flight channels_last fusion unfused hfta own_kernels num_threads num_workers "
+    "prefetch_batches rebind all_reduce_alg shard_update bucket_mb deterministic",
     "where it runs": "model_dir device distribution_strategy network_interface base_port",
     "several ranks": "sync_batchnorm checksum_interval",
     "faults": "collective_timeout io_timeout recovery_max_trials skip_bad_files allow_change",
@@ -32,27 +34,37 @@ KEEP_THE_RESULT = {
 
 # Values to try, where the next choice, the other truth value or a larger number would say nothing.
 VALUES = dict(
-    experiment="mobilenet", kind="regression", model="resnet18", hidden_sizes=[3], dropout=0.5, num_classes=12,
+    experiment="mobilenet", model="resnet18", hidden_sizes=[3], dropout=0.5, num_classes=12,
     init_checkpoint="missing", freeze=["*bias*"], init_exclude=["*"], label_smoothing=0.3, datadir="missing",
-    download_url="file:///missing", validation_fraction=0.3, mean=[0.1], stddev=[0.9],
-    crop_padding=2, resize_size=40, crop_scale=[0.5, 0.6], crop_ratio=[0.5, 0.6], vocab_size=5,
-    vocab_file="missing", mask_fraction=0.7, mask_token=3, tag_columns=[3], word_dropout=0.9, class_choice=["none"],
-    num_frames=2, blocks=["1:rgb"], tasks=["digits"], task_weights=[9, 1], train_files=["missing"],
-    eval_files=["missing"], path_column="missing", label_column=["missing"], image_dir="missing",
-    skip_labels=["1", "bee"], token_dtype="uint8", token_header=2, word_column=2,
-    sequence_length=3, anneal_epochs=2, mode="train", init_seed=[7], ema_decay=0.5, iters_per_epoch=1, lr=[0.003],
-    lr_per_sample=0.001, momentum=[0.3], beta1=[0.3], beta2=[0.3], rho=[0.3], eps=[0.1], weight_decay=[0.1],
-    no_decay=["*"], clip_norm=[1e-3], lr_scheduler_type="cosine", warmup_steps=3, warmup_epochs=2, gamma=[0.3],
-    step_size=[1], decay_steps=2, end_lr=[1e-4], power=[2], lr_scheduler_divisor=[2], log_steps=2,
-    validation_interval=1, target_accuracy=100, checkpoint_interval=1, checkpoint_seconds=1e-9, max_to_keep=1,
-    loss_upper_bound=1e-9, search_space="missing", validation_steps=1, best_checkpoint_eval_metric="count",
+    download_url="file:///missing", validation_fraction=0.3, mean=[0.1], stddev=[0.9], crop_padding=2,
+    resize_size=40, crop_scale=[0.5, 0.6], crop_ratio=[0.5, 0.6], vocab_size=5, vocab_file="missing",
+    mask_fraction=0.7, mask_token=3, tag_columns=[3], word_dropout=0.9, class_choice=["none"], num_frames=2,
+    blocks=["1:rgb"], tasks=["digits"], task_weights=[9, 1], train_files=["missing"], eval_files=["missing"],
+    path_column="missing", label_column=["missing"], image_dir="missing", skip_labels=["1", "bee", "up"],
+    token_dtype="uint8", token_header=2, word_column=2, sequence_length=3, anneal_epochs=2, mode="train",
+    init_seed=[7], ema_decay=0.5, iters_per_epoch=1, lr=[0.003], lr_per_sample=0.001, momentum=[0.3],
+    beta1=[0.3], beta2=[0.3], rho=[0.3], eps=[0.1], weight_decay=[0.1], no_decay=["*"], clip_norm=[1e-3],
+    lr_scheduler_type="cosine", warmup_steps=3, warmup_epochs=2, gamma=[0.3], step_size=[1], decay_steps=2,
+    end_lr=[1e-4], power=[2], lr_scheduler_divisor=[2], log_steps=2, validation_interval=1,
+    target_accuracy=100, checkpoint_interval=1, checkpoint_seconds=1e-9, max_to_keep=1, loss_upper_bound=1e-9,
+    search_space="missing", validation_steps=1, best_checkpoint_eval_metric="count",
     early_stopping_min_delta=1, loss_scale="8", profile_step=1, dtype="float32",
+    data_source="missing.py:load", python="missing",
 )  # fmt: skip
 
 # What gives a setting something to do.
 COMPANIONS = dict(
     augment=dict(flip=True),
+    drop_last=dict(global_batch_size=11),
+    gamma=dict(step_size=1),
+    validation_steps=dict(global_batch_size=5, drop_last=True),
+    anneal_epochs=dict(task_weights=[1, 50], num_epochs=4),
     early_stopping_patience=dict(validation_interval=1, best_checkpoint_eval_metric="count"),
+)
+# What keeps a run with that setting small, and off the network.
+BOUNDS = dict(
+    fake_data=dict(generated_samples=12, generated_eval_samples=12),
+    download=dict(dataset="cifar10", download_url="file:///missing"),
 )
 
 
@@ -69,6 +81,8 @@ def schema():
 def other_values(key, choices, now):
     if key in VALUES and VALUES[key] != now:
         return [VALUES[key]]
+    if key == "kind":
+        return ["classification" if now == "regression" else "regression"]
     if isinstance(now, bool):
         return [not now]
     if len(choices) > 1:  # one of them may only say what was found anyway
@@ -98,20 +112,29 @@ def outcome(run):
     )
 
 
+def turned_jpeg(number, side=6):
+    exif = Image.Exif()
+    exif[0x0112] = 3
+    Image.open(io.BytesIO(noise_png(number, side))).save(file := io.BytesIO(), "JPEG", exif=exif)
+    return file.getvalue()
+
+
 def folders(folder):
     put_images(folder, "train/{name}/{number}.png")
     put_images(folder, "val/{name}/{number}.png", 9, 12)
+    put(folder / "train/ant/0.png", turned_jpeg(0))
 
 
 def lists(folder):
     put_images(folder, "{number}.png")
+    put(folder / "0.png", turned_jpeg(0))
     for split in ("train", "val"):
         put_list(folder / f"{split}.csv", "path,label", "{number}.png,{name}")
 
 
 def shards(folder):
     for split in ("train", "val"):
-        put_shard(folder / f"{split}.tar", shard_members())
+        put_shard(folder / f"{split}.tar", [*shard_members(11), ("a.cls", b"2"), ("a.jpg", turned_jpeg(0))])
 
 
 def arrays(*shape, kind="float32"):
@@ -119,6 +142,11 @@ def arrays(*shape, kind="float32"):
     return lambda folder: put_arrays(
         folder, x=values if kind == "uint8" else values / 256, y=np.arange(12) % 3
     )
+
+
+def frames(folder):
+    CASES["video"][0](folder)
+    put(min(folder.glob("train/*/*/*")), turned_jpeg(0, side=16))
 
 
 def tokens(folder):
@@ -151,6 +179,7 @@ KINDS = {name: case[:2] for name, case in CASES.items() if name != "tagger_crf"}
     "features": (arrays(5), MLP),
     "regression": (arrays(5), MLP | dict(task="regression")),
     "masks": (masks, dict(model="masks.pt2", task="custom")),
+    "video": (frames, CASES["video"][1]),
     "tokens": (tokens, CASES["bert"][1]),
 }
 QUICK = "real images"
@@ -188,9 +217,8 @@ def test_a_setting_changes_the_run_or_is_refused(kind, tmp_path, monkeypatch):
         before = attempt(**companions) if companions else None
         if before is None:
             before, companions = usual, {}
-        sizes = dict(generated_samples=12, generated_eval_samples=12) if key == "fake_data" else {}
         return all(
-            attempt(**companions | sizes | {flag: value}) == before
+            attempt(**companions | BOUNDS.get(key, {}) | {flag: value}) == before
             for value in other_values(key, choices, values[key])
         )
 

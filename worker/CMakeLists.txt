@@ -46,7 +46,7 @@ lockstep_layer(worker/checkpoint USES rank BATCH 8 SET_UP
   LIBRARIES nlohmann_json::nlohmann_json)
 
 lockstep_layer(worker/report USES rank BATCH 8 SET_UP
-  SOURCES console.cpp contact_sheet.cpp ranking.cpp reporter.cpp start_log.cpp tensorboard.cpp
+  SOURCES console.cpp contact_sheet.cpp predictions.cpp ranking.cpp reporter.cpp start_log.cpp tensorboard.cpp
   LIBRARIES Crc32c::crc32c nlohmann_json::nlohmann_json)
 
 lockstep_layer(worker/parallel USES compile rank BATCH 8
@@ -63,14 +63,15 @@ lockstep_layer(worker/tasks USES models step BATCH 10 SET_UP
     measures.cpp model_task.cpp multitask.cpp one_model_task.cpp points.cpp registry.cpp regression.cpp settings.cpp
     sources.cpp tag_scores.cpp tagger.cpp)
 
-lockstep_layer(worker/train USES checkpoint import report tasks BATCH 7 SET_UP
-  SOURCES agreement.cpp best_export.cpp evaluation.cpp folder_lock.cpp idle_settings.cpp loop.cpp
-    monitored_metric.cpp plan.cpp probe.cpp provenance.cpp replicated_state.cpp run.cpp training.cpp
+lockstep_layer(worker/train USES checkpoint import report tasks BATCH 8 SET_UP
+  SOURCES agreement.cpp best_export.cpp evaluation.cpp evaluation_batches.cpp folder_lock.cpp idle_settings.cpp
+    loop.cpp monitored_metric.cpp own_metrics.cpp plan.cpp probe.cpp provenance.cpp
+    replicated_state.cpp run.cpp training.cpp
   LIBRARIES nlohmann_json::nlohmann_json)
 
 lockstep_layer(worker/modes USES train BATCH 7 SET_UP
-  SOURCES bench_data.cpp continuous_eval.cpp continuous_finetuning.cpp doctor.cpp eval.cpp session.cpp
-    stored_run.cpp train.cpp tune/brackets.cpp tune/trial.cpp tune/tuner.cpp
+  SOURCES bench_data.cpp continuous_eval.cpp continuous_finetuning.cpp doctor.cpp eval.cpp example.cpp
+    predict.cpp session.cpp stored_run.cpp train.cpp tune/brackets.cpp tune/trial.cpp tune/tuner.cpp
   LIBRARIES nlohmann_json::nlohmann_json)
 
 lockstep_layer(worker/trainer USES modes BATCH 8 SET_UP

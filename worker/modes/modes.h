@@ -37,5 +37,8 @@ Registry::ModeEntry continuous_finetuning_mode();
 Registry::ModeEntry tune_mode();
 Registry::ModeEntry bench_data_mode();
 Registry::ModeEntry doctor_mode();
+Registry::ModeEntry predict_mode();
+Registry::ModeEntry example_mode();
+Registry::ModeEntry predict_example_mode();
 
 }  // namespace lockstep

@@ -1,7 +1,10 @@
 #include "worker/modes/stored_run.h"
 
+#include "base/log.h"
+#include "base/text.h"
 #include "collectives/exchange.h"
 #include "proto/members.h"
+#include "worker/checkpoint/watch.h"
 #include "worker/report/reporter.h"
 #include "worker/train/evaluation.h"
 #include "worker/train/plan.h"
@@ -23,12 +26,45 @@ std::unique_ptr<Run> open_run_of(const std::function<fs::path()>& weights, Confi
   return run;
 }
 
+std::optional<Manifest> open_with_weights(std::unique_ptr<Run>& run, const Configuration& configuration,
+                                          const Job& job, std::string_view doing) {
+  const std::string& given = configuration.values.task().init_checkpoint();
+  const std::string& folder = configuration.values.trainer().model_dir();
+  std::optional<Checkpoint> checkpoint = find_checkpoint(job.rank, {folder});
+  // A fine-tuning run's own command names the weights that it began with, and means those it has now.
+  if (checkpoint && !given.empty() && stored_config(checkpoint->manifest).task().init_checkpoint() != given)
+    checkpoint.reset();
+  const auto weights = [&] {
+    return checkpoint ? checkpoint->folder / kModelFile : given.empty() ? fs::path() : weights_file_at(given);
+  };
+  run = open_run_of(weights, configuration, job);
+
+  // A folder that is named for an evaluation is meant to hold the weights.
+  const bool expects_checkpoint = configuration.given("model_dir") && !run->context().mode().predicts;
+  if (!checkpoint && given.empty() && (run->context().imported == nullptr || expects_checkpoint))
+    throw AgreedError(ExitCode::kBadInput,
+                      folder + " has no checkpoint to evaluate; see --model_dir and --init_checkpoint");
+  const std::string& model = run->context().config.task().model();
+  if (!checkpoint && given.empty() && configuration.given("model_dir") && !model.starts_with(folder + "/"))
+    log::warn("{} has no checkpoint, so the weights are those that {} was exported with", folder, model);
+  if (checkpoint) check_fits(*run, checkpoint->manifest);
+  run->state().load(checkpoint);
+  const std::int64_t step = checkpoint ? checkpoint->manifest.state().step() : 0;
+  job.rank.activity.set_step(step);
+  log::info("{} {} on {}; rank 0 has {}", doing,
+            checkpoint      ? fmt::format("step {} of {}", step, folder)
+            : given.empty() ? model
+                            : given,
+            count_of(job.rank.host.size(), "rank"), job.resources);
+  return checkpoint ? std::optional(checkpoint->manifest) : std::nullopt;
+}
+
 void check_fits(const Run& run, const Manifest& stored) {
   const Context& context = run.context();
   together(context.host, [&] {
     // Other data has nothing to hold out.
     Config config = context.config;
-    if (!run.configuration().earlier.resumes) {
+    if (!run.configuration().earlier.resumes || context.mode().predicts) {
       for (const char* name : {"validation_fraction", "split_seed"})
         find_setting(name).copy(stored_config(stored), config);
     }

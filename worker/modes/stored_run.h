@@ -10,6 +10,11 @@ namespace lockstep {
 std::unique_ptr<Run> open_run_of(const std::function<fs::path()>& weights, Configuration configuration,
                                  const Job& job);
 
+// Opens `run` with the weights of the run folder's newest checkpoint, or else of init_checkpoint or an
+// imported model, and logs that it is `doing` that with them. Returns the checkpoint's manifest. Collective.
+std::optional<Manifest> open_with_weights(std::unique_ptr<Run>& run, const Configuration& configuration,
+                                          const Job& job, std::string_view doing);
+
 // Throws bad input, on all ranks, unless the checkpoint is of the run's model and vocabularies.
 void check_fits(const Run& run, const Manifest& stored);
 

@@ -9,6 +9,7 @@
 #include "worker/core/batch.h"
 #include "worker/core/metrics.h"
 #include "worker/step/learner.h"
+#include "worker/step/predictor.h"
 
 namespace lockstep {
 
@@ -66,6 +67,9 @@ class Task {
   virtual std::size_t evaluation_sums() const = 0;
   // One member's metrics, from its sums over the whole split.
   virtual Evaluation summarise(std::span<const double> sums) const = 0;
+
+  // Null for a task that can't predict.
+  virtual Predictor* predictor() { return nullptr; }
 
   // A picture of how each member is doing. Called on rank 0 alone, so it must issue no collective.
   virtual std::vector<Picture> pictures() const { return {}; }

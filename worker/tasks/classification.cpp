@@ -1,6 +1,7 @@
 #include <ATen/core/Reduction.h>
 #include <ATen/ops/binary_cross_entropy.h>
 #include <ATen/ops/binary_cross_entropy_with_logits.h>
+#include <ATen/ops/cat.h>
 
 #include <algorithm>
 #include <ranges>
@@ -45,7 +46,7 @@ class Classification : public ModelTask {
           "classification needs a model that returns [batch, classes]; see --task regression and --task "
           "custom");
     }
-    const bool one_logit = outputs() == 1 && input().classes() == 2 && !binary_;
+    const bool one_logit = outputs() == 1 && (input().classes() == 2 || context.mode().predicts) && !binary_;
     if (outputs() >= 0 && !one_logit &&
         (binary_ ? outputs() != input().classes() : outputs() < input().classes()))
       throw bad_input("the model has {} outputs, but the data has {} classes", outputs(), input().classes());
@@ -81,6 +82,12 @@ class Classification : public ModelTask {
                                   : target;  // one-hot, for the model's own loss
     const at::Tensor best = std::get<1>(logits.topk(std::min(kTop, logits.size(1)), 1));
     return {logits.argmax(1).eq(labels).sum(), best.eq(labels.unsqueeze(1)).sum()};
+  }
+
+  at::Tensor probabilities(const at::Tensor& logits) const override {
+    if (!binary_) return logits.softmax(1);
+    const at::Tensor each = (probabilities_ ? logits : logits.sigmoid()).reshape({logits.size(0), -1});
+    return input().multi_label() ? each : at::cat({1 - each, each}, 1);
   }
   std::size_t measures() const override { return 2; }
 

@@ -27,6 +27,7 @@ Reading Context::reading() const {
           .word_column = task.word_column(),
           .resumes = earlier != nullptr && earlier->resumes,
           .evaluates_only = !mode().reads_training_data,
+          .predicts = mode().predicts,
           .findings = findings};
 }
 

@@ -20,7 +20,7 @@ class Custom : public ModelTask {
 }  // namespace
 
 std::unique_ptr<Task> make_custom(const Context& context) {
-  if (context.signature() == nullptr || !context.signature()->returns_loss)
+  if (context.signature() == nullptr || !(context.signature()->returns_loss || context.mode().predicts))
     throw bad_input(
         "--task custom needs a --model whose first output is its loss; pass loss= to lockstep.export");
   return std::make_unique<Custom>(context);

@@ -9,6 +9,7 @@
 #include "base/names.h"
 #include "base/text.h"
 #include "loader/hold_out.h"
+#include "loader/python/source.h"
 #include "worker/data/image_pipeline.h"
 #include "worker/data/pictures.h"
 #include "worker/data/summary.h"
@@ -65,14 +66,18 @@ std::shared_ptr<const Dataset> without(const std::vector<std::int64_t>& skipped,
 
 Input::Input(const Context& context, TargetUse use, const OpenSource& open)
     : context_(context), classes_(context.config.task().num_classes()) {
-  const TaskConfig& task = context.config.task();
+  context.config.task().data_source().empty() ? open_stored(use, open) : open_python(use);
+}
+
+void Input::open_stored(TargetUse use, const OpenSource& open) {
+  const TaskConfig& task = context_.config.task();
   const auto added =
-      std::ranges::find(context.registry.datasets, task.dataset(), &Registry::DatasetEntry::name);
+      std::ranges::find(context_.registry.datasets, task.dataset(), &Registry::DatasetEntry::name);
   std::optional<StoredData> stored;
   std::optional<Targets> first_targets;
-  datasets_ = open_splits(context, [&](Split source, Split split) {
-    if (added == context.registry.datasets.end()) {
-      if (source == split || !stored) stored = open(context, source, use);
+  datasets_ = open_splits(context_, [&](Split source, Split split) {
+    if (added == context_.registry.datasets.end()) {
+      if (source == split || !stored) stored = open(context_, source, use);
       if (!first_targets) first_targets = stored->targets;
       return make_dataset(*stored, split);
     }
@@ -80,8 +85,49 @@ Input::Input(const Context& context, TargetUse use, const OpenSource& open)
     describe(*dataset, {}, true);
     return dataset;
   });
+  if (context_.mode().predicts) {  // the readers have made them up
+    first_targets.reset();
+    target_.reset();
+  }
   log_understanding(first_targets);
-  if (added != context.registry.datasets.end()) context.findings->settings.clear();  // it may have read any
+  if (added != context_.registry.datasets.end()) context_.findings->settings.clear();  // it may have read any
+}
+
+void Input::open_python(TargetUse use) {
+  const Reading reading = context_.reading();
+  const Signature* model = context_.signature();
+  PythonSource::Demand demand{.inputs = {""}, .seed = context_.config.trainer().seed()};
+  if (model != nullptr) {
+    demand.inputs.clear();
+    std::ranges::transform(model->inputs, std::back_inserter(demand.inputs), &IoSpec::name);
+    demand.own_loss = model->returns_loss;
+  }
+  // The labels are not read ahead, so the model says how many classes there are. One logit stands for two.
+  if (use == TargetUse::kClasses && model != nullptr && model->prediction)
+    classes_ = std::max<std::int64_t>(2, count_elements(model->prediction->shape));
+  if (use == TargetUse::kClasses && !demand.own_loss && !reading.predicts) demand.classes = classes_;
+  reading.takes(model == nullptr ? "data_source num_classes" : "data_source");
+
+  python_ = std::make_shared<PythonSource>(data_process_settings(context_), demand);
+  datasets_ = open_splits(context_, [&](Split source, Split split) {
+    if (!python_->has(source)) {
+      throw bad_input("{} gives no {}", context_.config.task().data_source(),
+                      source == Split::kTrain
+                          ? "training data"
+                          : "evaluation data; pass --validation_fraction 0.1 or --mode train");
+    }
+    const PythonSource::Opened opened = python_->open(source, split);
+    if (!opened.has_target && use != TargetUse::kAsStored && !reading.predicts)
+      throw bad_input("the samples of {} have no target, which --task {} needs", opened.origin,
+                      context_.config.task().kind());
+    reading.findings->origins[source] = opened.origin;
+    if (class_names_.empty() && std::ssize(opened.class_names) == classes_) class_names_ = opened.class_names;
+    std::vector<std::string> names;
+    for (const Field& field : opened.dataset->fields()) names.push_back(field.name);
+    describe(*opened.dataset, names, opened.has_target);
+    return opened.dataset;
+  });
+  log_understanding(std::nullopt);
 }
 
 Input::~Input() = default;
@@ -151,9 +197,10 @@ void Input::log_understanding(const std::optional<Targets>& targets) const {
                 multi_label_ ? "classes, any number for a sample" : "classes");
   const ImageSettings settings = image_settings(context_);
   const std::string scaling =
-      !images_ ? "as stored"
-               : fmt::format("scaled to [0, 1], then normalised with mean {} and stddev {}", settings.mean,
-                             settings.stddev);
+      python_    ? "as the data set gives it"
+      : !images_ ? "as stored"
+                 : fmt::format("scaled to [0, 1], then normalised with mean {} and stddev {}", settings.mean,
+                               settings.stddev);
   log::info("a sample is {}, {}{}", describe_specs(inputs_), scaling,
             target_ ? "; " + describe_specs({*target_}) : "");
   if (!planes_ || !datasets_.contains(Split::kTrain)) return;

@@ -7,6 +7,7 @@
 namespace lockstep {
 
 class ImagePipeline;
+class PythonSource;
 
 // A micro-batch on the device, as a model and a loss take it.
 struct Sample {
@@ -32,6 +33,8 @@ class Input {
   const std::vector<std::string>& class_names() const { return class_names_; }
   // Whether a target is a 0 or 1 for each class.
   bool multi_label() const { return multi_label_; }
+  // Null unless the data is a data_source.
+  PythonSource* python() const { return python_.get(); }
   // As Task::examples().
   std::vector<Example> examples(std::int64_t count) const;
 
@@ -40,6 +43,8 @@ class Input {
   at::Tensor target_of(const Tensors& fields) const;
 
  private:
+  void open_stored(TargetUse use, const OpenSource& open);
+  void open_python(TargetUse use);
   std::shared_ptr<const Dataset> make_dataset(const StoredData& data, Split split);
   std::shared_ptr<const Dataset> open_images(const StoredData& data, const Column& targets, Split split);
   std::shared_ptr<const Dataset> open_arrays(const StoredData& data, Split split);
@@ -49,6 +54,7 @@ class Input {
 
   const Context& context_;
   std::unique_ptr<ImagePipeline> images_;
+  std::shared_ptr<PythonSource> python_;
   Datasets datasets_;
   std::vector<IoSpec> inputs_;
   std::optional<IoSpec> target_;

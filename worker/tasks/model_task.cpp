@@ -7,6 +7,8 @@
 
 #include "base/names.h"
 #include "base/text.h"
+#include "loader/python/source.h"
+#include "proto/layers.h"
 
 namespace lockstep {
 namespace {
@@ -24,17 +26,22 @@ bool fits(const IoSpec& given, const IoSpec& wanted) {
 }
 
 // By name, unless only one reading is possible.
-std::vector<std::size_t> match_inputs(const Signature& model, const Input& data) {
+std::vector<std::size_t> match_inputs(const Signature& model, const Input& data, bool predicts) {
   std::vector<IoSpec> offered = data.inputs();
   std::vector<std::size_t> sources;
   std::vector<std::string> wanted_names;
-  const bool takes_target = model.returns_loss && data.target();
+  const bool takes_target = model.returns_loss && (data.target() || predicts);
   const std::size_t target = offered.size();
   for (const IoSpec& io : model.inputs) {
-    const auto named = std::ranges::find(offered, to_lower(io.name), &IoSpec::name);
+    const auto named =
+        std::ranges::find(offered, data.python() != nullptr ? io.name : to_lower(io.name), &IoSpec::name);
     sources.push_back(named - offered.begin());
     wanted_names.push_back(io.name);
   }
+  // A model's own argument may be called "target" too.
+  if (takes_target && model.inputs.back().name == kTargetField &&
+      std::ranges::count(sources, sources.back()) > 1)
+    sources.back() = target;
   if (offered.size() == 1 && std::ranges::count(sources, 0) == 0) sources[0] = 0;
   if (offered.size() > 1 && offered[0].name.empty() &&
       sources.size() == offered.size() + (takes_target ? 1 : 0))
@@ -49,6 +56,7 @@ std::vector<std::size_t> match_inputs(const Signature& model, const Input& data)
 
   if (const auto& io = data.target()) offered.push_back(*io);
   for (std::size_t i = 0; i < sources.size(); ++i) {
+    if (sources[i] == offered.size()) continue;  // a prediction needs no target
     const IoSpec& given = offered[sources[i]];
     const IoSpec& wanted = model.inputs[i];
     if (fits(given, wanted)) continue;
@@ -58,9 +66,12 @@ std::vector<std::size_t> match_inputs(const Signature& model, const Input& data)
   return sources;
 }
 
-std::int64_t count_outputs(const Signature* model, const Input& data, TargetUse use) {
+std::int64_t count_outputs(const Context& context, const Input& data, TargetUse use) {
+  const Signature* model = context.signature();
   if (model != nullptr)
     return model->prediction && !model->prediction->shape.empty() ? model->prediction->shape[0] : 1;
+  if (context.mode().predicts && context.earlier != nullptr && context.earlier->classes > 0)
+    return context.earlier->classes;
   if (use == TargetUse::kClasses && data.classes() == 0) throw bad_input("this data set needs --num_classes");
   const auto& target = data.target();
   return use != TargetUse::kNumbers && data.classes() > 0 ? data.classes()
@@ -81,8 +92,11 @@ Model make_model(const Context& context, const Input& data, std::int64_t outputs
 ModelTask::ModelTask(const Context& context, TargetUse use, const OpenSource& open)
     : OneModelTask(context),
       input_(context, use, open),
-      sources_(signature() != nullptr ? match_inputs(*signature(), input_) : std::vector<std::size_t>()),
-      outputs_(count_outputs(signature(), input_, use)) {
+      sources_(signature() != nullptr ? match_inputs(*signature(), input_, context.mode().predicts)
+                                      : std::vector<std::size_t>()),
+      outputs_(count_outputs(context, input_, use)) {
+  if (ModelTask::has_own_metrics() && returns_loss() && !signature()->prediction)
+    throw bad_input("metrics need the model's outputs, but it returns only its loss");
   start(input_.datasets(), make_model(context, input_, outputs_));
 }
 
@@ -99,11 +113,10 @@ Tensors ModelTask::model_inputs(const Tensors& batch, Split split) const {
   for (std::size_t i = 0; i < sources_.size(); ++i) {
     const IoSpec& io = signature()->inputs[i];
     at::Tensor tensor = sources_[i] < sample.inputs.size() ? sample.inputs[sources_[i]] : sample.target;
-    if (tensor.dim() != std::ssize(io.shape) + 1) {
-      Shape shape = io.shape;
-      shape.insert(shape.begin(), tensor.size(0));
-      tensor = tensor.reshape(shape);
-    }
+    Shape shape = io.shape;
+    shape.insert(shape.begin(), batch[0].size(0));
+    if (!tensor.defined()) tensor = batch[0].new_zeros(shape);  // for a loss that no one will look at
+    if (tensor.dim() != std::ssize(shape)) tensor = tensor.reshape(shape);
     inputs.push_back(
         tensor.to(is_floating(io.type) ? real : scalar_type(io.type), /*non_blocking=*/false, copy));
   }
@@ -116,9 +129,42 @@ at::Tensor ModelTask::summed_loss(const Tensors& results, const Tensors& batch, 
   return (samples > 0 ? results[0] : results[0].nan_to_num()) * samples;
 }
 
+at::Tensor ModelTask::prediction_in(const Tensors& results) const {
+  return !returns_loss() ? results[0] : signature()->prediction ? results.at(1) : at::Tensor();
+}
+
 Tensors ModelTask::summed_measures(const Tensors& results, const Tensors& batch) const {
-  if (!returns_loss()) return measure(results[0], input_.target_of(batch));
-  return measure(signature()->prediction ? results.at(1) : at::Tensor(), input_.target_of(batch));
+  if (kept_ != nullptr) kept_->push_back(prediction_in(results));
+  return measure(prediction_in(results), input_.target_of(batch));
+}
+
+Tensors ModelTask::predict(const Tensors& batch) {
+  Tensors predictions;
+  for (int chunk = 0; chunk < replica().vmap_chunks(); ++chunk) {
+    for (const Tensors& results : replica().evaluate(chunk, model_inputs(batch, Split::kEval)))
+      predictions.push_back(widened(prediction_in(results)));
+  }
+  return predictions;
+}
+
+bool ModelTask::has_own_metrics() const {
+  return input_.python() != nullptr && input_.python()->has_metrics();
+}
+
+at::Tensor ModelTask::evaluate_keeping(const Tensors& batch, Tensors& kept) {
+  kept_ = &kept;
+  at::Tensor sums = evaluate(batch, Split::kEval);
+  kept_ = nullptr;
+  if (input_.target()) kept.push_back(batch.back());
+  return sums;
+}
+
+std::vector<Metric> ModelTask::own_metrics(std::string_view results) {
+  std::vector<Metric> metrics;
+  for (const auto& [name, value] :
+       input_.python()->metrics(results, [this] { context().activity.heartbeat().beat(); }))
+    metrics.push_back({name, value});
+  return metrics;
 }
 
 }  // namespace lockstep

@@ -7,12 +7,13 @@ namespace lockstep {
 
 // A task whose data are the configured inputs and targets, and whose model, built in or imported, makes one
 // prediction. A subclass says what the loss is and what to measure.
-class ModelTask : public OneModelTask {
+class ModelTask : public OneModelTask, protected Predictor {
  public:
   std::vector<std::string> class_names() const override { return input_.class_names(); }
-  std::int64_t class_count() const override { return input_.classes(); }
+  std::int64_t class_count() const override { return signature() != nullptr ? input_.classes() : outputs_; }
   bool multi_label() const override { return input_.multi_label(); }
   std::vector<Example> examples(std::int64_t count) const override { return input_.examples(count); }
+  Predictor* predictor() override { return returns_loss() && !signature()->prediction ? nullptr : this; }
 
  protected:
   // A built-in model gets an output per class, or per number of the target.
@@ -32,12 +33,19 @@ class ModelTask : public OneModelTask {
   Tensors model_inputs(const Tensors& batch, Split split) const override;
   at::Tensor summed_loss(const Tensors& results, const Tensors& batch, bool training) const override;
   Tensors summed_measures(const Tensors& results, const Tensors& batch) const override;
+  Tensors predict(const Tensors& batch) override;
+  at::Tensor probabilities(const at::Tensor& /*predictions*/) const override { return {}; }
+  bool has_own_metrics() const override;
+  at::Tensor evaluate_keeping(const Tensors& batch, Tensors& kept) override;
+  std::vector<Metric> own_metrics(std::string_view results) override;
+  at::Tensor prediction_in(const Tensors& results) const;
   bool returns_loss() const { return signature() != nullptr && signature()->returns_loss; }
 
   Input input_;
   // For each input of an imported model, its place in the inputs and then the target.
   std::vector<std::size_t> sources_;
   std::int64_t outputs_;
+  Tensors* kept_ = nullptr;  // during evaluate_keeping()
 };
 
 }  // namespace lockstep

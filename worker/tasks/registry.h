@@ -49,6 +49,7 @@ struct Registry {
     std::function<std::unique_ptr<Mode>(const Configuration&, const Job&)> make;
     Evaluates evaluates = Evaluates::kAtIntervals;
     bool reads_training_data = true;
+    bool predicts = false;  // so the data needs no labels
 
     bool reads_evaluation_data() const { return evaluates != Evaluates::kNever; }
   };

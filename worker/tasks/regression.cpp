@@ -14,6 +14,7 @@ at::Tensor errors(const at::Tensor& prediction, const at::Tensor& target) {
 class Regression : public ModelTask {
  public:
   explicit Regression(const Context& context) : ModelTask(context, TargetUse::kNumbers) {
+    if (context.mode().predicts) return;
     const Signature* model = signature();
     const auto& target = input().target();
     if (!target) throw bad_input("regression needs data with targets");

@@ -121,6 +121,18 @@ ImageSettings image_settings(const Context& context) {
   };
 }
 
+DataProcesses::Options data_process_settings(const Context& context) {
+  constexpr int kMostUnaskedProcesses = 8;
+  const RuntimeConfig& runtime = context.config.runtime();
+  const auto asked = static_cast<int>(runtime.num_workers());
+  return {.python = context.config.task().python(),
+          .source = context.config.task().data_source(),
+          .workers = std::max(1, asked >= 0 ? asked : std::min(context.cores, kMostUnaskedProcesses)),
+          // Before the watchdog, which could only name the rank.
+          .sample_timeout = Seconds(0.75 * runtime.collective_timeout()),
+          .other_timeout = Seconds(runtime.io_timeout())};
+}
+
 FeederSettings feeder_settings(const Context& context) {
   const RuntimeConfig& runtime = context.config.runtime();
   return {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "loader/python/processes.h"
 #include "worker/data/feeder.h"
 #include "worker/data/image_pipeline.h"
 #include "worker/data/open.h"
@@ -12,6 +13,7 @@ namespace lockstep {
 SourceSettings source_settings(const Context& context, Split split, TargetUse use);
 ImageSettings image_settings(const Context& context);
 FeederSettings feeder_settings(const Context& context);
+DataProcesses::Options data_process_settings(const Context& context);
 
 ReplicaSettings replica_settings(const Context& context);
 ReducerSettings reducer_settings(const Context& context);

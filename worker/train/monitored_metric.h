@@ -9,7 +9,7 @@ namespace lockstep {
 class MonitoredMetric {
  public:
   // Throws bad input for a metric that the task does not report.
-  MonitoredMetric(const TrainerConfig& config, const Task& task);
+  MonitoredMetric(const TrainerConfig& config, Task& task);
 
   // Higher is better.
   double score(const Evaluation& evaluation) const;

@@ -51,6 +51,8 @@ T stored_or_empty(const std::string& json) {
 
 bool same_data(const Configuration& configuration, const TaskConfig& run) {
   const TaskConfig& task = configuration.values.task();
+  if (!task.data_source().empty() || !run.data_source().empty())
+    return task.data_source() == run.data_source();
   std::error_code unknown;
   if (configuration.given("datadir"))
     return task.datadir() == run.datadir() || fs::equivalent(task.datadir(), run.datadir(), unknown);
@@ -126,6 +128,11 @@ void Provenance::apply_to(Configuration& configuration) const {
                            .class_names = class_names,
                            .multi_label = multi_label};
   const Config run = from_texts(settings);
+  // A run folder never decides what code runs.
+  const TaskConfig& task = configuration.values.task();
+  if (!run.task().data_source().empty() && task.data_source().empty() && task.datadir().empty() &&
+      !task.fake_data())
+    throw bad_input("the weights were trained on Python data; give --data_source again, or a --datadir");
   const bool own_data = settings.contains("task.datadir") && same_data(configuration, run.task());
   // Other files in the run's folder of data are read as those were, but nothing is held out of them.
   const auto& files = configuration.values.task().eval_files();
@@ -133,16 +140,16 @@ void Provenance::apply_to(Configuration& configuration) const {
       configuration.given("eval_files") && !std::ranges::equal(files, run.task().eval_files());
   configuration.earlier.resumes = own_data && !other_files;
   const auto is_replaced = [&](const Setting& setting) {
-    return other_files
+    return other_files || configuration.values.trainer().mode() == "predict"
                ? is_among(setting, "validation_fraction split_seed")
                : setting.flag() == "eval_files" && configuration.values.task().validation_fraction() > 0;
   };
   std::vector<std::string> taken;
   for (const Setting& setting : all_settings()) {
     const std::string own = setting.text(configuration.values);
-    if (!settings.contains(setting.key()) || own == setting.text(run) ||
-        !(shapes_evaluation(setting) || (own_data && selects_data(setting) && !is_replaced(setting))))
-      continue;
+    const bool carries_over =
+        shapes_evaluation(setting) || (own_data && selects_data(setting) && !is_replaced(setting));
+    if (!carries_over || !settings.contains(setting.key()) || own == setting.text(run)) continue;
     if (!configuration.given(setting.key())) {
       setting.copy(run, configuration.values);
       taken.push_back(fmt::format("{} {}", setting.flag(), setting.text(run)));

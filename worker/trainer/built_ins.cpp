@@ -59,7 +59,7 @@ Registry built_ins() {
       .schedules = built_in_schedules(),
       .modes = {train_mode(), eval_mode(), train_and_eval_mode(), train_and_post_eval_mode(),
                 continuous_eval_mode(), continuous_finetuning_mode(), tune_mode(), bench_data_mode(),
-                doctor_mode()},
+                doctor_mode(), predict_mode(), example_mode(), predict_example_mode()},
   };
 }
 

@@ -86,7 +86,7 @@ ExitCode reporting_failures(const Session& session, const Communicator& host, co
     if (host.rank() == 0) log::error("{}", error.what());
     return error.code();
   } catch (const std::exception& error) {
-    log::error("rank {} on {}, step {}: {}", host.rank(), host_name(), activity.step(), first_line(error));
+    log::error("rank {} on {}, step {}: {}", host.rank(), host_name(), activity.step(), report_of(error));
     session.announce_failure();
     std::_Exit(static_cast<int>(exit_code_of(error)));
   }

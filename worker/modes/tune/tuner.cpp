@@ -242,6 +242,8 @@ ExitCode Tuner::conclude() const {
 
     make_folder(folder);
     write_atomically(RunFolder{folder}.params(), to_yaml(config));
+    const nlohmann::ordered_json origin{{"array", best.folder.filename().string()}, {"member", best.member}};
+    write_atomically(folder / "info.json", dump_json(origin) + "\n");
     write_atomically(folder / kModelFile, read_file(RunFolder{best.folder}.latest_export() /
                                                     member_file(kModelFile, best.member, best.members)));
     copy_assets(RunFolder{best.folder}.latest_export(), folder);

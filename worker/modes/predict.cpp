@@ -1,0 +1,100 @@
+#include <deque>
+
+#include "base/log.h"
+#include "base/text.h"
+#include "collectives/exchange.h"
+#include "proto/members.h"
+#include "worker/modes/modes.h"
+#include "worker/modes/stored_run.h"
+#include "worker/report/predictions.h"
+#include "worker/train/evaluation_batches.h"
+
+namespace lockstep {
+namespace {
+
+class Predict : public Mode {
+ public:
+  using Mode::Mode;
+
+  ExitCode run() override {
+    Communicator& host = job_.rank.host;
+    open_with_weights(run_, configuration_, job_, "predicting with");
+    Predictor* predictor = run_->task().predictor();
+    if (predictor == nullptr) {
+      throw AgreedError(ExitCode::kBadInput,
+                        "--mode predict needs a model that returns a prediction for each sample, and --task "
+                        "classification, regression, video or custom");
+    }
+    on_first_rank(host, [&] { make_folder(run_->folder().root); });
+
+    job_.rank.activity.enter(Phase::kEvaluation);
+    const auto finished = for_each_evaluation_batch(*run_, samples(), [&](const DeviceBatch& batch) {
+      const Tensors rows =
+          gather_rows(host, batch.size > 0 ? predictor->predict(batch.fields) : Tensors(), batch.size);
+      on_first_rank(host, [&] { write(rows, *predictor); });
+    });
+    if (!finished) {
+      log::info("stopped on request; nothing was written");
+      return ExitCode::kStopped;
+    }
+    job_.rank.activity.enter(Phase::kCheckpoint);
+    on_first_rank(host, [&] {
+      for (PredictionFile& file : files_) file.commit();
+      for (PredictionTable& table : tables_) table.commit();
+    });
+    log::info("{} in {}{}", count_of(samples().size(), "prediction"),
+              path_of("predictions.safetensors", 0).string(), tables_.empty() ? "" : " and .csv");
+    return ExitCode::kDone;
+  }
+
+ private:
+  const Dataset& samples() const { return run_->task().dataset(Split::kEval); }
+
+  fs::path path_of(const char* name, int member) const {
+    return run_->folder().root / member_file(name, member, member_count(run_->context().config));
+  }
+
+  // The next rows of each member.
+  void write(const Tensors& rows, const Predictor& predictor) {
+    std::vector<std::string> names;
+    for (const std::int64_t end = written_ + rows.front().size(0); written_ < end; ++written_) {
+      const std::string file = samples().file_of(written_);
+      names.push_back(file.empty() ? std::to_string(written_) : file);
+    }
+    for (int member = 0; member < std::ssize(rows); ++member) {
+      if (member == std::ssize(files_))
+        files_.emplace_back(path_of("predictions.safetensors", member), samples().size());
+      files_[member].add(rows[member]);
+      const at::Tensor probabilities = predictor.probabilities(rows[member]);
+      if (!probabilities.defined()) continue;
+      if (member == std::ssize(tables_))
+        tables_.emplace_back(path_of("predictions.csv", member), run_->task().class_names(),
+                             run_->task().multi_label());
+      tables_[member].add(names, probabilities);
+    }
+  }
+
+  std::unique_ptr<Run> run_;
+  // On rank 0, by member.
+  std::deque<PredictionFile> files_;
+  std::deque<PredictionTable> tables_;
+  std::int64_t written_ = 0;
+};
+
+void check_prediction(const Configuration& configuration) {
+  configuration.require(!configuration.values.task().skip_bad_files(), "skip_bad_files",
+                        "--mode predict has a row for every sample");
+}
+
+}  // namespace
+
+Registry::ModeEntry predict_mode() {
+  return {{"predict", "the model's output for each evaluation sample, which needs no label",
+           "target_accuracy early_stopping_patience", check_prediction},
+          make_mode<Predict>,
+          Registry::ModeEntry::Evaluates::kAtTheEnd,
+          /*reads_training_data=*/false,
+          /*predicts=*/true};
+}
+
+}  // namespace lockstep

@@ -1,0 +1,27 @@
+#pragma once
+
+#include "worker/core/metrics.h"
+#include "worker/core/tensors.h"
+
+namespace lockstep {
+
+// What a task adds if its model gives one prediction for each sample. Batches are of the evaluation split.
+class Predictor {
+ public:
+  virtual ~Predictor() = default;
+
+  // By member. The batch needs no target.
+  virtual Tensors predict(const Tensors& batch) = 0;
+  // [samples, classes]; undefined unless the task classifies.
+  virtual at::Tensor probabilities(const at::Tensor& predictions) const = 0;
+
+  virtual bool has_own_metrics() const = 0;
+  // Task::evaluate(), which also adds to `kept` each member's predictions, and then the targets if there are
+  // any.
+  virtual at::Tensor evaluate_keeping(const Tensors& batch, Tensors& kept) = 0;
+  // The user's metrics of one member. `results` is a safetensors file of the whole split's `outputs` and
+  // `targets`.
+  virtual std::vector<Metric> own_metrics(std::string_view results) = 0;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,93 @@
+#include "worker/train/evaluation_batches.h"
+
+#include <ATen/ops/cat.h>
+#include <c10/core/GradMode.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "base/random.h"
+#include "collectives/exchange.h"
+#include "loader/hold_out.h"
+#include "worker/checkpoint/tensor_files.h"
+#include "worker/device/autocast.h"
+#include "worker/tasks/settings.h"
+
+namespace lockstep {
+namespace {
+
+// A model that draws noise gets the same samples together, from the same seed, on any number of ranks.
+constexpr std::int64_t kSamplesPerSeed = 8;
+
+// Filled up with its first sample, so that no rank's slice is ever short.
+std::unique_ptr<Dataset> in_whole_batches(const Dataset& dataset, std::int64_t global_batch) {
+  std::vector<std::int64_t> ids(divide_up(dataset.size(), global_batch) * global_batch);
+  std::iota(ids.begin(), ids.begin() + dataset.size(), 0);
+  return subset({std::shared_ptr<void>(), &dataset}, std::move(ids));
+}
+
+// Drops the filling, and seeds the noise by the first sample.
+void fix_noise(DeviceBatch& batch, std::int64_t samples, Task& task) {
+  const std::vector<std::int64_t>& ids = batch.fields.sample_ids;
+  batch.size = std::ranges::lower_bound(ids, samples) - ids.begin();
+  if (batch.size == 0) return;
+  for (Learner* learner : task.learners())
+    learner->replica.set_evaluation_seed(Random(Purpose::kEvaluation, {ids.front()}).next());
+  batch.fields = batch.fields.rows(0, batch.size);
+}
+
+}  // namespace
+
+std::optional<std::int64_t> for_each_evaluation_batch(const Run& run, const Dataset& dataset,
+                                                      const std::function<void(const DeviceBatch&)>& visit) {
+  const Context& context = run.context();
+  const bool noisy = std::ranges::any_of(
+      run.task().learners(), [](const Learner* learner) { return learner->replica.draws_in_evaluation(); });
+  const std::int64_t batch_size =
+      (noisy ? kSamplesPerSeed : context.config.trainer().batch_size()) * context.host.size();
+  const auto filled = noisy ? in_whole_batches(dataset, batch_size) : nullptr;
+  const Dataset& loaded = filled ? *filled : dataset;
+  const SampleOrder order{loaded.size(), batch_size};
+  Feeder feeder(context.rank(), feeder_settings(context), loaded, order, {}, order.steps_per_epoch());
+  for (std::int64_t i = 0; i < order.steps_per_epoch(); ++i) {
+    if (any_rank(context.host, run.job().requests.stop_wanted())) return std::nullopt;
+    DeviceBatch batch = feeder.next();
+    if (noisy) fix_noise(batch, dataset.size(), run.task());
+    const c10::AutoGradMode no_grad(false);
+    const Autocast autocast(context.device.where().type(), context.config.runtime().mixed_precision_dtype());
+    visit(batch);
+  }
+  context.synchronize();  // before the feeder's memory goes
+  return feeder.skipped();
+}
+
+std::string serialised(const NamedTensors& tensors) {
+  std::string bytes;
+  write_tensors(tensors, [&](std::string_view piece) { bytes += piece; });
+  return bytes;
+}
+
+Tensors gather_rows(Communicator& host, const Tensors& own, std::int64_t rows) {
+  NamedTensors named;
+  for (const at::Tensor& tensor : own) {
+    if (tensor.dim() == 0 || tensor.size(0) != rows)
+      throw bad_input("the model's first output has the shape {} for {} samples, and so no row for each",
+                      tensor.sizes(), rows);
+    named.push_back({std::to_string(named.size()), tensor.cpu()});
+  }
+  const std::vector<std::string> files = gather_texts(host, serialised(named));
+  if (host.rank() != 0) return {};
+  std::vector<Tensors> parts;
+  for (const std::string& file : files) {
+    const std::vector<NamedArray> arrays = read_safetensors({file});
+    parts.resize(std::max(parts.size(), arrays.size()));
+    for (const auto& [name, array] : arrays) parts.at(std::stoul(name)).push_back(to_tensor(array));
+  }
+  Tensors joined;
+  std::ranges::transform(parts, std::back_inserter(joined),
+                         [](const Tensors& slices) { return at::cat(slices); });
+  return joined;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,52 @@
+#include "worker/train/own_metrics.h"
+
+#include <ATen/ops/cat.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "base/text.h"
+#include "collectives/exchange.h"
+#include "worker/train/evaluation_batches.h"
+
+namespace lockstep {
+
+void OwnMetrics::gather(const Tensors& kept, std::int64_t rows) {
+  const Tensors gathered = gather_rows(host_, kept, rows);
+  batches_.resize(std::max(batches_.size(), gathered.size()));
+  for (std::size_t i = 0; i < gathered.size(); ++i) batches_[i].push_back(gathered[i]);
+}
+
+std::vector<Metric> OwnMetrics::of_member(std::size_t member, std::size_t members) {
+  std::vector<Metric> metrics;
+  std::vector<std::string> names;
+  on_first_rank(host_, [&] {
+    NamedTensors results{{"outputs", at::cat(std::exchange(batches_[member], {}))}};
+    if (batches_.size() > members) results.push_back({"targets", at::cat(batches_.back())});
+    metrics = predictor_.own_metrics(serialised(results));
+    std::ranges::transform(metrics, std::back_inserter(names), &Metric::name);
+  });
+  names = split(broadcast_text(host_, fmt::format("{}", fmt::join(names, "\n"))), "\n");
+  std::vector<double> values(names.size());
+  std::ranges::transform(metrics, values.begin(), &Metric::number);
+  sum_over_ranks(host_, values);
+  metrics.clear();
+  for (std::size_t i = 0; i < names.size(); ++i) metrics.push_back({names[i], values[i]});
+  return metrics;
+}
+
+void OwnMetrics::add_to(Evaluations& results, const RunState& state, const MonitoredMetric& monitored) {
+  for (int member = 0; member < std::ssize(results); ++member) {
+    if (member < state.members_size() && state.members(member).has_diverged_step()) continue;
+    Evaluation& result = results[member];
+    for (const Metric& metric : of_member(member, results.size())) {
+      const auto same = std::ranges::find(result.metrics, metric.name, &Metric::name);
+      (same == result.metrics.end() ? result.metrics.emplace_back(metric) : *same).value = metric.value;
+      result.summary += fmt::format("  {} {:.4g}", metric.name, metric.number());
+      if (metric.name == result.main_metric) result.rank_by(metric.name);
+    }
+    together(host_, [&] { monitored.score(result); });  // only now can its name be checked
+  }
+}
+
+}  // namespace lockstep

@@ -1,0 +1,28 @@
+#pragma once
+
+#include "collectives/communicator.h"
+#include "proto/manifest.pb.h"
+#include "worker/train/monitored_metric.h"
+
+namespace lockstep {
+
+// The user's metrics for one evaluation. Rank 0 holds all its predictions and targets. Every call is
+// collective.
+class OwnMetrics {
+ public:
+  OwnMetrics(Communicator& host, Predictor& predictor) : host_(host), predictor_(predictor) {}
+
+  // What Predictor::evaluate_keeping() kept of a slice of `rows`.
+  void gather(const Tensors& kept, std::int64_t rows);
+  // For the members that have not diverged. A metric replaces the task's of the same name.
+  void add_to(Evaluations& results, const RunState& state, const MonitoredMetric& monitored);
+
+ private:
+  std::vector<Metric> of_member(std::size_t member, std::size_t members);
+
+  Communicator& host_;
+  Predictor& predictor_;
+  std::vector<Tensors> batches_;  // by member, and then of the targets
+};
+
+}  // namespace lockstep
