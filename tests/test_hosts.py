@@ -5,6 +5,7 @@ import shutil
 import signal
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
@@ -224,3 +225,21 @@ def test_a_changed_hostfile_grows_and_shrinks_the_job(network, hostfile, new_run
         job.finish().expect(0, "the job goes on as it is")
     assert run.column("step") == list(range(1, 151))
     assert_close(run.weights(), new_run(train_steps=150).train().weights())
+
+
+def test_fit_across_hosts(network, hostfile, tmp_path):
+    script = f"""
+import copy, sys, torch, lockstep
+sys.path.insert(0, {str(Path(__file__).parent)!r})
+from python_data import Points
+model = torch.nn.Linear(5, 3).double()
+alone, data = copy.deepcopy(model), Points(noise=True)
+lockstep.fit(alone, data, global_batch_size=16, epochs=2)
+lockstep.fit(model, data, global_batch_size=16, epochs=2, hostfile={str(hostfile)!r})
+torch.testing.assert_close(model.state_dict(), alone.state_dict(), rtol=0, atol=1e-8)
+"""
+    variables = {
+        "PYTHONPATH": Path(__file__).parents[1] / "python",
+        "PRTE_MCA_" + network.ssh[1]: network.ssh[2],
+    }
+    execute(network.on(1, [sys.executable, "-c", script]), env=variables, cwd=tmp_path).expect(0, "3 ranks")

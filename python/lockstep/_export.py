@@ -49,11 +49,7 @@ def export(
 
     Raises ExportError, and leaves `path` alone, if the result differs from the model at batch size 1, 2 or 5.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"expected an nn.Module, not {type(model).__name__}")
-    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
-        model = model.module
-    model = getattr(model, "_orig_mod", model)  # of torch.compile
+    model = unwrapped(model)
     if isinstance(example_args, Mapping):
         module = Trainable(model, (), example_args, loss)
     else:
@@ -61,11 +57,24 @@ def export(
             model, [example_args] if isinstance(example_args, torch.Tensor) else example_args, {}, loss
         )
 
-    examples = example_tensors(module, example_args, example_target)
-    with in_mode(module, training=False):
-        check_loss(module, examples)
-    programs = [trace(module, examples, training) for training in (True, False)]
-    save(programs[0], programs[1], module.input_names, Path(path))
+    write_archive(module, example_tensors(module, example_args, example_target), Path(path))
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected an nn.Module, not {type(model).__name__}")
+    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        model = model.module
+    return getattr(model, "_orig_mod", model)  # of torch.compile
+
+
+def write_archive(module: Trainable, examples: Tensors, path: Path, trains: bool = True) -> None:
+    """Unless it `trains`, the evaluation graph stands for both."""
+    if trains:
+        with in_mode(module, training=False):
+            check_loss(module, examples)
+    programs = [trace(module, examples, training) for training in ((True, False) if trains else (False,))]
+    save(programs[0], programs[-1], module.input_names, path)
 
 
 def example_tensors(module: Trainable, example_args: Any, target: torch.Tensor | None) -> Tensors:
@@ -116,7 +125,7 @@ def faithful_program(module: Trainable, examples: Tensors, mode: str) -> Exporte
     warnings.warn(
         f"the model could not be exported as it runs under autocast ({cause}). It is exported as it runs "
         "without, and --mixed_precision_dtype will use that graph",
-        stacklevel=4,
+        stacklevel=5,
     )
     return program
 

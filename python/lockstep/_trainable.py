@@ -38,11 +38,18 @@ class Trainable(nn.Module):
     """Takes the tensors among the model's arguments, then the target. Returns the loss, then the outputs."""
 
     def __init__(
-        self, model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], loss: Loss | None
+        self,
+        model: nn.Module,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        loss: Loss | None,
+        loss_first: bool = False,
     ) -> None:
+        """With `loss_first`, an output that is named "loss" is the model's own, wherever it stands."""
         super().__init__()
         self.model = model
         self.lockstep_loss = loss
+        self.loss_first = loss_first
         self.keywords = list(kwargs)
         values = [*args, *kwargs.values()]
         names = [*positional_names(model, len(args)), *kwargs]
@@ -62,9 +69,15 @@ class Trainable(nn.Module):
 
     def forward(self, *tensors: torch.Tensor) -> Tensors:
         result = self.call_model(tensors)
-        if self.lockstep_loss is None:
-            return tuple(tensors_in(result))
-        return (self.lockstep_loss(result, tensors[-1]), *tensors_in(result))
+        if self.lockstep_loss is not None:
+            value = self.lockstep_loss(result, tensors[-1])
+            if not isinstance(value, torch.Tensor):
+                raise ExportError(
+                    f"the loss must return its mean as one tensor, not a {type(value).__name__}"
+                )
+            return (value, *tensors_in(result))
+        own = result.get("loss") if isinstance(result, Mapping) else getattr(result, "loss", None)
+        return tuple(sorted(tensors_in(result), key=lambda output: not (self.loss_first and output is own)))
 
 
 @contextlib.contextmanager

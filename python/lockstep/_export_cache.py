@@ -1,0 +1,80 @@
+"""Exports a model unless a run folder has its archive already."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from lockstep._export import FORMAT, write_archive
+from lockstep._problem import Problem
+from lockstep._trainable import in_mode, leaving_no_trace
+
+
+def digest_of(tensors: Iterable[Any]) -> str:
+    digest = hashlib.sha256()
+    for tensor in tensors:
+        if isinstance(tensor, torch.Tensor):  # a state dict may have other entries
+            digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
+    return digest.hexdigest()
+
+
+class CallLog(TorchFunctionMode):
+    """Every call that a forward pass makes into torch, and where each of its tensors came from."""
+
+    def __init__(self, named: Mapping[str, Any]) -> None:
+        super().__init__()
+        self.lines: list[str] = []
+        # By id. It keeps the tensors, so that no id is used twice.
+        self.known = {id(tensor): (name, tensor) for name, tensor in named.items()}
+
+    def describe(self, tensor: torch.Tensor) -> str:
+        if id(tensor) not in self.known:  # a constant, whose values go into the archive
+            self.known[id(tensor)] = (digest_of([tensor]), tensor)
+        return f"{self.known[id(tensor)][0]} {tensor.dtype} {list(tensor.shape)} {tensor.requires_grad}"
+
+    def __torch_function__(
+        self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        arguments = tree_map_only(torch.Tensor, self.describe, (args, kwargs))
+        arguments = tree_map_only(np.ndarray, lambda array: digest_of([torch.tensor(array)]), arguments)
+        self.lines.append(f"{torch.overrides.resolve_name(function) or function.__name__} {arguments}")
+        result = function(*args, **kwargs or {})
+        for place, tensor in enumerate(tree_leaves(result)):
+            if isinstance(tensor, torch.Tensor):
+                self.known[id(tensor)] = (f"{len(self.lines)}.{place}", tensor)
+        return result
+
+
+def graph_key(problem: Problem) -> str:
+    """Differs if the graphs would. A hash of the source would miss attributes, globals and libraries."""
+    module, examples = problem.module, problem.examples
+    state = module.model.state_dict(keep_vars=True)
+    log = CallLog(state | {f"input {place}": tensor for place, tensor in enumerate(examples)})
+    for training in (True, False):
+        with in_mode(module, training), leaving_no_trace(module), torch.enable_grad():
+            with log:
+                outputs = module(*examples)
+            log.lines += map(log.describe, outputs)
+    shapes = {name: getattr(tensor, "shape", None) for name, tensor in state.items()}
+    return hashlib.sha256(
+        repr((FORMAT, torch.__version__, module.input_names, shapes, log.lines)).encode()
+    ).hexdigest()
+
+
+def archive_in(folder: Path, problem: Problem, key: str, weights: str, resumes: bool, trains: bool) -> Path:
+    """A resume takes its weights from the checkpoint, so the archive's may be any."""
+    path = folder / f"model-{key[:12]}-{weights[:12]}.pt2"
+    if path.exists():
+        return path
+    if resumes and (earlier := next(folder.glob(f"model-{key[:12]}-*.pt2"), None)):
+        return earlier
+    if not resumes:
+        for stale in folder.glob("model-*.pt2"):
+            stale.unlink()
+    write_archive(problem.module, problem.examples, path, trains)
+    return path

@@ -1,0 +1,225 @@
+"""lockstep.fit and lockstep.predict: export, run the trainer, and bring back the result."""
+
+import contextlib
+import hashlib
+import itertools
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sized
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from lockstep._data import SOURCE_FILE, Data, is_path, path_settings, python_data, stored_data
+from lockstep._export import unwrapped
+from lockstep._export_cache import archive_in, digest_of, graph_key
+from lockstep._job import TrainingError, ask_trainer, flags_of, program, run_job
+from lockstep._problem import Problem, prediction_problem, problem_of
+from lockstep._run import Line, NewLines, Run
+from lockstep._samples import Collate, DataError, Samples
+from lockstep._trainable import Loss
+from lockstep._worker import Metrics, Source
+
+PathLike = str | os.PathLike[str]
+LAUNCHER_SETTINGS = ("max_restarts", "min_np", "backoff", "grace")
+ARGUMENTS = ("model", "datadir", "dataroot", "data_source", "python")
+
+
+class Call:
+    """What fit and predict share. Its files go into the subfolder fit/ of the run folder."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        source: Source,
+        nproc: int | None,
+        hostfile: PathLike | None,
+        settings: dict[str, Any],
+    ) -> None:
+        self.model, self.source = unwrapped(model), source
+        if taken := [name for name in ARGUMENTS if name in settings]:
+            raise TrainingError(f"{taken[0]} is no setting here, since the model and the data are arguments")
+        self.launch = [] if nproc is None else ["-np", str(nproc)]
+        self.launch += ["--oversubscribe"] if hostfile is None else ["--hostfile", os.path.abspath(hostfile)]
+        for name in LAUNCHER_SETTINGS:
+            if (value := settings.pop(name, None)) is not None:
+                self.launch += ["--" + name.replace("_", "-"), str(value)]
+
+        self.predicts = source.train is None
+        splits = (source.eval, None) if self.predicts else (source.train, source.eval)
+        self.from_files = is_path(splits[0])
+        if self.from_files and (source.collate_fn or source.metrics):
+            raise TrainingError("collate_fn and metrics need a Dataset, and not a path")
+        in_float64 = any(p.dtype == torch.float64 for p in self.model.parameters())
+        defaults = {"experiment": "plain", "model": "model.pt2", "dtype": "float64" if in_float64 else None}
+        if self.from_files:
+            defaults |= path_settings(self.model, *splits)
+        else:
+            defaults |= {"data_source": f"{SOURCE_FILE}:load", "python": sys.executable}
+        self.settings = defaults | {name: value for name, value in settings.items() if value is not None}
+
+    def take_data(self, scratch: Path) -> Data:
+        if self.from_files:
+            return stored_data(self.settings, scratch, self.predicts)
+        ask_trainer("--print_config", *flags_of(self.settings))  # refuses a wrong setting at once
+        return python_data(self.source, self.model, scratch)
+
+    def command(self, problem: Problem, digests: tuple[str, str], scratch: Path, folder: Path) -> list[str]:
+        own = folder / "fit"
+        own.mkdir(parents=True, exist_ok=True)
+        resumes = any(folder.glob("checkpoints/step-*")) or (folder / "search.json").exists()
+        archive = archive_in(own, problem, *digests, resumes=resumes, trains=not self.predicts)
+        settings = {"task": problem.task} | self.settings | {"model": archive, "model_dir": folder}
+        launch = list(self.launch)
+        if not self.from_files:
+            for name in ("data.pt", SOURCE_FILE):
+                (scratch / name).replace(own / name)
+            settings["data_source"] = f"{own / SOURCE_FILE}:load"
+            home = Path(__file__).parents[1]
+            search_path = [str(home)] * (home.name != "site-packages") + os.environ.get(
+                "PYTHONPATH", ""
+            ).split(os.pathsep)
+            launch += ["-x", "PYTHONPATH=" + os.pathsep.join(dict.fromkeys(filter(None, search_path)))]
+        return [program("trainrun"), *launch, program("trainer"), *flags_of(settings)]
+
+    def digests(self, problem: Problem) -> tuple[str, str]:
+        """Of the graph, and of the weights."""
+        return graph_key(problem), digest_of(self.model.state_dict().values())
+
+
+@contextlib.contextmanager
+def scratch_in(folder: Path) -> Iterator[Path]:
+    """On the run folder's file system, so that files can be moved there. A refused call leaves no folder."""
+    made = [path for path in (folder, *folder.parents) if not path.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with tempfile.TemporaryDirectory(dir=folder, prefix=".lockstep-") as name:
+            yield Path(name)
+    finally:
+        with contextlib.suppress(OSError):
+            for path in made:
+                path.rmdir()
+
+
+@contextlib.contextmanager
+def as_training_errors() -> Iterator[None]:
+    try:
+        yield
+    except DataError as error:
+        raise TrainingError(str(error)) from None
+
+
+def unnamed_folder(runs: Path, call: Call, problem: Problem, digests: tuple[str, str]) -> Path:
+    """A new one, unless this very call was interrupted."""
+    train = call.source.train
+    data = (digest_of(problem.examples), len(train) if isinstance(train, Sized) else 0)
+    identity = hashlib.sha256(repr((digests, data, flags_of(call.settings))).encode()).hexdigest()[:6]
+    name = re.sub(r"\W", "", type(call.model).__name__).lower()
+    folders = (runs / f"{name}-{identity}-{number}" for number in itertools.count(1))
+    return next(folder for folder in folders if not folder.exists() or (folder / "fit/interrupted").exists())
+
+
+def fit(
+    model: nn.Module,
+    train_data: Samples | PathLike,
+    eval_data: Samples | PathLike | None = None,
+    *,
+    loss: Loss | None = None,
+    metrics: Metrics | None = None,
+    collate_fn: Collate | None = None,
+    on_event: Callable[[Line], object] | None = None,
+    nproc: int | None = None,
+    hostfile: PathLike | None = None,
+    **settings: Any,
+) -> Run:
+    """Trains `model` on `nproc` ranks, and loads the trained weights back into it.
+
+    The data is any map-style Dataset, or a path for the trainer's own readers. An item, or what
+    `collate_fn` makes of a micro-batch's items, is `(*inputs, target)`, or a mapping by forward's argument
+    names with `labels`.
+
+    `loss(output, target)` gives a mean; without it, the model's own loss is used, or else cross-entropy.
+    `metrics(outputs, targets)` gets the whole evaluation set, and gives a dict of numbers.
+    `on_event(line)` is called here with each new line of metrics.jsonl.
+    `settings` are the trainer's, as in `lr=1e-3, epochs=3`. The same call with the same `model_dir` resumes.
+
+    Raises TrainingError, or on Ctrl-C saves, stops and raises KeyboardInterrupt. `model` is then as it was.
+    """
+    if train_data is None:
+        raise TrainingError("there is no training data")
+    named = settings.pop("model_dir", None)
+    folder = Path(named or "runs").absolute()
+    splits: tuple[Any, Any] = (train_data, eval_data)
+    with as_training_errors(), scratch_in(folder) as scratch:
+        call = Call(model, Source(*splits, collate_fn, metrics), nproc, hostfile, settings)
+        data = call.take_data(scratch)
+        if not data.has_evaluation and not settings.get("validation_fraction"):
+            if metrics is not None:
+                raise TrainingError("metrics need eval_data, or a validation_fraction")
+            call.settings.setdefault("mode", "train")
+        problem = problem_of(call.model, data.first_batch, loss, settings.get("task"), call.from_files)
+        digests = call.digests(problem)
+        folder = folder if named else unnamed_folder(folder, call, problem, digests)
+        command = call.command(problem, digests, scratch, folder)
+
+    new_lines = NewLines(folder) if on_event else ()
+
+    def report() -> None:
+        for line in new_lines:
+            assert on_event is not None
+            on_event(line)
+
+    try:
+        run_job(command, report)
+    except KeyboardInterrupt:
+        (folder / "fit/interrupted").touch()
+        print(f"to go on, call it again with model_dir={str(folder)!r}", file=sys.stderr)
+        raise
+    (folder / "fit/interrupted").unlink(missing_ok=True)
+    run = Run(folder, command)
+    call.model.load_state_dict(run.weights())
+    return run
+
+
+def predict(
+    model: nn.Module,
+    data: Samples | PathLike,
+    *,
+    collate_fn: Collate | None = None,
+    nproc: int | None = None,
+    hostfile: PathLike | None = None,
+    **settings: Any,
+) -> torch.Tensor:
+    """The model's first output for every sample, in order and in evaluation mode. The data needs no labels.
+
+    With a `model_dir`, the files stay in its subfolder predict/.
+    """
+    from safetensors.torch import load
+
+    named = settings.pop("model_dir", None)
+    given: Any = data
+    with as_training_errors(), scratch_in(Path(named or tempfile.gettempdir()).absolute()) as scratch:
+        folder = Path(named, "predict").absolute() if named else scratch / "run"
+        call = Call(model, Source(None, given, collate_fn), nproc, hostfile, settings | {"mode": "predict"})
+        problem = prediction_problem(call.model, call.take_data(scratch).first_batch)
+        with trainable(call.model):
+            command = call.command(problem, call.digests(problem), scratch, folder)
+        run_job(command)
+        return load((folder / "predictions.safetensors").read_bytes())["predictions"]
+
+
+@contextlib.contextmanager
+def trainable(model: nn.Module) -> Iterator[None]:
+    """The trainer refuses a model in which nothing trains, which is usual for one that only predicts."""
+    frozen = [p for p in model.parameters() if p.is_floating_point() and not p.requires_grad]
+    try:
+        for parameter in frozen:
+            parameter.requires_grad_(True)
+        yield
+    finally:
+        for parameter in frozen:
+            parameter.requires_grad_(False)

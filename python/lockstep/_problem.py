@@ -1,0 +1,192 @@
+"""From a model, a loss and a first batch to the module that is exported, and the trainer's task."""
+
+import contextlib
+import inspect
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from lockstep._samples import LABEL_KEYS, Columns, DataError, label_key, tensor_of
+from lockstep._trainable import Loss, Tensors, Trainable, in_mode, leaving_no_trace, tensors_in
+
+IGNORED = -100
+COUNTED_APART = "counted within each micro-batch, as under DDP, so the rank count changes the loss"
+TARGET_NAMES = (*LABEL_KEYS, "target", "targets", "y")
+
+
+@dataclass
+class Batch:
+    """A call of the model, and its target."""
+
+    args: list[torch.Tensor] = field(default_factory=list)
+    kwargs: dict[str, torch.Tensor] = field(default_factory=dict)
+    target: torch.Tensor | None = None
+    by_name: bool = False  # so the model may take the target as `labels`
+
+
+@dataclass
+class Problem:
+    module: Trainable
+    examples: Tensors
+    task: str
+
+
+def parameters_of(model: nn.Module) -> tuple[list[str], int, bool]:
+    """The names that forward takes, how many of them it needs, and whether it takes any others by name."""
+    every = inspect.signature(model.forward).parameters.values()
+    named = [p for p in every if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    return (
+        [p.name for p in named],
+        sum(p.default is p.empty for p in named),
+        any(p.kind == p.VAR_KEYWORD for p in every),
+    )
+
+
+def batch_of(columns: Columns, model: nn.Module) -> Batch:
+    names, needed, takes_any = parameters_of(model)
+    if not isinstance(columns, Mapping):
+        tensors = [tensor_of(column, f"item[{place}]") for place, column in enumerate(columns)]
+        return Batch(tensors) if len(tensors) <= max(1, needed) else Batch(tensors[:-1], target=tensors[-1])
+
+    label = label_key(columns)
+    batch = Batch(target=tensor_of(columns[label], label) if label else None, by_name=True)
+    others = [key for key in columns if key not in LABEL_KEYS]
+    keys = [name for name in names if name in others] or others * takes_any
+    if not keys and len(others) != 1:
+        raise DataError(
+            f"the model takes ({', '.join(names)}), but a sample has the keys {', '.join(columns)}"
+        )
+    batch.kwargs = {key: tensor_of(columns[key], key) for key in keys}
+    batch.args = [] if keys else [tensor_of(columns[others[0]], others[0])]
+    return batch
+
+
+def as_the_model_takes_it(batch: Batch, model: nn.Module) -> Batch:
+    """The trainer converts real numbers to the weights' type, whatever the data's."""
+    weight = next((p for p in model.parameters() if p.is_floating_point()), torch.zeros(()))
+
+    def converted(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(weight.device, weight.dtype if tensor.is_floating_point() else tensor.dtype)
+
+    kwargs = {name: converted(tensor) for name, tensor in batch.kwargs.items()}
+    target = None if batch.target is None else converted(batch.target)
+    return Batch([converted(tensor) for tensor in batch.args], kwargs, target, batch.by_name)
+
+
+def cross_entropy(output: Any, target: torch.Tensor) -> torch.Tensor:
+    """Of the first output, whose classes may also come last, as a language model's do."""
+    logits = next(tensors_in(output))
+    if logits.dim() > 2 and logits.shape[:-1] == target.shape:
+        if logits.shape[2:] == target.shape[1:]:
+            raise DataError(
+                "the classes could be the second or the last dimension of the output; give a loss"
+            )
+        logits = logits.movedim(-1, 1)
+    return nn.functional.cross_entropy(logits, target if target.is_floating_point() else target.long())
+
+
+@contextlib.contextmanager
+def refusing_broadcasts() -> Iterator[None]:
+    """PyTorch only warns when a loss compares every output with every target, as with [N, 1] and [N]."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Using a target size")
+        try:
+            yield
+        except UserWarning as warning:
+            raise DataError(f"the loss would broadcast. {warning}") from None
+
+
+def attempt(
+    model: nn.Module, batch: Batch, loss: Loss | None, target_as: str | None = None
+) -> tuple[Problem, Tensors]:
+    """The problem as a custom task, and its outputs."""
+    kwargs = batch.kwargs | ({target_as: batch.target} if target_as and batch.target is not None else {})
+    module = Trainable(model, batch.args, kwargs, loss, loss_first=True)
+    examples = (*batch.args, *kwargs.values(), *tensors_in(batch.target if loss is not None else None))
+    with in_mode(module, training=False):
+        if any(nn.parameter.is_lazy(p) for p in model.parameters()):
+            module(*examples)  # they draw their weights from the user's generator
+        with leaving_no_trace(module), refusing_broadcasts():
+            return Problem(module, examples, "custom"), module(*examples)
+
+
+def is_one_class_each(prediction: torch.Tensor, target: torch.Tensor) -> bool:
+    if prediction.dim() != 2 or prediction.shape[1] < 2 or target.dim() != 1 or target.is_floating_point():
+        return False
+    return bool(((target >= 0) & (target < prediction.shape[1])).all())
+
+
+def with_its_task(problem: Problem, outputs: Tensors, target: torch.Tensor | None) -> Problem:
+    """A classifier gets its accuracy, whichever loss it has."""
+    if target is not None and len(outputs) > 1 and is_one_class_each(outputs[1], target):
+        problem.task = "classification"
+    return problem
+
+
+def without_a_loss(model: nn.Module, batch: Batch) -> tuple[Problem, Tensors]:
+    """The model gets the target if it needs it, or if it then returns its own loss."""
+    names, needed, takes_any = parameters_of(model)
+    free = [name for name in names[len(batch.args) :] if name not in batch.kwargs]
+    name = next((name for name in free if name in (LABEL_KEYS if batch.by_name else TARGET_NAMES)), None)
+    if name is not None:
+        problem, outputs = attempt(model, batch, None, name)
+        if outputs[0].dim() == 0 or names.index(name) < needed:
+            return problem, outputs
+    elif takes_any:  # a wrapper, which may hand `labels` on to a module that has no such argument
+        with contextlib.suppress(TypeError):
+            problem, outputs = attempt(model, batch, None, "labels")
+            if outputs[0].dim() == 0:
+                return problem, outputs
+    return attempt(model, batch, None)
+
+
+def problem_of(
+    model: nn.Module, batch: Batch, loss: Loss | None, task: str | None, from_files: bool
+) -> Problem:
+    """`task` is the user's choice. The trainer's own readers tell one class for each sample from several."""
+    batch = as_the_model_takes_it(batch, model)
+    target = batch.target
+    if loss is not None:
+        if target is None:
+            raise DataError(
+                "a loss needs a target: an item's last part after the model's inputs, or its 'labels'"
+            )
+        if isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) and loss.weight is not None:
+            warnings.warn(f"class weights are {COUNTED_APART}", stacklevel=3)
+        return with_its_task(*attempt(model, batch, loss), target)
+
+    problem, outputs = without_a_loss(model, batch)
+    if outputs[0].dim() == 0:
+        return with_its_task(
+            problem, outputs, batch.args[-1] if target is None and len(batch.args) > 1 else target
+        )
+    if target is None:
+        raise DataError("the samples have no target, and the model returns no loss of its own")
+    if task == "regression" or (outputs[0].dim() <= 2 and (from_files or target.numel() == len(target))):
+        problem.task = "classification"
+        return problem
+    if (target == IGNORED).any():
+        warnings.warn(f"labels that are not ignored are {COUNTED_APART}", stacklevel=3)
+    problem, outputs = attempt(model, batch, cross_entropy)
+    problem.task = "classification" if outputs[1].dim() == 2 else "custom"  # of labels that are shares
+    return problem
+
+
+def prediction_problem(model: nn.Module, batch: Batch) -> Problem:
+    names = parameters_of(model)[0]
+    optional = names[len(batch.args) :] if names else ["*args"]
+    if (
+        optional
+        and optional[0] not in TARGET_NAMES
+        and not batch.by_name
+        and batch.target is not None
+        and batch.target.dim() > 1
+    ):
+        raise DataError(
+            f"an item's last part may be a target, or the model's '{optional[0]}'; make each item a dict by name"
+        )
+    return attempt(model, as_the_model_takes_it(batch, model), None)[0]

@@ -1,0 +1,357 @@
+"""lockstep.fit and lockstep.predict, beside plain PyTorch."""
+
+import copy
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+import nbclient
+import nbformat
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+
+import lockstep
+from harness import DEVICE, Job, assert_close, execute, wait_for
+from on_disk import put_images
+from python_data import CLASSES, FEATURES, Points
+
+IN_ORDER = dict(shuffle=False, global_batch_size=16, lr=0.1, epochs=2, log_steps=1, device=DEVICE)
+HELPER = {"PYTHONPATH": Path(lockstep.__file__).parents[1]}
+
+
+@pytest.fixture(autouse=True)
+def _in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def network(outputs=CLASSES):
+    return nn.Sequential(nn.Linear(FEATURES, 8), nn.Tanh(), nn.Linear(8, outputs)).double()
+
+
+def in_pytorch(model, data, loss_of, collate_fn=None):
+    model = copy.deepcopy(model)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for batch in list(DataLoader(data, 16, collate_fn=collate_fn)) * 2:
+        optimizer.zero_grad()
+        loss_of(model, batch).backward()
+        optimizer.step()
+    return model
+
+
+def cross_entropy(model, batch):
+    return F.cross_entropy(model(batch[0]), batch[1])
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_fit_equals_a_plain_loop_and_metrics_get_every_sample_in_order(ranks):
+    model, test, events = network(), Points(19), []
+    expected = in_pytorch(model, Points(), cross_entropy)
+
+    def weighted(outputs, targets):
+        places = torch.arange(len(targets))
+        return {
+            "outputs": (outputs[:, 0] * places).sum(),
+            "targets": (targets * places).sum(),
+            "none": torch.nan,
+        }
+
+    run = lockstep.fit(
+        model, Points(), test, metrics=weighted, on_event=events.append, nproc=ranks, batch_size=4, **IN_ORDER
+    )
+    assert_close(model.state_dict(), expected.state_dict())
+    wanted = weighted(expected(test.x), test.y)
+    assert run.metrics["outputs"] == pytest.approx(wanted["outputs"].item(), abs=1e-8)
+    assert (run.metrics["targets"], run.metrics["none"], run.metrics["count"]) == (
+        wanted["targets"],
+        None,
+        19,
+    )
+    assert run.metrics["accuracy"] == pytest.approx(
+        100 * (expected(test.x).argmax(1) == test.y).double().mean().item()
+    )
+    assert (
+        events == run.history == list(map(json.loads, (run.path / "metrics.jsonl").read_text().splitlines()))
+    )
+
+
+class Named(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = network()
+
+    def forward(self, Scale, x, labels=None):
+        logits = self.net(x) * Scale
+        return {"logits": logits} | ({} if labels is None else {"loss": 2 * F.cross_entropy(logits, labels)})
+
+
+def test_a_hugging_face_data_set_and_a_model_with_its_own_loss():
+    import datasets
+
+    points, model = Points(), Named()
+    columns = dict(x=points.x.tolist(), text=["unread"] * 37, Scale=[[1.5]] * 37, label=points.y.tolist())
+    expected = in_pytorch(model, points, lambda model, batch: model(1.5, *batch)["loss"])
+    data = datasets.Dataset.from_dict(columns)
+    lockstep.fit(model, data, nproc=2, **IN_ORDER)
+    assert_close(model.state_dict(), expected.state_dict())
+    outputs = lockstep.predict(
+        model.requires_grad_(False), data.remove_columns("label"), nproc=3, batch_size=4
+    )
+    torch.testing.assert_close(outputs, expected(1.5, points.x)["logits"], rtol=0, atol=1e-8)
+    assert not any(p.requires_grad for p in model.parameters())
+
+
+class Wrapper(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = Named()
+
+    def forward(self, *args, **kwargs):
+        return self.inner(*args, **kwargs)
+
+
+class Cased(Named):
+    def forward(self, x, X, label=None):
+        return super().forward(x, X, label)
+
+
+@pytest.mark.parametrize(("make", "keys"), [(Wrapper, None), (Cased, ["x", "X", "label"])])
+def test_the_target_reaches_a_model_that_makes_its_loss_of_it(make, keys):
+    model, points = make(), Points()
+    rows = [(torch.tensor([1.5]).double(), *item) for item in DataLoader(points, None)]
+    expected = in_pytorch(model, rows, lambda model, batch: model(*batch)["loss"])
+    lockstep.fit(model, [dict(zip(keys, row, strict=True)) for row in rows] if keys else rows, **IN_ORDER)
+    assert_close(model.state_dict(), expected.state_dict())
+
+
+def test_metrics_get_the_targets_as_the_data_set_has_them():
+    model, data = network(1), TensorDataset(Points().x, (Points().y[:, None] > 0).float())
+    run = lockstep.fit(
+        model,
+        data,
+        data,
+        metrics=lambda outputs, targets: {"hits": 100 * ((outputs > 0) == targets).double().mean()},
+        **IN_ORDER,
+    )
+    assert run.metrics["hits"] == pytest.approx(run.metrics["accuracy"])
+
+
+def test_a_loss_and_a_collate_fn_of_the_users():
+    def collate(items):
+        x = torch.stack([x for x, _ in items])
+        return 2 * x, x[:, :2].sin()
+
+    model = network(2)
+    expected = in_pytorch(model, Points(), lambda model, batch: F.l1_loss(model(batch[0]), batch[1]), collate)
+    run = lockstep.fit(
+        model, Points(), loss=lambda a, b: (a - b).abs().mean(), collate_fn=collate, nproc=2, **IN_ORDER
+    )
+    assert_close(model.state_dict(), expected.state_dict())
+    assert run.metrics == {}
+
+
+def test_a_resume_traces_nothing_and_a_changed_model_is_noticed(monkeypatch):
+    model, unbroken, data = network(), network(), Points(noise=True)
+    unbroken.load_state_dict(model.state_dict())
+    lockstep.fit(unbroken, data, model_dir="whole", epochs=4)
+    first = lockstep.fit(model, data, model_dir="run", epochs=2, log_steps=1)
+    execute(first.command).expect(0, "already finished")
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.export, "export", None)
+        events = []
+        lockstep.fit(model, data, model_dir="run", epochs=4, log_steps=1, on_event=events.append)
+    assert [line["step"] for line in events] == [3, 4]
+    assert_close(model.state_dict(), unbroken.state_dict(), 0)
+
+    model[1] = nn.ReLU()
+    with pytest.raises(lockstep.TrainingError, match="another graph"):
+        lockstep.fit(model, data, model_dir="run", epochs=5)
+
+
+def test_an_array_goes_by_an_own_metric_and_gives_its_best_member():
+    model, test = network(), Points(20)
+    settings = dict(
+        lr=[1e-3, 0.3, 1e30, 1e-2],
+        epochs=30,
+        best_checkpoint_eval_metric="size_error",
+        early_stopping_patience=2,
+    )
+    run = lockstep.fit(
+        model,
+        Points(),
+        test,
+        metrics=lambda outputs, _: {"size_error": -outputs.square().mean().clamp(max=1)},
+        **settings,
+    )
+    assert (run.member, run.metrics["member"]) == (1, 1)
+    assert run.metrics["size_error"] == pytest.approx(-min(1, model(test.x).square().mean().item()))
+    assert "size_error" in [axes.get_title() for axes in run.plot().axes]
+    execute(["trainrun", "report", run.path]).expect(0)
+    assert "size_error" in (run.path / "report.html").read_text()
+
+
+def test_a_search_gives_its_best_trial():
+    Path("space.yaml").write_text("lr: [1e-6, 0.5]")
+    model, test = network(), Points(20)
+    run = lockstep.fit(
+        model, Points(), test, mode="tune", search="random", trials=4, search_space="space.yaml", epochs=9
+    )
+    assert run.metrics["loss"] == pytest.approx(cross_entropy(model, (test.x, test.y)).item(), abs=1e-8)
+    assert run.metrics["loss"] == min(line["loss"] for line in run.history if line["event"] == "eval")
+
+
+def test_a_job_whose_data_process_is_killed_is_restarted(tmp_path):
+    class DiesOnce(Points):
+        def __getitem__(self, index):
+            if index == 11 and not (tmp_path / "died").exists():
+                (tmp_path / "died").touch()
+                os.kill(os.getpid(), signal.SIGKILL)
+            return super().__getitem__(index)
+
+    model = network()
+    expected = in_pytorch(model, Points(), cross_entropy)
+    lockstep.fit(model, DiesOnce(), max_restarts=1, **IN_ORDER)
+    assert (tmp_path / "died").exists()
+    assert_close(model.state_dict(), expected.state_dict())
+
+
+def test_a_path_goes_to_the_trainers_own_readers(tmp_path):
+    put_images(tmp_path / "photos", "{name}/{number}.png")
+    put_images(tmp_path / "new", "{number}.png", 5)
+    model = nn.Sequential(nn.Conv2d(3, 3, 6), nn.Flatten())
+    run = lockstep.fit(model, "photos", image_size=6, lr=0.3, epochs=20)
+    assert run.history[-1]["loss"] < 0.1
+    assert lockstep.predict(model, tmp_path / "new", image_size=6).argmax(1).tolist() == [0, 1, 2, 0, 1]
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(Points())
+
+
+@pytest.mark.parametrize(
+    ("data", "keywords", "words"),
+    [
+        (Points(), dict(epohcs=3), "did you mean --epochs"),
+        (Stream(), {}, "IterableDataset .* give it __len__ and __getitem__"),
+        (DataLoader(Points()), {}, r"pass its \.dataset"),
+        ([], {}, "is empty"),
+        (Points().x, {}, "no target"),
+        (Points(fault="raise", at=0), {}, "sample 0 of the training data raised KeyError"),
+        (TensorDataset(Points().x, Points().x[:, 0]), dict(loss=nn.MSELoss()), "the loss would broadcast"),
+        (TensorDataset(torch.zeros(2, 3, 5), torch.zeros(2, 3).long()), {}, "second or the last dimension"),
+        (Points(), dict(metrics=dict), "metrics need eval_data"),
+    ],
+)
+def test_a_wrong_call_is_refused_before_any_export(data, keywords, words, monkeypatch, tmp_path):
+    monkeypatch.setattr(torch.export, "export", None)
+    with pytest.raises(lockstep.TrainingError, match=words) as caught:
+        lockstep.fit(network(), data, **keywords)
+    assert caught.value.exit_code == 2
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("data", "keywords", "words"),
+    [
+        (
+            Points(fault="raise"),
+            {},
+            r"(?s)^rank 1 .* sample 11 of the training data raised KeyError.*\nTraceback.*in __getitem__",
+        ),
+        ([*list(zip(Points().x, Points().y, strict=True)), (torch.zeros(2), 0)], {}, "differ in shape"),
+        (
+            Points(),
+            dict(metrics=lambda *_: 1 / 0),
+            "(?s)the metrics function raised ZeroDivisionError.*Traceback",
+        ),
+        (
+            Points(),
+            dict(metrics=lambda *_: {"auc": 1}, best_checkpoint_eval_metric="acu"),
+            "did you mean 'auc'",
+        ),
+    ],
+    ids=["getitem", "shapes", "metrics", "name"],
+)
+def test_a_failure_is_the_trainers_first_line_and_leaves_the_model_alone(data, keywords, words):
+    model = network()
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(lockstep.TrainingError, match=words) as caught:
+        lockstep.fit(model, data, Points(20), nproc=2, **IN_ORDER | keywords)
+    assert caught.value.exit_code == 2
+    assert_close(model.state_dict(), before, 0)
+
+
+def test_a_last_part_that_may_be_an_input_is_not_taken_for_a_label():
+    model = nn.TransformerEncoderLayer(4, 1, batch_first=True)
+    with pytest.raises(lockstep.TrainingError, match="may be a target, or the model's 'src_mask'"):
+        lockstep.predict(model, TensorDataset(torch.zeros(2, 3, 4), torch.zeros(2, 3, 3)))
+
+
+def test_class_weights_are_warned_of():
+    with pytest.warns(UserWarning, match="rank count changes the loss"):
+        lockstep.fit(
+            network(), Points(), loss=nn.CrossEntropyLoss(torch.tensor([1.0, 2, 3]).double()), epochs=1
+        )
+
+
+SCRIPT = """
+import pathlib, time, torch, lockstep
+
+class Slow(torch.utils.data.Dataset):
+    def __len__(self):
+        return 64
+
+    def __getitem__(self, index):
+        time.sleep(0.05 * pathlib.Path("slow").exists())
+        return torch.randn(4), index % 2
+
+torch.manual_seed(0)
+model = torch.nn.Linear(4, 2)
+run = lockstep.fit(model, Slow(), nproc=2, batch_size=4, epochs=20, log_steps=1)
+print("result", model.weight.tolist())
+"""
+
+
+def processes_in(folder):
+    found = []
+    for process in Path("/proc").glob("[0-9]*"):
+        try:
+            found += [process] * (str(folder).encode() in (process / "cmdline").read_bytes())
+        except OSError:
+            continue
+    return found
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_a_script_that_is_interrupted_saves_and_the_same_call_goes_on(number, tmp_path):
+    (tmp_path / "slow").touch()
+    command = [sys.executable, "-c", SCRIPT]
+    with Job(command, HELPER) as job:
+        wait_for(lambda: any(path.stat().st_size for path in tmp_path.glob("runs/*/metrics.jsonl")))
+        os.killpg(job.process.pid, number)
+        result = job.finish()
+        wait_for(lambda: not processes_in(tmp_path / "runs"), 20)
+    assert len(list(tmp_path.glob("runs/*/checkpoints/step-*"))) >= 1
+    if number == signal.SIGINT:
+        assert result.err.endswith("KeyboardInterrupt\n")
+        (tmp_path / "slow").unlink()
+        resumed, anew = (execute(command, env=HELPER).expect(0).out for _ in range(2))
+        assert ("resuming" in resumed, "resuming" in anew) == (True, False)
+        assert resumed.splitlines()[-1] == anew.splitlines()[-1]
+
+
+def test_a_notebook_gets_a_bar_and_a_plot(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(HELPER["PYTHONPATH"]))
+    notebook = nbformat.v4.new_notebook(
+        cells=[nbformat.v4.new_code_cell(text) for text in (SCRIPT, "run.plot();")]
+    )
+    trained, plotted = (cell.outputs for cell in nbclient.execute(notebook, timeout=120).cells)
+    shown = "".join(output.get("text", "") for output in trained)
+    assert "160/160 [" in shown
+    assert "samples/s" not in shown
+    assert "image/png" in plotted[0].data
