@@ -1,0 +1,53 @@
+"""The Python examples, as a reader would run them."""
+
+import sqlite3
+import sys
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from bench.idx import read_split
+from harness import FASHION_MNIST, execute
+
+ROOT = Path(__file__).parent.parent
+VARIABLES = {"PYTHONPATH": ROOT / "python", "MLFLOW_DISABLE_TELEMETRY": "true"}
+
+
+def result_of(name, folder, *arguments):
+    """The number on its last line."""
+    command = [sys.executable, ROOT / f"examples/{name}.py", *arguments]
+    return float(execute(command, 400, env=VARIABLES, cwd=folder).expect(0).out.split()[-1])
+
+
+def test_image_classification(tmp_path, unless):
+    unless(FASHION_MNIST.is_dir(), "Debian's dataset-fashion-mnist")
+    for split, stored in (("train", "train"), ("test", "t10k")):
+        images, labels = read_split(FASHION_MNIST, stored)
+        for label in (1, 7, 8):  # trousers, sneakers and bags
+            (tmp_path / f"{split}/{label}").mkdir(parents=True)
+            for number, image in enumerate(images[labels == label][:64]):
+                Image.fromarray(image.reshape(28, 28)).save(tmp_path / f"{split}/{label}/{number}.png")
+    assert result_of("image_classification", tmp_path, tmp_path) > 85
+
+
+def test_segmentation(tmp_path):
+    assert result_of("segmentation", tmp_path) > 0.8
+
+
+def test_tabular(tmp_path):
+    assert result_of("tabular", tmp_path) > 0.97
+
+
+def test_diffusion(tmp_path):
+    assert result_of("diffusion", tmp_path) < 0.4  # guessing no noise at all gives 1
+    assert Image.open(tmp_path / "digits.png").size == (82, 82)
+
+
+def test_mlflow(tmp_path):
+    accuracy = result_of("track_with_mlflow", tmp_path)
+    query = "select value from metrics where key = 'eval/accuracy' order by step"
+    stored = [value for (value,) in sqlite3.connect(tmp_path / "mlflow.db").execute(query)]
+    assert len(stored) == 5
+    assert stored[-1] == pytest.approx(accuracy)
+    assert accuracy > 85
