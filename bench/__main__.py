@@ -12,6 +12,7 @@ from bench import (
     compare,
     costs,
     finetune,
+    fit,
     language,
     link,
     loader,
@@ -35,7 +36,7 @@ def main() -> None:
         "names",
         nargs="*",
         help="workloads (default: all of the device's); or arrays, all_reduce, link, overhead, import, "
-        "scale, accuracy, loader, finetune, language, shapes, recovery, chaos, soak",
+        "scale, accuracy, loader, fit, finetune, language, shapes, recovery, chaos, soak",
     )
     parser.add_argument("--members", type=int, nargs="+", default=arrays.MEMBERS, help="for arrays")
     parser.add_argument("--device", choices=list(WORKLOADS), help="default: cuda where there is a GPU")
@@ -57,6 +58,7 @@ def main() -> None:
         "scale": lambda: costs.report_scale(args.repeats),
         "loader": lambda: loader.report(args.repeats),
         "finetune": lambda: finetune.report(args.repeats),
+        "fit": lambda: fit.report(args.repeats),
         "accuracy": costs.report_accuracy,
         "language": lambda: language.report(args.repeats),
         "shapes": shapes.report,
