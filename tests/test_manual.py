@@ -37,6 +37,7 @@ def test_the_demo():
 
 def test_the_readme(tmp_path):
     follow(ROOT / "README.md", tmp_path)
+    execute(["trainrun", "report", tmp_path / "runs/mine"]).expect(0)
     assert "lr=0.03" in (tmp_path / "runs/mine/report.html").read_text()
 
 
@@ -46,7 +47,10 @@ def test_the_tutorial(tmp_path):
     finally:
         execute(["trainrun", "stop", tmp_path / "runs/shapes"])
     assert len(list((tmp_path / "runs/shapes/starts").glob("*.json"))) >= 2
-    assert (tmp_path / "runs/rates/report.html").exists()
+    assert "lr=0.01" in (tmp_path / "runs/rates/report.html").read_text()
+    assert (tmp_path / "runs/shapes/predictions.csv").read_text().count(",ellipse,") == pytest.approx(
+        200, abs=40
+    )
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
