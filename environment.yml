@@ -42,6 +42,7 @@ dependencies:
   - pytest-xdist=3
   - pip
   - pip:
+      - accelerate==1.*
       - alembic==1.*
       - cloudpickle==3.*
       - datasets==5.*
@@ -49,6 +50,7 @@ dependencies:
       - matplotlib==3.*
       - mlflow-skinny==3.*
       - nbclient==0.11.*
+      - peft==0.*
       - scikit-learn==1.*
       - tensorboard==2.22.*
       - timm==1.0.*
