@@ -148,6 +148,8 @@ def save(training: ExportedProgram, evaluation: ExportedProgram, inputs: list[st
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".lockstep-") as folder:
         first, second = Path(folder, "model.pt2"), Path(folder, "evaluation.pt2")
         torch.export.save(training, first)
+        for name, _ in list(evaluation.named_parameters()):  # the first has their values already
+            evaluation.state_dict[name] = nn.Parameter(torch.empty(0))
         torch.export.save(evaluation, second)
         with zipfile.ZipFile(first, "a") as archive, zipfile.ZipFile(second) as other:
             root = archive.namelist()[0].partition("/")[0]

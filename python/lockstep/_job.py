@@ -62,7 +62,10 @@ def failure(lines: Sequence[str], exit_code: int) -> TrainingError:
 
 
 def ask_trainer(*flags: str) -> str:
-    done = subprocess.run([program("trainer"), *flags], capture_output=True, text=True, errors="replace")
+    variables = {"UCX_MEM_EVENTS": "no"} | dict(os.environ)  # it has no peer, and this halves its start
+    done = subprocess.run(
+        [program("trainer"), *flags], capture_output=True, text=True, errors="replace", env=variables
+    )
     if done.returncode != 0:
         raise failure(done.stderr.splitlines(), done.returncode)
     return done.stdout
