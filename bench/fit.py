@@ -37,7 +37,7 @@ WORKS = {
         "MNIST network, where Python's loading is the limit", (28, 28), 128, 20, 140, ("fit", "ddp")
     ),
     "resnet18": Work(
-        "CIFAR ResNet-18, where it is not", (32, 32, 3), 32, 3, 15, ("fit", "ddp", "own", "resumed")
+        "CIFAR ResNet-18, where it is not", (32, 32, 3), 32, 3, 23, ("fit", "own", "ddp", "resumed")
     ),
 }
 
@@ -131,12 +131,13 @@ def report(repeats: int) -> None:
     }
     for name, work in WORKS.items():
         rounds: dict[str, list[tuple[float, float]]] = {side: [] for side in work.sides}
-        for _ in range(repeats):
+        for number in range(repeats):
             with tempfile.TemporaryDirectory() as scratch:
                 random, count = np.random.default_rng(0), (work.steps + 8) * work.batch * RANKS
                 images = random.integers(256, size=(count, *work.shape), dtype=np.uint8)
                 write_split(Path(scratch), "train", images, random.integers(10, size=count))
-                for side in work.sides:
+                # Shared cores drift, so the first two take turns.
+                for side in (*work.sides[:2][:: (-1) ** number], *work.sides[2:]):
                     rounds[side].append(measure(side, name, Path(scratch)))
         print(f"\n{work.summary}")
         for side, results in rounds.items():
