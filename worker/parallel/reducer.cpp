@@ -16,11 +16,11 @@ namespace {
 
 class GradientHook : public torch::autograd::PostAccumulateGradHook {
  public:
-  explicit GradientHook(std::function<void()> action) : action_(std::move(action)) {}
-  void operator()(const at::Tensor& /*parameter*/) override { action_(); }
+  explicit GradientHook(std::function<void(at::Tensor&)> action) : action_(std::move(action)) {}
+  void operator()(const at::Tensor& parameter) override { action_(parameter.mutable_grad()); }
 
  private:
-  std::function<void()> action_;
+  std::function<void(at::Tensor&)> action_;
 };
 
 // Undefined for a solo run.
@@ -72,9 +72,11 @@ GradientReducer::GradientReducer(const ParameterStore& store, const Rank& rank,
   for (std::size_t b = 0; b < buckets_.size(); ++b) {
     for (std::size_t slot = buckets_[b].first_slot; slot < buckets_[b].end_slot; ++slot) {
       for (const auto& [parameter, chunk] : store.leaves(slot)) {
+        const std::size_t leaf = gradient_views_.size();
         gradient_views_.push_back(store.slots()[slot].view_in(flat_, chunk));
         torch::autograd::impl::set_post_acc_grad_hooks(
-            parameter, std::make_unique<GradientHook>([this, b] { on_gradient(b); }));
+            parameter, std::make_unique<GradientHook>(
+                           [this, b, leaf](at::Tensor& gradient) { on_gradient(b, leaf, gradient); }));
       }
     }
   }
@@ -102,6 +104,7 @@ void GradientReducer::begin() {
   }
   for (std::size_t b = 0; b < buckets_.size(); ++b)
     pending_[b] = (buckets_[b].end_slot - buckets_[b].first_slot) * store_.vmap_chunks();
+  begun_.assign(gradient_views_.size(), false);
   next_bucket_ = 0;
   sums_.used.fill_(1);
   buffers_before_.copy_(store_.buffers());
@@ -109,14 +112,15 @@ void GradientReducer::begin() {
 }
 
 void GradientReducer::backward(const at::Tensor& loss, bool last) {
-  sending_ = last && overlap_;
+  last_ = last;
   if (loss.requires_grad()) loss.backward();
 }
 
 // Buckets go out by index, not as they fill, so that all ranks issue them in one order.
-void GradientReducer::on_gradient(std::size_t bucket) {
+void GradientReducer::on_gradient(std::size_t bucket, std::size_t leaf, at::Tensor& gradient) {
   rank_.activity.heartbeat().beat();
-  if (!sending_) return;
+  if (!last_) return accumulate(leaf, gradient);
+  if (!overlap_) return;
   --pending_[bucket];
   for (; next_bucket_ + 1 < buckets_.size() && pending_[next_bucket_] == 0; ++next_bucket_) {
     pack(next_bucket_);
@@ -124,8 +128,17 @@ void GradientReducer::on_gradient(std::size_t bucket) {
   }
 }
 
-// Autograd keeps its own gradient tensors until here: one copy is cheaper than zeroing the flat buffer and
-// adding to it.
+// In the flat buffer, or autograd would hold a second set of gradients through the later micro-batches.
+void GradientReducer::accumulate(std::size_t leaf, at::Tensor& gradient) {
+  if (!gradient.defined()) return;
+  const c10::AutoGradMode no_grad(false);
+  const at::Tensor part = std::exchange(gradient, {});
+  begun_[leaf] ? gradient_views_[leaf].add_(part) : gradient_views_[leaf].copy_(part);
+  begun_[leaf] = true;
+}
+
+// Autograd keeps the last backward's gradients until here: one copy is cheaper than zeroing the flat buffer
+// and adding to it.
 void GradientReducer::pack(std::size_t bucket) {
   const c10::AutoGradMode no_grad(false);
   Tensors to;
@@ -133,7 +146,9 @@ void GradientReducer::pack(std::size_t bucket) {
   std::size_t view = buckets_[bucket].first_slot * store_.vmap_chunks();
   for (std::size_t slot = buckets_[bucket].first_slot; slot < buckets_[bucket].end_slot; ++slot) {
     for (const auto& [parameter, chunk] : store_.leaves(slot)) {
-      if (at::Tensor& gradient = parameter.mutable_grad(); gradient.defined()) {
+      if (at::Tensor& gradient = parameter.mutable_grad(); begun_[view]) {
+        accumulate(view++, gradient);
+      } else if (gradient.defined()) {
         to.push_back(gradient_views_[view++]);
         from.push_back(std::exchange(gradient, {}));
       } else {

@@ -49,7 +49,8 @@ class GradientReducer {
   const Buckets& buckets() const { return buckets_; }
 
  private:
-  void on_gradient(std::size_t bucket);
+  void on_gradient(std::size_t bucket, std::size_t leaf, at::Tensor& gradient);
+  void accumulate(std::size_t leaf, at::Tensor& gradient);
   void pack(std::size_t bucket);
   void send(std::size_t bucket);
   // Bucket number buckets_.size() is the buffer changes.
@@ -71,7 +72,8 @@ class GradientReducer {
   at::Tensor counters_before_;
   at::Tensor buffer_members_;  // of each element, in an array
   at::Tensor counter_members_;
-  Tensors gradient_views_;  // in the order of the leaves
+  Tensors gradient_views_;   // in the order of the leaves
+  std::vector<bool> begun_;  // likewise: it holds the gradient of earlier micro-batches
 
   std::vector<std::int64_t> first_block_;  // per bucket, and one more for the end
   DeviceArray<Block> blocks_;
@@ -79,7 +81,7 @@ class GradientReducer {
 
   std::vector<std::size_t> pending_;  // per bucket: leaves without their gradient
   std::size_t next_bucket_ = 0;
-  bool sending_ = false;
+  bool last_ = false;
 };
 
 }  // namespace lockstep
