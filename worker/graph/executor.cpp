@@ -141,6 +141,7 @@ struct Executor::Instruction {
     try {
       action();
     } catch (const c10::Error& error) {
+      if (node->op.starts_with("aten::_assert")) throw bad_input("{}", error.what_without_backtrace());
       throw failure("{} in '{}': {}", node->op, node->module, error.what_without_backtrace());
     } catch (const Error& error) {
       if (error.code() != ExitCode::kBadInput) throw;

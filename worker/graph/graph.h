@@ -46,12 +46,18 @@ std::vector<Value> values_in(const Argument& argument);
 
 using TensorNames = std::map<std::string, Value>;
 
+struct TensorType {
+  Element type;
+  Shape shape;  // -1 where it is symbolic
+};
+
 struct Graph {
   int value_count = 0;
   std::vector<Value> inputs;
   TensorNames tensors;      // the parameters and buffers that it reads
   std::vector<Node> nodes;  // in order of execution
   std::vector<Value> outputs;
+  std::map<int, TensorType> types;  // by value, for those that an exporter made
 
   Value new_value() { return {value_count++}; }
 };
@@ -89,12 +95,22 @@ struct IoSpec {
   Shape shape;
 };
 
+// How a file that another library has saved may name a model's tensors.
+struct CheckpointNames {
+  std::string base_prefix;  // of the part that a file of a model without a head has
+  std::map<std::string, std::vector<std::string>> saved_as;  // the consecutive pieces of a tensor
+  std::vector<std::string> ignored;                          // patterns of what older versions saved too
+};
+
 // What an imported model says of itself. A built-in one is made to fit the data instead.
 struct Signature {
   std::vector<IoSpec> inputs;
   bool returns_loss = false;  // as its first output, a mean over the batch
   std::optional<IoSpec> prediction;
-  std::string fingerprint;  // of the graphs, and not of the weights
+  std::string fingerprint;       // of the graphs, and not of the weights
+  bool loss_is_ratio = false;    // its last operator divides a sum by a count
+  bool couples_samples = false;  // results depend on which samples share a forward pass
+  CheckpointNames checkpoint_names;
 };
 
 // Two graphs over one set of tensors.
@@ -104,6 +120,7 @@ struct Model {
   Graph evaluation;
   std::optional<Signature> signature;
   bool needs_default_strides = false;  // its results would change with channels last
+  std::optional<Graph> counting;       // gives the denominators of its loss, ahead of the training graph
 };
 
 }  // namespace lockstep

@@ -94,8 +94,8 @@ void spell_out_sizes(Program& program) {
   for (Node& node : program.graph.nodes) {
     if (!is_reshape(node) || node.arguments.size() < 2 || node.outputs.empty()) continue;
     auto* sizes = std::get_if<std::vector<Size>>(&node.arguments[1]);
-    const auto type = program.types.find(node.outputs[0].index);
-    if (sizes == nullptr || type == program.types.end() || type->second.shape.size() != sizes->size())
+    const auto type = program.graph.types.find(node.outputs[0].index);
+    if (sizes == nullptr || type == program.graph.types.end() || type->second.shape.size() != sizes->size())
       continue;
     for (std::size_t i = 1; i < sizes->size(); ++i) {
       if (auto* size = std::get_if<std::int64_t>(&(*sizes)[i]); size != nullptr && *size == -1)
@@ -109,8 +109,8 @@ void spell_out_sizes(Program& program) {
 void free_batch_size(Program& program) {
   Graph& graph = program.graph;
   const auto rows = [&](Value value) {
-    const auto found = program.types.find(value.index);
-    return found == program.types.end() || found->second.shape.empty() ? 0 : found->second.shape[0];
+    const auto found = program.graph.types.find(value.index);
+    return found == program.graph.types.end() || found->second.shape.empty() ? 0 : found->second.shape[0];
   };
   const std::int64_t batch = rows(graph.inputs[0]);
   if (batch < 0) return;

@@ -220,8 +220,8 @@ std::string fingerprint_of(const Model& model) {
 
 Signature signature_of(const Program& program) {
   const auto type_of = [&](Value value) {
-    const auto found = program.types.find(value.index);
-    if (found == program.types.end()) throw bad_input("it takes or returns a complex tensor");
+    const auto found = program.graph.types.find(value.index);
+    if (found == program.graph.types.end()) throw bad_input("it takes or returns a complex tensor");
     return found->second;
   };
   const auto io = [&](const std::string& name, Value value) {
@@ -259,6 +259,15 @@ void refuse_partial_ties(const StoredTensors& weights) {
   }
 }
 
+void add_extras(Signature& signature, const Json& extras) {
+  signature.loss_is_ratio = extras.value("loss_is_ratio", false);
+  signature.couples_samples = extras.value("couples_samples", false);
+  const Json names = extras.value("checkpoint_names", Json::object());
+  CheckpointNames& own = signature.checkpoint_names;
+  own = {names.value("base_prefix", ""), names.value("saved_as", own.saved_as),
+         names.value("ignored", own.ignored)};
+}
+
 Model read_model(const Archive& archive) {
   const Json extras = archive.has(kExtras) ? archive.json(kExtras) : Json::object();
   if (extras.value("format", kExtrasFormat) != kExtrasFormat)
@@ -294,7 +303,10 @@ Model read_model(const Archive& archive) {
   }
   // This kernel, which a decomposed graph calls directly, misreads a tensor whose last stride is not 1.
   model.needs_default_strides |= std::ranges::count(model.training.nodes, kCpuAttention, &Node::op) > 0;
-  if (model.signature) model.signature->fingerprint = fingerprint_of(model);
+  if (model.signature) {
+    model.signature->fingerprint = fingerprint_of(model);
+    add_extras(*model.signature, extras);
+  }
   return model;
 }
 

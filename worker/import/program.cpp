@@ -90,7 +90,7 @@ class Scope {
     const Json& types = graph_.at("tensor_values");
     if (const auto meta = types.find(name); meta != types.end()) {
       if (const auto type = element_of(meta->at("dtype")))
-        program_.types[value.index] = {*type, shape_of(meta->at("sizes"))};
+        program_.graph.types[value.index] = {*type, shape_of(meta->at("sizes"))};
     }
     return value;
   }

@@ -9,15 +9,9 @@ namespace lockstep {
 
 using Json = nlohmann::json;
 
-struct TensorType {
-  Element type;
-  Shape shape;  // -1 where it is symbolic
-};
-
 struct Program {
   Graph graph;  // its tensors go by the archive's names
   std::vector<std::string> input_names;
-  std::map<int, TensorType> types;  // by value
   std::vector<std::string> parameters;
   std::vector<std::string> buffers;  // those in the state dict
   std::vector<std::string> constants;

@@ -1,0 +1,38 @@
+#pragma once
+
+#include "worker/graph/graph.h"
+
+namespace lockstep {
+
+// How an addend of a loss follows from the micro-batches' own values of it.
+enum class TermKind : std::uint8_t {
+  kMeanOverSamples,
+  kSumOverCount,  // as a mean over the labels that are not ignored
+  kSum,
+  kConstant,  // the same for any batch, as a penalty on the weights
+};
+
+// A graph whose loss is taken apart into addends. Its outputs are each term's value, then the count of each
+// term that is a kSumOverCount, and then the graph's former second output, if it had one.
+struct SplitLoss {
+  Graph graph;
+  std::vector<TermKind> terms;
+  // If the loss is one cross-entropy, three more outputs that follow the counts: its plain sum, without
+  // weights or smoothing; the labels that were predicted; and all labels.
+  bool has_scores = false;
+  bool scores_tokens = false;  // and not the pixels of an image
+  // Whether a mean cross-entropy goes into the loss in another way than as a multiple in a sum.
+  bool hides_a_term = false;
+
+  std::size_t counts() const;
+};
+
+// Finds cross-entropy, NLL and summed CTC losses in the first output, through sums and through factors that
+// do not depend on the batch. With `is_ratio`, that output is a sum over a count.
+SplitLoss split_loss(Graph graph, bool is_ratio, bool with_scores);
+
+// The counts alone, without side effects. If they depend on random numbers, it draws all that the whole graph
+// does, so that from one seed both get the same.
+Graph counting_graph(const SplitLoss& loss);
+
+}  // namespace lockstep
