@@ -73,7 +73,7 @@ TEST(Passes, RunInOrderWhereTheyApply) {
   const SumOverRanks sum = [](const at::Tensor&) {};
   EXPECT_THAT(passes_run({.weights = on_cpu()}), ElementsAre("given", "layered_rnns"));
   EXPECT_THAT(passes_run({.weights = on_cpu(), .own_kernels = true, .sync_batch_norm = sum}),
-              ElementsAre("given", "sync_batch_norm", "own_kernels", "layered_rnns"));
+              ElementsAre("given", "sync_batch_norm", "labelled_logits", "own_kernels", "layered_rnns"));
   EXPECT_THAT(passes_run({.weights = on_cpu(), .own_kernels = true, .vmap_members = 2}),
               ElementsAre("given", "layered_rnns"));
   EXPECT_THAT(passes_run({.weights = on_gpu(), .own_kernels = true, .deterministic = true}),

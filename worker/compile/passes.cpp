@@ -5,6 +5,7 @@
 #include <array>
 
 #include "worker/compile/gpu_support.h"
+#include "worker/compile/labelled_logits.h"
 #include "worker/compile/own_kernels.h"
 #include "worker/compile/substitutes/substitutes.h"
 #include "worker/compile/sync_batch_norm.h"
@@ -12,6 +13,11 @@
 
 namespace lockstep {
 namespace {
+
+// They take one member at a time.
+bool takes_own_kernels(const CompileOptions& options) {
+  return options.own_kernels && !options.on_gpu() && options.vmap_members == 1;
+}
 
 constexpr std::array kPasses{
     // First, so that its errors name the operators that the user wrote.
@@ -25,11 +31,12 @@ constexpr std::array kPasses{
            bound.graph = with_sync_batch_norm(std::move(bound.graph));
            bound.operators[std::string(kSyncBatchNorm)] = sync_batch_norm(options.sync_batch_norm);
          }},
-    // The kernels take one member at a time.
-    Pass{"own_kernels",
-         [](const CompileOptions& options) {
-           return options.own_kernels && !options.on_gpu() && options.vmap_members == 1;
-         },
+    Pass{"labelled_logits", takes_own_kernels,
+         [](BoundGraph& bound, const CompileOptions&) {
+           bound.graph = with_labelled_logits(std::move(bound.graph));
+           bound.operators.merge(labelled_logits());
+         }},
+    Pass{"own_kernels", takes_own_kernels,
          [](BoundGraph& bound, const CompileOptions&) {
            bound.graph = with_own_kernels(std::move(bound.graph));
            bound.operators.merge(own_kernels());
