@@ -1,7 +1,9 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <span>
 #include <string>
@@ -18,7 +20,8 @@ constexpr const char* kTargetField = "target";
 
 enum class Split : std::uint8_t { kTrain, kEval };
 
-// One tensor of a sample. A batch stacks it along a new first dimension.
+// One tensor of a sample. A batch stacks it along a new first dimension. An extent of -1 varies between
+// micro-batches.
 struct Field {
   enum class Type : std::uint8_t { kUint8, kInt64, kFloat32, kFloat64 };
 
@@ -35,6 +38,11 @@ struct Field {
   }
 };
 
+inline bool is_ragged(const std::vector<Field>& fields) {
+  return std::ranges::any_of(fields,
+                             [](const Field& field) { return std::ranges::count(field.shape, -1) > 0; });
+}
+
 struct SampleKey {
   std::int64_t id;
   std::int64_t epoch;
@@ -45,6 +53,24 @@ struct SampleKey {
 class BadSample : public Error {
  public:
   explicit BadSample(const std::string& message) : Error(ExitCode::kBadInput, message) {}
+};
+
+// One rank's part of a global batch, to be cut into micro-batches that have shapes of their own.
+struct RaggedRequest {
+  std::vector<SampleKey> keys;       // the slices of one or more neighbouring ranks, which may trade samples
+  std::vector<std::int64_t> slices;  // their sizes
+  int own = 0;
+  std::int64_t micro_batches = 1;  // of a slice that stays in order
+  std::int64_t most_rows = 0;      // in a micro-batch
+  std::int64_t pass_cost = 0;      // of a further micro-batch, in tokens; 0 keeps each slice in order
+  // Called once, for the memory of all the fields.
+  std::function<std::byte*(std::size_t bytes)> reserve;
+};
+
+struct RaggedBatch {
+  std::vector<std::int64_t> rows;  // places among the request's keys
+  std::vector<Field> fields;       // with the shapes that they have here
+  std::vector<std::byte*> places;
 };
 
 // Samples by number.
@@ -66,10 +92,17 @@ class Dataset {
   struct Batching {
     int threads;
     bool whole_micro_batches;  // since a sample's fields depend on the others', as with a collate_fn
+    int trading_ranks = 1;     // for read_ragged(): each of them reads the samples of all
   };
   virtual std::optional<Batching> batching() const { return std::nullopt; }
   // Called instead of read() if there is a batching(). Fills consecutive rows from each of `places` on.
   virtual void read_rows(std::span<const SampleKey> /*keys*/, std::span<std::byte* const> /*places*/) const {}
+
+  // Called instead of either if the fields are ragged. Leaves out micro-batches that would be empty.
+  virtual std::vector<RaggedBatch> read_ragged(const RaggedRequest& /*request*/) const { return {}; }
+
+  // fields(), with sizes that a model can take in place of each -1: for a batch without rows.
+  virtual std::vector<Field> typical_fields() const { return fields(); }
 
   // The sample's file, if it is one.
   virtual std::string file_of(std::int64_t /*id*/) const { return {}; }

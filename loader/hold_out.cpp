@@ -17,6 +17,7 @@ class Subset : public Dataset {
 
   std::int64_t size() const override { return std::ssize(ids_); }
   std::vector<Field> fields() const override { return whole_->fields(); }
+  std::vector<Field> typical_fields() const override { return whole_->typical_fields(); }
   bool decodes() const override { return whole_->decodes(); }
   std::string fingerprint() const override {
     return Checksum().add(whole_->fingerprint()).add(bytes_of(std::span(ids_))).hex();
@@ -30,6 +31,11 @@ class Subset : public Dataset {
     std::vector<SampleKey> own(keys.begin(), keys.end());
     for (SampleKey& key : own) key.id = ids_[key.id];
     whole_->read_rows(own, places);
+  }
+  std::vector<RaggedBatch> read_ragged(const RaggedRequest& request) const override {
+    RaggedRequest own = request;
+    for (SampleKey& key : own.keys) key.id = ids_[key.id];
+    return whole_->read_ragged(own);
   }
   std::string file_of(std::int64_t id) const override { return whole_->file_of(ids_[id]); }
 

@@ -1,6 +1,7 @@
 #include "loader/prefetcher.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 #include <stdexcept>
 
@@ -16,9 +17,10 @@ Prefetcher::Prefetcher(const Dataset& dataset, SampleOrder order, Options option
     : dataset_(dataset),
       order_(order),
       options_(std::move(options)),
+      ragged_(is_ragged(dataset.fields())),
       ring_(std::clamp<std::int64_t>(options_.batches, 1, options_.depth + 1)),
       cursor_(options_.start) {
-  for (const Field& field : dataset.fields()) field_bytes_.push_back(field.bytes());
+  if (!ragged_) std::ranges::transform(dataset.fields(), std::back_inserter(field_bytes_), &Field::bytes);
   for (Slot& entry : ring_) {
     for (const std::size_t bytes : field_bytes_)
       entry.batch.fields.push_back(options_.allocate(bytes * capacity()));
@@ -47,7 +49,7 @@ const HostBatch& Prefetcher::next() {
     }
   }
   if (wanted.error) std::rethrow_exception(wanted.error);
-  close_gaps(wanted);
+  if (!ragged_) close_gaps(wanted);
   return wanted.batch;
 }
 
@@ -84,7 +86,8 @@ void Prefetcher::open_free_slots() {
     entry.batch.cursor = cursor_;
     entry.batch.global_size = order_.batch_size(cursor_);
     const Range slice = share_of(entry.batch.global_size, options_.ranks, options_.rank);
-    entry.rows = slice.size;
+    entry.rows =
+        ragged_ ? 1 : slice.size;  // one thread reads it all, and even an empty slice may get samples
     entry.batch.sample_ids.resize(entry.rows);
     entry.bad_rows.clear();
     entry.first_position = cursor_.position + slice.begin;
@@ -120,10 +123,48 @@ void Prefetcher::read_at_once(Slot& entry, Range rows) {
   dataset_.read_rows(keys, places(entry, rows.begin));
 }
 
+void Prefetcher::read_rows(Slot& entry, Range rows) {
+  for (std::int64_t row = rows.begin; row < rows.begin + rows.size; ++row)
+    entry.batch.sample_ids[row] = order_.id_at(entry.batch.cursor.epoch, entry.first_position + row);
+  dataset_.batching() ? read_at_once(entry, rows) : read_one_by_one(entry, rows);
+}
+
+void Prefetcher::read_ragged(Slot& entry) {
+  HostBatch& batch = entry.batch;
+  const auto batching = dataset_.batching();
+  const int traders = options_.pass_cost > 0 && batching ? batching->trading_ranks : 1;
+  RaggedRequest request{
+      .own = options_.rank % traders,
+      .micro_batches = options_.micro_batches ? options_.micro_batches(batch.global_size) : 1,
+      .most_rows = options_.most_rows,
+      .pass_cost = options_.pass_cost};
+  const int first = options_.rank - request.own;
+  for (int rank = first; rank < std::min(first + traders, options_.ranks); ++rank) {
+    const auto [epoch, position] = batch.cursor;
+    const Range slice = share_of(batch.global_size, options_.ranks, rank);
+    request.slices.push_back(slice.size);
+    for (std::int64_t row = slice.begin; row < slice.begin + slice.size; ++row)
+      request.keys.push_back({order_.id_at(epoch, position + row), epoch, position});
+  }
+  // An outgrown buffer is kept, since freeing pinned memory waits for the GPU. All of them hold less than the
+  // last.
+  request.reserve = [&](std::size_t bytes) {
+    if (bytes >= entry.room) batch.fields.push_back(options_.allocate(entry.room = std::bit_ceil(bytes + 1)));
+    return static_cast<std::byte*>(batch.fields.back().get());
+  };
+
+  batch.ragged = request.keys.empty() ? std::vector<RaggedBatch>() : dataset_.read_ragged(request);
+  batch.sample_ids.clear();
+  for (const RaggedBatch& part : batch.ragged) {
+    for (const std::int64_t row : part.rows) batch.sample_ids.push_back(request.keys.at(row).id);
+  }
+  batch.size = std::ssize(batch.sample_ids);
+}
+
 void Prefetcher::fill_some(std::unique_lock<std::mutex>& lock) {
   Slot& entry = slot(loading_);
   const Range rows =
-      options_.micro_batches
+      options_.micro_batches && !ragged_
           ? share_of(entry.rows, options_.micro_batches(entry.batch.global_size), entry.claims++)
           : Range{entry.claimed, std::min(kSamplesPerClaim, entry.rows - entry.claimed)};
   entry.claimed += rows.size;
@@ -131,9 +172,7 @@ void Prefetcher::fill_some(std::unique_lock<std::mutex>& lock) {
 
   std::exception_ptr error;
   try {
-    for (std::int64_t row = rows.begin; row < rows.begin + rows.size; ++row)
-      entry.batch.sample_ids[row] = order_.id_at(entry.batch.cursor.epoch, entry.first_position + row);
-    dataset_.batching() ? read_at_once(entry, rows) : read_one_by_one(entry, rows);
+    ragged_ ? read_ragged(entry) : read_rows(entry, rows);
   } catch (...) {
     error = std::current_exception();
   }

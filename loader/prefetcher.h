@@ -22,6 +22,9 @@ struct HostBatch {
   std::vector<std::shared_ptr<void>> fields;
   std::vector<std::string> skipped;      // why each bad sample was left out; `size` does not count them
   std::vector<std::int64_t> sample_ids;  // by row
+  // For ragged fields: the micro-batches, whose rows follow each other in `sample_ids`. `fields` then has the
+  // memory that they lie in.
+  std::vector<RaggedBatch> ragged;
 };
 
 // Loads a rank's batches ahead, in order and across epochs, into a fixed ring of buffers.
@@ -38,6 +41,9 @@ class Prefetcher {
     bool skip_bad_samples = false;
     // The micro-batches in a slice of a global batch of that size. If set, each is read whole by one thread.
     std::function<std::int64_t(std::int64_t)> micro_batches;
+    // As in a RaggedRequest.
+    std::int64_t most_rows = 0;
+    std::int64_t pass_cost = 0;
   };
 
   // `dataset` must outlive this.
@@ -59,6 +65,7 @@ class Prefetcher {
     std::int64_t filled = 0;
     std::map<std::int64_t, std::string> bad_rows;
     std::exception_ptr error;
+    std::size_t room = 0;  // for ragged fields, in the last of the batch's buffers
   };
 
   Slot& slot(std::int64_t batch) { return ring_[batch % std::ssize(ring_)]; }
@@ -67,6 +74,8 @@ class Prefetcher {
   void fill_some(std::unique_lock<std::mutex>& lock);
   void read_one_by_one(Slot& entry, Range rows);
   void read_at_once(Slot& entry, Range rows);
+  void read_rows(Slot& entry, Range rows);
+  void read_ragged(Slot& entry);
   void work();
   std::byte* place(const Slot& entry, std::size_t field, std::int64_t row) const;
   std::vector<std::byte*> places(const Slot& entry, std::int64_t row) const;
@@ -75,7 +84,8 @@ class Prefetcher {
   const Dataset& dataset_;
   const SampleOrder order_;
   const Options options_;
-  std::vector<std::size_t> field_bytes_;
+  const bool ragged_;
+  std::vector<std::size_t> field_bytes_;  // none if they are ragged
 
   std::mutex mutex_;
   std::condition_variable work_available_;

@@ -163,8 +163,10 @@ nlohmann::json DataProcesses::exchange(Worker& worker, const nlohmann::json& req
   }
   if (reply.contains("error"))
     throw traced(ExitCode::kBadInput, reply["error"], reply.value("traceback", ""));
+  if (!payload.wanted) return reply;
   offset = sizeof(Whereabouts);
-  for (const std::span<std::byte> place : payload.wanted) transfer_all(::pread, worker.memory, place, offset);
+  for (const std::span<std::byte> place : payload.wanted(reply))
+    transfer_all(::pread, worker.memory, place, offset);
   return reply;
 }
 
@@ -186,7 +188,7 @@ nlohmann::json DataProcesses::await_reply(const Worker& worker, const Payload& p
     const Whereabouts now = Whereabouts::of(worker.memory);
     if (now.fetches != std::exchange(last, now).fetches) idle = {};
     const Seconds limit =
-        payload.wanted.empty() && now.sample == -1 ? options_.other_timeout : options_.sample_timeout;
+        !payload.wanted && now.sample == -1 ? options_.other_timeout : options_.sample_timeout;
     if (idle < limit) continue;
     if (now.pid > 0) ::kill(static_cast<pid_t>(now.pid), SIGUSR2);
     for (const auto asked = Clock::now(); since(asked) < kTimeForAStack;) receive_some(worker.socket, text);

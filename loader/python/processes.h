@@ -30,7 +30,8 @@ class DataProcesses {
   // What goes with a request.
   struct Payload {
     std::string_view given;
-    std::vector<std::span<std::byte>> wanted;
+    // From the reply, where the bytes that come with it go.
+    std::function<std::vector<std::span<std::byte>>(const nlohmann::json& reply)> wanted;
     std::function<void()> while_waiting;
   };
 

@@ -6,9 +6,14 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "base/text.h"
+#include "loader/sample_order.h"
 
 namespace lockstep {
 namespace {
+
+// Every rank of them fetches all their samples, so a job's ranks trade in groups of a host's size.
+constexpr int kTradingRanks = 8;
+constexpr std::int64_t kFieldAlignment = 64;
 
 Field field_from(const nlohmann::json& described) {
   constexpr std::array kTypeNames{"uint8", "int64", "float32", "float64"};
@@ -26,43 +31,103 @@ class PythonSource::Samples : public Dataset {
       : source_(std::move(source)),
         request_(std::move(request)),
         size_(described.at("size")),
-        fingerprint_(described.at("fingerprint")) {
-    request_["do"] = "read";
+        fingerprint_(described.at("fingerprint")),
+        tokens_(described.at("tokens")) {
     request_["fields"] = described.at("fields");
     std::ranges::transform(described.at("fields"), std::back_inserter(fields_), field_from);
+    typical_ = batch_from(described.at("first")).fields;
   }
 
   std::int64_t size() const override { return size_; }
   std::vector<Field> fields() const override { return fields_; }
+  std::vector<Field> typical_fields() const override { return typical_; }
   std::string fingerprint() const override { return fingerprint_; }
   std::optional<Batching> batching() const override {
-    return Batching{source_->workers_, source_->collates_};
+    return Batching{source_->workers_, source_->collates_, tokens_ ? kTradingRanks : 1};
   }
   void read(SampleKey key, std::span<std::byte* const> places) const override {
     read_rows({&key, 1}, places);
   }
 
   void read_rows(std::span<const SampleKey> keys, std::span<std::byte* const> places) const override {
-    nlohmann::json request = request_;
-    request["epoch"] = keys.front().epoch;
-    for (const SampleKey& key : keys) request["ids"].push_back(key.id);
-    DataProcesses::Payload payload;
-    for (std::size_t f = 0; f < fields_.size(); ++f)
-      payload.wanted.emplace_back(places[f], keys.size() * fields_[f].bytes());
-    source_->processes_.ask(request, payload);
+    const auto wanted = [&](const nlohmann::json& /*reply*/) {
+      Spans spans;
+      for (std::size_t f = 0; f < fields_.size(); ++f)
+        spans.emplace_back(places[f], keys.size() * fields_[f].bytes());
+      return spans;
+    };
+    source_->processes_.ask(request_for("read", keys), {.wanted = wanted});
+  }
+
+  std::vector<RaggedBatch> read_ragged(const RaggedRequest& asked) const override {
+    nlohmann::json request = request_for("read_ragged", asked.keys);
+    request.update({{"slices", asked.slices},
+                    {"own", asked.own},
+                    {"micro_batches", asked.micro_batches},
+                    {"most_rows", asked.most_rows},
+                    {"pass_cost", asked.pass_cost},
+                    {"tokens", tokens_}});
+    std::vector<RaggedBatch> batches;
+    const auto wanted = [&](const nlohmann::json& reply) {
+      for (const nlohmann::json& described : reply.at("micro_batches"))
+        batches.push_back(batch_from(described));
+      return lay_out(batches, asked.reserve);
+    };
+    source_->processes_.ask(request, {.wanted = wanted});
+    return batches;
   }
 
  private:
+  using Spans = std::vector<std::span<std::byte>>;
+
+  nlohmann::json request_for(const char* action, std::span<const SampleKey> keys) const {
+    nlohmann::json request = request_;
+    request["do"] = action;
+    request["epoch"] = keys.front().epoch;
+    for (const SampleKey& key : keys) request["ids"].push_back(key.id);
+    return request;
+  }
+
+  RaggedBatch batch_from(const nlohmann::json& described) const {
+    RaggedBatch batch{described.at("rows"), fields_};
+    for (std::size_t f = 0; f < fields_.size(); ++f)
+      batch.fields[f].shape = described.at("shapes").at(f).get<Shape>();
+    return batch;
+  }
+
+  // Gives each field of each batch its place.
+  static Spans lay_out(std::vector<RaggedBatch>& batches,
+                       const std::function<std::byte*(std::size_t)>& reserve) {
+    const auto room_for = [](std::size_t bytes) {
+      return divide_up(static_cast<std::int64_t>(bytes), kFieldAlignment) * kFieldAlignment;
+    };
+    std::size_t total = 0;
+    for (const RaggedBatch& batch : batches) {
+      for (const Field& field : batch.fields) total += room_for(batch.rows.size() * field.bytes());
+    }
+    std::byte* next = reserve(total);
+    Spans spans;
+    for (RaggedBatch& batch : batches) {
+      for (const Field& field : batch.fields) {
+        batch.places.push_back(next);
+        next += room_for(spans.emplace_back(next, batch.rows.size() * field.bytes()).size());
+      }
+    }
+    return spans;
+  }
+
   std::shared_ptr<PythonSource> source_;
   nlohmann::json request_;
   std::int64_t size_;
   std::string fingerprint_;
+  bool tokens_;
   std::vector<Field> fields_;
+  std::vector<Field> typical_;
 };
 
 PythonSource::PythonSource(const DataProcesses::Options& options, Demand demand)
     : processes_(options), demand_(std::move(demand)), workers_(options.workers) {
-  const nlohmann::json parts = processes_.ask({{"do", "list"}});
+  const nlohmann::json parts = processes_.ask({{"do", "parts"}});
   splits_ = {parts.at("train"), parts.at("eval")};
   collates_ = parts.at("collate_fn");
   has_metrics_ = parts.at("metrics");
@@ -75,7 +140,10 @@ PythonSource::Opened PythonSource::open(Split source, Split use) {
       {"seed", use == Split::kTrain ? nlohmann::json(demand_.seed) : nlohmann::json()},
       {"inputs", demand_.inputs},
       {"own_loss", demand_.own_loss},
-      {"classes", demand_.classes}};
+      {"classes", demand_.classes},
+      {"ignores", demand_.ignores},
+      {"shapes", demand_.shapes},
+      {"may_vary", demand_.may_vary}};
   const nlohmann::json described = processes_.ask(request);
   own_target_ = described.at("own_target");
   if (described.contains("warning")) log::warn("{}", described.at("warning").get<std::string>());

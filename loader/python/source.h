@@ -3,6 +3,7 @@
 #include <array>
 #include <memory>
 
+#include "base/array.h"
 #include "loader/dataset.h"
 #include "loader/python/processes.h"
 
@@ -17,6 +18,10 @@ class PythonSource : public std::enable_shared_from_this<PythonSource> {
     bool own_loss = false;            // so one of those may be the target
     std::int64_t classes = 0;         // unless 0, a target must be a class number
     std::int64_t seed = 0;
+    bool ignores = false;       // or else kNoTarget
+    std::vector<Shape> shapes;  // of the inputs, if the model says
+    // Whether fields are ragged where those have a -1: "never", "always", or "if_seen" among a few samples.
+    std::string may_vary = "never";
   };
 
   struct Opened {
@@ -33,7 +38,7 @@ class PythonSource : public std::enable_shared_from_this<PythonSource> {
   Opened open(Split source, Split use);
 
   bool has_metrics() const { return has_metrics_; }
-  // `results` is a safetensors file of `outputs`, and of `targets` if there are any.
+  // `results` is a safetensors file of `outputs.0` and so on, and of `targets.0` if there are any.
   std::vector<std::pair<std::string, double>> metrics(std::string_view results,
                                                       const std::function<void()>& while_waiting);
 

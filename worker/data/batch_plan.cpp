@@ -5,8 +5,7 @@
 namespace lockstep {
 
 std::int64_t BatchPlan::micro_batches(std::int64_t global_size) const {
-  const std::int64_t largest = divide_up(divide_up(global_batch, ranks), accumulation_steps);
-  return divide_up(divide_up(global_size, ranks), largest);
+  return divide_up(divide_up(global_size, ranks), most_rows());
 }
 
 bool BatchPlan::has_single_sample_pass(const SampleOrder& order, Cursor start, bool pooled) const {

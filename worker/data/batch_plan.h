@@ -10,6 +10,8 @@ struct BatchPlan {
   std::int64_t accumulation_steps;  // for a full batch
   int ranks;
 
+  // Of any micro-batch.
+  std::int64_t most_rows() const { return divide_up(divide_up(global_batch, ranks), accumulation_steps); }
   // The forward passes that every rank makes for a global batch of this size.
   std::int64_t micro_batches(std::int64_t global_size) const;
 

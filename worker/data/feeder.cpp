@@ -1,10 +1,13 @@
 #include "worker/data/feeder.h"
 
+#include <ATen/ops/empty.h>
+
 #include <algorithm>
 #include <array>
 #include <set>
 
 #include "base/log.h"
+#include "base/random.h"
 #include "collectives/exchange.h"
 
 namespace lockstep {
@@ -30,11 +33,16 @@ Prefetcher::Options prefetching(const Rank& rank, const FeederSettings& settings
       .depth = settings.prefetch_batches,
       .allocate = [rank](std::size_t bytes) { return rank.device.allocate_staging(bytes); },
       .skip_bad_samples = settings.skip_bad_files};
-  if (const auto batching = dataset.batching(); batching && batching->whole_micro_batches) {
+  if (const auto batching = dataset.batching();
+      batching && (batching->whole_micro_batches || is_ragged(dataset.fields()))) {
     options.depth = std::max(options.depth, options.threads);  // or some would have nothing to read
     options.micro_batches = [plan = settings.micro_batches](std::int64_t size) {
       return plan ? plan->micro_batches(size) : 1;
     };
+  }
+  if (const auto& plan = settings.micro_batches) {
+    options.most_rows = plan->most_rows();
+    options.pass_cost = settings.pass_cost;
   }
   return options;
 }
@@ -45,15 +53,20 @@ Feeder::Feeder(const Rank& rank, const FeederSettings& settings, const Dataset& 
                Cursor start, std::int64_t batches)
     : rank_(rank),
       skip_bad_files_(settings.skip_bad_files),
-      samples_(dataset.size()),
+      keeps_micro_batches_(settings.micro_batches.has_value()),
+      trades_(keeps_micro_batches_ && settings.pass_cost > 0),
+      order_(order),
       fields_(dataset.fields()),
+      typical_(dataset.typical_fields()),
       prefetcher_(dataset, order, prefetching(rank, settings, dataset, start, batches)),
       uploader_(rank.device.make_uploader()) {}
 
 DeviceBatch Feeder::next() {
   // Taking a batch hands the last one's memory back to the loader.
-  rank_.peers.block_until([&] { return uploader_->idle(); });
+  rank_.peers.block_until(
+      [&] { return uploader_->idle() && (!ragged_uploaded_ || ragged_uploaded_->done()); });
   const HostBatch& batch = prefetcher_.next();
+  if (is_ragged(fields_)) return upload_ragged(batch);
   Tensors host;
   for (std::size_t f = 0; f < fields_.size(); ++f) {
     Shape shape = fields_[f].shape;
@@ -68,6 +81,54 @@ DeviceBatch Feeder::next() {
           batch.cursor};
 }
 
+DeviceBatch Feeder::upload_ragged(const HostBatch& batch) {
+  if (trades_) check_trade(batch);
+  const at::Device device = rank_.device.where();
+  DeviceBatch result{
+      batch.global_size, batch.global_size, batch.size, {{}, FieldNames(fields_)}, batch.cursor};
+  for (auto ids = batch.sample_ids.begin(); const RaggedBatch& part : batch.ragged) {
+    const std::int64_t rows = std::ssize(part.rows);
+    Batch& uploaded =
+        result.ragged.emplace_back(Tensors(), FieldNames(fields_), std::vector(ids, ids + rows));
+    ids += rows;
+    for (std::size_t f = 0; f < fields_.size(); ++f) {
+      Shape shape = part.fields[f].shape;
+      shape.insert(shape.begin(), rows);
+      const at::Tensor host =
+          tensor_over({batch.fields.back(), part.places[f]}, shape, scalar_type(fields_[f].type), at::kCPU);
+      uploaded.push_back(host.to(device, /*non_blocking=*/true));
+    }
+  }
+  if (!ragged_uploaded_) ragged_uploaded_ = rank_.device.make_event();
+  ragged_uploaded_->record();
+
+  for (const Field& field : typical_) {
+    Shape shape = field.shape;
+    shape.insert(shape.begin(), 0);
+    result.fields.push_back(at::empty(shape, at::TensorOptions(device).dtype(scalar_type(field.type))));
+  }
+  if (!keeps_micro_batches_ && batch.size > 0) result.fields = std::exchange(result.ragged, {}).front();
+  return result;
+}
+
+// Each rank works out by itself who takes which sample, so they must all have found the same lengths.
+void Feeder::check_trade(const HostBatch& batch) const {
+  const auto mark = [](std::int64_t id) {
+    return static_cast<double>(Random(Purpose::kOrder, {id}).next() >> 40);
+  };
+  const Range slice = share_of(batch.global_size, rank_.host.size(), rank_.host.rank());
+  std::array surplus{0.0};
+  for (const std::int64_t id : batch.sample_ids) surplus[0] += mark(id);
+  for (std::int64_t row = slice.begin; row < slice.begin + slice.size; ++row)
+    surplus[0] -= mark(order_.id_at(batch.cursor.epoch, batch.cursor.position + row));
+  sum_over_ranks(rank_.host, surplus);
+  if (surplus[0] == 0) return;
+  throw AgreedError(
+      ExitCode::kBadInput,
+      "the ranks find different lengths for one sample, which has random numbers of its own or "
+      "differs between hosts; seed it from the global generators, or pass --group_by_length=false");
+}
+
 std::int64_t Feeder::count_skipped(const HostBatch& batch) {
   if (!skip_bad_files_) return 0;
   static std::set<std::string> named;  // across feeders, since each evaluation has a new one
@@ -79,7 +140,7 @@ std::int64_t Feeder::count_skipped(const HostBatch& batch) {
   const auto count = static_cast<std::int64_t>(total[0]);
   skipped_ += count;
   skipped_in_a_row_ = count == batch.global_size ? skipped_in_a_row_ + count : 0;
-  if (skipped_in_a_row_ >= samples_)
+  if (skipped_in_a_row_ >= order_.samples)
     throw AgreedError(ExitCode::kBadInput, "--skip_bad_files has left no sample: every file is bad");
   return count;
 }

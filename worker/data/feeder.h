@@ -14,6 +14,8 @@ struct DeviceBatch {
   std::int64_t size = 0;
   Batch fields;
   Cursor cursor;
+  // Where shapes vary, and there is a BatchPlan: the micro-batches. `fields` then has no rows.
+  std::vector<Batch> ragged;
 };
 
 struct FeederSettings {
@@ -21,6 +23,7 @@ struct FeederSettings {
   int prefetch_batches;
   bool skip_bad_files;
   std::optional<BatchPlan> micro_batches;  // without it, a slice is one
+  std::int64_t pass_cost = 0;              // as in a RaggedRequest; read only with a BatchPlan
 };
 
 // A data set's batches, loaded ahead and brought to the device.
@@ -29,22 +32,28 @@ class Feeder {
   Feeder(const Rank& rank, const FeederSettings& settings, const Dataset& dataset, SampleOrder order,
          Cursor start, std::int64_t batches);
 
-  // Work on the previous batch must have been launched. Collective with skip_bad_files.
+  // Work on the previous batch must have been launched. Collective.
   DeviceBatch next();
   // The bad files that all ranks have left out so far.
   std::int64_t skipped() const { return skipped_; }
 
  private:
   std::int64_t count_skipped(const HostBatch& batch);
+  DeviceBatch upload_ragged(const HostBatch& batch);
+  void check_trade(const HostBatch& batch) const;
 
   Rank rank_;
   bool skip_bad_files_;
-  std::int64_t samples_;
+  bool keeps_micro_batches_;
+  bool trades_;
+  SampleOrder order_;
   std::int64_t skipped_ = 0;
   std::int64_t skipped_in_a_row_ = 0;
   std::vector<Field> fields_;
+  std::vector<Field> typical_;
   Prefetcher prefetcher_;
   std::unique_ptr<Uploader> uploader_;
+  std::unique_ptr<Event> ragged_uploaded_;
 };
 
 }  // namespace lockstep

@@ -153,6 +153,7 @@ class CudaDevice : public Device {
   }
 
   std::shared_ptr<void> allocate_staging(std::size_t bytes) override {
+    const c10::cuda::CUDAGuard own(where());  // a loader's thread would open a context on GPU 0
     void* memory = nullptr;
     check(cudaMallocHost(&memory, bytes));
     return {memory, cudaFreeHost};

@@ -45,7 +45,7 @@ class Device {
   // For this device's memory; null when the host's communicator serves.
   virtual std::unique_ptr<Communicator> connect(Communicator& host, Deadline deadline) = 0;
 
-  // Host memory that the device can copy to and from while it computes.
+  // Host memory that the device can copy to and from while it computes. For any thread.
   virtual std::shared_ptr<void> allocate_staging(std::size_t bytes) = 0;
   virtual std::unique_ptr<Event> make_event() = 0;
   virtual std::unique_ptr<Uploader> make_uploader() = 0;
