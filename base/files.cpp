@@ -77,6 +77,10 @@ void OutputFile::write(std::string_view bytes) {
   }
 }
 
+void OutputFile::rewind() {
+  if (::lseek(descriptor_.get(), 0, SEEK_SET) != 0) throw write_error(path_);
+}
+
 void OutputFile::sync() {
   if (::fsync(descriptor_.get()) != 0) throw write_error(path_);
 }

@@ -42,6 +42,8 @@ class OutputFile {
   static OutputFile append_to(const fs::path& path);
 
   void write(std::string_view bytes);
+  // The next write goes to the file's start.
+  void rewind();
   void sync();
 
  private:
@@ -60,6 +62,11 @@ class AtomicFile {
   ~AtomicFile();
 
   void write(std::string_view bytes) { file_.write(bytes); }
+  // As the last write.
+  void overwrite_start(std::string_view bytes) {
+    file_.rewind();
+    file_.write(bytes);
+  }
   void commit();
 
  private:

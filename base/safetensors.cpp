@@ -81,7 +81,7 @@ Metadata read_metadata(std::string_view file) {
   return metadata;
 }
 
-std::string safetensors_header(const std::vector<NamedArray>& arrays, Metadata metadata) {
+std::string safetensors_header(const std::vector<NamedArray>& arrays, Metadata metadata, std::size_t size) {
   metadata["format"] = "pt";
   nlohmann::json json{{"__metadata__", metadata}};
   std::uint64_t end = 0;
@@ -91,6 +91,9 @@ std::string safetensors_header(const std::vector<NamedArray>& arrays, Metadata m
   }
   std::string text = json.dump();
   text.append(-text.size() % 8, ' ');
+  if (size > 0 && text.size() + sizeof end > size)
+    throw failure("a safetensors header needs more than {} bytes", size);
+  if (size > 0) text.resize(size - sizeof end, ' ');
   const std::uint64_t length = text.size();
   return std::string(reinterpret_cast<const char*>(&length), sizeof length) + text;
 }

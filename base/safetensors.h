@@ -20,7 +20,9 @@ struct NamedArray {
 std::vector<NamedArray> read_safetensors(const SharedBytes& file);
 
 // All that comes before the data of `arrays`, which must follow in this order. Reads types and shapes alone.
-std::string safetensors_header(const std::vector<NamedArray>& arrays, Metadata metadata = {});
+// With a `size`, it is filled up to exactly that.
+std::string safetensors_header(const std::vector<NamedArray>& arrays, Metadata metadata = {},
+                               std::size_t size = 0);
 
 // The entries of a file's __metadata__ that are text. None if it is no safetensors file.
 Metadata read_metadata(std::string_view file);

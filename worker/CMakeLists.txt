@@ -5,7 +5,8 @@ lockstep_layer(worker/core USES loader BATCH 8
 target_link_libraries(lockstep_core PUBLIC LibTorch::cpu)
 
 lockstep_layer(worker/graph USES core BATCH 8
-  SOURCES aliases.cpp arithmetic.cpp builder.cpp executor.cpp graph.cpp operators.cpp print.cpp)
+  SOURCES aliases.cpp arithmetic.cpp builder.cpp executor.cpp graph.cpp loss_terms.cpp operators.cpp
+    print.cpp prune.cpp)
 
 lockstep_layer(worker/kernels USES core BATCH 8
   SOURCES cross_entropy.cpp skinny_linear.cpp winograd.cpp
@@ -20,8 +21,9 @@ lockstep_layer(worker/models USES graph proto BATCH 10 SET_UP
     transformer.cpp)
 
 lockstep_layer(worker/compile USES graph kernels BATCH 4
-  SOURCES executable.cpp gpu_support.cpp own_kernels.cpp passes.cpp sync_batch_norm.cpp substitutes/masked.cpp
-    substitutes/pooling.cpp substitutes/rnn.cpp vmap/call.cpp vmap/functorch.cpp vmap/rules.cpp vmap/vmap.cpp)
+  SOURCES executable.cpp gpu_support.cpp labelled_logits.cpp own_kernels.cpp passes.cpp sync_batch_norm.cpp
+    substitutes/masked.cpp substitutes/pooling.cpp substitutes/rnn.cpp vmap/call.cpp vmap/functorch.cpp
+    vmap/rules.cpp vmap/vmap.cpp)
 
 if(LOCKSTEP_CUDA)
   set(cuda_source cuda_device.cpp)
@@ -60,12 +62,12 @@ lockstep_layer(worker/step USES data optim BATCH 8
 
 lockstep_layer(worker/tasks USES models step BATCH 10 SET_UP
   SOURCES causality.cpp classification.cpp context.cpp crf.cpp custom.cpp gan.cpp input.cpp language_model.cpp
-    measures.cpp model_task.cpp multitask.cpp one_model_task.cpp points.cpp registry.cpp regression.cpp settings.cpp
-    sources.cpp tag_scores.cpp tagger.cpp)
+    measures.cpp model_task.cpp multitask.cpp one_model_task.cpp own_loss.cpp points.cpp registry.cpp
+    regression.cpp settings.cpp sources.cpp tag_scores.cpp tagger.cpp)
 
 lockstep_layer(worker/train USES checkpoint import report tasks BATCH 8 SET_UP
-  SOURCES agreement.cpp best_export.cpp evaluation.cpp evaluation_batches.cpp folder_lock.cpp idle_settings.cpp
-    loop.cpp monitored_metric.cpp own_metrics.cpp plan.cpp probe.cpp provenance.cpp
+  SOURCES agreement.cpp best_export.cpp evaluation.cpp evaluation_batches.cpp first_weights.cpp folder_lock.cpp
+    idle_settings.cpp loop.cpp monitored_metric.cpp own_metrics.cpp plan.cpp probe.cpp provenance.cpp
     replicated_state.cpp run.cpp training.cpp
   LIBRARIES nlohmann_json::nlohmann_json)
 

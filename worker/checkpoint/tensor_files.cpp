@@ -14,16 +14,6 @@ namespace {
 
 constexpr std::size_t kNamesListed = 6;
 
-std::map<std::string, Array> arrays_in(const SharedBytes& file, std::string_view source) {
-  std::map<std::string, Array> arrays;
-  try {
-    for (auto& [name, array] : read_safetensors(file)) arrays[name] = std::move(array);
-  } catch (const Error& error) {
-    throw bad_input("cannot load {}: {}", source, error.what());
-  }
-  return arrays;
-}
-
 // DistributedDataParallel and torch.compile put these before the names of the module that they wrap.
 std::string without_wrappers(std::string name, const std::set<std::string>& wanted) {
   constexpr std::string_view kParallel = "module.";
@@ -60,13 +50,23 @@ void write_tensors(NamedTensors tensors, const ByteSink& sink, const Metadata& m
   for (const NamedTensor& named : tensors) sink(bytes_of(named.tensor.contiguous()));
 }
 
-void load_tensors(const SharedBytes& file, std::string_view source, const NamedTensors& targets,
+Arrays arrays_in(const SharedBytes& file, std::string_view source) {
+  Arrays arrays;
+  try {
+    for (auto& [name, array] : read_safetensors(file)) arrays[name] = std::move(array);
+  } catch (const Error& error) {
+    throw bad_input("cannot load {}: {}", source, error.what());
+  }
+  return arrays;
+}
+
+void load_tensors(const Arrays& arrays, std::string_view source, const NamedTensors& targets,
                   const Match& match) {
   std::set<std::string> wanted;
   for (const NamedTensor& target : targets) wanted.insert(target.name);
-  std::map<std::string, Array> stored;
-  for (auto& [name, array] : arrays_in(file, source)) {
-    if (!stored.try_emplace(without_wrappers(name, wanted), std::move(array)).second)
+  Arrays stored;
+  for (const auto& [name, array] : arrays) {
+    if (!stored.try_emplace(without_wrappers(name, wanted), array).second)
       throw bad_input("{} has '{}' twice, with and without a wrapper's prefix", source,
                       without_wrappers(name, wanted));
   }

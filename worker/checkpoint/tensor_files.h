@@ -16,9 +16,14 @@ struct Match {
   std::string_view remedy;
 };
 
-// Copies the tensors of a safetensors file into `targets`, converting their type. One name of a tied tensor
+using Arrays = std::map<std::string, Array>;
+
+// Those of a safetensors file. Throws bad input that names `source`.
+Arrays arrays_in(const SharedBytes& file, std::string_view source);
+
+// Copies `arrays` into `targets`, converting their type. One name of a tied tensor
 // is enough. Throws bad input that names `source` and lists what is missing, extra or of another shape.
-void load_tensors(const SharedBytes& file, std::string_view source, const NamedTensors& targets,
+void load_tensors(const Arrays& arrays, std::string_view source, const NamedTensors& targets,
                   const Match& match);
 
 }  // namespace lockstep

@@ -72,6 +72,7 @@ struct Verdict {
   bool apply;
   bool stop;
   bool save;
+  bool unlabelled;
 };
 
 enum class Dtype : std::uint8_t { kFloat32, kFloat64 };
@@ -92,6 +93,7 @@ struct DecideJob {
   LossScale* loss_scale;
   Verdict* verdict;
   int members = 1;
+  const bool* labelled = nullptr;  // whether the global batch had any label; null stands for true
 };
 
 struct UpdateJob {

@@ -75,7 +75,8 @@ LOCKSTEP_PORTABLE void decide(const DecideJob& job, int member) {
   Verdict verdict{};
   if (!hyper.frozen) find_fault<T>(job, member, verdict);
   hyper.frozen = hyper.frozen || verdict.fault > Verdict::Fault::kOverflow;
-  verdict.apply = !hyper.frozen && verdict.fault == Verdict::Fault::kNone;
+  verdict.unlabelled = job.labelled != nullptr && !job.labelled[member];
+  verdict.apply = !hyper.frozen && !verdict.unlabelled && verdict.fault == Verdict::Fault::kNone;
   verdict.stop = static_cast<const T*>(job.control)[kStopWord] > 0;
   verdict.save = static_cast<const T*>(job.control)[kSaveWord] > 0;
   verdict.gradient_factor = 1 / loss_scale.scale;
@@ -85,7 +86,7 @@ LOCKSTEP_PORTABLE void decide(const DecideJob& job, int member) {
     const double limit = hyper.clip_norm / ((std::sqrt(squares) / loss_scale.scale) + 1e-6);
     if (limit < 1) verdict.gradient_factor *= limit;
   }
-  if (!hyper.frozen) adapt(loss_scale, verdict.fault);
+  if (!hyper.frozen && !verdict.unlabelled) adapt(loss_scale, verdict.fault);
   job.verdict[member] = verdict;
 }
 

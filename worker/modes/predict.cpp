@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <deque>
 
 #include "base/log.h"
@@ -27,12 +28,20 @@ class Predict : public Mode {
     }
     on_first_rank(host, [&] { make_folder(run_->folder().root); });
 
+    const Signature* model = run_->context().signature();
+    const bool one_by_one = is_ragged(samples().fields()) && model != nullptr && model->prediction &&
+                            std::ranges::count(model->prediction->shape, -1) > 0;
+    if (one_by_one) log::info("the output's size varies, so each sample goes alone, and none is padded");
+
     job_.rank.activity.enter(Phase::kEvaluation);
-    const auto finished = for_each_evaluation_batch(*run_, samples(), [&](const DeviceBatch& batch) {
-      const Tensors rows =
-          gather_rows(host, batch.size > 0 ? predictor->predict(batch.fields) : Tensors(), batch.size);
-      on_first_rank(host, [&] { write(rows, *predictor); });
-    });
+    const auto finished = for_each_evaluation_batch(
+        *run_, samples(),
+        [&](const DeviceBatch& batch) {
+          const std::vector<Tensors> rows =
+              gather_rows(host, batch.size > 0 ? predictor->predict(batch.fields) : Tensors(), batch.size);
+          on_first_rank(host, [&] { write(rows, *predictor); });
+        },
+        one_by_one);
     if (!finished) {
       log::info("stopped on request; nothing was written");
       return ExitCode::kStopped;
@@ -54,16 +63,23 @@ class Predict : public Mode {
     return run_->folder().root / member_file(name, member, member_count(run_->context().config));
   }
 
-  // The next rows of each member.
-  void write(const Tensors& rows, const Predictor& predictor) {
+  // The next rows of each member, by rank.
+  void write(const std::vector<Tensors>& members, const Predictor& predictor) {
+    for (std::size_t rank = 0; rank < members.front().size(); ++rank) {
+      Tensors rows;
+      for (const Tensors& member : members) rows.push_back(member[rank]);
+      write_slice(rows, predictor);
+    }
+  }
+
+  void write_slice(const Tensors& rows, const Predictor& predictor) {
     std::vector<std::string> names;
     for (const std::int64_t end = written_ + rows.front().size(0); written_ < end; ++written_) {
       const std::string file = samples().file_of(written_);
       names.push_back(file.empty() ? std::to_string(written_) : file);
     }
     for (int member = 0; member < std::ssize(rows); ++member) {
-      if (member == std::ssize(files_))
-        files_.emplace_back(path_of("predictions.safetensors", member), samples().size());
+      if (member == std::ssize(files_)) files_.emplace_back(path_of("predictions.safetensors", member));
       files_[member].add(rows[member]);
       const at::Tensor probabilities = predictor.probabilities(rows[member]);
       if (!probabilities.defined()) continue;

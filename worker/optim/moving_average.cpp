@@ -19,8 +19,12 @@ void MovingAverage::restart() {
   for (const auto kind : kAveraged) flats_[kind].copy_(store_.flats()[kind]);
 }
 
-void MovingAverage::update() {
-  for (const auto kind : kAveraged) flats_[kind].lerp_(store_.flats()[kind], 1 - decay_);
+void MovingAverage::update(const at::Tensor& unless_false) {
+  for (const auto kind : kAveraged) {
+    const at::Tensor& now = store_.flats()[kind];
+    unless_false.defined() ? flats_[kind].lerp_(now, unless_false.to(now.scalar_type()) * (1 - decay_))
+                           : flats_[kind].lerp_(now, 1 - decay_);
+  }
 }
 
 Tensors MovingAverage::flat_buffers() const { return {flats_[kAveraged[0]], flats_[kAveraged[1]]}; }

@@ -56,11 +56,16 @@ Optimizer::Optimizer(const ParameterStore& store, GradientReducer& reducer, cons
       last_rates_(store.members()) {
   const at::Tensor& weights = store.weights();
   const bool sharded = reducer.buckets().sharded();
-  for (const std::string& name : settings.state) {
+  for (const std::string& name : settings.state)
     state_.push_back({name, weights.new_zeros({weights.numel() / (sharded ? rank.peers.size() : 1)})});
-    if (sharded && rank.host.rank() == 0)
-      snapshots_.push_back(at::zeros({weights.numel()}, weights.scalar_type()));
-  }
+}
+
+// Made late, when it can take the place of a step's activations.
+void Optimizer::make_snapshots() const {
+  if (!reducer_.buckets().sharded() || rank_.host.rank() != 0) return;
+  const at::Tensor& weights = store_.weights();
+  while (snapshots_.size() < state_.size())
+    snapshots_.push_back(at::zeros({weights.numel()}, weights.scalar_type()));
 }
 
 void Optimizer::reset() {
@@ -93,7 +98,7 @@ const at::Tensor& Optimizer::measure_gradients() {
   return member_squares_;
 }
 
-void Optimizer::step() {
+void Optimizer::step(const at::Tensor& labelled) {
   const GradientReducer::Sums& sums = reducer_.sums();
   const Dtype dtype = dtype_of(sums.gradients);
   const at::Tensor& squares = clips_ ? measure_gradients() : block_squares_;
@@ -115,7 +120,8 @@ void Optimizer::step() {
                   .hyper = hypers_.data(),
                   .loss_scale = loss_scales_.data(),
                   .verdict = verdicts_.data(),
-                  .members = store_.members()},
+                  .members = store_.members(),
+                  .labelled = labelled.defined() ? labelled.const_data_ptr<bool>() : nullptr},
                  rank_.device.stream());
   kernels.update({.dtype = dtype,
                   .rule = rule_,
@@ -137,6 +143,7 @@ void Optimizer::step() {
 }
 
 NamedTensors Optimizer::tensors(int member) const {
+  make_snapshots();
   NamedTensors named;
   for (std::int64_t i = member; const Slot& slot : store_.slots()) {
     named.push_back({slot.name + ".step", steps_[std::exchange(i, i + store_.members())]});
@@ -154,6 +161,7 @@ NamedTensors Optimizer::tensors(int member) const {
 // Between steps the gradients' memory is free, and has the layout of a whole state.
 void Optimizer::collect() {
   if (!reducer_.buckets().sharded()) return;
+  make_snapshots();
   const at::Tensor& whole = reducer_.sums().gradients;
   for (std::size_t s = 0; s < state_.size(); ++s) {
     for_each_shard(reducer_.buckets(), whole, state_[s].tensor,
@@ -177,7 +185,7 @@ void Optimizer::distribute() {
       broadcast(state_[s].tensor);
       continue;
     }
-    if (!snapshots_.empty()) whole.copy_(snapshots_[s]);
+    snapshots_.empty() ? whole.zero_() : whole.copy_(snapshots_[s]);
     broadcast(whole);
     for_each_shard(reducer_.buckets(), whole, state_[s].tensor,
                    [](const at::Tensor& place, const at::Tensor& shard) { shard.copy_(place); });

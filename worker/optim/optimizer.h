@@ -26,7 +26,8 @@ class Optimizer {
   void set_learning_rate(int member, double rate);
   // The loss times the member's loss scale, for backward to start from.
   at::Tensor scaled(int member, const at::Tensor& loss) const;
-  void step();
+  // A member for which `labelled` is given and false stays as it is.
+  void step(const at::Tensor& labelled = {});
 
   // The last step's verdict for each member, on the device.
   const DeviceArray<Verdict>& verdicts() const { return verdicts_; }
@@ -41,6 +42,7 @@ class Optimizer {
   void distribute();
 
  private:
+  void make_snapshots() const;
   const at::Tensor& measure_gradients();
 
   const ParameterStore& store_;
@@ -49,7 +51,7 @@ class Optimizer {
   Rule rule_;
   bool clips_;
   NamedTensors state_;  // for this rank's own ranges, back to back
-  Tensors snapshots_;
+  mutable Tensors snapshots_;
   DeviceArray<Block> blocks_;
   at::Tensor block_squares_;
   at::Tensor member_squares_;

@@ -8,17 +8,47 @@
 #include "base/text.h"
 
 namespace lockstep {
+namespace {
+
+// Kept free for the header, which is known last.
+constexpr std::uint64_t kHeaderRoom = 512;
+
+}  // namespace
+
+PredictionFile::PredictionFile(const fs::path& path) : file_(path) {
+  file_.write(std::string(kHeaderRoom, ' '));
+}
 
 void PredictionFile::add(const at::Tensor& rows) {
   const std::optional<Element> type = element_of(rows.scalar_type());
-  Shape shape = rows.sizes().vec();
-  shape[0] = samples_;
   if (!type) throw bad_input("predictions of type {} can't be stored", c10::toString(rows.scalar_type()));
-  if (!shape_) file_.write(safetensors_header({{"predictions", {*type, shape_.emplace(shape)}}}));
-  if (shape != shape_)
-    throw bad_input("the model's first output changes its shape with the batch, to {}", rows.sizes());
+  type_ = *type;
+  const Shape shape = rows.sizes().slice(1).vec();
+  if (stretches_.empty() || stretches_.back().shape != shape) stretches_.push_back({shape, 0});
+  if (shape.size() != stretches_.front().shape.size())
+    throw bad_input("the model's first output changes its dimensions with the batch, to {}", rows.sizes());
+  stretches_.back().samples += rows.size(0);
   const at::Tensor packed = rows.contiguous();
   file_.write(bytes_of(packed));
+}
+
+void PredictionFile::commit() {
+  Shape whole = stretches_.at(0).shape;
+  whole.insert(whole.begin(), stretches_[0].samples);
+  std::vector<NamedArray> arrays{{"predictions", {type_, whole}}};
+  if (stretches_.size() > 1) {
+    std::int64_t samples = 0;
+    std::int64_t elements = 0;
+    for (const auto& [shape, count] : stretches_) {
+      for (std::int64_t i = 0; i < count; ++i) file_.write(bytes_of(std::span(shape)));
+      samples += count;
+      elements += count * count_elements(shape);
+    }
+    arrays = {{"predictions", {type_, {elements}}},
+              {"shapes", {Element::kInt64, {samples, std::ssize(whole) - 1}}}};
+  }
+  file_.overwrite_start(safetensors_header(arrays, {}, kHeaderRoom));
+  file_.commit();
 }
 
 PredictionTable::PredictionTable(const fs::path& path, std::vector<std::string> class_names, bool multi_label)

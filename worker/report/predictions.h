@@ -5,19 +5,26 @@
 
 namespace lockstep {
 
-// predictions.safetensors, written a batch at a time. Nothing appears before commit().
+// predictions.safetensors, written a batch at a time. Nothing appears before commit(). If the samples' sizes
+// differ, `predictions` is flat, and `shapes` has a row for each.
 class PredictionFile {
  public:
-  PredictionFile(const fs::path& path, std::int64_t samples) : file_(path), samples_(samples) {}
+  explicit PredictionFile(const fs::path& path);
 
   // The next rows, on the host.
   void add(const at::Tensor& rows);
-  void commit() { file_.commit(); }
+  void commit();
 
  private:
+  // Consecutive samples of one shape.
+  struct Stretch {
+    Shape shape;
+    std::int64_t samples;
+  };
+
   AtomicFile file_;
-  std::int64_t samples_;
-  std::optional<Shape> shape_;
+  Element type_ = Element::kFloat32;
+  std::vector<Stretch> stretches_;
 };
 
 // predictions.csv, likewise.

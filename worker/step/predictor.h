@@ -19,8 +19,8 @@ class Predictor {
   // Task::evaluate(), which also adds to `kept` each member's predictions, and then the targets if there are
   // any.
   virtual at::Tensor evaluate_keeping(const Tensors& batch, Tensors& kept) = 0;
-  // The user's metrics of one member. `results` is a safetensors file of the whole split's `outputs` and
-  // `targets`.
+  // The user's metrics of one member. `results` is a safetensors file of the whole split: `outputs.N` and
+  // `targets.N`, in one piece unless their sizes vary.
   virtual std::vector<Metric> own_metrics(std::string_view results) = 0;
 };
 

@@ -49,6 +49,9 @@ Replica::Replica(const Model& model, const Rank& rank, const ReplicaSettings& se
     options.sync_batch_norm = [rank](const at::Tensor& sums) { rank.all_reduce(sums); };
   training_ = compile(model.training, options, printer("training"));
   trained_ = trainable_for(training_tensors_);
+  if (!model.counting) return;
+  counting_ = compile(*model.counting, options, printer("counting"));
+  counted_ = views_for(model.counting->tensors, flats());
 }
 
 CompileOptions Replica::compile_options(const Model& model, const ReplicaSettings& settings) const {
@@ -80,6 +83,10 @@ std::vector<Tensors> Replica::evaluate(int chunk, const Tensors& inputs, Feed fe
   return run(*evaluation_, evaluated_[chunk], inputs, feed);
 }
 
+std::vector<Tensors> Replica::count(int chunk, const Tensors& inputs) const {
+  return run(*counting_, counted_[chunk], inputs, Feed::kShared);
+}
+
 std::vector<Tensors> Replica::forward_frozen(int chunk, const Tensors& inputs, Feed feed) {
   if (frozen_.empty()) {
     Flats scratch = flats();
@@ -94,8 +101,8 @@ void Replica::restart_average() {
   if (average_) average_->restart();
 }
 
-void Replica::update_average() {
-  if (average_) average_->update();
+void Replica::update_average(const at::Tensor& unless_false) {
+  if (average_) average_->update(unless_false);
 }
 
 NamedTensors Replica::extra_state(int member) const {

@@ -40,6 +40,8 @@ class Replica : public ParameterStore {
   std::vector<Tensors> evaluate(int chunk, const Tensors& inputs, Feed feed = Feed::kShared) const;
   // train(), within another model's update: the weights get no gradient, and the running statistics stay.
   std::vector<Tensors> forward_frozen(int chunk, const Tensors& inputs, Feed feed = Feed::kShared);
+  // The outputs of the model's counting graph, likewise.
+  std::vector<Tensors> count(int chunk, const Tensors& inputs) const;
   // Until it is replaced, `observer` sees each node that runs.
   void observe(NodeObserver observer) { observer_ = std::move(observer); }
 
@@ -49,7 +51,7 @@ class Replica : public ParameterStore {
 
   // These do nothing without a moving average.
   void restart_average();
-  void update_average();
+  void update_average(const at::Tensor& unless_false = {});
 
   // The state dict of what is evaluated.
   NamedTensors exported(int member) const { return state_dict(member, evaluated_flats()); }
@@ -77,10 +79,12 @@ class Replica : public ParameterStore {
   std::optional<MovingAverage> average_;
   std::unique_ptr<Executable> training_;
   std::unique_ptr<Executable> evaluation_;
+  std::unique_ptr<Executable> counting_;
   TensorNames training_tensors_;
   // What each chunk's calls pass to those.
   std::vector<Tensors> trained_;
   std::vector<Tensors> evaluated_;
+  std::vector<Tensors> counted_;
   std::vector<Tensors> frozen_;  // made at the first forward_frozen()
   NodeObserver observer_;
   bool draws_in_evaluation_;

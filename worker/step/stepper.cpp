@@ -1,5 +1,7 @@
 #include "worker/step/stepper.h"
 
+#include <c10/core/GradMode.h>
+
 #include "base/log.h"
 #include "base/random.h"
 #include "collectives/exchange.h"
@@ -16,31 +18,37 @@ void accumulate(at::Tensor& total, const at::Tensor& part) { total = total.defin
 class EagerStep : public Step {
  public:
   EagerStep(const Rank& rank, const StepSettings& settings, const DeviceBatch& batch,
-            const at::Tensor& control)
-      : rank_(rank), settings_(settings), batch_(batch), control_(control) {}
+            const at::Tensor& control, std::uint64_t seed)
+      : rank_(rank), settings_(settings), batch_(batch), control_(control), seed_(seed) {}
 
   std::int64_t global_size() const override { return batch_.global_size; }
 
   Cursor cursor() const override { return batch_.cursor; }
 
-  Count count(const std::function<at::Tensor(const Batch&)>& in) override {
-    const at::Tensor own = in(batch_.fields.rows(0, batch_.size));
+  Count count(const Counter& in, IfNone if_none) override {
+    at::Tensor own = in(batch_.fields);
     if (!own.defined()) return static_cast<double>(batch_.global_size);
-    const at::Tensor total = own.to(at::kDouble, /*non_blocking=*/false, /*copy=*/true);
-    rank_.activity.enter(Phase::kCollectives);
-    rank_.all_reduce(total);
-    return total.clamp_min(1).to(control_.scalar_type());  // the weights' type
+    for (const Batch& part : batch_.ragged) own = own + in(part);
+    return divisors(own.to(at::kDouble, /*non_blocking=*/false, /*copy=*/true), if_none);
+  }
+
+  at::Tensor counts(const Counter& in, const Shape& shape, IfNone if_none, bool draws) override {
+    rank_.activity.enter(Phase::kForward);
+    const at::Tensor own = control_.new_zeros(shape, at::kDouble);
+    for (const Batch& part : micro_batches()) {
+      const c10::AutoGradMode no_grad(false);
+      const Autocast autocast(rank_.device.where().type(), settings_.mixed_precision);
+      own.add_(in(part));
+    }
+    if (draws) rank_.device.seed(seed_);
+    return divisors(own, if_none);
   }
 
   void update(Learner& learner, const Loss& loss) override {
     learner.reducer.begin();
-    const std::int64_t passes = settings_.batches.micro_batches(batch_.planned_size);
-    // Empty micro-batches come last. They are run only to take part in BatchNorm's collectives.
-    const std::int64_t own_passes = settings_.sync_batch_norm ? passes : std::min(passes, batch_.size);
-    Tensors totals(own_passes > 0 ? learner.replica.members() : 0);
-    for (std::int64_t pass = 0; pass < own_passes; ++pass) {
-      const Range rows = share_of(batch_.size, passes, pass);
-      const Batch fields = batch_.fields.rows(rows.begin, rows.size);
+    const std::vector<Batch> parts = micro_batches();
+    Tensors totals(parts.empty() ? 0 : learner.replica.members());
+    for (const Batch& fields : parts) {
       int member = 0;
       for (int chunk = 0; chunk < learner.replica.vmap_chunks(); ++chunk) {
         // Members share no weight, so the gradient of the sum is each one's own.
@@ -50,18 +58,42 @@ class EagerStep : public Step {
           accumulate(totals[member++], mean.detach());
         }
         rank_.activity.enter(Phase::kBackward);
-        learner.reducer.backward(sum, pass + 1 == own_passes);
+        learner.reducer.backward(sum, &fields == &parts.back());
       }
     }
     const double share =
         batch_.size == 0 ? 0 : static_cast<double>(batch_.size) / static_cast<double>(batch_.global_size);
     learner.reducer.finish(totals, share, control_);
     rank_.activity.enter(Phase::kUpdate);
-    learner.optimizer.step();
-    if (batch_.global_size > 0) learner.replica.update_average();
+    const at::Tensor labelled = std::exchange(labelled_, {});
+    learner.optimizer.step(labelled.defined() ? labelled.expand({learner.replica.members()}).contiguous()
+                                              : labelled);
+    if (batch_.global_size > 0)
+      learner.replica.update_average(labelled.defined() ? labelled.any() : labelled);
   }
 
  private:
+  // Empty ones come last. They are run only to take part in BatchNorm's collectives.
+  std::vector<Batch> micro_batches() const {
+    const std::int64_t passes = settings_.batches.micro_batches(batch_.planned_size);
+    const std::int64_t rows = std::ssize(batch_.fields.sample_ids);
+    std::vector<Batch> parts = batch_.ragged;
+    for (std::int64_t pass = std::ssize(parts);
+         pass < (settings_.sync_batch_norm ? passes : std::min(passes, rows)); ++pass) {
+      const Range own = share_of(rows, passes, pass);
+      parts.push_back(batch_.fields.rows(own.begin, own.size));
+    }
+    return parts;
+  }
+
+  at::Tensor divisors(const at::Tensor& counted, IfNone if_none) {
+    rank_.activity.enter(Phase::kCollectives);
+    rank_.all_reduce(counted);
+    const at::Tensor none = counted.eq(0);
+    if (if_none == IfNone::kChangeNothing) labelled_ = (none.dim() > 1 ? none.all(1) : none).logical_not();
+    return counted.masked_fill(none, 1).to(control_.scalar_type());  // the weights' type
+  }
+
   Tensors forward(const Loss& loss, const Batch& fields, int chunk) const {
     rank_.activity.enter(Phase::kForward);
     const Autocast autocast(rank_.device.where().type(), settings_.mixed_precision);
@@ -78,6 +110,8 @@ class EagerStep : public Step {
   const StepSettings& settings_;
   const DeviceBatch& batch_;
   const at::Tensor& control_;
+  std::uint64_t seed_;
+  at::Tensor labelled_;  // for the next update, by member or for all
 };
 
 }  // namespace
@@ -137,16 +171,19 @@ void Stepper::send_step_values(const StepRecord& record, ControlFlags flags) {
     control_[kSaveWord].fill_(flags.save);
     sent_ = flags;
   }
-  rank_.device.seed(Random(Purpose::kDropout, {settings_.seed, record.step, rank_.host.rank()}).next());
+  seed_ = Random(Purpose::kDropout, {settings_.seed, record.step, rank_.host.rank()}).next();
+  rank_.device.seed(seed_);
 }
 
 void Stepper::run(const DeviceBatch& batch) {
-  EagerStep step(rank_, settings_, batch, control_);
+  EagerStep step(rank_, settings_, batch, control_, seed_);
   task_.train(step);
 }
 
 void Stepper::try_to_record(const DeviceBatch& batch) {
   if (!rank_.device.can_record() || !settings_.cuda_graphs || !task_.can_replay()) return;
+  if (is_ragged(task_.dataset(Split::kTrain).fields()))
+    return log::info("steps run eagerly, and not as a CUDA graph, because the batches' shapes vary");
   rank_.synchronize();
   const bool again = std::exchange(crowded_, false);
   // Seeding marks cuDNN's dropout state as stale. A task's own RNN then fails to be captured, where otherwise
@@ -194,6 +231,7 @@ StepResult Stepper::retire() {
       member.parts.push_back({prefix.substr(0, prefix.rfind('.')) + "_loss", verdict.loss});
     }
     result.flags = {verdict.stop, verdict.save};
+    result.unlabelled = verdict.unlabelled && (i == 0 || result.unlabelled);
     if (Fault& fault = result.faults[i % members]; verdict.fault > fault.kind)
       fault = {verdict.fault, verdict.blamed_rank};
   }

@@ -27,6 +27,7 @@ struct StepResult {
   StepRecord record;
   std::vector<Fault> faults;  // per member
   ControlFlags flags;         // of any rank
+  bool unlabelled = false;    // so nothing has changed
 };
 
 // Launches a task's steps on the device and collects their verdicts later, so that the host can stay ahead.
@@ -66,6 +67,7 @@ class Stepper {
   std::vector<PendingStep> ring_;
   std::deque<PendingStep*> in_flight_;
   std::size_t launched_ = 0;
+  std::uint64_t seed_ = 0;  // of the step that is being launched
   std::int64_t full_steps_ = 0;
   Device::Replay replay_;
   bool crowded_ = false;  // on some rank, eager work does not fit beside the recording

@@ -34,6 +34,9 @@ class Step {
  public:
   // From a micro-batch, the loss of each member in one of the replica's chunks.
   using Loss = std::function<std::vector<LossTerms>(const Batch& batch, int chunk)>;
+  using Counter = std::function<at::Tensor(const Batch& batch)>;
+  // What the next update() does if nothing at all was counted.
+  enum class IfNone : std::uint8_t { kUpdate, kChangeNothing };
 
   virtual ~Step() = default;
 
@@ -41,7 +44,11 @@ class Step {
   // Where its global batch begins.
   virtual Cursor cursor() const = 0;
   // The sum over the ranks of what `in` counts in each one's slice; global_size() if that is undefined.
-  virtual Count count(const std::function<at::Tensor(const Batch& batch)>& in) = 0;
+  // A total of 0 is given as 1, to divide by.
+  virtual Count count(const Counter& in, IfNone if_none = IfNone::kUpdate) = 0;
+  // The same for counts that take a part of the model, and so a micro-batch at a time. `in` gives them in
+  // `shape`, [members, terms]. If it `draws`, the next update() gets the same random numbers.
+  virtual at::Tensor counts(const Counter& in, const Shape& shape, IfNone if_none, bool draws) = 0;
   // Forward and backward over this rank's micro-batches, the sum over ranks, and one update of `learner`.
   virtual void update(Learner& learner, const Loss& loss) = 0;
 };
@@ -67,6 +74,10 @@ class Task {
   virtual std::size_t evaluation_sums() const = 0;
   // One member's metrics, from its sums over the whole split.
   virtual Evaluation summarise(std::span<const double> sums) const = 0;
+
+  // Whether samples may have no label, and if so, whether all of a non-empty batch have none.
+  virtual bool may_lack_labels() const { return false; }
+  virtual bool lacks_labels(const Tensors& /*batch*/, Split /*split*/) { return false; }
 
   // Null for a task that can't predict.
   virtual Predictor* predictor() { return nullptr; }

@@ -56,7 +56,19 @@ class Classification : public ModelTask {
     probabilities_ = binary_ && ends_in_sigmoid(*context.imported, model->returns_loss);
   }
 
+  bool may_lack_labels() const override { return ignores_labels() || ModelTask::may_lack_labels(); }
+
  private:
+  // The trainer's own readers have left out the samples without a label.
+  bool ignores_labels() const {
+    return input().python() != nullptr && input().target() && !binary_ &&
+           (signature() == nullptr || !signature()->returns_loss);
+  }
+
+  at::Tensor count(const Tensors& batch) const override {
+    return ignores_labels() ? batch.back().ne(kNoTarget).sum() : at::Tensor();
+  }
+
   at::Tensor loss(const at::Tensor& logits, const at::Tensor& labels, bool training) const override {
     const double smoothing = training ? smoothing_ : 0;
     if (!binary_) return summed_cross_entropy(logits, labels, smoothing);
@@ -75,13 +87,14 @@ class Classification : public ModelTask {
       const at::Tensor right = logits.gt(probabilities_ ? 0.5 : 0)
                                    .eq(target.reshape(logits.sizes()).gt(0.5))
                                    .reshape({-1, outputs()});
-      return {right.sum(), right.all(1).sum()};
+      return {right.sum(), right.all(1).sum(), samples_in({logits})};
     }
     const at::Tensor labels = target.dim() > 1 && target.size(1) > 1
                                   ? target.argmax(1)
                                   : target;  // one-hot, for the model's own loss
     const at::Tensor best = std::get<1>(logits.topk(std::min(kTop, logits.size(1)), 1));
-    return {logits.argmax(1).eq(labels).sum(), best.eq(labels.unsqueeze(1)).sum()};
+    return {logits.argmax(1).eq(labels).sum(), best.eq(labels.unsqueeze(1)).sum(),
+            labels.ne(kNoTarget).sum()};
   }
 
   at::Tensor probabilities(const at::Tensor& logits) const override {
@@ -89,9 +102,10 @@ class Classification : public ModelTask {
     const at::Tensor each = (probabilities_ ? logits : logits.sigmoid()).reshape({logits.size(0), -1});
     return input().multi_label() ? each : at::cat({1 - each, each}, 1);
   }
-  std::size_t measures() const override { return 2; }
+  std::size_t measures() const override { return 3; }
 
-  void report(std::span<const double> sums, double count, Evaluation& evaluation) const override {
+  void report(std::span<const double> sums, double /*samples*/, Evaluation& evaluation) const override {
+    const double count = sums[2];
     add_accuracy(evaluation, sums[0], binary_ ? count * static_cast<double>(outputs()) : count);
     if (binary_ && outputs() == 1) return;
     const double second = 100 * sums[1] / count;

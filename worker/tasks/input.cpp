@@ -100,12 +100,18 @@ void Input::open_python(TargetUse use) {
   if (model != nullptr) {
     demand.inputs.clear();
     std::ranges::transform(model->inputs, std::back_inserter(demand.inputs), &IoSpec::name);
+    std::ranges::transform(model->inputs, std::back_inserter(demand.shapes), &IoSpec::shape);
     demand.own_loss = model->returns_loss;
+    // A CUDA graph needs fixed shapes, so for its sake the samples are taken to have those until seen not to.
+    demand.may_vary =
+        context_.device.can_record() && context_.config.runtime().cuda_graphs() ? "if_seen" : "always";
   }
   // The labels are not read ahead, so the model says how many classes there are. One logit stands for two.
   if (use == TargetUse::kClasses && model != nullptr && model->prediction)
     classes_ = std::max<std::int64_t>(2, count_elements(model->prediction->shape));
   if (use == TargetUse::kClasses && !demand.own_loss && !reading.predicts) demand.classes = classes_;
+  demand.ignores = model == nullptr || !model->prediction ||
+                   model->prediction->shape != Shape(model->prediction->shape.size(), 1);
   reading.takes(model == nullptr ? "data_source num_classes" : "data_source");
 
   python_ = std::make_shared<PythonSource>(data_process_settings(context_), demand);
@@ -122,6 +128,7 @@ void Input::open_python(TargetUse use) {
                       context_.config.task().kind());
     reading.findings->origins[source] = opened.origin;
     if (class_names_.empty() && std::ssize(opened.class_names) == classes_) class_names_ = opened.class_names;
+    if (is_ragged(opened.dataset->fields())) reading.takes("group_by_length");
     std::vector<std::string> names;
     for (const Field& field : opened.dataset->fields()) names.push_back(field.name);
     describe(*opened.dataset, names, opened.has_target);

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "base/log.h"
 #include "base/names.h"
 #include "base/text.h"
 #include "loader/python/source.h"
@@ -79,6 +80,15 @@ std::int64_t count_outputs(const Context& context, const Input& data, TargetUse 
                                                           : 1;
 }
 
+// For a loss that no one will look at. Sizes that may vary follow the first input's.
+at::Tensor stand_in_target(Shape shape, const at::Tensor& first) {
+  for (std::int64_t dim = 0; dim < std::ssize(shape); ++dim) {
+    if (shape[dim] < 0)
+      shape[dim] = first.size(std::max<std::int64_t>(0, first.dim() - std::ssize(shape) + dim));
+  }
+  return first.new_zeros(shape);
+}
+
 Model make_model(const Context& context, const Input& data, std::int64_t outputs) {
   if (context.imported != nullptr) return *context.imported;
   const TaskConfig& task = context.config.task();
@@ -97,7 +107,42 @@ ModelTask::ModelTask(const Context& context, TargetUse use, const OpenSource& op
       outputs_(count_outputs(context, input_, use)) {
   if (ModelTask::has_own_metrics() && returns_loss() && !signature()->prediction)
     throw bad_input("metrics need the model's outputs, but it returns only its loss");
-  start(input_.datasets(), make_model(context, input_, outputs_));
+  Model model = make_model(context, input_, outputs_);
+  // A task with classes or numbers has metrics of its own.
+  if (returns_loss()) own_loss_.emplace(model, use == TargetUse::kAsStored);
+  if (own_loss_ && own_loss_->hides_a_term() && context.host.rank() == 0 &&
+      context.mode().reads_training_data) {
+    log::warn(
+        "the model's loss is a function of a mean cross-entropy, and no sum of such terms. It is computed "
+        "for "
+        "each micro-batch apart, so the rank count and --batch_size change it");
+  }
+  start(input_.datasets(), model);
+}
+
+void ModelTask::train(Step& step) {
+  if (!own_loss_) return OneModelTask::train(step);
+  own_loss_->train(step, *learners().front(),
+                   [this](const Tensors& batch) { return model_inputs(batch, Split::kTrain); });
+}
+
+bool ModelTask::lacks_labels(const Tensors& batch, Split split) {
+  return own_loss_ ? OwnLoss::lacks_labels(replica(), model_inputs(batch, split))
+                   : !count(batch).is_nonzero();
+}
+
+std::size_t ModelTask::evaluation_sums() const {
+  return OneModelTask::evaluation_sums() + (own_loss_ ? own_loss_->sums() : 0);
+}
+
+Evaluation ModelTask::summarise(std::span<const double> sums) const {
+  if (!own_loss_) return OneModelTask::summarise(sums);
+  const std::span own = sums.last(own_loss_->sums());
+  std::vector<double> usual(sums.begin(), own.begin());  // the samples, their summed loss, and the measures
+  usual[1] += usual[0] * own_loss_->mean_of_the_rest(own);
+  Evaluation evaluation = OneModelTask::summarise(usual);
+  own_loss_->report(own, evaluation);
+  return evaluation;
 }
 
 Tensors ModelTask::model_inputs(const Tensors& batch, Split split) const {
@@ -115,7 +160,7 @@ Tensors ModelTask::model_inputs(const Tensors& batch, Split split) const {
     at::Tensor tensor = sources_[i] < sample.inputs.size() ? sample.inputs[sources_[i]] : sample.target;
     Shape shape = io.shape;
     shape.insert(shape.begin(), batch[0].size(0));
-    if (!tensor.defined()) tensor = batch[0].new_zeros(shape);  // for a loss that no one will look at
+    if (!tensor.defined()) tensor = stand_in_target(shape, batch[0]);
     if (tensor.dim() != std::ssize(shape)) tensor = tensor.reshape(shape);
     inputs.push_back(
         tensor.to(is_floating(io.type) ? real : scalar_type(io.type), /*non_blocking=*/false, copy));
@@ -124,18 +169,19 @@ Tensors ModelTask::model_inputs(const Tensors& batch, Split split) const {
 }
 
 at::Tensor ModelTask::summed_loss(const Tensors& results, const Tensors& batch, bool training) const {
-  if (!returns_loss()) return loss(results[0], input_.target_of(batch), training);
-  const std::int64_t samples = batch[0].size(0);
-  return (samples > 0 ? results[0] : results[0].nan_to_num()) * samples;
+  return own_loss_ ? own_loss_->summed_over_samples(results, batch[0].size(0))
+                   : loss(results[0], input_.target_of(batch), training);
 }
 
 at::Tensor ModelTask::prediction_in(const Tensors& results) const {
-  return !returns_loss() ? results[0] : signature()->prediction ? results.at(1) : at::Tensor();
+  return !returns_loss() ? results[0] : signature()->prediction ? results.back() : at::Tensor();
 }
 
 Tensors ModelTask::summed_measures(const Tensors& results, const Tensors& batch) const {
   if (kept_ != nullptr) kept_->push_back(prediction_in(results));
-  return measure(prediction_in(results), input_.target_of(batch));
+  Tensors sums = measure(prediction_in(results), input_.target_of(batch));
+  if (own_loss_) std::ranges::copy(own_loss_->other_sums(results), std::back_inserter(sums));
+  return sums;
 }
 
 Tensors ModelTask::predict(const Tensors& batch) {

@@ -2,6 +2,7 @@
 
 #include "worker/tasks/input.h"
 #include "worker/tasks/one_model_task.h"
+#include "worker/tasks/own_loss.h"
 
 namespace lockstep {
 
@@ -14,6 +15,12 @@ class ModelTask : public OneModelTask, protected Predictor {
   bool multi_label() const override { return input_.multi_label(); }
   std::vector<Example> examples(std::int64_t count) const override { return input_.examples(count); }
   Predictor* predictor() override { return returns_loss() && !signature()->prediction ? nullptr : this; }
+  void train(Step& step) override;
+  bool can_replay() const override { return !own_loss_ || !own_loss_->counts_by_chance(); }
+  bool may_lack_labels() const override { return own_loss_ && own_loss_->may_lack_labels(); }
+  bool lacks_labels(const Tensors& batch, Split split) override;
+  std::size_t evaluation_sums() const override;
+  Evaluation summarise(std::span<const double> sums) const override;
 
  protected:
   // A built-in model gets an output per class, or per number of the target.
@@ -45,6 +52,7 @@ class ModelTask : public OneModelTask, protected Predictor {
   // For each input of an imported model, its place in the inputs and then the target.
   std::vector<std::size_t> sources_;
   std::int64_t outputs_;
+  std::optional<OwnLoss> own_loss_;
   Tensors* kept_ = nullptr;  // during evaluate_keeping()
 };
 

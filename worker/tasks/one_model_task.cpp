@@ -21,7 +21,8 @@ void OneModelTask::start(Datasets datasets, const Model& model) {
 }
 
 void OneModelTask::train(Step& step) {
-  const Count total = step.count([this](const Tensors& batch) { return count(batch); });
+  const Count total =
+      step.count([this](const Tensors& batch) { return count(batch); }, Step::IfNone::kChangeNothing);
   step.update(*learner_, [&](const Tensors& batch, int chunk) {
     std::vector<LossTerms> losses;
     for (const Tensors& outputs : replica().train(chunk, model_inputs(batch, Split::kTrain)))

@@ -14,6 +14,10 @@ namespace lockstep {
 namespace {
 
 constexpr double kFirstDynamicScale = 65536;
+// In tokens: what a forward and backward pass costs whatever its size, for reading the weights and adding up
+// their gradients. The GPU's is an estimate, from the time to launch a transformer's kernels.
+constexpr std::int64_t kCpuPassCost = 64;
+constexpr std::int64_t kGpuPassCost = 4096;
 
 std::vector<std::string> patterns_in(const google::protobuf::RepeatedPtrField<std::string>& list) {
   return {list.begin(), list.end()};
@@ -69,6 +73,16 @@ std::optional<Classes> classes_of_evaluated_run(const Context& context) {
 Shape target_shape(const Signature* model) {
   if (model != nullptr && model->returns_loss) return model->inputs.back().shape;
   return model != nullptr && model->prediction ? model->prediction->shape : Shape();
+}
+
+// Only where it can't matter which samples share a forward pass.
+std::int64_t pass_cost(const Context& context) {
+  if (!context.config.task().group_by_length() || context.config.runtime().sync_batchnorm() ||
+      context.imported == nullptr || context.signature()->couples_samples)
+    return 0;
+  const auto is_batch_norm = [](const Node& node) { return node.op.find("batch_norm") != std::string::npos; };
+  if (std::ranges::any_of(context.imported->training.nodes, is_batch_norm)) return 0;
+  return context.device.is_gpu() ? kGpuPassCost : kCpuPassCost;
 }
 
 LossScale first_loss_scale(const RuntimeConfig& runtime) {
@@ -139,6 +153,7 @@ FeederSettings feeder_settings(const Context& context) {
       .threads = static_cast<int>(runtime.num_workers()),
       .prefetch_batches = static_cast<int>(runtime.prefetch_batches()),
       .skip_bad_files = context.config.task().skip_bad_files(),
+      .pass_cost = pass_cost(context),
   };
 }
 

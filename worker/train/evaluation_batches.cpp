@@ -1,6 +1,5 @@
 #include "worker/train/evaluation_batches.h"
 
-#include <ATen/ops/cat.h>
 #include <c10/core/GradMode.h>
 #include <fmt/ranges.h>
 
@@ -40,12 +39,15 @@ void fix_noise(DeviceBatch& batch, std::int64_t samples, Task& task) {
 }  // namespace
 
 std::optional<std::int64_t> for_each_evaluation_batch(const Run& run, const Dataset& dataset,
-                                                      const std::function<void(const DeviceBatch&)>& visit) {
+                                                      const std::function<void(const DeviceBatch&)>& visit,
+                                                      bool one_by_one) {
   const Context& context = run.context();
   const bool noisy = std::ranges::any_of(
       run.task().learners(), [](const Learner* learner) { return learner->replica.draws_in_evaluation(); });
-  const std::int64_t batch_size =
-      (noisy ? kSamplesPerSeed : context.config.trainer().batch_size()) * context.host.size();
+  const std::int64_t batch_size = (one_by_one ? 1
+                                   : noisy    ? kSamplesPerSeed
+                                              : context.config.trainer().batch_size()) *
+                                  context.host.size();
   const auto filled = noisy ? in_whole_batches(dataset, batch_size) : nullptr;
   const Dataset& loaded = filled ? *filled : dataset;
   const SampleOrder order{loaded.size(), batch_size};
@@ -62,13 +64,37 @@ std::optional<std::int64_t> for_each_evaluation_batch(const Run& run, const Data
   return feeder.skipped();
 }
 
+void refuse_unlabelled(const Run& run, Split split) {
+  const Context& context = run.context();
+  const Dataset& dataset = run.task().dataset(split);
+  const auto finds_a_label = [&](SampleOrder order, std::int64_t batches) {
+    Feeder feeder(context.rank(), feeder_settings(context), dataset, order, {}, batches);
+    bool found = false;
+    for (std::int64_t i = 0; i < batches && !found; ++i) {
+      const DeviceBatch batch = feeder.next();
+      const bool own = batch.size > 0 && !run.task().lacks_labels(batch.fields, split);
+      found = any_rank(context.host, own || run.job().requests.stop_wanted());
+    }
+    return found;
+  };
+  context.activity.enter(Phase::kLoading);
+  // Nearly always, the first sample of each rank settles it.
+  const SampleOrder all{dataset.size(), context.config.trainer().batch_size() * context.host.size()};
+  if (finds_a_label({dataset.size(), context.host.size()}, 1) || finds_a_label(all, all.steps_per_epoch()))
+    return;
+  throw AgreedError(
+      ExitCode::kBadInput,
+      fmt::format("no sample of the {} data has a label: the loss ignores them all, as it does {}",
+                  split == Split::kTrain ? "training" : "evaluation", kNoTarget));
+}
+
 std::string serialised(const NamedTensors& tensors) {
   std::string bytes;
   write_tensors(tensors, [&](std::string_view piece) { bytes += piece; });
   return bytes;
 }
 
-Tensors gather_rows(Communicator& host, const Tensors& own, std::int64_t rows) {
+std::vector<Tensors> gather_rows(Communicator& host, const Tensors& own, std::int64_t rows) {
   NamedTensors named;
   for (const at::Tensor& tensor : own) {
     if (tensor.dim() == 0 || tensor.size(0) != rows)
@@ -84,10 +110,7 @@ Tensors gather_rows(Communicator& host, const Tensors& own, std::int64_t rows) {
     parts.resize(std::max(parts.size(), arrays.size()));
     for (const auto& [name, array] : arrays) parts.at(std::stoul(name)).push_back(to_tensor(array));
   }
-  Tensors joined;
-  std::ranges::transform(parts, std::back_inserter(joined),
-                         [](const Tensors& slices) { return at::cat(slices); });
-  return joined;
+  return parts;
 }
 
 }  // namespace lockstep

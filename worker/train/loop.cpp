@@ -135,8 +135,10 @@ void TrainingLoop::launch_step() {
     record.members.push_back({learning_rate(schedule_, config_, member, at_.step(), cursor.epoch, last_step_,
                                             plan_.order.steps_per_epoch())});
   // A step without samples changes nothing, but still carries the ranks' control flags.
-  if (std::ranges::count(at_.skipped_steps(), record.step) > 0)
-    record.samples = batch.planned_size = batch.global_size = batch.size = 0;
+  if (std::ranges::count(at_.skipped_steps(), record.step) > 0) {
+    record.samples = 0;
+    batch = {.fields = batch.fields.rows(0, 0), .cursor = batch.cursor};
+  }
 
   run_.state().check_saves();
   if (context_.host.rank() == 0 && config_.checkpoint_seconds() > 0 &&
@@ -168,6 +170,9 @@ TrainingLoop::Outcome TrainingLoop::settle() {
 
     freeze_diverged(result);
     log_overflows(result);
+    if (result.unlabelled && std::exchange(result.record.samples, 0) > 0 && context_.host.rank() == 0)
+      log::warn("step {}: no sample of the global batch has a label, so nothing has changed",
+                result.record.step);
     context_.activity.finish_step(result.record.step, result.record.samples * at_.members_size());
     if (claim_ && (result.record.ends_epoch || result.record.step == last_step_)) claim_->check();
     if (reporter_) reporter_->step_finished(result.record);

@@ -10,19 +10,34 @@
 #include "worker/train/evaluation_batches.h"
 
 namespace lockstep {
+namespace {
+
+// As NAME.0, NAME.1 and so on, or as one if their samples' shapes agree.
+void add_batches(NamedTensors& results, std::string_view name, Tensors batches) {
+  const auto differ = [](const at::Tensor& a, const at::Tensor& b) {
+    return a.sizes().slice(1) != b.sizes().slice(1);
+  };
+  if (std::ranges::adjacent_find(batches, differ) == batches.end()) batches = {at::cat(batches)};
+  for (std::size_t i = 0; i < batches.size(); ++i)
+    results.push_back({fmt::format("{}.{}", name, i), batches[i]});
+}
+
+}  // namespace
 
 void OwnMetrics::gather(const Tensors& kept, std::int64_t rows) {
-  const Tensors gathered = gather_rows(host_, kept, rows);
+  const std::vector<Tensors> gathered = gather_rows(host_, kept, rows);
   batches_.resize(std::max(batches_.size(), gathered.size()));
-  for (std::size_t i = 0; i < gathered.size(); ++i) batches_[i].push_back(gathered[i]);
+  for (std::size_t i = 0; i < gathered.size(); ++i)
+    std::ranges::copy(gathered[i], std::back_inserter(batches_[i]));
 }
 
 std::vector<Metric> OwnMetrics::of_member(std::size_t member, std::size_t members) {
   std::vector<Metric> metrics;
   std::vector<std::string> names;
   on_first_rank(host_, [&] {
-    NamedTensors results{{"outputs", at::cat(std::exchange(batches_[member], {}))}};
-    if (batches_.size() > members) results.push_back({"targets", at::cat(batches_.back())});
+    NamedTensors results;
+    add_batches(results, "outputs", std::exchange(batches_[member], {}));
+    if (batches_.size() > members) add_batches(results, "targets", batches_.back());
     metrics = predictor_.own_metrics(serialised(results));
     std::ranges::transform(metrics, std::back_inserter(names), &Metric::name);
   });

@@ -16,6 +16,8 @@
 namespace lockstep {
 namespace {
 
+constexpr const char* kShardIndex = "model.safetensors.index.json";
+
 using SettingTexts = std::map<std::string, std::string>;
 
 constexpr const char* kSettingsKey = "lockstep.settings";
@@ -78,6 +80,13 @@ fs::path weights_file_at(const fs::path& path) {
   if (!fs::is_directory(path)) return path;
   for (const fs::path& folder : weight_folders(path)) {
     if (fs::exists(folder / kModelFile)) return folder / kModelFile;
+  }
+  if (fs::exists(path / kShardIndex)) return path / kShardIndex;
+  if (fs::exists(path / "pytorch_model.bin") || fs::exists(path / "pytorch_model.bin.index.json")) {
+    throw bad_input(
+        "--init_checkpoint: {} holds pickled weights, which are never opened; load them with "
+        "from_pretrained, and save_pretrained writes {}",
+        path.string(), kModelFile);
   }
   throw bad_input("--init_checkpoint: {} holds no {}; for a member of an array, name its file", path.string(),
                   kModelFile);

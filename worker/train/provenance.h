@@ -10,7 +10,7 @@ namespace lockstep {
 // For an export's metadata: the settings that shape the model and its input, and its classes.
 Metadata provenance_of(const Config& config, const Task& task);
 
-// The file that --init_checkpoint means.
+// The file that --init_checkpoint means: the weights, or the index of their shards.
 fs::path weights_file_at(const fs::path& path);
 
 // The run that made some weights.

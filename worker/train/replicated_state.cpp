@@ -6,6 +6,7 @@
 #include "collectives/exchange.h"
 #include "proto/members.h"
 #include "worker/checkpoint/tensor_files.h"
+#include "worker/train/first_weights.h"
 #include "worker/train/provenance.h"
 
 namespace lockstep {
@@ -73,7 +74,8 @@ void ReplicatedState::read_checkpoint(const Checkpoint& checkpoint) {
       const std::string name = member_file(solo_name, member, members_);
       const auto file = checkpoint.files.find(name);
       if (file == checkpoint.files.end()) throw bad_input("{} has no {}", checkpoint.folder.string(), name);
-      load_tensors({file->second}, (checkpoint.folder / name).string(), (this->*targets)(member), {exactly});
+      const std::string source = (checkpoint.folder / name).string();
+      load_tensors(arrays_in({file->second}, source), source, (this->*targets)(member), {exactly});
     }
   };
   if (context_.imported != nullptr) initialise();  // its constants are in no checkpoint
@@ -88,12 +90,14 @@ void ReplicatedState::read_first_weights() {
   initialise();
   if (const TaskConfig& task = context_.config.task(); !task.init_checkpoint().empty()) {
     const fs::path path = weights_file_at(task.init_checkpoint());
-    const SharedBytes file = InputFile(path).map();
+    const Signature* model = context_.signature();
+    const Arrays arrays = renamed_for(
+        model_tensors(0), model != nullptr ? model->checkpoint_names : CheckpointNames(), read_weights(path));
     const Match match{true,
                       {task.init_exclude().begin(), task.init_exclude().end()},
                       "; --init_exclude leaves tensors out"};
     for (int member = 0; member < members_; ++member)
-      load_tensors(file, path.string(), model_tensors(member), match);
+      load_tensors(arrays, path.string(), model_tensors(member), match);
   }
   for (Learner* learner : learners_) learner->replica.restart_average();
 }

@@ -8,6 +8,7 @@
 #include "worker/train/agreement.h"
 #include "worker/train/best_export.h"
 #include "worker/train/evaluation.h"
+#include "worker/train/evaluation_batches.h"
 #include "worker/train/folder_lock.h"
 #include "worker/train/probe.h"
 
@@ -92,6 +93,10 @@ ExitCode Training::run(const Configuration& given, const Options& options) {
 
   run_->state().load(std::exchange(checkpoint, std::nullopt));
   refuse_single_value_batch_norm(*run_, plan);
+  if (!stored && run_->task().may_lack_labels()) {
+    refuse_unlabelled(*run_, Split::kTrain);
+    if (run_->context().mode().reads_evaluation_data()) refuse_unlabelled(*run_, Split::kEval);
+  }
   on_first_rank(host, [&] {
     prepare_folder(plan, stored.has_value());
     if (!options.is_part) job_.publish();
