@@ -10,6 +10,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
+from lockstep._shapes import Examples
 from lockstep._trainable import ExportError, Tensors, Trainable, leaving_no_trace, with_rows
 
 BATCH_SIZES = (1, 2, 5)
@@ -49,11 +50,38 @@ def python_random_state() -> bytes:
     return pickle.dumps((random.getstate(), numpy and numpy.random.get_state()))
 
 
-def check_graph(module: Trainable, program: ExportedProgram, examples: Tensors, mode: str) -> None:
+def check_graph(module: Trainable, program: ExportedProgram, examples: Examples, mode: str) -> None:
     before = python_random_state()
-    compare_outputs(module, program, examples, mode, BATCH_SIZES)
+    compare_outputs(module, program, examples.batch, mode, BATCH_SIZES)
     if python_random_state() != before:  # a draw may decide something only now and then
-        compare_outputs(module, program, examples, mode, (2,) * RANDOM_TRIALS)
+        compare_outputs(module, program, examples.batch, mode, (2,) * RANDOM_TRIALS)
+    for other in examples.others:
+        try:
+            with leaving_no_trace(module):
+                expected = module(*with_rows(other, 2))
+        except Exception:  # the model itself can't take these sizes
+            continue
+        compare(module, program, with_rows(other, 2), expected, f"the {mode} graph", f"on {shapes_of(other)}")
+
+
+def shapes_of(batch: Tensors) -> str:
+    return "samples of " + ", ".join(str(list(tensor.shape[1:])) for tensor in batch)
+
+
+def compare(
+    module: Trainable, program: ExportedProgram, inputs: Tensors, expected: Tensors, graph: str, where: str
+) -> None:
+    try:
+        with leaving_no_trace(module):
+            actual = run_graph(program, inputs)
+        torch.testing.assert_close(
+            list(actual), list(expected), rtol=TOLERANCE, atol=TOLERANCE, equal_nan=True
+        )
+    except (AssertionError, RuntimeError) as error:
+        raise ExportError(
+            f"{graph} differs from the model {where}. Python's own random numbers, state in attributes and "
+            f"branches on sizes are fixed by an export.\n{error}"
+        ) from error
 
 
 def inputs_and_outputs(module: Trainable, examples: Tensors, rows: int) -> tuple[Tensors, Tensors]:
@@ -74,17 +102,7 @@ def compare_outputs(
             if rows == 1:  # BatchNorm may refuse one sample, as it then does in the trainer
                 continue
             raise
-        try:
-            with leaving_no_trace(module):
-                actual = run_graph(program, inputs)
-            torch.testing.assert_close(
-                list(actual), list(expected), rtol=TOLERANCE, atol=TOLERANCE, equal_nan=True
-            )
-        except (AssertionError, RuntimeError) as error:
-            raise ExportError(
-                f"the {mode} graph differs from the model at batch size {rows}. Python's own random numbers, "
-                f"state in attributes and branches on the batch size are fixed by an export.\n{error}"
-            ) from error
+        compare(module, program, inputs, expected, f"the {mode} graph", f"at batch size {rows}")
 
 
 def check_gradients(module: Trainable, program: ExportedProgram, examples: Tensors) -> None:
@@ -112,22 +130,10 @@ def check_gradients(module: Trainable, program: ExportedProgram, examples: Tenso
 
 
 def check_batch_range(program: ExportedProgram) -> None:
-    for bounds in program.range_constraints.values():
-        if 2 <= bounds.upper < LEAST_BATCH_LIMIT:
+    inputs = [node for node in program.graph.nodes if node.name in program.graph_signature.user_inputs]
+    batch_sizes = {node.meta["val"].shape[0].node.expr for node in inputs}
+    for size, bounds in program.range_constraints.items():
+        if size in batch_sizes and 2 <= bounds.upper < LEAST_BATCH_LIMIT:
             raise ExportError(
                 f"the model takes another path for batches over {bounds.upper}; remove that branch"
             )
-
-
-def check_loss(module: Trainable, examples: Tensors) -> None:
-    """The trainer weighs each slice of a batch by its size, which is right for a mean alone."""
-    # Examples are often zeros, whose loss may be zero either way.
-    examples = tuple(t if t.any() or not t.is_floating_point() else t + 0.5 for t in examples)
-    with leaving_no_trace(module):
-        once, twice = (
-            module(*(torch.cat([t] * copies) for t in with_rows(examples, 2)))[0] for copies in (1, 2)
-        )
-    if once.dim() != 0 and module.lockstep_loss is not None:
-        raise ExportError(f"the loss has the shape {list(once.shape)}; return its mean over the batch")
-    if once.dim() == 0 and once != 0 and torch.isclose(twice, 2 * once, rtol=TOLERANCE, atol=0):
-        raise ExportError("the loss is a sum over the batch; return the mean, as reduction='mean' does")

@@ -1,10 +1,12 @@
 """Hands a call's data to the trainer, and takes a first batch to export the model with."""
 
+import contextlib
+import copy
 import os
 import pickle
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +14,18 @@ import torch
 from torch import nn
 
 from lockstep._job import TrainingError, ask_trainer, flags_of
-from lockstep._problem import Batch, batch_of
-from lockstep._samples import DataError, check_dataset, collated, keeping_generators, seed_generators
+from lockstep._problem import Batch, Problem, batch_of, parameters_of
+from lockstep._samples import (
+    LABEL_KEYS,
+    Collate,
+    DataError,
+    check_dataset,
+    collated,
+    keeping_generators,
+    probed_ids,
+    seed_generators,
+)
+from lockstep._shapes import axes_of, differing_axes
 from lockstep._worker import Source, error_message
 
 SOURCE_FILE = "lockstep_source.py"
@@ -36,6 +48,36 @@ def load():
 class Data:
     first_batch: Batch
     has_evaluation: bool
+    collates: bool = False
+    probes: list[Batch] = field(default_factory=list)  # samples from all over it, each collated alone
+    rows: list[Batch] = field(default_factory=list)  # those among them that make the first batch
+
+    def add_shapes_to(self, problem: Problem) -> None:
+        examples = problem.examples
+        probes = [problem.inputs_of(probe) for probe in self.probes]
+        examples.varying = differing_axes([examples.batch, *probes])
+        if self.collates:  # texts that are mostly cut to one length may look even in all the probes
+            examples.free = {
+                axis for axis in axes_of(examples.batch) if not examples.batch[axis[0]].is_floating_point()
+            }
+        if examples.varying:
+            examples.others = [min(probes, key=size_of)]
+            examples.rows = [problem.inputs_of(row) for row in self.rows]
+
+
+@dataclass
+class OnlyKeys:
+    """A collate_fn that gets only what the model takes, as under Transformers' Trainer."""
+
+    collate_fn: Collate
+    keys: set[str]
+
+    def __call__(self, items: list[Any]) -> Any:
+        return self.collate_fn([{key: item[key] for key in item if key in self.keys} for item in items])
+
+
+def size_of(tensors: tuple[torch.Tensor, ...]) -> int:
+    return sum(tensor.numel() for tensor in tensors)
 
 
 def is_path(data: Any) -> bool:
@@ -46,6 +88,7 @@ def store(source: Source, folder: Path) -> Source:
     """Returns a copy, as the data processes will get it. Fetching from that leaves the user's own alone."""
     import cloudpickle
 
+    (folder / "data.pt").unlink(missing_ok=True)  # an earlier copy may have it mapped
     try:
         # Unlike pickle, it writes a tensor once however many views there are of it, and can map it again.
         torch.save(vars(source), folder / "data.pt", cloudpickle, pickle.HIGHEST_PROTOCOL)
@@ -61,15 +104,54 @@ def store(source: Source, folder: Path) -> Source:
     return Source(**torch.load(folder / "data.pt", "cpu", weights_only=False, mmap=True))
 
 
-def python_data(source: Source, model: nn.Module, folder: Path) -> Data:
+def probed_items(source: Source) -> list[Any]:
+    """A sample that raises is reported when its turn comes, by the rank that meets it."""
+    items = []
+    for data in (source.train, source.eval):
+        for index in probed_ids(len(data)) if data is not None else ():
+            seed_generators(index)
+            with contextlib.suppress(Exception):
+                items.append(data[index])  # type: ignore[index]
+    return items
+
+
+def collated_data(source: Source, model: nn.Module, first: list[Any], probed: list[Any]) -> Data:
+    """Where sizes vary, the first batch has the smallest sample, and the largest in each dimension."""
+
+    def batch(items: list[Any]) -> Batch:
+        seed_generators()
+        return batch_of(
+            collated(copy.deepcopy(items), source.collate_fn), model
+        )  # a collator may change them
+
+    has_evaluation, collates = source.eval is not None, source.collate_fn is not None
+    probes = [batch([item]) for item in probed]
+    tensors = [probe.tensors() for probe in probes]
+    if not probes or not (axes := differing_axes([t for t in tensors if len(t) == len(tensors[0])])):
+        return Data(batch(first), has_evaluation, collates)
+    numbers = [number for number, t in enumerate(tensors) if len(t) == len(tensors[0])]
+    largest = [
+        max(numbers, key=lambda number: tensors[number][place].shape[dim]) for place, dim in sorted(axes)
+    ]
+    chosen = list(dict.fromkeys([*largest, min(numbers, key=lambda number: size_of(tensors[number]))]))
+    probes_alike = [probes[number] for number in numbers]
+    try:
+        together = batch([probed[number] for number in chosen])
+    except Exception:  # nothing pads them, which will do for micro-batches of one
+        return Data(batch([probed[largest[0]]] * 2), has_evaluation, collates, probes_alike)
+    return Data(together, has_evaluation, collates, probes_alike, [probes[number] for number in chosen])
+
+
+def python_data(source: Source, model: nn.Module, folder: Path, one_by_one: bool) -> Data:
+    """Sizes can vary only under a collate_fn, or if samples go through the model `one_by_one`."""
     given = {"training": source.train, "evaluation": source.eval}
     for role, data in given.items():
         if is_path(data):
             raise DataError("give both splits as data sets, or both as paths")
         if data is not None:
             check_dataset(data, role)
-    copy = store(source, folder)
-    role, data = ("training", copy.train) if copy.train is not None else ("evaluation", copy.eval)
+    stored = store(source, folder)
+    role, data = ("training", stored.train) if stored.train is not None else ("evaluation", stored.eval)
     assert data is not None
     place, items = "", []
     with keeping_generators():
@@ -78,10 +160,33 @@ def python_data(source: Source, model: nn.Module, folder: Path) -> Data:
                 place = f"sample {index} of the {role} data"
                 seed_generators(index)
                 items.append(data[index])
-            place = f"collating the first samples of the {role} data"
-            return Data(batch_of(collated(items, copy.collate_fn), model), source.eval is not None)
+            place = f"collating samples of the {role} data"
+            probed = probed_items(stored) if source.collate_fn or one_by_one else []
+            if source.collate_fn and needs_fewer_keys(stored, model, [*items, *probed]):
+                source.collate_fn = OnlyKeys(source.collate_fn, keys_of(model))
+                stored = store(source, folder)
+            return collated_data(stored, model, items[:1] * 2 if one_by_one else items, probed)
         except Exception as error:
             raise TrainingError("\n".join(error_message(place, error).values())) from error
+
+
+def keys_of(model: nn.Module) -> set[str]:
+    return {*parameters_of(model)[0], *LABEL_KEYS, "label_ids"}
+
+
+def needs_fewer_keys(source: Source, model: nn.Module, items: list[Any]) -> bool:
+    """A tokenized data set often keeps its text, which a collator that pads can't make a tensor of."""
+
+    def takes_them(collate_fn: Collate) -> bool:
+        with contextlib.suppress(Exception):
+            collate_fn(copy.deepcopy(items))
+            return True
+        return False
+
+    assert source.collate_fn is not None
+    if not isinstance(items[0], Mapping) or set(items[0]) <= keys_of(model):
+        return False
+    return not takes_them(source.collate_fn) and takes_them(OnlyKeys(source.collate_fn, keys_of(model)))
 
 
 def path_settings(model: nn.Module, data: Any, eval_data: Any) -> dict[str, Any]:

@@ -6,15 +6,19 @@ import os
 import tempfile
 import warnings
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
-from torch.export import Dim, ExportedProgram
+from torch.export import ExportedProgram
 
-from lockstep._checks import check_batch_range, check_gradients, check_graph, check_loss
+from lockstep._branches import AssertingChecks, asserting_sizes
+from lockstep._checks import check_batch_range, check_gradients, check_graph
+from lockstep._loss_checks import check_loss, couples_samples
+from lockstep._shapes import Examples, as_declared
+from lockstep._stand_ins import OpaqueCtc, restore_ctc, symbolic_lengths
 from lockstep._trainable import (
     ExportError,
     Loss,
@@ -26,9 +30,22 @@ from lockstep._trainable import (
     tensors_in,
     with_rows,
 )
+from lockstep._transformers import (
+    as_reference,
+    checkpoint_names,
+    host_randomness,
+    left_in_evaluation_mode,
+    pretrained_parts,
+    traceable_experts,
+)
 
 FORMAT = 1
 TRACED_ROWS = 2  # torch.export takes a size of 1 for a constant
+COUPLED = (
+    "a sample's {} depends on the other samples of its micro-batch, or on their padding, so the rank count "
+    "and batch_size change the training. Mask the padding; a loss that is not a mean over samples can "
+    "return (sum, count)"
+)
 
 
 def export(
@@ -38,13 +55,15 @@ def export(
     *,
     loss: Loss | None = None,
     example_target: torch.Tensor | None = None,
+    dynamic_shapes: Mapping[str, Any] | Sequence[Any] | None = None,
 ) -> None:
     """Writes `model` to `path`, for `trainer --model path`. Leaves the model as it was.
 
     `example_args` is one batch of the model's arguments: a tensor, a tuple, or a dictionary by name. Every
-    tensor has the batch as its first dimension, of any size; the other dimensions become fixed.
+    tensor has the batch as its first dimension, of any size; the other dimensions become fixed, but for those
+    that `dynamic_shapes` names as it does for torch.export.
 
-    `loss(output, target)` must return a mean over the batch. Without `example_target`, a target is a class
+    `loss(output, target)` returns a mean, or (sum, count). Without `example_target`, a target is a class
     number for a cross-entropy or NLL loss, and otherwise like the model's first output.
 
     Raises ExportError, and leaves `path` alone, if the result differs from the model at batch size 1, 2 or 5.
@@ -57,7 +76,10 @@ def export(
             model, [example_args] if isinstance(example_args, torch.Tensor) else example_args, {}, loss
         )
 
-    write_archive(module, example_tensors(module, example_args, example_target), Path(path))
+    with as_reference(model):
+        batch = example_tensors(module, example_args, example_target)
+        places = module.places_by_argument()
+        write_archive(module, as_declared(batch, dynamic_shapes or {}, places), Path(path))
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -68,13 +90,40 @@ def unwrapped(model: nn.Module) -> nn.Module:
     return getattr(model, "_orig_mod", model)  # of torch.compile
 
 
-def write_archive(module: Trainable, examples: Tensors, path: Path, trains: bool = True) -> None:
+def write_archive(module: Trainable, examples: Examples, path: Path, trains: bool = True) -> None:
     """Unless it `trains`, the evaluation graph stands for both."""
-    if trains:
-        with in_mode(module, training=False):
-            check_loss(module, examples)
+    coupled = trains and check_training(module, examples)
     programs = [trace(module, examples, training) for training in ((True, False) if trains else (False,))]
-    save(programs[0], programs[-1], module.input_names, path)
+    extras = {
+        "format": FORMAT,
+        "wrapper": "model.",
+        "inputs": module.input_names,
+        "loss_is_ratio": module.loss_is_ratio,
+        "couples_samples": coupled,
+        "checkpoint_names": checkpoint_names(module.model),
+    }
+    save(programs[0], programs[-1], extras, path)
+
+
+def check_training(module: Trainable, examples: Examples) -> bool:
+    """Refuses or warns of what would not train as it is meant. Returns whether the model couples samples."""
+    if remedies := host_randomness(module):
+        raise ExportError(
+            "the model skips layers or masks its input by random numbers that Python reads, and an export "
+            f"can't; pass {', '.join(remedies)} to from_pretrained"
+        )
+    if module.model.training and not hasattr(module.model, "peft_config"):
+        for name in left_in_evaluation_mode(module.model):
+            warnings.warn(
+                f"'{name}' is in evaluation mode, as from_pretrained leaves it, and will train with its "
+                "dropout. Call model.train() to say so, or set the dropout to 0",
+                stacklevel=4,
+            )
+    with in_mode(module, training=False):
+        has_loss = check_loss(module, examples.batch)
+        if coupled := couples_samples(module, examples, has_loss):
+            warnings.warn(COUPLED.format("loss" if has_loss else "output"), stacklevel=4)
+    return coupled
 
 
 def example_tensors(module: Trainable, example_args: Any, target: torch.Tensor | None) -> Tensors:
@@ -87,6 +136,9 @@ def example_tensors(module: Trainable, example_args: Any, target: torch.Tensor |
         raise ExportError(
             f"every example tensor needs the batch as its first dimension; the shapes are {shapes}"
         )
+    if pretrained_parts(module):  # which are exported in float32
+        given = [t.float() if t.dtype in (torch.float16, torch.bfloat16) else t for t in given]
+        examples = tuple(given[: len(examples)])
     if module.lockstep_loss is None or target is not None:
         return tuple(given)
 
@@ -103,17 +155,34 @@ def example_tensors(module: Trainable, example_args: Any, target: torch.Tensor |
     )
 
 
-def faithful_program(module: Trainable, examples: Tensors, mode: str) -> ExportedProgram:
+@contextlib.contextmanager
+def tracing(module: Trainable, examples: Examples) -> Iterator[None]:
+    with (
+        asserting_sizes() if examples.varying or examples.free else contextlib.nullcontext(),
+        AssertingChecks(),
+        OpaqueCtc(),
+        symbolic_lengths(module, module.lockstep_loss),
+        traceable_experts(module),
+        warnings.catch_warnings(),
+    ):
+        # PyTorch's own RNNs do this, and users can't change that.
+        warnings.filterwarnings("ignore", r"The tensor attributes \S+\._flat_weights\[")
+        yield
+
+
+def faithful_program(module: Trainable, examples: Examples, mode: str) -> ExportedProgram:
     """One graph serves every precision, so it must hold the regions that only autocast opens."""
 
     def checked_export(context: contextlib.AbstractContextManager[None]) -> ExportedProgram:
-        shapes = (tuple({0: Dim.DYNAMIC} for _ in examples),)
-        with context, warnings.catch_warnings():
-            # PyTorch's own RNNs do this, and users can't change that.
-            warnings.filterwarnings("ignore", r"The tensor attributes \S+\._flat_weights\[")
+        with context, tracing(module, examples):
             program = torch.export.export(
-                module, with_rows(examples, TRACED_ROWS), dynamic_shapes=shapes, strict=False
+                module,
+                with_rows(examples.batch, TRACED_ROWS),
+                dynamic_shapes=(examples.dynamic_shapes(),),
+                strict=False,
             )
+        restore_ctc(program)
+        examples.check_still_varying(program, module.input_names)
         check_graph(module, program, examples, mode)
         return program
 
@@ -130,12 +199,12 @@ def faithful_program(module: Trainable, examples: Tensors, mode: str) -> Exporte
     return program
 
 
-def trace(module: Trainable, examples: Tensors, training: bool) -> ExportedProgram:
+def trace(module: Trainable, examples: Examples, training: bool) -> ExportedProgram:
     with in_mode(module, training):
         program = faithful_program(module, examples, "training" if training else "evaluation")
         check_batch_range(program)
         if training:
-            check_gradients(module, program, examples)
+            check_gradients(module, program, examples.batch)
     # The examples would be pickled, and both they and the paths in stack traces may be private.
     program.example_inputs = None
     for part in program.graph_module.modules():
@@ -144,7 +213,7 @@ def trace(module: Trainable, examples: Tensors, training: bool) -> ExportedProgr
     return program
 
 
-def save(training: ExportedProgram, evaluation: ExportedProgram, inputs: list[str], path: Path) -> None:
+def save(training: ExportedProgram, evaluation: ExportedProgram, extras: dict[str, Any], path: Path) -> None:
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".lockstep-") as folder:
         first, second = Path(folder, "model.pt2"), Path(folder, "evaluation.pt2")
         torch.export.save(training, first)
@@ -157,6 +226,5 @@ def save(training: ExportedProgram, evaluation: ExportedProgram, inputs: list[st
                 name = entry.partition("/")[2]
                 if name.startswith(("models/", "data/constants/")):
                     archive.writestr(f"{root}/lockstep/evaluation/{name}", other.read(entry))
-            extras = {"format": FORMAT, "wrapper": "model.", "inputs": inputs}
             archive.writestr(f"{root}/lockstep/extras.json", json.dumps(extras))
         first.replace(path)

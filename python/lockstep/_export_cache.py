@@ -52,7 +52,7 @@ class CallLog(TorchFunctionMode):
 
 def graph_key(problem: Problem) -> str:
     """Differs if the graphs would. A hash of the source would miss attributes, globals and libraries."""
-    module, examples = problem.module, problem.examples
+    module, examples = problem.module, problem.examples.batch
     state = module.model.state_dict(keep_vars=True)
     log = CallLog(state | {f"input {place}": tensor for place, tensor in enumerate(examples)})
     for training in (True, False):
@@ -61,8 +61,9 @@ def graph_key(problem: Problem) -> str:
                 outputs = module(*examples)
             log.lines += map(log.describe, outputs)
     shapes = {name: getattr(tensor, "shape", None) for name, tensor in state.items()}
+    axes = sorted(problem.examples.varying | problem.examples.free)
     return hashlib.sha256(
-        repr((FORMAT, torch.__version__, module.input_names, shapes, log.lines)).encode()
+        repr((FORMAT, torch.__version__, module.input_names, shapes, axes, log.lines)).encode()
     ).hexdigest()
 
 

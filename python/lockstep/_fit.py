@@ -1,6 +1,8 @@
 """lockstep.fit and lockstep.predict: export, run the trainer, and bring back the result."""
 
 import contextlib
+import ctypes
+import gc
 import hashlib
 import itertools
 import os
@@ -22,6 +24,7 @@ from lockstep._problem import Problem, prediction_problem, problem_of
 from lockstep._run import Line, NewLines, Run
 from lockstep._samples import Collate, DataError, Samples
 from lockstep._trainable import Loss
+from lockstep._transformers import as_reference
 from lockstep._worker import Metrics, Source
 
 PathLike = str | os.PathLike[str]
@@ -66,7 +69,8 @@ class Call:
         if self.from_files:
             return stored_data(self.settings, scratch, self.predicts)
         ask_trainer("--print_config", *flags_of(self.settings))  # refuses a wrong setting at once
-        return python_data(self.source, self.model, scratch)
+        sizes = (self.settings.get("batch_size"), self.settings.get("global_batch_size"))
+        return python_data(self.source, self.model, scratch, one_by_one=1 in sizes)
 
     def command(self, problem: Problem, digests: tuple[str, str], scratch: Path, folder: Path) -> list[str]:
         own = folder / "fit"
@@ -113,10 +117,16 @@ def as_training_errors() -> Iterator[None]:
         raise TrainingError(str(error)) from None
 
 
+def release_memory() -> None:
+    """The export's checks leave as much as the weights behind, in cycles and in glibc's heap."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+
+
 def unnamed_folder(runs: Path, call: Call, problem: Problem, digests: tuple[str, str]) -> Path:
     """A new one, unless this very call was interrupted."""
     train = call.source.train
-    data = (digest_of(problem.examples), len(train) if isinstance(train, Sized) else 0)
+    data = (digest_of(problem.examples.batch), len(train) if isinstance(train, Sized) else 0)
     identity = hashlib.sha256(repr((digests, data, flags_of(call.settings))).encode()).hexdigest()[:6]
     name = re.sub(r"\W", "", type(call.model).__name__).lower()
     folders = (runs / f"{name}-{identity}-{number}" for number in itertools.count(1))
@@ -142,7 +152,8 @@ def fit(
     `collate_fn` makes of a micro-batch's items, is `(*inputs, target)`, or a mapping by forward's argument
     names with `labels`.
 
-    `loss(output, target)` gives a mean; without it, the model's own loss is used, or else cross-entropy.
+    `loss(output, target)` gives a mean or (sum, count). Without it, the model's own loss is used, or else
+    cross-entropy.
     `metrics(outputs, targets)` gets the whole evaluation set, and gives a dict of numbers.
     `on_event(line)` is called here with each new line of metrics.jsonl.
     `settings` are the trainer's, as in `lr=1e-3, epochs=3`. The same call with the same `model_dir` resumes.
@@ -154,7 +165,7 @@ def fit(
     named = settings.pop("model_dir", None)
     folder = Path(named or "runs").absolute()
     splits: tuple[Any, Any] = (train_data, eval_data)
-    with as_training_errors(), scratch_in(folder) as scratch:
+    with as_training_errors(), scratch_in(folder) as scratch, as_reference(unwrapped(model)):
         call = Call(model, Source(*splits, collate_fn, metrics), nproc, hostfile, settings)
         data = call.take_data(scratch)
         if not data.has_evaluation and not settings.get("validation_fraction"):
@@ -162,10 +173,12 @@ def fit(
                 raise TrainingError("metrics need eval_data, or a validation_fraction")
             call.settings.setdefault("mode", "train")
         problem = problem_of(call.model, data.first_batch, loss, settings.get("task"), call.from_files)
+        data.add_shapes_to(problem)
         digests = call.digests(problem)
         folder = folder if named else unnamed_folder(folder, call, problem, digests)
         command = call.command(problem, digests, scratch, folder)
 
+    release_memory()
     new_lines = NewLines(folder) if on_event else ()
 
     def report() -> None:
@@ -193,8 +206,10 @@ def predict(
     nproc: int | None = None,
     hostfile: PathLike | None = None,
     **settings: Any,
-) -> torch.Tensor:
+) -> torch.Tensor | list[torch.Tensor]:
     """The model's first output for every sample, in order and in evaluation mode. The data needs no labels.
+
+    They are one tensor, or a list where their sizes vary.
 
     With a `model_dir`, the files stay in its subfolder predict/.
     """
@@ -205,11 +220,17 @@ def predict(
     with as_training_errors(), scratch_in(Path(named or tempfile.gettempdir()).absolute()) as scratch:
         folder = Path(named, "predict").absolute() if named else scratch / "run"
         call = Call(model, Source(None, given, collate_fn), nproc, hostfile, settings | {"mode": "predict"})
-        problem = prediction_problem(call.model, call.take_data(scratch).first_batch)
-        with trainable(call.model):
+        with trainable(call.model), as_reference(call.model):
+            taken = call.take_data(scratch)
+            problem = prediction_problem(call.model, taken.first_batch)
+            taken.add_shapes_to(problem)
             command = call.command(problem, call.digests(problem), scratch, folder)
         run_job(command)
-        return load((folder / "predictions.safetensors").read_bytes())["predictions"]
+        stored = load((folder / "predictions.safetensors").read_bytes())
+    if "shapes" not in stored:
+        return stored["predictions"]
+    pieces = stored["predictions"].split(stored["shapes"].prod(1).tolist())
+    return [piece.view(shape) for piece, shape in zip(pieces, stored["shapes"].tolist(), strict=True)]
 
 
 @contextlib.contextmanager

@@ -3,18 +3,18 @@
 import contextlib
 import inspect
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 
-from lockstep._samples import LABEL_KEYS, Columns, DataError, label_key, tensor_of
+from lockstep._samples import IGNORED, LABEL_KEYS, Columns, DataError, label_key, tensor_of
+from lockstep._shapes import Examples
 from lockstep._trainable import Loss, Tensors, Trainable, in_mode, leaving_no_trace, tensors_in
+from lockstep._transformers import signature_holder, switches
 
-IGNORED = -100
-COUNTED_APART = "counted within each micro-batch, as under DDP, so the rank count changes the loss"
 TARGET_NAMES = (*LABEL_KEYS, "target", "targets", "y")
 
 
@@ -26,18 +26,23 @@ class Batch:
     kwargs: dict[str, torch.Tensor] = field(default_factory=dict)
     target: torch.Tensor | None = None
     by_name: bool = False  # so the model may take the target as `labels`
+    constants: dict[str, Any] = field(default_factory=dict)  # further arguments, the same in every batch
+
+    def tensors(self) -> Tensors:
+        return (*self.args, *self.kwargs.values(), *tensors_in(self.target))
 
 
 @dataclass
 class Problem:
     module: Trainable
-    examples: Tensors
+    examples: Examples
     task: str
+    inputs_of: Callable[[Batch], Tensors]  # the module's, of any batch
 
 
 def parameters_of(model: nn.Module) -> tuple[list[str], int, bool]:
     """The names that forward takes, how many of them it needs, and whether it takes any others by name."""
-    every = inspect.signature(model.forward).parameters.values()
+    every = inspect.signature(signature_holder(model).forward).parameters.values()
     named = [p for p in every if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     return (
         [p.name for p in named],
@@ -60,7 +65,9 @@ def batch_of(columns: Columns, model: nn.Module) -> Batch:
         raise DataError(
             f"the model takes ({', '.join(names)}), but a sample has the keys {', '.join(columns)}"
         )
-    batch.kwargs = {key: tensor_of(columns[key], key) for key in keys}
+    flags = {key: columns[key] for key in keys if isinstance(columns[key], bool | str | None)}
+    batch.constants = switches(model, names) | flags
+    batch.kwargs = {key: tensor_of(columns[key], key) for key in keys if key not in flags}
     batch.args = [] if keys else [tensor_of(columns[others[0]], others[0])]
     return batch
 
@@ -74,19 +81,22 @@ def as_the_model_takes_it(batch: Batch, model: nn.Module) -> Batch:
 
     kwargs = {name: converted(tensor) for name, tensor in batch.kwargs.items()}
     target = None if batch.target is None else converted(batch.target)
-    return Batch([converted(tensor) for tensor in batch.args], kwargs, target, batch.by_name)
+    return Batch([converted(tensor) for tensor in batch.args], kwargs, target, batch.by_name, batch.constants)
 
 
-def cross_entropy(output: Any, target: torch.Tensor) -> torch.Tensor:
+def cross_entropy_for(logits: torch.Tensor, target: torch.Tensor) -> Loss:
     """Of the first output, whose classes may also come last, as a language model's do."""
-    logits = next(tensors_in(output))
-    if logits.dim() > 2 and logits.shape[:-1] == target.shape:
-        if logits.shape[2:] == target.shape[1:]:
-            raise DataError(
-                "the classes could be the second or the last dimension of the output; give a loss"
-            )
-        logits = logits.movedim(-1, 1)
-    return nn.functional.cross_entropy(logits, target if target.is_floating_point() else target.long())
+    classes_last = logits.dim() > 2 and logits.shape[:-1] == target.shape
+    if classes_last and logits.shape[2:] == target.shape[1:]:
+        raise DataError("the classes could be the second or the last dimension of the output; give a loss")
+
+    def cross_entropy(output: Any, labels: torch.Tensor) -> torch.Tensor:
+        scores = next(tensors_in(output))
+        if classes_last:
+            scores, labels = scores.flatten(0, -2), labels.flatten()
+        return nn.functional.cross_entropy(scores, labels if labels.is_floating_point() else labels.long())
+
+    return cross_entropy
 
 
 @contextlib.contextmanager
@@ -105,19 +115,23 @@ def attempt(
 ) -> tuple[Problem, Tensors]:
     """The problem as a custom task, and its outputs."""
     kwargs = batch.kwargs | ({target_as: batch.target} if target_as and batch.target is not None else {})
-    module = Trainable(model, batch.args, kwargs, loss, loss_first=True)
-    examples = (*batch.args, *kwargs.values(), *tensors_in(batch.target if loss is not None else None))
+    module = Trainable(model, batch.args, kwargs | batch.constants, loss, loss_first=True)
+
+    def inputs_of(other: Batch) -> Tensors:
+        return as_the_model_takes_it(other, model).tensors()[: len(module.input_names)]
+
+    examples = inputs_of(batch)
     with in_mode(module, training=False):
         if any(nn.parameter.is_lazy(p) for p in model.parameters()):
             module(*examples)  # they draw their weights from the user's generator
         with leaving_no_trace(module), refusing_broadcasts():
-            return Problem(module, examples, "custom"), module(*examples)
+            return Problem(module, Examples(examples), "custom", inputs_of), module(*examples)
 
 
 def is_one_class_each(prediction: torch.Tensor, target: torch.Tensor) -> bool:
     if prediction.dim() != 2 or prediction.shape[1] < 2 or target.dim() != 1 or target.is_floating_point():
         return False
-    return bool(((target >= 0) & (target < prediction.shape[1])).all())
+    return bool((((target >= 0) & (target < prediction.shape[1])) | (target == IGNORED)).all())
 
 
 def with_its_task(problem: Problem, outputs: Tensors, target: torch.Tensor | None) -> Problem:
@@ -155,8 +169,6 @@ def problem_of(
             raise DataError(
                 "a loss needs a target: an item's last part after the model's inputs, or its 'labels'"
             )
-        if isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) and loss.weight is not None:
-            warnings.warn(f"class weights are {COUNTED_APART}", stacklevel=3)
         return with_its_task(*attempt(model, batch, loss), target)
 
     problem, outputs = without_a_loss(model, batch)
@@ -169,9 +181,7 @@ def problem_of(
     if task == "regression" or (outputs[0].dim() <= 2 and (from_files or target.numel() == len(target))):
         problem.task = "classification"
         return problem
-    if (target == IGNORED).any():
-        warnings.warn(f"labels that are not ignored are {COUNTED_APART}", stacklevel=3)
-    problem, outputs = attempt(model, batch, cross_entropy)
+    problem, outputs = attempt(model, batch, cross_entropy_for(outputs[0], target))
     problem.task = "classification" if outputs[1].dim() == 2 else "custom"  # of labels that are shares
     return problem
 
@@ -187,6 +197,8 @@ def prediction_problem(model: nn.Module, batch: Batch) -> Problem:
         and batch.target.dim() > 1
     ):
         raise DataError(
-            f"an item's last part may be a target, or the model's '{optional[0]}'; make each item a dict by name"
+            f"an item's last part may be a target, or the model's '{optional[0]}'; "
+            "make each item a dict by name"
         )
+    batch.constants.pop("return_loss", None)
     return attempt(model, as_the_model_takes_it(batch, model), None)[0]

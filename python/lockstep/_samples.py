@@ -14,6 +14,8 @@ from torch.utils.data import DataLoader, IterableDataset
 Collate = Callable[[list[Any]], Any]
 Columns = Mapping[str, Any] | Sequence[Any]
 LABEL_KEYS = ("labels", "label")
+PROBES = 16
+IGNORED = -100  # a label that no loss counts
 
 
 class Samples(Protocol):
@@ -60,6 +62,11 @@ def keeping_generators() -> Iterator[None]:
         np.random.set_state(numpy)
 
 
+def probed_ids(size: int) -> list[int]:
+    """The samples that stand for a data set: for its shapes, and in its fingerprint."""
+    return sorted({(size - 1) * probe // (PROBES - 1) for probe in range(PROBES)})
+
+
 def collated(items: list[Any], collate_fn: Collate | None) -> Columns:
     """Without a collate_fn a column stays a list, so that those which no one reads need not be numbers."""
     if collate_fn is not None:
@@ -84,7 +91,9 @@ def tensor_of(column: Any, name: str) -> torch.Tensor:
         return torch.stack(column) if isinstance(first, torch.Tensor) else torch.from_numpy(np.array(column))
     except (RuntimeError, TypeError, ValueError) as error:
         if isinstance(first, torch.Tensor | np.ndarray | list) and len({np.shape(row) for row in column}) > 1:
-            raise DataError(f"the samples' '{name}' differ in shape; resize or pad them to one") from error
+            raise DataError(
+                f"the samples' '{name}' differ in shape; resize them, or give a collate_fn that pads"
+            ) from error
         raise DataError(
             f"'{name}' is a {type(first).__name__}, and not a tensor, an array or numbers"
         ) from error

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from lockstep._transformers import left_in_evaluation_mode
+
 Tensors = tuple[torch.Tensor, ...]
-Loss = Callable[..., torch.Tensor]
+Loss = Callable[..., torch.Tensor | tuple[torch.Tensor, Any]]
 
 
 class ExportError(ValueError):
@@ -50,6 +52,8 @@ class Trainable(nn.Module):
         self.model = model
         self.lockstep_loss = loss
         self.loss_first = loss_first
+        self.loss_is_ratio = False  # known after a call
+        self.divide: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] = torch.div
         self.keywords = list(kwargs)
         values = [*args, *kwargs.values()]
         names = [*positional_names(model, len(args)), *kwargs]
@@ -58,7 +62,15 @@ class Trainable(nn.Module):
                 raise ExportError(f"the argument '{name}' holds tensors; give each its own argument")
         self.places = [i for i, value in enumerate(values) if isinstance(value, torch.Tensor)]
         self.input_names = [names[i] for i in self.places] + ["target"] * (loss is not None)
+        self.argument_names = names
         self.constants = [None if isinstance(value, torch.Tensor) else value for value in values]
+
+    def places_by_argument(self) -> dict[str | int, int | None]:
+        """By an argument's name, and by its number: its place among the tensors, if it is one."""
+        numbered = dict.fromkeys(range(len(self.constants))) | {
+            at: place for place, at in enumerate(self.places)
+        }
+        return {key: numbered[at] for at, name in enumerate(self.argument_names) for key in (name, at)}
 
     def call_model(self, tensors: Sequence[torch.Tensor]) -> Any:
         values = list(self.constants)
@@ -67,15 +79,25 @@ class Trainable(nn.Module):
         positional = len(values) - len(self.keywords)
         return self.model(*values[:positional], **dict(zip(self.keywords, values[positional:], strict=True)))
 
+    def mean_of(self, loss: Any) -> torch.Tensor:
+        """The trainer takes the division apart again, to divide by the whole global batch's count."""
+        self.loss_is_ratio = isinstance(loss, tuple | list) and len(loss) == 2
+        total = loss[0] if self.loss_is_ratio else loss
+        if not isinstance(total, torch.Tensor):
+            raise ExportError(
+                f"the loss must return a mean, or (sum, count), and not a {type(total).__name__}"
+            )
+        if not self.loss_is_ratio:
+            return total
+        count = loss[1] if isinstance(loss[1], torch.Tensor) else torch.full((), loss[1], device=total.device)
+        if total.dim() != 0 or count.dim() != 0 or count.requires_grad:
+            raise ExportError("in (sum, count), both must be scalars, and the count must have no gradient")
+        return self.divide(total, count)
+
     def forward(self, *tensors: torch.Tensor) -> Tensors:
         result = self.call_model(tensors)
         if self.lockstep_loss is not None:
-            value = self.lockstep_loss(result, tensors[-1])
-            if not isinstance(value, torch.Tensor):
-                raise ExportError(
-                    f"the loss must return its mean as one tensor, not a {type(value).__name__}"
-                )
-            return (value, *tensors_in(result))
+            return (self.mean_of(self.lockstep_loss(result, tensors[-1])), *tensors_in(result))
         own = result.get("loss") if isinstance(result, Mapping) else getattr(result, "loss", None)
         return tuple(sorted(tensors_in(result), key=lambda output: not (self.loss_first and output is own)))
 
@@ -86,6 +108,8 @@ def in_mode(module: Trainable, training: bool) -> Iterator[None]:
     before = {part: part.training for part in module.modules()}
     if not (training and module.model.training):
         module.train(training)
+    for part in left_in_evaluation_mode(module).values() if training else ():
+        part.train()
     try:
         with torch.enable_grad():
             yield

@@ -1,5 +1,6 @@
 """What a data process answers. loader/python/source.cpp asks."""
 
+import contextlib
 import hashlib
 import json
 import mmap
@@ -12,23 +13,25 @@ from typing import Any
 
 import torch
 
+from lockstep._grouping import deal, in_runs, length_of
 from lockstep._samples import (
+    IGNORED,
     Collate,
     Columns,
     DataError,
     Samples,
     arranged,
     collated,
+    probed_ids,
     seed_generators,
     tensor_of,
 )
 
 Message = dict[str, Any]
-Metrics = Callable[[torch.Tensor, Any], Mapping[str, Any]]
+Metrics = Callable[[Any, Any], Mapping[str, Any]]
 
 WHEREABOUTS = struct.Struct("4q")  # as in loader/python/processes.cpp
 IDLE, COLLATING = -1, -2
-PROBES = 16  # samples in a fingerprint
 OWN_KEYS = ("event", "step", "member", "time", "loss", "count")  # of an evaluation's line
 
 
@@ -55,14 +58,15 @@ def sent_type(tensor: torch.Tensor, is_target: bool) -> str:
     return "uint8" if tensor.dtype in (torch.uint8, torch.bool) and not is_target else "int64"
 
 
-def class_numbers(target: torch.Tensor, ids: Sequence[int], classes: int) -> torch.Tensor:
+def class_numbers(target: torch.Tensor, ids: Sequence[int], classes: int, ignores: bool) -> torch.Tensor:
     if target.numel() != len(ids):
         raise DataError(
             f"a target has the shape {list(target.shape[1:])}, and so is no class number; give a loss"
         )
     labels = target.flatten()
     numbers = labels.long()
-    if (wrong := (numbers != labels) | (numbers < 0) | (numbers >= classes)).any():
+    below = (numbers < 0) & (numbers != IGNORED if ignores else True)
+    if (wrong := (numbers != labels) | below | (numbers >= classes)).any():
         row = int(wrong.nonzero()[0])
         raise DataError(
             f"sample {ids[row]} has the target {labels[row].item()}, "
@@ -74,15 +78,53 @@ def class_numbers(target: torch.Tensor, ids: Sequence[int], classes: int) -> tor
 def checked(tensor: torch.Tensor, field: Message, rows: int) -> torch.Tensor:
     """Against the first sample, from which the trainer has taken the field's shape and type."""
     name, dtype = field["name"], getattr(torch, field["dtype"])
-    if list(tensor.shape) != [rows, *field["shape"]]:
+    shape = [rows, *field["shape"]]
+    if tensor.dim() != len(shape) or any(
+        size not in (given, -1) for given, size in zip(tensor.shape, shape, strict=True)
+    ):
         raise DataError(
-            f"'{name}' has the shape {list(tensor.shape)}, and not {[rows, *field['shape']]} "
-            "like the first sample's; resize or pad all to one"
+            f"'{name}' has the shape {list(tensor.shape)}, and not {shape} like the first sample's. Resize "
+            "or pad all to one, or export with dynamic_shapes, as fit does for the sizes that it sees vary"
         )
     sent = tensor.detach().to("cpu", dtype).contiguous()
     if tensor.dtype != dtype and not dtype.is_floating_point and not (sent == tensor).all():
         raise DataError(f"'{name}' is {tensor.dtype}, but the first sample's was {dtype}")
     return sent
+
+
+def seed_key(request: Message) -> tuple[int, ...]:
+    return () if request["seed"] is None else (request["seed"], request["epoch"])
+
+
+def free_sizes(fields: list[Message], request: Message) -> None:
+    """Puts -1 wherever the model takes any size. The input that no field is named after is the target's."""
+    shapes = dict(zip(request["inputs"], request["shapes"], strict=True))
+    for field in fields:
+        wanted = shapes.pop(field["name"], None)
+        if wanted is None and request["own_loss"]:
+            wanted = next(iter(shapes.values()), [-1] * len(field["shape"]))
+        if wanted is not None and len(wanted) == len(field["shape"]):
+            field["shape"] = [
+                -1 if free < 0 else size for size, free in zip(field["shape"], wanted, strict=True)
+            ]
+
+
+def micro_batches(request: Message, items: list[Any]) -> list[list[int]]:
+    """This rank's, as places in `items`. Those are the slices of one or more ranks."""
+    slices, own = request["slices"], request["own"]
+    rows = range(sum(slices[:own]), sum(slices[: own + 1]))
+    lengths = [length_of(item) for item in items] if request["pass_cost"] else []
+    if len(set(lengths)) < 2:
+        return in_runs(rows, request["micro_batches"])
+    if not request["tokens"]:  # other lengths say nothing of what a further pass would cost
+        return in_runs(sorted(rows, key=lambda row: -lengths[row]), request["micro_batches"])
+    return deal(lengths, len(slices), request["most_rows"], request["pass_cost"])[own]
+
+
+def joined(results: Mapping[str, torch.Tensor], name: str) -> Any:
+    """The batches `name`.0, `name`.1 and so on as a list of rows. Even sizes come as one batch."""
+    batches = [results[f"{name}.{number}"] for number in range(sum(key.startswith(name) for key in results))]
+    return [row for batch in batches for row in batch] if len(batches) > 1 else next(iter(batches), None)
 
 
 class Worker:
@@ -91,6 +133,7 @@ class Worker:
         os.pwrite(memory, bytes(WHEREABOUTS.size), 0)
         self.whereabouts = mmap.mmap(memory, WHEREABOUTS.size)
         self.pid, self.fetches, self.sample = os.getpid(), 0, IDLE
+        self.batch: Sequence[int] = [0]  # the last that was collated
         self.move_to(IDLE)
 
     def move_to(self, sample: int, split: str = "") -> None:
@@ -98,9 +141,8 @@ class Worker:
         WHEREABOUTS.pack_into(self.whereabouts, 0, self.pid, self.fetches, sample, split == "eval")
 
     def answer(self, request: Message) -> Message:
-        action = {"list": self.parts, "describe": self.describe, "read": self.read, "metrics": self.metrics}
         try:
-            return action[request["do"]](request)
+            return getattr(self, request["do"])(request)
         except BaseException as error:  # sys.exit() in __getitem__ too
             return error_message(self.place_in(request), error)
         finally:
@@ -112,29 +154,38 @@ class Worker:
         data = "the training data" if request["split"] == "train" else "the evaluation data"
         if self.sample >= 0:
             return f"sample {self.sample} of {data}"
-        ids = request.get("ids", [0])
+        ids = self.batch
         return f"the batch of samples {', '.join(map(str, ids[:16]))}{', ...' * (len(ids) > 16)} of {data}"
 
-    def fetch(self, request: Message, ids: Sequence[int]) -> Columns:
+    def fetch(self, request: Message, ids: Sequence[int]) -> list[Any]:
         split, items = request["split"], []
         data = getattr(self.source, split)
-        key = () if request["seed"] is None else (request["seed"], request["epoch"])
         for index in ids:
             self.move_to(index, split)
-            seed_generators(*key, index)
+            seed_generators(*seed_key(request), index)
             items.append(data[index])
-        self.move_to(COLLATING)  # which goes on from the last sample's generators
+        return items
+
+    def collate(self, request: Message, ids: Sequence[int], items: list[Any] | None = None) -> Columns:
+        if items is None:
+            items = self.fetch(request, ids)  # collating goes on from the last sample's generators
+        else:
+            seed_generators(*seed_key(request), ids[-1], COLLATING)
+        self.batch = ids
+        self.move_to(COLLATING)
         return collated(items, self.source.collate_fn)
 
-    def tensors(self, request: Message, ids: Sequence[int]) -> tuple[list[tuple[str, torch.Tensor]], bool]:
+    def tensors(
+        self, request: Message, ids: Sequence[int], items: list[Any] | None = None
+    ) -> tuple[list[tuple[str, torch.Tensor]], bool]:
         """The fields by name, and whether the last is a target."""
-        inputs, target = arranged(self.fetch(request, ids), request["inputs"], request["own_loss"])
+        inputs, target = arranged(self.collate(request, ids, items), request["inputs"], request["own_loss"])
         tensors = [(name, tensor_of(column, name)) for name, column in inputs]
         if target is not None:
             labels = tensor_of(target, "target")
-            tensors.append(
-                ("target", class_numbers(labels, ids, request["classes"]) if request["classes"] else labels)
-            )
+            if request["classes"]:
+                labels = class_numbers(labels, ids, request["classes"], request["ignores"])
+            tensors.append(("target", labels))
         return tensors, target is not None
 
     def parts(self, _: Message) -> Message:
@@ -150,6 +201,18 @@ class Worker:
             b"".join(tensor.detach().double().cpu().numpy().tobytes() for _, tensor in tensors)
         ).digest()
 
+    def sizes_vary(self, request: Message) -> bool:
+        """In any split, so that all get the same fields."""
+        shapes = set()
+        for split in ("train", "eval"):
+            data = getattr(self.source, split)
+            for index in probed_ids(len(data)) if data is not None else ():
+                with contextlib.suppress(Exception):
+                    shapes.add(
+                        tuple(t.shape for _, t in self.tensors(request | {"split": split}, [index])[0])
+                    )
+        return len(shapes) > 1
+
     def describe(self, request: Message) -> Message:
         request = request | {"seed": None}
         data = getattr(self.source, request["split"])
@@ -162,23 +225,28 @@ class Worker:
             }
             for place, (name, tensor) in enumerate(tensors, start=1)
         ]
+        if request["may_vary"] == "always" or (request["may_vary"] == "if_seen" and self.sizes_vary(request)):
+            free_sizes(fields, request)
         names = getattr(data, "classes", None)
         described = {
             "size": len(data),
             "fields": fields,
+            "first": {"rows": [], "shapes": [tensor.shape[1:] for _, tensor in tensors]},
             "has_target": has_target,
             "own_target": "",
             "origin": f"a {type(data).__name__}",
             "classes": [str(name) for name in names] if isinstance(names, list | tuple) else [],
         }
-        batch = self.fetch(request, [0, 0])
+        batch = self.collate(request, [0, 0])
         if (target := arranged(batch, request["inputs"], request["own_loss"])[1]) is not None:
             own = tensor_of(target, "target")
-            described["own_target"] = json.dumps([own.shape[1:], str(own.dtype).removeprefix("torch.")])
+            described["own_target"] = json.dumps(
+                [own.shape[1:] if request["classes"] else None, str(own.dtype).removeprefix("torch.")]
+            )
         if isinstance(batch, Mapping):
             described["origin"] = f"a {type(data).__name__} with the keys {', '.join(batch)}"
 
-        ids = sorted({(len(data) - 1) * probe // (PROBES - 1) for probe in range(PROBES)})
+        ids = probed_ids(len(data))
         digests = [self.digest(request, index) for index in ids]
         if digests != [self.digest(request, index) for index in ids]:
             digests = []
@@ -187,17 +255,40 @@ class Worker:
                 "torch's global generators are seeded for it. The run will not repeat, unless its own "
                 "generator is seeded from those"
             )
+        # Ranks share out only what each can fetch cheaply, and finds equally long.
+        described["tokens"] = bool(digests) and all(
+            field["dtype"] == "int64" or (field["dtype"] == "uint8" and len(field["shape"]) < 2)
+            for field in fields
+        )
         return described | {"fingerprint": hashlib.sha256(b"".join(digests)).hexdigest()[:16]}
 
-    def read(self, request: Message) -> Message:
-        offset = WHEREABOUTS.size
-        tensors, _ = self.tensors(request, request["ids"])
+    def send(self, request: Message, ids: Sequence[int], items: list[Any] | None = None) -> list[torch.Size]:
+        """Appends a batch's fields to the shared memory, and gives a sample's shapes."""
+        tensors, _ = self.tensors(request, ids, items)
         for (_, tensor), field in zip(tensors, request["fields"], strict=True):
-            rest = memoryview(checked(tensor, field, len(request["ids"])).numpy().reshape(-1).view("u1"))
+            rest = memoryview(checked(tensor, field, len(ids)).numpy().reshape(-1).view("u1"))
             while rest:
-                written = os.pwrite(self.memory, rest, offset)
-                rest, offset = rest[written:], offset + written
+                rest = rest[os.write(self.memory, rest) :]
+        return [tensor.shape[1:] for _, tensor in tensors]
+
+    def read(self, request: Message) -> Message:
+        os.lseek(self.memory, WHEREABOUTS.size, os.SEEK_SET)
+        self.send(request, request["ids"])
         return {}
+
+    def read_ragged(self, request: Message) -> Message:
+        os.lseek(self.memory, WHEREABOUTS.size, os.SEEK_SET)
+        ids = request["ids"]
+        items = self.fetch(request, ids)
+        return {
+            "micro_batches": [
+                {
+                    "rows": rows,
+                    "shapes": self.send(request, [ids[row] for row in rows], [items[row] for row in rows]),
+                }
+                for rows in micro_batches(request, items)
+            ]
+        }
 
     def metrics(self, request: Message) -> Message:
         from safetensors.torch import load
@@ -206,11 +297,13 @@ class Worker:
         with mmap.mmap(self.memory, WHEREABOUTS.size + request["bytes"]) as shared:
             results = load(shared[WHEREABOUTS.size :])
         os.ftruncate(self.memory, WHEREABOUTS.size)
-        if "targets" in results:
+        for name in (name for name in results if name.startswith("targets")):
             shape, dtype = json.loads(request["own_target"])
-            results["targets"] = results["targets"].view(-1, *shape).to(getattr(torch, dtype))
+            results[name] = (results[name] if shape is None else results[name].view(-1, *shape)).to(
+                getattr(torch, dtype)
+            )
         seed_generators()
-        values = self.source.metrics(results["outputs"], results.get("targets"))
+        values = self.source.metrics(joined(results, "outputs"), joined(results, "targets"))
         if not isinstance(values, Mapping):
             raise DataError(f"it must return a dict of numbers, and not a {type(values).__name__}")
         for name in values:

@@ -1,0 +1,77 @@
+"""Which samples of a global batch share a micro-batch and a rank, so that little of the work is padding."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+CHARACTERS_PER_TOKEN = 4
+
+
+def length_of(item: Any) -> int:
+    """That of its longest part. Text counts only where the item has no numbers to go by."""
+
+    def sizes(part: Any) -> tuple[int, int]:
+        if isinstance(part, str):
+            return 0, len(part) // CHARACTERS_PER_TOKEN
+        if hasattr(part, "shape") or hasattr(part, "getbands"):  # a tensor, an array, or a PIL image
+            return int(np.prod(part.shape if hasattr(part, "shape") else part.size)), 0
+        if isinstance(part, list | tuple) and all(
+            isinstance(x, int | float) for x in part[:1] and (part[0], part[-1])
+        ):
+            return len(part), 0
+        parts = part.values() if isinstance(part, Mapping) else part if isinstance(part, list | tuple) else ()
+        numbers, text = zip((0, 0), *map(sizes, parts), strict=True)
+        return max(numbers), max(text)
+
+    numbers, text = sizes(item)
+    return numbers if numbers > 1 else max(text, 1)
+
+
+def in_runs(rows: Sequence[int], count: int) -> list[list[int]]:
+    """As share_of() in loader/sample_order.h cuts them, without the empty ones."""
+    return [run.tolist() for run in np.array_split(np.array(rows, int), count) if len(run)]
+
+
+def cheapest_passes(lengths: Any, most_rows: int, pass_cost: int, budget: float) -> list[int]:
+    """Cuts as many of the falling `lengths` as `budget` pays for into micro-batches, and gives their bounds.
+
+    A micro-batch costs its tokens, padding included, and `pass_cost` more.
+    """
+    costs, starts = np.zeros(len(lengths) + 1), [0]
+    for end in range(1, len(lengths) + 1):
+        first = np.arange(max(0, end - most_rows), end)
+        choices = costs[first] + lengths[first] * (end - first) + pass_cost
+        if (cost := choices.min()) > budget:
+            break
+        costs[end] = cost
+        starts.append(int(first[choices.argmin()]))
+    bounds = [len(starts) - 1]
+    while bounds[0] > 0:
+        bounds.insert(0, starts[bounds[0]])
+    return bounds
+
+
+def deal(lengths: Sequence[int], ranks: int, most_rows: int, pass_cost: int) -> list[list[list[int]]]:
+    """Each rank's micro-batches. The ranks take runs of falling length, of which the costliest is least."""
+    order = np.argsort(-np.array(lengths), kind="stable")
+
+    def within(budget: int) -> list[list[list[int]]] | None:
+        hands, rest = [], order
+        for _ in range(ranks):
+            bounds = cheapest_passes(np.array(lengths)[rest], most_rows, pass_cost, budget)
+            hands.append([rest[begin:end].tolist() for begin, end in itertools.pairwise(bounds)])
+            rest = rest[bounds[-1] :]
+        return None if len(rest) else hands
+
+    too_little, enough = sum(lengths) // ranks, sum(lengths) + len(lengths) * pass_cost
+    best = within(enough)
+    while ranks > 1 and enough - too_little > max(1, enough // 100):
+        budget = (too_little + enough) // 2
+        if hands := within(budget):
+            best, enough = hands, budget
+        else:
+            too_little = budget
+    assert best is not None
+    return best
