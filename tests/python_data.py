@@ -82,3 +82,16 @@ def with_a_generator_of_its_own():
 
 def of_megabytes():
     return [(torch.full([1 << 18], float(i)), i % CLASSES) for i in range(16)], None
+
+
+def of_uneven_length(lengths=range(2, 26)):
+    def collate(items):
+        ids = torch.nn.utils.rnn.pad_sequence(items, batch_first=True)
+        return ids, ids
+
+    data = [torch.ones(length).long() for length in lengths]
+    return {"train": data, "eval": data, "collate_fn": collate}
+
+
+def of_even_length():
+    return of_uneven_length([5] * 24)

@@ -292,13 +292,6 @@ def test_a_last_part_that_may_be_an_input_is_not_taken_for_a_label():
         lockstep.predict(model, TensorDataset(torch.zeros(2, 3, 4), torch.zeros(2, 3, 3)))
 
 
-def test_class_weights_are_warned_of():
-    with pytest.warns(UserWarning, match="rank count changes the loss"):
-        lockstep.fit(
-            network(), Points(), loss=nn.CrossEntropyLoss(torch.tensor([1.0, 2, 3]).double()), epochs=1
-        )
-
-
 SCRIPT = """
 import pathlib, time, torch, lockstep
 

@@ -1,8 +1,14 @@
 """What the CUDA build asks of a GPU, as the double logs it."""
 
+import sys
+from pathlib import Path
+
 import pytest
+import torch
 
 import imported
+import lockstep
+import python_data
 from gpu.gpus import CAPTURED, EAGER, MEMORY, PRECISIONS, large_job
 from harness import Run
 from task_cases import CASES, Case
@@ -151,3 +157,21 @@ def test_every_allocation_can_reclaim_the_cache(nth, gpu, new_run):
 def test_a_job_with_room_to_spare_is_captured_once(gpu, new_run):
     (log,) = gpu.attempt(new_run()).expect(0).logs
     assert log.count("capture begin") == 1
+
+
+@pytest.mark.parametrize("source", ["of_uneven_length", "of_even_length"])
+def test_python_data_is_captured_unless_its_shapes_vary(source, gpu, tmp_path):
+    model = torch.nn.Sequential(torch.nn.Embedding(9, 3))
+    ids = torch.zeros(2, 4).long()
+    loss = dict(loss=lambda x, y: (x[..., 0] - y).square().mean(), example_target=ids)
+    lockstep.export(model, ids, tmp_path / "model.pt2", dynamic_shapes=[{1: torch.export.Dim.AUTO}], **loss)
+    flags = dict(data_source=f"{python_data.__file__}:{source}", python=sys.executable, task="custom")
+    run = Run(tmp_path / "run", model=tmp_path / "model.pt2", **FULL_STEPS | flags)
+    result = gpu.attempt(run, 2, {"PYTHONPATH": Path(lockstep.__file__).parents[1]})
+    if source == "of_even_length":
+        assert_replays_an_eager_step(result)
+        return
+    result.expect(0, "steps run eagerly, and not as a CUDA graph, because the batches' shapes vary")
+    for log in result.logs:
+        assert (len(log.steps()), log.starting("capture", "refuse")) == (6, [])
+        assert log.starting("collective") == result.logs[0].starting("collective")
