@@ -1,5 +1,7 @@
 """The Python examples, as a reader would run them."""
 
+import itertools
+import json
 import sqlite3
 import sys
 from pathlib import Path
@@ -29,6 +31,28 @@ def test_image_classification(tmp_path, unless):
             for number, image in enumerate(images[labels == label][:64]):
                 Image.fromarray(image.reshape(28, 28)).save(tmp_path / f"{split}/{label}/{number}.png")
     assert result_of("image_classification", tmp_path, tmp_path) > 85
+
+
+def test_text_classification(tmp_path):
+    words = {"good": "great lovely superb fine wonderful", "bad": "awful boring terrible dull poor"}
+    things = ["film", "old book", "show last night", "food at that place", "service", "hotel", "trip", "game"]
+    rows = [
+        f"{opening}the {thing} was {word},{label}\n"
+        for label, text in words.items()
+        for word, thing, opening in itertools.product(text.split(), things, ["", "I think "])
+    ]
+    (tmp_path / "reviews.csv").write_text("text,label\n" + "".join(rows))
+    assert result_of("text_classification", tmp_path, "reviews.csv") > 90
+    assert (tmp_path / "tuned/model.safetensors").exists()
+
+
+def test_instruction_tuning(tmp_path):
+    rows = [
+        {"prompt": f"Say {number}" + ", please" * (number % 3), "reply": f"It is {number}."}
+        for number in range(60)
+    ]
+    (tmp_path / "chats.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    assert result_of("instruction_tuning", tmp_path, "chats.jsonl") < 3
 
 
 def test_segmentation(tmp_path):
