@@ -13,6 +13,7 @@ from bench import (
     costs,
     finetune,
     fit,
+    hugging_face,
     language,
     link,
     loader,
@@ -36,7 +37,7 @@ def main() -> None:
         "names",
         nargs="*",
         help="workloads (default: all of the device's); or arrays, all_reduce, link, overhead, import, "
-        "scale, accuracy, loader, fit, finetune, language, shapes, recovery, chaos, soak",
+        "scale, accuracy, loader, fit, hugging_face, finetune, language, shapes, recovery, chaos, soak",
     )
     parser.add_argument("--members", type=int, nargs="+", default=arrays.MEMBERS, help="for arrays")
     parser.add_argument("--device", choices=list(WORKLOADS), help="default: cuda where there is a GPU")
@@ -59,6 +60,7 @@ def main() -> None:
         "loader": lambda: loader.report(args.repeats),
         "finetune": lambda: finetune.report(args.repeats),
         "fit": lambda: fit.report(args.repeats),
+        "hugging_face": lambda: hugging_face.report(args.repeats),
         "accuracy": costs.report_accuracy,
         "language": lambda: language.report(args.repeats),
         "shapes": shapes.report,
