@@ -112,15 +112,17 @@ void GradientReducer::begin() {
 }
 
 void GradientReducer::backward(const at::Tensor& loss, bool last) {
-  last_ = last;
+  sending_ = last && overlap_;
+  accumulating_ = !last;
   if (loss.requires_grad()) loss.backward();
+  sending_ = accumulating_ = false;  // another learner's backward may pass through these weights
 }
 
 // Buckets go out by index, not as they fill, so that all ranks issue them in one order.
 void GradientReducer::on_gradient(std::size_t bucket, std::size_t leaf, at::Tensor& gradient) {
   rank_.activity.heartbeat().beat();
-  if (!last_) return accumulate(leaf, gradient);
-  if (!overlap_) return;
+  if (accumulating_) accumulate(leaf, gradient);
+  if (!sending_) return;
   --pending_[bucket];
   for (; next_bucket_ + 1 < buckets_.size() && pending_[next_bucket_] == 0; ++next_bucket_) {
     pack(next_bucket_);
@@ -133,8 +135,12 @@ void GradientReducer::accumulate(std::size_t leaf, at::Tensor& gradient) {
   if (!gradient.defined()) return;
   const c10::AutoGradMode no_grad(false);
   const at::Tensor part = std::exchange(gradient, {});
-  begun_[leaf] ? gradient_views_[leaf].add_(part) : gradient_views_[leaf].copy_(part);
-  begun_[leaf] = true;
+  if (begun_[leaf]) {
+    gradient_views_[leaf].add_(part);
+  } else {
+    gradient_views_[leaf].copy_(part);
+    begun_[leaf] = true;
+  }
 }
 
 // Autograd keeps the last backward's gradients until here: one copy is cheaper than zeroing the flat buffer

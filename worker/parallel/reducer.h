@@ -81,7 +81,8 @@ class GradientReducer {
 
   std::vector<std::size_t> pending_;  // per bucket: leaves without their gradient
   std::size_t next_bucket_ = 0;
-  bool last_ = false;
+  bool accumulating_ = false;
+  bool sending_ = false;
 };
 
 }  // namespace lockstep
