@@ -86,8 +86,8 @@ void Prefetcher::open_free_slots() {
     entry.batch.cursor = cursor_;
     entry.batch.global_size = order_.batch_size(cursor_);
     const Range slice = share_of(entry.batch.global_size, options_.ranks, options_.rank);
-    entry.rows =
-        ragged_ ? 1 : slice.size;  // one thread reads it all, and even an empty slice may get samples
+    // A ragged slice is one claim, even if it is empty: it may get samples from its neighbours.
+    entry.rows = ragged_ ? 1 : slice.size;
     entry.batch.sample_ids.resize(entry.rows);
     entry.bad_rows.clear();
     entry.first_position = cursor_.position + slice.begin;
@@ -146,8 +146,8 @@ void Prefetcher::read_ragged(Slot& entry) {
     for (std::int64_t row = slice.begin; row < slice.begin + slice.size; ++row)
       request.keys.push_back({order_.id_at(epoch, position + row), epoch, position});
   }
-  // An outgrown buffer is kept, since freeing pinned memory waits for the GPU. All of them hold less than the
-  // last.
+  // Outgrown buffers are kept, since freeing pinned memory waits for the GPU. Together they are smaller than
+  // the last.
   request.reserve = [&](std::size_t bytes) {
     if (bytes >= entry.room) batch.fields.push_back(options_.allocate(entry.room = std::bit_ceil(bytes + 1)));
     return static_cast<std::byte*>(batch.fields.back().get());

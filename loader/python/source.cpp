@@ -142,6 +142,7 @@ PythonSource::Opened PythonSource::open(Split source, Split use) {
       {"own_loss", demand_.own_loss},
       {"classes", demand_.classes},
       {"ignores", demand_.ignores},
+      {"any_target", demand_.any_target},
       {"shapes", demand_.shapes},
       {"may_vary", demand_.may_vary}};
   const nlohmann::json described = processes_.ask(request);

@@ -19,6 +19,7 @@ class PythonSource : public std::enable_shared_from_this<PythonSource> {
     std::int64_t classes = 0;         // unless 0, a target must be a class number
     std::int64_t seed = 0;
     bool ignores = false;       // or else kNoTarget
+    bool any_target = false;    // no task reads it, so it may vary as the inputs do
     std::vector<Shape> shapes;  // of the inputs, if the model says
     // Whether fields are ragged where those have a -1: "never", "always", or "if_seen" among a few samples.
     std::string may_vary = "never";

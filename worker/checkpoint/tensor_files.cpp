@@ -15,7 +15,7 @@ namespace {
 constexpr std::size_t kNamesListed = 6;
 
 // DistributedDataParallel and torch.compile put these before the names of the module that they wrap.
-std::string without_wrappers(std::string name, const std::set<std::string>& wanted) {
+std::string unwrapped(std::string name, const std::set<std::string>& wanted) {
   constexpr std::string_view kParallel = "module.";
   constexpr std::string_view kCompiled = "_orig_mod.";
   while (!wanted.contains(name)) {
@@ -60,16 +60,21 @@ Arrays arrays_in(const SharedBytes& file, std::string_view source) {
   return arrays;
 }
 
-void load_tensors(const Arrays& arrays, std::string_view source, const NamedTensors& targets,
-                  const Match& match) {
+Arrays without_wrappers(const Arrays& arrays, std::string_view source, const NamedTensors& targets) {
   std::set<std::string> wanted;
   for (const NamedTensor& target : targets) wanted.insert(target.name);
   Arrays stored;
   for (const auto& [name, array] : arrays) {
-    if (!stored.try_emplace(without_wrappers(name, wanted), array).second)
+    if (!stored.try_emplace(unwrapped(name, wanted), array).second)
       throw bad_input("{} has '{}' twice, with and without a wrapper's prefix", source,
-                      without_wrappers(name, wanted));
+                      unwrapped(name, wanted));
   }
+  return stored;
+}
+
+void load_tensors(const Arrays& arrays, std::string_view source, const NamedTensors& targets,
+                  const Match& match) {
+  Arrays stored = without_wrappers(arrays, source, targets);
   std::vector<std::string> names;
   names.reserve(stored.size() + targets.size());
   for (const auto& [name, array] : stored) names.push_back(name);

@@ -21,6 +21,9 @@ using Arrays = std::map<std::string, Array>;
 // Those of a safetensors file. Throws bad input that names `source`.
 Arrays arrays_in(const SharedBytes& file, std::string_view source);
 
+// Without the prefixes of DistributedDataParallel and torch.compile, unless a target has them too.
+Arrays without_wrappers(const Arrays& arrays, std::string_view source, const NamedTensors& targets);
+
 // Copies `arrays` into `targets`, converting their type. One name of a tied tensor
 // is enough. Throws bad input that names `source` and lists what is missing, extra or of another shape.
 void load_tensors(const Arrays& arrays, std::string_view source, const NamedTensors& targets,

@@ -3,6 +3,7 @@
 #include <ATen/ScalarOps.h>
 #include <ATen/core/List.h>
 #include <c10/core/GradMode.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <ranges>
@@ -136,13 +137,17 @@ struct Executor::Instruction {
     for (const Value value : last_uses) values[value.index] = {};
   }
 
-  // Names the node in what `action` throws.
-  void blame(const auto& action) const {
+  // Names the node in what `action` throws, and the shapes of the graph's `inputs`.
+  void blame(const auto& action, const Tensors& inputs = {}) const {
     try {
       action();
     } catch (const c10::Error& error) {
       if (node->op.starts_with("aten::_assert")) throw bad_input("{}", error.what_without_backtrace());
-      throw failure("{} in '{}': {}", node->op, node->module, error.what_without_backtrace());
+      std::vector<Shape> shapes;
+      for (const at::Tensor& input : inputs) shapes.push_back(input.sizes().vec());
+      throw failure("{} in '{}'{}: {}", node->op, node->module,
+                    shapes.empty() ? "" : fmt::format(", on a batch of {}", fmt::join(shapes, " and ")),
+                    error.what_without_backtrace());
     } catch (const Error& error) {
       if (error.code() != ExitCode::kBadInput) throw;
       throw bad_input("{} in '{}': {}", node->op, node->module, error.what());
@@ -185,7 +190,7 @@ Tensors Executor::run(const Tensors& parameters, const Tensors& inputs,
     values[value.index] = parameters.at(i++);
   for (std::size_t i = 0; i < inputs.size(); ++i) values[graph_->inputs[i].index] = inputs[i];
   for (const Instruction& instruction : instructions_)
-    instruction.blame([&] { instruction.run(values, interpreter); });
+    instruction.blame([&] { instruction.run(values, interpreter); }, inputs);
 
   Tensors outputs;
   for (const Value output : graph_->outputs) outputs.push_back(values[output.index].toTensor());

@@ -102,14 +102,21 @@ struct CheckpointNames {
   std::vector<std::string> ignored;                          // patterns of what older versions saved too
 };
 
+// What the exporter has found a model's own loss to be.
+enum class LossForm : std::uint8_t {
+  kMean,   // or a sum of terms that the graph shows
+  kRatio,  // its last operator divides a sum by a count
+  kSum,    // over the samples
+};
+
 // What an imported model says of itself. A built-in one is made to fit the data instead.
 struct Signature {
   std::vector<IoSpec> inputs;
   bool returns_loss = false;  // as its first output, a mean over the batch
   std::optional<IoSpec> prediction;
-  std::string fingerprint;       // of the graphs, and not of the weights
-  bool loss_is_ratio = false;    // its last operator divides a sum by a count
-  bool couples_samples = false;  // results depend on which samples share a forward pass
+  std::string fingerprint;  // of the graphs, and not of the weights
+  LossForm loss_form = LossForm::kMean;
+  bool may_couple_samples = false;  // its results may depend on which samples share a forward pass
   CheckpointNames checkpoint_names;
 };
 

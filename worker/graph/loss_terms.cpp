@@ -15,7 +15,6 @@ namespace {
 
 // Positions that the cross-entropy's and the NLL's schemas share.
 enum LossArgument : std::uint8_t { kScores, kLabels, kWeight, kReduction, kIgnored, kSmoothing };
-constexpr std::size_t kCtcReduction = 5;
 
 constexpr std::array kLabelLosses{"aten::cross_entropy_loss", "aten::nll_loss_nd", "aten::nll_loss",
                                   "aten::nll_loss2d"};
@@ -30,10 +29,6 @@ struct Term {
   const Node* loss = nullptr;  // if it is a loss of labels
 };
 using Terms = std::vector<Term>;
-
-bool is_recognised(const Term& term) {
-  return term.kind == TermKind::kSumOverCount || term.kind == TermKind::kSum;
-}
 
 // "aten::add_.Tensor" is "add".
 std::string_view bare_name(const Node& node) {
@@ -99,7 +94,7 @@ class Splitter {
     if (const auto known = splits_.find(value.index); known != splits_.end()) return known->second;
     const auto producer = producers_.find(value.index);
     Terms terms = producer != producers_.end() && is_scalar(value) ? split(*producer->second) : Terms();
-    if (std::ranges::any_of(terms, is_recognised)) {
+    if (std::ranges::count(terms, TermKind::kSumOverCount, &Term::kind) > 0) {
       make_out_of_place(*producer->second);  // or `loss += ...` would change a term
     } else {
       terms = {{of_batch_[value.index] ? TermKind::kMeanOverSamples : TermKind::kConstant, value}};
@@ -166,8 +161,6 @@ class Splitter {
 
   Terms split(const Node& node) {
     if (is_mean_over_labels(graph_, node)) return {of_labels(node)};
-    if (node.op.starts_with("aten::ctc_loss") && reduces_by(node, kCtcReduction, at::Reduction::Sum))
-      return {{TermKind::kSum, node.outputs.at(0)}};
     const std::string_view name = bare_name(node);
     if (name == "add" || name == "sub") return of_sum(node, name == "sub");
     if ((name == "mul" || name == "div") && node.arguments.size() == 2) {
@@ -256,10 +249,12 @@ class Splitter {
 
 std::size_t SplitLoss::counts() const { return std::ranges::count(terms, TermKind::kSumOverCount); }
 
-SplitLoss split_loss(Graph graph, bool is_ratio, bool with_scores) {
+SplitLoss split_loss(Graph graph, LossForm form, bool with_scores) {
   const std::vector<Value> given = graph.outputs;
   Splitter splitter(std::move(graph));
-  const Terms terms = is_ratio ? splitter.split_ratio(given.at(0)) : splitter.split(given.at(0));
+  const Terms terms = form == LossForm::kSum     ? Terms{{TermKind::kSum, given.at(0)}}
+                      : form == LossForm::kRatio ? splitter.split_ratio(given.at(0))
+                                                 : splitter.split(given.at(0));
 
   SplitLoss loss;
   std::vector<Value> outputs;

@@ -27,9 +27,9 @@ struct SplitLoss {
   std::size_t counts() const;
 };
 
-// Finds cross-entropy, NLL and summed CTC losses in the first output, through sums and through factors that
-// do not depend on the batch. With `is_ratio`, that output is a sum over a count.
-SplitLoss split_loss(Graph graph, bool is_ratio, bool with_scores);
+// Finds the mean cross-entropies and NLLs in the first output, through sums and through factors that do not
+// depend on the batch.
+SplitLoss split_loss(Graph graph, LossForm form, bool with_scores);
 
 // The counts alone, without side effects. If they depend on random numbers, it draws all that the whole graph
 // does, so that from one seed both get the same.

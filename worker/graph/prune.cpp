@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <set>
+#include <span>
 
 #include "worker/graph/aliases.h"
 #include "worker/graph/operators.h"
@@ -61,14 +62,21 @@ Graph without_side_effects(Graph graph) {
 std::vector<bool> computed_from(const Graph& graph, const std::vector<Value>& sources) {
   const Aliases aliases(graph);
   std::vector<bool> follows(graph.value_count);
+  std::vector<bool> overwritten(graph.value_count);  // by root: so far, with what follows
   for (const Value source : sources) follows[source.index] = true;
-  const auto is_reached = [&](Value value) {
-    return follows[value.index] || follows[aliases.root(value).index];
-  };
   for (std::size_t i = 0; i < graph.nodes.size(); ++i) {
-    if (std::ranges::none_of(graph.nodes[i].inputs(), is_reached)) continue;
-    for (const Value output : graph.nodes[i].outputs) follows[output.index] = true;
-    for (const Value root : aliases.written_by(i)) follows[root.index] = true;
+    const Node& node = graph.nodes[i];
+    const std::vector<Value> inputs = node.inputs();
+    // new_zeros and the like take only the type and device of their first argument.
+    const bool is_factory = node.op.starts_with("aten::new_") && !inputs.empty();
+    bool reached = false;
+    for (const Value input : std::span(inputs).subspan(is_factory ? 1 : 0)) {
+      if (overwritten[aliases.root(input).index]) follows[input.index] = true;
+      reached = reached || follows[input.index];
+    }
+    if (!reached) continue;
+    for (const Value output : node.outputs) follows[output.index] = true;
+    for (const Value root : aliases.written_by(i)) overwritten[root.index] = true;
   }
   return follows;
 }

@@ -17,7 +17,7 @@ Graph without_dead_nodes(Graph graph);
 // It then writes to copies of its inputs and stored tensors.
 Graph without_side_effects(Graph graph);
 
-// By value: whether it is computed from one of `sources`.
+// By value: whether, when it is read, it has been computed from one of `sources`.
 std::vector<bool> computed_from(const Graph& graph, const std::vector<Value>& sources);
 
 }  // namespace lockstep

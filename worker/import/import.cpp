@@ -260,8 +260,9 @@ void refuse_partial_ties(const StoredTensors& weights) {
 }
 
 void add_extras(Signature& signature, const Json& extras) {
-  signature.loss_is_ratio = extras.value("loss_is_ratio", false);
-  signature.couples_samples = extras.value("couples_samples", false);
+  const std::string loss = extras.value("loss", "mean");
+  signature.loss_form = loss == "ratio" ? LossForm::kRatio : loss == "sum" ? LossForm::kSum : LossForm::kMean;
+  signature.may_couple_samples = extras.value("may_couple_samples", false);
   const Json names = extras.value("checkpoint_names", Json::object());
   CheckpointNames& own = signature.checkpoint_names;
   own = {names.value("base_prefix", ""), names.value("saved_as", own.saved_as),

@@ -19,11 +19,14 @@ void MovingAverage::restart() {
   for (const auto kind : kAveraged) flats_[kind].copy_(store_.flats()[kind]);
 }
 
-void MovingAverage::update(const at::Tensor& unless_false) {
+void MovingAverage::update(const at::Tensor& only_if) {
   for (const auto kind : kAveraged) {
     const at::Tensor& now = store_.flats()[kind];
-    unless_false.defined() ? flats_[kind].lerp_(now, unless_false.to(now.scalar_type()) * (1 - decay_))
-                           : flats_[kind].lerp_(now, 1 - decay_);
+    if (only_if.defined()) {
+      flats_[kind].lerp_(now, only_if.to(now.scalar_type()) * (1 - decay_));
+    } else {
+      flats_[kind].lerp_(now, 1 - decay_);
+    }
   }
 }
 

@@ -12,8 +12,8 @@ class MovingAverage {
 
   // Sets it to the store's values.
   void restart();
-  // Does nothing if `unless_false`, a scalar on the device, is given and false.
-  void update(const at::Tensor& unless_false = {});
+  // Does nothing if `only_if`, a scalar on the device, is given and false.
+  void update(const at::Tensor& only_if = {});
 
   // Laid out as the store's. What is not averaged is the store's own memory.
   const ParameterStore::Flats& flats() const { return flats_; }

@@ -185,7 +185,8 @@ void Optimizer::distribute() {
       broadcast(state_[s].tensor);
       continue;
     }
-    snapshots_.empty() ? whole.zero_() : whole.copy_(snapshots_[s]);
+    whole.zero_();  // the state of a new run, which has no snapshots
+    if (!snapshots_.empty()) whole.copy_(snapshots_[s]);
     broadcast(whole);
     for_each_shard(reducer_.buckets(), whole, state_[s].tensor,
                    [](const at::Tensor& place, const at::Tensor& shard) { shard.copy_(place); });

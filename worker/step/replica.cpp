@@ -101,8 +101,8 @@ void Replica::restart_average() {
   if (average_) average_->restart();
 }
 
-void Replica::update_average(const at::Tensor& unless_false) {
-  if (average_) average_->update(unless_false);
+void Replica::update_average(const at::Tensor& only_if) {
+  if (average_) average_->update(only_if);
 }
 
 NamedTensors Replica::extra_state(int member) const {

@@ -51,7 +51,7 @@ class Replica : public ParameterStore {
 
   // These do nothing without a moving average.
   void restart_average();
-  void update_average(const at::Tensor& unless_false = {});
+  void update_average(const at::Tensor& only_if = {});
 
   // The state dict of what is evaluated.
   NamedTensors exported(int member) const { return state_dict(member, evaluated_flats()); }

@@ -102,6 +102,7 @@ void Input::open_python(TargetUse use) {
     std::ranges::transform(model->inputs, std::back_inserter(demand.inputs), &IoSpec::name);
     std::ranges::transform(model->inputs, std::back_inserter(demand.shapes), &IoSpec::shape);
     demand.own_loss = model->returns_loss;
+    demand.any_target = model->returns_loss || reading.predicts;
     // A CUDA graph needs fixed shapes, so for its sake the samples are taken to have those until seen not to.
     demand.may_vary =
         context_.device.can_record() && context_.config.runtime().cuda_graphs() ? "if_seen" : "always";

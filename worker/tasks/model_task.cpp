@@ -114,8 +114,7 @@ ModelTask::ModelTask(const Context& context, TargetUse use, const OpenSource& op
       context.mode().reads_training_data) {
     log::warn(
         "the model's loss is a function of a mean cross-entropy, and no sum of such terms. It is computed "
-        "for "
-        "each micro-batch apart, so the rank count and --batch_size change it");
+        "for each micro-batch apart, so the rank count and --batch_size change it");
   }
   start(input_.datasets(), model);
 }

@@ -34,10 +34,10 @@ at::Tensor counted(const Replica& replica, const Tensors& inputs) {
 }  // namespace
 
 OwnLoss::OwnLoss(Model& model, bool with_scores) {
-  const bool is_ratio = model.signature && model.signature->loss_is_ratio;
+  const LossForm form = model.signature ? model.signature->loss_form : LossForm::kMean;
   model.training.outputs.resize(1);
-  training_ = split_loss(std::move(model.training), is_ratio, false);
-  evaluation_ = split_loss(std::move(model.evaluation), is_ratio, with_scores);
+  training_ = split_loss(std::move(model.training), form, false);
+  evaluation_ = split_loss(std::move(model.evaluation), form, with_scores);
   if (training_.counts() > 0) {
     const Graph& counting = model.counting.emplace(counting_graph(training_));
     counts_by_chance_ = draws_noise(counting);
@@ -122,7 +122,7 @@ void OwnLoss::report(std::span<const double> sums, Evaluation& evaluation) const
   if (evaluation_.scores_tokens) {
     const double perplexity = std::exp(scores[0] / scores[2]);
     evaluation.metrics.push_back({"perplexity", perplexity, Goal::kLower});
-    evaluation.summary += fmt::format("  perplexity {:.2f}", perplexity);
+    evaluation.summary += fmt::format("  perplexity {:.5g}", perplexity);
   }
   add_accuracy(evaluation, scores[1], scores[2]);
   evaluation.metrics.push_back({"labels", static_cast<std::int64_t>(scores[2])});

@@ -78,7 +78,7 @@ Shape target_shape(const Signature* model) {
 // Only where it can't matter which samples share a forward pass.
 std::int64_t pass_cost(const Context& context) {
   if (!context.config.task().group_by_length() || context.config.runtime().sync_batchnorm() ||
-      context.imported == nullptr || context.signature()->couples_samples)
+      context.imported == nullptr || context.signature()->may_couple_samples)
     return 0;
   const auto is_batch_norm = [](const Node& node) { return node.op.find("batch_norm") != std::string::npos; };
   if (std::ranges::any_of(context.imported->training.nodes, is_batch_norm)) return 0;

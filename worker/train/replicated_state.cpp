@@ -91,8 +91,9 @@ void ReplicatedState::read_first_weights() {
   if (const TaskConfig& task = context_.config.task(); !task.init_checkpoint().empty()) {
     const fs::path path = weights_file_at(task.init_checkpoint());
     const Signature* model = context_.signature();
-    const Arrays arrays = renamed_for(
-        model_tensors(0), model != nullptr ? model->checkpoint_names : CheckpointNames(), read_weights(path));
+    const Arrays arrays =
+        renamed_for(model_tensors(0), model != nullptr ? model->checkpoint_names : CheckpointNames(),
+                    without_wrappers(read_weights(path), path.string(), model_tensors(0)));
     const Match match{true,
                       {task.init_exclude().begin(), task.init_exclude().end()},
                       "; --init_exclude leaves tensors out"};
