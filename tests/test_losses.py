@@ -51,6 +51,12 @@ def added_in_place(_, logits, labels):
     return loss
 
 
+def added_to_zeros(_, logits, labels):
+    loss = logits.new_zeros(())
+    loss += entropy(logits, labels)
+    return loss
+
+
 def of_changed_labels(_, logits, labels):
     labels = labels.clone()
     labels[labels == 3] = -100
@@ -197,7 +203,7 @@ def test_a_step_without_a_label_changes_nothing_and_warns():
 
 
 def test_data_without_a_label_is_refused_and_one_label_at_its_end_is_enough():
-    model, (ids, labels) = Tokens(LOSSES["ignored"]).double(), tokens()
+    model, (ids, labels) = Tokens(added_to_zeros).double(), tokens()
     export_quietly(model, (ids, labels))
     labels[:] = -100
     run_on(ids, labels).attempt(2).expect(2, "no sample of the training data has a label")
@@ -211,14 +217,29 @@ def test_data_without_a_label_is_refused_and_one_label_at_its_end_is_enough():
         lambda _, x, y: entropy(x, y, reduction="none").sum() / (y != -100).sum(),
         lambda _, x, y: x.square().mean().sqrt(),
         lambda _, x, y: entropy(x, y).square(),
+        lambda m, x, y: entropy(x + x.flip(0) if m.training else x, y),
     ],
-    ids=["a mean over tokens by hand", "root of a mean", "function of a term"],
+    ids=["a mean over tokens by hand", "root of a mean", "function of a term", "coupled in training"],
 )
 def test_any_other_loss_is_warned_of_at_export(loss_of):
     with pytest.warns(
         UserWarning, match=r"the rank count and batch_size change the training.*\(sum, count\)"
     ):
         lockstep.export(Tokens(loss_of), tuple(torch.zeros(2, 2, LENGTH).long()), "model.pt2")
+
+
+@pytest.mark.parametrize("form", [torch.nan_to_num, lambda loss: loss], ids=["summed", "by the batch size"])
+def test_a_summed_ctc_loss_is_the_global_batchs_in_any_wrapping(form):
+    def loss_of(_, logits, labels):
+        rows = torch.ones_like(labels[:, 0])
+        scores = logits.log_softmax(-1).transpose(0, 1)
+        loss = F.ctc_loss(scores, labels[:, :2].abs() % 5 + 1, LENGTH * rows, 2 * rows, reduction="sum")
+        return form(loss) / (1 if form is torch.nan_to_num else len(labels))
+
+    model, (ids, labels) = Tokens(loss_of).double(), tokens()
+    export_quietly(model, (ids, labels))
+    run = run_on(ids, labels, batch_size=2, lr=0.01).train(2)
+    assert_close(run.weights(), in_pytorch(model, ids, labels, lr=0.01)[0].state_dict())
 
 
 def test_the_trainer_warns_of_a_term_that_it_cannot_take_out():

@@ -15,7 +15,7 @@ from torch import nn
 import lockstep
 import zoo
 from harness import DEVICE, Run, assert_close
-from hugging_face import FAMILIES, pad
+from hugging_face import FAMILIES, pad, text
 
 BATCH, RATE = 7, 0.1
 IN_ORDER = dict(shuffle=False, global_batch_size=BATCH, lr=RATE, epochs=1, log_steps=1, device=DEVICE)
@@ -156,6 +156,15 @@ def test_a_peft_model_trains_its_adapter_with_every_input_and_saves_it():
     assert any("lora_A" in name for name in load_file("adapter/adapter_model.safetensors"))
 
 
+@pytest.mark.filterwarnings("error:.*the rank count")
+def test_a_collator_that_draws_masks_is_not_taken_for_a_model_that_sees_the_padding():
+    words = ["[UNK]", "[PAD]", "[CLS]", "[MASK]", "[SEP]", *map(str, range(35))]
+    collator = tf.DataCollatorForLanguageModeling(tf.BertTokenizer({word: n for n, word in enumerate(words)}))
+    data = [text() for _ in range(2 * BATCH)]
+    run = lockstep.fit(FAMILIES["bert"].make(), data, data, collate_fn=collator, **IN_ORDER)
+    assert 0 < run.metrics["labels"] < sum(len(row["input_ids"]) for row in data) / 3
+
+
 class WithHead(nn.Module):
     def __init__(self, backbone):
         super().__init__()
@@ -208,6 +217,22 @@ def test_first_weights_come_from_shards_that_have_other_names_and_pieces(name):
     Path("saved", shard).unlink()
     Path("run").rename("done")
     run.attempt().expect(2, f"names the shard {shard}, which is missing")
+
+
+def test_first_weights_keep_a_tensor_whose_wrapped_name_is_like_an_ignored_one():
+    saved = FAMILIES["gpt2"].make().state_dict()
+    wrapped = {f"_orig_mod.{name}": tensor + 1 for name, tensor in saved.items()}
+    save_file(wrapped | {"transformer.h.0.attn.bias": torch.ones(1)}, "wrapped.safetensors")
+    weights = first_weights(FAMILIES["gpt2"], "wrapped.safetensors").train().weights()
+    assert_close(weights, {name: tensor + 1 for name, tensor in saved.items()}, 1e-200)
+
+
+def test_an_update_that_16_bits_cannot_hold_is_warned_of():
+    family = FAMILIES["gpt2"]
+    with pytest.warns(UserWarning, match="rounding to the model's 16 bits changes the update"):
+        lockstep.fit(
+            family.make().bfloat16(), family.samples(BATCH), collate_fn=pad, **IN_ORDER | dict(lr=1e-5)
+        )
 
 
 def test_first_weights_come_from_an_old_file_of_a_model_without_a_head():

@@ -134,9 +134,7 @@ def test_metrics_and_predictions_come_as_lists_and_predictions_are_not_padded():
         sum(n * x.sum().item() for n, x in enumerate(expected)), abs=1e-8
     )
     assert run.metrics["loss"] == pytest.approx(tagging_loss(model, test).item(), abs=1e-8)
-    outputs = lockstep.predict(
-        model, [{"input_ids": item["input_ids"]} for item in test], collate_fn=pad, nproc=3
-    )
+    outputs = lockstep.predict(model, test, collate_fn=pad, nproc=3)
     torch.testing.assert_close(outputs, expected, rtol=0, atol=1e-8)
 
 
@@ -182,6 +180,7 @@ class Branching(Tagger):
         if input_ids.max() >= IDS - 1:
             raise ValueError("no such id")
         logits = super().forward(input_ids)
+        logits = logits if input_ids.shape[1] > 1 else -logits
         return 2 * logits if input_ids.shape[1] > 100 else logits
 
 
@@ -199,6 +198,31 @@ def test_a_batch_that_takes_another_branch_than_the_export_is_an_error(odd, plac
     data[place] = {"input_ids": odd, "labels": [0] * len(odd)}
     with pytest.raises(error, match=words):
         lockstep.fit(Branching(), data, collate_fn=pad, **IN_ORDER | dict(device="cpu"))
+
+
+def test_a_length_of_one_that_takes_another_branch_and_a_loop_over_the_length_are_errors():
+    class Chunked(Tagger):
+        def forward(self, input_ids):
+            logits = super().forward(input_ids)
+            return sum(logits for _ in range((input_ids.shape[1] + 3) // 4))
+
+    data = [{"input_ids": [5] * (9 + number % 4)} for number in range(99)]
+    with pytest.raises(
+        lockstep.ExportError, match="dimension 1 of 'input_ids' varies, but the export fixes it"
+    ):
+        lockstep.predict(Chunked(), data, collate_fn=pad)
+    data[2] = {"input_ids": [5]}
+    with pytest.raises(lockstep.TrainingError, match="branches on a size"):
+        lockstep.predict(Branching(), data, collate_fn=pad, device="cpu")
+
+
+def test_samples_of_no_length_may_fill_a_micro_batch():
+    data = tagged([0, 0, 7, 0, 0, 300, 0, 0, 0, 1, 0, 4] * 2)
+    model = Tagger()
+    expected = in_pytorch(model, data)
+    run = lockstep.fit(model, data, data, collate_fn=pad, nproc=2, batch_size=2, **IN_ORDER)
+    assert_close(model.state_dict(), expected.state_dict())
+    assert run.metrics["loss"] == pytest.approx(tagging_loss(model, data).item(), abs=1e-8)
 
 
 def test_ranks_that_find_other_lengths_for_a_sample_do_not_train_on_it_twice():
@@ -235,3 +259,12 @@ def test_export_takes_dynamic_shapes_and_refuses_a_size_that_the_model_fixes():
         lockstep.export(nn.Linear(4, 2), torch.zeros(2, 4), "model.pt2", dynamic_shapes=[{1: length}])
     with pytest.raises(lockstep.ExportError, match="an entry for 'tokens'"):
         lockstep.export(model, ids, "model.pt2", dynamic_shapes={"tokens": {1: length}})
+
+
+def test_a_branch_on_the_data_is_refused_with_its_line():
+    class Skipping(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) if x[x > 0].numel() else x
+
+    with pytest.raises(lockstep.ExportError, match=r"branches or loops on its data in .*numel\(\) else x`"):
+        lockstep.export(Skipping(2, 2), torch.ones(2, 2), "model.pt2")

@@ -4,17 +4,23 @@ import ast
 import contextlib
 import inspect
 import linecache
+import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import FrameType
 from typing import Any
+from unittest import mock
 
 import torch
+from torch.fx.experimental.sym_node import SymNode
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.overrides import TorchFunctionMode
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
-TORCH = str(Path(torch.__file__).parent) + "/"
+from lockstep._trainable import ExportError
+
+TORCH, OURS = (f"{Path(file).parent}/" for file in (torch.__file__, __file__))
 
 
 def caller(skipped: tuple[str, ...]) -> FrameType:
@@ -29,21 +35,23 @@ def place_of(frame: FrameType) -> str:
     return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"  # its folder may be private
 
 
-def is_always(condition: torch.SymBool) -> bool:
-    """Decided for all sizes from 2 on. A size of 1 is compared with the model instead."""
+def is_decided(condition: torch.SymBool, least_size: int) -> bool:
     expression = condition.node._expr  # before the exporter's guards have simplified it
-    sizes = {size: ValueRanges(2, int_oo) for size in expression.free_symbols}
+    sizes = {size: ValueRanges(least_size, int_oo) for size in expression.free_symbols}
     return bool(bound_sympy(expression, sizes).is_singleton())
 
 
 @contextlib.contextmanager
-def asserting_sizes() -> Iterator[None]:
-    """For the model's own branches on a size. Those within torch only choose among equal results."""
-    decide = torch.SymBool.__bool__
+def asserting_sizes(least_size: int) -> Iterator[None]:
+    """For the model's own branches on sizes from `least_size` on. Torch's own change no result.
+
+    A size of which any function is taken as a plain int, as for the length of a loop, becomes fixed.
+    """
+    decide, to_int = torch.SymBool.__bool__, SymNode.guard_int
 
     def decide_and_assert(condition: torch.SymBool) -> bool:
         outcome, frame = decide(condition), caller((torch.__file__,))
-        if not frame.f_code.co_filename.startswith(TORCH) and not is_always(condition):
+        if not frame.f_code.co_filename.startswith(TORCH) and not is_decided(condition, least_size):
             torch.ops.aten._assert_scalar(
                 condition if outcome else torch.sym_not(condition),
                 f"the model branches on a size in {place_of(frame)}, and this batch takes another path than "
@@ -51,11 +59,17 @@ def asserting_sizes() -> Iterator[None]:
             )
         return outcome
 
-    torch.SymBool.__bool__ = decide_and_assert
-    try:
+    def fix_sizes(node: SymNode, *where: Any) -> int:
+        value: int = to_int(node, *where)
+        for size in node.expr.free_symbols:
+            node.shape_env.evaluate_expr(size)
+        return value
+
+    with (
+        mock.patch.object(torch.SymBool, "__bool__", decide_and_assert),
+        mock.patch.object(SymNode, "guard_int", fix_sizes),
+    ):
         yield
-    finally:
-        torch.SymBool.__bool__ = decide
 
 
 def passing_value(frame: FrameType) -> bool | None:
@@ -79,9 +93,25 @@ class AssertingChecks(TorchFunctionMode):
         self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if function is torch.Tensor.__bool__:
-            frame = caller((TORCH, str(Path(__file__).parent) + "/"))
+            frame = caller((TORCH, OURS))
             if (value := passing_value(frame)) is not None:
                 passes = args[0].bool() if value else args[0].logical_not()
                 torch._assert_async(passes, f"this batch fails the model's own check in {place_of(frame)}")
                 return value
         return function(*args, **kwargs or {})
+
+
+@contextlib.contextmanager
+def naming_branches() -> Iterator[None]:
+    try:
+        yield
+    except GuardOnDataDependentSymNode as error:
+        stack = traceback.extract_tb(error.__traceback__)
+        frames = [
+            frame for frame in stack if not frame.filename.startswith((TORCH, OURS, contextlib.__file__))
+        ]
+        place = f" in {frames[-1].filename}:{frames[-1].lineno}, `{frames[-1].line}`" if frames else ""
+        raise ExportError(
+            f"the model branches or loops on its data{place}, which an export can't follow. Write it with "
+            "torch.where; a skip of an empty selection can simply go"
+        ) from error

@@ -55,17 +55,30 @@ def check_graph(module: Trainable, program: ExportedProgram, examples: Examples,
     compare_outputs(module, program, examples.batch, mode, BATCH_SIZES)
     if python_random_state() != before:  # a draw may decide something only now and then
         compare_outputs(module, program, examples.batch, mode, (2,) * RANDOM_TRIALS)
-    for other in examples.others:
+    compare_others(module, program, examples.others, mode)
+
+
+def compare_others(
+    module: Trainable, program: ExportedProgram, batches: Sequence[Tensors], mode: str
+) -> None:
+    for batch in batches:
         try:
             with leaving_no_trace(module):
-                expected = module(*with_rows(other, 2))
+                expected = module(*with_rows(batch, 2))
         except Exception:  # the model itself can't take these sizes
             continue
-        compare(module, program, with_rows(other, 2), expected, f"the {mode} graph", f"on {shapes_of(other)}")
+        shapes = ", ".join(str(list(tensor.shape[1:])) for tensor in batch)
+        compare(
+            module, program, with_rows(batch, 2), expected, f"the {mode} graph", f"on samples of {shapes}"
+        )
 
 
-def shapes_of(batch: Tensors) -> str:
-    return "samples of " + ", ".join(str(list(tensor.shape[1:])) for tensor in batch)
+def differs_at_size_one(module: Trainable, program: ExportedProgram, examples: Examples) -> bool:
+    try:
+        compare_others(module, program, examples.of_size_one(), "")
+    except ExportError:
+        return True
+    return False
 
 
 def compare(

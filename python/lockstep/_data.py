@@ -21,6 +21,8 @@ from lockstep._samples import (
     DataError,
     check_dataset,
     collated,
+    first_full_item,
+    is_empty,
     keeping_generators,
     probed_ids,
     seed_generators,
@@ -28,6 +30,7 @@ from lockstep._samples import (
 from lockstep._shapes import axes_of, differing_axes
 from lockstep._worker import Source, error_message
 
+RECOLLATIONS = 8  # to see whether a collate_fn draws random numbers
 SOURCE_FILE = "lockstep_source.py"
 SOURCE_TEXT = '''"""The data of a lockstep.fit call, for --data_source."""
 
@@ -51,6 +54,7 @@ class Data:
     collates: bool = False
     probes: list[Batch] = field(default_factory=list)  # samples from all over it, each collated alone
     rows: list[Batch] = field(default_factory=list)  # those among them that make the first batch
+    collates_by_chance: bool = False
 
     def add_shapes_to(self, problem: Problem) -> None:
         examples = problem.examples
@@ -60,9 +64,18 @@ class Data:
             examples.free = {
                 axis for axis in axes_of(examples.batch) if not examples.batch[axis[0]].is_floating_point()
             }
+        examples.padding_is_untried = bool(examples.free) and not self.rows
         if examples.varying:
             examples.others = [min(probes, key=size_of)]
             examples.rows = [problem.inputs_of(row) for row in self.rows]
+        if self.collates_by_chance:  # so a sample alone got other masks
+            examples.rows = [
+                tuple(
+                    whole[number : number + 1][tuple(map(slice, alone.shape))]
+                    for whole, alone in zip(examples.batch, row, strict=True)
+                )
+                for number, row in enumerate(examples.rows)
+            ]
 
 
 @dataclass
@@ -112,17 +125,16 @@ def probed_items(source: Source) -> list[Any]:
             seed_generators(index)
             with contextlib.suppress(Exception):
                 items.append(data[index])  # type: ignore[index]
-    return items
+    return [item for item in items if not is_empty(item)] or items
 
 
 def collated_data(source: Source, model: nn.Module, first: list[Any], probed: list[Any]) -> Data:
     """Where sizes vary, the first batch has the smallest sample, and the largest in each dimension."""
 
-    def batch(items: list[Any]) -> Batch:
-        seed_generators()
-        return batch_of(
-            collated(copy.deepcopy(items), source.collate_fn), model
-        )  # a collator may change them
+    def batch(items: list[Any], seed: int = 0) -> Batch:
+        seed_generators(seed)
+        own = copy.deepcopy(items)  # which a collate_fn may change
+        return batch_of(collated(own, source.collate_fn), model)
 
     has_evaluation, collates = source.eval is not None, source.collate_fn is not None
     probes = [batch([item]) for item in probed]
@@ -139,7 +151,11 @@ def collated_data(source: Source, model: nn.Module, first: list[Any], probed: li
         together = batch([probed[number] for number in chosen])
     except Exception:  # nothing pads them, which will do for micro-batches of one
         return Data(batch([probed[largest[0]]] * 2), has_evaluation, collates, probes_alike)
-    return Data(together, has_evaluation, collates, probes_alike, [probes[number] for number in chosen])
+    again = (batch([probed[number] for number in chosen], seed).tensors() for seed in range(1, RECOLLATIONS))
+    by_chance = any(not all(map(torch.equal, other, together.tensors())) for other in again)
+    return Data(
+        together, has_evaluation, collates, probes_alike, [probes[number] for number in chosen], by_chance
+    )
 
 
 def python_data(source: Source, model: nn.Module, folder: Path, one_by_one: bool) -> Data:
@@ -162,6 +178,8 @@ def python_data(source: Source, model: nn.Module, folder: Path, one_by_one: bool
                 items.append(data[index])
             place = f"collating samples of the {role} data"
             probed = probed_items(stored) if source.collate_fn or one_by_one else []
+            if source.collate_fn and any(map(is_empty, items)):
+                items = [first_full_item(data)] * 2
             if source.collate_fn and needs_fewer_keys(stored, model, [*items, *probed]):
                 source.collate_fn = OnlyKeys(source.collate_fn, keys_of(model))
                 stored = store(source, folder)

@@ -14,9 +14,9 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from lockstep._branches import AssertingChecks, asserting_sizes
-from lockstep._checks import check_batch_range, check_gradients, check_graph
-from lockstep._loss_checks import check_loss, couples_samples
+from lockstep._branches import AssertingChecks, asserting_sizes, naming_branches
+from lockstep._checks import check_batch_range, check_gradients, check_graph, differs_at_size_one
+from lockstep._loss_checks import couples_samples, kind_of_loss
 from lockstep._shapes import Examples, as_declared
 from lockstep._stand_ins import OpaqueCtc, restore_ctc, symbolic_lengths
 from lockstep._trainable import (
@@ -43,8 +43,8 @@ FORMAT = 1
 TRACED_ROWS = 2  # torch.export takes a size of 1 for a constant
 COUPLED = (
     "a sample's {} depends on the other samples of its micro-batch, or on their padding, so the rank count "
-    "and batch_size change the training. Mask the padding; a loss that is not a mean over samples can "
-    "return (sum, count)"
+    "and batch_size change the training. Pad on the right, and mask it; a loss that is not a mean over "
+    "samples can return (sum, count)"
 )
 
 
@@ -92,21 +92,19 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 def write_archive(module: Trainable, examples: Examples, path: Path, trains: bool = True) -> None:
     """Unless it `trains`, the evaluation graph stands for both."""
-    coupled = trains and check_training(module, examples)
+    found = check_training(module, examples) if trains else {}
     programs = [trace(module, examples, training) for training in ((True, False) if trains else (False,))]
     extras = {
         "format": FORMAT,
         "wrapper": "model.",
         "inputs": module.input_names,
-        "loss_is_ratio": module.loss_is_ratio,
-        "couples_samples": coupled,
         "checkpoint_names": checkpoint_names(module.model),
     }
-    save(programs[0], programs[-1], extras, path)
+    save(programs[0], programs[-1], extras | found, path)
 
 
-def check_training(module: Trainable, examples: Examples) -> bool:
-    """Refuses or warns of what would not train as it is meant. Returns whether the model couples samples."""
+def check_training(module: Trainable, examples: Examples) -> dict[str, Any]:
+    """Refuses or warns of what would not train as it is meant. Returns what the trainer has to know."""
     if remedies := host_randomness(module):
         raise ExportError(
             "the model skips layers or masks its input by random numbers that Python reads, and an export "
@@ -119,11 +117,14 @@ def check_training(module: Trainable, examples: Examples) -> bool:
                 "dropout. Call model.train() to say so, or set the dropout to 0",
                 stacklevel=4,
             )
-    with in_mode(module, training=False):
-        has_loss = check_loss(module, examples.batch)
-        if coupled := couples_samples(module, examples, has_loss):
-            warnings.warn(COUPLED.format("loss" if has_loss else "output"), stacklevel=4)
-    return coupled
+    if any(part.is_gradient_checkpointing for part in pretrained_parts(module).values()):
+        warnings.warn(
+            "gradient checkpointing has no effect: the trainer keeps every activation", stacklevel=4
+        )
+    kind = kind_of_loss(module, examples.batch)
+    if coupled := couples_samples(module, examples, kind):
+        warnings.warn(COUPLED.format("output" if kind == "none" else "loss"), stacklevel=4)
+    return {"loss": kind, "may_couple_samples": coupled is not False or examples.padding_is_untried}
 
 
 def example_tensors(module: Trainable, example_args: Any, target: torch.Tensor | None) -> Tensors:
@@ -156,9 +157,9 @@ def example_tensors(module: Trainable, example_args: Any, target: torch.Tensor |
 
 
 @contextlib.contextmanager
-def tracing(module: Trainable, examples: Examples) -> Iterator[None]:
+def tracing(module: Trainable, examples: Examples, least_size: int) -> Iterator[None]:
     with (
-        asserting_sizes() if examples.varying or examples.free else contextlib.nullcontext(),
+        asserting_sizes(least_size) if examples.varying or examples.free else contextlib.nullcontext(),
         AssertingChecks(),
         OpaqueCtc(),
         symbolic_lengths(module, module.lockstep_loss),
@@ -170,11 +171,11 @@ def tracing(module: Trainable, examples: Examples) -> Iterator[None]:
         yield
 
 
-def faithful_program(module: Trainable, examples: Examples, mode: str) -> ExportedProgram:
+def faithful_program(module: Trainable, examples: Examples, mode: str, least_size: int) -> ExportedProgram:
     """One graph serves every precision, so it must hold the regions that only autocast opens."""
 
     def checked_export(context: contextlib.AbstractContextManager[None]) -> ExportedProgram:
-        with context, tracing(module, examples):
+        with context, tracing(module, examples, least_size):
             program = torch.export.export(
                 module,
                 with_rows(examples.batch, TRACED_ROWS),
@@ -190,7 +191,8 @@ def faithful_program(module: Trainable, examples: Examples, mode: str) -> Export
         return checked_export(idle_autocast(module))
     except Exception as error:  # what goes wrong without autocast too is raised again below
         cause = str(error).partition("\n")[0].partition(". ")[0]
-    program = checked_export(contextlib.nullcontext())
+    with naming_branches():
+        program = checked_export(contextlib.nullcontext())
     warnings.warn(
         f"the model could not be exported as it runs under autocast ({cause}). It is exported as it runs "
         "without, and --mixed_precision_dtype will use that graph",
@@ -201,7 +203,11 @@ def faithful_program(module: Trainable, examples: Examples, mode: str) -> Export
 
 def trace(module: Trainable, examples: Examples, training: bool) -> ExportedProgram:
     with in_mode(module, training):
-        program = faithful_program(module, examples, "training" if training else "evaluation")
+        mode = "training" if training else "evaluation"
+        program = faithful_program(module, examples, mode, least_size=2)
+        # Transformers' models are full of branches on a length of 1 that change nothing.
+        if differs_at_size_one(module, program, examples):
+            program = faithful_program(module, examples, mode, least_size=1)
         check_batch_range(program)
         if training:
             check_gradients(module, program, examples.batch)

@@ -9,6 +9,7 @@ import os
 import re
 import sys
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator, Sized
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,7 @@ from lockstep._worker import Metrics, Source
 
 PathLike = str | os.PathLike[str]
 LAUNCHER_SETTINGS = ("max_restarts", "min_np", "backoff", "grace")
+MOST_ROUNDING = 0.25  # of the update, without a warning
 ARGUMENTS = ("model", "datadir", "dataroot", "data_source", "python")
 
 
@@ -117,6 +119,21 @@ def as_training_errors() -> Iterator[None]:
         raise TrainingError(str(error)) from None
 
 
+def load_back(model: nn.Module, weights: dict[str, torch.Tensor]) -> None:
+    lost = learnt = 0.0
+    for name, before in model.named_parameters():
+        if before.requires_grad and before.element_size() == 2:
+            learnt += (weights[name] - before.detach().cpu()).square().sum().item()
+            lost += (weights[name] - weights[name].to(before.dtype)).square().sum().item()
+    if lost > learnt * MOST_ROUNDING**2:
+        warnings.warn(
+            f"rounding to the model's 16 bits changes the update by {(lost / learnt) ** 0.5:.0%}. To keep it "
+            "whole, call model.float().load_state_dict(run.weights()), or load the model in float32",
+            stacklevel=3,
+        )
+    model.load_state_dict(weights)
+
+
 def release_memory() -> None:
     """The export's checks leave as much as the weights behind, in cycles and in glibc's heap."""
     gc.collect()
@@ -194,7 +211,7 @@ def fit(
         raise
     (folder / "fit/interrupted").unlink(missing_ok=True)
     run = Run(folder, command)
-    call.model.load_state_dict(run.weights())
+    load_back(call.model, run.weights())
     return run
 
 

@@ -3,28 +3,39 @@
 import contextlib
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
+from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from lockstep._checks import TOLERANCE, python_random_state, telling
 from lockstep._samples import IGNORED
 from lockstep._shapes import Examples
-from lockstep._trainable import ExportError, Tensors, Trainable, leaving_no_trace, with_rows
+from lockstep._trainable import ExportError, Tensors, Trainable, in_mode, leaving_no_trace, with_rows
+
+LossKind = Literal["none", "mean", "ratio", "sum"]
 
 ROWS = 3
+STATED_EXCEPTIONS = (
+    nn.modules.dropout._DropoutNd,
+    nn.modules.batchnorm._BatchNorm,
+    nn.RNNBase,
+    nn.MultiheadAttention,
+)
 CPU_TOLERANCE, GPU_TOLERANCE = 2e-5, 2e-3  # a GPU may compute in TensorFloat-32
 
 
-class Terms(TorchFunctionMode):
-    """Weighs the terms that worker/graph/loss_terms.cpp finds as it does: by the whole batch's counts."""
+class Weighing(TorchFunctionMode):
+    """Runs the model without dropout, and weighs the terms that worker/graph/loss_terms.cpp finds as that
+    does: by the counts of the whole batch."""
 
     def __init__(self, module: Trainable, whole: Tensors) -> None:
         super().__init__()
         self.module = module
         self.counts: list[torch.Tensor] = []
+        self.has_ctc = self.drew_noise = False
         self.whole = self.first_output(whole, 1)
 
     def first_output(self, batch: Tensors, share: float) -> torch.Tensor:
@@ -32,8 +43,12 @@ class Terms(TorchFunctionMode):
         self.share, self.terms = share, 0
         self.module.divide = self.weighed
         try:
-            with leaving_no_trace(self.module), self:
-                return self.module(*(tensor.clone() for tensor in batch))[0]
+            with leaving_no_trace(self.module):
+                before = random_states(batch[0].device)
+                with self:
+                    output = self.module(*(tensor.clone() for tensor in batch))[0]
+                self.drew_noise |= random_states(batch[0].device) != before
+                return output
         finally:
             self.module.divide = torch.div
 
@@ -43,64 +58,89 @@ class Terms(TorchFunctionMode):
         self.terms += 1
         return total / self.counts[self.terms - 1] / self.share
 
-    def __torch_function__(
-        self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if function not in (F.cross_entropy, F.nll_loss, F.ctc_loss):
-            return function(*args, **kwargs or {})
-        call = inspect.signature(function).bind(*args, **kwargs or {})
-        call.apply_defaults()
-        given = call.arguments
-        if function is F.ctc_loss:
-            return function(**given) / (self.share if given["reduction"] == "sum" else 1)
+    def label_loss(self, function: Callable[..., Any], given: dict[str, Any]) -> Any:
         if given["reduction"] != "mean" or given["target"].is_floating_point():
             return function(**given)
         labels = given["target"][given["target"] != given["ignore_index"]].long()
         weights = torch.ones_like(labels) if given["weight"] is None else given["weight"][labels]
         return self.weighed(function(**given | {"reduction": "sum"}), weights.sum())
 
+    def __torch_function__(
+        self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        self.has_ctc |= function is F.ctc_loss
+        if function in (F.cross_entropy, F.nll_loss):
+            call = inspect.signature(function).bind(*args, **kwargs)
+            call.apply_defaults()
+            return self.label_loss(function, call.arguments)
+        if function is F.dropout:
+            return args[0]
+        if function is F.scaled_dot_product_attention:
+            return function(
+                *args[:4],
+                *[0.0] * (len(args) > 4),
+                *args[5:],
+                **{name: value for name, value in kwargs.items() if name != "dropout_p"},
+            )
+        return function(*args, **kwargs)
 
-def check_loss(module: Trainable, examples: Tensors) -> bool:
-    """Refuses a sum, whose size would follow the batch's. Returns whether the first output is a loss."""
+
+def random_states(device: torch.device) -> list[Any]:
+    on_gpu = [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
+    return [python_random_state(), *(state.tolist() for state in (torch.get_rng_state(), *on_gpu))]
+
+
+@contextlib.contextmanager
+def steady(module: Trainable, training: bool) -> Iterator[None]:
+    """With the layers in evaluation mode whose dependence on the micro-batch is a stated exception."""
+    with in_mode(module, training):
+        for part in module.modules():
+            if isinstance(part, STATED_EXCEPTIONS) or type(part).__name__ in ("DropPath", "StochasticDepth"):
+                part.training = False
+        yield
+
+
+def kind_of_loss(module: Trainable, examples: Tensors) -> LossKind:
+    """Refuses a sum, whose size would follow the batch's, unless it is CTC's, for which that is usual."""
     # Examples are often zeros, whose loss may be zero either way.
     examples = with_rows([t if t.any() or not t.is_floating_point() else t + 0.5 for t in examples], 2)
-    terms = Terms(module, examples)
-    once = terms.whole
-    if once.dim() != 0:
-        if module.lockstep_loss is not None:
-            raise ExportError(f"the loss has the shape {list(once.shape)}; return its mean over the batch")
-        return False
-    twice = terms.first_output(tuple(torch.cat([t, t]) for t in examples), 2)
-    if once != 0 and torch.isclose(twice, 2 * once, rtol=TOLERANCE, atol=0):
+    with steady(module, training=False):
+        weighing = Weighing(module, examples)
+        once = weighing.whole
+        if once.dim() != 0:
+            if module.lockstep_loss is not None:
+                raise ExportError(
+                    f"the loss has the shape {list(once.shape)}; return its mean over the batch"
+                )
+            return "none"
+        twice = weighing.first_output(tuple(torch.cat([t, t]) for t in examples), 2)
+    if weighing.has_ctc and not once.isfinite():
+        raise ExportError(
+            "the CTC loss of the examples is not finite; give some whose labels fit their inputs"
+        )
+    if once == 0 or not torch.isclose(twice, 2 * once, rtol=TOLERANCE, atol=0):
+        return "ratio" if module.loss_is_ratio else "mean"
+    if not weighing.has_ctc:
         raise ExportError("the loss is a sum over the batch; return the mean, as reduction='mean' does")
-    return True
+    return "sum"
 
 
-def draws_noise(module: Trainable, batch: Tensors) -> bool:
-    def states() -> list[Any]:
-        gpus = [torch.cuda.get_rng_state(t.device) for t in batch[:1] if t.is_cuda]
-        return [python_random_state(), *(state.tolist() for state in (torch.get_rng_state(), *gpus))]
-
-    with leaving_no_trace(module):
-        before = states()
-        module(*(tensor.clone() for tensor in batch))
-        return states() != before
-
-
-def adds_up(module: Trainable, whole: Tensors, rows: Sequence[Tensors]) -> bool:
-    terms = Terms(module, whole)
-    parts = [terms.first_output(row, 1 / len(rows)) for row in rows]
-    expected = terms.whole.double()
-    if expected.dim() > 0 and any(part.shape[1:] != expected.shape[1:] for part in parts):
+def adds_up(weighing: Weighing, rows: Sequence[Tensors], kind: LossKind) -> bool:
+    parts = [weighing.first_output(row, 1 / len(rows)) for row in rows]
+    expected = weighing.whole.double()
+    if kind == "none" and any(part.shape[1:] != expected.shape[1:] for part in parts):
         return True  # outputs for the padding, which only a loss could tell from the others
-    joined = (torch.cat(parts) if expected.dim() > 0 else torch.stack(parts).mean()).double()
-    tolerance = max(
-        GPU_TOLERANCE if expected.is_cuda else CPU_TOLERANCE, 4 * torch.finfo(terms.whole.dtype).eps
+    joined = (
+        torch.cat(parts) if kind == "none" else torch.stack(parts).sum() / (1 if kind == "sum" else len(rows))
     )
-    return not (joined - expected).norm() > tolerance * expected.norm()  # a NaN shows nothing
+    rounding = max(
+        GPU_TOLERANCE if expected.is_cuda else CPU_TOLERANCE, 4 * torch.finfo(weighing.whole.dtype).eps
+    )
+    return not (joined.double() - expected).norm() > rounding * expected.norm()  # a NaN shows nothing
 
 
-def uneven_batches(module: Trainable, examples: Tensors) -> Iterator[Tensors]:
+def uneven_batches(module: Trainable, examples: Tensors, ignores: bool) -> Iterator[Tensors]:
     """Examples seldom have masks or ignored labels, so the first row of some gets those."""
 
     def with_gaps(tensor: torch.Tensor, value: int) -> torch.Tensor:
@@ -118,17 +158,29 @@ def uneven_batches(module: Trainable, examples: Tensors) -> Iterator[Tensors]:
         name in ("labels", "label", "target") and t.dtype == torch.int64 and t.dim() > 1 and t.is_cpu
         for name, t in zip(module.input_names, batch, strict=True)
     ]
-    if any(labels):
+    if any(labels) and ignores:
         yield tuple(with_gaps(t, IGNORED) if label else t for t, label in zip(batch, labels, strict=True))
 
 
-def couples_samples(module: Trainable, examples: Examples, has_loss: bool) -> bool:
-    """Whether it matters which samples share a forward pass. The module must be in evaluation mode."""
-    trials = [(examples.batch, examples.rows)] if examples.rows else []
-    for batch in uneven_batches(module, examples.batch) if has_loss else ():
-        trials.append((batch, [tuple(t[row : row + 1] for t in batch) for row in range(ROWS)]))
-    for whole, rows in trials:
-        with contextlib.suppress(Exception):  # a model may refuse these values, or a single row
-            if not adds_up(module, whole, rows):
-                return not draws_noise(module, whole)
-    return False
+def couples_samples(
+    module: Trainable, examples: Examples, kind: LossKind, training: bool = True
+) -> bool | None:
+    """Whether it matters which samples share a forward pass. None if the model's noise hides that."""
+    with steady(module, training):
+        trials = [(examples.batch, examples.rows)] if examples.rows else []
+        if kind != "none" or examples.varying or examples.free:
+            ignores = not Weighing(
+                module, with_rows(examples.batch, 2)
+            ).has_ctc  # which would read out of bounds
+            for batch in uneven_batches(module, examples.batch, ignores):
+                trials.append((batch, [tuple(t[row : row + 1] for t in batch) for row in range(ROWS)]))
+        for whole, rows in trials:
+            with contextlib.suppress(Exception):  # a model may refuse these values, or a single row
+                weighing = Weighing(module, whole)
+                if weighing.drew_noise:
+                    break
+                if not adds_up(weighing, rows, kind):
+                    return True
+        else:
+            return False
+    return (training and couples_samples(module, examples, kind, training=False)) or None

@@ -177,7 +177,10 @@ def problem_of(
             problem, outputs, batch.args[-1] if target is None and len(batch.args) > 1 else target
         )
     if target is None:
-        raise DataError("the samples have no target, and the model returns no loss of its own")
+        raise DataError(
+            "the samples have no target, and the model returns no loss of its own; give them 'labels', or "
+            "pass a collate_fn that does"
+        )
     if task == "regression" or (outputs[0].dim() <= 2 and (from_files or target.numel() == len(target))):
         problem.task = "classification"
         return problem

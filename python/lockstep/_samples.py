@@ -15,6 +15,7 @@ Collate = Callable[[list[Any]], Any]
 Columns = Mapping[str, Any] | Sequence[Any]
 LABEL_KEYS = ("labels", "label")
 PROBES = 16
+MOST_EMPTY_ITEMS = 1000  # at the start of a data set
 IGNORED = -100  # a label that no loss counts
 
 
@@ -65,6 +66,24 @@ def keeping_generators() -> Iterator[None]:
 def probed_ids(size: int) -> list[int]:
     """The samples that stand for a data set: for its shapes, and in its fingerprint."""
     return sorted({(size - 1) * probe // (PROBES - 1) for probe in range(PROBES)})
+
+
+def is_empty(item: Any) -> bool:
+    """Whether one of its sequences is, as the ids of a blank line are."""
+    parts = item.values() if isinstance(item, Mapping) else item if isinstance(item, tuple) else [item]
+    return any(
+        0 in part.shape if hasattr(part, "shape") else isinstance(part, list) and not part for part in parts
+    )
+
+
+def first_full_item(data: Samples) -> Any:
+    """Or else the first, if a sequence that no one reads is always empty."""
+    with keeping_generators():
+        for index in (*range(min(len(data), MOST_EMPTY_ITEMS)), 0):
+            seed_generators(index)
+            if not is_empty(item := data[index]):
+                break
+    return item
 
 
 def collated(items: list[Any], collate_fn: Collate | None) -> Columns:

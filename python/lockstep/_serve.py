@@ -11,6 +11,7 @@ import json
 import os
 import signal
 import sys
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -98,6 +99,7 @@ def main(name: str, rank: int, first: int, workers: int) -> None:
 
     # It fetches nothing itself: a file that the first sample opens would be shared by all the workers.
     supervisor, socket_of = os.getpid(), {}
+    warnings.filterwarnings("ignore", "This process .* is multi-threaded")  # a DataLoader forks alike
     for socket in sockets:
         if (pid := os.fork()) == 0:
             try:

@@ -1,6 +1,6 @@
 """The batches that a model is exported and checked with, and which of their dimensions vary."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +19,21 @@ class Examples:
     free: set[Axis] = field(default_factory=set)  # these vary too, if the model lets them
     others: list[Tensors] = field(default_factory=list)  # batches of other sizes
     rows: list[Tensors] = field(default_factory=list)  # those of `batch`, each as if collated alone
+    padding_is_untried: bool = False  # there is a collate_fn, but it has had nothing to pad
+
+    def narrowed(self, axes: set[Axis], size_of: Callable[[int], int]) -> Tensors:
+        def cut(place: int, tensor: torch.Tensor) -> torch.Tensor:
+            ends = [size_of(size) if (place, dim) in axes else size for dim, size in enumerate(tensor.shape)]
+            return tensor[tuple(map(slice, ends))].contiguous()
+
+        return tuple(cut(place, tensor) for place, tensor in enumerate(self.batch))
+
+    def of_size_one(self) -> list[Tensors]:
+        """Dimensions of one size are likely to belong together, as ids and their mask do."""
+        groups: dict[int, set[Axis]] = {}
+        for place, dim in sorted(self.varying | self.free):
+            groups.setdefault(self.batch[place].shape[dim], set()).add((place, dim))
+        return [self.narrowed(axes, lambda _: 1) for axes in groups.values()]
 
     def dynamic_shapes(self) -> tuple[dict[int, Any], ...]:
         axes = self.varying | self.free
@@ -79,10 +94,5 @@ def as_declared(batch: Tensors, dynamic_shapes: Any, places: Mapping[str | int, 
                 )
     if axes := examples.varying | examples.free:
         examples.free |= {axis for axis in axes_of(batch) if axis[0] not in places.values()}  # the target's
-        examples.others = [tuple(halved(t, place, axes | examples.free) for place, t in enumerate(batch))]
+        examples.others = [examples.narrowed(axes | examples.free, lambda size: (size + 1) // 2)]
     return examples
-
-
-def halved(tensor: torch.Tensor, place: int, axes: set[Axis]) -> torch.Tensor:
-    sizes = [(size + 1) // 2 if (place, dim) in axes else size for dim, size in enumerate(tensor.shape)]
-    return tensor[tuple(map(slice, sizes))].contiguous()

@@ -1,6 +1,7 @@
 """What a data process answers. loader/python/source.cpp asks."""
 
 import contextlib
+import copy
 import hashlib
 import json
 import mmap
@@ -22,6 +23,8 @@ from lockstep._samples import (
     Samples,
     arranged,
     collated,
+    first_full_item,
+    is_empty,
     probed_ids,
     seed_generators,
     tensor_of,
@@ -101,7 +104,7 @@ def free_sizes(fields: list[Message], request: Message) -> None:
     shapes = dict(zip(request["inputs"], request["shapes"], strict=True))
     for field in fields:
         wanted = shapes.pop(field["name"], None)
-        if wanted is None and request["own_loss"]:
+        if wanted is None and request["any_target"] and any(-1 in shape for shape in request["shapes"]):
             wanted = next(iter(shapes.values()), [-1] * len(field["shape"]))
         if wanted is not None and len(wanted) == len(field["shape"]):
             field["shape"] = [
@@ -133,6 +136,7 @@ class Worker:
         os.pwrite(memory, bytes(WHEREABOUTS.size), 0)
         self.whereabouts = mmap.mmap(memory, WHEREABOUTS.size)
         self.pid, self.fetches, self.sample = os.getpid(), 0, IDLE
+        self.full_items: dict[str, Any] = {}
         self.batch: Sequence[int] = [0]  # the last that was collated
         self.move_to(IDLE)
 
@@ -173,7 +177,17 @@ class Worker:
             seed_generators(*seed_key(request), ids[-1], COLLATING)
         self.batch = ids
         self.move_to(COLLATING)
-        return collated(items, self.source.collate_fn)
+        if self.source.collate_fn is None or not all(map(is_empty, items)):
+            return collated(items, self.source.collate_fn)
+        # No model takes a length of 0, so they are padded beside another sample, whose row is then dropped.
+        if request["split"] not in self.full_items:
+            self.full_items[request["split"]] = first_full_item(getattr(self.source, request["split"]))
+        batch = collated([*items, copy.deepcopy(self.full_items[request["split"]])], self.source.collate_fn)
+        if isinstance(batch, Mapping):
+            return {
+                key: column[:-1] if hasattr(column, "__len__") else column for key, column in batch.items()
+            }
+        return [column[:-1] for column in batch]
 
     def tensors(
         self, request: Message, ids: Sequence[int], items: list[Any] | None = None
