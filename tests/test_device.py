@@ -59,7 +59,7 @@ def test_graph_matches_eager(ranks, new_run):
 
 
 def test_the_replaying_cpu_refuses_a_step_that_reads_a_host_counter(new_run):
-    new_run().attempt(env={"TEST_REPLAY": -1, "TEST_HOST_VALUE": 1}).expect(
+    new_run(device="cpu").attempt(env={"TEST_REPLAY": -1, "TEST_HOST_VALUE": 1}).expect(
         1, "a replay would repeat 'aten::mul"
     )
 

@@ -24,7 +24,7 @@ TESTS = {
     "first": "test_mnist or rules_of_capture or test_graph_matches_eager or models_graph or test_each_update",
     "collectives": "collectives_contract",
     "agreement": "test_device and (matches_the_cpu or gpus_that) or test_mnist",
-    "graphs": "test_device and eager or rules_of_capture or capture_that_fails or rollback",
+    "graphs": "test_device and (eager or replay) or rules_of_capture or capture_that_fails or rollback",
     "resume": "test_resume",
     "precision": "mixed_precision or overflow or loss_scale",
     "arrays": "fused_array",
