@@ -117,7 +117,7 @@ def check_training(module: Trainable, examples: Examples) -> dict[str, Any]:
                 "dropout. Call model.train() to say so, or set the dropout to 0",
                 stacklevel=4,
             )
-    if any(part.is_gradient_checkpointing for part in pretrained_parts(module).values()):
+    if any(getattr(part, "gradient_checkpointing", False) is True for part in module.modules()):
         warnings.warn(
             "gradient checkpointing has no effect: the trainer keeps every activation", stacklevel=4
         )
