@@ -16,6 +16,9 @@ namespace {
 // Positions that the cross-entropy's and the NLL's schemas share.
 enum LossArgument : std::uint8_t { kScores, kLabels, kWeight, kReduction, kIgnored, kSmoothing };
 
+// Bounds the recursion. What lies beyond stays one term, which hides others.
+constexpr std::size_t kMostScalars = 2048;
+
 constexpr std::array kLabelLosses{"aten::cross_entropy_loss", "aten::nll_loss_nd", "aten::nll_loss",
                                   "aten::nll_loss2d"};
 // On a scalar, each is linear in its first argument.
@@ -93,8 +96,9 @@ class Splitter {
   Terms split(Value value) {
     if (const auto known = splits_.find(value.index); known != splits_.end()) return known->second;
     const auto producer = producers_.find(value.index);
-    Terms terms = producer != producers_.end() && is_scalar(value) ? split(*producer->second) : Terms();
-    if (std::ranges::count(terms, TermKind::kSumOverCount, &Term::kind) > 0) {
+    const bool opens = producer != producers_.end() && is_scalar(value) && ++opened_ <= kMostScalars;
+    Terms terms = opens ? split(*producer->second) : Terms();
+    if (std::ranges::count(terms, TermKind::kSumOverCount, &Term::kind) > 0 && terms.size() <= kMostScalars) {
       make_out_of_place(*producer->second);  // or `loss += ...` would change a term
     } else {
       terms = {{of_batch_[value.index] ? TermKind::kMeanOverSamples : TermKind::kConstant, value}};
@@ -243,6 +247,7 @@ class Splitter {
   std::vector<std::vector<Node>> added_;  // by the node that they come before
   std::map<int, Node*> producers_;
   std::map<int, Terms> splits_;
+  std::size_t opened_ = 0;
 };
 
 }  // namespace
