@@ -16,7 +16,8 @@ IS_CUDA_BUILD = Path(shutil.which("trainer") or "trainer").with_name("capture_ru
 CPU_BUILD_ONLY = ["augmentation", "configuration", "data", "data_source", "doubts", "examples",
                   "file_systems", "fit", "hosts", "html_report", "images", "install", "launcher", "layers",
                   "layouts", "life_cycle", "limits", "lost_ranks", "manual", "predict", "real_data",
-                  "reports", "settings", "task_data", "transformers", "understanding"]  # fmt: skip
+                  "reports", "settings", "task_data", "transformers", "understanding",
+                  "varying_shapes"]  # fmt: skip
 collect_ignore = [f"test_{name}.py" for name in CPU_BUILD_ONLY] if IS_CUDA_BUILD else ["gpu"]
 
 
