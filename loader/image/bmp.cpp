@@ -74,7 +74,7 @@ Pixels unpack_runs(std::string_view runs, std::size_t bits, ImageShape shape) {
 
 bool is_in_runs(std::uint32_t compression, std::size_t bits) {
   if (compression != kRuns8 && compression != kRuns4) return false;
-  if (bits != (compression == kRuns8 ? 8 : 4)) throw bad_input("its runs have {} bits per pixel", bits);
+  if (bits != (compression == kRuns8 ? 8U : 4U)) throw bad_input("its runs have {} bits per pixel", bits);
   return true;
 }
 

@@ -45,12 +45,12 @@ void make_out_of_place(Node& node) {
   if (node.op[end - 1] == '_') node.op.erase(end - 1, 1);
 }
 
-Argument argument_or(const Node& node, std::size_t position, Argument fallback) {
+Argument argument_or(const Node& node, std::size_t position, const Argument& fallback) {
   const auto* deferred =
       position < node.arguments.size() ? std::get_if<Deferred>(&node.arguments[position]) : nullptr;
   const bool absent =
       position >= node.arguments.size() || (deferred != nullptr && *deferred == Deferred::kSchemaDefault);
-  return absent ? std::move(fallback) : node.arguments[position];
+  return absent ? fallback : node.arguments[position];
 }
 
 bool is_number(const Argument& argument, std::int64_t wanted) {

@@ -62,6 +62,23 @@ std::shared_ptr<const Dataset> without(const std::vector<std::int64_t>& skipped,
   return subset(std::move(all), std::move(ids));
 }
 
+PythonSource::Demand demand_of(const Context& context) {
+  PythonSource::Demand demand{.inputs = {""}, .seed = context.config.trainer().seed(), .ignores = true};
+  const Signature* model = context.signature();
+  if (model == nullptr) return demand;
+  demand.inputs.clear();
+  std::ranges::transform(model->inputs, std::back_inserter(demand.inputs), &IoSpec::name);
+  std::ranges::transform(model->inputs, std::back_inserter(demand.shapes), &IoSpec::shape);
+  demand.own_loss = model->returns_loss;
+  demand.any_target = model->returns_loss || context.mode().predicts;
+  // The binary loss of one logit ignores no label.
+  if (const auto& io = model->prediction) demand.ignores = io->shape != Shape(io->shape.size(), 1);
+  // A CUDA graph needs fixed shapes, so for its sake the samples are taken to have those until seen not to.
+  demand.may_vary =
+      context.device.can_record() && context.config.runtime().cuda_graphs() ? "if_seen" : "always";
+  return demand;
+}
+
 }  // namespace
 
 Input::Input(const Context& context, TargetUse use, const OpenSource& open)
@@ -96,23 +113,11 @@ void Input::open_stored(TargetUse use, const OpenSource& open) {
 void Input::open_python(TargetUse use) {
   const Reading reading = context_.reading();
   const Signature* model = context_.signature();
-  PythonSource::Demand demand{.inputs = {""}, .seed = context_.config.trainer().seed()};
-  if (model != nullptr) {
-    demand.inputs.clear();
-    std::ranges::transform(model->inputs, std::back_inserter(demand.inputs), &IoSpec::name);
-    std::ranges::transform(model->inputs, std::back_inserter(demand.shapes), &IoSpec::shape);
-    demand.own_loss = model->returns_loss;
-    demand.any_target = model->returns_loss || reading.predicts;
-    // A CUDA graph needs fixed shapes, so for its sake the samples are taken to have those until seen not to.
-    demand.may_vary =
-        context_.device.can_record() && context_.config.runtime().cuda_graphs() ? "if_seen" : "always";
-  }
+  PythonSource::Demand demand = demand_of(context_);
   // The labels are not read ahead, so the model says how many classes there are. One logit stands for two.
   if (use == TargetUse::kClasses && model != nullptr && model->prediction)
     classes_ = std::max<std::int64_t>(2, count_elements(model->prediction->shape));
   if (use == TargetUse::kClasses && !demand.own_loss && !reading.predicts) demand.classes = classes_;
-  demand.ignores = model == nullptr || !model->prediction ||
-                   model->prediction->shape != Shape(model->prediction->shape.size(), 1);
   reading.takes(model == nullptr ? "data_source num_classes" : "data_source");
 
   python_ = std::make_shared<PythonSource>(data_process_settings(context_), demand);

@@ -74,6 +74,7 @@ void OwnLoss::train(Step& step, Learner& learner, const Inputs& inputs_of) const
   step.update(learner, [&](const Batch& batch, int chunk) {
     std::vector<LossTerms> losses;
     const std::vector<Tensors> members = replica.train(chunk, inputs_of(batch));
+    losses.reserve(members.size());
     for (const Tensors& outputs : members)
       losses.push_back(
           terms_of(outputs, (chunk * std::ssize(members)) + std::ssize(losses), batch[0].size(0)));
