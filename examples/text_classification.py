@@ -6,7 +6,7 @@ Usage: python text_classification.py FILE
 import sys
 
 import datasets
-from transformers import AutoModelForSequenceClassification, AutoTokenizer, DataCollatorWithPadding
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, DataCollatorWithPadding, set_seed
 
 import lockstep
 
@@ -15,6 +15,7 @@ tokenizer = AutoTokenizer.from_pretrained(name)
 table = datasets.Dataset.from_csv(sys.argv[1]).class_encode_column("label")
 tokenized = table.map(lambda rows: tokenizer(rows["text"], truncation=True), batched=True)
 splits = tokenized.train_test_split(0.2, seed=0)
+set_seed(0)  # for the new head
 model = AutoModelForSequenceClassification.from_pretrained(
     name, num_labels=table.features["label"].num_classes
 )
@@ -29,7 +30,7 @@ run = lockstep.fit(
     lr=1e-4,
     clip_norm=1,
     global_batch_size=16,
-    epochs=1,
+    epochs=2,
 )
 model.save_pretrained("tuned")
 tokenizer.save_pretrained("tuned")
