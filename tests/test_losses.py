@@ -73,7 +73,7 @@ LOSSES = {
     "stacked": lambda m, x, y: torch.stack([entropy(x, y), entropy(-x, y, weight=m.weights)]).mean(),
     "in place": added_in_place,
     "changed labels": of_changed_labels,
-    "selected rows": lambda _, x, y: F.cross_entropy(x[y >= 0], y[y >= 0]),
+    "selected rows": lambda _, x, y: F.cross_entropy(x[(kept := y >= 0)], y[kept]),
     "the model's own labels": lambda _, x, y: entropy(x, torch.where(x[..., 0] > 0, x.argmax(-1), -100)),
 }
 
