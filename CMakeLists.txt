@@ -13,6 +13,9 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
 list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
 
+# In every build type: LibTorch is built with it, and its RecordFunction has another layout without.
+add_compile_definitions(NDEBUG)
+
 include(Dependencies)
 include(Layers)
 

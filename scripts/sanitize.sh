@@ -17,7 +17,7 @@ build_sanitized() {
 }
 
 check_races() {
-  build_sanitized races "$prefix/bin/x86_64-conda-linux-gnu-g++" "-fsanitize=thread -DNDEBUG" loader_tests contract_mpi
+  build_sanitized races "$prefix/bin/x86_64-conda-linux-gnu-g++" -fsanitize=thread loader_tests contract_mpi
   export TSAN_OPTIONS="halt_on_error=1 suppressions=$root/tests/races.supp"
   # UCX patches mmap, and PMIx maps its store at a fixed address; the sanitizer allows neither.
   export UCX_MEM_EVENTS=no PMIX_MCA_gds=hash
@@ -38,7 +38,7 @@ fuzz() {
   tools=$(environment_prefix "$root" fuzz)/bin
   local toolchain="--no-default-config --target=$target --gcc-toolchain=$prefix --sysroot=$prefix/$target/sysroot"
   build_sanitized fuzz "$tools/clang++-22" \
-    "$toolchain -fsanitize=address,undefined,fuzzer-no-link -fno-sanitize-recover=all -DNDEBUG -D_GLIBCXX_ASSERTIONS" fuzz
+    "$toolchain -fsanitize=address,undefined,fuzzer-no-link -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS" fuzz
   PYTHONPATH=$root/python python "$root/tests/fuzz/seeds.py" "$folder/corpus"
   (($# > 0)) || set -- "$folder"/corpus/*
   # Protocol Buffers' own code is not instrumented, and so does not mark its containers.
