@@ -80,7 +80,8 @@ class Job:
         self.files = [tempfile.TemporaryFile("w+", errors="replace") for _ in range(2)]  # noqa: SIM115
         variables = (
             os.environ
-            | {"NCCL_SOCKET_IFNAME": "lo", "GTEST_COLOR": "no"}
+            # UCX's memory hooks would take a third of a short run.
+            | {"NCCL_SOCKET_IFNAME": "lo", "GTEST_COLOR": "no", "UCX_MEM_EVENTS": "no"}
             | {k: str(v) for k, v in (env or {}).items()}
         )
         self.process = subprocess.Popen(
