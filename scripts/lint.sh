@@ -8,7 +8,9 @@ mapfile -t cpp < <(files '*.cpp' '*.h' '*.cu' ':!tests/fixtures')
 mapfile -t shell < <(files run .ci/run '*.sh' '*.bash' scripts/bundle/{activate,gpu-check,rebuild})
 export RUFF_CACHE_DIR=$LOCKSTEP_CACHE/ruff MYPY_CACHE_DIR=$LOCKSTEP_CACHE/mypy
 
-if [[ ${1:-} == --fix ]]; then
+alone=()
+[[ " $* " != *' --alone '* ]] || alone=(--alone)
+if [[ " $* " == *' --fix '* ]]; then
   clang-format -i "${cpp[@]}"
   ruff check --fix-only --quiet
   ruff format --quiet
@@ -20,5 +22,5 @@ shellcheck -x "${shell[@]}" || status=1
 ruff format --check --quiet || status=1
 ruff check --quiet || status=1
 mypy || status=1
-python scripts/tidy.py "$LOCKSTEP_CACHE/tidy" "${cpp[@]}" || status=1
+python scripts/tidy.py "$LOCKSTEP_CACHE/tidy" "${alone[@]}" "${cpp[@]}" || status=1
 exit "$status"

@@ -1,6 +1,9 @@
 """Runs clang-tidy on the given sources, skipping those that passed before with the same inputs.
 
-Usage: tidy.py CACHE_FOLDER FILE...
+Usage: tidy.py CACHE_FOLDER [--alone] FILE...
+
+Sources are linted in the build's batches, since parsing their headers takes most of the time. With --alone,
+each is linted by itself, so that a missing include shows.
 """
 
 import functools
@@ -19,19 +22,19 @@ INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
 
 
 def sources_of(unit: Path) -> list[Path]:
-    """A batch only includes sources. Each is linted alone, so a missing include shows."""
+    """A batch only includes sources."""
     if unit.parent.name != "batches":
         return [unit]
     return [ROOT / name for name in INCLUDE.findall(unit.read_text())]
 
 
-def compile_commands() -> dict[Path, list[str]]:
-    """Each source's command in the CPU build, or failing that, in the CUDA build."""
-    commands: dict[Path, list[str]] = {}
+def compile_commands() -> dict[Path, tuple[Path, list[str]]]:
+    """Each source's unit and command in the CPU build, or failing that, in the CUDA build."""
+    commands: dict[Path, tuple[Path, list[str]]] = {}
     for build in ("cpu", "cuda"):
         for entry in json.loads((ROOT / "build" / build / "compile_commands.json").read_text()):
             for source in sources_of(Path(entry["file"])):
-                commands.setdefault(source, shlex.split(entry["command"]))
+                commands.setdefault(source, (Path(entry["file"]), shlex.split(entry["command"])))
     return commands
 
 
@@ -75,15 +78,15 @@ def fingerprint(source: Path, flags: list[str]) -> str:
     return digest.hexdigest()
 
 
-def passes(source: Path, command: list[str] | None, cache: Path) -> bool:
-    if command is None:
-        print(f"{source} is in no build, so it can't be linted")
-        return False
+def passes(source: Path, command: list[str], cache: Path) -> bool:
     flags = clang_flags(command, source)
     marker = cache / fingerprint(source, flags)
     if marker.exists():
         return True
-    result = subprocess.run(["clang-tidy", "--quiet", source, "--", *flags], capture_output=True, text=True)
+    tidy = ["clang-tidy", "--quiet", f"--config-file={ROOT / '.clang-tidy'}"]
+    if sources_of(source) != [source]:
+        tidy.append("--checks=-bugprone-suspicious-include")
+    result = subprocess.run([*tidy, source, "--", *flags], capture_output=True, text=True)
     if result.returncode != 0:
         print(result.stdout or result.stderr, flush=True)
         return False
@@ -95,10 +98,15 @@ def main() -> int:
     cache = Path(sys.argv[1])
     cache.mkdir(parents=True, exist_ok=True)
     commands = compile_commands()
-    sources = [ROOT / name for name in sys.argv[2:] if not name.endswith(".h")]
+    alone = sys.argv[2] == "--alone"
+    sources = [ROOT / name for name in sys.argv[2 + alone :] if not name.endswith(".h")]
+    if unbuilt := [str(source) for source in sources if source not in commands]:
+        print(f"in no build, and so not linted: {', '.join(unbuilt)}")
+        return 1
+    units = {source if alone else commands[source][0]: commands[source][1] for source in sources}
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        results = list(pool.map(lambda source: passes(source, commands.get(source), cache), sources))
-    print(f"clang-tidy: {sum(results)} of {len(results)} sources are clean")
+        results = list(pool.map(lambda unit: passes(unit, units[unit], cache), units))
+    print(f"clang-tidy: {sum(results)} of {len(results)} units are clean")
     return 0 if all(results) else 1
 
 
