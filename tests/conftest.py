@@ -11,14 +11,13 @@ from harness import SMALL, Run, write_images
 
 torch.set_num_threads(1)
 IS_CUDA_BUILD = Path(shutil.which("trainer") or "trainer").with_name("capture_rules").exists()
-# The CUDA build differs in its LibTorch, so unless they are named it leaves out the tests that are about
-# launching, reading data or reporting, and the long runs on real data.
-CPU_BUILD_ONLY = ["augmentation", "configuration", "data", "data_source", "doubts", "examples",
-                  "file_systems", "fit", "hosts", "html_report", "images", "install", "launcher", "layers",
-                  "layouts", "life_cycle", "limits", "lost_ranks", "manual", "predict", "real_data",
-                  "reports", "settings", "task_data", "transformers", "understanding",
-                  "varying_shapes"]  # fmt: skip
-collect_ignore = [f"test_{name}.py" for name in CPU_BUILD_ONLY] if IS_CUDA_BUILD else ["gpu"]
+# The CUDA build differs in its LibTorch, so unless others are named it runs the tests that lean on that most.
+ON_BOTH_BUILDS = ["device", "extension", "formats", "import", "losses", "native"]
+collect_ignore = (
+    [file.name for file in Path(__file__).parent.glob("test_*.py") if file.stem[5:] not in ON_BOTH_BUILDS]
+    if IS_CUDA_BUILD
+    else ["gpu"]
+)
 
 
 @pytest.fixture(autouse=True)
