@@ -17,6 +17,8 @@ struct Choice {
   std::string settings;
   // Throws bad input for a configuration that this value can't run with. May be empty.
   std::function<void(const Configuration&)> check;
+  // What it makes of settings that the user leaves out, as in --params_override: "momentum=0.95".
+  std::string defaults;
 };
 
 // By flag. A setting that is missing here takes any value. So does one that is not `registered`: its

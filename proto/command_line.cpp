@@ -51,7 +51,7 @@ void add_setting(CLI::App& app, const Setting& setting, Layer& flags) {
     Assignment assignment{&setting, {}, "--" + setting.flag()};
     for (const std::string& value : values) {
       if (is_flag(value)) throw bad_input("{} needs a value", assignment.origin);
-      const auto words = setting.is_list() ? split_list(value) : std::vector{value};
+      const auto words = words_in(setting, value, assignment.origin);
       assignment.words.insert(assignment.words.end(), words.begin(), words.end());
     }
     flags.push_back(std::move(assignment));
@@ -59,7 +59,8 @@ void add_setting(CLI::App& app, const Setting& setting, Layer& flags) {
   };
   CLI::Option* option = app.add_option(fmt::format("--{}", fmt::join(setting.flags(), ",--")), record);
   option->trigger_on_parse();  // once per mention, in order, so that the last one wins
-  if (setting.is_list()) option->expected(1, CLI::detail::expected_max_vector_size)->allow_extra_args();
+  if (setting.is_list() && !setting.is_groups())
+    option->expected(1, CLI::detail::expected_max_vector_size)->allow_extra_args();
   if (setting.is_switch()) option->expected(0, 1)->default_str("true");
 }
 

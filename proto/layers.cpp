@@ -7,6 +7,7 @@
 #include "base/names.h"
 #include "base/text.h"
 #include "proto/foreign.h"
+#include "proto/param_groups.h"
 #include "proto/presets.h"
 #include "proto/run_folder.h"
 #include "proto/validate.h"
@@ -32,6 +33,7 @@ std::vector<std::string> words_of(const Setting& setting, const YAML::Node& valu
     if (std::ranges::count(split("0 -1 none auto", " "), initial) == 0) throw bad_input("has no value");
     return {initial};
   }
+  if (setting.is_groups()) return group_words(value);
   if (value.IsScalar()) return setting.is_list() ? split_list(value.Scalar()) : std::vector{value.Scalar()};
   if (value.IsMap() || !setting.is_list()) {
     throw bad_input("expected a value of type {}, not a {}", setting.type_name(),
@@ -67,7 +69,8 @@ void read_map(const YAML::Node& map, const std::string& prefix, std::string_view
       read_map(entry.second, name + ".", source, layer);
       continue;
     }
-    if (prefix.empty() && (entry.second.IsMap() || (is_section(name) && name != "task"))) {
+    if (prefix.empty() &&
+        ((entry.second.IsMap() && name != "param_groups") || (is_section(name) && name != "task"))) {
       if (is_section(name)) throw bad_input("{}: the section '{}' must be a map of settings", place, name);
       throw bad_input("{}: {}", place, unknown_name("section", name, {"task", "trainer", "runtime"}));
     }
@@ -95,8 +98,8 @@ std::vector<std::string> split_pairs(std::string_view text) {
       if (c == quote) quote = 0;
     } else if (c == '\'' || c == '"') {
       quote = c;
-    } else if (c == '[' || c == ']') {
-      depth += c == '[' ? 1 : -1;
+    } else if (c == '[' || c == ']' || c == '{' || c == '}') {
+      depth += c == '[' || c == '{' ? 1 : -1;
     } else if (c == ',' && depth == 0) {
       pairs.emplace_back();
       continue;
@@ -143,9 +146,8 @@ Layer parse_overrides(const std::string& text) {
     }
     const Setting* setting =
         at_origin("--params_override", [&] { return &find_setting(trim(pair.substr(0, at))); });
-    const std::string value = unquoted(trim(pair.substr(at + 1)));
-    layer.push_back({setting, setting->is_list() ? split_list(value) : std::vector{value},
-                     "--params_override: " + setting->key()});
+    const std::string origin = "--params_override: " + setting->key();
+    layer.push_back({setting, words_in(*setting, unquoted(trim(pair.substr(at + 1))), origin), origin});
   }
   return layer;
 }
@@ -155,6 +157,11 @@ std::vector<std::string> split_list(std::string_view text) {
   std::vector<std::string> words = split(text, ",");
   std::ranges::transform(words, words.begin(), unquoted);
   return words;
+}
+
+std::vector<std::string> words_in(const Setting& setting, const std::string& text, std::string_view origin) {
+  if (setting.is_groups()) return at_origin(origin, [&] { return group_words(std::string_view(text)); });
+  return setting.is_list() ? split_list(text) : std::vector{text};
 }
 
 std::string Configuration::origin(std::string_view name) const {

@@ -27,6 +27,8 @@ Layer parse_overrides(const std::string& text);
 
 // "0.1,0.01" or "[0.1, 0.01]".
 std::vector<std::string> split_list(std::string_view text);
+// The words in one piece of text that is given for a setting. Bad input names `origin`.
+std::vector<std::string> words_in(const Setting& setting, const std::string& text, std::string_view origin);
 
 // What the run folder's last start has settled, or the run whose weights are evaluated.
 struct Earlier {

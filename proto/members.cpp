@@ -5,38 +5,60 @@
 #include <algorithm>
 
 #include "proto/layers.h"
+#include "proto/scalars.h"
 
 namespace lockstep {
 namespace {
 
-std::map<const Setting*, std::vector<std::string>> member_lists(const Config& config) {
-  std::map<const Setting*, std::vector<std::string>> lists;
-  for (const Setting& setting : all_settings()) {
-    if (!setting.about().per_member()) continue;
-    if (auto words = split_list(setting.text(config)); words.size() > 1) lists[&setting] = std::move(words);
-  }
-  return lists;
+void keep_only(int member, google::protobuf::RepeatedField<double>& values) {
+  if (values.size() <= 1) return;
+  values[0] = values[member];
+  values.Truncate(1);
 }
 
 }  // namespace
 
+std::vector<MemberList> member_lists(const Config& config) {
+  std::vector<MemberList> lists;
+  for (const Setting& setting : all_settings()) {
+    if (setting.about().per_member()) lists.push_back({&setting, "", split_list(setting.text(config))});
+  }
+  for (int number = 1; const ParamGroup& group : config.trainer().param_groups()) {
+    for (const auto& [key, values] :
+         {std::pair("lr_scale", &group.lr_scale()), {"weight_decay", &group.weight_decay()}}) {
+      MemberList& list =
+          lists.emplace_back(&find_setting("param_groups"), fmt::format(".{}.{}", number, key));
+      std::ranges::transform(*values, std::back_inserter(list.words), real_text);
+    }
+    ++number;
+  }
+  std::erase_if(lists, [](const MemberList& list) { return list.words.size() <= 1; });
+  return lists;
+}
+
 int member_count(const Config& config) {
   const auto lists = member_lists(config);
-  return lists.empty() ? 1 : static_cast<int>(lists.begin()->second.size());
+  return lists.empty() ? 1 : static_cast<int>(lists.front().words.size());
 }
 
 std::string describe_member(const Config& config, int member) {
   std::vector<std::string> parts;
-  for (const auto& [setting, words] : member_lists(config)) {
+  for (const auto& [setting, part, words] : member_lists(config)) {
     if (std::ranges::count(words, words.front()) < std::ssize(words))
-      parts.push_back(fmt::format("{}={}", setting->flag(), words[member]));
+      parts.push_back(fmt::format("{}{}={}", setting->flag(), part, words[member]));
   }
   return fmt::format("{}", fmt::join(parts, " "));
 }
 
 Config solo_config(const Config& config, int member) {
   Config solo = config;
-  for (const auto& [setting, words] : member_lists(config)) setting->assign(solo, {words[member]});
+  for (const auto& [setting, part, words] : member_lists(config)) {
+    if (part.empty()) setting->assign(solo, {words[member]});
+  }
+  for (ParamGroup& group : *solo.mutable_trainer()->mutable_param_groups()) {
+    keep_only(member, *group.mutable_lr_scale());
+    keep_only(member, *group.mutable_weight_decay());
+  }
   return solo;
 }
 

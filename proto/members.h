@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "proto/config.pb.h"
 
@@ -9,6 +10,16 @@ namespace lockstep {
 
 constexpr int kMaxMembers = 1024;
 
+class Setting;
+
+struct MemberList {
+  const Setting* setting;
+  std::string part;  // within param_groups: ".2.lr_scale"
+  std::vector<std::string> words;
+};
+
+// Those of more than one value.
+std::vector<MemberList> member_lists(const Config& config);
 int member_count(const Config& config);
 
 template <typename T>

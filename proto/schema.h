@@ -19,6 +19,7 @@ class Setting {
   const std::string& flag() const { return flags_.front(); }
   const About& about() const;
   bool is_list() const;
+  bool is_groups() const;  // a list of ParamGroup
   bool is_switch() const;
   bool is_integer() const;
   std::string type_name() const;

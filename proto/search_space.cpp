@@ -6,6 +6,7 @@
 
 #include "base/names.h"
 #include "base/text.h"
+#include "proto/param_groups.h"
 #include "proto/yaml.h"
 
 namespace lockstep {
@@ -68,7 +69,8 @@ struct SpaceReader {
       return dimension;
     }
     for (const YAML::Node& choice : node) {
-      setting.assign(scratch, dimension.choices.emplace_back(words_of(choice)));
+      setting.assign(scratch, dimension.choices.emplace_back(setting.is_groups() ? group_words(choice)
+                                                                                 : words_of(choice)));
       if (setting.about().per_member() && dimension.choices.back().size() != 1)
         throw bad_input("a trial takes one value");
       for (const std::string& word : dimension.choices.back()) find_choice(choices, setting.flag(), word);

@@ -21,13 +21,13 @@ struct Scope {
 
 constexpr std::array kScopes{
     Scope{"stem", "model", "resnet*"},
-    Scope{"hidden_sizes", "model", "mlp"},
-    Scope{"dropout", "model", "mlp mobilenet* transformer bert bilstm pointnet_cls assemblenet"},
-    Scope{"num_layers", "model", "transformer bert bilstm assemblenet"},
+    Scope{"hidden_sizes", "model", "mlp convnet"},
+    Scope{"dropout", "model", "mlp convnet mobilenet* transformer bert bilstm pointnet_cls assemblenet"},
+    Scope{"num_layers", "model", "convnet transformer bert bilstm assemblenet"},
     Scope{"num_heads feed_forward_size", "model", "transformer bert"},
     Scope{"blocks", "model", "assemblenet"},
     Scope{"width", "task", "transformer bert tagger video multitask"},
-    Scope{"label_smoothing", "task", "classification video"},
+    Scope{"label_smoothing mixup cutmix", "task", "classification video"},
     Scope{"sequence_length vocab_size vocab_file", "task", "transformer bert tagger"},
     Scope{"mask_fraction mask_token", "task", "bert"},
     Scope{"tag_columns use_crf word_dropout", "task", "tagger"},
@@ -39,6 +39,7 @@ constexpr std::array kScopes{
     Scope{"anneal_epochs", "task_sampler", "annealed"},
     Scope{"crop_scale crop_ratio", "random_resized_crop", "true"},
     Scope{"split_seed", "validation_fraction", "0.* *e-*"},
+    Scope{"ema_warmup", "ema_decay", "0.*[1-9]* *e-*"},
     Scope{"trials", "search", "random"},
     Scope{"eta skip_last", "search", "hyperband"},
     Scope{"early_stopping_min_delta", "early_stopping_patience", "[1-9]*"},
@@ -52,13 +53,14 @@ constexpr std::array kScopes{
 constexpr std::array kExceptions{
     Scope{
         "image_size channels mean stddev crop_padding flip resize_size random_resized_crop exif_orientation "
-        "cache download",
+        "cache download trivial_augment color_jitter random_erasing",
         "task", "transformer bert tagger pointnet_*"},
     Scope{"num_classes", "task", "transformer bert tagger dcgan multitask"},
     Scope{"download", "task", "video"},
     Scope{"data_source", "task", "transformer bert tagger pointnet_* dcgan video multitask"},
     Scope{"datadir dataset download fake_data", "data_source", "*:*"},
-    Scope{"warmup_epochs", "warmup_steps", "[1-9]*"},
+    Scope{"warmup_epochs warmup_ratio", "warmup_steps", "[1-9]*"},
+    Scope{"warmup_ratio", "warmup_epochs", "*[1-9]*"},
     Scope{"augment", "task", "transformer bert tagger"},
     Scope{"device_data", "task", "transformer bert tagger pointnet_* multitask"},
     Scope{"width", "model", "*.*"},
@@ -80,12 +82,55 @@ std::map<std::string, std::string> readers_of_settings(const std::vector<Choice>
   return readers;
 }
 
-const Choice& chosen(const Configuration& configuration, const std::string& flag) {
-  try {
-    return *find_choice(configuration.choices, flag, find_setting(flag).word(configuration.values));
-  } catch (const Error& error) {
-    throw bad_input("{}: {}", configuration.origin(flag), error.what());
+// The entries that a registered setting selects: its own, and then those that parameter groups name.
+std::vector<const Choice*> chosen(const Configuration& configuration, const std::string& flag) {
+  std::vector<const Choice*> entries;
+  const auto add = [&](const std::string& name, std::string_view setting) {
+    try {
+      entries.push_back(find_choice(configuration.choices, flag, name));
+    } catch (const Error& error) {
+      throw bad_input("{}: {}", configuration.origin(setting), error.what());
+    }
+  };
+  if (!find_setting(flag).about().registered()) return entries;
+  add(find_setting(flag).word(configuration.values), flag);
+  for (const ParamGroup& group : configuration.values.trainer().param_groups()) {
+    if (flag == "optimizer" && !group.optimizer().empty()) add(group.optimizer(), "param_groups");
   }
+  return entries;
+}
+
+bool reads(const Choice& entry, const std::string& setting) {
+  return std::ranges::count(split(entry.settings, " "), setting) > 0;
+}
+
+// A setting that the user has left out is decided by the first chosen entry that reads it. The preset's value
+// stands where that entry has no default, or is the preset's own.
+void apply_defaults(Configuration& configuration, const std::string& flag) {
+  const std::vector<const Choice*> entries = chosen(configuration, flag);
+  std::vector<std::pair<const Choice*, Assignment>> defaults;
+  for (const Choice& entry : configuration.choices.at(flag)) {
+    for (const Assignment& value : parse_overrides(entry.defaults)) {
+      if (configuration.given(value.setting->key())) continue;
+      value.setting->copy(configuration.preset, configuration.values);  // a trial begins as another entry's
+      defaults.emplace_back(&entry, value);
+    }
+  }
+  for (const auto& [entry, value] : defaults) {
+    const auto reader =
+        std::ranges::find_if(entries, [&](const Choice* one) { return reads(*one, value.setting->flag()); });
+    if (reader != entries.end() && *reader == entry &&
+        entry->name != find_setting(flag).word(configuration.preset))
+      value.setting->assign(configuration.values, value.words);
+  }
+}
+
+bool is_read_otherwise(const Configuration& configuration, const std::string& flag,
+                       const std::string& setting) {
+  if (setting == "decay_steps" && std::ranges::max(configuration.values.trainer().warmup_ratio()) > 0)
+    return true;
+  return std::ranges::any_of(chosen(configuration, flag),
+                             [&](const Choice* entry) { return reads(*entry, setting); });
 }
 
 // A params.yaml lists every setting, so only a value that is neither the schema's nor the preset's can be
@@ -106,29 +151,34 @@ void refuse_settings_without_effect(const Configuration& configuration, const Co
     }
   };
   for (const auto& [flag, values] : configuration.choices) {
-    for (const auto& [setting, readers] : readers_of_settings(values)) check({setting, flag, readers}, true);
+    for (const auto& [setting, readers] : readers_of_settings(values)) {
+      if (!is_read_otherwise(configuration, flag, setting)) check({setting, flag, readers}, true);
+    }
   }
   for (const Scope& scope : kScopes) check(scope, true);
   for (const Scope& scope : kExceptions) check(scope, false);
 }
 
 void check_member_lists(const Configuration& configuration) {
-  std::optional<std::pair<std::string, std::size_t>> first_list;
   for (const Setting& setting : all_settings()) {
-    if (!setting.about().per_member()) continue;
-    const std::size_t count = split_list(setting.text(configuration.values)).size();
-    const std::string origin = configuration.origin(setting.key());
     const bool may_be_empty = setting.flag() == "eps" || setting.flag() == "init_seed" ||
                               (setting.flag() == "lr" && configuration.values.trainer().lr_per_sample() > 0);
-    if (count == 0 && !may_be_empty) throw bad_input("{}: expected a value, or one per member", origin);
+    if (setting.about().per_member() && !may_be_empty)
+      configuration.require(setting.text(configuration.values) != "[]", setting.key(),
+                            "expected a value, or one per member");
+  }
+  const auto origin = [&](const MemberList& list) {
+    return configuration.origin(list.setting->key()) + list.part;
+  };
+  const std::vector<MemberList> lists = member_lists(configuration.values);
+  for (const MemberList& list : lists) {
+    const std::size_t count = list.words.size();
     if (count > kMaxMembers)
-      throw bad_input("{}: an array has at most {} members, not {}", origin, kMaxMembers, count);
-    if (count <= 1) continue;
-    if (!first_list) first_list = {origin, count};
-    if (first_list->second != count) {
+      throw bad_input("{}: an array has at most {} members, not {}", origin(list), kMaxMembers, count);
+    if (count != lists[0].words.size()) {
       throw bad_input(
           "{} has {} values, but {} has {}; each list needs one value, or one per member of the array",
-          first_list->first, first_list->second, origin, count);
+          origin(lists[0]), lists[0].words.size(), origin(list), count);
     }
   }
 }
@@ -152,8 +202,12 @@ void complete(Configuration& configuration) {
   }
   TrainerConfig& trainer = *config.mutable_trainer();
   if (trainer.model_dir().empty()) trainer.set_model_dir("runs/" + config.task().experiment());
-  if (configuration.given("warmup_steps") && !configuration.given("warmup_epochs"))
-    trainer.set_warmup_epochs(0);
+  // The user's warm-up replaces the preset's.
+  const std::array warmups{"warmup_steps", "warmup_epochs", "warmup_ratio"};
+  for (const char* name : warmups) {
+    const auto given = std::bind_front(&Configuration::given, &configuration);
+    if (!given(name) && std::ranges::any_of(warmups, given)) find_setting(name).assign(config, {"0"});
+  }
   RuntimeConfig& runtime = *config.mutable_runtime();
   if (runtime.amp() && runtime.mixed_precision_dtype() == "none")
     runtime.set_mixed_precision_dtype("float16");
@@ -184,8 +238,16 @@ void check_data(const Configuration& configuration) {
           "expected file.py:function");
   require(task.init_exclude().empty() || !task.init_checkpoint().empty(), "init_exclude",
           "needs an --init_checkpoint");
-  require(runtime.device_data() != "true" || !task.augment() || !task.random_resized_crop(), "device_data",
-          "can't be combined with --random_resized_crop");
+  for (const auto& [flag, on] : {std::pair("random_resized_crop", task.random_resized_crop()),
+                                 {"trivial_augment", task.trivial_augment()},
+                                 {"color_jitter", !task.color_jitter().empty()},
+                                 {"random_erasing", task.random_erasing() > 0}})
+    require(runtime.device_data() != "true" || !task.augment() || !on, "device_data",
+            fmt::format("can't be combined with --{}", flag));
+  require(task.color_jitter_size() != 2 && task.color_jitter_size() <= 4, "color_jitter",
+          "expected one value, or brightness, contrast, saturation and optionally hue");
+  require(task.color_jitter_size() < 4 || task.color_jitter(3) <= 0.5, "color_jitter",
+          "the hue can change by at most 0.5");
   require(runtime.device_data() != "true" || !task.skip_bad_files(), "device_data",
           "can't be combined with --skip_bad_files");
 }
@@ -226,7 +288,8 @@ void complete_and_validate(Configuration& configuration, const Config& preset) {
   complete(configuration);
   std::vector<const Choice*> choices;
   for (const auto& [flag, values] : configuration.choices) {
-    if (find_setting(flag).about().registered()) choices.push_back(&chosen(configuration, flag));
+    std::ranges::copy(chosen(configuration, flag), std::back_inserter(choices));
+    apply_defaults(configuration, flag);
   }
   check_member_lists(configuration);
   refuse_settings_without_effect(configuration, preset);

@@ -104,8 +104,12 @@ std::vector<YAML::Node> load_yaml(const std::string& text, std::string_view sour
     throw bad_input("{}:{}: it is nested too deeply", source, error.mark.line + 1);
   } catch (const YAML::Exception& error) {
     const bool tabs = text.find("\n\t") != std::string::npos;
+    const bool star = error.msg.find("anchor is not defined") != std::string::npos ||
+                      error.msg.find("alias") != std::string::npos;
     throw bad_input("{}:{}: {}{}", source, error.mark.line + 1, error.msg,
-                    tabs ? " (indent with spaces, not tabs)" : "");
+                    star   ? " (quote a pattern that begins with *)"
+                    : tabs ? " (indent with spaces, not tabs)"
+                           : "");
   }
 }
 

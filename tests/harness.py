@@ -27,6 +27,8 @@ SMALL = dict(model="mlp", image_size=6, global_batch_size=16, train_steps=20, lo
 
 def flags_of(options):
     def text(value):
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            return json.dumps(value)
         return ",".join(map(str, value)) if isinstance(value, list) else str(value)
 
     return [f"--{name}={text(value)}" for name, value in options.items() if value is not None]

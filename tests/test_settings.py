@@ -49,7 +49,9 @@ VALUES = dict(
     target_accuracy=100, checkpoint_interval=1, checkpoint_seconds=1e-9, max_to_keep=1, loss_upper_bound=1e-9,
     search_space="missing", validation_steps=1, best_checkpoint_eval_metric="count",
     early_stopping_min_delta=1, loss_scale="8", profile_step=1, dtype="float32",
-    data_source="missing.py:load", python="missing",
+    data_source="missing.py:load", python="missing", color_jitter=[0.5], random_erasing=0.9, mixup=[1],
+    cutmix=[1], param_groups=[{"match": "*", "lr_scale": 0.5}], layer_decay=[0.5], warmup_ratio=[0.9],
+    decay_ratio=[0.9],
 )  # fmt: skip
 
 # What gives a setting something to do.
