@@ -20,6 +20,18 @@ std::uint64_t mix(std::uint64_t x) {
   return x ^ (x >> 31);
 }
 
+// The logarithm of a draw from Gamma(shape), by Marsaglia and Tsang's method. With a small shape the draw
+// itself would underflow.
+double log_gamma_draw(Random& random, double shape) {
+  const double d = shape + (2.0 / 3);  // for Gamma(shape + 1), which the last term corrects
+  while (true) {
+    const double x = random.normal();
+    const double v = std::pow(1 + (x / std::sqrt(9 * d)), 3);
+    if (v > 0 && std::log(1 - random.uniform(0, 1)) < (x * x / 2) + (d * (1 - v + std::log(v))))
+      return std::log(d * v) + (std::log(1 - random.uniform(0, 1)) / std::max(shape, 1e-100));
+  }
+}
+
 }  // namespace
 
 Random::Random(Purpose purpose, std::initializer_list<std::int64_t> key)
@@ -40,6 +52,11 @@ double Random::uniform(double low, double high) {
 double Random::normal() {
   const double radius = std::sqrt(-2 * std::log(1 - uniform(0, 1)));
   return radius * std::cos(uniform(0, 2 * std::numbers::pi));
+}
+
+double Random::beta(double alpha) {
+  const double first = log_gamma_draw(*this, alpha);
+  return 1 / (1 + std::exp(log_gamma_draw(*this, alpha) - first));
 }
 
 Permutation::Permutation(std::int64_t size, Random random)

@@ -18,7 +18,10 @@ enum class Purpose : std::uint8_t {
   kNoise,
   kPoints,
   kTaskChoice,
-  kEvaluation
+  kEvaluation,
+  kRetouch,
+  kPartner,
+  kMixing
 };
 
 // Counter-based random numbers (SplitMix64): a function of the key alone, so there is no state to save
@@ -33,6 +36,8 @@ class Random {
   double uniform(double low, double high);
   // With mean 0 and variance 1.
   double normal();
+  // From Beta(alpha, alpha).
+  double beta(double alpha);
 
  private:
   std::uint64_t counter_;

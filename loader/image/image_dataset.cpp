@@ -50,7 +50,8 @@ std::string ImageDataset::fingerprint() const {
 }
 
 bool ImageDataset::decodes() const {
-  return options_.delivery == Delivery::kPixels && (source_->decodes() || options_.augmentation.random_crop);
+  return options_.delivery == Delivery::kPixels && (source_->decodes() || options_.augmentation.random_crop ||
+                                                    options_.augmentation.retouch.changes_pixels());
 }
 
 void ImageDataset::read(SampleKey key, std::span<std::byte* const> places) const {
@@ -64,8 +65,10 @@ void ImageDataset::read(SampleKey key, std::span<std::byte* const> places) const
     std::memcpy(places[0], plan.data(), sizeof plan);
   } else {
     for (std::int64_t frame = 0; frame < frames; ++frame) {
-      render((image + frame) % source_->size(), framing, jitter,
-             reinterpret_cast<std::uint8_t*>(places[0]) + (frame * options_.shape.bytes()));
+      std::uint8_t* out = reinterpret_cast<std::uint8_t*>(places[0]) + (frame * options_.shape.bytes());
+      render((image + frame) % source_->size(), framing, jitter, out);
+      options_.augmentation.retouch.apply(
+          {options_.shape, out}, Random(Purpose::kRetouch, {options_.augmentation.seed, key.epoch, key.id}));
     }
   }
   if (!options_.moving_targets) return targets_.read(key.id, places[1]);

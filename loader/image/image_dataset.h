@@ -5,6 +5,7 @@
 
 #include "loader/dataset.h"
 #include "loader/image/pixel_column.h"
+#include "loader/image/retouch.h"
 #include "loader/image/source.h"
 #include "loader/image/transforms.h"
 
@@ -20,6 +21,7 @@ struct Augmentation {
   int padding = 0;
   bool flip = false;
   std::optional<Crop> random_crop;  // instead of the centre crop
+  Retouch retouch;                  // of bytes only
 
   bool jitters() const { return padding > 0 || flip; }
   bool moves_pixels() const { return jitters() || random_crop; }

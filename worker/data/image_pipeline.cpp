@@ -32,6 +32,8 @@ std::optional<Planes> moving_target(const Column& targets, ImageShape image, con
                   "moves; pass --augment=false",
                   targets.field().shape, image.height, image.width));
   }
+  if (planes && augmentation.retouch.trivial_augment)
+    throw bad_input("--trivial_augment shifts and turns an image, but not a target that covers it");
   return planes;
 }
 
@@ -66,6 +68,7 @@ std::shared_ptr<const Dataset> ImagePipeline::open(const std::shared_ptr<const I
   ImageDataset::Options options{shape_, settings_.resize_side};
   if (split == Split::kTrain) options.augmentation = settings_.augmentation;
   const bool suits = !source->decodes() && !options.augmentation.random_crop &&
+                     !options.augmentation.retouch.changes_pixels() &&
                      source->size() * shape_.bytes() <= kResidentLimit;
   if (frames > 0 && settings_.keep_on_device == true) throw bad_input("--device_data does not take clips");
   const bool resident = settings_.keep_on_device.value_or(!device_.is_cpu() && suits && frames == 0);

@@ -91,6 +91,11 @@ std::string describe_augmentation(const Augmentation& augmentation) {
     parts.push_back(fmt::format("random crops of {:g} to {:g} of the area", crop->area.low, crop->area.high));
   if (augmentation.padding > 0) parts.push_back("shifts of up to " + count_of(augmentation.padding, "pixel"));
   if (augmentation.flip) parts.emplace_back("flips");
+  const Retouch& retouch = augmentation.retouch;
+  if (retouch.trivial_augment) parts.emplace_back("TrivialAugment");
+  if (retouch.jitters_colors()) parts.push_back(fmt::format("colour jitter of {}", retouch.color_jitter));
+  if (retouch.erasing > 0)
+    parts.push_back(fmt::format("erasing in {:g}% of the images", 100 * retouch.erasing));
   return parts.empty() ? "none" : fmt::format("{}", fmt::join(parts, ", "));
 }
 

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <array>
+
+#include "base/random.h"
+#include "loader/image/operations.h"
+
+namespace lockstep {
+
+// What follows the crop and the flip: torchvision's TrivialAugmentWide, ColorJitter and RandomErasing, in
+// that order.
+struct Retouch {
+  bool trivial_augment = false;
+  std::array<double, 4> color_jitter{};  // brightness, contrast, saturation and hue
+  double erasing = 0;                    // its probability
+  std::array<std::uint8_t, 3> fill{};    // of what is erased
+
+  bool jitters_colors() const { return color_jitter != std::array<double, 4>{}; }
+  bool changes_pixels() const { return trivial_augment || jitters_colors() || erasing > 0; }
+  void apply(Canvas image, Random random) const;
+};
+
+}  // namespace lockstep
