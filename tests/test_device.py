@@ -35,7 +35,16 @@ def test_matches_the_cpu(ranks, resident, network_run):
 if DEVICE != "cpu":  # test_parity.py holds the CPU's rules to torch.optim
 
     @pytest.mark.parametrize(
-        "flags", [{"nesterov": True}, {"optimizer": "adam", "amsgrad": True}, {"optimizer": "adadelta"}]
+        "flags",
+        [
+            {"nesterov": True},
+            {"optimizer": "adam", "amsgrad": True},
+            {"optimizer": "adadelta"},
+            *(
+                {"optimizer": name, "lr": 0.001, "momentum": None, "weight_decay": 0.1}
+                for name in ("rmsprop", "lion", "lamb", "muon")
+            ),
+        ],
     )
     def test_each_update_rule_matches_the_cpu(flags, new_run):
         assert_close(new_run(device=DEVICE, **flags).train().weights(), new_run(**flags).train().weights())

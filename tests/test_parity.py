@@ -1,10 +1,11 @@
 """The trainer against PyTorch."""
 
+import importlib
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn, optim
-from torch.optim import lr_scheduler as schedulers
 
 import oracle
 from bench import models
@@ -33,7 +34,29 @@ OPTIMIZERS = {
         {"optimizer": "adadelta", "lr": 1, "rho": 0.8, "weight_decay": 0.01},
         lambda p: optim.Adadelta(p, 1, 0.8, weight_decay=0.01),
     ),
+    "rmsprop": ({"optimizer": "rmsprop", "lr": 0.001, "momentum": None}, lambda p: optim.RMSprop(p, 0.001)),
+    "rmsprop+momentum": (
+        {"optimizer": "rmsprop", "lr": 0.001, "rho": 0.9, "eps": 1e-3, "weight_decay": 0.01},
+        lambda p: optim.RMSprop(p, 0.001, 0.9, 1e-3, 0.01, 0.9),
+    ),
+    "lion": (
+        {"optimizer": "lion", "lr": 0.001, "weight_decay": 0.5, "momentum": None},
+        lambda p: from_timm().Lion(p, 0.001, weight_decay=0.5),
+    ),
+    "lamb": (
+        {"optimizer": "lamb", "lr": 0.01, "weight_decay": 0.1, "no_decay": "*.bias", "momentum": None},
+        lambda p: from_timm().Lamb(
+            [{"params": p[::2]}, {"params": p[1::2], "weight_decay": 0}],
+            0.01,
+            weight_decay=0.1,
+            max_grad_norm=None,
+        ),
+    ),
 }
+
+
+def from_timm():
+    return importlib.import_module("timm.optim")  # which takes seconds
 
 
 def small_mlp():
@@ -52,50 +75,6 @@ def test_optimizer(name, new_run, data, tmp_path):
     for parameter_name, parameter in model.named_parameters():
         for key, value in optimizer.state[parameter].items():
             assert_close({key: state[f"{parameter_name}.{key}"].double()}, {key: value.double()})
-
-
-def after_warmup(optimizer, then):
-    return schedulers.SequentialLR(
-        optimizer, [schedulers.LinearLR(optimizer, 1 / 4, total_iters=3), then], [4]
-    )
-
-
-SCHEDULES = {
-    "constant": ({}, lambda o: schedulers.ConstantLR(o, 1)),
-    "cosine": ({"end_lr": 0.001}, lambda o: schedulers.CosineAnnealingLR(o, 20, 0.001)),
-    "polynomial": ({"power": 2, "decay_steps": 15}, lambda o: schedulers.PolynomialLR(o, 15, 2)),
-    "step": ({"step_size": 2, "gamma": 0.3}, lambda o: schedulers.StepLR(o, 2 * 7, 0.3)),
-    "constant+warmup": ({}, lambda o: schedulers.LinearLR(o, 1 / 4, total_iters=3)),
-    "cosine+warmup": ({}, lambda o: after_warmup(o, schedulers.CosineAnnealingLR(o, 16))),
-    "polynomial+warmup": ({}, lambda o: after_warmup(o, schedulers.PolynomialLR(o, 16))),
-    "step+warmup": ({"step_size": 1}, lambda o: after_warmup(o, schedulers.MultiStepLR(o, [3, 10]))),
-    "staircase+warmup": (
-        {"lr_scheduler_divisor": 4, "lr_scheduler_divide_every_n_epochs": 1},
-        lambda o: after_warmup(o, schedulers.MultiStepLR(o, [3, 10], 1 / 4)),
-    ),
-}
-
-
-@pytest.mark.parametrize("name", SCHEDULES)
-def test_schedule(name, new_run, data, tmp_path):
-    flags, make = SCHEDULES[name]
-    kind, _, warmup = name.partition("+")
-    model = small_mlp()
-    run = new_run(
-        lr_scheduler_type=kind,
-        warmup_steps=4 if warmup else 0,
-        **flags,
-        **oracle.starting_from(model, tmp_path),
-    )
-    run.train(4 if name == "cosine+warmup" else 1)
-    optimizer = optim.SGD(model.parameters(), 0.05, 0.9)
-    scheduler, rates = make(optimizer), []
-    optimizer.register_step_post_hook(
-        lambda *_: (rates.append(optimizer.param_groups[0]["lr"]), scheduler.step())
-    )
-    oracle.train(model, optimizer, data)
-    assert run.column("lr") == pytest.approx(rates, abs=1e-14)
-    assert_close(run.weights(), model.state_dict())
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,9 @@ lockstep_layer(worker/core USES loader BATCH 8
   SOURCES assets.cpp batch.cpp tensors.cpp)
 target_link_libraries(lockstep_core PUBLIC LibTorch::cpu)
 
-lockstep_layer(worker/graph USES core BATCH 8
+lockstep_layer(worker/graph USES core BATCH 5
   SOURCES aliases.cpp arithmetic.cpp builder.cpp executor.cpp graph.cpp loss_terms.cpp operators.cpp
-    print.cpp prune.cpp)
+    print.cpp prune.cpp structure.cpp)
 
 lockstep_layer(worker/kernels USES core BATCH 8
   SOURCES cross_entropy.cpp skinny_linear.cpp winograd.cpp
@@ -39,9 +39,9 @@ lockstep_layer(worker/rank USES device BATCH 10 SET_UP
     survey.cpp warnings.cpp watchdog.cpp
   LIBRARIES nlohmann_json::nlohmann_json OpenSSL::Crypto)
 
-lockstep_layer(worker/data USES graph rank BATCH 9 SET_UP
-  SOURCES batch_plan.cpp fake_data.cpp feeder.cpp image_pipeline.cpp open.cpp pictures.cpp splits.cpp
-    summary.cpp vocabulary_files.cpp)
+lockstep_layer(worker/data USES graph rank BATCH 10 SET_UP
+  SOURCES batch_plan.cpp fake_data.cpp feeder.cpp image_pipeline.cpp mixer.cpp open.cpp pictures.cpp
+    splits.cpp summary.cpp vocabulary_files.cpp)
 
 lockstep_layer(worker/checkpoint USES rank BATCH 8 SET_UP
   SOURCES exports.cpp store.cpp tensor_files.cpp watch.cpp writer.cpp
@@ -54,8 +54,10 @@ lockstep_layer(worker/report USES rank BATCH 8 SET_UP
 lockstep_layer(worker/parallel USES compile rank BATCH 8
   SOURCES buckets.cpp layout.cpp parameter_store.cpp reducer.cpp)
 
-lockstep_layer(worker/optim USES parallel BATCH 8
-  SOURCES moving_average.cpp optimizer.cpp rules.cpp schedule.cpp)
+lockstep_layer(worker/optim USES parallel BATCH 9
+  SOURCES groups.cpp moving_average.cpp optimizer.cpp rules.cpp rules/adadelta.cpp rules/adam.cpp rules/lamb.cpp
+    rules/lion.cpp rules/muon.cpp rules/rmsprop.cpp rules/sgd.cpp schedule.cpp schedules/basic.cpp
+    schedules/inverse_sqrt.cpp schedules/linear.cpp schedules/one_cycle.cpp schedules/plateau.cpp schedules/wsd.cpp)
 
 lockstep_layer(worker/step USES data optim BATCH 8
   SOURCES replica.cpp stepper.cpp)

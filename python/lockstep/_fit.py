@@ -20,6 +20,7 @@ from torch import nn
 from lockstep._data import SOURCE_FILE, Data, is_path, path_settings, python_data, stored_data
 from lockstep._export import unwrapped
 from lockstep._export_cache import archive_in, digest_of, graph_key
+from lockstep._groups import with_patterns
 from lockstep._job import TrainingError, ask_trainer, flags_of, program, run_job
 from lockstep._problem import Problem, prediction_problem, problem_of
 from lockstep._run import Line, NewLines, Run
@@ -66,6 +67,8 @@ class Call:
         else:
             defaults |= {"data_source": f"{SOURCE_FILE}:load", "python": sys.executable}
         self.settings = defaults | {name: value for name, value in settings.items() if value is not None}
+        if "param_groups" in self.settings:
+            self.settings["param_groups"] = with_patterns(self.settings["param_groups"], self.model)
 
     def take_data(self, scratch: Path) -> Data:
         if self.from_files:

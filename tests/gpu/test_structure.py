@@ -80,10 +80,28 @@ def test_an_imported_model(name, precision, gpu, imports):
         dict(lr=[0.1, 0.2, 0.3]),
         dict(lr=[0.1, 0.2], fusion="off"),
         dict(lr=[0.1, 0.2], shard_update="on", clip_norm=1, bucket_mb=0.01),
-        dict(sync_batchnorm=True, accumulation_steps=2, ema_decay=0.9, lr_scheduler_type="cosine"),
+        dict(sync_batchnorm=True, accumulation_steps=2, ema_decay=0.8, lr_scheduler_type="cosine"),
         dict(device_data=False, crop_padding=1, flip=True),
+        dict(
+            optimizer="muon",
+            shard_update="on",
+            layer_decay=0.5,
+            mixup=[1, 0],
+            cutmix=1,
+            ema_decay=0.9,
+            ema_warmup=True,
+        ),
+        dict(
+            optimizer="lamb",
+            momentum=None,
+            weight_decay=0.1,
+            shard_update="on",
+            lr_scheduler_type="plateau",
+            trivial_augment=True,
+            param_groups=[{"match": "bn", "optimizer": "lion"}],
+        ),
     ],
-    ids=["fused", "unfused", "sharded", "accumulating", "streamed"],
+    ids=["fused", "unfused", "sharded", "accumulating", "streamed", "muon", "lamb"],
 )
 def test_arrays_and_options_on_three_ranks(flags, gpu, new_run):
     assert_replays_an_eager_step(gpu.attempt(new_run(model="normalised_mlp", drop_last=True, **flags), 3))

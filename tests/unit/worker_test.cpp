@@ -110,9 +110,10 @@ TEST(UpdateKernels, GiveTheSameBitsHoweverTheWorkIsDivided) {
   const std::int64_t step = 3;
   const bool decays = true;
   const auto gradients = noise(-1);
-  for (const Rule rule :
-       {Rule::kSgd, Rule::kMomentum, Rule::kNesterov, Rule::kAdam, Rule::kAmsgrad, Rule::kAdadelta}) {
-    const std::array before{noise(-1), noise(0), noise(0), noise(0)};
+  const double step_scale = 1.5;
+  for (int number = 0; number <= static_cast<int>(Rule::kFollow); ++number) {
+    const auto rule = static_cast<Rule>(number);
+    const std::array before{noise(-1), noise(0), noise(0), noise(0), gradients};
     auto fast = before;
     auto plain = before;
     const auto job = [&](auto& buffers) {
@@ -128,11 +129,14 @@ TEST(UpdateKernels, GiveTheSameBitsHoweverTheWorkIsDivided) {
                        &step,
                        &decays,
                        &hyper,
-                       &verdict};
+                       &verdict,
+                       1,
+                       buffers[4].data(),
+                       &step_scale};
     };
     cpu_update_kernels().update(job(fast), nullptr);
     for (int lane = 0; lane < 256; ++lane) update_block<float>(job(plain), block, lane, 256);
-    EXPECT_TRUE(fast == plain && fast != before) << static_cast<int>(rule);
+    EXPECT_TRUE(fast == plain && fast != before) << number;
   }
 }
 

@@ -21,21 +21,49 @@ struct Blocks {
   std::int64_t count;
 };
 
-enum class Rule : std::uint8_t { kSgd, kMomentum, kNesterov, kAdam, kAmsgrad, kAdadelta };
+enum class Rule : std::uint8_t {
+  kSgd,
+  kMomentum,
+  kNesterov,
+  kAdam,
+  kAmsgrad,
+  kAdadelta,
+  kRmsprop,
+  kRmspropMomentum,
+  kLion,
+  // These leave the weights alone, and replace each gradient by a direction, for work on whole tensors.
+  kLamb,
+  kMuon,
+  kMuonNesterov,
+  // The step along those directions.
+  kFollow,
+};
+
+constexpr bool leaves_directions(Rule rule) {
+  return rule == Rule::kLamb || rule == Rule::kMuon || rule == Rule::kMuonNesterov;
+}
 
 // How many tensors of state it keeps for each parameter.
 constexpr int state_count(Rule rule) {
   switch (rule) {
-    case Rule::kSgd: return 0;
+    case Rule::kSgd:
+    case Rule::kFollow: return 0;
     case Rule::kMomentum:
-    case Rule::kNesterov: return 1;
+    case Rule::kNesterov:
+    case Rule::kRmsprop:
+    case Rule::kLion:
+    case Rule::kMuon:
+    case Rule::kMuonNesterov: return 1;
     case Rule::kAdam:
-    case Rule::kAdadelta: return 2;
+    case Rule::kAdadelta:
+    case Rule::kRmspropMomentum:
+    case Rule::kLamb: return 2;
     case Rule::kAmsgrad: return 3;
   }
   return 0;
 }
 
+// Of one member of an array, in one parameter group.
 struct Hyper {
   double lr;
   double momentum;
@@ -48,6 +76,7 @@ struct Hyper {
   double loss_upper_bound;
   bool decoupled_decay;
   bool frozen;  // set by a divergence
+  double lr_scale = 1;
 };
 
 struct LossScale {
@@ -111,6 +140,8 @@ struct UpdateJob {
   const Hyper* hyper;
   const Verdict* verdict;
   int members = 1;
+  void* directions = nullptr;           // `gradients` again, for the rules that write to them
+  const double* step_scales = nullptr;  // per tensor, for kFollow
 };
 
 // `stream` is the device's.

@@ -100,7 +100,7 @@ LOCKSTEP_PORTABLE bool is_updated(const Job& job, std::int64_t tensor) {
 template <typename T>
 struct Coefficients {
   T gradient_factor, coupled_decay, shrink, lr, eps;
-  T first_keep, first_take, second_keep, second_take, second_correction;
+  T first_keep, first_take, first_correction, second_keep, second_take, second_correction;
 };
 
 template <typename T>
@@ -108,21 +108,27 @@ LOCKSTEP_PORTABLE Coefficients<T> coefficients(const UpdateJob& job, std::int32_
   const int member = tensor % job.members;
   const Hyper& hyper = job.hyper[member];
   const double decay = job.decays[tensor] ? hyper.weight_decay : 0;
+  const double lr = hyper.lr * hyper.lr_scale;
   const bool adam = job.rule == Rule::kAdam || job.rule == Rule::kAmsgrad;
-  const double first = adam ? hyper.beta1 : hyper.momentum;
-  const double second = adam ? hyper.beta2 : hyper.rho;
+  const bool has_betas = adam || job.rule == Rule::kLamb || job.rule == Rule::kLion;
+  const double first = has_betas ? hyper.beta1 : hyper.momentum;
+  const double second = has_betas ? hyper.beta2 : hyper.rho;
+  const double first_bias = has_betas ? 1 - integer_power(first, job.steps[tensor]) : 1;
+  const double second_bias = has_betas ? 1 - integer_power(second, job.steps[tensor]) : 1;
   return {
       .gradient_factor = static_cast<T>(job.verdict[member].gradient_factor),
       .coupled_decay = static_cast<T>(hyper.decoupled_decay ? 0 : decay),
-      .shrink = static_cast<T>(hyper.decoupled_decay ? 1 - (hyper.lr * decay) : 1),
-      .lr = static_cast<T>(adam ? hyper.lr / (1 - integer_power(first, job.steps[tensor])) : hyper.lr),
+      .shrink = static_cast<T>(hyper.decoupled_decay ? 1 - (lr * decay) : 1),
+      .lr = static_cast<T>(adam                        ? lr / first_bias
+                           : job.rule == Rule::kFollow ? lr * job.step_scales[tensor]
+                                                       : lr),
       .eps = static_cast<T>(hyper.eps),
       .first_keep = static_cast<T>(first),
       .first_take = static_cast<T>(1 - first),
+      .first_correction = static_cast<T>(1 / first_bias),
       .second_keep = static_cast<T>(second),
       .second_take = static_cast<T>(1 - second),
-      .second_correction =
-          static_cast<T>(adam ? 1 / std::sqrt(1 - integer_power(second, job.steps[tensor])) : 1),
+      .second_correction = static_cast<T>(1 / std::sqrt(second_bias)),
   };
 }
 
@@ -147,19 +153,59 @@ LOCKSTEP_PORTABLE void update_elements(const Coefficients<T> c, T* __restrict__ 
       first[i] = (c.second_keep * first[i]) + (c.second_take * gradient * gradient);
       direction = std::sqrt(second[i] + c.eps) / std::sqrt(first[i] + c.eps) * gradient;
       second[i] = (c.second_keep * second[i]) + (c.second_take * direction * direction);
+    } else if constexpr (kRule == Rule::kRmsprop || kRule == Rule::kRmspropMomentum) {
+      first[i] = (c.second_keep * first[i]) + (c.second_take * gradient * gradient);
+      direction = gradient / (std::sqrt(first[i]) + c.eps);
+      if constexpr (kRule == Rule::kRmspropMomentum)
+        direction = second[i] = (c.first_keep * second[i]) + direction;
+    } else if constexpr (kRule == Rule::kLion) {
+      const T blend = (c.first_keep * first[i]) + (c.first_take * gradient);
+      direction = static_cast<T>(static_cast<int>(blend > 0) - static_cast<int>(blend < 0));
+      first[i] = (c.second_keep * first[i]) + (c.second_take * gradient);
+    } else if constexpr (kRule == Rule::kFollow) {
+      direction = gradients[i];
     }
     weights[i] = (c.shrink * weights[i]) - (c.lr * direction);
   }
 }
+
+// Likewise, for the rules that turn `values` from gradients into directions.
+template <Rule kRule, typename T>
+LOCKSTEP_PORTABLE void find_directions(const Coefficients<T> c, const T* __restrict__ weights,
+                                       T* __restrict__ values, T* __restrict__ first, T* __restrict__ second,
+                                       std::int64_t begin, std::int64_t end, std::int64_t stride) {
+  for (std::int64_t i = begin; i < end; i += stride) {
+    const T gradient = values[i] * c.gradient_factor;
+    first[i] = (c.first_keep * first[i]) + (c.first_take * gradient);
+    if constexpr (kRule == Rule::kLamb) {
+      second[i] = (c.second_keep * second[i]) + (c.second_take * gradient * gradient);
+      const T adam = first[i] * c.first_correction / ((std::sqrt(second[i]) * c.second_correction) + c.eps);
+      values[i] = adam + (c.coupled_decay * weights[i]);
+    } else {
+      values[i] =
+          kRule == Rule::kMuonNesterov ? (c.first_keep * first[i]) + (c.first_take * gradient) : first[i];
+    }
+  }
+}
+
+// A variable, since device code can't call a constexpr function of the host's.
+template <Rule kRule>
+constexpr bool kLeavesDirections = leaves_directions(kRule);
 
 template <Rule kRule, typename T>
 LOCKSTEP_PORTABLE void update_by_rule(const UpdateJob& job, Block block, int lane, int lanes) {
   const auto state = [&](void* flat) {
     return flat != nullptr ? static_cast<T*>(flat) + block.state_offset : nullptr;
   };
-  update_elements<kRule>(coefficients<T>(job, block.tensor), static_cast<T*>(job.weights) + block.offset,
-                         static_cast<const T*>(job.gradients) + block.offset, state(job.first),
-                         state(job.second), state(job.third), lane, block.length, lanes);
+  const Coefficients<T> c = coefficients<T>(job, block.tensor);
+  T* const weights = static_cast<T*>(job.weights) + block.offset;
+  if constexpr (kLeavesDirections<kRule>) {
+    find_directions<kRule>(c, weights, static_cast<T*>(job.directions) + block.offset, state(job.first),
+                           state(job.second), lane, block.length, lanes);
+  } else {
+    update_elements<kRule>(c, weights, static_cast<const T*>(job.gradients) + block.offset, state(job.first),
+                           state(job.second), state(job.third), lane, block.length, lanes);
+  }
 }
 
 // The part of one block that falls to thread `lane` of `lanes`.
@@ -173,6 +219,13 @@ LOCKSTEP_PORTABLE void update_block(const UpdateJob& job, Block block, int lane,
     case Rule::kAdam: return update_by_rule<Rule::kAdam, T>(job, block, lane, lanes);
     case Rule::kAmsgrad: return update_by_rule<Rule::kAmsgrad, T>(job, block, lane, lanes);
     case Rule::kAdadelta: return update_by_rule<Rule::kAdadelta, T>(job, block, lane, lanes);
+    case Rule::kRmsprop: return update_by_rule<Rule::kRmsprop, T>(job, block, lane, lanes);
+    case Rule::kRmspropMomentum: return update_by_rule<Rule::kRmspropMomentum, T>(job, block, lane, lanes);
+    case Rule::kLion: return update_by_rule<Rule::kLion, T>(job, block, lane, lanes);
+    case Rule::kLamb: return update_by_rule<Rule::kLamb, T>(job, block, lane, lanes);
+    case Rule::kMuon: return update_by_rule<Rule::kMuon, T>(job, block, lane, lanes);
+    case Rule::kMuonNesterov: return update_by_rule<Rule::kMuonNesterov, T>(job, block, lane, lanes);
+    case Rule::kFollow: return update_by_rule<Rule::kFollow, T>(job, block, lane, lanes);
   }
 }
 

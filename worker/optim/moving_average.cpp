@@ -1,6 +1,8 @@
 #include "worker/optim/moving_average.h"
 
+#include <algorithm>
 #include <array>
+#include <cmath>
 
 namespace lockstep {
 namespace {
@@ -9,8 +11,13 @@ constexpr std::array kAveraged{ParameterStore::kWeights, ParameterStore::kBuffer
 
 }  // namespace
 
-MovingAverage::MovingAverage(const ParameterStore& store, const Rank& rank, double decay)
-    : store_(store), decay_(decay), flats_(store.flats()) {
+double AverageSettings::decay_at(std::int64_t step) const {
+  return warms_up ? std::min(decay, 1 - std::pow(step, -2.0 / 3)) : decay;
+}
+
+MovingAverage::MovingAverage(const ParameterStore& store, const Rank& rank, AverageSettings settings)
+    : store_(store), settings_(settings), flats_(store.flats()) {
+  if (settings.warms_up) weight_ = store.weights().new_ones({});
   for (const auto kind : kAveraged)
     flats_[kind] = flat_zeros(rank, flats_[kind].numel(), flats_[kind].scalar_type());
 }
@@ -19,13 +26,19 @@ void MovingAverage::restart() {
   for (const auto kind : kAveraged) flats_[kind].copy_(store_.flats()[kind]);
 }
 
+void MovingAverage::set_step(std::int64_t step) {
+  if (weight_.defined()) weight_.fill_(1 - settings_.decay_at(step));
+}
+
 void MovingAverage::update(const at::Tensor& only_if) {
   for (const auto kind : kAveraged) {
     const at::Tensor& now = store_.flats()[kind];
-    if (only_if.defined()) {
-      flats_[kind].lerp_(now, only_if.to(now.scalar_type()) * (1 - decay_));
+    if (weight_.defined()) {
+      flats_[kind].lerp_(now, only_if.defined() ? weight_ * only_if : weight_);
+    } else if (only_if.defined()) {
+      flats_[kind].lerp_(now, only_if.to(now.scalar_type()) * (1 - settings_.decay));
     } else {
-      flats_[kind].lerp_(now, 1 - decay_);
+      flats_[kind].lerp_(now, 1 - settings_.decay);
     }
   }
 }

@@ -4,14 +4,23 @@
 
 namespace lockstep {
 
+struct AverageSettings {
+  double decay = 0;  // the share that the average keeps at each step; 0 for no average
+  bool warms_up = false;
+
+  // Steps count from 1. The warm-up is that of timm's ModelEmaV3.
+  double decay_at(std::int64_t step) const;
+};
+
 // An exponential moving average of a store's trained weights and floating buffers.
 class MovingAverage {
  public:
-  // `decay` is the share that it keeps at each step.
-  MovingAverage(const ParameterStore& store, const Rank& rank, double decay);
+  MovingAverage(const ParameterStore& store, const Rank& rank, AverageSettings settings);
 
   // Sets it to the store's values.
   void restart();
+  // Before each step, and outside its recording.
+  void set_step(std::int64_t step);
   // Does nothing if `only_if`, a scalar on the device, is given and false.
   void update(const at::Tensor& only_if = {});
 
@@ -23,7 +32,8 @@ class MovingAverage {
 
  private:
   const ParameterStore& store_;
-  double decay_;
+  AverageSettings settings_;
+  at::Tensor weight_;  // of the new values, on the device; defined with a warm-up
   ParameterStore::Flats flats_;
 };
 

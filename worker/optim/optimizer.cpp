@@ -7,6 +7,7 @@
 #include <cstddef>
 
 #include "base/names.h"
+#include "worker/optim/whole_tensors.h"
 
 namespace lockstep {
 namespace {
@@ -30,15 +31,34 @@ at::Tensor decay_flags(const ParameterStore& store, const std::vector<std::strin
   return copy_to_device(flags, device).view(at::kBool);
 }
 
+std::vector<Hyper> all_hypers(const std::vector<ParameterGroup>& groups) {
+  std::vector<Hyper> hypers;
+  for (const ParameterGroup& group : groups)
+    hypers.insert(hypers.end(), group.hypers.begin(), group.hypers.end());
+  return hypers;
+}
+
+// By tensor, whether its group has a weight decay.
+at::Tensor in_decayed_group(const std::vector<ParameterGroup>& groups, const at::Tensor& like) {
+  std::vector<std::byte> flags(like.numel());
+  for (const ParameterGroup& group : groups) {
+    for (const std::size_t slot : group.slots) {
+      for (std::size_t tensor = slot * group.hypers.size(); const Hyper& hyper : group.hypers)
+        flags[tensor++] = hyper.weight_decay > 0 ? std::byte{1} : std::byte{0};
+    }
+  }
+  return copy_to_device(flags, like.device()).view(at::kBool);
+}
+
 }  // namespace
 
-Optimizer::Optimizer(const ParameterStore& store, GradientReducer& reducer, const Rank& rank,
-                     const OptimizerSettings& settings)
+Optimizer::Optimizer(const Model& model, const ParameterStore& store, GradientReducer& reducer,
+                     const Rank& rank, const OptimizerSettings& settings)
     : store_(store),
       reducer_(reducer),
       rank_(rank),
-      rule_(settings.kernel),
-      clips_(std::ranges::max(settings.hypers, {}, &Hyper::clip_norm).clip_norm > 0),
+      groups_(group_parameters(model, store, settings)),
+      clips_(std::ranges::max(groups_[0].hypers, {}, &Hyper::clip_norm).clip_norm > 0),
       blocks_(cut_into_blocks(store.slots(), store.members(), reducer.buckets().own()), rank.device.where()),
       block_squares_(flat_zeros(rank, blocks_.size(), at::kDouble)),
       member_squares_(flat_zeros(rank, store.members(), at::kDouble)),
@@ -46,18 +66,52 @@ Optimizer::Optimizer(const ParameterStore& store, GradientReducer& reducer, cons
       decays_(decay_flags(store, settings.no_decay, rank.device.where())),
       first_loss_scale_(settings.first_loss_scale),
       loss_scales_(std::vector(store.members(), first_loss_scale_), rank.device.where()),
-      hypers_(settings.hypers, rank.device.where()),
+      hypers_(all_hypers(groups_), rank.device.where()),
       verdicts_(std::vector<Verdict>(store.members()), rank.device.where()),
       scales_(loss_scales_.field(offsetof(LossScale, scale), at::kDouble)),
       good_steps_(loss_scales_.field(offsetof(LossScale, good_steps), at::kLong)),
       frozen_(hypers_.field(offsetof(Hyper, frozen), at::kBool)),
-      rates_(hypers_.field(offsetof(Hyper, lr), at::kDouble)),
+      rates_(hypers_.field(offsetof(Hyper, lr), at::kDouble).unflatten(0, {-1, store.members()}).t()),
       applied_(verdicts_.field(offsetof(Verdict, apply), at::kBool)),
       last_rates_(store.members()) {
+  plan_passes(cut_into_blocks(store.slots(), store.members(), reducer.buckets().own()), settings);
   const at::Tensor& weights = store.weights();
-  const bool sharded = reducer.buckets().sharded();
-  for (const std::string& name : settings.state)
-    state_.push_back({name, weights.new_zeros({weights.numel() / (sharded ? rank.peers.size() : 1)})});
+  const std::int64_t length = weights.numel() / (reducer.buckets().sharded() ? rank.peers.size() : 1);
+  for (const Pass& pass : passes_) {
+    while (state_.size() < pass.state.size()) state_.push_back(weights.new_zeros({length}));
+  }
+}
+
+// The groups of one optimizer share its stage, so that it can spread all their work over the ranks.
+void Optimizer::plan_passes(const std::vector<Block>& blocks, const OptimizerSettings& settings) {
+  const at::Tensor has_decay = decays_.logical_and(in_decayed_group(groups_, decays_));
+  std::map<std::string, WholeTensors> staged;
+  for (const ParameterGroup& group : groups_) {
+    std::vector<Block> own;
+    std::ranges::copy_if(blocks, std::back_inserter(own), [&](const Block& block) {
+      return block.length > 0 && std::ranges::binary_search(
+                                     group.slots, static_cast<std::size_t>(block.tensor / store_.members()));
+    });
+    const RuleSettings& rule = settings.rules.at(group.optimizer);
+    Pass& pass = passes_.emplace_back(rule.kernel, rule.state, DeviceArray<Block>(own, rank_.device.where()));
+    if (!rule.make_stage) continue;
+    WholeTensors& tensors =
+        staged
+            .try_emplace(group.optimizer, WholeTensors{store_,
+                                                       reducer_.buckets(),
+                                                       rank_,
+                                                       {},
+                                                       reducer_.sums().gradients,
+                                                       steps_.new_ones(steps_.sizes(), at::kDouble),
+                                                       has_decay})
+            .first->second;
+    tensors.slots.insert(tensors.slots.end(), group.slots.begin(), group.slots.end());
+    pass.step_scales = tensors.step_scales;
+  }
+  for (auto& [optimizer, tensors] : staged) {
+    std::ranges::sort(tensors.slots);
+    stages_.push_back(settings.rules.at(optimizer).make_stage(tensors));
+  }
 }
 
 // Made late, when it can take the place of a step's activations.
@@ -70,7 +124,7 @@ void Optimizer::make_snapshots() const {
 
 void Optimizer::reset() {
   for (const at::Tensor& zeroed : {steps_, good_steps_, frozen_}) zeroed.zero_();
-  for (const NamedTensor& state : state_) state.tensor.zero_();
+  for (const at::Tensor& state : state_) state.zero_();
   for (const at::Tensor& snapshot : snapshots_) snapshot.zero_();
   scales_.fill_(first_loss_scale_.scale);
 }
@@ -100,56 +154,67 @@ const at::Tensor& Optimizer::measure_gradients() {
 
 void Optimizer::step(const at::Tensor& labelled) {
   const GradientReducer::Sums& sums = reducer_.sums();
-  const Dtype dtype = dtype_of(sums.gradients);
   const at::Tensor& squares = clips_ ? measure_gradients() : block_squares_;
-  const auto state = [this](std::size_t i) {
-    return i < state_.size() ? state_[i].tensor.data_ptr() : nullptr;
-  };
-  const UpdateKernels kernels = rank_.device.kernels();
-
-  kernels.decide({.dtype = dtype,
-                  .ranks = rank_.peers.size(),
-                  .rank_losses = sums.rank_losses.data_ptr(),
-                  .rank_squares = sums.rank_squares.data_ptr(),
-                  .control = sums.control.data_ptr(),
-                  .block_squares = squares.data_ptr<double>(),
-                  .block_count = squares.numel(),
-                  .tensor_count = steps_.numel(),
-                  .used = sums.used.data_ptr(),
-                  .steps = steps_.data_ptr<std::int64_t>(),
-                  .hyper = hypers_.data(),
-                  .loss_scale = loss_scales_.data(),
-                  .verdict = verdicts_.data(),
-                  .members = store_.members(),
-                  .labelled = labelled.defined() ? labelled.const_data_ptr<bool>() : nullptr},
-                 rank_.device.stream());
-  kernels.update({.dtype = dtype,
-                  .rule = rule_,
-                  .blocks = {blocks_.data(), blocks_.size()},
-                  .weights = store_.weights().data_ptr(),
-                  .gradients = sums.gradients.data_ptr(),
-                  .first = state(0),
-                  .second = state(1),
-                  .third = state(2),
-                  .used = sums.used.data_ptr(),
-                  .steps = steps_.data_ptr<std::int64_t>(),
-                  .decays = decays_.data_ptr<bool>(),
-                  .hyper = hypers_.data(),
-                  .verdict = verdicts_.data(),
-                  .members = store_.members()},
-                 rank_.device.stream());
+  rank_.device.kernels().decide({.dtype = dtype_of(sums.gradients),
+                                 .ranks = rank_.peers.size(),
+                                 .rank_losses = sums.rank_losses.data_ptr(),
+                                 .rank_squares = sums.rank_squares.data_ptr(),
+                                 .control = sums.control.data_ptr(),
+                                 .block_squares = squares.data_ptr<double>(),
+                                 .block_count = squares.numel(),
+                                 .tensor_count = steps_.numel(),
+                                 .used = sums.used.data_ptr(),
+                                 .steps = steps_.data_ptr<std::int64_t>(),
+                                 .hyper = hypers_.data(),
+                                 .loss_scale = loss_scales_.data(),
+                                 .verdict = verdicts_.data(),
+                                 .members = store_.members(),
+                                 .labelled = labelled.defined() ? labelled.const_data_ptr<bool>() : nullptr},
+                                rank_.device.stream());
+  for (std::size_t group = 0; group < passes_.size(); ++group) update(group, passes_[group].rule);
+  for (const TensorStage& stage : stages_) stage();
+  for (std::size_t group = 0; group < passes_.size(); ++group) {
+    if (passes_[group].step_scales.defined()) update(group, Rule::kFollow);
+  }
   reducer_.commit_buffers(applied_);
   reducer_.buckets().gather(store_.weights());
 }
 
+void Optimizer::update(std::size_t group, Rule rule) const {
+  const Pass& pass = passes_[group];
+  const GradientReducer::Sums& sums = reducer_.sums();
+  const auto state = [&](std::size_t i) { return i < pass.state.size() ? state_[i].data_ptr() : nullptr; };
+  rank_.device.kernels().update(
+      {.dtype = dtype_of(sums.gradients),
+       .rule = rule,
+       .blocks = {pass.blocks.data(), pass.blocks.size()},
+       .weights = store_.weights().data_ptr(),
+       .gradients = sums.gradients.data_ptr(),
+       .first = state(0),
+       .second = state(1),
+       .third = state(2),
+       .used = sums.used.data_ptr(),
+       .steps = steps_.data_ptr<std::int64_t>(),
+       .decays = decays_.data_ptr<bool>(),
+       .hyper = hypers_.data() + (group * store_.members()),
+       .verdict = verdicts_.data(),
+       .members = store_.members(),
+       .directions = sums.gradients.data_ptr(),
+       .step_scales = pass.step_scales.defined() ? pass.step_scales.data_ptr<double>() : nullptr},
+      rank_.device.stream());
+}
+
 NamedTensors Optimizer::tensors(int member) const {
   make_snapshots();
+  const Tensors& whole = snapshots_.empty() ? state_ : snapshots_;
   NamedTensors named;
-  for (std::int64_t i = member; const Slot& slot : store_.slots()) {
-    named.push_back({slot.name + ".step", steps_[std::exchange(i, i + store_.members())]});
-    for (std::size_t s = 0; s < state_.size(); ++s)
-      named.push_back({slot.name + "." + state_[s].name,
-                       slot.view_in(snapshots_.empty() ? state_[s].tensor : snapshots_[s], member)});
+  for (std::size_t group = 0; group < groups_.size(); ++group) {
+    for (const std::int64_t index : groups_[group].slots) {
+      const Slot& slot = store_.slots()[index];
+      named.push_back({slot.name + ".step", steps_[(index * store_.members()) + member]});
+      for (std::size_t s = 0; const std::string& name : passes_[group].state)
+        named.push_back({slot.name + "." + name, slot.view_in(whole[s++], member)});
+    }
   }
   if (first_loss_scale_.mode == LossScale::Mode::kDynamic) {
     named.push_back({"loss_scale", scales_[member]});
@@ -164,7 +229,7 @@ void Optimizer::collect() {
   make_snapshots();
   const at::Tensor& whole = reducer_.sums().gradients;
   for (std::size_t s = 0; s < state_.size(); ++s) {
-    for_each_shard(reducer_.buckets(), whole, state_[s].tensor,
+    for_each_shard(reducer_.buckets(), whole, state_[s],
                    [](const at::Tensor& place, const at::Tensor& shard) { place.copy_(shard); });
     reducer_.buckets().gather(whole);
     rank_.synchronize();
@@ -182,13 +247,13 @@ void Optimizer::distribute() {
   const at::Tensor& whole = reducer_.sums().gradients;
   for (std::size_t s = 0; s < state_.size(); ++s) {
     if (!reducer_.buckets().sharded()) {
-      broadcast(state_[s].tensor);
+      broadcast(state_[s]);
       continue;
     }
     whole.zero_();  // the state of a new run, which has no snapshots
     if (!snapshots_.empty()) whole.copy_(snapshots_[s]);
     broadcast(whole);
-    for_each_shard(reducer_.buckets(), whole, state_[s].tensor,
+    for_each_shard(reducer_.buckets(), whole, state_[s],
                    [](const at::Tensor& place, const at::Tensor& shard) { shard.copy_(place); });
   }
 }

@@ -1,22 +1,15 @@
 #pragma once
 
+#include "worker/optim/groups.h"
 #include "worker/parallel/reducer.h"
 
 namespace lockstep {
 
-struct OptimizerSettings {
-  Rule kernel;
-  std::vector<std::string> state;     // as in UpdateRule
-  std::vector<Hyper> hypers;          // by member
-  std::vector<std::string> no_decay;  // patterns of parameters
-  LossScale first_loss_scale;
-};
-
-// Judges a step for each member and, where it is sound, updates the weights in one pass. Its state, its
-// hyper-parameters and the loss scales all live on the device.
+// Judges a step for each member and, where it is sound, updates the weights, a group at a time. Its state,
+// its hyper-parameters and the loss scales all live on the device.
 class Optimizer {
  public:
-  Optimizer(const ParameterStore& store, GradientReducer& reducer, const Rank& rank,
+  Optimizer(const Model& model, const ParameterStore& store, GradientReducer& reducer, const Rank& rank,
             const OptimizerSettings& settings);
 
   // Returns the optimizer to its state before the first step.
@@ -29,6 +22,7 @@ class Optimizer {
   // A member for which `labelled` is given and false stays as it is.
   void step(const at::Tensor& labelled = {});
 
+  const std::vector<ParameterGroup>& groups() const { return groups_; }
   // The last step's verdict for each member, on the device.
   const DeviceArray<Verdict>& verdicts() const { return verdicts_; }
 
@@ -42,15 +36,27 @@ class Optimizer {
   void distribute();
 
  private:
+  // What runs one group's update.
+  struct Pass {
+    Rule rule;
+    std::vector<std::string> state;  // its names for the first of state_
+    DeviceArray<Block> blocks;
+    at::Tensor step_scales;  // defined for a rule with a stage
+  };
+
+  void plan_passes(const std::vector<Block>& blocks, const OptimizerSettings& settings);
+  void update(std::size_t group, Rule rule) const;
   void make_snapshots() const;
   const at::Tensor& measure_gradients();
 
   const ParameterStore& store_;
   GradientReducer& reducer_;
   Rank rank_;
-  Rule rule_;
+  std::vector<ParameterGroup> groups_;
+  std::vector<Pass> passes_;  // by group
+  std::vector<TensorStage> stages_;
   bool clips_;
-  NamedTensors state_;  // for this rank's own ranges, back to back
+  Tensors state_;  // for this rank's own ranges, back to back
   mutable Tensors snapshots_;
   DeviceArray<Block> blocks_;
   at::Tensor block_squares_;
@@ -59,12 +65,12 @@ class Optimizer {
   at::Tensor decays_;
   LossScale first_loss_scale_;
   DeviceArray<LossScale> loss_scales_;
-  DeviceArray<Hyper> hypers_;
+  DeviceArray<Hyper> hypers_;  // [groups, members]; the first group's decide whether a step is sound
   DeviceArray<Verdict> verdicts_;
   at::Tensor scales_;      // in loss_scales_
   at::Tensor good_steps_;  // in loss_scales_
   at::Tensor frozen_;      // in hypers_
-  at::Tensor rates_;       // in hypers_
+  at::Tensor rates_;       // in hypers_, as [members, groups]
   at::Tensor applied_;     // in verdicts_
   std::vector<double> last_rates_;
 };

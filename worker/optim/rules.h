@@ -9,7 +9,12 @@
 
 namespace lockstep {
 
+class Config;
 class TrainerConfig;
+struct WholeTensors;
+
+// Once a step, between a kernel that leaves directions and the step along them. Collective.
+using TensorStage = std::function<void()>;
 
 // How one member's gradients become new weights. Clipping, loss scaling and the decision to skip a step are
 // the same for all rules, and stay outside.
@@ -22,7 +27,23 @@ struct UpdateRule {
 // A value of --optimizer.
 struct OptimizerEntry : Choice {
   std::function<UpdateRule(const TrainerConfig&, int member)> make;
+  // For a kernel that leaves directions.
+  std::function<TensorStage(const Config&, const WholeTensors&)> make_stage;
+  // If it is for hidden matrices alone: the entry that takes the other parameters.
+  std::string for_the_rest;
 };
+
+// The member's --eps, or `usual` if there is none.
+double eps_of(const TrainerConfig& config, int member, double usual);
+
+OptimizerEntry sgd_optimizer();
+OptimizerEntry adam_optimizer();
+OptimizerEntry adamw_optimizer();
+OptimizerEntry adadelta_optimizer();
+OptimizerEntry rmsprop_optimizer();
+OptimizerEntry lion_optimizer();
+OptimizerEntry lamb_optimizer();
+OptimizerEntry muon_optimizer();
 
 std::vector<OptimizerEntry> built_in_optimizers();
 

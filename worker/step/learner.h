@@ -14,7 +14,7 @@ struct Learner {
   Learner(const Model& model, const LearnerSetup& setup, std::string name_prefix = "")
       : replica(model, setup, std::move(name_prefix)),
         reducer(replica, setup.rank, setup.reducer),
-        optimizer(replica, reducer, setup.rank, setup.optimizer) {}
+        optimizer(model, replica, reducer, setup.rank, setup.optimizer) {}
 
   Replica replica;
   GradientReducer reducer;

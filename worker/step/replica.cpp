@@ -35,7 +35,7 @@ Replica::Replica(const Model& model, const Rank& rank, const ReplicaSettings& se
       rank_(rank),
       training_tensors_(model.training.tensors),
       draws_in_evaluation_(draws_noise(model.evaluation)) {
-  if (settings.ema_decay > 0) average_.emplace(*this, rank, settings.ema_decay);
+  if (settings.ema.decay > 0) average_.emplace(*this, rank, settings.ema);
   const auto printer = [&](const char* graph) {
     return settings.print_graphs ? graph_printer(prefix() + graph) : PassObserver();
   };
@@ -99,6 +99,10 @@ std::vector<Tensors> Replica::forward_frozen(int chunk, const Tensors& inputs, F
 
 void Replica::restart_average() {
   if (average_) average_->restart();
+}
+
+void Replica::set_average_step(std::int64_t step) {
+  if (average_) average_->set_step(step);
 }
 
 void Replica::update_average(const at::Tensor& only_if) {

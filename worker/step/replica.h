@@ -11,7 +11,7 @@ namespace lockstep {
 struct ReplicaSettings {
   // As asked for. A model that depends on its strides gets neither vmap nor channels last.
   StoreSettings store;
-  double ema_decay = 0;
+  AverageSettings ema;
   bool sync_batch_norm = false;
   bool own_kernels = false;
   bool deterministic = false;
@@ -51,6 +51,7 @@ class Replica : public ParameterStore {
 
   // These do nothing without a moving average.
   void restart_average();
+  void set_average_step(std::int64_t step);
   void update_average(const at::Tensor& only_if = {});
 
   // The state dict of what is evaluated.

@@ -165,6 +165,7 @@ void Stepper::send_step_values(const StepRecord& record, ControlFlags flags) {
   for (Learner* learner : learners_) {
     for (int member = 0; const StepRecord::Member& entry : record.members)
       learner->optimizer.set_learning_rate(member++, entry.lr);
+    learner->replica.set_average_step(record.step);
   }
   if (flags != sent_) {
     control_[kStopWord].fill_(flags.stop);

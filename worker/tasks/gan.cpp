@@ -58,8 +58,9 @@ Tensors per_member(const std::vector<Tensors>& generated) {
 
 // Each model passes over the other's patterns, so one that is for neither would go unnoticed.
 void check_patterns(const Config& config) {
-  for (const auto* patterns :
-       {&config.task().freeze(), &config.trainer().no_decay(), &config.runtime().unfused()}) {
+  std::vector lists{&config.task().freeze(), &config.trainer().no_decay(), &config.runtime().unfused()};
+  for (const ParamGroup& group : config.trainer().param_groups()) lists.push_back(&group.match());
+  for (const auto* patterns : lists) {
     for (const std::string& pattern : *patterns) {
       if (!pattern.starts_with('*') && !pattern.starts_with("generator") &&
           !pattern.starts_with("discriminator"))

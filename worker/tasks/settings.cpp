@@ -3,6 +3,7 @@
 #include <c10/util/accumulate.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "base/names.h"
 #include "base/text.h"
@@ -48,6 +49,12 @@ Augmentation augmentation_of(const Config& config) {
   if (task.random_resized_crop())
     augmentation.random_crop = {{task.crop_scale(0), task.crop_scale(1)},
                                 {task.crop_ratio(0), task.crop_ratio(1)}};
+  augmentation.retouch = {.trivial_augment = task.trivial_augment(), .erasing = task.random_erasing()};
+  for (int i = 0; i < std::max(task.color_jitter_size(), task.color_jitter_size() == 1 ? 3 : 0); ++i)
+    augmentation.retouch.color_jitter.at(i) = member_value(task.color_jitter(), i);
+  for (int channel = 0; channel < 3; ++channel)
+    augmentation.retouch.fill.at(channel) = static_cast<std::uint8_t>(
+        std::clamp(std::round(255 * task.mean(channel % task.mean_size())), 0.0, 255.0));
   return augmentation;
 }
 
@@ -90,6 +97,34 @@ LossScale first_loss_scale(const RuntimeConfig& runtime) {
   if (const auto fixed = parse_number<double>(runtime.loss_scale()))
     return {*fixed, 0, LossScale::Mode::kFixed};
   return {kFirstDynamicScale, 0, LossScale::Mode::kDynamic};
+}
+
+std::vector<double> by_member(const google::protobuf::RepeatedField<double>& values, int members) {
+  return values.size() == 1 ? std::vector(members, values[0]) : std::vector(values.begin(), values.end());
+}
+
+// With the one that takes what it leaves.
+void add_rule(const Context& context, const std::string& name, std::map<std::string, RuleSettings>& rules) {
+  if (rules.contains(name)) return;
+  const TrainerConfig& trainer = context.config.trainer();
+  const OptimizerEntry& entry = find_named(context.registry.optimizers, "optimizer", name);
+  const UpdateRule first = entry.make(trainer, 0);
+  if (std::ssize(first.state) != state_count(first.kernel)) {
+    throw failure("the optimizer '{}' names {} of its kernel's {} state tensors", entry.name,
+                  first.state.size(), state_count(first.kernel));
+  }
+  if (leaves_directions(first.kernel) != (entry.make_stage != nullptr))
+    throw failure("the optimizer '{}' needs a stage if, and only if, its kernel leaves directions",
+                  entry.name);
+  RuleSettings& rule = rules[name] = {first.kernel, first.state, {}, {}, entry.for_the_rest};
+  if (entry.make_stage) rule.make_stage = std::bind_front(entry.make_stage, std::cref(context.config));
+  for (int member = 0, members = member_count(context.config); member < members; ++member) {
+    Hyper& hyper = rule.hypers.emplace_back(entry.make(trainer, member).hyper);
+    hyper.weight_decay = member_value(trainer.weight_decay(), member);
+    hyper.clip_norm = member_value(trainer.clip_norm(), member);
+    hyper.loss_upper_bound = trainer.loss_upper_bound();
+  }
+  if (!entry.for_the_rest.empty()) add_rule(context, entry.for_the_rest, rules);
 }
 
 }  // namespace
@@ -147,6 +182,17 @@ DataProcesses::Options data_process_settings(const Context& context) {
           .other_timeout = Seconds(runtime.io_timeout())};
 }
 
+std::optional<MixingSettings> mixing_settings(const Context& context) {
+  const TaskConfig& task = context.config.task();
+  if (std::ranges::max(task.mixup()) + std::ranges::max(task.cutmix()) == 0 ||
+      !context.mode().reads_training_data)
+    return std::nullopt;
+  MixingSettings settings{context.config.trainer().seed()};
+  for (int member = 0, members = member_count(context.config); member < members; ++member)
+    settings.alphas.push_back({member_value(task.mixup(), member), member_value(task.cutmix(), member)});
+  return settings;
+}
+
 FeederSettings feeder_settings(const Context& context) {
   const RuntimeConfig& runtime = context.config.runtime();
   return {
@@ -165,7 +211,7 @@ ReplicaSettings replica_settings(const Context& context) {
   return {
       .store = {members, members > 1 && vmapped, context.weight_type(), runtime.channels_last(),
                 patterns_in(context.config.task().freeze())},
-      .ema_decay = context.config.trainer().ema_decay(),
+      .ema = {context.config.trainer().ema_decay(), context.config.trainer().ema_warmup()},
       .sync_batch_norm = runtime.sync_batchnorm(),
       .own_kernels = runtime.own_kernels(),
       .deterministic = runtime.deterministic(),
@@ -186,21 +232,21 @@ ReducerSettings reducer_settings(const Context& context) {
 
 OptimizerSettings optimizer_settings(const Context& context) {
   const TrainerConfig& trainer = context.config.trainer();
-  const OptimizerEntry& entry = find_named(context.registry.optimizers, "optimizer", trainer.optimizer());
-  const UpdateRule first = entry.make(trainer, 0);
-  if (std::ssize(first.state) != state_count(first.kernel)) {
-    throw failure("the optimizer '{}' names {} of its kernel's {} state tensors", entry.name,
-                  first.state.size(), state_count(first.kernel));
+  const int members = member_count(context.config);
+  OptimizerSettings settings{.optimizer = trainer.optimizer(),
+                             .layer_decay = by_member(trainer.layer_decay(), members),
+                             .no_decay = patterns_in(trainer.no_decay()),
+                             .first_loss_scale = first_loss_scale(context.config.runtime())};
+  add_rule(context, trainer.optimizer(), settings.rules);
+  for (const ParamGroup& group : trainer.param_groups()) {
+    settings.groups.push_back(
+        {patterns_in(group.match()),
+         group.lr_scale().empty() ? std::vector(members, 1.0) : by_member(group.lr_scale(), members),
+         by_member(group.weight_decay().empty() ? trainer.weight_decay() : group.weight_decay(), members),
+         group.optimizer()});
+    if (!group.optimizer().empty()) add_rule(context, group.optimizer(), settings.rules);
   }
-  std::vector<Hyper> hypers;
-  for (int member = 0, members = member_count(context.config); member < members; ++member) {
-    Hyper& hyper = hypers.emplace_back(entry.make(trainer, member).hyper);
-    hyper.weight_decay = member_value(trainer.weight_decay(), member);
-    hyper.clip_norm = member_value(trainer.clip_norm(), member);
-    hyper.loss_upper_bound = trainer.loss_upper_bound();
-  }
-  return {first.kernel, first.state, hypers, patterns_in(trainer.no_decay()),
-          first_loss_scale(context.config.runtime())};
+  return settings;
 }
 
 StepSettings step_settings(const Context& context) {

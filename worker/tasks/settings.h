@@ -1,5 +1,6 @@
 #pragma once
 
+#include "loader/mixed_pairs.h"
 #include "loader/python/processes.h"
 #include "worker/data/feeder.h"
 #include "worker/data/image_pipeline.h"
@@ -12,6 +13,8 @@ namespace lockstep {
 
 SourceSettings source_settings(const Context& context, Split split, TargetUse use);
 ImageSettings image_settings(const Context& context);
+// Nothing unless the run mixes samples.
+std::optional<MixingSettings> mixing_settings(const Context& context);
 FeederSettings feeder_settings(const Context& context);
 DataProcesses::Options data_process_settings(const Context& context);
 

@@ -36,6 +36,13 @@ void record_member(const Evaluation& result, double least_gain, RunState::Member
   if (improved) member.set_score_to_beat(result.score);
 }
 
+// The rate stays what a schedule has reduced it to.
+void forget_scores(RunState::Member& member) {
+  const std::int64_t reductions = member.schedule().reductions();
+  member.Clear();
+  if (reductions > 0) member.mutable_schedule()->set_reductions(reductions);
+}
+
 void record_members(const TrainerConfig& config, const MonitoredMetric& monitored, Evaluations& results,
                     RunState& state) {
   state.set_evaluated_step(state.step());
@@ -44,7 +51,7 @@ void record_members(const TrainerConfig& config, const MonitoredMetric& monitore
     RunState::Member& member = *state.mutable_members(index++);
     if (member.has_diverged_step()) continue;
     result.score = monitored.score(result);
-    if (state.criterion() != monitored.text()) member.Clear();
+    if (state.criterion() != monitored.text()) forget_scores(member);
     record_member(result, config.early_stopping_min_delta(), member);
     if (const auto accuracy = result.accuracy; accuracy && std::isfinite(*accuracy))  // of nothing, it is NaN
       state.set_best_accuracy(std::max(*accuracy, state.best_accuracy()));

@@ -29,7 +29,13 @@ void doubt_overridden(const Configuration& configuration, const Reading& reading
   idle_if(task.resize_size() > 0 && task.resize_size() < task.image_size(), "resize_size",
           "below --image_size");
   idle_if(task.validation_fraction() == 0, "split_seed", "without --validation_fraction");
-  idle_if(std::ranges::max(trainer.weight_decay()) == 0, "no_decay", "without --weight_decay");
+  const bool group_decays = std::ranges::any_of(trainer.param_groups(), [](const ParamGroup& group) {
+    return !group.weight_decay().empty() && std::ranges::max(group.weight_decay()) > 0;
+  });
+  idle_if(std::ranges::max(trainer.weight_decay()) == 0 && !group_decays, "no_decay",
+          "without --weight_decay");
+  for (const char* name : {"trivial_augment", "color_jitter", "random_erasing"})
+    idle_if(!task.augment(), name, "with --augment=false");
   for (const char* name : {"eta", "skip_last"})
     idle_if(trainer.mode() != "tune", name, "without --mode tune");
   // A params.yaml has both, since the first start works the rate out.

@@ -132,8 +132,9 @@ void TrainingLoop::launch_step() {
                     .epoch_samples = cursor.position + plan_.order.batch_size(cursor),
                     .ends_epoch = next.epoch != cursor.epoch};
   for (int member = 0; member < at_.members_size(); ++member)
-    record.members.push_back({learning_rate(schedule_, config_, member, at_.step(), cursor.epoch, last_step_,
-                                            plan_.order.steps_per_epoch())});
+    record.members.push_back(
+        {learning_rate(schedule_, config_, member, at_.step(), cursor.epoch, last_step_,
+                       plan_.order.steps_per_epoch(), at_.members(member).schedule().reductions())});
   // A step without samples changes nothing, but still carries the ranks' control flags.
   if (std::ranges::count(at_.skipped_steps(), record.step) > 0) {
     record.samples = 0;
@@ -233,6 +234,13 @@ bool TrainingLoop::evaluate_and_report() {
   stepper_->make_room();
   const std::optional<Evaluations> results = evaluate(run_, config_.global_batch_size(), at_);
   if (!results) return false;
+  // The evaluation at a run's end does not count, so that going on from there equals one long run.
+  for (int member = 0; schedule_.observe && ends(config_.validation_interval()) && member < plan_.members;
+       ++member) {
+    if (!at_.members(member).has_diverged_step())
+      schedule_.observe(config_, member, (*results)[member].score,
+                        *at_.mutable_members(member)->mutable_schedule());
+  }
   if (claim_) claim_->check();
   export_if_best(context_, run_.state(), at_, *results);
   if (reporter_) reporter_->evaluated(at_, *results);
@@ -253,9 +261,14 @@ void TrainingLoop::save() {
 
 bool TrainingLoop::has_ended() const { return at_.step() >= last_step_ || out_of_patience(config_, at_); }
 
-// An interval of 0 is each epoch. The end of the run counts as the end of every interval.
+// An interval of 0 is each epoch.
+bool TrainingLoop::ends(std::int64_t interval) const {
+  return (interval > 0 ? at_.step() % interval : at_.position()) == 0;
+}
+
+// The end of the run counts as the end of every interval.
 bool TrainingLoop::every(std::int64_t interval) const {
-  return at_.step() > 0 && (has_ended() || (interval > 0 ? at_.step() % interval : at_.position()) == 0);
+  return at_.step() > 0 && (has_ended() || ends(interval));
 }
 
 bool TrainingLoop::evaluation_due() const {

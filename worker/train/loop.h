@@ -42,6 +42,7 @@ class TrainingLoop {
   void save();
 
   bool has_ended() const;
+  bool ends(std::int64_t interval) const;
   bool every(std::int64_t interval) const;
   bool evaluation_due() const;
   bool checkpoint_due() const { return every(config_.checkpoint_interval()); }

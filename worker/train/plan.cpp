@@ -59,7 +59,7 @@ RunPlan plan_run(const Context& context, const Task& task, const std::string& da
   TrainerConfig& trainer = *plan.config.mutable_trainer();
   const ScheduleEntry& schedule =
       find_named(context.registry.schedules, "schedule", trainer.lr_scheduler_type());
-  if (schedule.uses_progress && trainer.decay_steps() == 0)
+  if ((schedule.uses_progress || std::ranges::max(trainer.warmup_ratio()) > 0) && trainer.decay_steps() == 0)
     trainer.set_decay_steps(schedule_epochs * plan.order.steps_per_epoch());
   if (stored) {
     refuse_changes(plan.config, plan.model_fingerprint, *stored, About::TRAINING);

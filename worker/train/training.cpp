@@ -1,5 +1,7 @@
 #include "worker/train/training.h"
 
+#include <cmath>
+
 #include "base/log.h"
 #include "base/text.h"
 #include "collectives/exchange.h"
@@ -47,6 +49,24 @@ void log_plan(const Run& run) {
   if (const int members = learner.replica.members(); members > 1)
     log::info("an array of {} members, {}", members,
               learner.replica.vmap_chunks() == 1 ? "fused" : "run in turn on each batch");
+  for (const Learner* each : run.task().learners()) {
+    const std::vector<ParameterGroup>& groups = each->optimizer.groups();
+    for (const ParameterGroup& group : groups) {
+      if (groups.size() > 1 || !group.name.empty()) log::info("{}", describe_group(group, each->replica));
+    }
+  }
+}
+
+void warn_of_a_lagging_average(const RunPlan& plan) {
+  constexpr double kMostOfTheFirstWeights = 0.05;
+  const TrainerConfig& trainer = plan.config.trainer();
+  const std::int64_t steps = last_step(trainer, plan.order, plan.start);
+  const double share = std::pow(trainer.ema_decay(), steps);
+  if (trainer.ema_warmup() || share <= kMostOfTheFirstWeights) return;
+  log::warn(
+      "after the run's {}, the moving average is still {:.0f}% the first weights, and it is what is "
+      "evaluated and exported; pass --ema_warmup, or a lower --ema_decay",
+      count_of(steps, "step"), 100 * share);
 }
 
 }  // namespace
@@ -100,6 +120,7 @@ ExitCode Training::run(const Configuration& given, const Options& options) {
   on_first_rank(host, [&] {
     prepare_folder(plan, stored.has_value());
     if (!options.is_part) job_.publish();
+    if (!options.is_part) warn_of_a_lagging_average(plan);
   });
   log_plan(*run_);
   if (stored)

@@ -84,6 +84,8 @@ void gather_checkpoint(const fs::path& folder, std::span<const Trial> trials) {
   manifest.clear_files();
   manifest.set_members(static_cast<int>(trials.size()));
   manifest.mutable_state()->clear_members();
+  for (const Trial& trial : trials)
+    *manifest.mutable_state()->add_members()->mutable_schedule() = trial.result.schedule();
   manifest.mutable_state()->clear_best_accuracy();
   store.tidy(0);
   store.commit(std::move(manifest), files, 0);

@@ -8,6 +8,7 @@
 #include "base/checksum.h"
 #include "base/json.h"
 #include "base/log.h"
+#include "base/names.h"
 #include "base/text.h"
 #include "collectives/exchange.h"
 #include "proto/members.h"
@@ -187,7 +188,9 @@ bool Tuner::run_array(std::span<Trial> trials, const fs::path& folder, std::int6
   trainer.set_model_dir(folder.string());
   trainer.set_num_epochs(epochs);
   trainer.set_target_accuracy(0);
-  if (trainer.validation_interval() == 0) trainer.set_validation_interval(kOnlyAtTheEnd);
+  const bool needs_each =
+      find_named(job_.registry.schedules, "schedule", trainer.lr_scheduler_type()).observe != nullptr;
+  if (trainer.validation_interval() == 0 && !needs_each) trainer.set_validation_interval(kOnlyAtTheEnd);
   if (!array.given("max_to_keep")) trainer.set_max_to_keep(2);
   if (trials[0].epochs > 0) {
     on_first_rank(job_.rank.host, [&] { gather_checkpoint(folder, trials); });

@@ -1,0 +1,134 @@
+#include "worker/optim/groups.h"
+
+#include <algorithm>
+#include <cmath>
+#include <ranges>
+#include <tuple>
+
+#include "base/names.h"
+#include "base/text.h"
+#include "worker/graph/structure.h"
+
+namespace lockstep {
+namespace {
+
+// By slot, the first entry that matches it under any of its names, or else the number of entries.
+std::vector<std::size_t> first_matches(const Model& model, const ParameterStore& store,
+                                       const std::vector<GroupSettings>& entries) {
+  std::map<std::string, std::size_t> slots;
+  for (const Slot& slot : store.slots()) slots.emplace(slot.name, slots.size());
+  std::vector<std::string> names;
+  for (const TensorSpec& spec : model.tensors) {
+    if (!slots.contains(spec.name)) continue;
+    names.push_back(spec.name);
+    for (const std::string& alias : spec.aliases) slots[names.emplace_back(alias)] = slots.at(spec.name);
+  }
+
+  std::vector<std::size_t> matched(store.slots().size(), entries.size());
+  for (std::size_t entry = 0; entry < entries.size(); ++entry) {
+    const auto selected =
+        select_names(names, entries[entry].match, "--param_groups", "trained parameter", store.prefix());
+    for (const std::string& name : selected)
+      matched[slots.at(name)] = std::min(matched[slots.at(name)], entry);
+    if (!selected.empty() && std::ranges::count(matched, entry) == 0)
+      throw bad_input("--param_groups: group {} is empty, since earlier groups take all that it matches",
+                      entry + 1);
+  }
+  return matched;
+}
+
+// By parameter, how many layers follow its own. Empty without layer decay.
+std::map<std::string, int> layers_after(const Model& model, const std::vector<double>& layer_decay) {
+  std::map<std::string, int> after;
+  if (std::ranges::min(layer_decay) == 1) return after;
+  const auto layers = find_layers(model);
+  if (layers.size() == 1)
+    throw bad_input("--layer_decay has no effect, since the model has one layer; see --param_groups");
+  for (auto left = static_cast<int>(layers.size()); const auto& layer : layers) {
+    --left;
+    for (const std::string& name : layer) after[name] = left;
+  }
+  return after;
+}
+
+// An entry that names a rule for matrices gives it every matrix that it matches, hidden or not.
+std::string optimizer_for(const Slot& slot, const GroupSettings* entry, const OptimizerSettings& settings,
+                          const std::set<std::string>& hidden) {
+  const bool named = entry != nullptr && !entry->optimizer.empty();
+  const std::string& asked = named ? entry->optimizer : settings.optimizer;
+  const std::string& rest = settings.rules.at(asked).for_the_rest;
+  return rest.empty() || (named ? slot.shape.size() > 1 && slot.length > 0 : hidden.contains(slot.name))
+             ? asked
+             : rest;
+}
+
+void refuse_unused_optimizers(const std::vector<ParameterGroup>& groups, const OptimizerSettings& settings) {
+  for (const auto& [name, rule] : settings.rules) {
+    const auto takes = [&](const std::string& optimizer) {
+      return std::ranges::count(groups, optimizer, &ParameterGroup::optimizer) > 0;
+    };
+    if (!rule.for_the_rest.empty() && !takes(name) && takes(rule.for_the_rest))
+      throw bad_input(
+          "{} gets no parameter: it takes the hidden matrices, and those of a group that names it", name);
+  }
+}
+
+std::string values_of(const std::vector<Hyper>& hypers, double Hyper::* field) {
+  std::vector<double> values;
+  std::ranges::transform(hypers, std::back_inserter(values), field);
+  if (std::ranges::min(values) == std::ranges::max(values)) values.resize(1);
+  return fmt::format("{:.4g}", fmt::join(values, ", "));
+}
+
+}  // namespace
+
+std::vector<ParameterGroup> group_parameters(const Model& model, const ParameterStore& store,
+                                             const OptimizerSettings& settings) {
+  const std::vector<std::size_t> matched = first_matches(model, store, settings.groups);
+  std::map<std::string, int> after = layers_after(model, settings.layer_decay);
+  const int layers = after.empty() ? 0 : 1 + std::ranges::max(after | std::views::values);
+  const bool splits = !settings.rules.at(settings.optimizer).for_the_rest.empty();
+  const std::set<std::string> hidden = splits ? hidden_matrices(model) : std::set<std::string>();
+  const auto entry_at = [&](std::size_t entry) {
+    return entry < settings.groups.size() ? &settings.groups[entry] : nullptr;
+  };
+
+  std::map<std::tuple<std::size_t, int, std::string>, std::vector<std::size_t>> alike;
+  for (std::size_t index = 0; const Slot& slot : store.slots()) {
+    alike[{matched[index], layers - after[slot.name],
+           optimizer_for(slot, entry_at(matched[index]), settings, hidden)}]
+        .push_back(index);
+    ++index;
+  }
+
+  std::vector<ParameterGroup> groups;
+  for (const auto& [key, slots] : alike) {
+    const auto& [number, layer, optimizer] = key;
+    const GroupSettings* entry = entry_at(number);
+    ParameterGroup& group = groups.emplace_back(optimizer, settings.rules.at(optimizer).hypers, slots);
+    for (int member = 0; Hyper& hyper : group.hypers) {
+      hyper.lr_scale = (entry != nullptr ? entry->lr_scale[member] : 1) *
+                       std::pow(settings.layer_decay[member], layers - layer);
+      if (entry != nullptr) hyper.weight_decay = entry->weight_decay[member];
+      ++member;
+    }
+    if (!settings.groups.empty())
+      group.name = entry != nullptr ? fmt::format("group {}", number + 1) : "the rest";
+    if (layers > 0)
+      group.name += fmt::format("{}layer {} of {}", group.name.empty() ? "" : ", ", layer, layers);
+  }
+  refuse_unused_optimizers(groups, settings);
+  return groups;
+}
+
+std::string describe_group(const ParameterGroup& group, const ParameterStore& store) {
+  std::int64_t weights = 0;
+  for (const std::size_t slot : group.slots) weights += store.slots()[slot].length;
+  return fmt::format("{}{} for {} in {} from {}{}; rate x {}, weight decay {}",
+                     group.name.empty() ? "" : group.name + ": ", group.optimizer,
+                     count_of(weights, "weight"), count_of(std::ssize(group.slots), "tensor"), store.prefix(),
+                     store.slots()[group.slots.back()].name, values_of(group.hypers, &Hyper::lr_scale),
+                     values_of(group.hypers, &Hyper::weight_decay));
+}
+
+}  // namespace lockstep
