@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <ranges>
 #include <span>
 
 #include "loader/dataset.h"
@@ -24,6 +25,9 @@ constexpr std::array kLabelLosses{"aten::cross_entropy_loss", "aten::nll_loss_nd
 // On a scalar, each is linear in its first argument.
 constexpr std::array kLinear{"neg",        "to",   "_to_copy", "type_as", "clone",   "alias",
                              "contiguous", "mean", "sum",      "squeeze", "reshape", "view"};
+
+constexpr std::array kKeepValues{"to",      "_to_copy", "clone", "alias",  "contiguous",
+                                 "squeeze", "reshape",  "view",  "flatten"};
 
 struct Term {
   TermKind kind;
@@ -291,6 +295,33 @@ Graph counting_graph(const SplitLoss& loss) {
         graph, [&](std::size_t node) { return draws(graph.nodes[node], operator_of(graph.nodes[node])); });
   }
   return without_side_effects(std::move(counting));
+}
+
+std::optional<Logits> logits_of_plain_loss(Graph graph) {
+  // Past the operators that only reshape or convert.
+  const auto source_of = [&](Value value) {
+    const Node* found = nullptr;
+    for (const Node& node : std::views::reverse(graph.nodes)) {
+      if (node.outputs.empty() || node.outputs[0].index != value.index) continue;
+      found = &node;
+      if (std::ranges::count(kKeepValues, bare_name(node)) == 0) break;
+      value = node.inputs().at(0);
+      found = nullptr;
+    }
+    return std::pair(value, found);
+  };
+  const Node* loss = source_of(graph.outputs.at(0)).second;
+  if (loss == nullptr || loss->op != "aten::cross_entropy_loss" || !is_mean_over_labels(graph, *loss) ||
+      !values_in(argument_or(*loss, kWeight, {})).empty() ||
+      !is_number(argument_or(*loss, kIgnored, kNoTarget), kNoTarget) ||
+      source_of(std::get<Value>(loss->arguments[kLabels])).first.index != graph.inputs.back().index)
+    return std::nullopt;
+  const Value logits = std::get<Value>(loss->arguments[kScores]);
+  if (computed_from(graph, {graph.inputs.back()})[logits.index]) return std::nullopt;
+  const Argument smoothing = argument_or(*loss, kSmoothing, 0.0);
+  graph.outputs = {logits};
+  return Logits{without_dead_nodes(std::move(graph)),
+                std::holds_alternative<double>(smoothing) ? std::get<double>(smoothing) : 0};
 }
 
 }  // namespace lockstep

@@ -35,4 +35,13 @@ SplitLoss split_loss(Graph graph, LossForm form, bool with_scores);
 // does, so that from one seed both get the same.
 Graph counting_graph(const SplitLoss& loss);
 
+struct Logits {
+  Graph graph;  // gives them as its one output
+  double label_smoothing;
+};
+
+// For a graph whose loss is nothing but the mean cross-entropy of [batch, classes] with its last input,
+// without class weights. Otherwise nothing.
+std::optional<Logits> logits_of_plain_loss(Graph graph);
+
 }  // namespace lockstep

@@ -2,13 +2,17 @@
 #include <ATen/ops/binary_cross_entropy.h>
 #include <ATen/ops/binary_cross_entropy_with_logits.h>
 #include <ATen/ops/cat.h>
+#include <ATen/ops/cross_entropy_loss.h>
+#include <ATen/ops/stack.h>
 
 #include <algorithm>
 #include <ranges>
 
 #include "base/text.h"
+#include "worker/data/mixer.h"
 #include "worker/tasks/measures.h"
 #include "worker/tasks/model_task.h"
+#include "worker/tasks/settings.h"
 #include "worker/tasks/tasks.h"
 
 namespace lockstep {
@@ -35,8 +39,9 @@ bool ends_in_sigmoid(const Model& model, bool returns_loss) {
 // One class for each sample, by softmax or by one logit; or any number of classes, by a logit each.
 class Classification : public ModelTask {
  public:
-  Classification(const Context& context, const OpenSource& open)
-      : ModelTask(context, TargetUse::kClasses, open),
+  Classification(const Context& context, const OpenSource& open,
+                 const std::function<Graph(Graph)>& for_training = {})
+      : ModelTask(context, TargetUse::kClasses, open, for_training),
         smoothing_(context.config.task().label_smoothing()),
         binary_(input().multi_label()) {
     const Signature* model = signature();
@@ -58,12 +63,8 @@ class Classification : public ModelTask {
 
   bool may_lack_labels() const override { return ignores_labels() || ModelTask::may_lack_labels(); }
 
- private:
-  // The trainer's own readers have left out the samples without a label.
-  bool ignores_labels() const {
-    return input().python() != nullptr && input().target() && !binary_ &&
-           (signature() == nullptr || !signature()->returns_loss);
-  }
+ protected:
+  bool is_binary() const { return binary_; }
 
   at::Tensor count(const Tensors& batch) const override {
     return ignores_labels() ? batch.back().ne(kNoTarget).sum() : at::Tensor();
@@ -80,6 +81,13 @@ class Classification : public ModelTask {
                 ? at::binary_cross_entropy(logits, wanted, {}, at::Reduction::Sum)
                 : at::binary_cross_entropy_with_logits(logits, wanted, {}, {}, at::Reduction::Sum)) /
            outputs();
+  }
+
+ private:
+  // The trainer's own readers have left out the samples without a label.
+  bool ignores_labels() const {
+    return input().python() != nullptr && input().target() && !binary_ &&
+           (signature() == nullptr || !signature()->returns_loss);
   }
 
   Tensors measure(const at::Tensor& logits, const at::Tensor& target) const override {
@@ -119,14 +127,101 @@ class Classification : public ModelTask {
   bool probabilities_ = false;
 };
 
+// No loss but cross-entropy says what a mixed label costs.
+Logits own_logits(Graph training) {
+  std::optional<Logits> logits = logits_of_plain_loss(std::move(training));
+  if (!logits)
+    throw bad_input(
+        "--mixup and --cutmix need a model without a loss of its own, or one whose loss is a mean "
+        "cross-entropy without class weights");
+  return std::move(*logits);
+}
+
+// Trains on mixed pairs of samples, and evaluates on plain ones.
+class MixedClassification : public Classification {
+ public:
+  MixedClassification(const Context& context, const OpenSource& open, MixingSettings settings)
+      : Classification(context, open, [](Graph training) { return own_logits(std::move(training)).graph; }),
+        mixer_(input().dataset(Split::kTrain), std::move(settings), input().inputs()[0].shape,
+               input().row_axis()),
+        smoothing_(signature() != nullptr && signature()->returns_loss
+                       ? own_logits(context.imported->training).label_smoothing
+                       : context.config.task().label_smoothing()) {}
+
+  const Dataset& dataset(Split split) const override {
+    return split == Split::kTrain ? mixer_.dataset() : input().dataset(split);
+  }
+
+  void train(Step& step) override {
+    const auto labelled = [this](const Batch& batch) {
+      return is_binary() ? at::Tensor() : batch[kOwnTarget].ne(kNoTarget).sum();
+    };
+    const Count total = step.count(labelled, Step::IfNone::kChangeNothing);
+    step.update(*learners().front(), [&](const Batch& batch, int chunk) {
+      const int size = replica().members() / replica().vmap_chunks();
+      const bool stacked = mixer_.differs_by_member() && size > 1;
+      std::vector<LossTerms> losses;
+      int member = chunk * size;
+      for (const Tensors& outputs : replica().train(chunk, mixed_inputs(batch, member, stacked ? size : 1),
+                                                    stacked ? Feed::kPerMember : Feed::kShared))
+        losses.push_back({{mixed_loss(widened(outputs[0]), batch, member++), total}});
+      return losses;
+    });
+  }
+
+ private:
+  // For several members, each input is [members, ...].
+  Tensors mixed_inputs(const Batch& batch, int first_member, int members) const {
+    const auto prepared = [&](MixedField field) {
+      return input().prepare({batch[field], batch[kOwnTarget]}, Split::kTrain, replica().channels_last());
+    };
+    const Sample own = prepared(kOwnInput);
+    const at::Tensor partners = prepared(kPartnerInput).inputs[0];
+    std::vector<Tensors> by_input;
+    for (int member = first_member; member < first_member + members; ++member) {
+      Tensors inputs = arranged({{mixer_.mixed(own.inputs[0], partners, batch, member)}, own.target});
+      if (members == 1) return inputs;
+      by_input.resize(inputs.size());
+      for (std::size_t i = 0; i < inputs.size(); ++i) by_input[i].push_back(inputs[i]);
+    }
+    Tensors stacks;
+    for (const Tensors& each : by_input) stacks.push_back(at::stack(each));
+    return stacks;
+  }
+
+  at::Tensor mixed_loss(const at::Tensor& logits, const Batch& batch, int member) const {
+    const at::Tensor weights = mixer_.label_weights(batch, member).to(logits.scalar_type());
+    if (is_binary()) {
+      const auto wanted = [&](MixedField field) {
+        return batch[field].reshape({logits.size(0), outputs()}).to(logits.scalar_type());
+      };
+      return loss(logits, wanted(kPartnerTarget).lerp(wanted(kOwnTarget), weights.unsqueeze(1)), true);
+    }
+    const auto each = [&](MixedField field) {
+      return at::cross_entropy_loss(logits, batch[field].flatten(), {}, at::Reduction::None, kNoTarget,
+                                    smoothing_);
+    };
+    return each(kPartnerTarget).lerp(each(kOwnTarget), weights).sum();
+  }
+
+  Mixer mixer_;
+  double smoothing_;
+};
+
+std::unique_ptr<Task> make_classifier(const Context& context, const OpenSource& open) {
+  if (auto mixing = mixing_settings(context))
+    return std::make_unique<MixedClassification>(context, open, std::move(*mixing));
+  return std::make_unique<Classification>(context, open);
+}
+
 }  // namespace
 
 std::unique_ptr<Task> make_classification(const Context& context) {
-  return std::make_unique<Classification>(context, open_source);
+  return make_classifier(context, open_source);
 }
 
 std::unique_ptr<Task> make_video_classification(const Context& context) {
-  return std::make_unique<Classification>(context, open_clips);
+  return make_classifier(context, open_clips);
 }
 
 }  // namespace lockstep

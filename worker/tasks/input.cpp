@@ -161,6 +161,7 @@ std::shared_ptr<const Dataset> Input::open_images(const StoredData& data, const 
                                                   Split split) {
   const Reading reading = context_.reading();
   reading.takes("image_size channels mean stddev resize_size device_data");
+  reading.takes("trivial_augment color_jitter random_erasing");
   reading.takes(kAugmentationSettings);
   if (data.images->has_files()) reading.takes("exif_orientation cache");
   if (data.images->decodes()) reading.takes("skip_bad_files");
@@ -179,7 +180,8 @@ std::shared_ptr<const Dataset> Input::open_arrays(const StoredData& data, Split 
   if (data.targets) columns.push_back({kTargetField, data.targets->column.values});
   if (model_takes(context_) == Takes::kUnstated) reading.takes("image_size channels");
 
-  const ImageSettings settings = image_settings(context_);
+  ImageSettings settings = image_settings(context_);
+  settings.augmentation.retouch = {};
   std::shared_ptr<const Dataset> dataset;
   if (auto planes = data.arrays.size() == 1 ? planes_of(columns[0].field().shape) : std::nullopt) {
     const ImageShape shape = planes->shape;
@@ -208,7 +210,8 @@ void Input::log_understanding(const std::optional<Targets>& targets) const {
   if (targets && targets->classes > 0)
     log_classes(count_classes(*targets), class_names_,
                 multi_label_ ? "classes, any number for a sample" : "classes");
-  const ImageSettings settings = image_settings(context_);
+  ImageSettings settings = image_settings(context_);
+  if (!images_) settings.augmentation.retouch = {};
   const std::string scaling =
       python_    ? "as the data set gives it"
       : !images_ ? "as stored"
@@ -283,6 +286,12 @@ void Input::describe(const Dataset& dataset, const std::vector<std::string>& nam
                     describe_specs(specs));
   if (has_target) target_ = specs.back();
   inputs_.assign(specs.begin(), specs.end() - (has_target ? 1 : 0));
+}
+
+std::int64_t Input::row_axis() const {
+  const Shape& shape = inputs_[0].shape;
+  const std::optional<Planes> planes = planes_ ? planes_ : planes_of(shape);
+  return planes && planes->channels_last ? 0 : std::ssize(shape) - 2;
 }
 
 Sample Input::prepare(const Tensors& fields, Split split, bool channels_last) const {

@@ -33,6 +33,8 @@ class Input {
   const std::vector<std::string>& class_names() const { return class_names_; }
   // Whether a target is a 0 or 1 for each class.
   bool multi_label() const { return multi_label_; }
+  // The dimension of the first input that an image's rows would lie along. Its columns come next.
+  std::int64_t row_axis() const;
   // Null unless the data is a data_source.
   PythonSource* python() const { return python_.get(); }
   // As Task::examples().

@@ -99,7 +99,8 @@ Model make_model(const Context& context, const Input& data, std::int64_t outputs
 
 }  // namespace
 
-ModelTask::ModelTask(const Context& context, TargetUse use, const OpenSource& open)
+ModelTask::ModelTask(const Context& context, TargetUse use, const OpenSource& open,
+                     const std::function<Graph(Graph)>& for_training)
     : OneModelTask(context),
       input_(context, use, open),
       sources_(signature() != nullptr ? match_inputs(*signature(), input_, context.mode().predicts)
@@ -110,6 +111,7 @@ ModelTask::ModelTask(const Context& context, TargetUse use, const OpenSource& op
   Model model = make_model(context, input_, outputs_);
   // A task with classes or numbers has metrics of its own.
   if (returns_loss()) own_loss_.emplace(model, use == TargetUse::kAsStored);
+  if (returns_loss() && for_training) model.training = for_training(context.imported->training);
   if (own_loss_ && own_loss_->hides_a_term() && context.host.rank() == 0 &&
       context.mode().reads_training_data) {
     log::warn(
@@ -145,7 +147,10 @@ Evaluation ModelTask::summarise(std::span<const double> sums) const {
 }
 
 Tensors ModelTask::model_inputs(const Tensors& batch, Split split) const {
-  const Sample sample = input_.prepare(batch, split, replica().channels_last());
+  return arranged(input_.prepare(batch, split, replica().channels_last()));
+}
+
+Tensors ModelTask::arranged(const Sample& sample) const {
   const at::ScalarType real = context().weight_type();
   if (signature() == nullptr) {
     const at::Tensor& only = sample.inputs[0];
@@ -158,8 +163,8 @@ Tensors ModelTask::model_inputs(const Tensors& batch, Split split) const {
     const IoSpec& io = signature()->inputs[i];
     at::Tensor tensor = sources_[i] < sample.inputs.size() ? sample.inputs[sources_[i]] : sample.target;
     Shape shape = io.shape;
-    shape.insert(shape.begin(), batch[0].size(0));
-    if (!tensor.defined()) tensor = stand_in_target(shape, batch[0]);
+    shape.insert(shape.begin(), sample.inputs[0].size(0));
+    if (!tensor.defined()) tensor = stand_in_target(shape, sample.inputs[0]);
     if (tensor.dim() != std::ssize(shape)) tensor = tensor.reshape(shape);
     inputs.push_back(
         tensor.to(is_floating(io.type) ? real : scalar_type(io.type), /*non_blocking=*/false, copy));

@@ -24,7 +24,10 @@ class ModelTask : public OneModelTask, protected Predictor {
 
  protected:
   // A built-in model gets an output per class, or per number of the target.
-  ModelTask(const Context& context, TargetUse use, const OpenSource& open = open_source);
+  // With `for_training`, a model that returns its own loss is trained through the graph that this makes of
+  // its training graph, and the subclass overrides train().
+  ModelTask(const Context& context, TargetUse use, const OpenSource& open = open_source,
+            const std::function<Graph(Graph)>& for_training = {});
 
   // The loss, summed over the samples. Not called for a model that returns its own loss.
   virtual at::Tensor loss(const at::Tensor& prediction, const at::Tensor& target, bool training) const = 0;
@@ -35,6 +38,8 @@ class ModelTask : public OneModelTask, protected Predictor {
   // Null for a built-in model.
   const Signature* signature() const { return context().signature(); }
   std::int64_t outputs() const { return outputs_; }
+  // A micro-batch in the order, shapes and types that the model takes.
+  Tensors arranged(const Sample& sample) const;
 
  private:
   Tensors model_inputs(const Tensors& batch, Split split) const override;

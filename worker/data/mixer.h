@@ -1,0 +1,38 @@
+#pragma once
+
+#include "loader/mixed_pairs.h"
+#include "worker/core/tensors.h"
+
+namespace lockstep {
+
+// Mixup and CutMix: the training data in pairs, and their mixing on the device.
+class Mixer {
+ public:
+  // `input` is one sample's shape as the model gets it; its rows are the dimension `row_axis` of that, and
+  // its columns the next. Throws bad input for data that can't be mixed.
+  Mixer(const Dataset& samples, MixingSettings settings, const Shape& input, std::int64_t row_axis);
+
+  const Dataset& dataset() const { return *pairs_; }
+  // Whether the members of an array get different inputs.
+  bool differs_by_member() const { return by_member_; }
+
+  // These take a batch of dataset(). `own` and `partners` are its two inputs, ready for the model.
+  at::Tensor mixed(const at::Tensor& own, const at::Tensor& partners, const Tensors& batch, int member) const;
+  // Each sample's own share of its label.
+  at::Tensor label_weights(const Tensors& batch, int member) const {
+    return plans(batch, member).select(1, 0);
+  }
+
+ private:
+  at::Tensor plans(const Tensors& batch, int member) const {
+    return batch[kMixingPlans].select(1, by_member_ ? member : 0);
+  }
+
+  std::unique_ptr<Dataset> pairs_;
+  bool by_member_;
+  bool blends_ = false;
+  bool cuts_ = false;
+  std::int64_t row_axis_;  // in a batch
+};
+
+}  // namespace lockstep
