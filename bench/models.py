@@ -1,5 +1,6 @@
 """The benchmarks' models, as their users would write them in PyTorch."""
 
+from collections import OrderedDict
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -22,6 +23,27 @@ class MnistNetwork(nn.Module):
         x = self.bn1(F.relu(F.max_pool2d(self.conv1(x), 2)))
         x = self.bn2(F.relu(F.max_pool2d(self.conv2(x), 2)))
         return self.fc2(F.relu(self.fc1(x.flatten(1))))
+
+
+class ConvNet(nn.Module):
+    def __init__(self, widths: Sequence[int], layers: int = 2, size: int = 28) -> None:
+        super().__init__()
+
+        def layer(before: int, after: int, pools: bool) -> nn.Module:
+            parts = OrderedDict[str, nn.Module](conv=nn.Conv2d(before, after, 3, padding=1, bias=False))
+            parts |= {"pool": nn.MaxPool2d(2)} if pools else {}
+            return nn.Sequential(parts | {"bn": nn.BatchNorm2d(after), "relu": nn.ReLU(inplace=True)})
+
+        def stage(before: int, after: int) -> nn.Module:
+            return nn.Sequential(
+                layer(before, after, True), *(layer(after, after, False) for _ in range(1, layers))
+            )
+
+        self.stages = nn.Sequential(*(stage(*pair) for pair in pairwise([1, *widths])))
+        self.fc = nn.Linear(widths[-1] * (size >> len(widths)) ** 2, 10)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.fc(self.stages(x).flatten(1))
 
 
 class Mlp(nn.Module):

@@ -9,6 +9,7 @@ namespace lockstep {
 // Image classifiers: [N, channels, size, size] in, logits out.
 
 Model mnist_network(const ModelRequest& request);
+Model convnet(const ModelRequest& request);
 Model mlp(const ModelRequest& request);
 
 Model mobilenet_v2(const ModelRequest& request);

@@ -1,3 +1,6 @@
+#include <algorithm>
+#include <utility>
+
 #include "base/error.h"
 #include "proto/config.pb.h"
 #include "worker/graph/builder.h"
@@ -19,6 +22,35 @@ Model mnist_network(const ModelRequest& request) {
     x = net["bn2"].batch_norm(net.relu_(net.max_pool2d(x, 2, 2)), 20);
     x = net.relu_(net["fc1"].linear(net.flatten(x), 20 * height * width, 50));
     return net["fc2"].linear(x, 50, request.outputs);
+  });
+}
+
+// Each stage pools right after its first convolution, so that the rest of it works on a quarter of the
+// pixels.
+Model convnet(const ModelRequest& request) {
+  const TaskConfig& config = request.config;
+  const std::int64_t image_channels = request.image_channels();
+  const int stages = std::min(config.hidden_sizes_size(), 32);
+  const std::int64_t pixels = (request.input[1] >> stages) * (request.input[2] >> stages);
+  if (pixels == 0)
+    throw bad_input(
+        "--model convnet halves the image for each of its --hidden_sizes, which leaves nothing of it");
+
+  return build_model([&](Builder& net, Value x) {
+    std::int64_t channels = image_channels;
+    for (int stage = 0; stage < stages; ++stage) {
+      const std::int64_t width = config.hidden_sizes(stage);
+      for (int number = 0; number < config.num_layers(); ++number) {
+        const Builder layer = net[fmt::format("stages.{}.{}", stage, number)];
+        x = layer["conv"].conv2d(
+            x,
+            {.in = std::exchange(channels, width), .out = width, .kernel = 3, .padding = 1, .bias = false});
+        if (number == 0) x = net.max_pool2d(x, 2, 2);
+        x = net.relu_(layer["bn"].batch_norm(x, width));
+      }
+    }
+    return net["fc"].linear(net.dropout(net.flatten(x), config.dropout()), channels * pixels,
+                            request.outputs);
   });
 }
 

@@ -16,6 +16,8 @@ Registry built_ins() {
           {
               {"mnist", "two 5x5 convolutions with BatchNorm, and two linear layers", mnist_network, "",
                kImages},
+              {"convnet", "stages of 3x3 convolutions with BatchNorm; see --hidden_sizes and --num_layers",
+               convnet, "", kImages},
               {"mlp", "linear layers with ReLU; see --hidden_sizes and --dropout", mlp, "", kFeatures},
               {"resnet18", "torchvision's ResNet, with its tensor names; see --stem",
                resnet_of({false, {2, 2, 2, 2}}), "", kImages},
