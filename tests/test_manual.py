@@ -1,4 +1,4 @@
-"""The README and the tutorial, block by block, as a reader would type them."""
+"""The README, the recipes and the tutorial, block by block, as a reader would type them."""
 
 import re
 import shutil
@@ -39,6 +39,11 @@ def test_the_readme(tmp_path):
     follow(ROOT / "README.md", tmp_path)
     execute(["trainrun", "report", tmp_path / "runs/mine"]).expect(0)
     assert "lr=0.03" in (tmp_path / "runs/mine/report.html").read_text()
+
+
+def test_the_recipes(tmp_path):
+    follow(ROOT / "docs/recipes.md", tmp_path)
+    assert "optimizer: muon" in (tmp_path / "runs/recipe/params.yaml").read_text()
 
 
 def test_the_tutorial(tmp_path):
