@@ -89,7 +89,7 @@ constexpr auto kAdvice = std::to_array<Advice>({
     {"aa auto_augment", "use --trivial_augment, or any other policy in a Dataset for lockstep.fit"},
     {"steps_per_epoch total_steps",
      "use --iters_per_epoch and --train_steps; to anneal tasks, --anneal_epochs"},
-    {"alpha", "raise the --task_weights to that power"},
+    {"alpha", "for RMSprop, use --rho; to sample tasks, raise the --task_weights to that power"},
     {"task_routines task_name task_config", "use --experiment multitask with --tasks"},
     {"task_weight", "use --task_weights"},
     {"trainer_type", "use --task_sampler"},

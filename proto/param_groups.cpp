@@ -44,6 +44,8 @@ void check_key(const std::string& key) {
   const std::vector<std::string> keys{"match", "lr_scale", "weight_decay", "optimizer"};
   if (key == "lr") throw bad_input("a group has no lr; give lr_scale, its rate over the run's");
   if (key == "params") throw bad_input("a group has no params; give match, with patterns of their names");
+  if (key == "momentum" || key == "betas" || key == "eps")
+    throw bad_input("a group has no {}; all groups share the run's", key);
   if (std::ranges::count(keys, key) == 0) throw bad_input("{}", unknown_name("key", key, keys));
 }
 

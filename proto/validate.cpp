@@ -104,24 +104,37 @@ bool reads(const Choice& entry, const std::string& setting) {
   return std::ranges::count(split(entry.settings, " "), setting) > 0;
 }
 
-// A setting that the user has left out is decided by the first chosen entry that reads it. The preset's value
-// stands where that entry has no default, or is the preset's own.
+// The preset's value stands where the entry has no default, or is the preset's own.
+Config with_default_of(const Choice& entry, const Setting& setting, const Configuration& configuration,
+                       const std::string& flag) {
+  Config config = configuration.preset;
+  for (const Assignment& value : parse_overrides(entry.defaults)) {
+    if (value.setting == &setting && entry.name != find_setting(flag).word(configuration.preset))
+      setting.assign(config, value.words);
+  }
+  return config;
+}
+
+// A setting that the user has left out is decided by the chosen entries that read it, which have to agree.
 void apply_defaults(Configuration& configuration, const std::string& flag) {
-  const std::vector<const Choice*> entries = chosen(configuration, flag);
-  std::vector<std::pair<const Choice*, Assignment>> defaults;
+  const auto settle = [&](const Setting& setting) {
+    setting.copy(configuration.preset, configuration.values);  // a trial begins as another entry's
+    const Choice* first = nullptr;
+    for (const Choice* entry : chosen(configuration, flag)) {
+      if (!reads(*entry, setting.flag())) continue;
+      const Config own = with_default_of(*entry, setting, configuration, flag);
+      if (first != nullptr && setting.text(own) != setting.text(configuration.values)) {
+        throw bad_input("{} and {} share --{}, but would take {} and {} by default; give it", first->name,
+                        entry->name, setting.flag(), setting.text(configuration.values), setting.text(own));
+      }
+      setting.copy(own, configuration.values);
+      first = entry;
+    }
+  };
   for (const Choice& entry : configuration.choices.at(flag)) {
     for (const Assignment& value : parse_overrides(entry.defaults)) {
-      if (configuration.given(value.setting->key())) continue;
-      value.setting->copy(configuration.preset, configuration.values);  // a trial begins as another entry's
-      defaults.emplace_back(&entry, value);
+      if (!configuration.given(value.setting->key())) settle(*value.setting);
     }
-  }
-  for (const auto& [entry, value] : defaults) {
-    const auto reader =
-        std::ranges::find_if(entries, [&](const Choice* one) { return reads(*one, value.setting->flag()); });
-    if (reader != entries.end() && *reader == entry &&
-        entry->name != find_setting(flag).word(configuration.preset))
-      value.setting->assign(configuration.values, value.words);
   }
 }
 
@@ -142,12 +155,13 @@ void refuse_settings_without_effect(const Configuration& configuration, const Co
     const auto patterns = split(scope.patterns, " ");
     const auto is_selected = [&](const std::string& pattern) { return matches(selected, pattern); };
     if (std::ranges::any_of(patterns, is_selected) == must_match) return;
+    const bool names_values = must_match && scope.patterns.find_first_of("[.:") == std::string_view::npos;
     for (const std::string& name : split(scope.settings, " ")) {
       const Setting& setting = find_setting(name);
       const std::string value = setting.text(configuration.values);
       if (value == setting.text(defaults) || value == setting.text(preset)) continue;
       throw bad_input("{} has no effect with --{} {}{}", configuration.origin(name), scope.selector, selected,
-                      must_match ? fmt::format("; it needs {}", fmt::join(patterns, " or ")) : "");
+                      names_values ? fmt::format("; it needs {}", fmt::join(patterns, " or ")) : "");
     }
   };
   for (const auto& [flag, values] : configuration.choices) {

@@ -93,6 +93,7 @@ def test_an_imported_model(name, precision, gpu, imports):
         ),
         dict(
             optimizer="lamb",
+            beta2=0.99,
             momentum=None,
             weight_decay=0.1,
             shard_update="on",
