@@ -6,6 +6,7 @@
 
 #include "base/names.h"
 #include "base/text.h"
+#include "proto/members.h"
 #include "proto/param_groups.h"
 #include "proto/yaml.h"
 
@@ -71,7 +72,8 @@ struct SpaceReader {
     for (const YAML::Node& choice : node) {
       setting.assign(scratch, dimension.choices.emplace_back(setting.is_groups() ? group_words(choice)
                                                                                  : words_of(choice)));
-      if (setting.about().per_member() && dimension.choices.back().size() != 1)
+      if ((setting.about().per_member() && dimension.choices.back().size() != 1) ||
+          !member_lists(scratch).empty())
         throw bad_input("a trial takes one value");
       for (const std::string& word : dimension.choices.back()) find_choice(choices, setting.flag(), word);
     }

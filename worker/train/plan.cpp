@@ -48,6 +48,11 @@ Manifest RunPlan::manifest(const RunState& state, int ranks) const {
   return manifest;
 }
 
+bool follows_run_length(const TrainerConfig& config, const Registry& registry) {
+  return find_named(registry.schedules, "schedule", config.lr_scheduler_type()).uses_progress ||
+         std::ranges::max(config.warmup_ratio()) > 0;
+}
+
 RunPlan plan_run(const Context& context, const Task& task, const std::string& data_fingerprint,
                  const std::optional<Manifest>& stored, std::int64_t schedule_epochs) {
   RunPlan plan{.config = context.config,
@@ -57,9 +62,7 @@ RunPlan plan_run(const Context& context, const Task& task, const std::string& da
                .data_fingerprint = data_fingerprint,
                .model_fingerprint = context.model_fingerprint()};
   TrainerConfig& trainer = *plan.config.mutable_trainer();
-  const ScheduleEntry& schedule =
-      find_named(context.registry.schedules, "schedule", trainer.lr_scheduler_type());
-  if ((schedule.uses_progress || std::ranges::max(trainer.warmup_ratio()) > 0) && trainer.decay_steps() == 0)
+  if (follows_run_length(trainer, context.registry) && trainer.decay_steps() == 0)
     trainer.set_decay_steps(schedule_epochs * plan.order.steps_per_epoch());
   if (stored) {
     refuse_changes(plan.config, plan.model_fingerprint, *stored, About::TRAINING);

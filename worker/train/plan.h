@@ -38,6 +38,9 @@ struct RunPlan {
   Manifest manifest(const RunState& state, int ranks) const;
 };
 
+// Whether the rate does, and so reads decay_steps.
+bool follows_run_length(const TrainerConfig& config, const Registry& registry);
+
 // Throws bad input if `stored` is another run's. Unless `schedule_epochs` is 0, the rate's schedule takes the
 // run to be that long.
 RunPlan plan_run(const Context& context, const Task& task, const std::string& data_fingerprint,

@@ -195,7 +195,7 @@ bool Tuner::run_array(std::span<Trial> trials, const fs::path& folder, std::int6
   if (trials[0].epochs > 0) {
     on_first_rank(job_.rank.host, [&] { gather_checkpoint(folder, trials); });
     // That checkpoint lists the values of another array's members.
-    trainer.add_allow_change("clip_norm");
+    for (const char* name : {"clip_norm", "decay_steps"}) trainer.add_allow_change(name);
     for (const Assignment& assignment : trials[0].settings) {
       if (assignment.setting->about().per_member()) trainer.add_allow_change(assignment.setting->flag());
     }
@@ -241,7 +241,8 @@ ExitCode Tuner::conclude() const {
     config.mutable_trainer()->set_model_dir((folder / "again").string());
     // The rank count and the schedule's length have gone into these.
     const Config used = read_params(best.folder);
-    for (const char* name : {"global_batch_size", "decay_steps"}) find_setting(name).copy(used, config);
+    find_setting("global_batch_size").copy(used, config);
+    if (follows_run_length(config.trainer(), job_.registry)) find_setting("decay_steps").copy(used, config);
 
     make_folder(folder);
     write_atomically(RunFolder{folder}.params(), to_yaml(config));
