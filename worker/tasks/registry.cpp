@@ -30,9 +30,10 @@ Choices Registry::choices() const {
 Model Registry::make_model(const ModelRequest& request, std::string_view task) const {
   const std::string& name = request.config.model();
   if (!names_a_file(name)) {
-    if (std::ranges::count(models, name, &ModelEntry::name) == 0)
-      refuse_foreign("model=" + name, "--model " + name);
-    const ModelEntry& entry = find_named(models, "model", name);
+    // A program's own model comes after ours, and keeps its name if a later release takes that too.
+    const auto last = std::ranges::find(models.rbegin(), models.rend(), name, &ModelEntry::name);
+    if (last == models.rend()) refuse_foreign("model=" + name, "--model " + name);
+    const ModelEntry& entry = last != models.rend() ? *last : find_named(models, "model", name);
     if (entry.task == task) return entry.make(request);
   }
   std::vector<std::string> suitable;
