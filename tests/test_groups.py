@@ -1,5 +1,6 @@
 """Parameter groups, layer decay, and the optimizers that work on whole tensors."""
 
+import collections
 import copy
 import re
 
@@ -101,8 +102,17 @@ def test_muon_stays_near_torchs_in_bfloat16(mlp, new_run, data, tmp_path):
     oracle.train(mlp, muon_and_adamw(mlp, ["fc1.weight", "fc2.weight"], 0.001), data, batch=101)
     for name in ("fc1.weight", "fc2.weight"):
         theirs = mlp.state_dict()[name]
-        print((run.weights()[name] - theirs).norm() / (theirs - first[name]).norm())
-        assert (run.weights()[name] - theirs).norm() < 0.1 * (theirs - first[name]).norm()
+        assert (run.weights()[name] - theirs).norm() < 0.03 * (theirs - first[name]).norm()
+
+
+def test_muon_iterates_in_bfloat16_under_that_precision(new_run, tmp_path):
+    flags = dict(
+        optimizer="muon", dtype="float32", mixed_precision_dtype="bfloat16", momentum=0, nesterov=False
+    )
+    first = new_run(**flags, lr=0, train_steps=1).train().weights()["fc2.weight"]
+    step = (new_run(**flags, lr=1, train_steps=1).train().weights()["fc2.weight"] - first).double()
+    assert 0.9 < torch.linalg.svdvals(step)[0] < 1.3
+    assert (step - step.bfloat16().double()).abs().max() < 1e-7
 
 
 @pytest.mark.usefixtures("exact_muon")
@@ -159,7 +169,7 @@ def test_groups_have_their_own_rate_decay_and_optimizer(ranks, mlp, new_run, dat
 
 
 RECIPE = dict(
-    optimizer="muon", lr=0.003, momentum=None, weight_decay=0.1, clip_norm=0.5, layer_decay=0.8, mixup=0.5,
+    optimizer="muon", lr=0.003, beta2=0.99, weight_decay=0.1, clip_norm=0.5, layer_decay=0.8, mixup=0.5,
     cutmix=1, lr_scheduler_type="wsd", warmup_ratio=0.1, decay_steps=20, ema_decay=0.9, ema_warmup=True,
     param_groups=[
         {"match": ["fc3.weight"], "optimizer": "lamb"},
@@ -244,8 +254,21 @@ def test_each_member_of_an_array_has_its_own_recipe(new_run):
             dict(param_groups="[{match: fc1, lr_scale: [1, 2, 3]}]", lr=[1, 2]),
             "--param_groups.1.lr_scale has 3",
         ),
-        (dict(param_groups="[{match: fc1.bias, optimizer: muon}]"), "muon gets no parameter"),
+        (dict(param_groups="[{match: fc1.bias, optimizer: muon}]", nesterov=True), "muon gets no parameter"),
         (dict(optimizer="muon", hidden_sizes=""), "muon gets no parameter"),
+        (dict(param_groups="[{match: fc1, momentum: 0}]"), "all groups share the run's"),
+        (
+            dict(param_groups="[{match: fc1, optimizer: lion}]", optimizer="adam", momentum=None),
+            "adam and lion share --beta2",
+        ),
+        (
+            dict(param_groups="[{match: fc1, optimizer: muon}]", momentum=None),
+            "sgd and muon share --momentum",
+        ),
+        (
+            dict(param_groups="[{match: fc1, optimizer: sgd}]", optimizer="muon"),
+            "muon and sgd share --nesterov",
+        ),
         (dict(layer_decay=0.5, hidden_sizes=""), "the model has one layer"),
     ],
 )
@@ -269,6 +292,60 @@ def test_groups_are_the_same_in_a_file_an_override_and_a_search(new_run, tmp_pat
         **flags, mode="tune", search="random", trials=1, search_space=tmp_path / "space.yaml"
     ).train()
     assert_close(Run(next((search.folder / "arrays").iterdir())).weights(), expected.weights(), 0)
+
+
+def test_a_search_takes_one_value_of_a_group(new_run, tmp_path):
+    (tmp_path / "space.yaml").write_text("param_groups:\n  - [{match: fc3, lr_scale: [1, 10]}]\n")
+    new_run(mode="tune", train_steps=None, search_space=tmp_path / "space.yaml").attempt().expect(
+        2, "a trial takes one value"
+    )
+
+
+def test_a_search_goes_on_with_trials_that_have_no_warm_up(new_run, tmp_path):
+    (tmp_path / "space.yaml").write_text("warmup_ratio: [0, 1]\n")
+    flags = dict(train_steps=None, epochs=3, lr=0.01, momentum=0)
+    search = new_run(**flags, mode="tune", search_space=tmp_path / "space.yaml").train()
+    best = search.folder / "best/params.yaml"
+    assert "warmup_ratio: 0.0" in best.read_text()
+    Run(tmp_path / "again", config_file=best).train()
+
+
+def test_the_log_tells_of_decay_that_is_left_out(new_run):
+    run = new_run(param_groups="{match: fc3, weight_decay: 5}", no_decay="*.bias", train_steps=1)
+    run.attempt().expect(0, "weight decay 5, but none for 1 tensor of --no_decay")
+    new_run(optimizer="lamb", momentum=None, train_steps=1).attempt().expect(0, "LAMB takes Adam's steps")
+
+
+def test_groups_span_the_models_of_a_gan(tmp_path):
+    groups = [{"match": "generator", "optimizer": "muon"}, {"match": "*.weight", "lr_scale": 2}]
+    small = dict(fake_data=True, generated_samples=4, batch_size=4, generator_width=2, discriminator_width=2)
+    run = Run(
+        tmp_path,
+        experiment="dcgan",
+        mode="train",
+        train_steps=1,
+        optimizer="adamw",
+        param_groups=groups,
+        **small,
+    )
+    output = run.attempt().expect(0).out
+    assert re.search(r"group 1: muon .* from generator\.", output)
+    assert re.search(r"group 2: adamw .* from discriminator\.", output)
+
+
+def test_layers_are_found_within_a_sequential_backbone(new_run, tmp_path):
+    backbone = nn.ModuleDict(
+        {
+            "stem": nn.Linear(36, 8),
+            "blocks": nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)),
+            "norm": nn.LayerNorm(8),
+        }
+    )
+    model = nn.Sequential(nn.Flatten(), nn.Sequential(collections.OrderedDict(backbone)), nn.Linear(8, 10))
+    lockstep.export(model, torch.zeros(2, 1, 6, 6), tmp_path / "model.pt2")
+    output = new_run(model=tmp_path / "model.pt2", layer_decay=0.5, train_steps=1).attempt().expect(0).out
+    layers = re.findall(r"layer \d of 4: .* in (\d) tensors from (\S+)\.weight", output)
+    assert layers == [("2", "1.stem"), ("2", "1.blocks.0"), ("4", "1.blocks.1"), ("2", "2")]
 
 
 def test_layer_decay_on_a_resnet(new_run, tmp_path):

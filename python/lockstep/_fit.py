@@ -67,6 +67,10 @@ class Call:
         else:
             defaults |= {"data_source": f"{SOURCE_FILE}:load", "python": sys.executable}
         self.settings = defaults | {name: value for name, value in settings.items() if value is not None}
+        if not isinstance(self.settings.get("optimizer", ""), str):
+            raise TrainingError(
+                "optimizer takes a name, such as 'adamw', with lr and the rest as settings of their own"
+            )
         if "param_groups" in self.settings:
             self.settings["param_groups"] = with_patterns(self.settings["param_groups"], self.model)
 

@@ -51,7 +51,9 @@ def with_patterns(groups: Any, model: nn.Module) -> Any:
             )
         if not (patterns := patterns_of(group.get("match", ()), names)):
             raise TrainingError(f"param_groups: the 'match' of group {number} holds no parameter that trains")
-        return plain | {"match": patterns}
+        return plain | {
+            "match": sorted(set(patterns))
+        }  # a set of parameters has another order in each process
 
     listed = [groups] if isinstance(groups, Mapping) else groups
     return [converted(group, number) for number, group in enumerate(listed, start=1)]

@@ -74,15 +74,27 @@ std::map<std::string, std::set<std::string>> modules_by_stem(const std::vector<c
   return modules;
 }
 
+// In Sequential(backbone, head), the part whose own modules hold most of the tensors. Otherwise empty.
+std::string backbone_among(const std::vector<const TensorSpec*>& weights) {
+  std::map<std::string, std::size_t> counts;
+  for (const TensorSpec* spec : weights) {
+    const std::vector<std::string> parts = split(spec->name, ".");
+    if (parts.size() > 2 && without_number(parts[0]).empty() && 2 * ++counts[parts[0]] > weights.size())
+      return parts[0];
+  }
+  return "";
+}
+
 // The outermost numbered module around a parameter, or the numbered block within that stage. Empty if there
 // is none. A name such as "gpt2" is no number, since no sibling differs from it by that alone.
-std::string block_around(const std::string& name,
-                         const std::map<std::string, std::set<std::string>>& modules) {
+std::string block_around(const std::string& name, const std::map<std::string, std::set<std::string>>& modules,
+                         const std::string& backbone) {
   const std::vector<std::string> parts = split(name, ".");
   std::string block;
   std::string path;
   for (const std::string& part : std::span(parts).first(std::max<std::size_t>(parts.size(), 1) - 1)) {
     path += path.empty() ? part : "." + part;
+    if (path == backbone) continue;
     const auto alike = modules.find(without_number(path));
     const bool has_siblings =
         path != without_number(path) && alike != modules.end() && alike->second.size() > 1;
@@ -144,14 +156,15 @@ std::set<std::string> hidden_matrices(const Model& model) {
 std::vector<std::vector<std::string>> find_layers(const Model& model) {
   const std::vector<const TensorSpec*> weights = weights_in_order_of_use(model);
   const auto modules = modules_by_stem(weights);
-  const bool has_blocks = std::ranges::any_of(
-      weights, [&](const TensorSpec* spec) { return !block_around(spec->name, modules).empty(); });
+  const std::string backbone = backbone_among(weights);
+  const auto block_of = [&](const TensorSpec* spec) { return block_around(spec->name, modules, backbone); };
+  const bool has_blocks =
+      std::ranges::any_of(weights, [&](const TensorSpec* spec) { return !block_of(spec).empty(); });
 
   std::vector<std::vector<const TensorSpec*>> found;
   std::map<std::string, std::size_t> places;
   for (const TensorSpec* spec : weights) {
-    const std::string key =
-        has_blocks ? block_around(spec->name, modules) : spec->name.substr(0, spec->name.rfind('.'));
+    const std::string key = has_blocks ? block_of(spec) : spec->name.substr(0, spec->name.rfind('.'));
     const auto [place, is_new] = places.emplace(key, found.size());
     if (is_new) found.emplace_back();
     if (is_new && !key.empty()) places.erase("");  // what follows this block is a layer of its own
@@ -161,8 +174,7 @@ std::vector<std::vector<std::string>> find_layers(const Model& model) {
   std::vector<std::vector<std::string>> layers(1);
   bool has_matrix = false;
   for (const auto& layer : found) {
-    const bool is_head =
-        has_blocks && &layer == &found.back() && block_around(layer[0]->name, modules).empty();
+    const bool is_head = has_blocks && &layer == &found.back() && block_of(layer[0]).empty();
     const bool own =
         is_head || std::ranges::any_of(layer, [](const TensorSpec* spec) { return spec->shape.size() > 1; });
     if (own && std::exchange(has_matrix, true)) layers.emplace_back();

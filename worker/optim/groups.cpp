@@ -30,7 +30,11 @@ std::vector<std::size_t> first_matches(const Model& model, const ParameterStore&
         select_names(names, entries[entry].match, "--param_groups", "trained parameter", store.prefix());
     for (const std::string& name : selected)
       matched[slots.at(name)] = std::min(matched[slots.at(name)], entry);
-    if (!selected.empty() && std::ranges::count(matched, entry) == 0)
+    const bool reaches_other_models =
+        !store.prefix().empty() && std::ranges::any_of(entries[entry].match, [&](const std::string& pattern) {
+          return !(pattern + ".").starts_with(store.prefix());
+        });
+    if (!reaches_other_models && std::ranges::count(matched, entry) == 0)
       throw bad_input("--param_groups: group {} is empty, since earlier groups take all that it matches",
                       entry + 1);
   }
@@ -62,12 +66,9 @@ std::string optimizer_for(const Slot& slot, const GroupSettings* entry, const Op
              : rest;
 }
 
-void refuse_unused_optimizers(const std::vector<ParameterGroup>& groups, const OptimizerSettings& settings) {
-  for (const auto& [name, rule] : settings.rules) {
-    const auto takes = [&](const std::string& optimizer) {
-      return std::ranges::count(groups, optimizer, &ParameterGroup::optimizer) > 0;
-    };
-    if (!rule.for_the_rest.empty() && !takes(name) && takes(rule.for_the_rest))
+void refuse_unused_optimizers(const std::vector<ParameterGroup>& groups, const std::set<std::string>& asked) {
+  for (const std::string& name : asked) {
+    if (std::ranges::count(groups, name, &ParameterGroup::optimizer) == 0)
       throw bad_input(
           "{} gets no parameter: it takes the hidden matrices, and those of a group that names it", name);
   }
@@ -94,9 +95,11 @@ std::vector<ParameterGroup> group_parameters(const Model& model, const Parameter
   };
 
   std::map<std::tuple<std::size_t, int, std::string>, std::vector<std::size_t>> alike;
+  std::set<std::string> asked;
   for (std::size_t index = 0; const Slot& slot : store.slots()) {
-    alike[{matched[index], layers - after[slot.name],
-           optimizer_for(slot, entry_at(matched[index]), settings, hidden)}]
+    const GroupSettings* entry = entry_at(matched[index]);
+    asked.insert(entry != nullptr && !entry->optimizer.empty() ? entry->optimizer : settings.optimizer);
+    alike[{matched[index], layers - after[slot.name], optimizer_for(slot, entry, settings, hidden)}]
         .push_back(index);
     ++index;
   }
@@ -117,18 +120,31 @@ std::vector<ParameterGroup> group_parameters(const Model& model, const Parameter
     if (layers > 0)
       group.name += fmt::format("{}layer {} of {}", group.name.empty() ? "" : ", ", layer, layers);
   }
-  refuse_unused_optimizers(groups, settings);
+  refuse_unused_optimizers(groups, asked);
   return groups;
 }
 
-std::string describe_group(const ParameterGroup& group, const ParameterStore& store) {
+std::set<std::string> without_decay(const ParameterStore& store, const std::vector<std::string>& no_decay) {
+  std::vector<std::string> names;
+  std::ranges::transform(store.slots(), std::back_inserter(names), &Slot::name);
+  return select_names(names, no_decay, "--no_decay", "parameter", store.prefix());
+}
+
+std::string describe_group(const ParameterGroup& group, const ParameterStore& store,
+                           const std::vector<std::string>& no_decay) {
+  const std::set<std::string> exempt = without_decay(store, no_decay);
   std::int64_t weights = 0;
-  for (const std::size_t slot : group.slots) weights += store.slots()[slot].length;
-  return fmt::format("{}{} for {} in {} from {}{}; rate x {}, weight decay {}",
-                     group.name.empty() ? "" : group.name + ": ", group.optimizer,
-                     count_of(weights, "weight"), count_of(std::ssize(group.slots), "tensor"), store.prefix(),
-                     store.slots()[group.slots.back()].name, values_of(group.hypers, &Hyper::lr_scale),
-                     values_of(group.hypers, &Hyper::weight_decay));
+  std::int64_t undecayed = 0;
+  for (const std::size_t slot : group.slots) {
+    weights += store.slots()[slot].length;
+    undecayed += exempt.contains(store.slots()[slot].name) ? 1 : 0;
+  }
+  return fmt::format(
+      "{}{} for {} in {} from {}{}; rate x {}, weight decay {}{}",
+      group.name.empty() ? "" : group.name + ": ", group.optimizer, count_of(weights, "weight"),
+      count_of(std::ssize(group.slots), "tensor"), store.prefix(), store.slots()[group.slots.back()].name,
+      values_of(group.hypers, &Hyper::lr_scale), values_of(group.hypers, &Hyper::weight_decay),
+      undecayed > 0 ? fmt::format(", but none for {} of --no_decay", count_of(undecayed, "tensor")) : "");
 }
 
 }  // namespace lockstep

@@ -43,7 +43,11 @@ struct ParameterGroup {
 std::vector<ParameterGroup> group_parameters(const Model& model, const ParameterStore& store,
                                              const OptimizerSettings& settings);
 
+// The trained parameters that match those patterns.
+std::set<std::string> without_decay(const ParameterStore& store, const std::vector<std::string>& no_decay);
+
 // "group 2: adamw for 1290 weights in 2 tensors from fc.weight; rate x 10, weight decay 0.1".
-std::string describe_group(const ParameterGroup& group, const ParameterStore& store);
+std::string describe_group(const ParameterGroup& group, const ParameterStore& store,
+                           const std::vector<std::string>& no_decay);
 
 }  // namespace lockstep

@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <cstddef>
 
-#include "base/names.h"
 #include "worker/optim/whole_tensors.h"
 
 namespace lockstep {
@@ -22,12 +21,10 @@ void for_each_shard(const Buckets& buckets, const at::Tensor& whole, const at::T
 
 at::Tensor decay_flags(const ParameterStore& store, const std::vector<std::string>& patterns,
                        at::Device device) {
-  std::vector<std::string> names;
-  for (const Slot& slot : store.slots()) names.push_back(slot.name);
-  const auto exempt = select_names(names, patterns, "--no_decay", "parameter", store.prefix());
+  const std::set<std::string> exempt = without_decay(store, patterns);
   std::vector<std::byte> flags;
-  for (const std::string& name : names)
-    flags.insert(flags.end(), store.members(), exempt.contains(name) ? std::byte{0} : std::byte{1});
+  for (const Slot& slot : store.slots())
+    flags.insert(flags.end(), store.members(), exempt.contains(slot.name) ? std::byte{0} : std::byte{1});
   return copy_to_device(flags, device).view(at::kBool);
 }
 

@@ -52,7 +52,9 @@ void log_plan(const Run& run) {
   for (const Learner* each : run.task().learners()) {
     const std::vector<ParameterGroup>& groups = each->optimizer.groups();
     for (const ParameterGroup& group : groups) {
-      if (groups.size() > 1 || !group.name.empty()) log::info("{}", describe_group(group, each->replica));
+      if (groups.size() > 1 || !group.name.empty())
+        log::info("{}", describe_group(group, each->replica,
+                                       {trainer.no_decay().begin(), trainer.no_decay().end()}));
     }
   }
 }

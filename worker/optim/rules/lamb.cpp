@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "base/log.h"
 #include "proto/members.h"
 #include "worker/optim/rules.h"
 #include "worker/optim/whole_tensors.h"
@@ -72,11 +73,14 @@ UpdateRule lamb(const TrainerConfig& config, int member) {
 }  // namespace
 
 OptimizerEntry lamb_optimizer() {
-  return {{"lamb", "AdamW, with each tensor's step scaled to its norm; for large batches", "beta1 beta2 eps"},
-          lamb,
-          [](const Config&, const WholeTensors& tensors) {
-            return TrustRatios(tensors, blocks_by_tensor(tensors));
-          }};
+  return {
+      {"lamb", "AdamW, with each tensor's step scaled to its norm; for large batches", "beta1 beta2 eps"},
+      lamb,
+      [](const Config&, const WholeTensors& tensors) {
+        if (tensors.rank.host.rank() == 0 && !tensors.has_decay.any().item<bool>())
+          log::warn("without --weight_decay, LAMB takes Adam's steps, as timm's does; its default is 0.01");
+        return TrustRatios(tensors, blocks_by_tensor(tensors));
+      }};
 }
 
 }  // namespace lockstep
