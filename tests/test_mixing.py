@@ -141,6 +141,15 @@ def test_fit_mixes_a_data_set_for_a_model_with_a_cross_entropy_of_its_own(tmp_pa
         fit("weighted", loss=nn.CrossEntropyLoss(torch.rand(3).double()), nproc=1)
 
 
+@pytest.mark.parametrize("flags", [MIXING, {}], ids=["mixed", "plain"])
+def test_evaluation_may_have_another_image_size(flags, tmp_path):
+    model = nn.Sequential(nn.Conv2d(2, 3, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    small, large = (TensorDataset(torch.randn(8, 2, side, side), torch.arange(8) % 3) for side in (6, 9))
+    run = lockstep.fit(model, small, large, **flags, epochs=1, nproc=1, model_dir=tmp_path / "run")
+    assert run.metrics["count"] == 8
+    assert ("mixed in pairs" in (run.path / "logs/trainer.log").read_text()) == bool(flags)
+
+
 def test_what_is_no_image_is_refused(new_run, tmp_path):
     put_arrays(tmp_path / "set", x=np.zeros((4, 5), "float32"), y=np.arange(4) % 2)
     run = new_run(datadir=tmp_path / "set", image_size=None)

@@ -23,6 +23,7 @@ class PythonSource : public std::enable_shared_from_this<PythonSource> {
     std::vector<Shape> shapes;  // of the inputs, if the model says
     // Whether fields are ragged where those have a -1: "never", "always", or "if_seen" among a few samples.
     std::string may_vary = "never";
+    bool one_size_in_training = false;  // as mixing needs
   };
 
   struct Opened {

@@ -128,6 +128,17 @@ def probed_items(source: Source) -> list[Any]:
     return [item for item in items if not is_empty(item)] or items
 
 
+def splits_differ_in_size(source: Source, model: nn.Module) -> bool:
+    """As when evaluation has larger images than training."""
+    shapes = set()
+    for data in (source.train, source.eval):
+        with contextlib.suppress(Exception):
+            seed_generators(0)
+            batch = batch_of(collated([data[0]], None), model)  # type: ignore[index]
+            shapes.add(tuple(tensor.shape for tensor in batch.tensors()))
+    return len(shapes) > 1
+
+
 def collated_data(source: Source, model: nn.Module, first: list[Any], probed: list[Any]) -> Data:
     """Where sizes vary, the first batch has the smallest sample, and the largest in each dimension."""
 
@@ -159,7 +170,7 @@ def collated_data(source: Source, model: nn.Module, first: list[Any], probed: li
 
 
 def python_data(source: Source, model: nn.Module, folder: Path, one_by_one: bool) -> Data:
-    """Sizes can vary only under a collate_fn, or if samples go through the model `one_by_one`."""
+    """Within a split, sizes can vary only under a collate_fn, or if the model takes samples `one_by_one`."""
     given = {"training": source.train, "evaluation": source.eval}
     for role, data in given.items():
         if is_path(data):
@@ -177,7 +188,8 @@ def python_data(source: Source, model: nn.Module, folder: Path, one_by_one: bool
                 seed_generators(index)
                 items.append(data[index])
             place = f"collating samples of the {role} data"
-            probed = probed_items(stored) if source.collate_fn or one_by_one else []
+            may_vary = source.collate_fn or one_by_one or splits_differ_in_size(stored, model)
+            probed = probed_items(stored) if may_vary else []
             if source.collate_fn and any(map(is_empty, items)):
                 items = [first_full_item(data)] * 2
             if source.collate_fn and needs_fewer_keys(stored, model, [*items, *probed]):

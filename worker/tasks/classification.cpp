@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <ranges>
 
+#include "base/log.h"
 #include "base/text.h"
 #include "worker/data/mixer.h"
 #include "worker/tasks/measures.h"
@@ -146,7 +147,11 @@ class MixedClassification : public Classification {
                input().row_axis()),
         smoothing_(signature() != nullptr && signature()->returns_loss
                        ? own_logits(context.imported->training).label_smoothing
-                       : context.config.task().label_smoothing()) {}
+                       : context.config.task().label_smoothing()) {
+    const TaskConfig& task = context.config.task();
+    log::info("samples are mixed in pairs, with alphas of {:g} for mixup and {:g} for CutMix",
+              fmt::join(task.mixup(), ", "), fmt::join(task.cutmix(), ", "));
+  }
 
   const Dataset& dataset(Split split) const override {
     return split == Split::kTrain ? mixer_.dataset() : input().dataset(split);

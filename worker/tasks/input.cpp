@@ -76,6 +76,7 @@ PythonSource::Demand demand_of(const Context& context) {
   // A CUDA graph needs fixed shapes, so for its sake the samples are taken to have those until seen not to.
   demand.may_vary =
       context.device.can_record() && context.config.runtime().cuda_graphs() ? "if_seen" : "always";
+  demand.one_size_in_training = mixing_settings(context).has_value();
   return demand;
 }
 
@@ -281,6 +282,11 @@ void Input::describe(const Dataset& dataset, const std::vector<std::string>& nam
   // One split's values may happen to be whole numbers.
   if (has_target && target_ && (is_floating(target_->type) || is_floating(specs.back().type)))
     before.back().type = specs.back().type = Element::kFloat32;
+  // Evaluation may take any size where training has one.
+  for (std::size_t i = 0; i < std::min(before.size(), specs.size()); ++i) {
+    const auto allows = [](std::int64_t free, std::int64_t size) { return free == size || free < 0; };
+    if (std::ranges::equal(specs[i].shape, before[i].shape, allows)) specs[i].shape = before[i].shape;
+  }
   if (!before.empty() && describe_specs(before) != describe_specs(specs))
     throw bad_input("a training sample is ({}), but an evaluation sample is ({})", describe_specs(before),
                     describe_specs(specs));
