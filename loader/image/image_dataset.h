@@ -24,7 +24,7 @@ struct Augmentation {
   Retouch retouch;                  // of bytes only
 
   bool jitters() const { return padding > 0 || flip; }
-  bool moves_pixels() const { return jitters() || random_crop; }
+  bool moves_pixels() const { return jitters() || random_crop || retouch.trivial_augment; }
   // One sample's jitter, and how its window follows from its image's size if that is random.
   std::pair<Jitter, std::function<Window(ImageShape)>> draw(SampleKey key) const;
 };

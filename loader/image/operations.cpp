@@ -81,18 +81,21 @@ void adjust_saturation(Canvas image, double factor) {
   }
 }
 
-// Away from a blur of 3x3, which has no value at the border.
+// Away from a blur of 3x3. The border is its own blur, and may still lose a level to the blend's truncation.
 void adjust_sharpness(Canvas image, double factor) {
   const std::uint8_t* before = copy_of(image).data();
   const std::ptrdiff_t channels = image.shape.channels;
   const std::ptrdiff_t row = image.shape.width * channels;
-  for (std::ptrdiff_t y = 1; y + 1 < image.shape.height; ++y) {
-    for (std::ptrdiff_t i = (y * row) + channels; i < ((y + 1) * row) - channels; ++i) {
-      int sum = 4 * before[i];
-      for (const std::ptrdiff_t at : {i - row, i, i + row})
-        sum += before[at - channels] + before[at] + before[at + channels];
-      const int blurred = (sum + 6) / 13;
-      image.pixels[i] = blend(before[i], static_cast<float>(blurred), factor);
+  const auto blurred = [&](std::ptrdiff_t i) {
+    int sum = 4 * before[i];
+    for (const std::ptrdiff_t at : {i - row, i, i + row})
+      sum += before[at - channels] + before[at] + before[at + channels];
+    return (sum + 6) / 13;
+  };
+  for (std::ptrdiff_t y = 0; y < image.shape.height; ++y) {
+    for (std::ptrdiff_t x = 0, i = y * row; x < row; ++x, ++i) {
+      const bool inside = y > 0 && y + 1 < image.shape.height && x >= channels && x + channels < row;
+      image.pixels[i] = blend(before[i], static_cast<float>(inside ? blurred(i) : before[i]), factor);
     }
   }
 }
