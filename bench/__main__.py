@@ -11,6 +11,7 @@ from bench import (
     chaos,
     compare,
     costs,
+    fashion,
     finetune,
     fit,
     hugging_face,
@@ -37,7 +38,8 @@ def main() -> None:
         "names",
         nargs="*",
         help="workloads (default: all of the device's); or arrays, all_reduce, link, overhead, import, "
-        "scale, accuracy, loader, fit, hugging_face, finetune, language, shapes, recovery, chaos, soak",
+        "scale, accuracy, fashion, loader, fit, hugging_face, finetune, language, shapes, recovery, chaos, "
+        "soak",
     )
     parser.add_argument("--members", type=int, nargs="+", default=arrays.MEMBERS, help="for arrays")
     parser.add_argument("--device", choices=list(WORKLOADS), help="default: cuda where there is a GPU")
@@ -62,6 +64,7 @@ def main() -> None:
         "fit": lambda: fit.report(args.repeats),
         "hugging_face": lambda: hugging_face.report(args.repeats),
         "accuracy": costs.report_accuracy,
+        "fashion": lambda: fashion.report(args.repeats),
         "language": lambda: language.report(args.repeats),
         "shapes": shapes.report,
         "soak": lambda: soak.report(args.minutes),

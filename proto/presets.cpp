@@ -18,6 +18,15 @@ task:
    generated_samples: 60000, generated_eval_samples: 10000}
 trainer: {batch_size: 128, num_epochs: 18, lr: [], lr_per_sample: 7.8125e-5, momentum: 0.5}
 )"},
+    Preset{"fashion", "a small convolutional network with Muon, which passes 93% on Fashion-MNIST", R"(
+task:
+  {model: convnet, hidden_sizes: [32, 64], dataset: fashion_mnist, mean: 0.286, stddev: 0.353,
+   label_smoothing: 0.2, generated_samples: 60000, generated_eval_samples: 10000}
+trainer:
+  {mode: train_and_post_eval, global_batch_size: 192, num_epochs: 3, optimizer: muon, lr: 0.0235, momentum: 0.89,
+   nesterov: true, weight_decay: 0.145, param_groups: [{match: fc, lr_scale: 0.2}], lr_scheduler_type: linear,
+   warmup_ratio: 0.05}
+)"},
     Preset{"cifar10", "ResNet-18 with a 3x3 stem on CIFAR-10, with random crops and flips", R"(
 task:
   {model: resnet18, stem: cifar, dataset: cifar10, image_size: 32, channels: 3,

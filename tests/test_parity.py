@@ -116,6 +116,14 @@ def test_mnist_network(ranks, batch, new_run, tmp_path):
     assert_close(run.weights(), model.state_dict())
 
 
+def test_convnet(new_run, tmp_path):
+    data, model = write_images(tmp_path / "data", (12, 12)), models.ConvNet([4, 8], size=12).double()
+    flags = dict(model="convnet", hidden_sizes=[4, 8], image_size=12, lr=0.01)
+    run = new_run(**flags, **oracle.starting_from(model, tmp_path)).train()
+    oracle.train(model, optim.SGD(model.parameters(), 0.01, 0.9), data)
+    assert_close(run.weights(), model.state_dict())
+
+
 def test_running_statistics_are_the_weighted_mean_of_the_ranks(new_run, tmp_path):
     images, _ = write_images(tmp_path / "data", (28, 28))
     model = models.MnistNetwork().double()

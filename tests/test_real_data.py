@@ -31,6 +31,13 @@ def test_mnist_passes_98_percent_and_its_export_agrees_in_pytorch(ranks, real_da
 
 
 @pytest.mark.large
+def test_the_fashion_preset_passes_93_percent(unless, tmp_path):
+    unless(FASHION_MNIST.is_dir(), "Debian's dataset-fashion-mnist")
+    run = Run(tmp_path, experiment="fashion", datadir=FASHION_MNIST).train(2, timeout=400)
+    assert run.column("accuracy", "eval")[-1] >= 93
+
+
+@pytest.mark.large
 def test_hyperband_beats_the_preset_on_fashion_mnist(unless, tmp_path):
     unless(FASHION_MNIST.is_dir(), "Debian's dataset-fashion-mnist")
     space = """
