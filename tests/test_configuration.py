@@ -193,13 +193,15 @@ def test_an_optimizer_or_a_schedule_is_one_entry_of_the_registry(new_run):
     ours = {"TEST_SLEEP": 0}
     added = dict(optimizer="Heavy_Ball", momentum=None, rho=0.5, lr_scheduler_type="halved", lr=0.1)
     assert_identical(new_run(**added).train(env=ours), new_run(momentum=0.5, lr=0.05).train())
-    new_run(rho=0.5).attempt(env=ours).expect(2, "--rho has no effect", "needs adadelta or heavy_ball")
+    new_run(rho=0.5).attempt(env=ours).expect(
+        2, "--rho has no effect", "needs adadelta or rmsprop or heavy_ball"
+    )
     new_run(**added, beta1=0.5).attempt(env=ours).expect(2, "--beta1 has no effect")
     new_run(**added).attempt().expect(2, "--lr_scheduler_type: unknown value 'halved'")
     new_run(optimizer="stateless", momentum=None).attempt(env=ours).expect(
         1, "0 of its kernel's 2 state tensors"
     )
-    execute(["test_trainer", "--help_all"]).expect(0, "adadelta|heavy_ball")
+    execute(["test_trainer", "--help_all"]).expect(0, "muon|heavy_ball")
     execute(["test_trainer", "--list"]).expect(0, "halved")
 
 
