@@ -83,9 +83,9 @@ def passes(source: Path, command: list[str], cache: Path) -> bool:
     marker = cache / fingerprint(source, flags)
     if marker.exists():
         return True
-    tidy = ["clang-tidy", "--quiet", f"--config-file={ROOT / '.clang-tidy'}"]
+    tidy = ["clang-tidy", "--quiet"]
     if sources_of(source) != [source]:
-        tidy.append("--checks=-bugprone-suspicious-include")
+        tidy += [f"--config-file={ROOT / '.clang-tidy'}", "--checks=-bugprone-suspicious-include"]
     result = subprocess.run([*tidy, source, "--", *flags], capture_output=True, text=True)
     if result.returncode != 0:
         print(result.stdout or result.stderr, flush=True)
