@@ -47,13 +47,14 @@ at::Tensor Mixer::mixed(const at::Tensor& own, const at::Tensor& partners, const
   // In a copy of `own`, whose strides the convolutions go by.
   at::Tensor result =
       own.to(own.is_floating_point() ? own.scalar_type() : at::kFloat, /*non_blocking=*/false, /*copy=*/true);
-  const at::Tensor other = partners.to(result.scalar_type());
-  if (blends_) result.lerp_(other, (1 - column(offsetof(MixingPlan, blend_weight))).to(result.scalar_type()));
+  const at::Tensor theirs = partners.to(result.scalar_type());
+  if (blends_)
+    result.lerp_(theirs, (1 - column(offsetof(MixingPlan, blend_weight))).to(result.scalar_type()));
   if (cuts_) {
     const at::Tensor pasted =
         within(row_axis_, offsetof(MixingPlan, top), offsetof(MixingPlan, bottom))
             .logical_and(within(row_axis_ + 1, offsetof(MixingPlan, left), offsetof(MixingPlan, right)));
-    at::where_out(result, pasted, other, result);
+    at::where_out(result, pasted, theirs, result);
   }
   return own.is_floating_point() ? result : result.round_().to(own.scalar_type());
 }

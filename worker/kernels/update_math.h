@@ -190,7 +190,7 @@ LOCKSTEP_PORTABLE void find_directions(const Coefficients<T> c, const T* __restr
 
 // A variable, since device code can't call a constexpr function of the host's.
 template <Rule kRule>
-constexpr bool kLeavesDirections = leaves_directions(kRule);
+constexpr bool kLeavesDirections = leaves_directions(kRule);  // NOLINT(modernize-avoid-c-style-cast)
 
 template <Rule kRule, typename T>
 LOCKSTEP_PORTABLE void update_by_rule(const UpdateJob& job, Block block, int lane, int lanes) {

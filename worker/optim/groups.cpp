@@ -81,6 +81,13 @@ std::string values_of(const std::vector<Hyper>& hypers, double Hyper::* field) {
   return fmt::format("{:.4g}", fmt::join(values, ", "));
 }
 
+// Number `entries` is the group of what no entry matches.
+std::string group_name(std::size_t number, std::size_t entries, int layer, int layers) {
+  std::string name = number < entries ? fmt::format("group {}", number + 1) : entries > 0 ? "the rest" : "";
+  if (layers > 0) name += fmt::format("{}layer {} of {}", name.empty() ? "" : ", ", layer, layers);
+  return name;
+}
+
 }  // namespace
 
 std::vector<ParameterGroup> group_parameters(const Model& model, const ParameterStore& store,
@@ -115,10 +122,7 @@ std::vector<ParameterGroup> group_parameters(const Model& model, const Parameter
       if (entry != nullptr) hyper.weight_decay = entry->weight_decay[member];
       ++member;
     }
-    if (!settings.groups.empty())
-      group.name = entry != nullptr ? fmt::format("group {}", number + 1) : "the rest";
-    if (layers > 0)
-      group.name += fmt::format("{}layer {} of {}", group.name.empty() ? "" : ", ", layer, layers);
+    group.name = group_name(number, settings.groups.size(), layer, layers);
   }
   refuse_unused_optimizers(groups, asked);
   return groups;
