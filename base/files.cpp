@@ -42,12 +42,16 @@ bool read_once(const fs::path& path, std::size_t limit, std::string& bytes) {
 }
 
 // Network file systems fail in passing.
-bool read_all(const fs::path& path, std::size_t limit, std::string& bytes) {
-  for (int attempt = 1; !read_once(path, limit, bytes); ++attempt) {
+bool with_retries(const std::function<bool()>& read) {
+  for (int attempt = 1; !read(); ++attempt) {
     if (attempt == kReadAttempts || (errno != EIO && errno != ESTALE)) return false;
     std::this_thread::sleep_for(attempt * kReadPause);
   }
   return true;
+}
+
+bool read_all(const fs::path& path, std::size_t limit, std::string& bytes) {
+  return with_retries([&] { return read_once(path, limit, bytes); });
 }
 
 }  // namespace
@@ -119,6 +123,22 @@ std::optional<std::string> try_read_file(const fs::path& path) {
   std::string bytes;
   if (!read_all(path, std::string::npos, bytes)) return std::nullopt;
   return bytes;
+}
+
+void read_in_pieces(const fs::path& path, const std::function<void()>& start,
+                    const std::function<void(std::string_view)>& take) {
+  std::string piece(std::size_t{1} << 20, '\0');
+  const auto read = [&] {
+    const Descriptor file(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
+    if (!file) return false;
+    start();
+    while (true) {
+      const ssize_t count = TEMP_FAILURE_RETRY(::read(file.get(), piece.data(), piece.size()));
+      if (count <= 0) return count == 0;
+      take({piece.data(), static_cast<std::size_t>(count)});
+    }
+  };
+  if (!with_retries(read)) throw ReadError(path, errno);
 }
 
 void write_atomically(const fs::path& path, std::string_view bytes, mode_t mode) {

@@ -88,6 +88,9 @@ class ReadError : public Error {
 // Throws bad input when the file can't be read or holds more than `limit` bytes.
 std::string read_file(const fs::path& path, std::size_t limit = std::string::npos);
 std::optional<std::string> try_read_file(const fs::path& path);
+// Reads a piece at a time, with read_file()'s errors. `start` comes before each attempt's first piece.
+void read_in_pieces(const fs::path& path, const std::function<void()>& start,
+                    const std::function<void(std::string_view)>& take);
 
 void write_atomically(const fs::path& path, std::string_view bytes, mode_t mode = 0666);
 void make_folder(const fs::path& folder);

@@ -17,7 +17,26 @@ Error read_error(const fs::path& path, std::string_view why = describe_errno()) 
   return bad_input("cannot read {}: {}", path.string(), why);
 }
 
+struct Unmap {
+  std::size_t size;
+  void operator()(void* start) const { ::munmap(start, size); }
+};
+
 }  // namespace
+
+void drop_pages(const SharedBytes& bytes) {
+  if (std::get_deleter<Unmap>(bytes.owner) == nullptr) return;
+  const std::size_t into_page = reinterpret_cast<std::uintptr_t>(bytes.view.data()) % ::sysconf(_SC_PAGESIZE);
+  ::madvise(const_cast<char*>(bytes.view.data()) - into_page, bytes.view.size() + into_page, MADV_DONTNEED);
+}
+
+void stream_bytes(const SharedBytes& bytes, const std::function<void(std::string_view)>& sink) {
+  constexpr std::size_t kPieceBytes = std::size_t{4} << 20;
+  for (std::size_t at = 0; at < bytes.view.size(); at += kPieceBytes) {
+    sink(bytes.view.substr(at, kPieceBytes));
+    drop_pages({bytes.view.substr(at, kPieceBytes), bytes.owner});
+  }
+}
 
 // Without O_NONBLOCK, opening a named pipe would wait for a writer.
 InputFile::InputFile(fs::path path)
@@ -46,7 +65,7 @@ SharedBytes InputFile::map() const {
   const auto size = static_cast<std::size_t>(size_);
   void* start = ::mmap(nullptr, size, PROT_READ, MAP_SHARED, descriptor_.get(), 0);
   if (start == MAP_FAILED) throw read_error(path_);
-  return {{static_cast<const char*>(start), size}, {start, [size](void* mapped) { ::munmap(mapped, size); }}};
+  return {{static_cast<const char*>(start), size}, {start, Unmap{size}}};
 }
 
 }  // namespace lockstep

@@ -12,6 +12,13 @@ struct SharedBytes {
   std::shared_ptr<const void> owner;
 };
 
+// Takes the pages of a mapped file out of this process's memory. They come back when they are read. Does
+// nothing to bytes of any other owner.
+void drop_pages(const SharedBytes& bytes);
+
+// A piece at a time, whose pages are dropped behind it.
+void stream_bytes(const SharedBytes& bytes, const std::function<void(std::string_view)>& sink);
+
 // A regular file, open for reading from any thread. Every failure is bad input that names it.
 class InputFile {
  public:

@@ -79,6 +79,13 @@ std::string count_of(std::int64_t count, std::string_view noun) {
   return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
 }
 
+std::string size_text(std::int64_t bytes) {
+  const double kibibytes = static_cast<double>(bytes) / (1 << 10);
+  if (kibibytes < (1 << 10)) return fmt::format("{:.0f} KiB", kibibytes);
+  if (kibibytes < (1 << 20)) return fmt::format("{:.1f} MiB", kibibytes / (1 << 10));
+  return fmt::format("{:.2f} GiB", kibibytes / (1 << 20));
+}
+
 std::string some_of(std::vector<std::string> items, std::size_t most) {
   const std::string more = items.size() > most ? fmt::format(" and {} more", items.size() - most) : "";
   items.resize(std::min(items.size(), most));

@@ -28,6 +28,9 @@ std::string html_text(std::string_view text);
 // "1 rank", "2 ranks".
 std::string count_of(std::int64_t count, std::string_view noun);
 
+// "512 KiB", "3.5 MiB", "1.25 GiB".
+std::string size_text(std::int64_t bytes);
+
 // "a, b and 3 more".
 std::string some_of(std::vector<std::string> items, std::size_t most);
 

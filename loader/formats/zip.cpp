@@ -10,8 +10,8 @@
 namespace lockstep {
 namespace {
 
-// libarchive's CRC takes a block's length in 32 bits.
-constexpr std::size_t kZipBlockBytes = std::size_t{1} << 30;
+// libarchive's CRC takes a block's length in 32 bits, and a block is in memory while it is checked.
+constexpr std::size_t kZipBlockBytes = std::size_t{16} << 20;
 
 // libarchive converts names to the thread's locale, and loses those that it can't.
 class Utf8Locale {
@@ -53,6 +53,7 @@ SharedBytes read_entry(archive* zip, const SharedBytes& file, std::size_t promis
     const std::string_view block(static_cast<const char*>(data), size);
     const bool mapped = std::less_equal()(file.view.begin(), block.begin()) &&
                         std::less_equal()(block.end(), file.view.end());
+    if (mapped) drop_pages({block, file.owner});
     if (mapped && copy->empty() && (in_place.empty() || in_place.end() == block.begin())) {
       in_place = {block.begin() - in_place.size(), block.end()};
     } else {
