@@ -1,6 +1,6 @@
 lockstep_layer(collectives USES base BATCH 8
-  SOURCES communicator.cpp exchange.cpp mpi/host_window.cpp mpi/mpi_communicator.cpp mpi/shared_region.cpp
-    mpi/world.cpp
+  SOURCES communicator.cpp exchange.cpp host_copy.cpp mpi/host_window.cpp mpi/mpi_communicator.cpp
+    mpi/shared_region.cpp mpi/world.cpp
   LIBRARIES MPI::MPI_CXX)
 lockstep_compile_alone(collectives SOURCES mpi/stages.cpp OPTIONS -O3)
 

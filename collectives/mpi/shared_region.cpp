@@ -21,6 +21,12 @@ Error out_of_reach(int rank) {
           fmt::format("cannot reach the memory of local rank {}: {}", rank, describe_errno())};
 }
 
+std::shared_ptr<std::byte> map_region(const Descriptor& file, std::size_t bytes) {
+  void* start = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
+  if (start == MAP_FAILED) throw failure("cannot map {} bytes of shared memory: {}", bytes, describe_errno());
+  return {static_cast<std::byte*>(start), [bytes](std::byte* mapped) { ::munmap(mapped, bytes); }};
+}
+
 }  // namespace
 
 SharedRegion::SharedRegion(std::size_t bytes)
@@ -29,14 +35,7 @@ SharedRegion::SharedRegion(std::size_t bytes)
     throw failure("cannot make {} bytes of shared memory: {}; pass --all_reduce_alg mpi", bytes,
                   describe_errno());
   address_ = {::getpid(), file_.get(), inode_of(fmt::format("/proc/self/fd/{}", file_.get()), bytes)};
-  own_ = map(file_);
-}
-
-std::shared_ptr<std::byte> SharedRegion::map(const Descriptor& file) const {
-  void* start = ::mmap(nullptr, bytes_, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
-  if (start == MAP_FAILED)
-    throw failure("cannot map {} bytes of shared memory: {}", bytes_, describe_errno());
-  return {static_cast<std::byte*>(start), [bytes = bytes_](std::byte* mapped) { ::munmap(mapped, bytes); }};
+  own_ = map_region(file_, bytes);
 }
 
 bool SharedRegion::holds(const void* place) const {
@@ -44,13 +43,17 @@ bool SharedRegion::holds(const void* place) const {
   return std::less_equal()(data(), byte) && std::less()(byte, data() + bytes_);
 }
 
+std::shared_ptr<std::byte> SharedRegion::map_peer(const Address& address, std::size_t bytes) {
+  const fs::path path = fmt::format("/proc/{}/fd/{}", address.process, address.descriptor);
+  if (address.inode == 0 || inode_of(path, bytes) != address.inode) return nullptr;
+  const Descriptor file(::open(path.c_str(), O_RDWR | O_CLOEXEC));
+  return file ? map_region(file, bytes) : nullptr;
+}
+
 void SharedRegion::attach(const std::vector<Address>& addresses, int own_rank) {
-  for (int rank = 0; const auto& [process, descriptor, inode] : addresses) {
-    const fs::path path = fmt::format("/proc/{}/fd/{}", process, descriptor);
-    if (inode == 0 || inode_of(path, bytes_) != inode) throw out_of_reach(rank);
-    const Descriptor file(::open(path.c_str(), O_RDWR | O_CLOEXEC));
-    if (!file) throw out_of_reach(rank);
-    by_rank_.push_back(rank++ == own_rank ? own_ : map(file));
+  for (int rank = 0; rank < std::ssize(addresses); ++rank) {
+    if (!by_rank_.emplace_back(rank == own_rank ? own_ : map_peer(addresses[rank], bytes_)))
+      throw out_of_reach(rank);
   }
 }
 

@@ -28,14 +28,14 @@ class SharedRegion {
 
   // Maps the region of the same size that each rank made at the same point. Throws if one is out of reach.
   void attach(const std::vector<Address>& addresses, int own_rank);
+  // Maps the region of `bytes` that another process of this host has made. Null if it is out of reach.
+  static std::shared_ptr<std::byte> map_peer(const Address& address, std::size_t bytes);
   // What is `place` in this region, in that of `rank`.
   std::byte* in_rank(int rank, const void* place) const;
 
   bool announced = false;  // whether attach() has been queued
 
  private:
-  std::shared_ptr<std::byte> map(const Descriptor& file) const;
-
   std::size_t bytes_;
   Descriptor file_;
   Address address_{};

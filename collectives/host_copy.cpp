@@ -1,0 +1,54 @@
+#include "collectives/host_copy.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "base/error.h"
+#include "collectives/exchange.h"
+#include "collectives/mpi/shared_region.h"
+
+namespace lockstep {
+namespace {
+
+constexpr std::size_t kPieceBytes = std::size_t{16} << 20;
+
+// Null where the system has no shared memory to give.
+std::shared_ptr<SharedRegion> try_region(std::size_t bytes) {
+  try {
+    return std::make_shared<SharedRegion>(bytes);
+  } catch (const Error&) {
+    return nullptr;
+  }
+}
+
+}  // namespace
+
+HostCopy::HostCopy(Communicator& host, std::size_t bytes) : host_(host), bytes_(bytes) {
+  const std::vector<std::string> hosts = gather_texts(host, host_name());
+  owner_ = static_cast<int>(std::ranges::find(hosts, hosts[host.rank()]) - hosts.begin());
+
+  // A region takes no memory until it is written, so each rank may make one.
+  const auto region = try_region(bytes);
+  SharedRegion::Address address = region ? region->address() : SharedRegion::Address{};
+  std::memcpy(&address, gather_texts(host, bytes_of(std::span(&address, 1)))[owner_].data(), sizeof address);
+  if (owner_ != host.rank()) memory_ = SharedRegion::map_peer(address, bytes);
+  if (!memory_) {
+    memory_ = region ? std::shared_ptr<void>(region, region->data()) : allocate_on_host(bytes);
+    owner_ = host.rank();
+  }
+  const std::string owner = std::to_string(owner_);
+  sharers_ = static_cast<int>(std::ranges::count(gather_texts(host, owner), owner));
+}
+
+void HostCopy::broadcast() const {
+  const bool fills = owner_ == host_.rank();
+  std::vector<std::byte> unused(fills || sharers_ == host_.size() ? 0 : std::min(bytes_, kPieceBytes));
+  for (std::size_t at = 0; at < bytes_ && sharers_ < host_.size(); at += kPieceBytes) {
+    std::byte* place = fills ? static_cast<std::byte*>(memory_.get()) + at : unused.data();
+    host_.broadcast({place, std::min(kPieceBytes, bytes_ - at), DataType::kByte}, 0);
+    host_.wait();
+  }
+  any_rank(host_, false);  // the others may read once the owner is here
+}
+
+}  // namespace lockstep
