@@ -116,6 +116,20 @@ void apply(const Assignment& assignment, Config& config) {
   at_origin(assignment.origin, [&] { assignment.setting->assign(config, assignment.words); });
 }
 
+// "auto" leaves batch_size its number, from which the global batch may follow. A later number undoes it.
+Layer with_auto_batch_size(const Layer& given) {
+  const Setting& automatic = find_setting("auto_batch_size");
+  Layer layer;
+  for (const Assignment& assignment : given) {
+    const bool is_size = assignment.setting->flag() == "batch_size";
+    const bool is_auto = is_size && assignment.words.size() == 1 && to_lower(assignment.words[0]) == "auto";
+    const bool undoes = is_size && std::ranges::count(layer, &automatic, &Assignment::setting) > 0;
+    if (is_auto || undoes) layer.push_back({&automatic, {is_auto ? "true" : "false"}, assignment.origin});
+    if (!is_auto) layer.push_back(assignment);
+  }
+  return layer;
+}
+
 }  // namespace
 
 Layer parse_document(const std::string& text, std::string_view source) {
@@ -182,7 +196,8 @@ void Configuration::require(bool holds, std::string_view setting, std::string_vi
   if (!holds) throw bad_input("{}: {}", origin(setting), problem);
 }
 
-Configuration resolve_layers(const Layer& assignments, Choices choices) {
+Configuration resolve_layers(const Layer& given, Choices choices) {
+  const Layer assignments = with_auto_batch_size(given);
   Configuration configuration{.values = default_config(), .choices = std::move(choices)};
   for (const Assignment& assignment : assignments) {
     configuration.origins[assignment.setting->key()] = assignment.origin;

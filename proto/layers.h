@@ -58,8 +58,8 @@ struct Configuration {
   void require(bool holds, std::string_view setting, std::string_view problem) const;
 };
 
-// Defaults, then the preset that `assignments` name, then `assignments` in order. Validates the result.
-Configuration resolve_layers(const Layer& assignments, Choices choices);
+// Defaults, then the preset that is named, then what is `given`, in order. Validates the result.
+Configuration resolve_layers(const Layer& given, Choices choices);
 
 // A run folder's params.yaml, as it stands.
 Config read_params(const std::filesystem::path& run_folder);

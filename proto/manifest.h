@@ -10,7 +10,8 @@
 
 namespace lockstep {
 
-constexpr int kCheckpointFormat = 1;
+// Only a checkpoint that leaves its frozen weights out needs format 2. The others are written in format 1.
+constexpr int kCheckpointFormat = 2;
 
 // "step-00000100".
 std::string checkpoint_name(std::int64_t step);

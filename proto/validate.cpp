@@ -176,6 +176,7 @@ void refuse_settings_without_effect(const Configuration& configuration, const Co
 void check_member_lists(const Configuration& configuration) {
   for (const Setting& setting : all_settings()) {
     const bool may_be_empty = setting.flag() == "eps" || setting.flag() == "init_seed" ||
+                              setting.flag() == "lora_alpha" ||
                               (setting.flag() == "lr" && configuration.values.trainer().lr_per_sample() > 0);
     if (setting.about().per_member() && !may_be_empty)
       configuration.require(setting.text(configuration.values) != "[]", setting.key(),

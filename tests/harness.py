@@ -71,7 +71,7 @@ class Result:
             assert len(self.errors) == 1, text
             text = self.errors[0]
         for word in words:
-            assert str(word) in text
+            assert str(word) in text, text
         return self
 
 
@@ -214,8 +214,9 @@ class Run:
         suffix = "" if member is None else f"-{member}"
         return load_file(self.folder / f"export/{export}/model{suffix}.safetensors")
 
-    def optimizer_state(self):
-        return load_file(self.checkpoints()[-1] / "optimizer.safetensors")
+    def optimizer_state(self, member=None):
+        suffix = "" if member is None else f"-{member}"
+        return load_file(self.checkpoints()[-1] / f"optimizer{suffix}.safetensors")
 
 
 def write_images(folder, shape=(6, 6), train=101, test=101):
@@ -237,7 +238,7 @@ def assert_close(actual, expected, tolerance=1e-8):
     torch.testing.assert_close(dict(actual), dict(expected), rtol=0, atol=tolerance)
 
 
-def assert_identical(actual, expected):
+def assert_identical(actual, expected, member=None):
     """Two runs, bit for bit."""
-    assert_close(actual.weights(), expected.weights(), 0)
-    assert_close(actual.optimizer_state(), expected.optimizer_state(), 0)
+    assert_close(actual.weights(member), expected.weights(member), 0)
+    assert_close(actual.optimizer_state(member), expected.optimizer_state(member), 0)

@@ -24,7 +24,8 @@ from task_cases import CASES, COMMON
 KEEP_THE_RESULT = {
     "speed and memory": "batch_size accumulation_steps cache cache_dir tf32 cudnn_autotune cuda_graphs "
     "device_data steps_in_flight channels_last fusion unfused hfta own_kernels num_threads num_workers "
-    "prefetch_batches rebind all_reduce_alg shard_update bucket_mb deterministic",
+    "prefetch_batches rebind all_reduce_alg shard_update bucket_mb deterministic recompute "
+    "auto_batch_size memory_limit_mb checkpoint_buffer_mb save_frozen",
     "where it runs": "model_dir device distribution_strategy network_interface base_port",
     "several ranks": "sync_batchnorm checksum_interval",
     "faults": "collective_timeout io_timeout recovery_max_trials skip_bad_files allow_change",
@@ -51,7 +52,7 @@ VALUES = dict(
     early_stopping_min_delta=1, loss_scale="8", profile_step=1, dtype="float32",
     data_source="missing.py:load", python="missing", color_jitter=[0.5], random_erasing=0.9, mixup=[1],
     cutmix=[1], param_groups=[{"match": "*", "lr_scale": 0.5}], layer_decay=[0.5], warmup_ratio=[0.9],
-    decay_ratio=[0.9],
+    decay_ratio=[0.9], lora_alpha=[4],
 )  # fmt: skip
 
 # What gives a setting something to do.

@@ -4,26 +4,26 @@ lockstep_layer(worker/core USES loader BATCH 8
   SOURCES assets.cpp batch.cpp tensors.cpp)
 target_link_libraries(lockstep_core PUBLIC LibTorch::cpu)
 
-lockstep_layer(worker/graph USES core BATCH 5
+lockstep_layer(worker/graph USES core BATCH 6
   SOURCES aliases.cpp arithmetic.cpp builder.cpp executor.cpp graph.cpp loss_terms.cpp operators.cpp
-    print.cpp prune.cpp structure.cpp)
+    print.cpp prune.cpp recompute.cpp saved_tensors.cpp structure.cpp)
 
 lockstep_layer(worker/kernels USES core BATCH 8
-  SOURCES cross_entropy.cpp skinny_linear.cpp winograd.cpp
+  SOURCES cross_entropy.cpp linear_cross_entropy.cpp skinny_linear.cpp winograd.cpp
   LIBRARIES hwy::hwy OpenMP::OpenMP_CXX)
 
 lockstep_layer(worker/import USES graph BATCH 2 SET_UP
-  SOURCES adapt.cpp import.cpp program.cpp
+  SOURCES adapt.cpp adapters.cpp import.cpp program.cpp
   LIBRARIES nlohmann_json::nlohmann_json)
 
 lockstep_layer(worker/models USES graph proto BATCH 10 SET_UP
   SOURCES assemblenet.cpp bilstm.cpp dcgan.cpp mobilenet.cpp pointnet.cpp request.cpp resnet.cpp small.cpp
     transformer.cpp)
 
-lockstep_layer(worker/compile USES graph kernels BATCH 4
-  SOURCES executable.cpp gpu_support.cpp labelled_logits.cpp own_kernels.cpp passes.cpp sync_batch_norm.cpp
-    substitutes/masked.cpp substitutes/pooling.cpp substitutes/rnn.cpp vmap/call.cpp vmap/functorch.cpp
-    vmap/rules.cpp vmap/vmap.cpp)
+lockstep_layer(worker/compile USES graph kernels BATCH 5
+  SOURCES executable.cpp gpu_support.cpp labelled_logits.cpp narrow_weights.cpp own_kernels.cpp passes.cpp
+    segments.cpp sync_batch_norm.cpp substitutes/masked.cpp substitutes/pooling.cpp substitutes/rnn.cpp
+    vmap/call.cpp vmap/functorch.cpp vmap/rules.cpp vmap/vmap.cpp)
 
 if(LOCKSTEP_CUDA)
   set(cuda_source cuda_device.cpp)
@@ -31,7 +31,8 @@ else()
   set(cuda_source no_cuda.cpp)
 endif()
 lockstep_layer(worker/device USES collectives kernels proto BATCH 8 SET_UP
-  SOURCES autocast.cpp cores.cpp cpu_device.cpp placement.cpp rdma.cpp ${cuda_source}
+  SOURCES arena.cpp autocast.cpp cores.cpp cpu_device.cpp host_allocator.cpp placement.cpp rdma.cpp
+    ${cuda_source}
   LIBRARIES hwloc::hwloc)
 
 lockstep_layer(worker/rank USES device BATCH 10 SET_UP
@@ -44,7 +45,7 @@ lockstep_layer(worker/data USES graph rank BATCH 10 SET_UP
     splits.cpp summary.cpp vocabulary_files.cpp)
 
 lockstep_layer(worker/checkpoint USES rank BATCH 8 SET_UP
-  SOURCES exports.cpp store.cpp tensor_files.cpp watch.cpp writer.cpp
+  SOURCES exports.cpp frozen_file.cpp store.cpp tensor_files.cpp watch.cpp writer.cpp
   LIBRARIES nlohmann_json::nlohmann_json)
 
 lockstep_layer(worker/report USES rank BATCH 8 SET_UP
@@ -52,7 +53,7 @@ lockstep_layer(worker/report USES rank BATCH 8 SET_UP
   LIBRARIES Crc32c::crc32c nlohmann_json::nlohmann_json)
 
 lockstep_layer(worker/parallel USES compile rank BATCH 8
-  SOURCES buckets.cpp layout.cpp parameter_store.cpp reducer.cpp)
+  SOURCES buckets.cpp frozen.cpp layout.cpp parameter_store.cpp reducer.cpp)
 
 lockstep_layer(worker/optim USES parallel BATCH 9
   SOURCES groups.cpp moving_average.cpp optimizer.cpp rules.cpp rules/adadelta.cpp rules/adam.cpp rules/lamb.cpp
@@ -60,7 +61,7 @@ lockstep_layer(worker/optim USES parallel BATCH 9
     schedules/inverse_sqrt.cpp schedules/linear.cpp schedules/one_cycle.cpp schedules/plateau.cpp schedules/wsd.cpp)
 
 lockstep_layer(worker/step USES data optim BATCH 8
-  SOURCES replica.cpp stepper.cpp)
+  SOURCES footprint.cpp learner.cpp replica.cpp stepper.cpp)
 
 lockstep_layer(worker/tasks USES models step BATCH 10 SET_UP
   SOURCES causality.cpp classification.cpp context.cpp crf.cpp custom.cpp gan.cpp input.cpp language_model.cpp
@@ -69,8 +70,8 @@ lockstep_layer(worker/tasks USES models step BATCH 10 SET_UP
 
 lockstep_layer(worker/train USES checkpoint import report tasks BATCH 8 SET_UP
   SOURCES agreement.cpp best_export.cpp evaluation.cpp evaluation_batches.cpp first_weights.cpp folder_lock.cpp
-    idle_settings.cpp loop.cpp monitored_metric.cpp own_metrics.cpp plan.cpp probe.cpp provenance.cpp
-    replicated_state.cpp run.cpp training.cpp
+    idle_settings.cpp loop.cpp micro_batch.cpp monitored_metric.cpp own_metrics.cpp plan.cpp probe.cpp
+    provenance.cpp replicated_state.cpp run.cpp training.cpp
   LIBRARIES nlohmann_json::nlohmann_json)
 
 lockstep_layer(worker/modes USES train BATCH 7 SET_UP

@@ -1,14 +1,18 @@
 // The compiler, in a program that links neither MPI nor the configuration.
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/ops/cross_entropy_loss.h>
+#include <ATen/ops/linear.h>
 #include <ATen/ops/randn.h>
 #include <ATen/ops/stack.h>
 #include <gmock/gmock.h>
+#include <torch/csrc/autograd/autograd.h>
 
 #include "base/error.h"
 #include "worker/compile/executable.h"
 #include "worker/graph/builder.h"
 #include "worker/graph/print.h"
+#include "worker/kernels/linear_cross_entropy.h"
 
 namespace lockstep {
 namespace {
@@ -69,16 +73,32 @@ TEST(Printer, GivesALineForEachTensorAndNode) {
             "aten::relu_(%3)\nreturn %4\n");
 }
 
+TEST(Operators, AttentionDrawsOnlyWithDropout) {
+  const auto with = [](Argument dropout) {
+    const Value x{0};
+    Graph graph;
+    graph.nodes.push_back(
+        {"aten::scaled_dot_product_attention",
+         {x, x, x, Deferred::kSchemaDefault, std::move(dropout), Deferred::kSchemaDefault, 0.5}});
+    return graph;
+  };
+  EXPECT_FALSE(draws_noise(with(Deferred::kSchemaDefault)));
+  EXPECT_FALSE(draws_noise(with(0.0)));
+  EXPECT_TRUE(draws_noise(with(0.1)));
+}
+
 TEST(Passes, RunInOrderWhereTheyApply) {
   const SumOverRanks sum = [](const at::Tensor&) {};
   EXPECT_THAT(passes_run({.weights = on_cpu()}), ElementsAre("given", "layered_rnns"));
-  EXPECT_THAT(passes_run({.weights = on_cpu(), .own_kernels = true, .sync_batch_norm = sum}),
-              ElementsAre("given", "sync_batch_norm", "labelled_logits", "own_kernels", "layered_rnns"));
+  EXPECT_THAT(
+      passes_run({.weights = on_cpu(), .own_kernels = true, .chunked_logits = true, .sync_batch_norm = sum}),
+      ElementsAre("given", "sync_batch_norm", "labelled_logits", "own_kernels", "layered_rnns"));
   EXPECT_THAT(passes_run({.weights = on_cpu(), .own_kernels = true, .vmap_members = 2}),
               ElementsAre("given", "layered_rnns"));
-  EXPECT_THAT(passes_run({.weights = on_gpu(), .own_kernels = true, .deterministic = true}),
-              ElementsAre("given", "check_gpu_support", "layered_rnns", "masked_assignments",
-                          "deterministic_pooling"));
+  EXPECT_THAT(
+      passes_run({.weights = on_gpu(), .own_kernels = true, .chunked_logits = true, .deterministic = true}),
+      ElementsAre("given", "check_gpu_support", "labelled_logits", "layered_rnns", "masked_assignments",
+                  "deterministic_pooling"));
 }
 
 TEST(Passes, SyncBatchNormLeavesEvaluationAlone) {
@@ -109,6 +129,36 @@ TEST(Passes, KeepTheResults) {
   EXPECT_TRUE(rewritten.allclose(result({.weights = on_cpu()}), 0, 1e-10));
   EXPECT_EQ(sums, 1);
 }
+
+// Rows, classes, whether the loss has class weights, and its label smoothing.
+class LinearCrossEntropyTest : public testing::TestWithParam<std::tuple<int, int, bool, double>> {};
+
+TEST_P(LinearCrossEntropyTest, EqualsLibTorchsInChunksOfAnySize) {
+  const auto [rows, classes, weighted, smoothing] = GetParam();
+  const Tensors inputs{noise({rows, 5}, 1).requires_grad_(), noise({classes, 5}, 2).requires_grad_(),
+                       noise({classes}, 3).requires_grad_()};
+  const at::Tensor labels = (noise({rows}, 4).abs() * 1e6).to(at::kLong).remainder(classes);
+  labels.slice(0, 2, 4).fill_(1);
+  const OutputLayer layer{inputs[1], inputs[2], weighted ? noise({classes}, 5).abs() : at::Tensor(), 1,
+                          smoothing};
+  const auto with_gradients = [&](const at::Tensor& loss) {
+    Tensors all = torch::autograd::grad({0.3 * loss}, inputs);
+    all.push_back(loss);
+    return all;
+  };
+  const Tensors expected =
+      with_gradients(at::cross_entropy_loss(at::linear(inputs[0], inputs[1], inputs[2]), labels,
+                                            layer.class_weights, at::Reduction::Sum, 1, smoothing));
+  for (const int most_rows : {1, 4, 100}) {
+    const Tensors found = with_gradients(linear_cross_entropy(inputs[0], labels, layer, most_rows));
+    for (std::size_t i = 0; i < found.size(); ++i)
+      EXPECT_TRUE(found[i].allclose(expected[i], 0, 1e-11)) << i << " with " << most_rows;
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Shapes, LinearCrossEntropyTest,
+                         testing::Combine(testing::Values(0, 11), testing::Values(7, 2051), testing::Bool(),
+                                          testing::Values(0.0, 0.2)));
 
 TEST(Executable, TakesItsParametersWithEachCallAndForAllMembersAtOnce) {
   const Model model = small_network();

@@ -1,9 +1,13 @@
 #include <gmock/gmock.h>
 
+#include <algorithm>
+#include <span>
+
 #include "base/error.h"
 #include "base/random.h"
 #include "base/safetensors.h"
 #include "unit/scratch.h"
+#include "worker/device/arena.h"
 #include "worker/device/cores.h"
 #include "worker/device/placement.h"
 #include "worker/device/rdma.h"
@@ -18,6 +22,32 @@ using ::testing::ThrowsMessage;
 auto refuses(const std::string& words) { return ThrowsMessage<Error>(HasSubstr(words)); }
 
 GpuSurvey gpus(std::size_t count) { return {std::vector<Gpu>(count), "a CPU build"}; }
+
+TEST(Arena, KeepsBlocksApartAndJoinsThemOnceFreed) {
+  constexpr std::size_t kCapacity = 1 << 22;
+  Arena arena(kCapacity);
+  Random random(Purpose::kWeights, {0});
+  std::vector<std::span<char>> blocks(50);
+  const auto release = [&](std::size_t i) {
+    if (blocks[i].empty()) return;
+    EXPECT_EQ(std::ranges::count(blocks[i], static_cast<char>(i + 1)), std::ssize(blocks[i]));
+    EXPECT_EQ(arena.release(blocks[i].data()), blocks[i].size());
+  };
+  for (int round = 0; round < 2000; ++round) {
+    const std::size_t i = random.next() % blocks.size();
+    release(i);
+    const std::size_t bytes = 1 + (random.next() % 20'000);
+    blocks[i] = {static_cast<char*>(arena.allocate(bytes)), bytes};
+    ASSERT_TRUE(arena.holds(blocks[i].data()));
+    EXPECT_EQ(reinterpret_cast<std::uintptr_t>(blocks[i].data()) % 64, 0);
+    std::ranges::fill(blocks[i], static_cast<char>(i + 1));
+    if (round % 100 == 0) arena.trim();
+  }
+  EXPECT_FALSE(arena.holds(&random));
+  EXPECT_EQ(arena.allocate(kCapacity - 64), nullptr);
+  for (std::size_t i = 0; i < blocks.size(); ++i) release(i);
+  EXPECT_NE(arena.allocate(kCapacity - 64), nullptr);
+}
 
 TEST(Placement, LocalRanksTakeTheVisibleGpus) {
   EXPECT_EQ(place_rank("auto", gpus(4), 3, true).gpu, 3);

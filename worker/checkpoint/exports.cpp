@@ -16,8 +16,10 @@ void Export::write(const fs::path& folder) const {
     if (try_read_file(folder / name) != text) write_atomically(folder / name, text);
   }
   for (const TensorFile& file : files) {
+    Metadata own = file.metadata;
+    own.insert(all.begin(), all.end());
     AtomicFile output(folder / file.name);
-    write_tensors(file.tensors, [&](std::string_view bytes) { output.write(bytes); }, all);
+    write_tensors(file.tensors, [&](std::string_view bytes) { output.write(bytes); }, own);
     output.commit();
   }
 }

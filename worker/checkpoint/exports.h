@@ -14,10 +14,11 @@ struct TensorFile {
   std::string name;
   NamedTensors tensors;
   std::set<std::string> stored_as_float;  // names of integer tensors that PyTorch keeps in float32
+  Metadata metadata;
 };
 
 struct Export {
-  std::vector<TensorFile> files;  // on the host
+  std::vector<TensorFile> files;
   std::vector<std::string> class_names;
   Assets assets;
   Metadata metadata;  // of each file

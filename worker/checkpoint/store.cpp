@@ -2,7 +2,6 @@
 
 #include <ranges>
 
-#include "base/checksum.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "base/text.h"
@@ -13,27 +12,62 @@ namespace {
 constexpr std::string_view kScratch = ".scratch";
 constexpr std::string_view kPruned = ".pruned";
 constexpr std::size_t kMaxManifestBytes = std::size_t{1} << 24;
+constexpr double kMostCopiedBytes = 64 << 20;
+constexpr std::size_t kMostOpenFiles = 128;
 
 Manifest read_manifest(const fs::path& folder) {
   return open_manifest(read_file(folder / kManifestFile, kMaxManifestBytes));
 }
 
-void read_files(Checkpoint& checkpoint) {
-  for (const Manifest::File& file : checkpoint.manifest.files()) {
-    std::string bytes = read_file(checkpoint.folder / fs::path(file.name()).filename());
-    if (std::ssize(bytes) != file.bytes())
-      throw bad_input("{} has {} bytes, not {}", file.name(), bytes.size(), file.bytes());
-    if (Checksum().add(bytes).hex() != file.xxh3()) throw bad_input("{} fails its checksum", file.name());
-    checkpoint.files[file.name()] = std::move(bytes);
+void check_file(const Manifest::File& file, std::int64_t bytes, const Checksum& checksum) {
+  if (bytes != file.bytes()) throw bad_input("{} has {} bytes, not {}", file.name(), bytes, file.bytes());
+  if (checksum.hex() != file.xxh3()) throw bad_input("{} fails its checksum", file.name());
+}
+
+SharedBytes copy_checked(const fs::path& path, const Manifest::File& file) {
+  const auto bytes = std::make_shared<const std::string>(read_file(path));
+  check_file(file, std::ssize(*bytes), Checksum().add(*bytes));
+  return {*bytes, bytes};
+}
+
+// It is read first, since a read reports the errors that would be signals in a mapping.
+SharedBytes map_checked(const fs::path& path, const Manifest::File& file) {
+  Checksum checksum;
+  std::int64_t bytes = 0;
+  const auto start = [&] {
+    checksum = {};
+    bytes = 0;
+  };
+  read_in_pieces(path, start, [&](std::string_view piece) {
+    checksum.add(piece);
+    bytes += std::ssize(piece);
+  });
+  check_file(file, bytes, checksum);
+  return InputFile(path).map();
+}
+
+// A copy outlasts a clean-up by another host, which on NFS a mapping does not.
+void read_files(Checkpoint& checkpoint, bool may_be_cleaned_up) {
+  const Manifest& manifest = checkpoint.manifest;
+  double total = 0;
+  for (const Manifest::File& file : manifest.files()) total += static_cast<double>(file.bytes());
+  for (const Manifest::File& file : manifest.files()) {
+    checkpoint.files[file.name()] =
+        (may_be_cleaned_up || total <= kMostCopiedBytes ? copy_checked : map_checked)(
+            checkpoint.folder / fs::path(file.name()).filename(), file);
   }
+  if (!manifest.has_frozen()) return;
+  const fs::path run_folder = checkpoint.folder.parent_path().parent_path();
+  checkpoint.files[manifest.frozen().name()] =
+      map_checked(run_folder / fs::path(manifest.frozen().name()).filename(), manifest.frozen());
 }
 
 // Leaves the files of a newer format unread.
-Checkpoint read_checkpoint(const fs::path& folder, std::int64_t step) {
+Checkpoint read_checkpoint(const fs::path& folder, std::int64_t step, bool may_be_cleaned_up) {
   Checkpoint checkpoint{folder, read_manifest(folder)};
   if (checkpoint.manifest.state().step() != step)
     throw bad_input("it holds step {}", checkpoint.manifest.state().step());
-  if (checkpoint.manifest.format_version() <= kCheckpointFormat) read_files(checkpoint);
+  if (checkpoint.manifest.format_version() <= kCheckpointFormat) read_files(checkpoint, may_be_cleaned_up);
   return checkpoint;
 }
 
@@ -44,21 +78,6 @@ void refuse_newer_format(const Checkpoint& checkpoint) {
                   checkpoint.manifest.lockstep_version(), kCheckpointFormat);
 }
 
-Manifest::File write_file(const fs::path& folder, const CheckpointStore::File& file) {
-  OutputFile output = OutputFile::create(folder / file.name);
-  Checksum checksum;
-  Manifest::File entry;
-  file.produce([&](std::string_view bytes) {
-    output.write(bytes);
-    checksum.add(bytes);
-    entry.set_bytes(entry.bytes() + std::ssize(bytes));
-  });
-  output.sync();
-  entry.set_name(file.name);
-  entry.set_xxh3(checksum.hex());
-  return entry;
-}
-
 void remove_quietly(const fs::path& path) {
   std::error_code ignored;
   fs::remove_all(path, ignored);
@@ -66,13 +85,47 @@ void remove_quietly(const fs::path& path) {
 
 }  // namespace
 
+CheckpointStore::Draft::Draft(const CheckpointStore& store) : folder_(store.folder_ / kScratch) {
+  remove_quietly(folder_);
+  make_folder(folder_);
+}
+
+// On a full disk, this is the room that the next start needs.
+CheckpointStore::Draft::~Draft() { remove_quietly(folder_); }
+
+void CheckpointStore::Draft::append(const std::string& name, std::string_view bytes) {
+  if (!open_.contains(name)) {
+    if (open_.size() == kMostOpenFiles) sync();
+    open_.emplace(name, OutputFile::append_to(folder_ / name));
+  }
+  open_.at(name).write(bytes);
+  files_[name].checksum.add(bytes);
+  files_[name].bytes += std::ssize(bytes);
+}
+
+void CheckpointStore::Draft::sync() {
+  for (auto& [name, file] : open_) file.sync();
+  open_.clear();
+}
+
+const fs::path& CheckpointStore::Draft::finish(Manifest& manifest) {
+  sync();
+  for (const auto& [name, written] : files_) {
+    Manifest::File& entry = *manifest.add_files();
+    entry.set_name(name);
+    entry.set_bytes(written.bytes);
+    entry.set_xxh3(written.checksum.hex());
+  }
+  return folder_;
+}
+
 std::optional<Checkpoint> CheckpointStore::newest() const {
   const auto folders = checkpoints_in(folder_.parent_path());
   std::vector<std::string> damage;
   for (const auto& [step, folder] : std::views::reverse(folders)) {
     Checkpoint checkpoint;
     try {
-      checkpoint = read_checkpoint(folder, step);
+      checkpoint = read_checkpoint(folder, step, /*may_be_cleaned_up=*/false);
     } catch (const Error& error) {
       // The checkpoint may be sound, and falling back would lose it.
       if (const auto* unread = dynamic_cast<const ReadError*>(&error);
@@ -91,7 +144,7 @@ std::optional<Checkpoint> CheckpointStore::newest() const {
 }
 
 Checkpoint CheckpointStore::read(std::int64_t step) const {
-  Checkpoint checkpoint = read_checkpoint(folder_ / checkpoint_name(step), step);
+  Checkpoint checkpoint = read_checkpoint(folder_ / checkpoint_name(step), step, /*may_be_cleaned_up=*/true);
   refuse_newer_format(checkpoint);
   return checkpoint;
 }
@@ -118,10 +171,17 @@ void CheckpointStore::tidy(std::int64_t step) const {
 void CheckpointStore::reopen(std::int64_t step) const {
   Manifest manifest = read_manifest(folder_ / checkpoint_name(step));
   manifest.mutable_state()->set_finished(false);
-  commit(std::move(manifest), {}, 0);
+  write_atomically(folder_ / checkpoint_name(step) / kManifestFile, seal_manifest(manifest));
 }
 
 void CheckpointStore::commit(Manifest manifest, const std::vector<File>& files, std::int64_t keep) const {
+  Draft draft(*this);
+  for (const File& file : files)
+    file.produce([&](std::string_view bytes) { draft.append(file.name, bytes); });
+  commit(std::move(manifest), draft, keep);
+}
+
+void CheckpointStore::commit(Manifest manifest, Draft& draft, std::int64_t keep) const {
   const fs::path target = folder_ / checkpoint_name(manifest.state().step());
   if (fs::exists(target)) {
     Manifest stored = read_manifest(target);
@@ -130,18 +190,11 @@ void CheckpointStore::commit(Manifest manifest, const std::vector<File>& files, 
     return;
   }
 
-  const fs::path scratch = folder_ / kScratch;
-  try {
-    make_folder(scratch);
-    manifest.set_format_version(kCheckpointFormat);
-    manifest.set_lockstep_version(version());
-    for (const File& file : files) *manifest.add_files() = write_file(scratch, file);
-    write_atomically(scratch / kManifestFile, seal_manifest(manifest));
-    rename_durably(scratch, target);
-  } catch (...) {
-    remove_quietly(scratch);  // on a full disk, this is the room that the next start needs
-    throw;
-  }
+  manifest.set_format_version(manifest.has_frozen() ? kCheckpointFormat : 1);
+  manifest.set_lockstep_version(version());
+  const fs::path& scratch = draft.finish(manifest);
+  write_atomically(scratch / kManifestFile, seal_manifest(manifest));
+  rename_durably(scratch, target);
   prune(keep);
 }
 

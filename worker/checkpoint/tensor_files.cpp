@@ -36,8 +36,8 @@ std::string listed(std::string_view label, const std::vector<std::string>& names
 
 }  // namespace
 
-void write_tensors(NamedTensors tensors, const ByteSink& sink, const Metadata& metadata) {
-  // Wider types first, so that a reader that maps the file finds each tensor aligned.
+// Wider types come first, so that a reader that maps the file finds each tensor aligned.
+std::string arrange_for_file(NamedTensors& tensors, const Metadata& metadata) {
   std::ranges::stable_sort(tensors, std::greater(),
                            [](const NamedTensor& named) { return named.tensor.element_size(); });
   std::vector<NamedArray> arrays;
@@ -46,8 +46,20 @@ void write_tensors(NamedTensors tensors, const ByteSink& sink, const Metadata& m
     if (!type) throw failure("{} has a type that safetensors can't hold", name);
     arrays.push_back({name, {*type, tensor.sizes().vec()}});
   }
-  sink(safetensors_header(arrays, metadata));
-  for (const NamedTensor& named : tensors) sink(bytes_of(named.tensor.contiguous()));
+  return safetensors_header(arrays, metadata);
+}
+
+void write_tensors(NamedTensors tensors, const ByteSink& sink, const Metadata& metadata) {
+  sink(arrange_for_file(tensors, metadata));
+  for (const NamedTensor& named : tensors) stream_bytes(named.tensor, sink);
+}
+
+void write_arrays(const Arrays& arrays, const ByteSink& sink, const Metadata& metadata) {
+  NamedTensors tensors;
+  for (const auto& [name, array] : arrays) tensors.push_back({name, read_only_tensor(array)});
+  sink(arrange_for_file(tensors, metadata));
+  for (const auto& [name, tensor] : tensors)
+    stream_bytes(SharedBytes{arrays.at(name).bytes, arrays.at(name).owner}, sink);
 }
 
 Arrays arrays_in(const SharedBytes& file, std::string_view source) {
@@ -72,8 +84,8 @@ Arrays without_wrappers(const Arrays& arrays, std::string_view source, const Nam
   return stored;
 }
 
-void load_tensors(const Arrays& arrays, std::string_view source, const NamedTensors& targets,
-                  const Match& match) {
+Arrays load_tensors(const Arrays& arrays, std::string_view source, const NamedTensors& targets,
+                    const Match& match) {
   Arrays stored = without_wrappers(arrays, source, targets);
   std::vector<std::string> names;
   names.reserve(stored.size() + targets.size());
@@ -81,24 +93,30 @@ void load_tensors(const Arrays& arrays, std::string_view source, const NamedTens
   std::ranges::transform(targets, std::back_inserter(names), &NamedTensor::name);
   const std::set<std::string> excluded = select_names(names, match.excluded, "--init_exclude", "tensor");
 
+  const auto identity = [](const at::Tensor& tensor) -> const void* { return tensor.unsafeGetTensorImpl(); };
+  std::map<const void*, std::string> first_names;
   std::set<const void*> found;
+  Arrays deferred;
   std::vector<std::string> reshaped;
   for (const auto& [name, tensor] : targets) {
+    const std::string& first_name = first_names.try_emplace(identity(tensor), name).first->second;
     const auto entry = stored.extract(name);
     // PyTorch does without BatchNorm's count too, since old files lack it.
     if (!entry.empty() || excluded.contains(name) || name.ends_with("num_batches_tracked"))
-      found.insert(tensor.const_data_ptr());
+      found.insert(identity(tensor));
     if (entry.empty() || excluded.contains(name)) continue;
-    if (tensor.sizes() == at::IntArrayRef(entry.mapped().shape)) {
-      tensor.copy_(to_tensor(entry.mapped()));
-    } else {
+    if (tensor.sizes() != at::IntArrayRef(entry.mapped().shape)) {
       reshaped.push_back(fmt::format("{} is {}, not {}", name, entry.mapped().shape, tensor.sizes().vec()));
+    } else if (tensor.is_meta()) {
+      deferred[first_name] = entry.mapped();
+    } else {
+      copy_array(entry.mapped(), tensor);
     }
   }
   std::vector<std::string> missing;
   std::vector<std::string> extra;
   for (const auto& [name, tensor] : targets) {
-    if (!found.contains(tensor.const_data_ptr())) missing.push_back(name);
+    if (!found.contains(identity(tensor))) missing.push_back(name);
   }
   for (const auto& [name, array] : stored) {
     if (!excluded.contains(name)) extra.push_back(name);
@@ -107,6 +125,7 @@ void load_tensors(const Arrays& arrays, std::string_view source, const NamedTens
   std::string problems = listed("wrong shape", reshaped);
   if (match.exactly) problems += listed("missing", missing) + listed("unexpected", extra);
   if (!problems.empty()) throw bad_input("{} does not fit the model{}{}", source, problems, match.remedy);
+  return deferred;
 }
 
 }  // namespace lockstep

@@ -6,8 +6,12 @@
 
 namespace lockstep {
 
-// Host tensors as a safetensors file, in PyTorch's logical layout whatever their strides.
+// A safetensors file, in PyTorch's logical layout whatever the tensors' strides and device.
 void write_tensors(NamedTensors tensors, const ByteSink& sink, const Metadata& metadata = {});
+// Its header alone. Puts `tensors` into the order in which their bytes must follow.
+std::string arrange_for_file(NamedTensors& tensors, const Metadata& metadata);
+// The same file, from the arrays of others.
+void write_arrays(const Arrays& arrays, const ByteSink& sink, const Metadata& metadata);
 
 struct Match {
   bool exactly = true;  // otherwise takes what is there
@@ -15,8 +19,6 @@ struct Match {
   std::vector<std::string> excluded;
   std::string_view remedy;
 };
-
-using Arrays = std::map<std::string, Array>;
 
 // Those of a safetensors file. Throws bad input that names `source`.
 Arrays arrays_in(const SharedBytes& file, std::string_view source);
@@ -26,7 +28,8 @@ Arrays without_wrappers(const Arrays& arrays, std::string_view source, const Nam
 
 // Copies `arrays` into `targets`, converting their type. One name of a tied tensor
 // is enough. Throws bad input that names `source` and lists what is missing, extra or of another shape.
-void load_tensors(const Arrays& arrays, std::string_view source, const NamedTensors& targets,
-                  const Match& match);
+// The arrays for targets on the meta device are returned instead, each under its target's first name.
+Arrays load_tensors(const Arrays& arrays, std::string_view source, const NamedTensors& targets,
+                    const Match& match);
 
 }  // namespace lockstep

@@ -16,7 +16,7 @@ class CheckpointWatch {
   CheckpointWatch(const Rank& rank, const Requests& requests, fs::path run_folder, std::int64_t after,
                   Seconds timeout);
 
-  // Waits for the next one, whose files rank 0 then holds in memory, safe from the job's clean-up. Empty,
+  // Waits for the next one, whose files rank 0 then holds, safe from the job's clean-up. Empty,
   // with a line that says why, once the job has ended, at the timeout, or on a request to stop. Collective.
   std::optional<Checkpoint> next();
   // What the job should end with, once next() has come back empty.

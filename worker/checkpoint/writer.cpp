@@ -3,6 +3,7 @@
 #include <c10/util/ParallelGuard.h>
 
 #include <algorithm>
+#include <deque>
 
 #include "base/error.h"
 #include "proto/run_folder.h"
@@ -23,44 +24,87 @@ NamedTensors as_stored(const TensorFile& file) {
   return tensors;
 }
 
+void naming_the_step(std::int64_t step, const std::function<void()>& check_folder,
+                     const std::function<void()>& write) {
+  check_folder();
+  try {
+    write();
+  } catch (const std::exception& error) {
+    check_folder();
+    if (exit_code_of(error) == ExitCode::kRankLost) throw;
+    throw failure("the checkpoint of step {} failed, and earlier ones are kept: {}", step, first_line(error));
+  }
+}
+
 }  // namespace
+
+CheckpointWriter::CheckpointWriter(const Rank& rank, Settings settings, Contents contents)
+    : rank_(rank), settings_(std::move(settings)), contents_(std::move(contents)) {
+  plan_copies();
+}
+
+std::size_t CheckpointWriter::round_of(const std::string& name) const {
+  const auto& rounds = contents_.rounds;
+  const auto own =
+      std::ranges::find_if(rounds, [&](const Round& round) { return round.names.contains(name); });
+  return own == rounds.end() ? 0 : own - rounds.begin() + 1;
+}
 
 // Copies keep the strides of the originals, so that each is one run of bytes. Reordering is the background's
 // job.
-CheckpointWriter::CheckpointWriter(const Rank& rank, RunFolder folder, std::int64_t keep, Contents contents)
-    : rank_(rank), folder_(std::move(folder)), keep_(keep), staged_(std::move(contents)) {
-  std::map<const void*, std::vector<at::Tensor*>>
-      users;  // a tensor that stands in several places is copied once
-  for (auto* files : {&staged_.checkpoint, &staged_.exported.files}) {
+void CheckpointWriter::plan_copies() {
+  // A tensor that stands in several places is copied once.
+  std::map<std::pair<std::size_t, const void*>, std::vector<at::Tensor*>> users;
+  for (auto* files : {&contents_.checkpoint, &contents_.exported.files}) {
     for (TensorFile& file : *files) {
       for (auto& [name, tensor] : file.tensors) {
-        const auto holds = [&held = tensor](const at::Tensor& snapshot) {
-          return snapshot.is_alias_of(held);
+        const auto holds = [&held = tensor](const at::Tensor& constant) {
+          return constant.is_cpu() && constant.is_alias_of(held);
         };
-        if (tensor.numel() > 0 && std::ranges::none_of(staged_.snapshots, holds))
-          users[tensor.const_data_ptr()].push_back(&tensor);
+        if (std::ranges::none_of(contents_.constant, holds))
+          users[{round_of(name), tensor.numel() > 0 ? tensor.const_data_ptr() : &tensor}].push_back(&tensor);
       }
     }
   }
   std::int64_t total = 0;
-  for (const auto& [address, places] : users) total += room_for(*places[0]);
-  const at::Tensor block = tensor_over(rank.device.allocate_staging(total), {total}, at::kByte, at::kCPU);
+  for (const auto& [key, places] : users) total += room_for(*places[0]);
+  buffered_ = static_cast<double>(total) <= settings_.buffer_bytes;
+  if (!buffered_) return;
+
+  const at::Tensor block = tensor_over(rank_.device.allocate_staging(total), {total}, at::kByte, at::kCPU);
   std::int64_t offset = 0;
-  for (const auto& [address, places] : users) {
+  for (const auto& [key, places] : users) {
     const at::Tensor original = *places[0];
     const at::Tensor room = block.narrow(0, offset, room_for(original)).view(original.scalar_type());
-    copies_.emplace_back(room.as_strided(original.sizes(), original.strides()), original);
-    for (at::Tensor* place : places) *place = copies_.back().first;
+    copies_.emplace_back(room.as_strided(original.sizes(), original.strides()), original, key.first);
+    for (at::Tensor* place : places) *place = copies_.back().to;
     offset += room_for(original);
   }
 }
 
-void CheckpointWriter::save(Manifest manifest, std::function<void()> check_folder) {
+void CheckpointWriter::copy_to_buffer() const {
+  for (std::size_t round = 0; round <= contents_.rounds.size(); ++round) {
+    if (round > 0) contents_.rounds[round - 1].collect();
+    for (const Copy& copy : copies_) {
+      if (copy.round == round) copy.to.copy_(copy.from, /*non_blocking=*/true);
+    }
+  }
+}
+
+void CheckpointWriter::save(Manifest manifest, const std::function<void()>& check_folder) {
   wait();
-  for (const auto& [to, from] : copies_) to.copy_(from, /*non_blocking=*/true);
+  const std::int64_t step = manifest.state().step();
+  if (buffered_) copy_to_buffer();
   rank_.synchronize();
-  writing_ = std::async(std::launch::async, &CheckpointWriter::write, this, std::move(manifest),
-                        std::move(check_folder));
+  std::shared_ptr<Draft> draft;
+  if (!buffered_) naming_the_step(step, check_folder, [&] { draft = write_files(check_folder); });
+  writing_ = std::async(std::launch::async, [=, this, draft = std::move(draft)]() mutable {
+    const c10::ParallelGuard stay_on_this_thread(true);
+    naming_the_step(step, check_folder, [&] {
+      const std::shared_ptr<Draft> own = draft ? std::move(draft) : write_files(check_folder);
+      CheckpointStore(settings_.folder.root).commit(manifest, *own, settings_.keep);
+    });
+  });
 }
 
 void CheckpointWriter::poll() {
@@ -71,23 +115,29 @@ void CheckpointWriter::wait() {
   if (writing_.valid()) writing_.get();
 }
 
-void CheckpointWriter::write(Manifest manifest, const std::function<void()>& check_folder) const {
-  const c10::ParallelGuard stay_on_this_thread(true);
-  const std::int64_t step = manifest.state().step();
-  check_folder();
-  try {
-    // The export comes first: a run whose last checkpoint is there counts as finished, and writes no more.
-    staged_.exported.write(folder_.latest_export());
-    check_folder();  // again, since the export may have taken long
-    std::vector<CheckpointStore::File> files;
-    files.reserve(staged_.checkpoint.size());
-    for (const TensorFile& file : staged_.checkpoint)
-      files.push_back({file.name, [&file](const ByteSink& sink) { write_tensors(as_stored(file), sink); }});
-    CheckpointStore(folder_.root).commit(std::move(manifest), files, keep_);
-  } catch (const std::exception& error) {
-    check_folder();
-    throw failure("the checkpoint of step {} failed, and earlier ones are kept: {}", step, first_line(error));
+std::shared_ptr<CheckpointWriter::Draft> CheckpointWriter::write_files(
+    const std::function<void()>& check_folder) const {
+  // The export comes first: a run whose last checkpoint is there counts as finished, and writes no more.
+  contents_.exported.write(settings_.folder.latest_export());
+  check_folder();  // again, since the export may have taken long
+
+  auto draft = std::make_shared<Draft>(CheckpointStore(settings_.folder.root));
+  std::map<std::string, std::deque<NamedTensor>> unwritten;  // by file
+  for (std::size_t round = 0; round <= contents_.rounds.size(); ++round) {
+    if (round > 0 && !buffered_) contents_.rounds[round - 1].collect();
+    for (const TensorFile& file : contents_.checkpoint) {
+      const auto sink = [&](std::string_view bytes) { draft->append(file.name, bytes); };
+      std::deque<NamedTensor>& rest = unwritten[file.name];
+      if (round == 0) {
+        NamedTensors tensors = as_stored(file);
+        sink(arrange_for_file(tensors, file.metadata));
+        rest.assign(tensors.begin(), tensors.end());
+      }
+      for (; !rest.empty() && (buffered_ || round_of(rest.front().name) <= round); rest.pop_front())
+        stream_bytes(rest.front().tensor, sink);
+    }
   }
+  return draft;
 }
 
 }  // namespace lockstep

@@ -8,34 +8,57 @@
 
 namespace lockstep {
 
-// Writes checkpoints, and export/latest, in the background. Training pauses only for one copy of the state
-// into memory that is kept for the next time. Issues no collective.
+// Writes checkpoints, and export/latest. State that fits into its buffer is copied there, and written in the
+// background. A larger one is written from where it lies, and only its commit is in the background.
 class CheckpointWriter {
  public:
+  // Tensors that hold their values only from a call of `collect` until the next round's.
+  struct Round {
+    std::set<std::string> names;
+    std::function<void()> collect;
+  };
+
   struct Contents {
     std::vector<TensorFile> checkpoint;
     Export exported;
-    Tensors snapshots;  // host memory that stays as it is during a write, and so needs no copy
+    std::vector<Round> rounds;  // in the order in which their tensors stand in each file
+    Tensors constant;           // memory that never changes, and so needs no copy on the host
   };
 
-  // `keep` is how many checkpoints stay; 0 for all.
-  CheckpointWriter(const Rank& rank, RunFolder folder, std::int64_t keep, Contents contents);
+  struct Settings {
+    RunFolder folder;
+    std::int64_t keep;  // how many checkpoints stay; 0 for all
+    double buffer_bytes;
+  };
 
-  // Waits for the previous write, and starts one.
-  void save(Manifest manifest, std::function<void()> check_folder = [] {});
+  CheckpointWriter(const Rank& rank, Settings settings, Contents contents);
+
+  // Waits for the previous write, and starts one. Calls each round's `collect` once, on this thread.
+  void save(Manifest manifest, const std::function<void()>& check_folder = [] {});
   // Both throw what the last write threw; only wait() blocks.
   void poll();
   void wait();
 
  private:
-  void write(Manifest manifest, const std::function<void()>& check_folder) const;
+  using Draft = CheckpointStore::Draft;
+  struct Copy {
+    at::Tensor to;
+    at::Tensor from;
+    std::size_t round;
+  };
+
+  // Counts from 1; 0 for a tensor of none.
+  std::size_t round_of(const std::string& name) const;
+  void plan_copies();
+  void copy_to_buffer() const;
+  std::shared_ptr<Draft> write_files(const std::function<void()>& check_folder) const;
 
   Rank rank_;
-  RunFolder folder_;
-  std::int64_t keep_;
-  Contents staged_;
-  std::vector<std::pair<at::Tensor, at::Tensor>> copies_;  // to, from
-  std::future<void> writing_;                              // last, so that a write ends before the copies do
+  Settings settings_;
+  Contents contents_;
+  bool buffered_ = false;
+  std::vector<Copy> copies_;
+  std::future<void> writing_;  // last, so that a write ends before the copies do
 };
 
 }  // namespace lockstep

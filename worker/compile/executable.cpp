@@ -14,7 +14,7 @@ class OneMember : public Executable {
                            const NodeObserver& observer) override {
     Tensors own = inputs;
     for (at::Tensor& input : own) input = feed == Feed::kShared ? input : input.squeeze(0);
-    return {executor_.run(parameters, own, [&](const Node& node, const Operator& op, Stack& stack) {
+    return {executor_.run(parameters, own, [observer](const Node& node, const Operator& op, Stack& stack) {
       op.call(stack);
       observer(node, stack);
     })};
@@ -41,14 +41,36 @@ class AllMembers : public Executable {
   Vmap vmap_;
 };
 
+class Packing : public Executable {
+ public:
+  Packing(std::unique_ptr<Executable> inner, SavedTensorsHooks::Pack pack)
+      : inner_(std::move(inner)), pack_(std::move(pack)) {}
+
+  std::vector<Tensors> run(const Tensors& parameters, const Tensors& inputs, Feed feed,
+                           const NodeObserver& observer) override {
+    const SavedTensorsHooks hooks(pack_);
+    return inner_->run(parameters, inputs, feed, observer);
+  }
+
+ private:
+  std::unique_ptr<Executable> inner_;
+  SavedTensorsHooks::Pack pack_;
+};
+
+std::unique_ptr<Executable> for_members(Executor executor, const CompileOptions& options) {
+  if (options.vmap_members > 1) return std::make_unique<AllMembers>(std::move(executor), options);
+  return std::make_unique<OneMember>(std::move(executor));
+}
+
 }  // namespace
 
 std::unique_ptr<Executable> compile(Graph graph, const CompileOptions& options,
                                     const PassObserver& observer) {
   BoundGraph bound = run_passes(std::move(graph), options, observer);
-  Executor executor(std::make_shared<const Graph>(std::move(bound.graph)), bound.operators, options.weights);
-  if (options.vmap_members > 1) return std::make_unique<AllMembers>(std::move(executor), options);
-  return std::make_unique<OneMember>(std::move(executor));
+  Executor executor(std::make_shared<const Graph>(std::move(bound.graph)), bound.operators, options.weights,
+                    std::move(bound.recomputed));
+  std::unique_ptr<Executable> executable = for_members(std::move(executor), options);
+  return bound.pack ? std::make_unique<Packing>(std::move(executable), bound.pack) : std::move(executable);
 }
 
 }  // namespace lockstep

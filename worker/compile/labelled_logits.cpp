@@ -1,16 +1,16 @@
 #include "worker/compile/labelled_logits.h"
 
 #include <ATen/core/Reduction.h>
-#include <ATen/ops/cross_entropy_loss.h>
-#include <ATen/ops/linear.h>
 #include <torch/csrc/jit/frontend/function_schema_parser.h>
 
 #include <algorithm>
 #include <ranges>
 #include <set>
 
+#include "loader/dataset.h"
 #include "worker/graph/aliases.h"
 #include "worker/kernels/cross_entropy.h"
+#include "worker/kernels/linear_cross_entropy.h"
 
 namespace lockstep {
 namespace {
@@ -51,12 +51,14 @@ class HeadFinder {
       const Shape shape = shape_of(value);
       if (node->without_gradient || node->without_autocast || shape.empty() || shape.back() != logits[1])
         break;
-      if (node->op == "aten::linear") {
+      if (node->op == "aten::linear" || is_product_with_matrix(*node)) {
         head.linear = node;
         const bool stays = std::ranges::all_of(node->inputs(), [&](Value input) {
           return aliases_.last_write(input) < node - graph_.nodes.data();
         });
-        return shape.size() > 2 && stays ? std::optional(head) : std::nullopt;
+        const bool is_of_tokens =
+            (shape.size() > 2 && node->op == "aten::linear") || logits[1] >= kLeastVocabulary;
+        return is_of_tokens && stays ? std::optional(head) : std::nullopt;
       }
       if (!absorb(*node, head)) break;
       value = std::get<Value>(node->arguments[0]);
@@ -68,6 +70,11 @@ class HeadFinder {
   Shape shape_of(Value value) const {
     const auto type = graph_.types.find(value.index);
     return type != graph_.types.end() ? type->second.shape : Shape();
+  }
+
+  // As a tied head is often written: hidden @ embedding.T
+  bool is_product_with_matrix(const Node& node) const {
+    return (node.op == "aten::matmul" || node.op == "aten::mm") && shape_of(node.inputs().at(1)).size() == 2;
   }
 
   // Whether the node keeps each row of logits whole.
@@ -93,24 +100,27 @@ class HeadFinder {
   std::map<int, Node*> producers_;
 };
 
-std::optional<at::Tensor> optional_tensor(const c10::IValue& value) { return value.toOptional<at::Tensor>(); }
+at::Tensor tensor_if_any(const c10::IValue& value) {
+  return value.isNone() ? at::Tensor() : value.toTensor();
+}
 
-void linear_cross_entropy(Stack& stack) {
-  const at::Tensor hidden = stack[0].toTensor().flatten(0, -2);
-  const at::Tensor& all_labels = stack[1].toTensor();
-  const std::int64_t ignored = stack[4].toInt();
-  TORCH_CHECK(all_labels.numel() == hidden.size(0), "there are ", all_labels.numel(), " labels for ",
-              hidden.size(0), " rows of logits");
-  const at::Tensor rows = all_labels.ne(ignored).nonzero().squeeze(1);
-  const at::Tensor labels = all_labels.index_select(0, rows);
-  at::Tensor logits =
-      at::linear(hidden.index_select(0, rows), stack[6].toTensor(), optional_tensor(stack[7]));
-  if (!stack[8].isNone()) logits = logits.to(stack[8].toScalarType());
-  const bool plain = stack[2].isNone() && stack[5].toDouble() == 0 && labels.scalar_type() == at::kLong;
-  stack = {plain && suits_wide_cross_entropy(logits) && !labels.lt(0).any().item<bool>()
-               ? wide_cross_entropy(logits, labels)
-               : at::cross_entropy_loss(logits, labels, optional_tensor(stack[2]), at::Reduction::Sum,
-                                        ignored, stack[5].toDouble())};
+void call_linear_cross_entropy(Stack& stack) {
+  at::Tensor hidden = stack[0].toTensor().flatten(0, -2);
+  at::Tensor labels = stack[1].toTensor();
+  const OutputLayer layer{.weight = stack[6].toTensor(),
+                          .bias = tensor_if_any(stack[7]),
+                          .class_weights = tensor_if_any(stack[2]),
+                          .ignored_label = stack[4].toInt(),
+                          .label_smoothing = stack[5].toDouble(),
+                          .logits_type = stack[8].toOptional<at::ScalarType>()};
+  // A GPU's host would have to wait for their number.
+  if (hidden.is_cpu() && labels.numel() == hidden.size(0)) {
+    const at::Tensor rows = labels.ne(layer.ignored_label).nonzero().squeeze(1);
+    hidden = hidden.index_select(0, rows);
+    labels = labels.index_select(0, rows);
+  }
+  stack = {
+      linear_cross_entropy(hidden, labels, layer, rows_per_chunk(layer.weight.size(0), hidden.device()))};
 }
 
 }  // namespace
@@ -123,6 +133,13 @@ Graph with_labelled_logits(Graph graph) {
     if (!head) continue;
     std::vector<Argument> layer = head->linear->arguments;
     layer.resize(3);
+    if (head->linear->op == "aten::linear") {
+      gone.insert(head->linear);
+    } else {
+      head->linear->op = "aten::t";
+      head->linear->arguments = {std::exchange(layer[1], head->linear->outputs[0])};
+      graph.types.erase(head->linear->outputs[0].index);
+    }
     for (Node* slice : head->slices | std::views::reverse) {
       slice->arguments[0] = std::exchange(layer[0], slice->outputs[0]);
       graph.types.erase(slice->outputs[0].index);
@@ -132,7 +149,6 @@ Graph with_labelled_logits(Graph graph) {
     loss.arguments[0] = layer[0];
     loss.arguments.resize(kLossArguments, Deferred::kSchemaDefault);
     loss.arguments.insert(loss.arguments.end(), {layer[1], layer[2], head->type});
-    gone.insert(head->linear);
     gone.insert(head->absorbed.begin(), head->absorbed.end());
   }
   std::vector<Node> nodes;
@@ -143,12 +159,30 @@ Graph with_labelled_logits(Graph graph) {
   return graph;
 }
 
+std::optional<Graph> with_token_loss(Graph graph, std::int64_t ids) {
+  const auto add = [&](std::string op, std::vector<Argument> arguments, const TensorType& type) {
+    const Value result = graph.new_value();
+    graph.nodes.push_back({std::move(op), std::move(arguments), {result}});
+    graph.types[result.index] = type;
+    return result;
+  };
+  const Value logits = graph.outputs.at(0);
+  graph.types.try_emplace(logits.index, TensorType{Element::kFloat32, {-1, -1, ids}});
+  const Value labels = graph.inputs.emplace_back(graph.new_value());
+  const Value rows = add("aten::flatten.using_ints", {logits, std::int64_t{0}, std::int64_t{1}},
+                         {Element::kFloat32, {-1, ids}});
+  const Value each = add("aten::flatten.using_ints", {labels}, {Element::kInt64, {-1}});
+  graph.outputs = {add("aten::cross_entropy_loss",
+                       {rows, each, {}, std::int64_t{at::Reduction::Sum}, kNoTarget}, {Element::kFloat32})};
+  return HeadFinder(graph).find(graph.nodes.back()) ? std::optional(std::move(graph)) : std::nullopt;
+}
+
 BoundOperators labelled_logits() {
   static const c10::FunctionSchema kSchema = torch::jit::parseSchema(
       "lockstep::linear_cross_entropy(Tensor input, Tensor target, Tensor? weight=None, int reduction=2, int "
       "ignore_index=-100, float label_smoothing=0., Tensor? matrix=None, Tensor? bias=None, ScalarType? "
       "dtype=None) -> Tensor");
-  return {{kLinearCrossEntropy, {linear_cross_entropy, &kSchema}}};
+  return {{kLinearCrossEntropy, {call_linear_cross_entropy, &kSchema}}};
 }
 
 }  // namespace lockstep

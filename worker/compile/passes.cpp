@@ -6,7 +6,9 @@
 
 #include "worker/compile/gpu_support.h"
 #include "worker/compile/labelled_logits.h"
+#include "worker/compile/narrow_weights.h"
 #include "worker/compile/own_kernels.h"
+#include "worker/compile/segments.h"
 #include "worker/compile/substitutes/substitutes.h"
 #include "worker/compile/sync_batch_norm.h"
 #include "worker/graph/print.h"
@@ -31,7 +33,7 @@ constexpr std::array kPasses{
            bound.graph = with_sync_batch_norm(std::move(bound.graph));
            bound.operators[std::string(kSyncBatchNorm)] = sync_batch_norm(options.sync_batch_norm);
          }},
-    Pass{"labelled_logits", takes_own_kernels,
+    Pass{"labelled_logits", [](const CompileOptions& options) { return options.chunked_logits; },
          [](BoundGraph& bound, const CompileOptions&) {
            bound.graph = with_labelled_logits(std::move(bound.graph));
            bound.operators.merge(labelled_logits());
@@ -48,6 +50,18 @@ constexpr std::array kPasses{
     Pass{"deterministic_pooling",
          [](const CompileOptions& options) { return options.on_gpu() && options.deterministic; },
          [](BoundGraph& bound, const CompileOptions&) { bound.operators.merge(deterministic_pooling()); }},
+    Pass{"narrow_weights", [](const CompileOptions& options) { return !options.narrow.empty(); },
+         [](BoundGraph& bound, const CompileOptions& options) {
+           const auto widener = std::make_shared<Widener>(c10::typeMetaToScalarType(options.weights.dtype()));
+           bound.graph = with_widening(std::move(bound.graph), options.narrow);
+           bound.operators.merge(Widener::operators(widener));
+           bound.pack = std::bind_front(&Widener::pack, widener);
+         }},
+    // Last, since it counts nodes.
+    Pass{"recompute", [](const CompileOptions& options) { return !options.recomputed.empty(); },
+         [](BoundGraph& bound, const CompileOptions& options) {
+           bound.recomputed = segments_of(bound.graph, bound.operators, options.recomputed);
+         }},
 };
 
 }  // namespace
@@ -70,7 +84,13 @@ std::string to_text(const BoundGraph& bound) {
   for (const Node& node : bound.graph.nodes) {
     if (bound.operators.contains(node.op)) used.insert(node.op);
   }
-  return to_text(bound.graph) + (used.empty() ? "" : fmt::format("bound: {}\n", fmt::join(used, ", ")));
+  std::string text = to_text(bound.graph);
+  if (!used.empty()) text += fmt::format("bound: {}\n", fmt::join(used, ", "));
+  for (const Segment& segment : bound.recomputed) {
+    text += fmt::format("recomputed: {} nodes from '{}' to '{}'\n", segment.end - segment.begin,
+                        bound.graph.nodes[segment.begin].module, bound.graph.nodes[segment.end - 1].module);
+  }
+  return text;
 }
 
 }  // namespace lockstep

@@ -6,7 +6,8 @@
 #include <string>
 
 #include "worker/core/tensors.h"
-#include "worker/graph/operators.h"
+#include "worker/graph/recompute.h"
+#include "worker/graph/saved_tensors.h"
 
 namespace lockstep {
 
@@ -16,6 +17,7 @@ using SumOverRanks = std::function<void(const at::Tensor&)>;
 struct CompileOptions {
   at::TensorOptions weights;  // their type and device
   bool own_kernels = false;
+  bool chunked_logits = false;
   bool deterministic = false;
   std::set<std::string> trained;  // the tensors that get gradients
   SumOverRanks sync_batch_norm;   // if set, BatchNorm takes its statistics over all ranks
@@ -25,6 +27,9 @@ struct CompileOptions {
   std::set<std::string> shared;
   std::set<std::string> unfused;  // modules that run member by member all the same
 
+  std::set<std::string> narrow;      // frozen tensors that come in 16 bits, and not in the weights' type
+  std::set<std::string> recomputed;  // modules whose activations backward computes again
+
   bool on_gpu() const { return !weights.device().is_cpu(); }
 };
 
@@ -32,6 +37,8 @@ struct CompileOptions {
 struct BoundGraph {
   Graph graph;
   BoundOperators operators;
+  std::vector<Segment> recomputed;
+  SavedTensorsHooks::Pack pack;  // if set, what autograd keeps outside those segments
 };
 
 // One step of compiling. It may rewrite nodes, bind operators, or refuse the graph with bad input. The
@@ -50,7 +57,7 @@ using PassObserver = std::function<void(std::string_view pass, const BoundGraph&
 
 BoundGraph run_passes(Graph graph, const CompileOptions& options, const PassObserver& observer = {});
 
-// The graph, and then which of its operators are bound.
+// The graph, and then which of its operators are bound and which nodes are recomputed.
 std::string to_text(const BoundGraph& bound);
 
 }  // namespace lockstep

@@ -7,6 +7,8 @@
 #include <array>
 #include <cstring>
 
+#include "base/input_file.h"
+
 namespace lockstep {
 namespace {
 
@@ -14,6 +16,16 @@ namespace {
 constexpr std::array kScalarTypes{at::kBool,  at::kByte,   at::kUInt16,        at::kUInt32,     at::kChar,
                                   at::kShort, at::kInt,    at::kLong,          at::kHalf,       at::kBFloat16,
                                   at::kFloat, at::kDouble, at::kFloat8_e4m3fn, at::kFloat8_e5m2};
+
+constexpr std::int64_t kSliceBytes = std::int64_t{4} << 20;
+
+// Consecutive parts in row-major order, and at least one.
+Tensors slices_of(const at::Tensor& tensor) {
+  const std::int64_t most = kSliceBytes / tensor.element_size();
+  if (tensor.numel() <= most) return {tensor};
+  if (tensor.is_contiguous()) return tensor.view(-1).split(most);
+  return tensor.split(std::max<std::int64_t>(1, most * tensor.size(0) / tensor.numel()));
+}
 
 }  // namespace
 
@@ -32,6 +44,33 @@ at::Tensor to_tensor(const Array& array) {
   const at::Tensor storage = at::empty({span}, scalar_type(array.type));
   std::memcpy(storage.data_ptr(), array.bytes.data(), storage.nbytes());
   return storage.as_strided(array.shape, array.strides);
+}
+
+at::Tensor read_only_tensor(const Array& array) {
+  char* start = const_cast<char*>(array.bytes.data());
+  if (count_elements(array.shape) == 0 || reinterpret_cast<std::uintptr_t>(start) % size_of(array.type) != 0)
+    return to_tensor(array);
+  return at::from_blob(
+      start, array.shape, array.strides, [owner = array.owner](void*) {}, scalar_type(array.type));
+}
+
+void copy_array(const Array& array, const at::Tensor& target) {
+  if (array.strides != row_major_strides(array.shape)) {
+    target.copy_(read_only_tensor(array));
+    return drop_pages({array.bytes, array.owner});
+  }
+  std::string_view rest = array.bytes;
+  for (const at::Tensor& slice : slices_of(target)) {
+    const Shape shape = slice.sizes().vec();
+    const std::string_view bytes = rest.substr(0, slice.numel() * size_of(array.type));
+    slice.copy_(read_only_tensor({array.type, shape, row_major_strides(shape), bytes}));
+    drop_pages({bytes, array.owner});
+    rest.remove_prefix(bytes.size());
+  }
+}
+
+void stream_bytes(const at::Tensor& tensor, const ByteSink& sink) {
+  for (const at::Tensor& slice : slices_of(tensor)) sink(bytes_of(slice.cpu().contiguous()));
 }
 
 at::Tensor widened(const at::Tensor& tensor) {

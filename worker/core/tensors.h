@@ -3,6 +3,8 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/core/Tensor.h>
 
+#include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -20,11 +22,22 @@ struct NamedTensor {
   at::Tensor tensor;
 };
 using NamedTensors = std::vector<NamedTensor>;
+using Arrays = std::map<std::string, Array>;
+using ByteSink = std::function<void(std::string_view)>;
 
 at::ScalarType scalar_type(Element type);
 std::optional<Element> element_of(at::ScalarType type);
 // A host copy, since nothing aligns an array within its file.
 at::Tensor to_tensor(const Array& array);
+// The same for reading only, which spares the copy if the array is aligned.
+at::Tensor read_only_tensor(const Array& array);
+
+// These two go a slice at a time, and so take little memory whatever the tensor's size.
+
+// Converts to the type, strides and device of `target`. A mapped file's pages are dropped behind it.
+void copy_array(const Array& array, const at::Tensor& target);
+// In row-major order, from any device.
+void stream_bytes(const at::Tensor& tensor, const ByteSink& sink);
 
 // A floating tensor in 32 bits or more, since a sum over a large batch can overflow 16.
 at::Tensor widened(const at::Tensor& tensor);

@@ -5,6 +5,7 @@
 #include <stdexcept>
 
 #include "worker/device/cores.h"
+#include "worker/device/host_allocator.h"
 
 namespace lockstep {
 namespace {
@@ -27,6 +28,9 @@ std::unique_ptr<Event> CpuDevice::make_event() { return std::make_unique<PastEve
 std::unique_ptr<Uploader> CpuDevice::make_uploader() { return std::make_unique<InPlaceUploader>(); }
 
 std::int64_t CpuDevice::memory_bytes() const { return host_memory_bytes(); }
+MemoryUse CpuDevice::memory_use() const { return host_memory_use(); }
+void CpuDevice::reset_peak() { reset_host_peak(); }
+void CpuDevice::limit_memory(std::int64_t bytes) { limit_host_memory(bytes); }
 
 void CpuDevice::seed(std::uint64_t key) {
   at::Generator generator = at::detail::getDefaultCPUGenerator();

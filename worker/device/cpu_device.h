@@ -9,6 +9,9 @@ class CpuDevice : public Device {
  public:
   at::Device where() const override { return at::kCPU; }
   std::int64_t memory_bytes() const override;
+  MemoryUse memory_use() const override;
+  void reset_peak() override;
+  void limit_memory(std::int64_t bytes) override;
   Stream stream() const override { return nullptr; }
   UpdateKernels kernels() const override { return cpu_update_kernels(); }
   std::unique_ptr<Communicator> connect(Communicator& /*host*/, Deadline /*deadline*/) override {

@@ -25,6 +25,7 @@ using c10::cuda::CUDAStream;
 
 // Other batch sizes fit the allocator's cached blocks badly, so the same work can take this much more.
 constexpr double kFragmentation = 1.25;
+constexpr auto kAllPools = static_cast<std::size_t>(c10::CachingAllocator::StatType::AGGREGATE);
 
 void check(cudaError_t status) {
   if (status != cudaSuccess) throw failure("CUDA failed: {}", cudaGetErrorString(status));
@@ -146,6 +147,18 @@ class CudaDevice : public Device {
 
   at::Device where() const override { return compute_.device(); }
   std::int64_t memory_bytes() const override { return static_cast<std::int64_t>(memory_info().total); }
+  MemoryUse memory_use() const override {
+    const auto tensors = allocator::getDeviceStats(compute_.device_index()).allocated_bytes[kAllPools];
+    // CUDA's context, NCCL and other processes have the rest.
+    const std::int64_t within_reach = static_cast<std::int64_t>(memory_info().free) + reserved_bytes();
+    return {tensors.current, tensors.peak, std::min(limit_, within_reach)};
+  }
+  void reset_peak() override { allocator::resetPeakStats(compute_.device_index()); }
+  void limit_memory(std::int64_t bytes) override {
+    limit_ = bytes;
+    const double share = static_cast<double>(bytes) / static_cast<double>(memory_bytes());
+    allocator::setMemoryFraction(std::min(share, 1.0), compute_.device_index());
+  }
   Stream stream() const override { return compute_.stream(); }
   UpdateKernels kernels() const override { return cuda_update_kernels(); }
   std::unique_ptr<Communicator> connect(Communicator& host, Deadline deadline) override {
@@ -192,12 +205,12 @@ class CudaDevice : public Device {
   }
 
   bool has_room_beside_recording() const override {
-    return static_cast<double>(memory_info().free) >= kFragmentation * static_cast<double>(pool_bytes_);
+    const std::int64_t room = std::min<std::int64_t>(memory_info().free, limit_ - reserved_bytes());
+    return static_cast<double>(room) >= kFragmentation * static_cast<double>(pool_bytes_);
   }
 
  private:
   std::int64_t reserved_bytes() const {
-    constexpr auto kAllPools = static_cast<std::size_t>(c10::CachingAllocator::StatType::AGGREGATE);
     return allocator::getDeviceStats(compute_.device_index()).reserved_bytes[kAllPools].current;
   }
 
@@ -222,6 +235,7 @@ class CudaDevice : public Device {
   CUDAStream compute_;
   CUDAStream copy_;
   at::Generator generator_;
+  std::int64_t limit_ = std::numeric_limits<std::int64_t>::max();
   std::int64_t pool_bytes_ = 0;  // of the last recording
 };
 

@@ -30,6 +30,13 @@ class Uploader {
   virtual Tensors upload(const Tensors& host, std::int64_t rows) = 0;
 };
 
+// By a rank's tensors, in bytes.
+struct MemoryUse {
+  std::int64_t now;
+  std::int64_t peak;  // since reset_peak()
+  std::int64_t limit;
+};
+
 // The place where a rank computes. Work is launched in order, from one thread.
 class Device {
  public:
@@ -40,6 +47,10 @@ class Device {
   virtual at::Device where() const = 0;
   // In all; a CPU shares it with the host's other ranks.
   virtual std::int64_t memory_bytes() const = 0;
+  virtual MemoryUse memory_use() const { return {0, 0, memory_bytes()}; }
+  virtual void reset_peak() {}
+  // Past it, an allocation throws c10::OutOfMemoryError.
+  virtual void limit_memory(std::int64_t /*bytes*/) {}
   virtual Stream stream() const = 0;
   virtual UpdateKernels kernels() const = 0;
   // For this device's memory; null when the host's communicator serves.

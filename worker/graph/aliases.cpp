@@ -2,15 +2,14 @@
 
 #include <numeric>
 
-#include "worker/graph/operators.h"
-
 namespace lockstep {
 
-Aliases::Aliases(const Graph& graph) : roots_(graph.value_count), last_write_(graph.value_count, -1) {
+Aliases::Aliases(const Graph& graph, const BoundOperators& bound)
+    : roots_(graph.value_count), last_write_(graph.value_count, -1) {
   std::iota(roots_.begin(), roots_.end(), 0);
   for (const Node& node : graph.nodes) {
     std::vector<Value>& written = written_.emplace_back();
-    const auto op = find_operator(node.op);
+    const auto op = bound.contains(node.op) ? bound.at(node.op) : find_operator(node.op);
     if (!op || op->schema == nullptr) continue;
     const auto& formals = op->schema->arguments();
     const bool returns_alias =

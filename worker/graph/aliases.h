@@ -1,13 +1,13 @@
 #pragma once
 
-#include "worker/graph/graph.h"
+#include "worker/graph/operators.h"
 
 namespace lockstep {
 
 // Which values of a graph may share memory, and which nodes write to it.
 class Aliases {
  public:
-  explicit Aliases(const Graph& graph);
+  explicit Aliases(const Graph& graph, const BoundOperators& bound = {});
 
   // The value that first held this one's memory.
   Value root(Value value) const { return {roots_[value.index]}; }

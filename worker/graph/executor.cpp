@@ -137,14 +137,14 @@ struct Executor::Instruction {
     for (const Value value : last_uses) values[value.index] = {};
   }
 
-  // Names the node in what `action` throws, and the shapes of the graph's `inputs`.
-  void blame(const auto& action, const Tensors& inputs = {}) const {
+  // Names the node in what `action` throws, and the `shapes` of the graph's inputs.
+  void blame(const auto& action, const std::vector<Shape>& shapes = {}) const {
     try {
       action();
+    } catch (const c10::OutOfMemoryError&) {
+      throw;  // which is no fault of this node's
     } catch (const c10::Error& error) {
       if (node->op.starts_with("aten::_assert")) throw bad_input("{}", error.what_without_backtrace());
-      std::vector<Shape> shapes;
-      for (const at::Tensor& input : inputs) shapes.push_back(input.sizes().vec());
       throw failure("{} in '{}'{}: {}", node->op, node->module,
                     shapes.empty() ? "" : fmt::format(", on a batch of {}", fmt::join(shapes, " and ")),
                     error.what_without_backtrace());
@@ -155,8 +155,9 @@ struct Executor::Instruction {
   }
 };
 
-Executor::Executor(std::shared_ptr<const Graph> graph, const BoundOperators& bound, at::TensorOptions weights)
-    : graph_(std::move(graph)) {
+Executor::Executor(std::shared_ptr<const Graph> graph, const BoundOperators& bound, at::TensorOptions weights,
+                   std::vector<Segment> recomputed)
+    : graph_(std::move(graph)), recomputed_(std::move(recomputed)), device_(weights.device()) {
   for (const Node& node : graph_->nodes) {
     const auto found = bound.find(node.op);
     Instruction& instruction =
@@ -180,6 +181,12 @@ Executor::Executor(std::shared_ptr<const Graph> graph, const BoundOperators& bou
 Executor::Executor(Executor&&) noexcept = default;
 Executor::~Executor() = default;
 
+void Executor::run_nodes(std::size_t begin, std::size_t end, Stack& values, const Interpreter& interpreter,
+                         const std::vector<Shape>& batch) const {
+  for (const Instruction& instruction : std::span(instructions_).subspan(begin, end - begin))
+    instruction.blame([&] { instruction.run(values, interpreter); }, batch);
+}
+
 Tensors Executor::run(const Tensors& parameters, const Tensors& inputs,
                       const Interpreter& interpreter) const {
   if (inputs.size() != graph_->inputs.size())
@@ -188,9 +195,20 @@ Tensors Executor::run(const Tensors& parameters, const Tensors& inputs,
   Stack values(graph_->value_count);
   for (std::size_t i = 0; const auto& [name, value] : graph_->tensors)
     values[value.index] = parameters.at(i++);
-  for (std::size_t i = 0; i < inputs.size(); ++i) values[graph_->inputs[i].index] = inputs[i];
-  for (const Instruction& instruction : instructions_)
-    instruction.blame([&] { instruction.run(values, interpreter); }, inputs);
+  std::vector<Shape> batch;
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    values[graph_->inputs[i].index] = inputs[i];
+    batch.push_back(inputs[i].sizes().vec());
+  }
+
+  std::size_t next = 0;
+  for (const Segment& segment : recomputed_) {
+    run_nodes(std::exchange(next, segment.end), segment.begin, values, interpreter, batch);
+    run_checkpointed(segment, values, device_, [this, &segment, interpreter, batch](Stack& own) {
+      run_nodes(segment.begin, segment.end, own, interpreter, batch);
+    });
+  }
+  run_nodes(next, instructions_.size(), values, interpreter, batch);
 
   Tensors outputs;
   for (const Value output : graph_->outputs) outputs.push_back(values[output.index].toTensor());

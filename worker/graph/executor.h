@@ -1,7 +1,7 @@
 #pragma once
 
 #include "worker/core/tensors.h"
-#include "worker/graph/operators.h"
+#include "worker/graph/recompute.h"
 
 namespace lockstep {
 
@@ -12,19 +12,27 @@ class Executor {
   using Interpreter = std::function<void(const Node&, const Operator& op, Stack& stack)>;
 
   // `weights` gives the run's type and device. Throws bad input for an operator that LibTorch does not have.
-  Executor(std::shared_ptr<const Graph> graph, const BoundOperators& bound, at::TensorOptions weights);
+  Executor(std::shared_ptr<const Graph> graph, const BoundOperators& bound, at::TensorOptions weights,
+           std::vector<Segment> recomputed = {});
   Executor(Executor&&) noexcept;
   ~Executor();
 
   const Graph& graph() const { return *graph_; }
-  // `parameters` has a tensor for each of the graph's `tensors`, in their order.
+  // `parameters` has a tensor for each of the graph's `tensors`, in their order. Backward calls a copy of
+  // `interpreter` for the recomputed segments, so that must own its state, and the executor must outlive
+  // both.
   Tensors run(const Tensors& parameters, const Tensors& inputs, const Interpreter& interpreter) const;
 
  private:
   struct Instruction;
 
+  void run_nodes(std::size_t begin, std::size_t end, Stack& values, const Interpreter& interpreter,
+                 const std::vector<Shape>& batch) const;
+
   std::shared_ptr<const Graph> graph_;
   std::vector<Instruction> instructions_;
+  std::vector<Segment> recomputed_;  // in order
+  at::Device device_;
 };
 
 }  // namespace lockstep

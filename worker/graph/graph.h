@@ -86,6 +86,7 @@ struct TensorSpec {
   std::optional<Array> stored;       // first values, instead of `init`
   std::vector<std::string> aliases;  // the other names of a tied tensor
   bool in_state_dict = true;
+  std::vector<double> by_member;  // of a frozen scalar that is a setting, instead of `init`
 };
 
 // One sample of an input or output. An extent of -1 may be anything.
@@ -100,6 +101,12 @@ struct CheckpointNames {
   std::string base_prefix;  // of the part that a file of a model without a head has
   std::map<std::string, std::vector<std::string>> saved_as;  // the consecutive pieces of a tensor
   std::vector<std::string> ignored;                          // patterns of what older versions saved too
+};
+
+// A LoRA layer of peft's, which multiplies what its adapter adds by `scaling`.
+struct Adapter {
+  double scaling;
+  double alpha;
 };
 
 // What the exporter has found a model's own loss to be.
@@ -118,6 +125,7 @@ struct Signature {
   LossForm loss_form = LossForm::kMean;
   bool may_couple_samples = false;  // its results may depend on which samples share a forward pass
   CheckpointNames checkpoint_names;
+  std::map<std::string, Adapter> adapters;  // by module
 };
 
 // Two graphs over one set of tensors.

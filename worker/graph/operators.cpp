@@ -34,6 +34,8 @@ bool draws(const Node& node, const Operator& op) {
   const auto off = [&]<typename T>(std::string_view name, T nothing) {
     const auto at = op.position_of(name);
     if (!at || *at >= node.arguments.size()) return at.has_value();
+    if (const auto* deferred = std::get_if<Deferred>(&node.arguments[*at]))
+      return *deferred == Deferred::kSchemaDefault;
     const T* value = std::get_if<T>(&node.arguments[*at]);
     return value != nullptr && *value == nothing;
   };

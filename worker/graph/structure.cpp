@@ -183,4 +183,16 @@ std::vector<std::vector<std::string>> find_layers(const Model& model) {
   return layers;
 }
 
+std::set<std::string> repeated_blocks(const Model& model) {
+  const std::vector<const TensorSpec*> weights = weights_in_order_of_use(model);
+  const auto modules = modules_by_stem(weights);
+  const std::string backbone = backbone_among(weights);
+  std::set<std::string> blocks;
+  for (const TensorSpec* spec : weights) {
+    const std::string block = block_around(spec->name, modules, backbone);
+    if (!block.empty() && spec->name.rfind('.') > block.size()) blocks.insert(block);
+  }
+  return blocks;
+}
+
 }  // namespace lockstep

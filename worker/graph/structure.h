@@ -18,4 +18,7 @@ std::set<std::string> hidden_matrices(const Model& model);
 // What follows the last numbered module never does: it is the head, whose matrix may be the embedding.
 std::vector<std::vector<std::string>> find_layers(const Model& model);
 
+// The numbered modules that have layers within them, such as blocks.3 or layer2.0, but not fc1.
+std::set<std::string> repeated_blocks(const Model& model);
+
 }  // namespace lockstep

@@ -267,6 +267,9 @@ void add_extras(Signature& signature, const Json& extras) {
   CheckpointNames& own = signature.checkpoint_names;
   own = {names.value("base_prefix", ""), names.value("saved_as", own.saved_as),
          names.value("ignored", own.ignored)};
+  const Json adapters = extras.value("lora", Json::object());
+  for (const auto& [module, adapter] : adapters.items())
+    signature.adapters[module] = {adapter.at("scaling"), adapter.at("alpha")};
 }
 
 Model read_model(const Archive& archive) {

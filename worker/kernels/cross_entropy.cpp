@@ -12,8 +12,6 @@ namespace {
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
-constexpr std::int64_t kLeastClasses = 2048;
-
 template <typename T>
 std::span<T> row_of(const at::Tensor& matrix, std::int64_t row) {
   return {matrix.data_ptr<T>() + (row * matrix.size(1)), static_cast<std::size_t>(matrix.size(1))};
@@ -26,6 +24,11 @@ void for_each_row(const at::Tensor& logits, const at::Tensor& labels, const auto
     for (std::int64_t row = begin; row < end; ++row)
       logits.scalar_type() == at::kDouble ? work(0.0, row, label_of[row]) : work(0.0F, row, label_of[row]);
   });
+}
+
+void check_labels(const at::Tensor& logits, const at::Tensor& labels) {
+  TORCH_CHECK(labels.numel() == logits.size(0) && !labels.ge(logits.size(1)).any().item<bool>(),
+              "the labels do not fit the logits");
 }
 
 class CrossEntropy : public torch::autograd::Function<CrossEntropy> {
@@ -60,14 +63,27 @@ class CrossEntropy : public torch::autograd::Function<CrossEntropy> {
 }  // namespace
 
 bool suits_wide_cross_entropy(const at::Tensor& logits) {
-  return logits.is_cpu() && logits.size(-1) >= kLeastClasses &&
+  return logits.is_cpu() && logits.size(-1) >= kLeastVocabulary &&
          (logits.scalar_type() == at::kFloat || logits.scalar_type() == at::kDouble);
 }
 
 at::Tensor wide_cross_entropy(const at::Tensor& logits, const at::Tensor& labels) {
-  TORCH_CHECK(labels.numel() == logits.size(0) && !labels.ge(logits.size(1)).any().item<bool>(),
-              "the labels do not fit the logits");
+  check_labels(logits, labels);
   return CrossEntropy::apply(logits.contiguous(), labels.contiguous());
+}
+
+at::Tensor wide_cross_entropy_(const at::Tensor& logits, const at::Tensor& labels) {
+  check_labels(logits, labels);
+  const at::Tensor losses = logits.new_empty({logits.size(0), 1});
+  for_each_row(logits, labels.contiguous(),
+               [&]<typename T>(T /*zero*/, std::int64_t row, std::int64_t label) {
+                 const std::span<T> own = row_of<T>(logits, row);
+                 const T log_sum = softmax::log_sum_exp<T>(own);
+                 row_of<T>(losses, row)[0] = log_sum - own[label];
+                 softmax::scaled_exp<T>(own, log_sum, 1, own);
+                 own[label] -= 1;
+               });
+  return losses.sum();
 }
 
 }  // namespace lockstep

@@ -8,7 +8,7 @@ namespace lockstep::softmax {
 template <typename T>
 T log_sum_exp(std::span<const T> row);
 
-// out = factor x exp(row - shift)
+// out = factor x exp(row - shift). `out` may be `row`.
 template <typename T>
 void scaled_exp(std::span<const T> row, T shift, T factor, std::span<T> out);
 

@@ -7,6 +7,7 @@
 #include "worker/modes/stored_run.h"
 #include "worker/train/best_export.h"
 #include "worker/train/evaluation.h"
+#include "worker/train/micro_batch.h"
 #include "worker/train/plan.h"
 
 namespace lockstep {
@@ -29,10 +30,12 @@ class ContinuousEval : public Mode {
       std::optional<Checkpoint> checkpoint = watch.next();
       if (!checkpoint) break;
       // Only now, since this job may start before the run whose settings it takes.
-      if (!run_) run_ = open_run_of([&] { return checkpoint->folder / kModelFile; }, configuration_, job_);
+      const bool is_first = !run_;
+      if (is_first) run_ = open_run_of([&] { return checkpoint->folder / kModelFile; }, configuration_, job_);
       const Manifest stored = checkpoint->manifest;
       check_fits(*run_, stored);
       run_->state().load(std::exchange(checkpoint, std::nullopt));
+      if (is_first) fit_micro_batch(*run_, std::nullopt);
       evaluate_loaded(stored);
     }
     if (watch.exit_code() != ExitCode::kDone) return watch.exit_code();

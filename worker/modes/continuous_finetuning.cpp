@@ -7,6 +7,7 @@
 #include "collectives/exchange.h"
 #include "proto/run_folder.h"
 #include "worker/checkpoint/exports.h"
+#include "worker/checkpoint/frozen_file.h"
 #include "worker/checkpoint/watch.h"
 #include "worker/train/evaluation.h"
 #include "worker/train/folder_lock.h"
@@ -102,13 +103,12 @@ std::int64_t ContinuousFinetuning::open_folder() {
 
 // The watched run may clean its checkpoint up before this one has a checkpoint of its own.
 void ContinuousFinetuning::keep_weights(const Checkpoint& checkpoint) const {
-  const auto weights = checkpoint.files.find(kModelFile);
-  if (weights == checkpoint.files.end())
+  if (!checkpoint.files.contains(kModelFile))
     throw bad_input("{} holds an array; only a solo run can be watched", watched_.string());
   const fs::path folder = folder_of(checkpoint.manifest.state().step()) / kFirstWeights;
   make_folder(folder);
   copy_assets(RunFolder{watched_}.latest_export(), folder);
-  write_atomically(folder / kModelFile, weights->second);
+  WholeWeights::of(checkpoint, std::string(kModelFile)).write(folder / kModelFile);
 }
 
 bool ContinuousFinetuning::fine_tune(std::int64_t step) {

@@ -18,7 +18,8 @@ ResourceSettings resource_settings(const RuntimeConfig& runtime, const Registry&
           .threads = static_cast<int>(runtime.num_threads()),
           .rebind = runtime.rebind(),
           .gpu = {runtime.deterministic(), runtime.tf32(), runtime.cudnn_autotune()},
-          .open_cpu = registry.open_cpu};
+          .open_cpu = registry.open_cpu,
+          .memory_limit_mb = runtime.memory_limit_mb()};
 }
 
 }  // namespace

@@ -7,6 +7,7 @@
 #include "worker/checkpoint/watch.h"
 #include "worker/report/reporter.h"
 #include "worker/train/evaluation.h"
+#include "worker/train/micro_batch.h"
 #include "worker/train/plan.h"
 #include "worker/train/provenance.h"
 
@@ -49,6 +50,7 @@ std::optional<Manifest> open_with_weights(std::unique_ptr<Run>& run, const Confi
     log::warn("{} has no checkpoint, so the weights are those that {} was exported with", folder, model);
   if (checkpoint) check_fits(*run, checkpoint->manifest);
   run->state().load(checkpoint);
+  fit_micro_batch(*run, std::nullopt);
   const std::int64_t step = checkpoint ? checkpoint->manifest.state().step() : 0;
   job.rank.activity.set_step(step);
   log::info("{} {} on {}; rank 0 has {}", doing,

@@ -1,7 +1,6 @@
 #include "worker/optim/optimizer.h"
 
 #include <ATen/ops/sum.h>
-#include <ATen/ops/zeros.h>
 
 #include <algorithm>
 #include <cstddef>
@@ -111,18 +110,9 @@ void Optimizer::plan_passes(const std::vector<Block>& blocks, const OptimizerSet
   }
 }
 
-// Made late, when it can take the place of a step's activations.
-void Optimizer::make_snapshots() const {
-  if (!reducer_.buckets().sharded() || rank_.host.rank() != 0) return;
-  const at::Tensor& weights = store_.weights();
-  while (snapshots_.size() < state_.size())
-    snapshots_.push_back(at::zeros({weights.numel()}, weights.scalar_type()));
-}
-
 void Optimizer::reset() {
   for (const at::Tensor& zeroed : {steps_, good_steps_, frozen_}) zeroed.zero_();
   for (const at::Tensor& state : state_) state.zero_();
-  for (const at::Tensor& snapshot : snapshots_) snapshot.zero_();
   scales_.fill_(first_loss_scale_.scale);
 }
 
@@ -201,18 +191,24 @@ void Optimizer::update(std::size_t group, Rule rule) const {
       rank_.device.stream());
 }
 
-NamedTensors Optimizer::tensors(int member) const {
-  make_snapshots();
-  const Tensors& whole = snapshots_.empty() ? state_ : snapshots_;
+NamedTensors Optimizer::views_of(std::size_t kind, const at::Tensor& whole, int member) const {
   NamedTensors named;
   for (std::size_t group = 0; group < groups_.size(); ++group) {
-    for (const std::int64_t index : groups_[group].slots) {
+    if (kind >= passes_[group].state.size()) continue;
+    for (const std::size_t index : groups_[group].slots) {
       const Slot& slot = store_.slots()[index];
-      named.push_back({slot.name + ".step", steps_[(index * store_.members()) + member]});
-      for (std::size_t s = 0; const std::string& name : passes_[group].state)
-        named.push_back({slot.name + "." + name, slot.view_in(whole[s++], member)});
+      named.push_back({slot.name + "." + passes_[group].state[kind], slot.view_in(whole, member)});
     }
   }
+  return named;
+}
+
+NamedTensors Optimizer::tensors(int member) const {
+  NamedTensors named;
+  for (std::int64_t tensor = member; const Slot& slot : store_.slots())
+    named.push_back({slot.name + ".step", steps_[std::exchange(tensor, tensor + store_.members())]});
+  for (std::size_t kind = sharded_kinds(); kind < state_.size(); ++kind)
+    std::ranges::copy(views_of(kind, state_[kind], member), std::back_inserter(named));
   if (first_loss_scale_.mode == LossScale::Mode::kDynamic) {
     named.push_back({"loss_scale", scales_[member]});
     named.push_back({"loss_scale_good_steps", good_steps_[member]});
@@ -220,39 +216,30 @@ NamedTensors Optimizer::tensors(int member) const {
   return named;
 }
 
-// Between steps the gradients' memory is free, and has the layout of a whole state.
-void Optimizer::collect() {
-  if (!reducer_.buckets().sharded()) return;
-  make_snapshots();
-  const at::Tensor& whole = reducer_.sums().gradients;
-  for (std::size_t s = 0; s < state_.size(); ++s) {
-    for_each_shard(reducer_.buckets(), whole, state_[s],
-                   [](const at::Tensor& place, const at::Tensor& shard) { place.copy_(shard); });
-    reducer_.buckets().gather(whole);
-    rank_.synchronize();
-    if (!snapshots_.empty()) snapshots_[s].copy_(whole);
-  }
+void Optimizer::distribute() {
+  Tensors whole{steps_, loss_scales_.bytes()};
+  if (sharded_kinds() == 0) whole.insert(whole.end(), state_.begin(), state_.end());
+  for (const at::Tensor& tensor : whole) rank_.broadcast(tensor);
 }
 
-void Optimizer::distribute() {
-  const auto broadcast = [this](const at::Tensor& tensor) {
-    rank_.peers.broadcast(buffer_of(tensor), 0, rank_.device.stream());
-    rank_.peers.wait(rank_.device.stream());
-  };
-  broadcast(steps_);
-  broadcast(loss_scales_.bytes());
+NamedTensors Optimizer::sharded_tensors(std::size_t kind, int member) const {
+  return views_of(kind, reducer_.sums().gradients, member);
+}
+
+void Optimizer::collect(std::size_t kind) {
   const at::Tensor& whole = reducer_.sums().gradients;
-  for (std::size_t s = 0; s < state_.size(); ++s) {
-    if (!reducer_.buckets().sharded()) {
-      broadcast(state_[s]);
-      continue;
-    }
-    whole.zero_();  // the state of a new run, which has no snapshots
-    if (!snapshots_.empty()) whole.copy_(snapshots_[s]);
-    broadcast(whole);
-    for_each_shard(reducer_.buckets(), whole, state_[s],
-                   [](const at::Tensor& place, const at::Tensor& shard) { shard.copy_(place); });
-  }
+  for_each_shard(reducer_.buckets(), whole, state_[kind],
+                 [](const at::Tensor& place, const at::Tensor& shard) { place.copy_(shard); });
+  reducer_.buckets().gather(whole);
+  rank_.synchronize();
+}
+
+void Optimizer::distribute(std::size_t kind, const std::function<void()>& fill) {
+  const at::Tensor& whole = reducer_.sums().gradients.zero_();
+  if (rank_.host.rank() == 0) fill();
+  rank_.broadcast(whole);
+  for_each_shard(reducer_.buckets(), whole, state_[kind],
+                 [](const at::Tensor& place, const at::Tensor& shard) { shard.copy_(place); });
 }
 
 }  // namespace lockstep

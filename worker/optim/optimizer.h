@@ -26,14 +26,19 @@ class Optimizer {
   // The last step's verdict for each member, on the device.
   const DeviceArray<Verdict>& verdicts() const { return verdicts_; }
 
-  // The member's state on rank 0, named "<parameter>.<PyTorch's name>". Sharded state is as collect() left
-  // it.
+  // The member's state, named "<parameter>.<PyTorch's name>", but for what is sharded.
   NamedTensors tensors(int member) const;
-  // Rank 0's whole copies of sharded state, on the host. Only collect() changes them.
-  Tensors snapshots() const { return snapshots_; }
-  // Collective, between steps: brings all state to rank 0's tensors(), or from there to every rank.
-  void collect();
+  // Collective, between steps: gives every rank rank 0's tensors().
   void distribute();
+
+  // No rank has room for all of a sharded state, so each kind, such as exp_avg, is whole in turn. It then
+  // lies in the gradients' memory, which is free between steps.
+  std::size_t sharded_kinds() const { return reducer_.buckets().sharded() ? state_.size() : 0; }
+  NamedTensors sharded_tensors(std::size_t kind, int member) const;
+  // Collective: from the shards to sharded_tensors().
+  void collect(std::size_t kind);
+  // Collective: from rank 0's sharded_tensors(), which are zero unless `fill` writes them, to the shards.
+  void distribute(std::size_t kind, const std::function<void()>& fill);
 
  private:
   // What runs one group's update.
@@ -46,7 +51,7 @@ class Optimizer {
 
   void plan_passes(const std::vector<Block>& blocks, const OptimizerSettings& settings);
   void update(std::size_t group, Rule rule) const;
-  void make_snapshots() const;
+  NamedTensors views_of(std::size_t kind, const at::Tensor& whole, int member) const;
   const at::Tensor& measure_gradients();
 
   const ParameterStore& store_;
@@ -57,7 +62,6 @@ class Optimizer {
   std::vector<TensorStage> stages_;
   bool clips_;
   Tensors state_;  // for this rank's own ranges, back to back
-  mutable Tensors snapshots_;
   DeviceArray<Block> blocks_;
   at::Tensor block_squares_;
   at::Tensor member_squares_;

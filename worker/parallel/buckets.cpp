@@ -10,17 +10,16 @@ constexpr double kLastBucketBytes = 1 << 20;
 // Below this, the second exchange costs more than the smaller update saves.
 constexpr std::size_t kLeastShardedBytes = std::size_t{4} << 20;
 
-// The gather comes after the update, where nothing hides it, so by default only memory has to carry it.
-bool wants_shards(const ParameterStore& store, const Communicator& peers, BucketSettings::Sharding asked) {
-  if (peers.size() == 1 || asked == BucketSettings::Sharding::kOff) return false;
-  return asked == BucketSettings::Sharding::kOn ||
-         (peers.all_share_memory() && store.weights().nbytes() >= kLeastShardedBytes);
-}
-
 }  // namespace
 
+// The gather comes after the update, where nothing hides it, so by default only memory has to carry it.
+bool wants_shards(std::size_t bytes, const Communicator& peers, BucketSettings::Sharding asked) {
+  if (peers.size() == 1 || asked == BucketSettings::Sharding::kOff) return false;
+  return asked == BucketSettings::Sharding::kOn || (peers.all_share_memory() && bytes >= kLeastShardedBytes);
+}
+
 Buckets::Buckets(const ParameterStore& store, const Rank& rank, const BucketSettings& settings)
-    : rank_(rank), sharded_(wants_shards(store, rank.peers, settings.sharding)) {
+    : rank_(rank), sharded_(wants_shards(store.weights().nbytes(), rank.peers, settings.sharding)) {
   const std::vector<Slot>& slots = store.slots();
   const double limit = settings.bucket_mb * (1 << 20);
   double room = 0;

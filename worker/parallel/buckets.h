@@ -11,6 +11,9 @@ struct BucketSettings {
   Sharding sharding;
 };
 
+// Whether each rank updates one slice of trained weights of this size.
+bool wants_shards(std::size_t bytes, const Communicator& peers, BucketSettings::Sharding asked);
+
 // How a replica's weights are cut for communication, and which part of them this rank updates.
 class Buckets {
  public:

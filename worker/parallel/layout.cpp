@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "worker/device/host_allocator.h"
+
 namespace lockstep {
 
 // Not a view to autograd: views share a version counter, so one BatchNorm's update would seem to have
@@ -23,8 +25,9 @@ at::Tensor Slot::view_in(const at::Tensor& flat, Range members) const {
 at::Tensor flat_zeros(const Rank& rank, std::int64_t length, at::ScalarType type) {
   // Only LibTorch's allocator can take back the GPU memory that it has cached.
   if (rank.device.is_gpu()) return at::zeros({length}, at::TensorOptions(type).device(rank.device.where()));
-  return tensor_over(rank.peers.allocate(length * at::elementSize(type)), {length}, type, rank.device.where())
-      .zero_();
+  const auto bytes = static_cast<std::int64_t>(length * at::elementSize(type));
+  const auto memory = counted_memory(bytes, [&] { return rank.peers.allocate(bytes); });
+  return tensor_over(memory, {length}, type, rank.device.where()).zero_();
 }
 
 std::vector<Block> cut_into_blocks(std::span<const Slot> slots, int members, std::span<const Range> ranges) {

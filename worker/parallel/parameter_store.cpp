@@ -2,6 +2,7 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/scalar_tensor.h>
 #include <c10/util/strides.h>
 
 #include <algorithm>
@@ -9,6 +10,7 @@
 #include "base/checksum.h"
 #include "base/names.h"
 #include "base/random.h"
+#include "worker/parallel/frozen.h"
 
 namespace lockstep {
 namespace {
@@ -35,19 +37,10 @@ std::map<std::string, int> first_uses(const Graph& graph) {
   return by_name;
 }
 
-std::set<std::string> frozen_by_flag(const Model& model, const std::vector<std::string>& patterns,
-                                     const std::string& prefix) {
-  std::vector<std::string> names;
-  for (const TensorSpec& spec : model.tensors) {
-    if (spec.role != Role::kParameter) continue;
-    names.push_back(spec.name);
-    names.insert(names.end(), spec.aliases.begin(), spec.aliases.end());
-  }
-  return select_names(names, patterns, "--freeze", "parameter", prefix);
-}
-
-at::Tensor first_values(const TensorSpec& spec, std::int64_t seed, std::string_view prefix) {
+at::Tensor first_values(const TensorSpec& spec, std::int64_t seed, std::string_view prefix, int member = 0) {
   if (spec.stored) return to_tensor(*spec.stored);
+  if (const auto& values = spec.by_member; !values.empty())
+    return at::scalar_tensor(values[member % values.size()], at::kDouble);
   const auto name = static_cast<std::int64_t>(Checksum().add(prefix).add(spec.name).value());
   const at::Generator generator =
       at::detail::createCPUGenerator(Random(Purpose::kWeights, {seed, name}).next());
@@ -60,16 +53,44 @@ at::Tensor first_values(const TensorSpec& spec, std::int64_t seed, std::string_v
   return values.fill_(spec.init.scale);
 }
 
+Array first_array(const TensorSpec& spec, std::int64_t seed, std::string_view prefix, int member) {
+  if (spec.stored) return *spec.stored;
+  const auto values = std::make_shared<at::Tensor>(first_values(spec, seed, prefix, member));
+  return {spec.by_member.empty() ? Element::kFloat32 : Element::kFloat64, spec.shape,
+          row_major_strides(spec.shape), bytes_of(*values), values};
+}
+
 }  // namespace
+
+std::set<std::string> trained_names(const Model& model, const std::vector<std::string>& freeze,
+                                    const std::string& prefix) {
+  std::vector<std::string> names;
+  for (const TensorSpec& spec : model.tensors) {
+    if (spec.role != Role::kParameter) continue;
+    names.push_back(spec.name);
+    names.insert(names.end(), spec.aliases.begin(), spec.aliases.end());
+  }
+  const std::set<std::string> frozen = select_names(names, freeze, "--freeze", "parameter", prefix);
+  const auto is_frozen = [&](const std::string& name) { return frozen.contains(name); };
+  std::set<std::string> trained;
+  for (const TensorSpec& spec : model.tensors) {
+    if (spec.role == Role::kParameter && !is_frozen(spec.name) &&
+        std::ranges::none_of(spec.aliases, is_frozen))
+      trained.insert(spec.name);
+  }
+  return trained;
+}
 
 ParameterStore::ParameterStore(const Model& model, const Rank& rank, const StoreSettings& settings,
                                std::string prefix)
     : prefix_(std::move(prefix)),
       members_(settings.members),
       vmapped_(settings.vmapped),
-      channels_last_(settings.channels_last) {
+      channels_last_(settings.channels_last),
+      shares_frozen_(settings.shares_frozen) {
   classify(model, settings, rank.device.where());
   lay_out(model.training, rank, settings.dtype);
+  release_frozen();
   for (const Slot& slot : slots()) {
     for (int chunk = 0; chunk < vmap_chunks(); ++chunk)
       leaves_.push_back({slot.view_in(weights(), members_of(chunk)).requires_grad_(), members_of(chunk)});
@@ -77,17 +98,13 @@ ParameterStore::ParameterStore(const Model& model, const Rank& rank, const Store
 }
 
 void ParameterStore::classify(const Model& model, const StoreSettings& settings, at::Device device) {
-  const std::set<std::string> frozen = frozen_by_flag(model, settings.freeze, prefix_);
-  const auto is_frozen = [&](const std::string& name) { return frozen.contains(name); };
+  const std::set<std::string> trained = trained_names(model, settings.freeze, prefix_);
   for (const TensorSpec& spec : model.tensors) {
     Entry& entry = entries_.emplace_back(spec);
     switch (spec.role) {
-      case Role::kParameter:
-        entry.kind =
-            is_frozen(spec.name) || std::ranges::any_of(spec.aliases, is_frozen) ? kFrozen : kWeights;
-        break;
+      case Role::kParameter: entry.kind = trained.contains(spec.name) ? kWeights : kFrozen; break;
       case Role::kFrozen:
-        if (spec.in_state_dict) {
+        if (spec.in_state_dict || !spec.by_member.empty()) {
           entry.kind = kFrozen;
         } else {  // no checkpoint can give the members different values
           entry.constant = first_values(spec, 0, "").contiguous().to(device, settings.dtype);
@@ -122,13 +139,70 @@ void ParameterStore::lay_out(const Graph& training, const Rank& rank, at::Scalar
   if (slots().empty()) throw bad_input("the model has no parameter left to train");
   const std::int64_t whole_shards = kAlignment * rank.peers.size();
   ends[kWeights] = divide_up(ends[kWeights], whole_shards) * whole_shards;
+  if (shares_frozen_) ends[kFrozen] = 0;
   for (int kind = 0; kind < kKinds; ++kind)
     flats_[kind] = flat_zeros(rank, ends[kind], kind == kCounters ? at::kLong : dtype);
 }
 
 void ParameterStore::initialise(int member, std::int64_t seed) {
-  for (const Entry& entry : entries_)
-    view(entry, flats_, {member, 1}).copy_(first_values(entry.spec, seed, prefix_));
+  for (const Entry& entry : entries_) {
+    if (!is_held_apart(entry))
+      copy_array(first_array(entry.spec, seed, prefix_, member), view(entry, flats_, {member, 1}));
+  }
+}
+
+Arrays ParameterStore::first_frozen(int member, std::int64_t seed) const {
+  Arrays values;
+  for (const Entry& entry : entries_) {
+    if (is_held_apart(entry)) values[entry.spec.name] = first_array(entry.spec, seed, prefix_, member);
+  }
+  return values;
+}
+
+// The placeholders have the form that the model's own values would take.
+void ParameterStore::release_frozen() {
+  const at::ScalarType type = weights().scalar_type();
+  frozen_.resize(shares_frozen_ ? slots(kFrozen).size() : 0);
+  for (const Entry& entry : entries_) {
+    if (!is_held_apart(entry)) continue;
+    const TensorSpec& spec = entry.spec;
+    frozen_[entry.slot] = frozen_placeholder(slots(kFrozen)[entry.slot],
+                                             spec.stored ? held_type(spec.stored->type, type) : type,
+                                             spec.by_member.size() > 1 ? members_ : 1);
+  }
+}
+
+void ParameterStore::load_frozen(const Rank& rank, const std::vector<Arrays>& values) {
+  if (shares_frozen_) frozen_ = hold_frozen(rank, slots(kFrozen), weights().scalar_type(), members_, values);
+}
+
+NamedTensors ParameterStore::frozen() const {
+  NamedTensors tensors;
+  for (const at::Tensor& tensor : frozen_) tensors.push_back({slots(kFrozen)[tensors.size()].name, tensor});
+  return tensors;
+}
+
+bool ParameterStore::is_shared(const Entry& entry) const {
+  return entry.kind == kKinds ||
+         (is_held_apart(entry) && frozen_[entry.slot].dim() == std::ssize(entry.spec.shape));
+}
+
+std::set<std::string> ParameterStore::shared_names() const {
+  std::set<std::string> names;
+  for (const Entry& entry : entries_) {
+    if (is_shared(entry)) names.insert(entry.spec.name);
+  }
+  return names;
+}
+
+NamedTensors ParameterStore::shared_frozen() const {
+  NamedTensors tensors;
+  for (const Entry& entry : entries_) {
+    if (!is_held_apart(entry) || !is_shared(entry) || !entry.spec.in_state_dict) continue;
+    tensors.push_back({entry.spec.name, frozen_[entry.slot]});
+    for (const std::string& alias : entry.spec.aliases) tensors.push_back({alias, frozen_[entry.slot]});
+  }
+  return tensors;
 }
 
 NamedTensors ParameterStore::constants() const {
@@ -163,8 +237,10 @@ std::vector<Tensors> ParameterStore::by_chunk_for(
 }
 
 at::Tensor ParameterStore::view(const Entry& entry, const Flats& flats, Range members) const {
-  return entry.kind == kKinds ? entry.constant
-                              : slots_[entry.kind][entry.slot].view_in(flats[entry.kind], members);
+  if (entry.kind == kKinds) return entry.constant;
+  if (!is_held_apart(entry)) return slots_[entry.kind][entry.slot].view_in(flats[entry.kind], members);
+  const at::Tensor& held = frozen_[entry.slot];
+  return is_shared(entry) || members.size > 1 ? held : held[members.begin];
 }
 
 NamedTensors ParameterStore::named(const Flats& flats, int member, bool in_state_dict) const {

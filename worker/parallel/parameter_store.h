@@ -16,7 +16,13 @@ struct StoreSettings {
   at::ScalarType dtype = at::kFloat;
   bool channels_last = false;
   std::vector<std::string> freeze;  // patterns of parameters that are not trained
+  // Frozen weights then come from load_frozen(), and lie in no flat buffer.
+  bool shares_frozen = false;
 };
+
+// The names of the tensors that get gradients.
+std::set<std::string> trained_names(const Model& model, const std::vector<std::string>& freeze,
+                                    const std::string& prefix);
 
 // One rank's copy of a model's tensors, for each member of an array. They are views into a few flat buffers,
 // so that a broadcast, an all-reduce or an update is one pass.
@@ -39,6 +45,8 @@ class ParameterStore {
 
   // Gives a member an imported model's own values, or a function of the seed and each tensor's name.
   void initialise(int member, std::int64_t seed);
+  // What initialise() leaves out with `shares_frozen`.
+  Arrays first_frozen(int member, std::int64_t seed) const;
 
   const std::string& prefix() const { return prefix_; }
   int members() const { return members_; }
@@ -49,8 +57,13 @@ class ParameterStore {
   const at::Tensor& weights() const { return flats_[kWeights]; }
   const at::Tensor& buffers() const { return flats_[kBuffers]; }
   const at::Tensor& counters() const { return flats_[kCounters]; }
-  // The tensors that lie in no flat buffer: they never change, and all members share them.
+  // They are no weights, never change, and are the same for all members.
   NamedTensors constants() const;
+
+  // With `shares_frozen`, as hold_frozen() gives them. Until they are loaded, they are on the meta device.
+  NamedTensors frozen() const;
+  // The part of the state dict that is frozen, and one tensor for all members.
+  NamedTensors shared_frozen() const;
 
   // Trained parameters are in the order in which backward finishes them.
   const std::vector<Slot>& slots(Kind kind = kWeights) const { return slots_[kind]; }
@@ -69,6 +82,13 @@ class ParameterStore {
   // What changes in training, and yet is not in the state dict.
   NamedTensors non_persistent(int member) const { return named(flats_, member, false); }
 
+ protected:
+  // Of the tensors that are one for all members.
+  std::set<std::string> shared_names() const;
+  // Both leave earlier views of the frozen weights stale. Loading is collective.
+  void release_frozen();
+  void load_frozen(const Rank& rank, const std::vector<Arrays>& values);
+
  private:
   struct Entry {
     TensorSpec spec;
@@ -79,6 +99,8 @@ class ParameterStore {
 
   void classify(const Model& model, const StoreSettings& settings, at::Device device);
   void lay_out(const Graph& training, const Rank& rank, at::ScalarType dtype);
+  bool is_held_apart(const Entry& entry) const { return shares_frozen_ && entry.kind == kFrozen; }
+  bool is_shared(const Entry& entry) const;
   Range members_of(int chunk) const { return vmapped_ ? Range{0, members_} : Range{chunk, 1}; }
   at::Tensor view(const Entry& entry, const Flats& flats, Range members) const;
   std::vector<Tensors> by_chunk_for(const TensorNames& names,
@@ -89,9 +111,11 @@ class ParameterStore {
   int members_;
   bool vmapped_;
   bool channels_last_;
+  bool shares_frozen_;
   std::vector<Entry> entries_;  // in the model's order
   std::array<std::vector<Slot>, kKinds> slots_;
   Flats flats_;
+  Tensors frozen_;  // by slot
   std::vector<Leaf> leaves_;
 };
 

@@ -113,7 +113,7 @@ void GradientReducer::begin() {
 
 void GradientReducer::backward(const at::Tensor& loss, bool last) {
   sending_ = last && overlap_;
-  accumulating_ = !last;
+  accumulating_ = !last || flat_.is_cpu();
   if (loss.requires_grad()) loss.backward();
   sending_ = accumulating_ = false;  // another learner's backward may pass through these weights
 }
@@ -130,7 +130,7 @@ void GradientReducer::on_gradient(std::size_t bucket, std::size_t leaf, at::Tens
   }
 }
 
-// In the flat buffer, or autograd would hold a second set of gradients through the later micro-batches.
+// In the flat buffer, or autograd would hold a second set of gradients.
 void GradientReducer::accumulate(std::size_t leaf, at::Tensor& gradient) {
   if (!gradient.defined()) return;
   const c10::AutoGradMode no_grad(false);
@@ -143,8 +143,7 @@ void GradientReducer::accumulate(std::size_t leaf, at::Tensor& gradient) {
   }
 }
 
-// Autograd keeps the last backward's gradients until here: one copy is cheaper than zeroing the flat buffer
-// and adding to it.
+// On a GPU, autograd keeps the last backward's gradients until here, where one kernel copies them all.
 void GradientReducer::pack(std::size_t bucket) {
   const c10::AutoGradMode no_grad(false);
   Tensors to;
@@ -210,6 +209,12 @@ void GradientReducer::commit_buffers(const at::Tensor& apply) {
   at::where_out(buffers, spread(buffer_members_), buffers_before_ + buffer_changes_, buffers_before_);
   at::where_out(counters, spread(counter_members_), counters_before_ + counter_changes_.round().to(at::kLong),
                 counters_before_);
+}
+
+void GradientReducer::abandon() {
+  accumulating_ = false;
+  store_.buffers().copy_(buffers_before_);
+  store_.counters().copy_(counters_before_);
 }
 
 void GradientReducer::measure(std::size_t bucket) {

@@ -44,6 +44,8 @@ class GradientReducer {
   // Buffers become the sample-weighted mean of the ranks' updates, or for a member whose `apply` is false,
   // what they were.
   void commit_buffers(const at::Tensor& apply);
+  // Instead of finish(), after no `last` backward or one that threw: the buffers become what they were.
+  void abandon();
 
   const Sums& sums() const { return sums_; }
   const Buckets& buckets() const { return buckets_; }

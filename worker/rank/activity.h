@@ -76,6 +76,10 @@ class Activity {
   void finish_step(std::int64_t step, std::int64_t samples);
   void note_operator(std::string_view name, Clock::time_point begin);
 
+  // In a rehearsal, a rank may run out of memory at any point, so it must not wait for the others.
+  void set_rehearsing(bool rehearsing) { rehearsing_ = rehearsing; }
+  bool is_rehearsing() const { return rehearsing_; }
+
   std::int64_t step() const { return step_; }
   bool operators_wanted() const { return operator_traces_ > 0; }
   Snapshot snapshot(std::size_t steps) const;
@@ -87,6 +91,7 @@ class Activity {
   Heartbeat heartbeat_;
   std::atomic<std::int64_t> step_{0};
   std::atomic<int> operator_traces_{0};
+  std::atomic<bool> rehearsing_{false};
 
   mutable std::mutex mutex_;
   Phase phase_ = Phase::kStarting;

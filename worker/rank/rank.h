@@ -34,7 +34,14 @@ struct Rank {
 
   // Sums a tensor on the device over the ranks, in place. Later work on the device sees the result.
   void all_reduce(const at::Tensor& tensor) const {
+    if (activity.is_rehearsing()) return;
     peers.all_reduce(buffer_of(tensor), device.stream());
+    peers.wait(device.stream());
+  }
+
+  // Likewise gives every rank rank 0's.
+  void broadcast(const at::Tensor& tensor) const {
+    peers.broadcast(buffer_of(tensor), 0, device.stream());
     peers.wait(device.stream());
   }
 };

@@ -3,7 +3,10 @@
 #include <ATen/Context.h>
 #include <ATen/Parallel.h>
 #include <c10/core/AutogradState.h>
+#include <sys/resource.h>
+#include <unistd.h>
 
+#include "base/files.h"
 #include "base/log.h"
 #include "base/text.h"
 #include "collectives/exchange.h"
@@ -37,6 +40,22 @@ int compute_threads(const ResourceSettings& settings, int cores, bool on_gpu) {
   return on_gpu ? 1 : cores;
 }
 
+// What `ulimit -v` leaves, under which the system refuses memory that it has.
+double free_address_space() {
+  rlimit limit{};
+  ::getrlimit(RLIMIT_AS, &limit);
+  const double pages = std::stod(try_read_file("/proc/self/statm").value_or("0"));
+  return static_cast<double>(limit.rlim_cur) - (pages * static_cast<double>(::sysconf(_SC_PAGESIZE)));
+}
+
+void limit_memory(Device& device, double asked_mb, int ranks_on_host) {
+  constexpr double kShareForTensors = 0.9;
+  if (asked_mb > 0) return device.limit_memory(static_cast<std::int64_t>(asked_mb * (1 << 20)));
+  if (device.is_gpu()) return;
+  const double share = kShareForTensors * static_cast<double>(device.memory_bytes()) / ranks_on_host;
+  device.limit_memory(static_cast<std::int64_t>(std::min(share, free_address_space())));
+}
+
 }  // namespace
 
 RankResources bind_rank(const ResourceSettings& settings, const World& world, Communicator& host) {
@@ -61,6 +80,7 @@ RankResources bind_rank(const ResourceSettings& settings, const World& world, Co
   together(host, [&] {
     check_claims(claims);
     resources.device = placement.gpu ? open_gpu(*placement.gpu, settings.gpu) : settings.open_cpu();
+    limit_memory(*resources.device, settings.memory_limit_mb, world.local_size());
   });
   const int threads = compute_threads(settings, share.cores, resources.device->is_gpu());
   at::set_num_threads(threads);

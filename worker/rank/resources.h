@@ -16,6 +16,7 @@ struct ResourceSettings {
   bool rebind = true;
   GpuSettings gpu;
   std::function<std::unique_ptr<Device>()> open_cpu;
+  double memory_limit_mb = 0;  // 0 chooses
 };
 
 // A rank's share of its host.

@@ -5,6 +5,7 @@
 #include "base/log.h"
 #include "base/names.h"
 #include "base/text.h"
+#include "worker/compile/segments.h"
 
 namespace lockstep {
 namespace {
@@ -32,38 +33,68 @@ PassObserver graph_printer(std::string graph) {
 Replica::Replica(const Model& model, const Rank& rank, const ReplicaSettings& settings,
                  std::string name_prefix)
     : ParameterStore(model, rank, fitted_to(model, settings.store), std::move(name_prefix)),
+      model_(model),
+      settings_(settings),
       rank_(rank),
-      training_tensors_(model.training.tensors),
+      recomputed_(modules_to_recompute(model, settings.recompute, prefix())),
       draws_in_evaluation_(draws_noise(model.evaluation)) {
   if (settings.ema.decay > 0) average_.emplace(*this, rank, settings.ema);
-  const auto printer = [&](const char* graph) {
-    return settings.print_graphs ? graph_printer(prefix() + graph) : PassObserver();
-  };
-
-  CompileOptions options = compile_options(model, settings);
-  evaluation_ = compile(model.evaluation, options, printer("evaluation"));
-  evaluated_ = views_for(model.evaluation.tensors, evaluated_flats());
-
-  for (const Slot& slot : slots()) options.trained.insert(slot.name);
-  if (settings.sync_batch_norm && rank.peers.size() > 1)
-    options.sync_batch_norm = [rank](const at::Tensor& sums) { rank.all_reduce(sums); };
-  training_ = compile(model.training, options, printer("training"));
-  trained_ = trainable_for(training_tensors_);
-  if (!model.counting) return;
-  counting_ = compile(*model.counting, options, printer("counting"));
-  counted_ = views_for(model.counting->tensors, flats());
+  if (!recomputed_.empty())
+    log::info("backward recomputes {}: {}", count_of(std::ssize(recomputed_), "module"),
+              some_of({recomputed_.begin(), recomputed_.end()}, 4));
+  compile_graphs();
+  bind_tensors();
 }
 
-CompileOptions Replica::compile_options(const Model& model, const ReplicaSettings& settings) const {
+CompileOptions Replica::compile_options() const {
   CompileOptions options{.weights = weights().options(),
-                         .own_kernels = settings.own_kernels && channels_last(),
-                         .deterministic = settings.deterministic,
-                         .vmap_members = members() / vmap_chunks()};
-  for (const NamedTensor& constant : constants()) options.shared.insert(constant.name);
+                         .own_kernels = settings_.own_kernels && channels_last(),
+                         .chunked_logits = settings_.own_kernels,
+                         .deterministic = settings_.deterministic,
+                         .vmap_members = members() / vmap_chunks(),
+                         .shared = shared_names()};
+  for (const auto& [name, tensor] : frozen()) {
+    if (tensor.dtype() != weights().dtype()) options.narrow.insert(name);
+  }
   std::vector<std::string> modules;
-  std::ranges::transform(model.training.nodes, std::back_inserter(modules), &Node::module);
-  options.unfused = select_names(modules, settings.unfused, "--unfused", "module", prefix());
+  std::ranges::transform(model_.training.nodes, std::back_inserter(modules), &Node::module);
+  options.unfused = select_names(modules, settings_.unfused, "--unfused", "module", prefix());
   return options;
+}
+
+void Replica::compile_graphs() {
+  const auto printer = [&](const char* graph) {
+    return settings_.print_graphs ? graph_printer(prefix() + graph) : PassObserver();
+  };
+  CompileOptions options = compiled_with_ = compile_options();
+  evaluation_ = compile(model_.evaluation, options, printer("evaluation"));
+
+  for (const Slot& slot : slots()) options.trained.insert(slot.name);
+  if (settings_.sync_batch_norm && rank_.peers.size() > 1)
+    options.sync_batch_norm = [rank = rank_](const at::Tensor& sums) { rank.all_reduce(sums); };
+  options.recomputed = recomputed_;
+  training_ = compile(model_.training, options, printer("training"));
+  options.recomputed.clear();
+  if (model_.counting) counting_ = compile(*model_.counting, options, printer("counting"));
+}
+
+void Replica::bind_tensors() {
+  evaluated_ = views_for(model_.evaluation.tensors, evaluated_flats());
+  trained_ = trainable_for(model_.training.tensors);
+  if (model_.counting) counted_ = views_for(model_.counting->tensors, flats());
+  detached_.clear();
+}
+
+void Replica::release_frozen() {
+  ParameterStore::release_frozen();
+  bind_tensors();
+}
+
+void Replica::load_frozen(const std::vector<Arrays>& values) {
+  ParameterStore::load_frozen(rank_, values);
+  const CompileOptions options = compile_options();
+  if (options.shared != compiled_with_.shared || options.narrow != compiled_with_.narrow) compile_graphs();
+  bind_tensors();
 }
 
 std::vector<Tensors> Replica::run(Executable& executable, const Tensors& parameters, const Tensors& inputs,
@@ -88,13 +119,13 @@ std::vector<Tensors> Replica::count(int chunk, const Tensors& inputs) const {
 }
 
 std::vector<Tensors> Replica::forward_frozen(int chunk, const Tensors& inputs, Feed feed) {
-  if (frozen_.empty()) {
+  if (detached_.empty()) {
     Flats scratch = flats();
     for (const Kind kind : {kBuffers, kCounters})
       scratch[kind] = scratch[kind].clone();  // written, and never read
-    frozen_ = views_for(training_tensors_, scratch);
+    detached_ = views_for(model_.training.tensors, scratch);
   }
-  return run(*training_, frozen_[chunk], inputs, feed);
+  return run(*training_, detached_[chunk], inputs, feed);
 }
 
 void Replica::restart_average() {

@@ -16,7 +16,8 @@ struct ReplicaSettings {
   bool own_kernels = false;
   bool deterministic = false;
   bool print_graphs = false;
-  std::vector<std::string> unfused;  // patterns of modules
+  std::vector<std::string> unfused;    // patterns of modules
+  std::vector<std::string> recompute;  // likewise, or "auto"
 };
 
 // All that a Replica or a Learner is made from, apart from its model. A task's Context converts to one.
@@ -34,6 +35,10 @@ class Replica : public ParameterStore {
           std::string name_prefix = "");
   Replica(const Model& model, const LearnerSetup& setup, std::string name_prefix = "")
       : Replica(model, setup.rank, setup.replica, std::move(name_prefix)) {}
+
+  // As the store's. The graphs are compiled again if the weights come in another form than expected.
+  void release_frozen();
+  void load_frozen(const std::vector<Arrays>& values);
 
   // The outputs of each member of the vmap chunk. Evaluation uses the moving average, if there is one.
   std::vector<Tensors> train(int chunk, const Tensors& inputs, Feed feed = Feed::kShared) const;
@@ -58,7 +63,7 @@ class Replica : public ParameterStore {
   NamedTensors exported(int member) const { return state_dict(member, evaluated_flats()); }
   // What an exact resume needs besides the state dict.
   NamedTensors extra_state(int member) const;
-  // All memory that must be the same on every rank.
+  // All memory that must be the same on every rank, but for frozen().
   Tensors flat_buffers() const;
 
   // Release 0.1's names.
@@ -72,21 +77,26 @@ class Replica : public ParameterStore {
 
  private:
   const Flats& evaluated_flats() const { return average_ ? average_->flats() : flats(); }
-  CompileOptions compile_options(const Model& model, const ReplicaSettings& settings) const;
+  CompileOptions compile_options() const;
+  void compile_graphs();
+  void bind_tensors();
   std::vector<Tensors> run(Executable& executable, const Tensors& parameters, const Tensors& inputs,
                            Feed feed) const;
 
+  Model model_;
+  ReplicaSettings settings_;
   Rank rank_;
+  std::set<std::string> recomputed_;  // modules
+  CompileOptions compiled_with_;
   std::optional<MovingAverage> average_;
   std::unique_ptr<Executable> training_;
   std::unique_ptr<Executable> evaluation_;
   std::unique_ptr<Executable> counting_;
-  TensorNames training_tensors_;
   // What each chunk's calls pass to those.
   std::vector<Tensors> trained_;
   std::vector<Tensors> evaluated_;
   std::vector<Tensors> counted_;
-  std::vector<Tensors> frozen_;  // made at the first forward_frozen()
+  std::vector<Tensors> detached_;  // made at the first forward_frozen()
   NodeObserver observer_;
   bool draws_in_evaluation_;
   std::uint64_t evaluation_seed_ = 0;

@@ -1,6 +1,7 @@
 #include "worker/step/stepper.h"
 
 #include <c10/core/GradMode.h>
+#include <c10/util/ScopeExit.h>
 
 #include "base/log.h"
 #include "base/random.h"
@@ -45,7 +46,11 @@ class EagerStep : public Step {
   }
 
   void update(Learner& learner, const Loss& loss) override {
+    const bool updates = !rank_.activity.is_rehearsing();
     learner.reducer.begin();
+    const auto undo = c10::make_scope_exit([&] {
+      if (!updates) learner.reducer.abandon();
+    });
     const std::vector<Batch> parts = micro_batches();
     Tensors totals(parts.empty() ? 0 : learner.replica.members());
     for (const Batch& fields : parts) {
@@ -58,9 +63,10 @@ class EagerStep : public Step {
           accumulate(totals[member++], mean.detach());
         }
         rank_.activity.enter(Phase::kBackward);
-        learner.reducer.backward(sum, &fields == &parts.back());
+        learner.reducer.backward(sum, updates && &fields == &parts.back());
       }
     }
+    if (!updates) return;
     const double share =
         batch_.size == 0 ? 0 : static_cast<double>(batch_.size) / static_cast<double>(batch_.global_size);
     learner.reducer.finish(totals, share, control_);
@@ -178,6 +184,15 @@ void Stepper::send_step_values(const StepRecord& record, ControlFlags flags) {
 
 void Stepper::run(const DeviceBatch& batch) {
   EagerStep step(rank_, settings_, batch, control_, seed_);
+  task_.train(step);
+}
+
+void Stepper::rehearse(const Batch& samples) {
+  const std::int64_t rows = std::ssize(samples.sample_ids);
+  const DeviceBatch batch{1, rows * rank_.host.size(), rows, samples.rows(0, 0), {}, {samples}};
+  EagerStep step(rank_, settings_, batch, control_, seed_);
+  rank_.activity.set_rehearsing(true);
+  const auto end = c10::make_scope_exit([this] { rank_.activity.set_rehearsing(false); });
   task_.train(step);
 }
 

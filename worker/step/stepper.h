@@ -38,6 +38,8 @@ class Stepper {
 
   // `record` comes back from retire(), with the losses.
   void launch(const DeviceBatch& batch, const StepRecord& record, ControlFlags flags);
+  // Forward and backward for one micro-batch, on this rank alone. It changes nothing, even if it throws.
+  void rehearse(const Batch& samples);
   // Waits for the oldest step in flight.
   StepResult retire();
   // Call before other work on the model. If memory is short, it drops the recording until the next full step.

@@ -8,6 +8,7 @@
 #include "loader/text/corpus.h"
 #include "loader/text/windows.h"
 #include "proto/layers.h"
+#include "worker/compile/labelled_logits.h"
 #include "worker/data/open.h"
 #include "worker/kernels/cross_entropy.h"
 #include "worker/tasks/causality.h"
@@ -64,10 +65,16 @@ class LanguageModel : public OneModelTask {
           "the model's output for a token depends on the tokens after it, so it would read its targets; "
           "give it a causal mask, or pass --task bert"));
     }
-    start(std::move(datasets),
-          context.imported != nullptr
-              ? *context.imported
-              : context.registry.make_model({task_, {task_.sequence_length()}, ids}, task_.kind()));
+    Model model = context.imported != nullptr
+                      ? *context.imported
+                      : context.registry.make_model({task_, {task_.sequence_length()}, ids}, task_.kind());
+    const std::int64_t outputs = imported_ids > 0 ? imported_ids : ids;
+    if (context.config.runtime().own_kernels() && outputs >= kLeastVocabulary) {
+      std::optional<Graph> with_loss = with_token_loss(model.training, outputs);
+      trains_with_loss_ = with_loss.has_value();
+      if (with_loss) model.training = std::move(*with_loss);
+    }
+    start(std::move(datasets), model);
   }
 
   std::int64_t class_count() const override { return data_ids_; }
@@ -153,6 +160,15 @@ class LanguageModel : public OneModelTask {
     return inputs;
   }
 
+  Tensors summed_training_losses(const Tensors& batch, int chunk) const override {
+    if (!trains_with_loss_) return OneModelTask::summed_training_losses(batch, chunk);
+    Tensors inputs = model_inputs(batch, Split::kTrain);
+    inputs.push_back(field(batch, kTargetField));
+    Tensors losses;
+    for (const Tensors& outputs : replica().train(chunk, inputs)) losses.push_back(outputs[0]);
+    return losses;
+  }
+
   at::Tensor count(const Tensors& batch) const override {
     return field(batch, kTargetField).ne(kNoTarget).sum();
   }
@@ -180,6 +196,7 @@ class LanguageModel : public OneModelTask {
   const TaskConfig& task_;
   std::int64_t data_ids_ = 0;             // without a mask that is added to them
   std::optional<Vocabulary> vocabulary_;  // of text
+  bool trains_with_loss_ = false;         // in its graph, so that the logits never exist whole
 };
 
 }  // namespace

@@ -25,10 +25,16 @@ void OneModelTask::train(Step& step) {
       step.count([this](const Tensors& batch) { return count(batch); }, Step::IfNone::kChangeNothing);
   step.update(*learner_, [&](const Tensors& batch, int chunk) {
     std::vector<LossTerms> losses;
-    for (const Tensors& outputs : replica().train(chunk, model_inputs(batch, Split::kTrain)))
-      losses.push_back({{summed_loss(all_widened(outputs), batch, true), total}});
+    for (const at::Tensor& sum : summed_training_losses(batch, chunk)) losses.push_back({{sum, total}});
     return losses;
   });
+}
+
+Tensors OneModelTask::summed_training_losses(const Tensors& batch, int chunk) const {
+  Tensors losses;
+  for (const Tensors& outputs : replica().train(chunk, model_inputs(batch, Split::kTrain)))
+    losses.push_back(summed_loss(all_widened(outputs), batch, true));
+  return losses;
 }
 
 at::Tensor OneModelTask::evaluate(const Tensors& batch, Split split) {

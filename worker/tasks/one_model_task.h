@@ -33,6 +33,8 @@ class OneModelTask : public Task {
   virtual at::Tensor count(const Tensors& /*batch*/) const { return {}; }
   // The loss, summed over what count() counts.
   virtual at::Tensor summed_loss(const Tensors& outputs, const Tensors& batch, bool training) const = 0;
+  // That of each member of a vmap chunk, from a forward pass in training.
+  virtual Tensors summed_training_losses(const Tensors& batch, int chunk) const;
 
   // Tensors that add up over batches, with as many numbers in all as measures() says.
   virtual Tensors summed_measures(const Tensors& /*outputs*/, const Tensors& /*batch*/) const { return {}; }

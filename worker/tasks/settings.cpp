@@ -217,6 +217,7 @@ ReplicaSettings replica_settings(const Context& context) {
       .deterministic = runtime.deterministic(),
       .print_graphs = runtime.print_graphs(),
       .unfused = patterns_in(runtime.unfused()),
+      .recompute = patterns_in(runtime.recompute()),
   };
 }
 

@@ -24,7 +24,7 @@ bool beats_stored(const fs::path& file, const std::string& criterion, const RunS
 
 }  // namespace
 
-void export_if_best(const Context& context, const ReplicatedState& weights, const RunState& state,
+void export_if_best(const Context& context, ReplicatedState& weights, const RunState& state,
                     const Evaluations& results) {
   context.activity.enter(Phase::kCheckpoint);
   on_first_rank(context.host, [&] {
@@ -35,7 +35,7 @@ void export_if_best(const Context& context, const ReplicatedState& weights, cons
         continue;
 
       // The weights come first: after a kill in between, the evaluation is repeated and still wins.
-      weights.export_of(member).write(file.parent_path());
+      weights.write_export(member, file.parent_path());
       nlohmann::ordered_json info{{"step", state.step()},
                                   {"best_ckpt_global_step", state.step()},
                                   {"criterion", state.criterion()},

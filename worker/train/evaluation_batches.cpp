@@ -58,7 +58,7 @@ std::optional<std::int64_t> for_each_evaluation_batch(const Run& run, const Data
     if (noisy) fix_noise(batch, dataset.size(), run.task());
     const c10::AutoGradMode no_grad(false);
     const Autocast autocast(context.device.where().type(), context.config.runtime().mixed_precision_dtype());
-    visit(batch);
+    explaining_memory(context.device, run.task().learners(), [&] { visit(batch); });
   }
   context.synchronize();  // before the feeder's memory goes
   return feeder.skipped();

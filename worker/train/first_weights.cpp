@@ -6,6 +6,7 @@
 
 #include "base/json.h"
 #include "base/names.h"
+#include "worker/checkpoint/frozen_file.h"
 
 namespace lockstep {
 namespace {
@@ -58,7 +59,7 @@ std::optional<Array> concatenated(const std::vector<Array>& pieces, const Shape&
 }  // namespace
 
 Arrays read_weights(const fs::path& path) {
-  if (path.extension() != ".json") return arrays_in(InputFile(path).map(), path.string());
+  if (path.extension() != ".json") return WholeWeights::of(path).arrays;
   std::map<std::string, Arrays> shards;
   Arrays all;
   for (const auto& [name, file] : shards_by_tensor(path)) {

@@ -6,7 +6,7 @@
 // Weights as Hugging Face's libraries save them, for --init_checkpoint.
 namespace lockstep {
 
-// Of a safetensors file, or of all the shards that a .json index names.
+// Of a safetensors file with its frozen weights, or of all the shards that a .json index names.
 Arrays read_weights(const fs::path& path);
 
 // Gives `stored` the names that from_pretrained would. What already has a name of `wanted`, or fits none,

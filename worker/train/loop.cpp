@@ -8,6 +8,7 @@
 #include "collectives/exchange.h"
 #include "proto/members.h"
 #include "proto/run_folder.h"
+#include "worker/checkpoint/frozen_file.h"
 #include "worker/checkpoint/watch.h"
 #include "worker/optim/schedule.h"
 #include "worker/report/ranking.h"
@@ -40,6 +41,14 @@ void log_overflows(const StepResult& result) {
     if (result.faults[member].kind != Verdict::Fault::kOverflow) continue;
     log::info("step {}: float16 overflowed, so the update {}was skipped", result.record.step,
               result.faults.size() > 1 ? fmt::format("of member {} ", member) : "");
+  }
+}
+
+// What a finished solo run leaves is an ordinary state dict.
+void complete_exports(const RunFolder& folder) {
+  for (const fs::path& file : {folder.latest_export() / kModelFile, folder.best_export() / kModelFile}) {
+    if (fs::exists(file) && read_metadata(InputFile(file).map().view).contains(kFrozenKey))
+      WholeWeights::of(file).write(file);
   }
 }
 
@@ -147,10 +156,23 @@ void TrainingLoop::launch_step() {
     last_save_ = Clock::now();
     run_.job().requests.ask_to_save();
   }
-  stepper_->launch(batch, record, run_.job().requests.take());
+  launch_measuring([&] { stepper_->launch(batch, record, run_.job().requests.take()); });
   at_.set_step(record.step);
   at_.set_epoch(next.epoch);
   at_.set_position(next.position);
+}
+
+// Only a real step shows what the activations take, so the first one is measured.
+void TrainingLoop::launch_measuring(const std::function<void()>& launch) {
+  Device& device = context_.device;
+  const std::vector<Learner*> learners = run_.task().learners();
+  if (std::exchange(measured_, true)) return explaining_memory(device, learners, launch);
+  device.reset_peak();
+  const std::int64_t before = device.memory_use().now;
+  explaining_memory(device, learners, launch);
+  const MemoryUse use = device.memory_use();
+  log::info("rank 0 has {} of memory: {}, activations {}", size_text(use.limit),
+            footprint_of(learners).text(), size_text(use.peak - before));
 }
 
 // Waits for the oldest step only if no more may be in flight, and for all of them only if the host is about
@@ -281,7 +303,9 @@ ExitCode TrainingLoop::conclude() const {
   const std::string best =
       at_.has_best_accuracy() ? fmt::format("; best accuracy {:.2f}%", at_.best_accuracy()) : "";
   const fs::path folder = run_.folder().latest_export();
-  if (at_.members_size() > 1) on_first_rank(context_.host, [this] { report_members(context_.config, at_); });
+  on_first_rank(context_.host, [this] {
+    at_.members_size() > 1 ? report_members(context_.config, at_) : complete_exports(run_.folder());
+  });
   if (at_.skipped_files() > 0)
     log::info("bad files were left out of training {}", count_of(at_.skipped_files(), "time"));
   if (at_.step() < last_step_) {

@@ -35,6 +35,7 @@ class TrainingLoop {
   void go_to(const RunState& state);
   void open_streams();
   void launch_step();
+  void launch_measuring(const std::function<void()>& launch);
   Outcome settle();
   void freeze_diverged(const StepResult& result);
   void roll_back(const StepResult& divergence);
@@ -57,6 +58,7 @@ class TrainingLoop {
 
   RunState at_;  // counts the steps that were launched
   std::int64_t last_step_ = 0;
+  bool measured_ = false;
   Clock::time_point last_save_ = Clock::now();
   std::optional<Reporter> reporter_;  // on rank 0
   std::optional<FolderClaim> claim_;  // likewise

@@ -10,6 +10,7 @@
 #include "base/unicode.h"
 #include "collectives/exchange.h"
 #include "proto/manifest.h"
+#include "proto/members.h"
 #include "proto/run_folder.h"
 #include "proto/validate.h"
 
@@ -38,8 +39,9 @@ bool selects_data(const Setting& setting) {
 }
 
 bool shapes_evaluation(const Setting& setting) {
-  return !selects_data(setting) && (setting.about().role() == About::MODEL ||
-                                    is_among(setting, "dtype seed mask_fraction label_column label_kind"));
+  return !selects_data(setting) &&
+         (setting.about().role() == About::MODEL ||
+          is_among(setting, "dtype seed mask_fraction label_column label_kind lora_alpha"));
 }
 
 template <typename T>
@@ -60,6 +62,15 @@ bool same_data(const Configuration& configuration, const TaskConfig& run) {
     return task.datadir() == run.datadir() || fs::equivalent(task.datadir(), run.datadir(), unknown);
   return (!configuration.given("dataset") || task.dataset() == run.dataset()) &&
          (!configuration.given("fake_data") || task.fake_data() == run.fake_data());
+}
+
+// Of an array's list, if the file is one member's.
+void keep_own_alpha(SettingTexts& settings, const fs::path& file) {
+  const auto alphas = settings.find(find_setting("lora_alpha").key());
+  const std::vector<std::string> words = split_list(alphas != settings.end() ? alphas->second : "");
+  for (int member = 0, members = static_cast<int>(words.size()); member < members; ++member) {
+    if (file == member_file(kModelFile, member, members)) alphas->second = words[member];
+  }
 }
 
 }  // namespace
@@ -116,7 +127,18 @@ Provenance Provenance::of(const fs::path& weights) {
   } else if (folder.filename() == "best" && fs::exists(RunFolder{folder}.params())) {
     found.settings = to_texts(read_params(folder));
   }
+  keep_own_alpha(found.settings, weights.filename());
   return found;
+}
+
+void refuse_other_alpha(const Signature& model, const fs::path& weights) {
+  if (model.adapters.empty()) return;
+  const Config run = from_texts(Provenance::of(weights).settings);
+  for (const double alpha : run.task().lora_alpha()) {
+    if (std::ranges::any_of(model.adapters, [&](const auto& entry) { return entry.second.alpha != alpha; }))
+      throw bad_input("--init_checkpoint: {} was trained with --lora_alpha {}; give that too",
+                      weights.string(), alpha);
+  }
 }
 
 void Provenance::share(Communicator& host) {

@@ -13,6 +13,9 @@ Metadata provenance_of(const Config& config, const Task& task);
 // The file that --init_checkpoint means: the weights, or the index of their shards.
 fs::path weights_file_at(const fs::path& path);
 
+// Throws bad input if `weights` were trained with a --lora_alpha that the model's adapters do not have.
+void refuse_other_alpha(const Signature& model, const fs::path& weights);
+
 // The run that made some weights.
 struct Provenance {
   std::map<std::string, std::string> settings;  // as to_texts() gives them; none if no run is known

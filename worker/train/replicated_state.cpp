@@ -5,11 +5,35 @@
 #include "base/checksum.h"
 #include "collectives/exchange.h"
 #include "proto/members.h"
-#include "worker/checkpoint/tensor_files.h"
+#include "worker/checkpoint/frozen_file.h"
+#include "worker/device/host_allocator.h"
 #include "worker/train/first_weights.h"
 #include "worker/train/provenance.h"
 
 namespace lockstep {
+namespace {
+
+void overlay(Arrays& arrays, Arrays newer) {
+  newer.merge(arrays);
+  arrays = std::move(newer);
+}
+
+Arrays without_prefix(const Arrays& arrays, const std::string& prefix) {
+  Arrays own;
+  for (const auto& [name, array] : arrays) {
+    if (name.starts_with(prefix)) own[name.substr(prefix.size())] = array;
+  }
+  return own;
+}
+
+NamedTensors sharded_state(const Optimizer& optimizer, int member) {
+  NamedTensors tensors;
+  for (std::size_t kind = 0; kind < optimizer.sharded_kinds(); ++kind)
+    std::ranges::copy(optimizer.sharded_tensors(kind, member), std::back_inserter(tensors));
+  return tensors;
+}
+
+}  // namespace
 
 ReplicatedState::ReplicatedState(const Context& context, Task& task)
     : context_(context),
@@ -17,7 +41,7 @@ ReplicatedState::ReplicatedState(const Context& context, Task& task)
       members_(member_count(context.config)),
       without_weights_{{}, task.class_names(), task.companions(), provenance_of(context.config, task)} {}
 
-NamedTensors ReplicatedState::of_all(const std::function<NamedTensors(const Learner&)>& tensors) const {
+NamedTensors ReplicatedState::of_all(const Selection& tensors) const {
   NamedTensors all;
   for (const Learner* learner : learners_) {
     for (const auto& [name, tensor] : tensors(*learner))
@@ -30,6 +54,7 @@ NamedTensors ReplicatedState::model_tensors(int member) const {
   return of_all([&](const Learner& learner) { return learner.replica.state_dict(member); });
 }
 
+// But for the sharded ones.
 NamedTensors ReplicatedState::optimizer_tensors(int member) const {
   return of_all([&](const Learner& learner) {
     NamedTensors tensors = learner.optimizer.tensors(member);
@@ -38,59 +63,51 @@ NamedTensors ReplicatedState::optimizer_tensors(int member) const {
   });
 }
 
-TensorFile ReplicatedState::exported(int member) const {
-  return {member_file(kModelFile, member, members_),
-          of_all([&](const Learner& learner) { return learner.replica.exported(member); })};
-}
-
-Export ReplicatedState::export_of(int member) const {
-  Export result = without_weights_;
-  for (NamedTensor& named : result.files.emplace_back(exported(member)).tensors)
-    named.tensor = named.tensor.cpu();
-  return result;
-}
-
-CheckpointWriter::Contents ReplicatedState::contents() const {
-  CheckpointWriter::Contents contents{.exported = without_weights_};
-  std::set<std::string> steps;
-  for (const Learner* learner : learners_) {
-    for (const Slot& slot : learner->replica.slots())
-      steps.insert(learner->replica.prefix() + slot.name + ".step");
-  }
+void ReplicatedState::initialise(Pending& pending) {
+  const TrainerConfig& config = context_.config.trainer();
   for (int member = 0; member < members_; ++member) {
-    contents.checkpoint.push_back({member_file(kModelFile, member, members_), model_tensors(member)});
-    contents.checkpoint.push_back(
-        {member_file(kOptimizerFile, member, members_), optimizer_tensors(member), steps});
-    contents.exported.files.push_back(exported(member));
-  }
-  for (const Learner* learner : learners_)
-    std::ranges::copy(learner->optimizer.snapshots(), std::back_inserter(contents.snapshots));
-  return contents;
-}
-
-void ReplicatedState::read_checkpoint(const Checkpoint& checkpoint) {
-  const auto read_files = [&](std::string_view solo_name, auto targets, bool exactly) {
-    for (int member = 0; member < members_; ++member) {
-      const std::string name = member_file(solo_name, member, members_);
-      const auto file = checkpoint.files.find(name);
-      if (file == checkpoint.files.end()) throw bad_input("{} has no {}", checkpoint.folder.string(), name);
-      const std::string source = (checkpoint.folder / name).string();
-      load_tensors(arrays_in({file->second}, source), source, (this->*targets)(member), {exactly});
+    const std::int64_t seed =
+        config.init_seed().empty() ? config.seed() : member_value(config.init_seed(), member);
+    const bool as_the_first = member > 0 && context_.imported == nullptr && config.init_seed_size() <= 1;
+    if (as_the_first) pending.frozen[member] = pending.frozen[0];
+    for (Learner* learner : learners_) {
+      learner->replica.initialise(member, seed);
+      for (const auto& [name, array] : as_the_first ? Arrays() : learner->replica.first_frozen(member, seed))
+        pending.frozen[member][learner->replica.prefix() + name] = array;
     }
-  };
-  if (context_.imported != nullptr) initialise();  // its constants are in no checkpoint
-  read_files(kModelFile, &ReplicatedState::model_tensors, true);
-  for (Learner* learner : learners_) learner->replica.restart_average();
-  // An allowed change, of the optimizer say, may need state that was never stored. That starts at zero.
-  read_files(kOptimizerFile, &ReplicatedState::optimizer_tensors,
-             context_.mode().reads_training_data && context_.config.trainer().allow_change().empty());
+  }
 }
 
-void ReplicatedState::read_first_weights() {
-  initialise();
+void ReplicatedState::read_checkpoint(const Checkpoint& checkpoint, Pending& pending) {
+  const auto read = [&](std::string_view solo_name, int member, const NamedTensors& targets, bool exactly) {
+    const std::string name = member_file(solo_name, member, members_);
+    return load_tensors(WholeWeights::of(checkpoint, name).arrays, (checkpoint.folder / name).string(),
+                        targets, {exactly});
+  };
+  if (context_.imported != nullptr) initialise(pending);  // its constants are in no checkpoint
+  for (int member = 0; member < members_; ++member)
+    overlay(pending.frozen[member], read(kModelFile, member, model_tensors(member), true));
+  for (Learner* learner : learners_) learner->replica.restart_average();
+
+  // An allowed change, of the optimizer say, may need state that was never stored. That starts at zero.
+  const bool exactly =
+      context_.mode().reads_training_data && context_.config.trainer().allow_change().empty();
+  for (int member = 0; member < members_; ++member) {
+    NamedTensors targets = optimizer_tensors(member);
+    for (const auto& [name, tensor] :
+         of_all([&](const Learner& learner) { return sharded_state(learner.optimizer, member); }))
+      targets.push_back({name, tensor.to(at::kMeta)});
+    pending.sharded[member] = read(kOptimizerFile, member, targets, exactly);
+  }
+  loaded_frozen_file_ = checkpoint.manifest.frozen();
+}
+
+void ReplicatedState::read_first_weights(Pending& pending) {
+  initialise(pending);
   if (const TaskConfig& task = context_.config.task(); !task.init_checkpoint().empty()) {
     const fs::path path = weights_file_at(task.init_checkpoint());
     const Signature* model = context_.signature();
+    if (model != nullptr && task.lora_alpha().empty()) refuse_other_alpha(*model, path);
     const Arrays arrays =
         renamed_for(model_tensors(0), model != nullptr ? model->checkpoint_names : CheckpointNames(),
                     without_wrappers(read_weights(path), path.string(), model_tensors(0)));
@@ -98,40 +115,76 @@ void ReplicatedState::read_first_weights() {
                       {task.init_exclude().begin(), task.init_exclude().end()},
                       "; --init_exclude leaves tensors out"};
     for (int member = 0; member < members_; ++member)
-      load_tensors(arrays, path.string(), model_tensors(member), match);
+      overlay(pending.frozen[member], load_tensors(arrays, path.string(), model_tensors(member), match));
   }
   for (Learner* learner : learners_) learner->replica.restart_average();
 }
 
-void ReplicatedState::initialise() {
-  const TrainerConfig& config = context_.config.trainer();
-  for (int member = 0; member < members_; ++member) {
-    const std::int64_t seed =
-        config.init_seed().empty() ? config.seed() : member_value(config.init_seed(), member);
-    for (Learner* learner : learners_) learner->replica.initialise(member, seed);
+void ReplicatedState::distribute(Learner& learner, const Pending& pending, bool has_optimizer_state) {
+  const std::string& prefix = learner.replica.prefix();
+  std::vector<Arrays> frozen;
+  frozen.reserve(pending.frozen.size());
+  for (const Arrays& member : pending.frozen) frozen.push_back(without_prefix(member, prefix));
+  learner.replica.load_frozen(frozen);
+  for (const at::Tensor& buffer : learner.replica.flat_buffers()) context_.rank().broadcast(buffer);
+  if (!has_optimizer_state) return;
+
+  learner.optimizer.distribute();
+  for (std::size_t kind = 0; kind < learner.optimizer.sharded_kinds(); ++kind) {
+    learner.optimizer.distribute(kind, [&] {
+      for (int member = 0; const Arrays& stored : pending.sharded) {
+        for (const auto& [name, tensor] : learner.optimizer.sharded_tensors(kind, member++)) {
+          if (const auto array = stored.find(prefix + name); array != stored.end())
+            copy_array(array->second, tensor);
+        }
+      }
+    });
   }
 }
 
 void ReplicatedState::load(const std::optional<Checkpoint>& checkpoint) {
   context_.activity.enter(Phase::kCheckpoint);
-  for (Learner* learner : learners_) learner->optimizer.reset();
-  on_first_rank(context_.host, [&] { checkpoint ? read_checkpoint(*checkpoint) : read_first_weights(); });
+  writer_.reset();  // it refers to the frozen weights
+  frozen_file_.reset();
+  frozen_verified_ = false;
   for (Learner* learner : learners_) {
-    for (const at::Tensor& buffer : learner->replica.flat_buffers())
-      context_.peers.broadcast(buffer_of(buffer), 0, context_.device.stream());
-    learner->optimizer.distribute();
+    learner->optimizer.reset();
+    learner->replica.release_frozen();
   }
-  context_.peers.wait(context_.device.stream());
+  release_free_memory();
+  Pending pending{std::vector<Arrays>(members_), std::vector<Arrays>(members_)};
+  const auto explained = [this](const std::function<void()>& work) {
+    try {
+      work();
+    } catch (const c10::OutOfMemoryError&) {
+      throw footprint_of(learners_).out_of_memory(context_.device.memory_use().limit);
+    }
+  };
+  on_first_rank(context_.host, [&] {
+    explained([&] { checkpoint ? read_checkpoint(*checkpoint, pending) : read_first_weights(pending); });
+  });
+  explained([&] {
+    for (Learner* learner : learners_) distribute(*learner, pending, checkpoint.has_value());
+  });
   context_.synchronize();
+  pending = {};
+  release_free_memory();
 }
 
 void ReplicatedState::verify(std::int64_t step) {
   if (context_.host.size() == 1) return;
   context_.synchronize();
   Checksum checksum;
+  const auto add = [&](std::string_view bytes) {
+    checksum.add(bytes);
+    context_.activity.heartbeat().beat();
+  };
   for (const Learner* learner : learners_) {
-    for (const at::Tensor& buffer : learner->replica.flat_buffers()) checksum.add(bytes_of(buffer.cpu()));
+    for (const at::Tensor& buffer : learner->replica.flat_buffers()) stream_bytes(buffer, add);
+    for (const auto& [name, tensor] : frozen_verified_ ? NamedTensors() : learner->replica.frozen())
+      stream_bytes(tensor, add);
   }
+  frozen_verified_ = true;
   if (const auto odd = odd_one_out(context_.host, checksum.hex())) {
     throw AgreedError(
         ExitCode::kFailed,
@@ -142,13 +195,91 @@ void ReplicatedState::verify(std::int64_t step) {
   }
 }
 
+// The names that model files leave to the frozen file. What differs between members stays in theirs.
+std::set<std::string> ReplicatedState::left_out() const {
+  std::set<std::string> names;
+  if (context_.config.trainer().save_frozen()) return names;
+  for (const Learner* learner : learners_) {
+    for (const auto& [name, tensor] : learner->replica.shared_frozen())
+      names.insert(learner->replica.prefix() + name);
+  }
+  return names;
+}
+
+const std::optional<Manifest::File>& ReplicatedState::frozen_file() {
+  if (frozen_file_ || left_out().empty()) return frozen_file_;
+  const NamedTensors tensors = of_all([](const Learner& learner) { return learner.replica.shared_frozen(); });
+  frozen_file_ = write_frozen_file(context_.config.trainer().model_dir(), tensors, loaded_frozen_file_);
+  return frozen_file_;
+}
+
+TensorFile ReplicatedState::model_file(int member, NamedTensors tensors) {
+  std::erase_if(tensors,
+                [names = left_out()](const NamedTensor& named) { return names.contains(named.name); });
+  TensorFile file{member_file(kModelFile, member, members_), std::move(tensors)};
+  if (const auto& frozen = frozen_file()) file.metadata[kFrozenKey] = frozen->name();
+  return file;
+}
+
+Export ReplicatedState::export_of(Range members) {
+  Export result = without_weights_;
+  for (int member = members.begin; member < members.begin + members.size; ++member) {
+    result.files.push_back(
+        model_file(member, of_all([&](const Learner& learner) { return learner.replica.exported(member); })));
+  }
+  return result;
+}
+
+void ReplicatedState::write_export(int member, const fs::path& folder) {
+  export_of({member, 1}).write(folder);
+}
+
+std::vector<CheckpointWriter::Round> ReplicatedState::rounds() const {
+  std::vector<CheckpointWriter::Round> rounds;
+  for (Learner* learner : learners_) {
+    for (std::size_t kind = 0; kind < learner->optimizer.sharded_kinds(); ++kind) {
+      CheckpointWriter::Round& round = rounds.emplace_back();
+      round.collect = [learner, kind] { learner->optimizer.collect(kind); };
+      for (const auto& [name, tensor] : learner->optimizer.sharded_tensors(kind, 0))
+        round.names.insert(learner->replica.prefix() + name);
+    }
+  }
+  return rounds;
+}
+
+CheckpointWriter::Contents ReplicatedState::contents() {
+  CheckpointWriter::Contents contents{.exported = export_of({0, members_}), .rounds = rounds()};
+  std::set<std::string> steps;
+  for (const Learner* learner : learners_) {
+    for (const Slot& slot : learner->replica.slots())
+      steps.insert(learner->replica.prefix() + slot.name + ".step");
+    // They are views of one buffer.
+    if (const NamedTensors frozen = learner->replica.frozen(); !frozen.empty())
+      contents.constant.push_back(frozen.front().tensor);
+  }
+  for (int member = 0; member < members_; ++member) {
+    NamedTensors state = optimizer_tensors(member);
+    std::ranges::copy(
+        of_all([&](const Learner& learner) { return sharded_state(learner.optimizer, member); }),
+        std::back_inserter(state));
+    contents.checkpoint.push_back(model_file(member, model_tensors(member)));
+    contents.checkpoint.push_back({member_file(kOptimizerFile, member, members_), std::move(state), steps});
+  }
+  return contents;
+}
+
 void ReplicatedState::save(Manifest manifest) {
-  if (writer_) writer_->wait();  // it may be reading the snapshots
-  for (Learner* learner : learners_) learner->optimizer.collect();
-  if (context_.host.rank() != 0) return;
+  if (context_.host.rank() != 0) {
+    for (const CheckpointWriter::Round& round : rounds()) round.collect();
+    return;
+  }
   const TrainerConfig& config = context_.config.trainer();
-  if (!writer_)
-    writer_.emplace(context_.rank(), RunFolder{config.model_dir()}, config.max_to_keep(), contents());
+  if (!writer_) {
+    const CheckpointWriter::Settings settings{
+        {config.model_dir()}, config.max_to_keep(), config.checkpoint_buffer_mb() * (1 << 20)};
+    writer_.emplace(context_.rank(), settings, contents());
+  }
+  if (const auto& frozen = frozen_file()) *manifest.mutable_frozen() = *frozen;
   manifest.set_companions_fingerprint(fingerprint_of(without_weights_.assets));
   writer_->save(std::move(manifest), [claim = claim_] {
     if (claim) claim->check();

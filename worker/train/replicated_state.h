@@ -21,8 +21,8 @@ class ReplicatedState {
   // Throws if the replicas have drifted apart.
   void verify(std::int64_t step);
 
-  // Not collective: a member's weights as they are now, on the host.
-  Export export_of(int member) const;
+  // On rank 0 alone: a member's weights as they are now.
+  void write_export(int member, const fs::path& folder);
 
   // Not collective: writes go on only while the claim holds.
   void guard_saves(const FolderClaim& claim) { claim_ = claim; }
@@ -34,19 +34,36 @@ class ReplicatedState {
   void finish_saves();
 
  private:
-  NamedTensors of_all(const std::function<NamedTensors(const Learner&)>& tensors) const;
+  using Selection = std::function<NamedTensors(const Learner&)>;
+  // What rank 0 has read, and has no place for yet.
+  struct Pending {
+    std::vector<Arrays> frozen;   // by member
+    std::vector<Arrays> sharded;  // likewise
+  };
+
+  NamedTensors of_all(const Selection& tensors) const;
   NamedTensors model_tensors(int member) const;
   NamedTensors optimizer_tensors(int member) const;
-  CheckpointWriter::Contents contents() const;
-  void initialise();
-  TensorFile exported(int member) const;
-  void read_checkpoint(const Checkpoint& checkpoint);
-  void read_first_weights();
+
+  void initialise(Pending& pending);
+  void read_checkpoint(const Checkpoint& checkpoint, Pending& pending);
+  void read_first_weights(Pending& pending);
+  void distribute(Learner& learner, const Pending& pending, bool has_optimizer_state);
+
+  const std::optional<Manifest::File>& frozen_file();
+  std::set<std::string> left_out() const;
+  TensorFile model_file(int member, NamedTensors tensors);
+  Export export_of(Range members);
+  std::vector<CheckpointWriter::Round> rounds() const;
+  CheckpointWriter::Contents contents();
 
   const Context& context_;
   std::vector<Learner*> learners_;
   int members_;
   Export without_weights_;
+  bool frozen_verified_ = false;
+  Manifest::File loaded_frozen_file_;          // which is known to be sound
+  std::optional<Manifest::File> frozen_file_;  // once it is written
   std::optional<FolderClaim> claim_;
   std::optional<CheckpointWriter> writer_;
 };

@@ -3,6 +3,7 @@
 #include "base/names.h"
 #include "collectives/exchange.h"
 #include "proto/validate.h"
+#include "worker/import/adapters.h"
 #include "worker/import/import.h"
 #include "worker/train/agreement.h"
 #include "worker/train/idle_settings.h"
@@ -10,8 +11,14 @@
 namespace lockstep {
 namespace {
 
-std::optional<Model> import_if_named(const std::string& model) {
-  return names_a_file(model) ? std::optional(import_model(model)) : std::nullopt;
+std::optional<Model> import_if_named(const Config& config) {
+  const TaskConfig& task = config.task();
+  Model model = names_a_file(task.model()) ? import_model(task.model()) : Model();
+  if (!task.lora_alpha().empty())
+    set_lora_alphas(model, {task.lora_alpha().begin(), task.lora_alpha().end()});
+  if (!names_a_file(task.model())) return std::nullopt;
+  if (!config.trainer().init_seed().empty()) redraw_adapters(model);
+  return model;
 }
 
 // An imported model knows the size of its images, clips or texts.
@@ -31,8 +38,7 @@ void adopt_input_shape(Configuration& configuration, const Signature& model) {
 Configuration completed(Configuration configuration, const std::optional<Model>& imported) {
   if (imported && imported->signature) adopt_input_shape(configuration, *imported->signature);
   const Config& config = configuration.values;
-  const bool all_given =
-      imported || (!config.task().init_checkpoint().empty() && config.task().init_exclude().empty());
+  const bool all_given = !config.task().init_checkpoint().empty() && config.task().init_exclude().empty();
   if (all_given && !config.trainer().init_seed().empty())
     throw bad_input("--init_seed has no effect, since all first weights come from a file");
   return configuration;
@@ -42,7 +48,7 @@ Configuration completed(Configuration configuration, const std::optional<Model>&
 
 Run::Run(Configuration configuration, const Job& job)
     : job_(job),
-      imported_(import_if_named(configuration.values.task().model())),
+      imported_(import_if_named(configuration.values)),
       configuration_(completed(std::move(configuration), imported_)),
       context_{configuration_.values,  job.registry,   job.rank.activity, job.rank.device,
                job.rank.host,          job.rank.peers, job.rank.cores,    imported_ ? &*imported_ : nullptr,
@@ -51,6 +57,11 @@ Run::Run(Configuration configuration, const Job& job)
       monitored_(context_.config.trainer(), *task_),
       state_(context_, *task_) {
   doubt_idle_settings(configuration_, context_.reading());
+}
+
+void Run::set_micro_batch(std::int64_t batch_size, std::int64_t accumulation_steps) {
+  configuration_.values.mutable_trainer()->set_batch_size(batch_size);
+  configuration_.values.mutable_trainer()->set_accumulation_steps(accumulation_steps);
 }
 
 std::unique_ptr<Run> open_run(Configuration configuration, const Job& job) {

@@ -13,7 +13,8 @@ namespace lockstep {
 // folder.
 class Run {
  public:
-  // Not collective. An imported model completes the configuration, which is const from then on.
+  // Not collective. An imported model completes the configuration, which only set_micro_batch() changes
+  // from then on.
   Run(Configuration configuration, const Job& job);
 
   const Job& job() const { return job_; }
@@ -24,10 +25,13 @@ class Run {
   const MonitoredMetric& monitored() const { return monitored_; }
   ReplicatedState& state() { return state_; }
 
+  // Before the run is planned.
+  void set_micro_batch(std::int64_t batch_size, std::int64_t accumulation_steps);
+
  private:
   const Job& job_;
   const std::optional<Model> imported_;
-  const Configuration configuration_;
+  Configuration configuration_;
   const Context context_;
   std::unique_ptr<Task> task_;
   const MonitoredMetric monitored_;

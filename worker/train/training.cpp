@@ -12,6 +12,7 @@
 #include "worker/train/evaluation.h"
 #include "worker/train/evaluation_batches.h"
 #include "worker/train/folder_lock.h"
+#include "worker/train/micro_batch.h"
 #include "worker/train/probe.h"
 
 namespace lockstep {
@@ -93,11 +94,14 @@ ExitCode Training::run(const Configuration& given, const Options& options) {
   run_ = open_run(std::move(configuration), job_);
   const std::string data = fingerprint_of(run_->task().dataset(Split::kTrain));
   check_same_on_all_ranks(host, "training data of " + data);
-  together(host, [&] {
-    loop_ = std::make_unique<TrainingLoop>(
-        *run_, plan_run(run_->context(), run_->task(), data, stored, options.schedule_epochs));
-  });
-  const RunPlan& plan = loop_->plan();
+  const auto make_loop = [&] {
+    loop_.reset();
+    together(host, [&] {
+      loop_ = std::make_unique<TrainingLoop>(
+          *run_, plan_run(run_->context(), run_->task(), data, stored, options.schedule_epochs));
+    });
+  };
+  make_loop();
   if (!started) {
     lock(folder, options.is_part);
     if (has_started()) {  // a trainer that was ending has saved meanwhile
@@ -108,12 +112,17 @@ ExitCode Training::run(const Configuration& given, const Options& options) {
   }
   if (loop_->finished()) {
     log::info("{} is already finished; raise {} to go on", folder.root.string(),
-              out_of_patience(plan.config.trainer(), state()) ? "--early_stopping_patience"
-                                                              : "--num_epochs or --train_steps");
+              out_of_patience(loop_->plan().config.trainer(), state()) ? "--early_stopping_patience"
+                                                                       : "--num_epochs or --train_steps");
     return loop_->conclude();
   }
 
   run_->state().load(std::exchange(checkpoint, std::nullopt));
+  if (run_->context().config.trainer().auto_batch_size()) {
+    fit_micro_batch(*run_, stored);
+    make_loop();
+  }
+  const RunPlan& plan = loop_->plan();
   refuse_single_value_batch_norm(*run_, plan);
   if (!stored && run_->task().may_lack_labels()) {
     refuse_unlabelled(*run_, Split::kTrain);

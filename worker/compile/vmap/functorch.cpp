@@ -43,6 +43,8 @@ std::optional<Stacking> call_by_functorch(const VmapCall& call) {
     results =
         call.map_stacked([&](const Stacked&) { return functorch::makeBatched(leading[next++], 0, level); });
     call.op.call(results);
+  } catch (const c10::OutOfMemoryError&) {
+    throw;
   } catch (const c10::Error&) {
     return std::nullopt;  // an error that is the model's will come again, member by member
   }

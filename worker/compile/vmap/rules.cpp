@@ -28,11 +28,26 @@ Result finish(const VmapCall& call, Stacking stacking) {
   return stacking;
 }
 
+bool are_shared(const VmapCall& call, std::initializer_list<std::size_t> positions) {
+  return std::ranges::all_of(positions,
+                             [&](std::size_t at) { return call.operand(at).stacking == Stacking::kShared; });
+}
+
+// Through a frozen layer, the members go as one larger batch.
+Result as_one_batch(const VmapCall& call, std::size_t position) {
+  const at::Tensor input = call.operand(position).leading();
+  call.stack[position] = input.flatten(0, 1);
+  call.op.call(call.stack);
+  call.stack = {call.stack[0].toTensor().unflatten(0, {call.members, input.size(1)})};
+  return Stacking::kLeading;
+}
+
 // Each member is a group. The first layer, whose input all share, is simply wider.
 Result convolution(const VmapCall& call) {
   const Stacked input = call.operand(0);
   const auto groups = call.op.position_of("groups");
   if (!groups || input.rank() != call.operand(1).rank()) return std::nullopt;
+  if (are_shared(call, {1, 2})) return as_one_batch(call, 0);
   const bool transposed = call.op.position_of("output_padding").has_value();
   if (input.stacking != Stacking::kShared || transposed || call.stack[*groups].toInt() != 1) {
     call.stack[0] = input.channels();
@@ -46,6 +61,7 @@ Result convolution(const VmapCall& call) {
 Result linear(const VmapCall& call) {
   const Stacked input = call.operand(0);
   const Stacked bias = call.operand(2);
+  if (are_shared(call, {1, 2}) && input.rank() > 1) return as_one_batch(call, 0);
   if (call.operand(1).stacking == Stacking::kShared || call.operand(1).rank() != 2) return std::nullopt;
   if (input.stacking == Stacking::kShared && input.rank() == 2) {
     join_members(call, 1);
@@ -62,6 +78,13 @@ Result linear(const VmapCall& call) {
   call.stack = {at::_unsafe_view(product, shape)};
   return Stacking::kLeading;
 }
+
+// GPT-2's linear layer.
+Result added_product(const VmapCall& call) {
+  return are_shared(call, {0, 2}) && call.operand(0).rank() == 1 ? as_one_batch(call, 1) : std::nullopt;
+}
+
+Result by_member(const VmapCall& call) { return call_by_member(call); }
 
 // Channels are independent, so the members' channels can stand side by side.
 Result normalisation(const VmapCall& call) {
@@ -121,10 +144,12 @@ struct Rule {
   Result (*apply)(const VmapCall&);
 };
 
-constexpr std::array<Rule, 17> kRules{{
+constexpr std::array<Rule, 19> kRules{{
     {"aten::conv[123]d*", convolution},
     {"aten::conv_transpose[123]d*", convolution},
     {"aten::linear", linear},
+    {"aten::addmm", added_product},
+    {"lockstep::linear_cross_entropy", by_member},
     {"*::*batch_norm", normalisation},
     {"aten::instance_norm", normalisation},
     {"aten::group_norm", normalisation},

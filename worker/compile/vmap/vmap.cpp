@@ -48,15 +48,14 @@ Vmap::Vmap(const Graph& graph, std::int64_t members, const std::set<std::string>
   needs_own_memory_ = find_own_memory(graph, first_stackings_);
 }
 
-Stacking Vmap::call(const VmapCall& call) {
+Stacking Vmap::call(const VmapCall& call, bool lacks_rule) {
   const auto& [node, op, stack, stackings, members] = call;
   const auto is_shared = [&call](Value value) { return call.stackings[value.index] == Stacking::kShared; };
   if (std::ranges::all_of(node.inputs(), is_shared) && !draws(node, op)) {
     op.call(stack);
     return Stacking::kShared;
   }
-  if (without_rule_.contains(&node) || (unfused_.contains(node.module) && !is_view(op)))
-    return call_by_member(call);
+  if (lacks_rule || (unfused_.contains(node.module) && !is_view(op))) return call_by_member(call);
   if (const auto stacking = call_by_rule(call)) return *stacking;
   if (const auto stacking = call_by_functorch(call)) return *stacking;
 
@@ -71,8 +70,9 @@ Stacking Vmap::call(const VmapCall& call) {
 std::vector<Tensors> Vmap::run(const Executor& executor, const Tensors& parameters, Tensors inputs,
                                Stacking given, const NodeObserver& observer) {
   const Graph& graph = executor.graph();
-  std::vector<Stacking> stackings = first_stackings_;
-  const auto copy_for_each = [&](const at::Tensor& tensor) {
+  const auto of_this_run = std::make_shared<std::vector<Stacking>>(first_stackings_);
+  std::vector<Stacking>& stackings = *of_this_run;
+  const auto copy_for_each = [this](const at::Tensor& tensor) {
     return Stacked{tensor, Stacking::kShared, members_}.leading().clone();
   };
   for (std::size_t i = 0; i < std::min(inputs.size(), graph.inputs.size()); ++i) {
@@ -81,19 +81,21 @@ std::vector<Tensors> Vmap::run(const Executor& executor, const Tensors& paramete
     stackings[graph.inputs[i].index] = Stacking::kLeading;
   }
 
-  const Tensors outputs =
-      executor.run(parameters, inputs, [&](const Node& node, const Operator& op, Stack& stack) {
-        Stacking stacking = call({node, op, stack, stackings, members_});
-        if (stacking == Stacking::kShared &&
-            std::ranges::any_of(node.outputs, [&](Value value) { return needs_own_memory_[value.index]; })) {
-          map_results(stack, copy_for_each);
-          stacking = Stacking::kLeading;
-        }
-        const bool is_number = stack.size() == 1 && stack[0].isScalar();
-        for (const Value output : node.outputs)
-          stackings[output.index] = is_number ? Stacking::kShared : stacking;
-        observer(node, stack);
-      });
+  // A recomputation has to try the rules that this run tries, since one that fails may save tensors first.
+  const auto interpret = [this, of_this_run, copy_for_each, observer, without_rule = without_rule_](
+                             const Node& node, const Operator& op, Stack& stack) {
+    Stacking stacking = call({node, op, stack, *of_this_run, members_}, without_rule.contains(&node));
+    if (stacking == Stacking::kShared &&
+        std::ranges::any_of(node.outputs, [&](Value value) { return needs_own_memory_[value.index]; })) {
+      map_results(stack, copy_for_each);
+      stacking = Stacking::kLeading;
+    }
+    const bool is_number = stack.size() == 1 && stack[0].isScalar();
+    for (const Value output : node.outputs)
+      (*of_this_run)[output.index] = is_number ? Stacking::kShared : stacking;
+    observer(node, stack);
+  };
+  const Tensors outputs = executor.run(parameters, inputs, interpret);
 
   std::vector<Tensors> by_member(members_);
   for (std::size_t i = 0; i < outputs.size(); ++i) {

@@ -22,7 +22,7 @@ class Vmap {
                            Stacking given, const NodeObserver& observer);
 
  private:
-  Stacking call(const VmapCall& call);
+  Stacking call(const VmapCall& call, bool lacks_rule);
 
   std::int64_t members_;
   std::vector<Stacking> first_stackings_;

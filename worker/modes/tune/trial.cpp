@@ -2,6 +2,7 @@
 
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <set>
 
 #include "base/error.h"
@@ -9,7 +10,7 @@
 #include "proto/members.h"
 #include "proto/run_folder.h"
 #include "proto/validate.h"
-#include "worker/checkpoint/store.h"
+#include "worker/checkpoint/frozen_file.h"
 
 namespace lockstep {
 namespace {
@@ -65,22 +66,36 @@ void gather_checkpoint(const fs::path& folder, std::span<const Trial> trials) {
   const CheckpointStore store(folder);
   if (store.newest()) return;
   std::map<fs::path, Checkpoint> sources;
+  for (const Trial& trial : trials) {
+    if (sources.contains(trial.folder)) continue;
+    auto found = CheckpointStore(trial.folder).newest();
+    if (!found) throw bad_input("{} has lost its checkpoint", trial.folder.string());
+    sources[trial.folder] = std::move(*found);
+  }
+  Manifest manifest = sources.begin()->second.manifest;
+  const std::string frozen = manifest.frozen().name();
+  const bool same_frozen = std::ranges::all_of(
+      sources, [&](const auto& source) { return source.second.manifest.frozen().name() == frozen; });
+  if (!same_frozen) manifest.clear_frozen();
+  if (manifest.has_frozen()) {
+    make_folder(folder);
+    AtomicFile copy(folder / fs::path(frozen).filename());
+    stream_bytes(sources.begin()->second.files.at(frozen),
+                 [&](std::string_view bytes) { copy.write(bytes); });
+    copy.commit();
+  }
+
   std::vector<CheckpointStore::File> files;
   for (int member = 0; const Trial& trial : trials) {
-    if (!sources.contains(trial.folder)) {
-      auto found = CheckpointStore(trial.folder).newest();
-      if (!found) throw bad_input("{} has lost its checkpoint", trial.folder.string());
-      sources[trial.folder] = std::move(*found);
-    }
     for (const std::string_view name : {kModelFile, kOptimizerFile}) {
-      const std::string& bytes =
-          sources[trial.folder].files.at(member_file(name, trial.member, trial.members));
-      files.push_back({member_file(name, member, static_cast<int>(trials.size())),
-                       [&bytes](const ByteSink& sink) { sink(bytes); }});
+      const auto produce = [&source = sources.at(trial.folder), same_frozen,
+                            own = member_file(name, trial.member, trial.members)](const ByteSink& sink) {
+        same_frozen ? stream_bytes(source.files.at(own), sink) : WholeWeights::of(source, own).write(sink);
+      };
+      files.push_back({member_file(name, member, static_cast<int>(trials.size())), produce});
     }
     ++member;
   }
-  Manifest manifest = sources.begin()->second.manifest;
   manifest.clear_files();
   manifest.set_members(static_cast<int>(trials.size()));
   manifest.mutable_state()->clear_members();

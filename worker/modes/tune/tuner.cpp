@@ -14,6 +14,7 @@
 #include "proto/members.h"
 #include "proto/run_folder.h"
 #include "proto/search_space.h"
+#include "worker/checkpoint/frozen_file.h"
 #include "worker/checkpoint/writer.h"
 #include "worker/train/agreement.h"
 #include "worker/train/evaluation.h"
@@ -248,8 +249,9 @@ ExitCode Tuner::conclude() const {
     write_atomically(RunFolder{folder}.params(), to_yaml(config));
     const nlohmann::ordered_json origin{{"array", best.folder.filename().string()}, {"member", best.member}};
     write_atomically(folder / "info.json", dump_json(origin) + "\n");
-    write_atomically(folder / kModelFile, read_file(RunFolder{best.folder}.latest_export() /
-                                                    member_file(kModelFile, best.member, best.members)));
+    WholeWeights::of(RunFolder{best.folder}.latest_export() /
+                     member_file(kModelFile, best.member, best.members))
+        .write(folder / kModelFile);
     copy_assets(RunFolder{best.folder}.latest_export(), folder);
   });
   const auto& metrics = best.result.metrics();

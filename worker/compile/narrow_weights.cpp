@@ -1,0 +1,87 @@
+#include "worker/compile/narrow_weights.h"
+
+#include <ATen/autocast_mode.h>
+#include <torch/csrc/jit/frontend/function_schema_parser.h>
+
+#include <algorithm>
+#include <array>
+
+#include "base/names.h"
+
+namespace lockstep {
+namespace {
+
+constexpr const char* kWiden = "lockstep::widen";
+
+// Autocast narrows their arguments.
+bool is_product(const Node& node) {
+  constexpr std::array kProducts{"*::linear", "*::conv[123]d", "aten::addmm", "aten::matmul",
+                                 "lockstep::linear_cross_entropy"};
+  return std::ranges::any_of(kProducts, [&](const char* pattern) { return matches(node.op, pattern); });
+}
+
+}  // namespace
+
+Graph with_widening(Graph graph, const std::set<std::string>& narrow) {
+  std::set<int> weights;
+  for (const auto& [name, value] : graph.tensors) {
+    if (narrow.contains(name)) weights.insert(value.index);
+  }
+  for (Node& node : std::exchange(graph.nodes, {})) {
+    const auto add = [&](std::string op, std::vector<Argument> arguments, Value result) {
+      graph.nodes.push_back({std::move(op),
+                             std::move(arguments),
+                             {result},
+                             node.module,
+                             node.without_gradient,
+                             node.without_autocast});
+      return result;
+    };
+    const auto widen = [&](Value& value) {
+      if (weights.contains(value.index)) value = add(kWiden, {value, is_product(node)}, graph.new_value());
+    };
+    // A lookup reads few of its table's rows.
+    if (node.op == "aten::embedding" && weights.contains(node.inputs().at(0).index)) {
+      const Value rows = add(node.op, node.arguments, graph.new_value());
+      add("aten::to.dtype", {rows, Deferred::kWeightType}, node.outputs.at(0));
+      continue;
+    }
+    for (Argument& argument : node.arguments) {
+      if (auto* value = std::get_if<Value>(&argument)) widen(*value);
+      if (auto* list = std::get_if<std::vector<Value>>(&argument)) std::ranges::for_each(*list, widen);
+    }
+    graph.nodes.push_back(std::move(node));
+  }
+  return graph;
+}
+
+BoundOperators Widener::operators(const std::shared_ptr<Widener>& widener) {
+  static const c10::FunctionSchema kSchema =
+      torch::jit::parseSchema("lockstep::widen(Tensor weight, bool is_factor) -> Tensor");
+  const auto call = [widener](Stack& stack) {
+    stack = {widener->widen(stack[0].toTensor(), stack[1].toBool())};
+  };
+  return {{kWiden, {call, &kSchema}}};
+}
+
+at::Tensor Widener::widen(const at::Tensor& narrow, bool is_factor) {
+  const at::DeviceType device = narrow.device().type();
+  if (is_factor && at::autocast::is_autocast_enabled(device) &&
+      at::autocast::get_autocast_dtype(device) == narrow.scalar_type())
+    return narrow;
+  std::erase_if(sources_, [](const auto& entry) { return entry.second.widened.expired(); });
+  at::Tensor wide = narrow.to(type_);
+  sources_.emplace(wide.storage().unsafeGetStorageImpl(),
+                   Source{wide.storage().getWeakStorageImpl(), narrow});
+  return wide;
+}
+
+SavedTensorsHooks::Unpack Widener::pack(const at::Tensor& tensor) const {
+  const auto source = sources_.find(tensor.has_storage() ? tensor.storage().unsafeGetStorageImpl() : nullptr);
+  if (source == sources_.end()) return [kept = KeptTensor(tensor)] { return kept.get(); };
+  return [narrow = source->second.narrow, type = type_, sizes = tensor.sizes().vec(),
+          strides = tensor.strides().vec(),
+          offset = tensor.storage_offset()] { return narrow.to(type).as_strided(sizes, strides, offset); };
+}
+
+}  // namespace lockstep

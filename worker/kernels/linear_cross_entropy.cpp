@@ -1,0 +1,130 @@
+#include "worker/kernels/linear_cross_entropy.h"
+
+#include <ATen/OpMathType.h>
+#include <ATen/autocast_mode.h>
+#include <ATen/core/Reduction.h>
+#include <ATen/ops/_log_softmax_backward_data.h>
+#include <ATen/ops/linear.h>
+#include <ATen/ops/nll_loss_backward.h>
+#include <ATen/ops/nll_loss_forward.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+#include <algorithm>
+
+#include "worker/core/tensors.h"
+#include "worker/kernels/cross_entropy.h"
+
+namespace lockstep {
+namespace {
+
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+
+// Each chunk reads the layer's weights twice and adds to their gradient, which so many rows pay for.
+constexpr std::int64_t kLeastCpuRows = 256;
+constexpr std::int64_t kLeastGpuRows = 1024;
+constexpr std::int64_t kCpuChunkLogits = std::int64_t{1} << 22;
+constexpr std::int64_t kGpuChunkLogits = std::int64_t{1} << 26;
+
+// The summed loss. With `differentiate`, `logits` become their gradient. As cross_entropy_loss computes them.
+at::Tensor loss_of_chunk(at::Tensor& logits, const at::Tensor& labels, const OutputLayer& layer,
+                         bool differentiate) {
+  const double smoothing = layer.label_smoothing;
+  if (differentiate && !layer.class_weights.defined() && smoothing == 0 && suits_wide_cross_entropy(logits) &&
+      labels.scalar_type() == at::kLong &&
+      !labels.lt(0).logical_or(labels.eq(layer.ignored_label)).any().item<bool>())
+    return wide_cross_entropy_(logits, labels);
+
+  const at::Tensor scores = std::exchange(logits, {}).log_softmax(1);
+  const at::Tensor weights = layer.class_weights.defined() ? layer.class_weights.to(scores.scalar_type())
+                                                           : scores.new_ones({scores.size(1)});
+  auto [loss, total_weight] =
+      at::nll_loss_forward(scores, labels, weights, at::Reduction::Sum, layer.ignored_label);
+  const at::Tensor spread = labels.ne(layer.ignored_label).to(scores.scalar_type()) *
+                            (smoothing / static_cast<double>(scores.size(1)));
+  if (smoothing > 0) loss = (loss * (1 - smoothing)) - (scores.mv(weights) * spread).sum();
+  if (!differentiate) return loss;
+
+  const at::Tensor of_scores =
+      at::nll_loss_backward(scores.new_full({}, 1 - smoothing), scores, labels, weights, at::Reduction::Sum,
+                            layer.ignored_label, total_weight);
+  if (smoothing > 0) of_scores.addr_(spread, weights, 1, -1);
+  logits = at::_log_softmax_backward_data(of_scores, scores, 1, scores.scalar_type());
+  return loss;
+}
+
+class LinearCrossEntropy : public torch::autograd::Function<LinearCrossEntropy> {
+ public:
+  // The layer's weight and bias come twice, since autograd does not look into a struct.
+  static at::Tensor forward(AutogradContext* autograd, const at::Tensor& hidden, const at::Tensor& weight,
+                            const std::optional<at::Tensor>& /*bias*/, const at::Tensor& labels,
+                            const OutputLayer& layer, std::int64_t chunks, bool with_gradients) {
+    const auto zeros_for = [&](const at::Tensor& input) {
+      const bool wanted = with_gradients && input.defined() && input.requires_grad();
+      return wanted ? input.new_zeros(input.sizes(), at::toOpMathType(input.scalar_type())) : at::Tensor();
+    };
+    const Tensors gradients{zeros_for(hidden), zeros_for(weight), zeros_for(layer.bias)};
+    const bool differentiate = std::ranges::any_of(gradients, &at::Tensor::defined);
+
+    at::Tensor total;
+    for (std::int64_t first = 0; const at::Tensor& rows : hidden.tensor_split(chunks)) {
+      const auto own_part = [&, begin = std::exchange(first, first + rows.size(0))](const at::Tensor& all) {
+        return all.narrow(0, begin, rows.size(0));
+      };
+      at::Tensor logits = at::linear(rows, weight, layer.bias);
+      logits = layer.logits_type ? logits.to(*layer.logits_type) : widened(logits);
+      const at::Tensor loss = loss_of_chunk(logits, own_part(labels), layer, differentiate);
+      total = total.defined() ? total + loss : loss;
+      if (!differentiate) continue;
+      logits = logits.to(weight.scalar_type());
+      if (gradients[0].defined()) own_part(gradients[0]).copy_(logits.mm(weight));
+      if (gradients[1].defined()) add_product(gradients[1], logits.t(), rows);
+      if (gradients[2].defined())
+        gradients[2].add_(logits.sum(0, /*keepdim=*/false, gradients[2].scalar_type()));
+    }
+    for (std::size_t i = 0; i < gradients.size(); ++i) autograd->saved_data[std::to_string(i)] = gradients[i];
+    return total;
+  }
+
+  static variable_list backward(AutogradContext* autograd, const variable_list& factor) {
+    variable_list gradients(7);
+    for (const std::size_t i : {0, 1, 2}) {
+      const at::Tensor own = std::move(autograd->saved_data.at(std::to_string(i))).toTensor();
+      if (own.defined()) gradients[i] = own.mul_(factor[0]);
+    }
+    return gradients;
+  }
+
+ private:
+  // Under mixed precision, the sum over the chunks stays in float32.
+  static void add_product(const at::Tensor& sum, const at::Tensor& left, const at::Tensor& right) {
+    sum.scalar_type() == left.scalar_type() ? sum.addmm_(left, right) : sum.add_(left.mm(right));
+  }
+};
+
+}  // namespace
+
+std::int64_t rows_per_chunk(std::int64_t classes, at::Device device) {
+  classes = std::max<std::int64_t>(classes, 1);
+  return device.is_cpu() ? std::max(kLeastCpuRows, kCpuChunkLogits / classes)
+                         : std::max(kLeastGpuRows, kGpuChunkLogits / classes);
+}
+
+at::Tensor linear_cross_entropy(at::Tensor hidden, const at::Tensor& labels, OutputLayer layer,
+                                std::int64_t most_rows) {
+  TORCH_CHECK(labels.numel() == hidden.size(0), "there are ", labels.numel(), " labels for ", hidden.size(0),
+              " rows of logits");
+  // Autocast would convert the weights again for each chunk.
+  if (const at::DeviceType device = hidden.device().type(); at::autocast::is_autocast_enabled(device)) {
+    for (at::Tensor* input : {&hidden, &layer.weight, &layer.bias})
+      *input = at::autocast::cached_cast(at::autocast::get_autocast_dtype(device), *input, device);
+  }
+  const c10::impl::ExcludeDispatchKeyGuard as_given(c10::autocast_dispatch_keyset);
+
+  const std::int64_t chunks = std::max<std::int64_t>(1, (hidden.size(0) + most_rows - 1) / most_rows);
+  const auto bias = layer.bias.defined() ? std::optional(layer.bias) : std::nullopt;
+  return LinearCrossEntropy::apply(hidden, layer.weight, bias, labels, layer, chunks,
+                                   c10::GradMode::is_enabled());
+}
+
+}  // namespace lockstep
