@@ -127,7 +127,10 @@ def check_gradients(module: Trainable, program: ExportedProgram, examples: Tenso
         with leaving_no_trace(module), torch.enable_grad():
             output = forward(with_rows(inputs, 2))[0]
             if not output.requires_grad:
-                raise ExportError("the first output does not depend on any parameter that is trained")
+                raise ExportError(
+                    "the first output does not depend on any parameter that is trained; see their "
+                    "requires_grad, or for a loaded peft adapter, is_trainable"
+                )
             weights = torch.randn_like(output)
             return torch.autograd.grad(output, list(trained.values()), weights, materialize_grads=True)
 

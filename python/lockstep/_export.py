@@ -16,6 +16,7 @@ from torch.export import ExportedProgram
 
 from lockstep._branches import AssertingChecks, asserting_sizes, naming_branches
 from lockstep._checks import check_batch_range, check_gradients, check_graph, differs_at_size_one
+from lockstep._lora import scalings
 from lockstep._loss_checks import couples_samples, kind_of_loss
 from lockstep._shapes import Examples, as_declared
 from lockstep._stand_ins import OpaqueCtc, restore_ctc, symbolic_lengths
@@ -31,6 +32,7 @@ from lockstep._trainable import (
     with_rows,
 )
 from lockstep._transformers import (
+    NARROW_VALUES,
     as_reference,
     checkpoint_names,
     host_randomness,
@@ -99,6 +101,7 @@ def write_archive(module: Trainable, examples: Examples, path: Path, trains: boo
         "wrapper": "model.",
         "inputs": module.input_names,
         "checkpoint_names": checkpoint_names(module.model),
+        "lora": scalings(module.model),
     }
     save(programs[0], programs[-1], extras | found, path)
 
@@ -119,7 +122,8 @@ def check_training(module: Trainable, examples: Examples) -> dict[str, Any]:
             )
     if any(getattr(part, "gradient_checkpointing", False) is True for part in module.modules()):
         warnings.warn(
-            "gradient checkpointing has no effect: the trainer keeps every activation", stacklevel=4
+            "gradient checkpointing has no effect on an export; the trainer's is recompute='auto'",
+            stacklevel=4,
         )
     kind = kind_of_loss(module, examples.batch)
     if coupled := couples_samples(module, examples, kind):
@@ -222,6 +226,9 @@ def trace(module: Trainable, examples: Examples, training: bool) -> ExportedProg
 def save(training: ExportedProgram, evaluation: ExportedProgram, extras: dict[str, Any], path: Path) -> None:
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".lockstep-") as folder:
         first, second = Path(folder, "model.pt2"), Path(folder, "evaluation.pt2")
+        for name, frozen in list(training.named_parameters()):
+            if not frozen.requires_grad and frozen in NARROW_VALUES:  # which the trainer holds as stored
+                training.state_dict[name] = nn.Parameter(NARROW_VALUES[frozen], requires_grad=False)
         torch.export.save(training, first)
         for name, _ in list(evaluation.named_parameters()):  # the first has their values already
             evaluation.state_dict[name] = nn.Parameter(torch.empty(0))

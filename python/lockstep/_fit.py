@@ -22,6 +22,7 @@ from lockstep._export import unwrapped
 from lockstep._export_cache import archive_in, digest_of, graph_key
 from lockstep._groups import with_patterns
 from lockstep._job import TrainingError, ask_trainer, flags_of, program, run_job
+from lockstep._lora import set_alpha, with_unit_alpha
 from lockstep._problem import Problem, prediction_problem, problem_of
 from lockstep._run import Line, NewLines, Run
 from lockstep._samples import Collate, DataError, Samples
@@ -85,6 +86,8 @@ class Call:
         own = folder / "fit"
         own.mkdir(parents=True, exist_ok=True)
         resumes = any(folder.glob("checkpoints/step-*")) or (folder / "search.json").exists()
+        if not self.predicts and "init_checkpoint" not in self.settings:
+            self.keep_base(own / "frozen.txt", resumes)
         archive = archive_in(own, problem, *digests, resumes=resumes, trains=not self.predicts)
         settings = {"task": problem.task} | self.settings | {"model": archive, "model_dir": folder}
         launch = list(self.launch)
@@ -98,6 +101,15 @@ class Call:
             ).split(os.pathsep)
             launch += ["-x", "PYTHONPATH=" + os.pathsep.join(dict.fromkeys(filter(None, search_path)))]
         return [program("trainrun"), *launch, program("trainer"), *flags_of(settings)]
+
+    def keep_base(self, record: Path, resumes: bool) -> None:
+        """A resume takes the run's frozen weights, which would then replace the model's."""
+        digest = digest_of(p for p in self.model.parameters() if not p.requires_grad)
+        if resumes and record.exists() and record.read_text() != digest:
+            raise TrainingError(
+                f"{record.parents[1]} has other frozen weights than this model; give another model_dir"
+            )
+        record.write_text(digest)
 
     def digests(self, problem: Problem) -> tuple[str, str]:
         """Of the graph, and of the weights."""
@@ -189,8 +201,16 @@ def fit(
     named = settings.pop("model_dir", None)
     folder = Path(named or "runs").absolute()
     splits: tuple[Any, Any] = (train_data, eval_data)
-    with as_training_errors(), scratch_in(folder) as scratch, as_reference(unwrapped(model)):
+    with (
+        as_training_errors(),
+        scratch_in(folder) as scratch,
+        as_reference(unwrapped(model)),
+        contextlib.ExitStack() as while_exporting,
+    ):
         call = Call(model, Source(*splits, collate_fn, metrics), nproc, hostfile, settings)
+        call.settings.setdefault("save_frozen", False)
+        if "lora_alpha" in call.settings:
+            while_exporting.enter_context(with_unit_alpha(model))
         data = call.take_data(scratch)
         if not data.has_evaluation and not settings.get("validation_fraction"):
             if metrics is not None:
@@ -219,6 +239,8 @@ def fit(
     (folder / "fit/interrupted").unlink(missing_ok=True)
     run = Run(folder, command)
     load_back(call.model, run.weights())
+    if (alpha := run.lora_alpha) is not None:
+        set_alpha(call.model, alpha)
     return run
 
 

@@ -73,10 +73,12 @@ class Run:
         )
         return next(lines, {})
 
+    def _manifest(self) -> Any:
+        return json.loads(max(self._trained.glob("checkpoints/step-*[0-9]/manifest.json")).read_text())
+
     def _best_member(self) -> int:
         """As the trainer ranks them; or, if nothing was evaluated, by the last training loss."""
-        manifest = max(self._trained.glob("checkpoints/step-*[0-9]/manifest.json"))
-        stored = json.loads(manifest.read_text())
+        stored = self._manifest()
 
         def standing(member: int) -> tuple[bool, float, float]:
             state = (stored["state"].get("members", []) + [{}] * stored["members"])[member]
@@ -89,12 +91,22 @@ class Run:
 
         return max(range(stored["members"]), key=standing)
 
+    @property
+    def lora_alpha(self) -> float | None:
+        """That of weights(), if the setting was given."""
+        alphas = json.loads(self._manifest()["settings"].get("task.lora_alpha", "[]"))
+        return (alphas[self.member or 0] if alphas else None) if isinstance(alphas, list) else alphas
+
     def weights(self, export: str = "latest") -> dict[str, torch.Tensor]:
         """The state dict at the end, or with "best", at the best evaluation."""
+        from safetensors import safe_open
         from safetensors.torch import load_file
 
         suffix = "" if self.member is None else f"-{self.member}"
-        return load_file(self._trained / f"export/{export}/model{suffix}.safetensors")
+        path = self._trained / f"export/{export}/model{suffix}.safetensors"
+        with safe_open(path, "pt") as file:
+            frozen = file.metadata().get("lockstep.frozen")
+        return load_file(path) | (load_file(self._trained / Path(frozen).name) if frozen else {})
 
     def plot(self) -> "Figure":
         """A curve for each metric, in training and evaluation, and for each member. Needs matplotlib."""

@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 EXPERTS = "lockstep"  # our name among the implementations of a mixture of experts
+NARROW_VALUES = WeakIdKeyDictionary()  # of the tensors that as_reference has in float32
 
 
 def pretrained_parts(model: nn.Module) -> dict[str, Any]:
@@ -64,7 +66,7 @@ def host_randomness(model: nn.Module) -> list[str]:
 
 @contextlib.contextmanager
 def as_reference(model: nn.Module) -> Iterator[None]:
-    """In the form that an export is compared with: 16-bit tensors in float32, as the trainer holds them, and
+    """In the form that an export is compared with: 16-bit tensors in float32, as the trainer computes, and
     experts by the plain loop, which takes any type."""
     narrow = [
         (tensor, tensor.data)
@@ -74,11 +76,13 @@ def as_reference(model: nn.Module) -> Iterator[None]:
     try:
         for tensor, values in narrow:
             tensor.data = values.float()
+            NARROW_VALUES[tensor] = values
         with experts_by(model, "eager"):
             yield
     finally:
         for tensor, values in narrow:
             tensor.data = values
+            NARROW_VALUES.pop(tensor, None)
 
 
 def route(experts: Any, tokens: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
