@@ -33,13 +33,14 @@ def slow_command(run, **changes):
     return run.command(env={"TEST_SLEEP": 1}, **changes)
 
 
-def test_two_hosts_without_a_shared_folder_match_one(network, hostfile, new_run):
-    run = new_run()
+@pytest.mark.parametrize("flags", [{}, dict(freeze="fc1", save_frozen=False)], ids=["plain", "frozen"])
+def test_two_hosts_without_a_shared_folder_match_one(flags, network, hostfile, new_run):
+    run = new_run(**flags)
     for steps in (9, 20):
         command = run.command(model_dir=network.private / "run", train_steps=steps)
         execute(network.trainrun("--hostfile", hostfile, *command)).expect(0, "3 ranks")
     run.folder = network.folder / "node1/run"
-    assert_close(run.weights(), new_run().train().weights())
+    assert_close(run.weights(), new_run(**flags).train().weights())
     assert list((network.folder / "node2").iterdir()) == []
     ranks = json.loads((run.folder / "cluster.json").read_text())["ranks"]
     assert [(rank["host"], rank["address"]) for rank in ranks] == [

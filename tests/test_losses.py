@@ -1,9 +1,11 @@
 """A model's own loss is that of the whole global batch, however that is cut into ranks and micro-batches."""
 
 import copy
+import re
 import warnings
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -258,5 +260,57 @@ def test_logits_are_computed_only_where_there_is_a_label():
     model.head = nn.Linear(4, 2048).double()  # wide enough for our own kernel
     export_quietly(model, (ids, labels))
     run = run_on(ids, labels, device="cpu", print_graphs=True)
+    run.attempt().expect(0, "lockstep::linear_cross_entropy")
+    assert_close(run.weights(), in_pytorch(model, ids, labels)[0].state_dict())
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [{}, dict(recompute="1"), dict(lr=[RATE, RATE], fusion="on")],
+    ids=["plain", "recomputed", "fused"],
+)
+def test_a_vocabularys_logits_exist_a_chunk_at_a_time(flags):
+    """A GPU's chunks are larger than this batch."""
+    count, length, rows = 2**14, 75, 4
+    model = nn.Sequential(nn.Embedding(count, 4), nn.Linear(4, count)).double()
+    model[1].weight = model[0].weight
+    ids = torch.randint(count, [rows * length + 1])
+    np.save("train.npy", ids.numpy())
+    lockstep.export(model, ids[: 2 * length].view(2, -1), "model.pt2")
+    settings = dict(
+        task="transformer", model="model.pt2", datadir=".", mode="train", experiment="plain", dtype="float64"
+    )
+    run = Run(
+        Path("run"), **settings | dict(global_batch_size=rows, train_steps=2, lr=RATE, device="cpu") | flags
+    )
+    step = run.operators()[0]
+    assert "fusion" in flags or [line for line in step if re.search(rf"\[(300|4, 75), {count}\]", line)] == []
+    assert "fusion" in flags or any(f"[150, {count}]" in line for line in step)
+    windows = ids.unfold(0, length + 1, length)
+    optimizer = torch.optim.SGD(model.parameters(), RATE)
+    for _ in range(run.column("step")[-1]):
+        optimizer.zero_grad()
+        entropy(model(windows[:, :-1]), windows[:, 1:]).backward()
+        optimizer.step()
+    assert_close(run.weights(1 if "fusion" in flags else None), model.state_dict())
+
+
+class TiedHead(nn.Module):
+    def __init__(self, head):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(2048, 4), head
+
+    def forward(self, ids, labels):
+        logits = self.head(self.embed(ids), self.embed.weight)
+        return F.cross_entropy(logits.reshape(-1, 2048), labels.flatten())
+
+
+@pytest.mark.parametrize(
+    "head", [lambda x, table: x @ table.T, lambda x, table: F.linear(x.view(-1, 4), table)], ids=["@", "flat"]
+)
+def test_heads_as_people_write_them_are_chunked_in_any_layout(head):
+    model, (ids, labels) = TiedHead(head).double(), tokens()
+    export_quietly(model, (ids, labels))
+    run = run_on(ids, labels, print_graphs=True, channels_last=False)
     run.attempt().expect(0, "lockstep::linear_cross_entropy")
     assert_close(run.weights(), in_pytorch(model, ids, labels)[0].state_dict())

@@ -74,6 +74,43 @@ def test_an_imported_model(name, precision, gpu, imports):
     ]
 
 
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_a_vocabulary_in_chunks(precision, gpu, tmp_path):
+    flags = dict(
+        experiment="transformer",
+        fake_data=True,
+        generated_samples=32,
+        vocab_size=2**16,
+        sequence_length=300,
+        width=8,
+    )
+    run = Run(
+        tmp_path / "run",
+        **flags | FULL_STEPS | dict(mode="train"),
+        mixed_precision_dtype=precision,
+        print_graphs=True,
+    )
+    assert_replays_an_eager_step(gpu.attempt(run).expect(0, "lockstep::linear_cross_entropy"))
+
+
+def test_frozen_weights_and_a_checkpoint_that_is_streamed(gpu, imports):
+    flags = dict(freeze="*.mlp", save_frozen=False, checkpoint_buffer_mb=0, shard_update="on", momentum=0.9)
+    run = imports.run("gpt2", **flags, lr=[0.01, 0.02], recompute="auto")
+    assert_replays_an_eager_step(gpu.attempt(run, 2))
+
+
+def test_a_batch_that_does_not_fit_is_explained_or_cut(gpu, new_run):
+    too_large = dict(share=1.5, epochs=1, mode="train")
+    gpu.attempt(large_job(new_run, **too_large)).expect(1, "out of memory", "the activations take most")
+    gpu.attempt(large_job(new_run, **too_large, batch_size="auto")).expect(0, "accumulation steps")
+
+
+def test_recomputation_with_dropout(gpu, imports):
+    assert_replays_an_eager_step(
+        gpu.attempt(imports.run("gpt2", recompute="auto", mixed_precision_dtype="bfloat16"), 2)
+    )
+
+
 @pytest.mark.parametrize(
     "flags",
     [
