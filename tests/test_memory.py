@@ -1,5 +1,6 @@
 """What a rank's memory goes to: the log, running out, --batch_size auto, and saving without a copy."""
 
+import math
 import re
 
 import numpy as np
@@ -127,7 +128,8 @@ def test_a_trial_that_runs_out_on_one_rank_leaves_no_trace(synced, new_run, tmp_
     run = new_run(**flags, batch_size="auto")
     ranks = [["-np", "1", *run.command(memory_limit_mb=limit)] for limit in (1e4, tight)]
     execute(["mpirun", "--oversubscribe", *ranks[0], ":", *ranks[1]]).expect(0)
-    assert (rows := settings_of(run)["batch_size"]) < 48
+    rows = settings_of(run)["batch_size"]
+    assert rows < 48
     assert_identical(run, new_run(**flags, batch_size=rows).train(2))
 
 
@@ -208,3 +210,22 @@ def test_a_tensor_of_over_4_gib(tmp_path):
     assert torch.equal(run.weights()["table.weight"][-3:], model.table.weight[-3:])
     run.attempt(timeout=400, mode="eval").expect(0)
     assert run.column("accuracy", "eval") == [100]
+
+
+class SpelledOut(nn.Module):
+    def __init__(self, cubic):
+        super().__init__()
+        self.cubic = cubic
+
+    def forward(self, x):
+        return 0.5 * x * (1.0 + torch.tanh(math.sqrt(2 / math.pi) * (x + self.cubic * torch.pow(x, 3.0))))
+
+
+def test_gelus_formula_becomes_one_operator_and_another_formula_stays(new_run, tmp_path):
+    layers = [nn.Linear(36, 8), SpelledOut(0.044715), nn.Linear(8, 10), SpelledOut(0.04)]
+    lockstep.export(nn.Sequential(nn.Flatten(), *layers), torch.randn(2, 1, 6, 6), tmp_path / "model.pt2")
+    run = new_run(model=tmp_path / "model.pt2")
+    names = [line.split()[0] for line in run.operators()[1]]
+    assert (names.count("aten::gelu"), names.count("aten::tanh")) == (1, 1)
+    joined, plain = (new_run(model=tmp_path / "model.pt2", own_kernels=on).train() for on in (True, False))
+    assert_close(joined.weights(), plain.weights())

@@ -22,8 +22,8 @@ lockstep_layer(worker/models USES graph proto BATCH 10 SET_UP
 
 lockstep_layer(worker/compile USES graph kernels BATCH 5
   SOURCES executable.cpp gpu_support.cpp labelled_logits.cpp narrow_weights.cpp own_kernels.cpp passes.cpp
-    segments.cpp sync_batch_norm.cpp substitutes/masked.cpp substitutes/pooling.cpp substitutes/rnn.cpp
-    vmap/call.cpp vmap/functorch.cpp vmap/rules.cpp vmap/vmap.cpp)
+    segments.cpp sync_batch_norm.cpp tanh_gelu.cpp substitutes/masked.cpp substitutes/pooling.cpp
+    substitutes/rnn.cpp vmap/call.cpp vmap/functorch.cpp vmap/rules.cpp vmap/vmap.cpp)
 
 if(LOCKSTEP_CUDA)
   set(cuda_source cuda_device.cpp)

@@ -91,14 +91,14 @@ TEST(Passes, RunInOrderWhereTheyApply) {
   const SumOverRanks sum = [](const at::Tensor&) {};
   EXPECT_THAT(passes_run({.weights = on_cpu()}), ElementsAre("given", "layered_rnns"));
   EXPECT_THAT(
-      passes_run({.weights = on_cpu(), .own_kernels = true, .chunked_logits = true, .sync_batch_norm = sum}),
-      ElementsAre("given", "sync_batch_norm", "labelled_logits", "own_kernels", "layered_rnns"));
+      passes_run({.weights = on_cpu(), .own_kernels = true, .joins_operators = true, .sync_batch_norm = sum}),
+      ElementsAre("given", "sync_batch_norm", "tanh_gelu", "labelled_logits", "own_kernels", "layered_rnns"));
   EXPECT_THAT(passes_run({.weights = on_cpu(), .own_kernels = true, .vmap_members = 2}),
               ElementsAre("given", "layered_rnns"));
   EXPECT_THAT(
-      passes_run({.weights = on_gpu(), .own_kernels = true, .chunked_logits = true, .deterministic = true}),
-      ElementsAre("given", "check_gpu_support", "labelled_logits", "layered_rnns", "masked_assignments",
-                  "deterministic_pooling"));
+      passes_run({.weights = on_gpu(), .own_kernels = true, .joins_operators = true, .deterministic = true}),
+      ElementsAre("given", "check_gpu_support", "tanh_gelu", "labelled_logits", "layered_rnns",
+                  "masked_assignments", "deterministic_pooling"));
 }
 
 TEST(Passes, SyncBatchNormLeavesEvaluationAlone) {

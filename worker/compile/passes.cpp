@@ -11,12 +11,15 @@
 #include "worker/compile/segments.h"
 #include "worker/compile/substitutes/substitutes.h"
 #include "worker/compile/sync_batch_norm.h"
+#include "worker/compile/tanh_gelu.h"
 #include "worker/graph/print.h"
 
 namespace lockstep {
 namespace {
 
 // They take one member at a time.
+bool joins_operators(const CompileOptions& options) { return options.joins_operators; }
+
 bool takes_own_kernels(const CompileOptions& options) {
   return options.own_kernels && !options.on_gpu() && options.vmap_members == 1;
 }
@@ -33,7 +36,11 @@ constexpr std::array kPasses{
            bound.graph = with_sync_batch_norm(std::move(bound.graph));
            bound.operators[std::string(kSyncBatchNorm)] = sync_batch_norm(options.sync_batch_norm);
          }},
-    Pass{"labelled_logits", [](const CompileOptions& options) { return options.chunked_logits; },
+    Pass{"tanh_gelu", joins_operators,
+         [](BoundGraph& bound, const CompileOptions&) {
+           bound.graph = with_tanh_gelu(std::move(bound.graph));
+         }},
+    Pass{"labelled_logits", joins_operators,
          [](BoundGraph& bound, const CompileOptions&) {
            bound.graph = with_labelled_logits(std::move(bound.graph));
            bound.operators.merge(labelled_logits());

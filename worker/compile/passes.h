@@ -17,7 +17,7 @@ using SumOverRanks = std::function<void(const at::Tensor&)>;
 struct CompileOptions {
   at::TensorOptions weights;  // their type and device
   bool own_kernels = false;
-  bool chunked_logits = false;
+  bool joins_operators = false;  // on any device, and in any layout
   bool deterministic = false;
   std::set<std::string> trained;  // the tensors that get gradients
   SumOverRanks sync_batch_norm;   // if set, BatchNorm takes its statistics over all ranks

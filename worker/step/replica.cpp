@@ -49,7 +49,7 @@ Replica::Replica(const Model& model, const Rank& rank, const ReplicaSettings& se
 CompileOptions Replica::compile_options() const {
   CompileOptions options{.weights = weights().options(),
                          .own_kernels = settings_.own_kernels && channels_last(),
-                         .chunked_logits = settings_.own_kernels,
+                         .joins_operators = settings_.own_kernels,
                          .deterministic = settings_.deterministic,
                          .vmap_members = members() / vmap_chunks(),
                          .shared = shared_names()};
