@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/names.h"
+#include "base/text.h"
 #include "worker/graph/aliases.h"
 #include "worker/graph/structure.h"
 
@@ -74,8 +75,11 @@ void refuse_writes_to_shared_inputs(const Segment& segment, const Graph& graph, 
 
 std::set<std::string> modules_to_recompute(const Model& model, std::vector<std::string> patterns,
                                            const std::string& prefix) {
-  const bool automatic = std::erase(patterns, "auto") + std::erase(patterns, "true") > 0;
-  std::erase(patterns, "false");
+  const auto take = [&](std::string_view word) {
+    return std::erase_if(patterns, [&](const std::string& pattern) { return to_lower(pattern) == word; });
+  };
+  const bool automatic = take("auto") + take("true") > 0;
+  take("false");
   std::set<std::string> known;
   for (const Node& node : model.training.nodes)
     std::ranges::copy(with_ancestors(node.module), std::inserter(known, known.end()));
