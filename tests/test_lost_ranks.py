@@ -126,8 +126,9 @@ def test_a_scripts_words_and_exit_code_are_its_own_though_it_runs_a_trainer(new_
     assert "last collective" in result.err
 
 
-def test_another_rank_reports_a_first_rank_that_is_stuck_on_its_log(new_run):
-    run = new_run(train_steps=10**6, collective_timeout=2)
+@pytest.mark.parametrize("lines", [dict(mode="train"), dict(log_steps=10**6, validation_interval=1)])
+def test_another_rank_reports_a_first_rank_that_is_stuck_on_its_log(lines, new_run):
+    run = new_run(train_steps=10**6, collective_timeout=2, **lines)
     (run.folder / "logs").mkdir(parents=True)
     os.mkfifo(run.folder / "logs/trainer.log")
     never_read = os.open(run.folder / "logs/trainer.log", os.O_RDONLY | os.O_NONBLOCK)

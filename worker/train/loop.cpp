@@ -265,6 +265,7 @@ bool TrainingLoop::evaluate_and_report() {
   }
   if (claim_) claim_->check();
   export_if_best(context_, run_.state(), at_, *results);
+  context_.activity.enter(Phase::kEvaluation);  // or a blocked log would get the export's io_timeout
   if (reporter_) reporter_->evaluated(at_, *results);
   return true;
 }
