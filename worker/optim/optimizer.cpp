@@ -18,13 +18,12 @@ void for_each_shard(const Buckets& buckets, const at::Tensor& whole, const at::T
     action(whole.narrow(0, begin, size), shards.narrow(0, std::exchange(at, at + size), size));
 }
 
-at::Tensor decay_flags(const ParameterStore& store, const std::vector<std::string>& patterns,
-                       at::Device device) {
+at::Tensor decay_flags(const ParameterStore& store, const std::vector<std::string>& patterns) {
   const std::set<std::string> exempt = without_decay(store, patterns);
   std::vector<std::byte> flags;
   for (const Slot& slot : store.slots())
     flags.insert(flags.end(), store.members(), exempt.contains(slot.name) ? std::byte{0} : std::byte{1});
-  return copy_to_device(flags, device).view(at::kBool);
+  return copy_to_device(flags, at::kCPU).view(at::kBool);
 }
 
 std::vector<Hyper> all_hypers(const std::vector<ParameterGroup>& groups) {
@@ -35,15 +34,15 @@ std::vector<Hyper> all_hypers(const std::vector<ParameterGroup>& groups) {
 }
 
 // By tensor, whether its group has a weight decay.
-at::Tensor in_decayed_group(const std::vector<ParameterGroup>& groups, const at::Tensor& like) {
-  std::vector<std::byte> flags(like.numel());
+at::Tensor in_decayed_group(const std::vector<ParameterGroup>& groups, std::int64_t tensors) {
+  std::vector<std::byte> flags(tensors);
   for (const ParameterGroup& group : groups) {
     for (const std::size_t slot : group.slots) {
       for (std::size_t tensor = slot * group.hypers.size(); const Hyper& hyper : group.hypers)
         flags[tensor++] = hyper.weight_decay > 0 ? std::byte{1} : std::byte{0};
     }
   }
-  return copy_to_device(flags, like.device()).view(at::kBool);
+  return copy_to_device(flags, at::kCPU).view(at::kBool);
 }
 
 }  // namespace
@@ -59,7 +58,6 @@ Optimizer::Optimizer(const Model& model, const ParameterStore& store, GradientRe
       block_squares_(flat_zeros(rank, blocks_.size(), at::kDouble)),
       member_squares_(flat_zeros(rank, store.members(), at::kDouble)),
       steps_(flat_zeros(rank, reducer.sums().used.numel(), at::kLong)),
-      decays_(decay_flags(store, settings.no_decay, rank.device.where())),
       first_loss_scale_(settings.first_loss_scale),
       loss_scales_(std::vector(store.members(), first_loss_scale_), rank.device.where()),
       hypers_(all_hypers(groups_), rank.device.where()),
@@ -80,7 +78,9 @@ Optimizer::Optimizer(const Model& model, const ParameterStore& store, GradientRe
 
 // The groups of one optimizer share its stage, so that it can spread all their work over the ranks.
 void Optimizer::plan_passes(const std::vector<Block>& blocks, const OptimizerSettings& settings) {
-  const at::Tensor has_decay = decays_.logical_and(in_decayed_group(groups_, decays_));
+  const at::Tensor may_decay = decay_flags(store_, settings.no_decay);
+  const at::Tensor has_decay = may_decay.logical_and(in_decayed_group(groups_, may_decay.numel()));
+  decays_ = may_decay.to(rank_.device.where());
   std::map<std::string, WholeTensors> staged;
   for (const ParameterGroup& group : groups_) {
     std::vector<Block> own;

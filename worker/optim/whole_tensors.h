@@ -14,7 +14,7 @@ struct WholeTensors {
   // afterwards. The stage may overwrite the rest.
   at::Tensor directions;
   at::Tensor step_scales;  // by tensor, in float64: the stage's factor on its rate
-  at::Tensor has_decay;    // by tensor
+  at::Tensor has_decay;    // by tensor, on the host
 };
 
 }  // namespace lockstep

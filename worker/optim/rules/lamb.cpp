@@ -29,6 +29,7 @@ class TrustRatios {
  public:
   TrustRatios(const WholeTensors& tensors, const std::vector<Block>& blocks)
       : tensors_(tensors),
+        has_decay_(tensors.has_decay.to(tensors.directions.device())),
         blocks_(blocks, tensors.directions.device()),
         block_squares_(tensors.step_scales.new_zeros({2 * blocks_.size()})),
         squares_(flat_zeros(tensors.rank, 2 * tensors.step_scales.numel(), at::kDouble)) {
@@ -51,11 +52,12 @@ class TrustRatios {
     const at::Tensor norms = squares_.view({2, -1}).sqrt();
     // As in timm, a tensor without weight decay takes Adam's step.
     tensors_.step_scales.copy_(
-        at::where(norms.gt(0).all(0).logical_and(tensors_.has_decay), norms[0] / norms[1], 1));
+        at::where(norms.gt(0).all(0).logical_and(has_decay_), norms[0] / norms[1], 1));
   }
 
  private:
   WholeTensors tensors_;
+  at::Tensor has_decay_;
   DeviceArray<Block> blocks_;
   at::Tensor block_squares_;  // of the weights, and then of the directions
   at::Tensor squares_;        // likewise, by tensor
