@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import timm
+import torch
 from torchvision import datasets, transforms
 
 import lockstep
@@ -19,6 +20,7 @@ to_tensor = [
 augment = [transforms.RandomResizedCrop(64, scale=(0.6, 1)), transforms.RandomHorizontalFlip()]
 train = datasets.ImageFolder(folder / "train", transforms.Compose([*augment, *to_tensor]))
 test = datasets.ImageFolder(folder / "test", transforms.Compose([transforms.Resize((64, 64)), *to_tensor]))
+torch.manual_seed(0)  # for the new head
 model = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=len(train.classes))
 
 run = lockstep.fit(
@@ -30,6 +32,6 @@ run = lockstep.fit(
     lr=1e-3,
     lr_scheduler_type="cosine",
     global_batch_size=32,
-    epochs=3,
+    epochs=6,
 )
 print("accuracy", run.metrics["accuracy"])
