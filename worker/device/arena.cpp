@@ -56,8 +56,7 @@ void* Arena::allocate(std::size_t bytes) {
 }
 
 bool Arena::holds(const void* memory) const {
-  return std::less_equal<const void*>()(start_, memory) &&
-         std::less<const void*>()(memory, start_ + capacity_);
+  return std::less_equal<>()(start_, memory) && std::less<>()(memory, start_ + capacity_);
 }
 
 std::size_t Arena::release(void* memory) {

@@ -3,6 +3,15 @@
 #include <numeric>
 
 namespace lockstep {
+namespace {
+
+// The schemas of the normalisations don't admit that they change their statistics.
+bool writes_to(const c10::Argument& formal) {
+  const c10::AliasInfo* alias = formal.alias_info();
+  return (alias != nullptr && alias->isWrite()) || formal.name().starts_with("running_");
+}
+
+}  // namespace
 
 Aliases::Aliases(const Graph& graph, const BoundOperators& bound)
     : roots_(graph.value_count), last_write_(graph.value_count, -1) {
@@ -15,15 +24,12 @@ Aliases::Aliases(const Graph& graph, const BoundOperators& bound)
     const bool returns_alias =
         !op->schema->returns().empty() && op->schema->returns()[0].alias_info() != nullptr;
     for (std::size_t i = 0; i < std::min(formals.size(), node.arguments.size()); ++i) {
-      const c10::AliasInfo* alias = formals[i].alias_info();
-      // The schemas of the normalisations don't admit that they change their statistics.
-      const bool writes = (alias != nullptr && alias->isWrite()) || formals[i].name().starts_with("running_");
       for (const Value value : values_in(node.arguments[i])) {
-        if (writes) {
+        if (writes_to(formals[i])) {
           written.push_back(root(value));
           last_write_[root(value).index] = std::ssize(written_) - 1;
         }
-        if (alias == nullptr || !returns_alias) continue;
+        if (formals[i].alias_info() == nullptr || !returns_alias) continue;
         for (const Value output : node.outputs) roots_[output.index] = root(value).index;
       }
     }

@@ -72,7 +72,7 @@ at::Tensor wide_cross_entropy(const at::Tensor& logits, const at::Tensor& labels
   return CrossEntropy::apply(logits.contiguous(), labels.contiguous());
 }
 
-at::Tensor wide_cross_entropy_(const at::Tensor& logits, const at::Tensor& labels) {
+at::Tensor wide_cross_entropy_in_place(const at::Tensor& logits, const at::Tensor& labels) {
   check_labels(logits, labels);
   const at::Tensor losses = logits.new_empty({logits.size(0), 1});
   for_each_row(logits, labels.contiguous(),

@@ -14,6 +14,6 @@ bool suits_wide_cross_entropy(const at::Tensor& logits);
 at::Tensor wide_cross_entropy(const at::Tensor& logits, const at::Tensor& labels);
 
 // The same without autograd, for contiguous logits, which become their gradient. Every row has a label.
-at::Tensor wide_cross_entropy_(const at::Tensor& logits, const at::Tensor& labels);
+at::Tensor wide_cross_entropy_in_place(const at::Tensor& logits, const at::Tensor& labels);
 
 }  // namespace lockstep

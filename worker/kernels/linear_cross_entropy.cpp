@@ -33,7 +33,7 @@ at::Tensor loss_of_chunk(at::Tensor& logits, const at::Tensor& labels, const Out
   if (differentiate && !layer.class_weights.defined() && smoothing == 0 && suits_wide_cross_entropy(logits) &&
       labels.scalar_type() == at::kLong &&
       !labels.lt(0).logical_or(labels.eq(layer.ignored_label)).any().item<bool>())
-    return wide_cross_entropy_(logits, labels);
+    return wide_cross_entropy_in_place(logits, labels);
 
   const at::Tensor scores = std::exchange(logits, {}).log_softmax(1);
   const at::Tensor weights = layer.class_weights.defined() ? layer.class_weights.to(scores.scalar_type())

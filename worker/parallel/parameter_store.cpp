@@ -90,7 +90,7 @@ ParameterStore::ParameterStore(const Model& model, const Rank& rank, const Store
       shares_frozen_(settings.shares_frozen) {
   classify(model, settings, rank.device.where());
   lay_out(model.training, rank, settings.dtype);
-  release_frozen();
+  reset_frozen();
   for (const Slot& slot : slots()) {
     for (int chunk = 0; chunk < vmap_chunks(); ++chunk)
       leaves_.push_back({slot.view_in(weights(), members_of(chunk)).requires_grad_(), members_of(chunk)});
@@ -160,7 +160,7 @@ Arrays ParameterStore::first_frozen(int member, std::int64_t seed) const {
 }
 
 // The placeholders have the form that the model's own values would take.
-void ParameterStore::release_frozen() {
+void ParameterStore::reset_frozen() {
   const at::ScalarType type = weights().scalar_type();
   frozen_.resize(shares_frozen_ ? slots(kFrozen).size() : 0);
   for (const Entry& entry : entries_) {

@@ -86,7 +86,7 @@ class ParameterStore {
   // Of the tensors that are one for all members.
   std::set<std::string> shared_names() const;
   // Both leave earlier views of the frozen weights stale. Loading is collective.
-  void release_frozen();
+  void reset_frozen();
   void load_frozen(const Rank& rank, const std::vector<Arrays>& values);
 
  private:

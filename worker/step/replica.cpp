@@ -86,7 +86,7 @@ void Replica::bind_tensors() {
 }
 
 void Replica::release_frozen() {
-  ParameterStore::release_frozen();
+  reset_frozen();
   bind_tensors();
 }
 

@@ -36,7 +36,7 @@ class Replica : public ParameterStore {
   Replica(const Model& model, const LearnerSetup& setup, std::string name_prefix = "")
       : Replica(model, setup.rank, setup.replica, std::move(name_prefix)) {}
 
-  // As the store's. The graphs are compiled again if the weights come in another form than expected.
+  // Loading is collective. The graphs are compiled again if the weights come in another form than expected.
   void release_frozen();
   void load_frozen(const std::vector<Arrays>& values);
 

@@ -274,14 +274,12 @@ void ReplicatedState::save(Manifest manifest) {
     return;
   }
   const TrainerConfig& config = context_.config.trainer();
-  if (!writer_) {
-    const CheckpointWriter::Settings settings{
-        {config.model_dir()}, config.max_to_keep(), config.checkpoint_buffer_mb() * (1 << 20)};
-    writer_.emplace(context_.rank(), settings, contents());
-  }
+  const CheckpointWriter::Settings settings{
+      {config.model_dir()}, config.max_to_keep(), config.checkpoint_buffer_mb() * (1 << 20)};
+  CheckpointWriter& writer = writer_ ? *writer_ : writer_.emplace(context_.rank(), settings, contents());
   if (const auto& frozen = frozen_file()) *manifest.mutable_frozen() = *frozen;
   manifest.set_companions_fingerprint(fingerprint_of(without_weights_.assets));
-  writer_->save(std::move(manifest), [claim = claim_] {
+  writer.save(std::move(manifest), [claim = claim_] {
     if (claim) claim->check();
   });
 }

@@ -51,8 +51,7 @@ class TrustRatios {
     if (tensors_.buckets.sharded()) tensors_.rank.all_reduce(squares_);
     const at::Tensor norms = squares_.view({2, -1}).sqrt();
     // As in timm, a tensor without weight decay takes Adam's step.
-    tensors_.step_scales.copy_(
-        at::where(norms.gt(0).all(0).logical_and(has_decay_), norms[0] / norms[1], 1));
+    tensors_.step_scales.copy_(at::where(norms.gt(0).all(0).logical_and(has_decay_), norms[0] / norms[1], 1));
   }
 
  private:
