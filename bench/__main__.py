@@ -18,6 +18,7 @@ from bench import (
     language,
     link,
     loader,
+    memory,
     recovery,
     shapes,
     soak,
@@ -39,7 +40,7 @@ def main() -> None:
         nargs="*",
         help="workloads (default: all of the device's); or arrays, all_reduce, link, overhead, import, "
         "scale, accuracy, fashion, loader, fit, hugging_face, finetune, language, shapes, recovery, chaos, "
-        "soak",
+        "soak, memory",
     )
     parser.add_argument("--members", type=int, nargs="+", default=arrays.MEMBERS, help="for arrays")
     parser.add_argument("--device", choices=list(WORKLOADS), help="default: cuda where there is a GPU")
@@ -66,6 +67,7 @@ def main() -> None:
         "accuracy": costs.report_accuracy,
         "fashion": lambda: fashion.report(args.repeats),
         "language": lambda: language.report(args.repeats),
+        "memory": lambda: memory.report(args.repeats),
         "shapes": shapes.report,
         "soak": lambda: soak.report(args.minutes),
         "recovery": lambda: recovery.report(args.repeats),

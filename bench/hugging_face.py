@@ -10,6 +10,7 @@ import os
 import random
 import re
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -140,10 +141,25 @@ def megabytes_of(root: psutil.Process) -> float:
     return total / 1e6
 
 
+def peak_megabytes(command: list[str], **options: Any) -> tuple[float, str]:
+    """Runs it to the end, and also gives its output."""
+    with tempfile.TemporaryFile("w+") as log:
+        process = psutil.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, **options)
+        peak = 0.0
+        while process.poll() is None:
+            peak = max(peak, megabytes_of(process))
+            time.sleep(0.5)
+        log.seek(0)
+        output = log.read()
+    if process.returncode != 0:
+        raise SystemExit(output)
+    return peak, output
+
+
 def measure(side: str, name: str) -> tuple[float, float, float]:
     """Samples a second, the evaluation's loss, and the peak memory."""
     torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={RANKS}", "--master-addr=127.0.0.1"]
-    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
+    with tempfile.TemporaryDirectory() as folder:
         command = [
             sys.executable,
             *torchrun * (side != "fit"),
@@ -153,15 +169,7 @@ def measure(side: str, name: str) -> tuple[float, float, float]:
             name,
             folder,
         ]
-        variables = os.environ | TUNED_ALLOCATOR if side == "tuned" else None
-        process, peak = psutil.Popen(command, stdout=log, stderr=log, env=variables), 0.0
-        while process.poll() is None:
-            peak = max(peak, megabytes_of(process))
-            time.sleep(0.5)
-        log.seek(0)
-        output = log.read()
-    if process.returncode != 0:
-        raise SystemExit(output)
+        peak, output = peak_megabytes(command, env=os.environ | TUNED_ALLOCATOR if side == "tuned" else None)
     lines = [json.loads(row) for row in output.splitlines() if row.startswith('{"event"')]
     times = {line["step"]: line["time"] for line in lines if line["event"] == "train"}
     work = WORKS[name]
