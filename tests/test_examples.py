@@ -22,6 +22,7 @@ def result_of(name, folder, *arguments):
     return float(execute(command, 400, env=VARIABLES, cwd=folder).expect(0).out.split()[-1])
 
 
+@pytest.mark.large
 def test_image_classification(tmp_path, unless):
     unless(FASHION_MNIST.is_dir(), "Debian's dataset-fashion-mnist")
     for split, stored in (("train", "train"), ("test", "t10k")):
@@ -33,6 +34,7 @@ def test_image_classification(tmp_path, unless):
     assert result_of("image_classification", tmp_path, tmp_path) > 85
 
 
+@pytest.mark.large
 def test_text_classification(tmp_path):
     words = {"good": "great lovely superb fine wonderful", "bad": "awful boring terrible dull poor"}
     things = ["film", "old book", "show last night", "food at that place", "service", "hotel", "trip", "game"]
@@ -46,6 +48,7 @@ def test_text_classification(tmp_path):
     assert (tmp_path / "tuned/model.safetensors").exists()
 
 
+@pytest.mark.large
 def test_instruction_tuning(tmp_path):
     rows = [
         {"prompt": f"Say {number}" + ", please" * (number % 3), "reply": f"It is {number}."}
@@ -63,6 +66,7 @@ def test_tabular(tmp_path):
     assert result_of("tabular", tmp_path) > 0.97
 
 
+@pytest.mark.large
 def test_diffusion(tmp_path):
     assert result_of("diffusion", tmp_path) < 0.4  # guessing no noise at all gives 1
     assert Image.open(tmp_path / "digits.png").size == (82, 82)

@@ -16,7 +16,7 @@ from bench.models import MnistNetwork
 from harness import FASHION_MNIST, Run
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize("ranks", [3, *(pytest.param(ranks, marks=pytest.mark.large) for ranks in (1, 2))])
 def test_mnist_passes_98_percent_and_its_export_agrees_in_pytorch(ranks, real_data, tmp_path):
     run = Run(tmp_path, experiment="mnist", datadir=real_data / "mnist", epochs=4, target_accuracy=98)
     run.train(ranks, timeout=400)
@@ -85,6 +85,7 @@ def cifar10_accuracy_in_pytorch(folder, seed):
         return 100 * torch.cat([model.eval()(x).argmax(1) == y for x, y in test]).double().mean().item()
 
 
+@pytest.mark.large
 def test_cifar10_learns_from_its_jpeg_folders_as_it_does_in_pytorch(real_data, tmp_path):
     subprocess.run(["tar", "-C", tmp_path, "-xf", real_data / "cifar10-jpeg.tar.xz"], check=True, timeout=120)
     folder = tmp_path / "cifar10-jpeg"

@@ -19,7 +19,7 @@ from hugging_face import FAMILIES, pad, text
 
 BATCH, RATE = 7, 0.1
 IN_ORDER = dict(shuffle=False, global_batch_size=BATCH, lr=RATE, epochs=1, log_steps=1, device=DEVICE)
-USUAL = ("gpt2", "mixtral", "deberta", "t5", "wav2vec2")
+USUAL = ("gpt2", "mixtral", "t5")
 
 
 @pytest.fixture(autouse=True)
