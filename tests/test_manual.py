@@ -14,14 +14,14 @@ PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
 VARIABLES = {"PYTHONPATH": ROOT / "python", "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe"}
 
 
-def follow(page, folder):
+def follow(page, folder, not_run=("yaml",)):
     """A block whose first line is a file's name is saved as that file."""
     for language, text in re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.M | re.S):
         if text.startswith("./run demo"):
             continue
         if named := re.match(r"# (\S+\.\w+)\n", text):
             (folder / named[1]).write_text(text)
-        if language != "yaml":
+        if language not in not_run:
             program = {"sh": ["bash", "-e"], "python": [sys.executable]}[language]
             execute([*program, "-c", text], env=VARIABLES, cwd=folder).expect(0)
 
@@ -39,6 +39,11 @@ def test_the_readme(tmp_path):
     follow(ROOT / "README.md", tmp_path)
     execute(["trainrun", "report", tmp_path / "runs/mine"]).expect(0)
     assert "lr=0.03" in (tmp_path / "runs/mine/report.html").read_text()
+
+
+def test_the_page_on_memory(tmp_path):
+    follow(ROOT / "docs/memory.md", tmp_path, not_run=["python"])
+    assert "recompute: [auto]" in (tmp_path / "runs/recompute/params.yaml").read_text()
 
 
 def test_the_recipes(tmp_path):
