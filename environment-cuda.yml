@@ -39,6 +39,7 @@ dependencies:
   - pyyaml=6
   - pytest=9
   - pytest-timeout=2.4
+  - pytest-xdist=3
   - pip
   - pip:
       - cloudpickle==3.*
