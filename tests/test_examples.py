@@ -22,7 +22,6 @@ def result_of(name, folder, *arguments):
     return float(execute(command, 400, env=VARIABLES, cwd=folder).expect(0).out.split()[-1])
 
 
-@pytest.mark.large
 def test_image_classification(tmp_path, unless):
     unless(FASHION_MNIST.is_dir(), "Debian's dataset-fashion-mnist")
     for split, stored in (("train", "train"), ("test", "t10k")):
@@ -66,7 +65,6 @@ def test_tabular(tmp_path):
     assert result_of("tabular", tmp_path) > 0.97
 
 
-@pytest.mark.large
 def test_diffusion(tmp_path):
     assert result_of("diffusion", tmp_path) < 0.4  # guessing no noise at all gives 1
     assert Image.open(tmp_path / "digits.png").size == (82, 82)
