@@ -17,9 +17,9 @@
 namespace lockstep {
 namespace {
 
-// They take one member at a time.
 bool joins_operators(const CompileOptions& options) { return options.joins_operators; }
 
+// They take one member at a time.
 bool takes_own_kernels(const CompileOptions& options) {
   return options.own_kernels && !options.on_gpu() && options.vmap_members == 1;
 }
