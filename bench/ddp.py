@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from bench import models
 from bench.idx import read_split
+from bench.inductor import compile_peer
 from bench.stacked import Stacked
 from bench.workloads import ADAM_LR, HIDDEN_SIZES, LR, MEAN, MOMENTUM, STDDEV, WORKLOADS, Workload
 
@@ -136,7 +137,7 @@ def main() -> None:
     else:
         optimizer = torch.optim.SGD(model.parameters(), LR, MOMENTUM, fused=tuned or None)
     if args.variant == "compiled":
-        model = torch.compile(model, mode="reduce-overhead" if args.device == "cuda" else None)
+        model = compile_peer(model, args.device)
 
     saved = args.metrics.with_name("checkpoint.pt")
     args.metrics.with_name(f"pid-{rank}").write_text(str(os.getpid()))

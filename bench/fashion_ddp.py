@@ -15,6 +15,7 @@ import yaml
 from torch.nn.parallel import DistributedDataParallel
 
 from bench.idx import read_split
+from bench.inductor import compile_peer
 from bench.models import ConvNet
 
 WRITTEN_OUT = {
@@ -66,7 +67,7 @@ def main(params: Path, result: Path, compiled: bool) -> None:
     def eager_loss(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         return F.cross_entropy(model(x), y, label_smoothing=task["label_smoothing"])
 
-    loss_of = torch.compile(eager_loss) if compiled else eager_loss
+    loss_of = compile_peer(eager_loss) if compiled else eager_loss
     lr, decay = recipe["lr"], recipe["weight_decay"]
     (head,) = recipe["param_groups"]
     groups = [

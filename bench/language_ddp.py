@@ -14,6 +14,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from bench.inductor import compile_peer
+
 BATCH = 32
 LENGTH = 32
 
@@ -71,7 +73,7 @@ def main(datadir: Path, result: Path, epochs: int, seed: int, compiled: bool) ->
     plain = Transformer(len(vocabulary))
     model = DistributedDataParallel(plain, gradient_as_bucket_view=True)
     optimizer = torch.optim.Adam(model.parameters(), 0.002, fused=True)
-    loss_of = torch.compile(mean_loss) if compiled else mean_loss
+    loss_of = compile_peer(mean_loss) if compiled else mean_loss
 
     times = []
     for epoch in range(epochs):
