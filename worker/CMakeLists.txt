@@ -4,11 +4,11 @@ lockstep_layer(worker/core USES loader BATCH 8
   SOURCES assets.cpp batch.cpp tensors.cpp)
 target_link_libraries(lockstep_core PUBLIC LibTorch::cpu)
 
-lockstep_layer(worker/graph USES core BATCH 6
+lockstep_layer(worker/graph USES core BATCH 7
   SOURCES aliases.cpp arithmetic.cpp builder.cpp executor.cpp graph.cpp loss_terms.cpp operators.cpp
-    print.cpp prune.cpp recompute.cpp saved_tensors.cpp structure.cpp)
+    print.cpp prune.cpp recompute.cpp saved_tensors.cpp structure.cpp uses.cpp)
 
-lockstep_layer(worker/kernels USES core BATCH 8
+lockstep_layer(worker/kernels USES core BATCH 6
   SOURCES cross_entropy.cpp linear_cross_entropy.cpp skinny_linear.cpp winograd.cpp
   LIBRARIES hwy::hwy OpenMP::OpenMP_CXX)
 
@@ -20,9 +20,10 @@ lockstep_layer(worker/models USES graph proto BATCH 10 SET_UP
   SOURCES assemblenet.cpp bilstm.cpp dcgan.cpp mobilenet.cpp pointnet.cpp request.cpp resnet.cpp small.cpp
     transformer.cpp)
 
-lockstep_layer(worker/compile USES graph kernels BATCH 5
-  SOURCES executable.cpp gpu_support.cpp labelled_logits.cpp narrow_weights.cpp own_kernels.cpp passes.cpp
-    segments.cpp sync_batch_norm.cpp tanh_gelu.cpp substitutes/masked.cpp substitutes/pooling.cpp
+lockstep_layer(worker/compile USES graph kernels BATCH 6
+  SOURCES executable.cpp gpu_support.cpp labelled_logits.cpp
+    narrow_weights.cpp own_kernels.cpp passes.cpp segments.cpp
+    sync_batch_norm.cpp tanh_gelu.cpp substitutes/masked.cpp substitutes/pooling.cpp
     substitutes/rnn.cpp vmap/call.cpp vmap/functorch.cpp vmap/rules.cpp vmap/vmap.cpp)
 
 if(LOCKSTEP_CUDA)
@@ -102,7 +103,7 @@ lockstep_precompile(LAYERS import device rank data checkpoint report tasks train
 # Without contraction every instruction set rounds alike; without errno, sqrt vectorises.
 lockstep_compile_alone(kernels SOURCES kernels/update_cpu.cpp OPTIONS -O3 -ffp-contract=off -fno-math-errno)
 lockstep_compile_alone(kernels SOURCES kernels/few_channels.cpp kernels/lanes.cpp kernels/tiles.cpp OPTIONS -O3)
-lockstep_compile_alone(kernels SOURCES kernels/softmax.cpp) # it includes itself
+lockstep_compile_alone(kernels SOURCES kernels/softmax.cpp) # they include themselves
 # Highway compiles each kernel for SSE2, AVX2 and AVX-512; the steps between those would only cost build time.
 target_compile_definitions(lockstep_kernels PUBLIC
   "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4|HWY_AVX3_DL|HWY_AVX3_ZEN4|HWY_AVX3_SPR|HWY_AVX10_2|HWY_ALL_SVE)")

@@ -9,6 +9,7 @@
 
 #include "loader/dataset.h"
 #include "worker/graph/aliases.h"
+#include "worker/graph/uses.h"
 #include "worker/kernels/cross_entropy.h"
 #include "worker/kernels/linear_cross_entropy.h"
 
@@ -33,29 +34,22 @@ struct Head {
 
 class HeadFinder {
  public:
-  explicit HeadFinder(Graph& graph) : graph_(graph), aliases_(graph), readers_(graph.value_count) {
-    for (const Value output : graph.outputs) ++readers_[output.index];
-    for (Node& node : graph.nodes) {
-      for (const Value input : node.inputs()) ++readers_[input.index];
-      for (const Value output : node.outputs) producers_[output.index] = &node;
-    }
-  }
+  explicit HeadFinder(Graph& graph) : graph_(graph), aliases_(graph), uses_(graph) {}
 
   std::optional<Head> find(const Node& loss) const {
     Value value = std::get<Value>(loss.arguments[0]);
     const Shape logits = shape_of(value);
     if (logits.size() != 2 || logits[1] < 0 || shape_of(std::get<Value>(loss.arguments[1])).size() != 1)
       return std::nullopt;
-    for (Head head; readers_[value.index] == 1 && producers_.contains(value.index);) {
-      Node* node = producers_.at(value.index);
+    for (Head head; uses_.readers(value).size() == 1 && uses_.producer(value) >= 0;) {
+      Node* node = &graph_.nodes[uses_.producer(value)];
       const Shape shape = shape_of(value);
       if (node->without_gradient || node->without_autocast || shape.empty() || shape.back() != logits[1])
         break;
       if (node->op == "aten::linear" || is_product_with_matrix(*node)) {
         head.linear = node;
-        const bool stays = std::ranges::all_of(node->inputs(), [&](Value input) {
-          return aliases_.last_write(input) < node - graph_.nodes.data();
-        });
+        const bool stays = std::ranges::all_of(
+            node->inputs(), [&](Value input) { return aliases_.last_write(input) < uses_.producer(value); });
         const bool is_of_tokens =
             (shape.size() > 2 && node->op == "aten::linear") || logits[1] >= kLeastVocabulary;
         return is_of_tokens && stays ? std::optional(head) : std::nullopt;
@@ -67,10 +61,7 @@ class HeadFinder {
   }
 
  private:
-  Shape shape_of(Value value) const {
-    const auto type = graph_.types.find(value.index);
-    return type != graph_.types.end() ? type->second.shape : Shape();
-  }
+  Shape shape_of(Value value) const { return shape_in(graph_, value); }
 
   // As a tied head is often written: hidden @ embedding.T
   bool is_product_with_matrix(const Node& node) const {
@@ -96,8 +87,7 @@ class HeadFinder {
 
   Graph& graph_;
   Aliases aliases_;
-  std::vector<int> readers_;
-  std::map<int, Node*> producers_;
+  Uses uses_;
 };
 
 at::Tensor tensor_if_any(const c10::IValue& value) {

@@ -46,10 +46,7 @@ Graph with_widening(Graph graph, const std::set<std::string>& narrow) {
       add("aten::to.dtype", {rows, Deferred::kWeightType}, node.outputs.at(0));
       continue;
     }
-    for (Argument& argument : node.arguments) {
-      if (auto* value = std::get_if<Value>(&argument)) widen(*value);
-      if (auto* list = std::get_if<std::vector<Value>>(&argument)) std::ranges::for_each(*list, widen);
-    }
+    for_each_tensor_argument(node, widen);
     graph.nodes.push_back(std::move(node));
   }
   return graph;

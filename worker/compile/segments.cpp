@@ -120,10 +120,8 @@ std::vector<Segment> segments_of(const Graph& graph, const BoundOperators& bound
   for (Segment& segment : segments) {
     segment.inputs = inputs_of(segment, graph, aliases);
     refuse_writes_to_shared_inputs(segment, graph, aliases);
-    segment.draws = std::any_of(
-        graph.nodes.begin() + segment.begin, graph.nodes.begin() + segment.end, [&](const Node& node) {
-          return draws(node, bound.contains(node.op) ? bound.at(node.op) : operator_of(node));
-        });
+    segment.draws = std::any_of(graph.nodes.begin() + segment.begin, graph.nodes.begin() + segment.end,
+                                [&](const Node& node) { return draws(node, operator_of(node, bound)); });
   }
   return segments;
 }

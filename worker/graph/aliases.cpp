@@ -23,6 +23,9 @@ Aliases::Aliases(const Graph& graph, const BoundOperators& bound)
     const auto& formals = op->schema->arguments();
     const bool returns_alias =
         !op->schema->returns().empty() && op->schema->returns()[0].alias_info() != nullptr;
+    // type_as returns its input if that has the type, which its schema does not admit either.
+    if (node.op == "aten::type_as" && !node.outputs.empty())
+      roots_[node.outputs[0].index] = root(node.inputs().at(0)).index;
     for (std::size_t i = 0; i < std::min(formals.size(), node.arguments.size()); ++i) {
       for (const Value value : values_in(node.arguments[i])) {
         if (writes_to(formals[i])) {

@@ -2,6 +2,7 @@
 
 #include <ATen/ScalarOps.h>
 #include <ATen/core/List.h>
+#include <ATen/record_function.h>
 #include <c10/core/GradMode.h>
 #include <fmt/ranges.h>
 
@@ -103,6 +104,7 @@ void store_results(Stack& results, const Node& node, Stack& values) {
 struct Executor::Instruction {
   const Node* node;
   Operator op;
+  bool is_bound;
   Stack constants;
   std::vector<Value> last_uses;
 
@@ -132,6 +134,8 @@ struct Executor::Instruction {
     const c10::AutoGradMode gradients(c10::GradMode::is_enabled() && !node->without_gradient);
     const c10::impl::ExcludeDispatchKeyGuard precision(node->without_autocast ? c10::autocast_dispatch_keyset
                                                                               : c10::DispatchKeySet());
+    at::RecordFunction for_profile(at::RecordScope::FUNCTION);  // the dispatcher records the others
+    if (is_bound && for_profile.isActive()) for_profile.before(node->op.c_str());
     interpreter(*node, op, stack);
     store_results(stack, *node, values);
     for (const Value value : last_uses) values[value.index] = {};
@@ -159,9 +163,8 @@ Executor::Executor(std::shared_ptr<const Graph> graph, const BoundOperators& bou
                    std::vector<Segment> recomputed)
     : graph_(std::move(graph)), recomputed_(std::move(recomputed)), device_(weights.device()) {
   for (const Node& node : graph_->nodes) {
-    const auto found = bound.find(node.op);
     Instruction& instruction =
-        instructions_.emplace_back(&node, found != bound.end() ? found->second : operator_of(node));
+        instructions_.emplace_back(&node, operator_of(node, bound), bound.contains(node.op));
     instruction.blame([&] { instruction.prepare(weights); });
   }
 

@@ -17,6 +17,17 @@ std::vector<Value> values_in(const Argument& argument) {
   return values;
 }
 
+void for_each_tensor_argument(Node& node, const std::function<void(Value&)>& visit) {
+  for (Argument& argument : node.arguments) {
+    if (auto* value = std::get_if<Value>(&argument)) visit(*value);
+    if (auto* list = std::get_if<std::vector<Value>>(&argument)) {
+      for (Value& value : *list) {
+        if (value.index >= 0) visit(value);
+      }
+    }
+  }
+}
+
 std::vector<Value> Node::inputs() const {
   std::vector<Value> values;
   for (const Argument& argument : arguments)

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <optional>
 #include <string>
@@ -15,6 +16,8 @@ namespace lockstep {
 // What flows through a graph: a tensor, or a number such as the batch size.
 struct Value {
   int index = -1;  // in a list, -1 is None
+
+  bool operator==(const Value&) const = default;
 };
 
 // Arguments that are known only when a run starts.
@@ -43,6 +46,9 @@ struct Node {
 };
 
 std::vector<Value> values_in(const Argument& argument);
+
+// Calls `visit` with each Value that may be a tensor, those in lists too, so that it can replace them.
+void for_each_tensor_argument(Node& node, const std::function<void(Value&)>& visit);
 
 using TensorNames = std::map<std::string, Value>;
 

@@ -29,6 +29,11 @@ Operator operator_of(const Node& node) {
   throw bad_input("'{}' uses the operator {}, which this LibTorch does not have", node.module, node.op);
 }
 
+Operator operator_of(const Node& node, const BoundOperators& bound) {
+  const auto found = bound.find(node.op);
+  return found != bound.end() ? found->second : operator_of(node);
+}
+
 bool draws(const Node& node, const Operator& op) {
   if (!op.random) return false;
   const auto off = [&]<typename T>(std::string_view name, T nothing) {

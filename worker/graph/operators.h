@@ -36,5 +36,7 @@ bool draws_noise(const Graph& graph);
 
 // The same as find_operator(), or bad input that names the node's module.
 Operator operator_of(const Node& node);
+// The bound one, if there is one of that name.
+Operator operator_of(const Node& node, const BoundOperators& bound);
 
 }  // namespace lockstep

@@ -5,7 +5,6 @@
 #include <span>
 
 #include "worker/graph/aliases.h"
-#include "worker/graph/operators.h"
 
 namespace lockstep {
 
@@ -32,15 +31,15 @@ Graph pruned(Graph graph, const std::function<bool(std::size_t)>& keep) {
   return graph;
 }
 
-Graph without_dead_nodes(Graph graph) {
-  const Aliases aliases(graph);
+Graph without_dead_nodes(Graph graph, const BoundOperators& bound) {
+  const Aliases aliases(graph, bound);
   std::set<int> stored;
   for (const auto& [name, value] : graph.tensors) stored.insert(value.index);
   std::vector<bool> acts;
   for (const Node& node : graph.nodes) {
     const bool stores = std::ranges::any_of(aliases.written_by(acts.size()),
                                             [&](Value root) { return stored.contains(root.index); });
-    acts.push_back(stores || node.outputs.empty() || draws(node, operator_of(node)));
+    acts.push_back(stores || node.outputs.empty() || draws(node, operator_of(node, bound)));
   }
   return pruned(std::move(graph), [&](std::size_t node) { return acts[node]; });
 }

@@ -2,7 +2,7 @@
 
 #include <functional>
 
-#include "worker/graph/graph.h"
+#include "worker/graph/operators.h"
 
 namespace lockstep {
 
@@ -12,7 +12,7 @@ Graph pruned(Graph graph, const std::function<bool(std::size_t node)>& keep = {}
 
 // Without the nodes that change nothing: neither an output, a stored tensor, the random numbers that later
 // nodes draw, nor whether it fails an assertion.
-Graph without_dead_nodes(Graph graph);
+Graph without_dead_nodes(Graph graph, const BoundOperators& bound = {});
 
 // It then writes to copies of its inputs and stored tensors.
 Graph without_side_effects(Graph graph);
