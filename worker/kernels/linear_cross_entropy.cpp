@@ -11,8 +11,11 @@
 
 #include <algorithm>
 
+#include "loader/sample_order.h"
 #include "worker/core/tensors.h"
 #include "worker/kernels/cross_entropy.h"
+#include "worker/kernels/linear.h"
+#include "worker/kernels/products.h"
 
 namespace lockstep {
 namespace {
@@ -71,13 +74,13 @@ class LinearCrossEntropy : public torch::autograd::Function<LinearCrossEntropy> 
       const auto own_part = [&, begin = std::exchange(first, first + rows.size(0))](const at::Tensor& all) {
         return all.narrow(0, begin, rows.size(0));
       };
-      at::Tensor logits = at::linear(rows, weight, layer.bias);
+      at::Tensor logits = logits_of(rows, weight, layer.bias);
       logits = layer.logits_type ? logits.to(*layer.logits_type) : widened(logits);
       const at::Tensor loss = loss_of_chunk(logits, own_part(labels), layer, differentiate);
       total = total.defined() ? total + loss : loss;
       if (!differentiate) continue;
       logits = logits.to(weight.scalar_type());
-      if (gradients[0].defined()) own_part(gradients[0]).copy_(logits.mm(weight));
+      if (gradients[0].defined()) add_product(own_part(gradients[0]), logits, weight);
       if (gradients[1].defined()) add_product(gradients[1], logits.t(), rows);
       if (gradients[2].defined())
         gradients[2].add_(logits.sum(0, /*keepdim=*/false, gradients[2].scalar_type()));
@@ -96,8 +99,16 @@ class LinearCrossEntropy : public torch::autograd::Function<LinearCrossEntropy> 
   }
 
  private:
+  static at::Tensor logits_of(const at::Tensor& rows, const at::Tensor& weight, const at::Tensor& bias) {
+    if (!suits_linear(rows, {weight, bias})) return at::linear(rows, weight, bias);
+    at::Tensor logits = rows.new_empty({rows.size(0), weight.size(0)});
+    multiply_into(logits, rows, weight.t(), {.bias = bias});
+    return logits;
+  }
+
   // Under mixed precision, the sum over the chunks stays in float32.
   static void add_product(const at::Tensor& sum, const at::Tensor& left, const at::Tensor& right) {
+    if (suits_own_kernels({sum, left, right})) return multiply_into(sum, left, right, {.accumulates = true});
     sum.scalar_type() == left.scalar_type() ? sum.addmm_(left, right) : sum.add_(left.mm(right));
   }
 };
@@ -121,7 +132,7 @@ at::Tensor linear_cross_entropy(at::Tensor hidden, const at::Tensor& labels, Out
   }
   const c10::impl::ExcludeDispatchKeyGuard as_given(c10::autocast_dispatch_keyset);
 
-  const std::int64_t chunks = std::max<std::int64_t>(1, (hidden.size(0) + most_rows - 1) / most_rows);
+  const std::int64_t chunks = std::max<std::int64_t>(1, divide_up(hidden.size(0), most_rows));
   const auto bias = layer.bias.defined() ? std::optional(layer.bias) : std::nullopt;
   return LinearCrossEntropy::apply(hidden, layer.weight, bias, labels, layer, chunks,
                                    c10::GradMode::is_enabled());

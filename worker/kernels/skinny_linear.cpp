@@ -1,12 +1,12 @@
 #include "worker/kernels/skinny_linear.h"
 
 #include <ATen/Parallel.h>
-#include <ATen/ops/empty_like.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include <algorithm>
 
 #include "loader/sample_order.h"
+#include "worker/kernels/gradient_buffers.h"
 #include "worker/kernels/lanes.h"
 
 namespace lockstep {
@@ -103,7 +103,7 @@ at::Tensor weight_gradient_of(const Transposed<T>& dy, const at::Tensor& input, 
   const std::int64_t pitch = vectors | 1;  // odd, so that the samples' rows fall into different cache sets
   const at::Tensor x = input.new_empty({input.size(0), pitch * lanes::count<T>()});
   x.narrow(1, 0, input.size(1)).copy_(input);
-  at::Tensor gradient = at::empty_like(weight);
+  at::Tensor gradient = empty_gradient_of(weight);
   const auto samples = steps(input.size(0), pitch);
   const auto outputs = steps(weight.size(0), vectors);
   auto positions = steps(vectors, 1);

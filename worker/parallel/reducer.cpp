@@ -11,6 +11,8 @@
 
 #include <algorithm>
 
+#include "worker/kernels/gradient_buffers.h"
+
 namespace lockstep {
 namespace {
 
@@ -73,6 +75,7 @@ GradientReducer::GradientReducer(const ParameterStore& store, const Rank& rank,
     for (std::size_t slot = buckets_[b].first_slot; slot < buckets_[b].end_slot; ++slot) {
       for (const auto& [parameter, chunk] : store.leaves(slot)) {
         const std::size_t leaf = gradient_views_.size();
+        if (flat_.is_cpu() && parameter.numel() > 0) leaf_at_[parameter.const_data_ptr()] = leaf;
         gradient_views_.push_back(store.slots()[slot].view_in(flat_, chunk));
         torch::autograd::impl::set_post_acc_grad_hooks(
             parameter, std::make_unique<GradientHook>(
@@ -105,6 +108,7 @@ void GradientReducer::begin() {
   for (std::size_t b = 0; b < buckets_.size(); ++b)
     pending_[b] = (buckets_[b].end_slot - buckets_[b].first_slot) * store_.vmap_chunks();
   begun_.assign(gradient_views_.size(), false);
+  lent_ = begun_;
   next_bucket_ = 0;
   sums_.used.fill_(1);
   buffers_before_.copy_(store_.buffers());
@@ -114,8 +118,17 @@ void GradientReducer::begin() {
 void GradientReducer::backward(const at::Tensor& loss, bool last) {
   sending_ = last && overlap_;
   accumulating_ = !last || flat_.is_cpu();
+  const GradientBuffers in_flat_buffer(std::bind_front(&GradientReducer::lend_gradient_view, this));
   if (loss.requires_grad()) loss.backward();
   sending_ = accumulating_ = false;  // another learner's backward may pass through these weights
+}
+
+// Only while it holds nothing: a kernel overwrites it.
+at::Tensor GradientReducer::lend_gradient_view(const void* parameter) {
+  const auto leaf = leaf_at_.find(parameter);
+  if (leaf == leaf_at_.end() || begun_[leaf->second] || lent_[leaf->second]) return {};
+  lent_[leaf->second] = true;
+  return gradient_views_[leaf->second];
 }
 
 // Buckets go out by index, not as they fill, so that all ranks issue them in one order.
@@ -138,7 +151,7 @@ void GradientReducer::accumulate(std::size_t leaf, at::Tensor& gradient) {
   if (begun_[leaf]) {
     gradient_views_[leaf].add_(part);
   } else {
-    gradient_views_[leaf].copy_(part);
+    if (part.const_data_ptr() != gradient_views_[leaf].const_data_ptr()) gradient_views_[leaf].copy_(part);
     begun_[leaf] = true;
   }
 }
