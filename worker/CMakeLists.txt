@@ -9,7 +9,7 @@ lockstep_layer(worker/graph USES core BATCH 7
     print.cpp prune.cpp recompute.cpp saved_tensors.cpp structure.cpp uses.cpp)
 
 lockstep_layer(worker/kernels USES core BATCH 6
-  SOURCES cross_entropy.cpp gradient_buffers.cpp linear_cross_entropy.cpp skinny_linear.cpp products.cpp winograd.cpp
+  SOURCES cross_entropy.cpp gradient_buffers.cpp linear.cpp linear_cross_entropy.cpp skinny_linear.cpp products.cpp winograd.cpp
   LIBRARIES hwy::hwy OpenMP::OpenMP_CXX)
 
 lockstep_layer(worker/import USES graph BATCH 2 SET_UP
