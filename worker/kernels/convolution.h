@@ -38,4 +38,14 @@ at::Tensor convolve_few_channels(const Convolution& convolution, Epilogue epilog
 bool suits_winograd(const Convolution& convolution);
 at::Tensor convolve_winograd(const Convolution& convolution);
 
+// These take any geometry, and their results have the channels last.
+
+// As a matrix product of the weights with each output's patch of pixels. For 1x1, those are the input itself.
+bool suits_patches(const Convolution& convolution);
+at::Tensor convolve_patches(const Convolution& convolution);
+// The same, transposed: the weight is [C, O, kH, kW], and the result has that height and width.
+at::Tensor convolve_transposed(const Convolution& convolution, Convolution::Pair output_size);
+// With a group for each channel: the weight is [C, 1, kH, kW].
+at::Tensor convolve_depthwise(const Convolution& convolution);
+
 }  // namespace lockstep

@@ -25,8 +25,10 @@ enum class Transform : std::uint8_t {
 template <typename T>
 using Square = std::array<T*, kPoints>;
 
-// T is float or double. Takes the widest instruction set of this processor.
+// T is float or double. Takes the widest instruction set of this processor. `bias`, unless null,
+// is added to each pixel of kOutput.
 template <typename T>
-void transform(Transform which, const Square<T>& from, const Square<T>& to, std::int64_t channels);
+void transform(Transform which, const Square<T>& from, const Square<T>& to, std::int64_t channels,
+               const T* bias = nullptr);
 
 }  // namespace lockstep::tiles
