@@ -10,7 +10,7 @@ lockstep_layer(worker/graph USES core BATCH 7
 
 lockstep_layer(worker/kernels USES core BATCH 6
   SOURCES cross_entropy.cpp gradient_buffers.cpp linear.cpp linear_cross_entropy.cpp skinny_linear.cpp
-    convolution_node.cpp depthwise.cpp patches.cpp products.cpp winograd.cpp
+    convolution_node.cpp depthwise.cpp patches.cpp products.cpp winograd.cpp elementwise.cpp fused_chain.cpp moments.cpp formula.cpp tile_program.cpp
   LIBRARIES hwy::hwy OpenMP::OpenMP_CXX)
 
 lockstep_layer(worker/import USES graph BATCH 2 SET_UP
@@ -105,7 +105,7 @@ lockstep_precompile(LAYERS import device rank data checkpoint report tasks train
 lockstep_compile_alone(kernels SOURCES kernels/update_cpu.cpp OPTIONS -O3 -ffp-contract=off -fno-math-errno)
 lockstep_compile_alone(kernels SOURCES kernels/few_channels.cpp kernels/lanes.cpp kernels/tiles.cpp OPTIONS -O3)
 lockstep_compile_alone(kernels SOURCES kernels/gemm.cpp kernels/softmax.cpp
-  kernels/stencil.cpp) # they include themselves
+  kernels/stencil.cpp kernels/sweep.cpp) # they include themselves
 # Highway compiles each kernel for SSE2, AVX2 and AVX-512; the steps between those would only cost build time.
 target_compile_definitions(lockstep_kernels PUBLIC
   "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4|HWY_AVX3_DL|HWY_AVX3_ZEN4|HWY_AVX3_SPR|HWY_AVX10_2|HWY_ALL_SVE)")

@@ -1,0 +1,170 @@
+#include "worker/kernels/elementwise.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Parallel.h>
+#include <ATen/ops/empty_strided.h>
+#include <ATen/ops/zeros_like.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "worker/kernels/sweep.h"
+
+namespace lockstep {
+namespace {
+
+constexpr std::int64_t kLeastElementsPerThread = 1 << 15;
+// Tiles and threads need several rows.
+constexpr std::int64_t kRowLength = 128;
+
+// In the layout's order, and 0 where the tensor is broadcast.
+sweep::Dimensions strides_in(const Layout& layout, const at::Tensor& tensor) {
+  sweep::Dimensions strides;
+  for (const std::int64_t dimension : layout.order()) {
+    const std::int64_t own = dimension + tensor.dim() - std::ssize(layout.sizes());
+    strides.push_back(own >= 0 && tensor.size(own) > 1 ? tensor.stride(own) : 0);
+  }
+  return strides;
+}
+
+template <typename T>
+void for_each_operand(sweep::Job<T>& job, const auto& visit) {
+  std::ranges::for_each(job.inputs, visit);
+  std::ranges::for_each(job.outputs, visit);
+  std::ranges::for_each(job.sums, visit);
+}
+
+// Joins the dimensions that every operand steps through as through one.
+template <typename T>
+void coalesce(sweep::Job<T>& job) {
+  sweep::Dimensions& sizes = job.sizes;
+  const auto erase = [&](std::size_t d) {
+    sizes.erase(sizes.begin() + d);
+    for_each_operand(job, [d](auto& operand) { operand.strides.erase(operand.strides.begin() + d); });
+  };
+  for (std::size_t d = sizes.size(); d-- > 0;) {
+    if (sizes[d] == 1) erase(d);
+  }
+  for (std::size_t d = sizes.size(); d-- > 1;) {
+    bool joins = true;
+    for_each_operand(job, [&](auto& operand) {
+      joins = joins && operand.strides[d] == operand.strides[d - 1] * sizes[d - 1];
+    });
+    if (!joins) continue;
+    sizes[d - 1] *= sizes[d];
+    erase(d);
+  }
+  if (sizes.size() >= 2) return;
+  sizes.resize(2, 1);
+  for_each_operand(job, [](auto& operand) { operand.strides.resize(2, 0); });
+}
+
+// What is left over when a job's one row is cut into rows of kRowLength.
+template <typename T>
+sweep::Job<T> end_of_row(sweep::Job<T> job) {
+  job.first = job.sizes[0] / kRowLength * kRowLength;
+  job.sizes[0] -= job.first;
+  for_each_operand(job, [&](auto& operand) { operand.data += job.first * operand.strides[0]; });
+  return job;
+}
+
+template <typename T>
+void run_in_parallel(const sweep::Job<T>& job, const Tensors& sums) {
+  const sweep::Dimensions& sizes = job.sizes;
+  const std::int64_t rows = c10::multiply_integers(sizes) / sizes[0];
+  // Each part but the first has sums of its own, which must not outweigh its work.
+  std::int64_t least_elements = kLeastElementsPerThread;
+  for (const at::Tensor& sum : sums) least_elements = std::max(least_elements, 2 * sum.numel());
+  const std::int64_t parts = std::clamp<std::int64_t>(rows * sizes[0] / least_elements, 1,
+                                                      std::min<std::int64_t>(rows, at::get_num_threads()));
+  std::vector<sweep::Job<T>> jobs(parts, job);
+  Tensors own_sums;
+  for (std::int64_t part = 1; part < parts; ++part) {
+    for (std::size_t i = 0; i < sums.size(); ++i)
+      jobs[part].sums[i].data = own_sums.emplace_back(at::zeros_like(sums[i])).template data_ptr<double>();
+  }
+  at::parallel_for(0, parts, 1, [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t part = begin; part < end; ++part) {
+      const std::int64_t first = rows * part / parts;
+      sweep::run(jobs[part], {first, (rows * (part + 1) / parts) - first});
+    }
+  });
+  for (std::size_t i = 0; i < own_sums.size(); ++i) sums[i % sums.size()].add_(own_sums[i]);
+}
+
+template <typename T>
+Tensors evaluate_as(const Formula& formula, const Layout& layout, const Tensors& inputs,
+                    const std::vector<Wanted>& wanted, std::uint64_t key) {
+  sweep::Job<T> job{.formula = &formula, .key = key};
+  for (const std::int64_t dimension : layout.order()) job.sizes.push_back(layout.sizes()[dimension]);
+
+  Tensors results;
+  Tensors sums;
+  std::vector<int> steps;
+  for (const auto& [step, summed_to, into] : wanted) {
+    const auto same = std::ranges::find(job.outputs, step, &sweep::Operand<T*>::step);
+    if (summed_to) {
+      const at::Tensor& sum = sums.emplace_back(layout.empty(*summed_to, at::kDouble).zero_());
+      job.sums.push_back({step, sum.data_ptr<double>(), strides_in(layout, sum)});
+      results.push_back(sum);
+    } else if (const Formula::Step& given = formula.steps()[step]; given.op == Formula::Op::kInput) {
+      results.push_back(inputs[static_cast<std::size_t>(given.number)]);  // as a sum passes its gradient on
+      continue;
+    } else if (same != job.outputs.end()) {
+      results.push_back(*std::ranges::find(results, same->data,
+                                           [](const at::Tensor& result) { return result.data_ptr(); }));
+    } else {
+      results.push_back(into.defined() ? into : layout.empty(layout.sizes(), c10::CppTypeToScalarType<T>()));
+      job.outputs.push_back({step, results.back().data_ptr<T>(), strides_in(layout, results.back())});
+    }
+    steps.push_back(step);
+  }
+  if (steps.empty()) return results;
+
+  const std::vector<bool> needed = formula.needed_for(steps);
+  for (std::size_t i = 0; const int step : formula.inputs()) {
+    if (needed[step])
+      job.inputs.push_back({step, inputs.at(i).const_data_ptr<T>(), strides_in(layout, inputs[i])});
+    ++i;
+  }
+  coalesce(job);
+  if (job.sizes[1] == 1 && job.sizes[0] > kRowLength) {
+    if (job.sizes[0] % kRowLength > 0) sweep::run(end_of_row(job), {0, 1});
+    job.sizes = {kRowLength, job.sizes[0] / kRowLength};
+    for_each_operand(job, [](auto& operand) { operand.strides[1] = operand.strides[0] * kRowLength; });
+  }
+  run_in_parallel(job, sums);
+  return results;
+}
+
+}  // namespace
+
+Layout::Layout(const at::Tensor& like) : sizes_(like.sizes().vec()), order_(like.dim()) {
+  std::iota(order_.rbegin(), order_.rend(), 0);
+  const auto stride = [&](std::int64_t d) { return like.stride(d) > 0 ? like.stride(d) : INT64_MAX; };
+  std::ranges::stable_sort(order_, {}, stride);
+}
+
+at::Tensor Layout::empty(at::IntArrayRef shape, at::ScalarType type) const {
+  Shape strides(shape.size());
+  std::int64_t stride = 1;
+  for (const std::int64_t dimension : order_) {
+    const std::int64_t own = dimension + std::ssize(shape) - std::ssize(sizes_);
+    if (own >= 0) strides[own] = std::exchange(stride, stride * shape[own]);
+  }
+  return at::empty_strided(shape, strides, type);
+}
+
+Tensors evaluate(const Formula& formula, const Layout& layout, const Tensors& inputs,
+                 const std::vector<Wanted>& wanted, std::uint64_t key) {
+  const bool is_double = std::ranges::find_if(inputs, &at::Tensor::defined)->scalar_type() == at::kDouble;
+  return (is_double ? evaluate_as<double> : evaluate_as<float>)(formula, layout, inputs, wanted, key);
+}
+
+std::uint64_t draw_noise_key() {
+  at::Generator generator = at::detail::getDefaultCPUGenerator();
+  const std::scoped_lock lock(generator.mutex());
+  return generator.get<at::CPUGeneratorImpl>()->random64();
+}
+
+}  // namespace lockstep
