@@ -10,7 +10,8 @@ lockstep_layer(worker/graph USES core BATCH 7
 
 lockstep_layer(worker/kernels USES core BATCH 6
   SOURCES cross_entropy.cpp gradient_buffers.cpp linear.cpp linear_cross_entropy.cpp skinny_linear.cpp
-    convolution_node.cpp depthwise.cpp patches.cpp products.cpp winograd.cpp elementwise.cpp fused_chain.cpp moments.cpp formula.cpp tile_program.cpp
+    convolution_node.cpp depthwise.cpp patches.cpp products.cpp winograd.cpp
+    attention.cpp elementwise.cpp fused_chain.cpp moments.cpp formula.cpp tile_program.cpp
   LIBRARIES hwy::hwy OpenMP::OpenMP_CXX)
 
 lockstep_layer(worker/import USES graph BATCH 2 SET_UP
@@ -104,7 +105,7 @@ lockstep_precompile(LAYERS import device rank data checkpoint report tasks train
 # Without contraction every instruction set rounds alike; without errno, sqrt vectorises.
 lockstep_compile_alone(kernels SOURCES kernels/update_cpu.cpp OPTIONS -O3 -ffp-contract=off -fno-math-errno)
 lockstep_compile_alone(kernels SOURCES kernels/few_channels.cpp kernels/lanes.cpp kernels/tiles.cpp OPTIONS -O3)
-lockstep_compile_alone(kernels SOURCES kernels/gemm.cpp kernels/softmax.cpp
+lockstep_compile_alone(kernels SOURCES kernels/attention_head.cpp kernels/gemm.cpp kernels/softmax.cpp
   kernels/stencil.cpp kernels/sweep.cpp) # they include themselves
 # Highway compiles each kernel for SSE2, AVX2 and AVX-512; the steps between those would only cost build time.
 target_compile_definitions(lockstep_kernels PUBLIC
