@@ -11,7 +11,7 @@ lockstep_layer(worker/graph USES core BATCH 7
 lockstep_layer(worker/kernels USES core BATCH 6
   SOURCES cross_entropy.cpp gradient_buffers.cpp linear.cpp linear_cross_entropy.cpp skinny_linear.cpp
     convolution_node.cpp depthwise.cpp patches.cpp products.cpp winograd.cpp
-    attention.cpp elementwise.cpp fused_chain.cpp moments.cpp formula.cpp tile_program.cpp
+    attention.cpp elementwise.cpp fused_chain.cpp moments.cpp rotary.cpp formula.cpp tile_program.cpp
   LIBRARIES hwy::hwy OpenMP::OpenMP_CXX)
 
 lockstep_layer(worker/import USES graph BATCH 2 SET_UP
@@ -23,9 +23,9 @@ lockstep_layer(worker/models USES graph proto BATCH 10 SET_UP
     transformer.cpp)
 
 lockstep_layer(worker/compile USES graph kernels BATCH 6
-  SOURCES executable.cpp gpu_support.cpp labelled_logits.cpp
-    narrow_weights.cpp own_kernels.cpp passes.cpp segments.cpp
-    sync_batch_norm.cpp tanh_gelu.cpp substitutes/masked.cpp substitutes/pooling.cpp
+  SOURCES executable.cpp gpu_support.cpp labelled_logits.cpp matcher.cpp
+    narrow_weights.cpp own_kernels.cpp passes.cpp patterns.cpp segments.cpp
+    sync_batch_norm.cpp substitutes/masked.cpp substitutes/pooling.cpp
     substitutes/rnn.cpp vmap/call.cpp vmap/functorch.cpp vmap/rules.cpp vmap/vmap.cpp)
 
 if(LOCKSTEP_CUDA)

@@ -92,12 +92,12 @@ TEST(Passes, RunInOrderWhereTheyApply) {
   EXPECT_THAT(passes_run({.weights = on_cpu()}), ElementsAre("given", "layered_rnns"));
   EXPECT_THAT(
       passes_run({.weights = on_cpu(), .own_kernels = true, .joins_operators = true, .sync_batch_norm = sum}),
-      ElementsAre("given", "sync_batch_norm", "tanh_gelu", "labelled_logits", "own_kernels", "layered_rnns"));
+      ElementsAre("given", "sync_batch_norm", "patterns", "labelled_logits", "own_kernels", "layered_rnns"));
   EXPECT_THAT(passes_run({.weights = on_cpu(), .own_kernels = true, .vmap_members = 2}),
               ElementsAre("given", "layered_rnns"));
   EXPECT_THAT(
       passes_run({.weights = on_gpu(), .own_kernels = true, .joins_operators = true, .deterministic = true}),
-      ElementsAre("given", "check_gpu_support", "tanh_gelu", "labelled_logits", "layered_rnns",
+      ElementsAre("given", "check_gpu_support", "patterns", "labelled_logits", "layered_rnns",
                   "masked_assignments", "deterministic_pooling"));
 }
 
@@ -128,6 +128,27 @@ TEST(Passes, KeepTheResults) {
       {.weights = on_cpu(), .own_kernels = true, .sync_batch_norm = [&](const at::Tensor&) { ++sums; }});
   EXPECT_TRUE(rewritten.allclose(result({.weights = on_cpu()}), 0, 1e-10));
   EXPECT_EQ(sums, 1);
+}
+
+TEST(Passes, KeepThePlacesOfTensorsThatNothingReads) {
+  Graph graph;
+  const auto op = [&](const std::string& name, std::vector<Argument> arguments) {
+    graph.outputs = {graph.new_value()};
+    graph.nodes.push_back({"aten::" + name, std::move(arguments), graph.outputs});
+    return graph.outputs[0];
+  };
+  graph.inputs = {graph.new_value()};
+  graph.tensors = {{"auxiliary", graph.new_value()}, {"gain", graph.new_value()}};
+  const Value x = op("mul.Tensor", {graph.inputs[0], graph.tensors.at("gain")});
+  const Value gate = op("add.Tensor", {op("erf", {op("div.Tensor", {x, std::sqrt(2.0)})}), 1.0});
+  op("mul.Tensor", {op("mul.Tensor", {x, 0.5}), gate});
+
+  const CompileOptions joining{.weights = on_cpu(), .joins_operators = true};
+  ASSERT_THAT(printed(graph, joining).at("patterns"), HasSubstr("aten::gelu"));
+  const auto result = [&](const CompileOptions& options) {
+    return run(*compile(graph, options), {noise({4}, 1), noise({4}, 2)}, noise({3, 4}, 0))[0][0];
+  };
+  EXPECT_TRUE(result(joining).allclose(result({.weights = on_cpu()}), 0, 1e-12));
 }
 
 // Rows, classes, whether the loss has class weights, and its label smoothing.

@@ -8,10 +8,10 @@
 #include "worker/compile/labelled_logits.h"
 #include "worker/compile/narrow_weights.h"
 #include "worker/compile/own_kernels.h"
+#include "worker/compile/patterns.h"
 #include "worker/compile/segments.h"
 #include "worker/compile/substitutes/substitutes.h"
 #include "worker/compile/sync_batch_norm.h"
-#include "worker/compile/tanh_gelu.h"
 #include "worker/graph/print.h"
 
 namespace lockstep {
@@ -36,9 +36,12 @@ constexpr std::array kPasses{
            bound.graph = with_sync_batch_norm(std::move(bound.graph));
            bound.operators[std::string(kSyncBatchNorm)] = sync_batch_norm(options.sync_batch_norm);
          }},
-    Pass{"tanh_gelu", joins_operators,
-         [](BoundGraph& bound, const CompileOptions&) {
-           bound.graph = with_tanh_gelu(std::move(bound.graph));
+    Pass{"patterns", joins_operators,
+         [](BoundGraph& bound, const CompileOptions& options) {
+           bound.graph = with_gelu(without_identities(std::move(bound.graph)), bound.operators);
+           if (options.vmap_members > 1) return;  // which has no rules for the others
+           bound.operators.merge(rotary_operators());
+           bound.graph = with_rotary(with_rms_norm(std::move(bound.graph), bound.operators), bound.operators);
          }},
     Pass{"labelled_logits", joins_operators,
          [](BoundGraph& bound, const CompileOptions&) {
@@ -80,7 +83,9 @@ BoundGraph run_passes(Graph graph, const CompileOptions& options, const PassObse
   if (observer) observer("given", bound);
   for (const Pass& pass : passes()) {
     if (!pass.applies(options)) continue;
+    auto tensors = bound.graph.tensors;
     pass.run(bound, options);
+    bound.graph.tensors.merge(tensors);  // callers bind them by position, so unread ones must stay
     if (observer) observer(pass.name, bound);
   }
   return bound;
