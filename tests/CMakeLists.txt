@@ -28,8 +28,11 @@ lockstep_program(contract_nccl_double collectives/gpu_memory.cpp collectives/ncc
 target_include_directories(contract_nccl_double BEFORE PRIVATE collectives/double)
 target_link_libraries(contract_nccl_double PRIVATE contract MPI::MPI_CXX)
 
-lockstep_program(unit_tests unit/job_test.cpp unit/kernels_test.cpp unit/substitutes_test.cpp unit/worker_test.cpp)
-target_link_libraries(unit_tests PRIVATE lockstep_worker GTest::gmock_main rapidcheck hwy::hwy)
+lockstep_program(unit_tests unit/job_test.cpp unit/substitutes_test.cpp unit/worker_test.cpp)
+target_link_libraries(unit_tests PRIVATE lockstep_worker GTest::gmock_main rapidcheck)
+
+lockstep_program(kernel_tests unit/attention_test.cpp unit/chains_test.cpp unit/kernels_test.cpp)
+target_link_libraries(kernel_tests PRIVATE lockstep_tasks GTest::gmock_main hwy::hwy)
 
 lockstep_program(compile_tests unit/passes_test.cpp)
 target_link_libraries(compile_tests PRIVATE lockstep_compile GTest::gmock_main)

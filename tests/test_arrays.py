@@ -155,8 +155,8 @@ def test_fused_calls_do_not_grow_with_the_members(kind, new_run, tmp_path):
         "dropout",
     ]
 
-    def calls(members, fusion):
-        run = new_run(**flags, lr=[0.01] * members, fusion=fusion).train()
+    def calls(members, fusion, **more):
+        run = new_run(**flags, **more, lr=[0.01] * members, fusion=fusion).train()
         (trace,) = run.folder.glob("profile-*.json")
         names = [
             event["name"].removeprefix("aten::") for event in json.loads(trace.read_text())["traceEvents"]
@@ -166,7 +166,7 @@ def test_fused_calls_do_not_grow_with_the_members(kind, new_run, tmp_path):
     few = calls(2, "on")
     assert few["scaled_dot_product_attention" if kind == "transformer" else "convolution"] > 0
     assert calls(7, "on") == few
-    assert calls(7, "off").total() > 3 * few.total()
+    assert calls(7, "off", own_kernels=False).total() > 3 * few.total()
 
 
 @pytest.mark.parametrize("fusion", ["on", "off"])

@@ -224,7 +224,9 @@ def test_a_detached_job_can_be_watched_and_steered(new_run, tmp_path):
             ["trainrun", "profile", run.folder, "--seconds", 1, "--operators", "-o", tmp_path / "t.json"]
         ).expect(0)
         for names in lanes(tmp_path / "t.json").values():
-            assert {"loading", "forward", "backward", "collectives", "update", "aten::linear"} <= set(names)
+            assert {"loading", "forward", "backward", "collectives", "update", "lockstep::linear"} <= set(
+                names
+            )
         execute(["trainrun", "stop", run.folder]).expect(0, "goes on from")
         assert len(run.checkpoints()) == 2
         execute(["trainrun", "logs", "-f", run.folder]).expect(0, "step 1/", "ended with exit code 75")

@@ -224,8 +224,8 @@ class SpelledOut(nn.Module):
 def test_gelus_formula_becomes_one_operator_and_another_formula_stays(new_run, tmp_path):
     layers = [nn.Linear(36, 8), SpelledOut(0.044715), nn.Linear(8, 10), SpelledOut(0.04)]
     lockstep.export(nn.Sequential(nn.Flatten(), *layers), torch.randn(2, 1, 6, 6), tmp_path / "model.pt2")
-    run = new_run(model=tmp_path / "model.pt2")
-    names = [line.split()[0] for line in run.operators()[1]]
-    assert (names.count("aten::gelu"), names.count("aten::tanh")) == (1, 1)
+    output = new_run(model=tmp_path / "model.pt2", print_graphs=True, train_steps=1).attempt().expect(0).out
+    graph = output.partition("training graph after patterns:")[2].partition("\nreturn ")[0]
+    assert (graph.count("aten::gelu"), graph.count("aten::tanh")) == (1, 1)
     joined, plain = (new_run(model=tmp_path / "model.pt2", own_kernels=on).train() for on in (True, False))
     assert_close(joined.weights(), plain.weights())

@@ -5,7 +5,7 @@ import pytest
 from harness import DEVICE, execute, mpirun
 
 
-@pytest.mark.parametrize("program", ["unit_tests", "compile_tests", "loader_tests"])
+@pytest.mark.parametrize("program", ["unit_tests", "kernel_tests", "compile_tests", "loader_tests"])
 def test_units(program):
     execute([program], env={"RC_PARAMS": "seed=1"}).expect(0, "PASSED")
 

@@ -92,7 +92,7 @@ def test_writes_in_place_and_a_block_that_is_called_again(new_run, tmp_path):
 
 
 def test_each_block_is_recomputed_when_backward_reaches_it(new_run, tmp_path):
-    step = new_run(model=exported(Looped(), tmp_path), recompute=True).operators()[1]
+    step = new_run(model=exported(Looped(), tmp_path), recompute=True, own_kernels=False).operators()[1]
     names = [line.split()[0] for line in step if line.startswith("aten::gelu")]
     assert names == ["aten::gelu"] * 3 + ["aten::gelu", "aten::gelu_backward"] * 3
 

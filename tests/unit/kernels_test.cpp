@@ -1,22 +1,24 @@
 // Lockstep's kernels against LibTorch's in float64, on every instruction set that this processor has.
 
-#include <ATen/CPUGeneratorImpl.h>
-#include <ATen/Parallel.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/conv2d.h>
+#include <ATen/ops/conv_transpose2d.h>
+#include <ATen/ops/linear.h>
 #include <ATen/ops/max_pool2d.h>
 #include <ATen/ops/randint.h>
-#include <ATen/ops/randn.h>
-#include <gtest/gtest.h>
-#include <hwy/targets.h>
 
 #include <cmath>
 
-#include "base/random.h"
 #include "loader/dataset.h"
+#include "unit/against_libtorch.h"
 #include "worker/compile/own_kernels.h"
 #include "worker/graph/builder.h"
 #include "worker/kernels/convolution.h"
 #include "worker/kernels/cross_entropy.h"
+#include "worker/kernels/gradient_buffers.h"
+#include "worker/kernels/linear.h"
+#include "worker/kernels/moments.h"
+#include "worker/kernels/rotary.h"
 #include "worker/kernels/skinny_linear.h"
 #include "worker/tasks/measures.h"
 
@@ -25,53 +27,36 @@ namespace {
 
 using Kernel = std::function<at::Tensor(const Convolution&)>;
 
-class Kernels : public ::testing::TestWithParam<std::int64_t> {
+class Kernels : public AgainstLibTorch {
  protected:
-  void SetUp() override { hwy::SetSupportedTargetsForTest(GetParam()); }
-  void TearDown() override { hwy::SetSupportedTargetsForTest(0); }
+  using AgainstLibTorch::compare;
 
-  std::int64_t any(std::int64_t low, std::int64_t high) { return low + random.below(high - low + 1); }
-  at::MemoryFormat any_format() {
-    return any(0, 1) == 1 ? at::MemoryFormat::ChannelsLast : at::MemoryFormat::Contiguous;
-  }
-  at::Tensor noise(at::IntArrayRef shape) {
-    const at::Tensor values = at::randn(shape, generator, at::kFloat).to(at::kDouble);
-    return shape.size() == 4 ? values.contiguous(any_format()) : values;
-  }
-
-  // The result, and the gradients of the input, the weight and the bias.
-  static Tensors run(const Kernel& kernel, Convolution c, const at::Tensor& gradient, at::ScalarType type) {
-    Tensors leaves;
-    for (at::Tensor* tensor : {&c.input, &c.weight, &c.bias}) {
-      if (tensor->defined()) leaves.push_back(*tensor = tensor->to(type).clone().requires_grad_());
-    }
-    Tensors results{kernel(c)};
-    results[0].backward(gradient.to(type));
-    for (const at::Tensor& leaf : leaves) results.push_back(leaf.grad());
-    return results;
+  void compare(const Kernel& ours, const Kernel& theirs, const Convolution& c, bool freezes = false) {
+    const auto on_tensors = [&c](const Kernel& kernel) {
+      return [&c, &kernel](const Tensors& t) {
+        return kernel({t[0], t[1], t[2], c.stride, c.padding, c.dilation});
+      };
+    };
+    compare(on_tensors(ours), on_tensors(theirs), {c.input, c.weight, c.bias}, freezes);
   }
 
-  void compare(const Kernel& ours, const Kernel& theirs, const Convolution& c) {
-    at::set_num_threads(static_cast<int>(any(1, 3)));
-    const at::Tensor gradient = noise(theirs(c).sizes());
-    const Tensors expected = run(theirs, c, gradient, at::kDouble);
-    for (const auto& [type, tolerance] : {std::pair(at::kDouble, 1e-13), {at::kFloat, 1e-5}}) {
-      const Tensors actual = run(ours, c, gradient, type);
-      for (std::size_t i = 0; i < expected.size(); ++i) {
-        ASSERT_EQ(actual[i].sizes(), expected[i].sizes());
-        ASSERT_LE((actual[i] - expected[i]).abs().max().item<double>(),
-                  tolerance * (1 + expected[i].abs().max().item<double>()))
-            << "result " << i << " in " << type << " of " << c.input.sizes() << " and " << c.weight.sizes();
-      }
-    }
+  // It may have no output.
+  Convolution any_convolution(std::int64_t in, std::int64_t out, std::int64_t groups,
+                              std::int64_t most_side) {
+    const auto usually_one = [&] { return coin() ? 1 : any(1, 3); };
+    const bool pointwise = any(0, 4) == 0;
+    return {strided_noise({any(1, 5), in, any(1, most_side), any(1, most_side)}),
+            noise({out, in / groups, pointwise ? 1 : any(1, 7), pointwise ? 1 : any(1, 7)}),
+            noise_or_none({out}),
+            {usually_one(), usually_one()},
+            {pointwise ? any(0, 4) / 4 : any(0, 4), pointwise ? 0 : any(0, 4)},
+            {usually_one(), usually_one()}};
   }
-
-  Random random{Purpose::kGeneratedData, {}};
-  at::Generator generator = at::detail::createCPUGenerator(1);
 };
 
 at::Tensor reference(const Convolution& c) {
-  return at::conv2d(c.input, c.weight, c.bias, c.stride, c.padding, c.dilation);
+  return at::conv2d(c.input, c.weight, c.bias, c.stride, c.padding, c.dilation,
+                    c.input.size(1) / c.weight.size(1));
 }
 
 TEST_P(Kernels, FewChannels) {
@@ -105,7 +90,8 @@ TEST_P(Kernels, Winograd) {
              noise({out, in, 3, 3}),
              any(0, 1) == 1 ? noise({out}) : at::Tensor(),
              {1, 1},
-             {any(0, 2), any(0, 2)}});
+             {any(0, 2), any(0, 2)}},
+            /*freezes=*/true);
   }
 }
 
@@ -114,6 +100,128 @@ TEST_P(Kernels, WinogradAtAResNetsWidths) {
   for (const auto& [channels, side] : {std::pair(64, 28), {128, 14}, {256, 8}, {512, 4}}) {
     compare(convolve_winograd, reference,
             {noise({2, channels, side, side}).relu(), noise({channels, channels, 3, 3}), {}, {1, 1}, {1, 1}});
+  }
+}
+
+TEST_P(Kernels, Patches) {
+  for (int trial = 0; trial < 80; ++trial) {
+    const Convolution c = any_convolution(any(1, 40), any(1, 70), 1, trial % 8 == 0 ? 45 : 14);
+    if (std::min(c.output_size(0), c.output_size(1)) > 0)
+      compare(convolve_patches, reference, c, /*freezes=*/true);
+  }
+}
+
+TEST_P(Kernels, TransposedConvolution) {
+  for (int trial = 0; trial < 50; ++trial) {
+    const std::int64_t out = any(1, 20);
+    Convolution c = any_convolution(any(1, 30), out, 1, trial % 8 == 0 ? 30 : 9);
+    c.weight = c.weight.transpose(0, 1);
+    const Convolution::Pair extra{any(0, c.stride[0] - 1), any(0, c.stride[1] - 1)};
+    const auto extent = [&](int axis) {
+      return ((c.input.size(2 + axis) - 1) * c.stride[axis]) +
+             (c.dilation[axis] * (c.weight.size(2 + axis) - 1)) + 1 + extra[axis] - (2 * c.padding[axis]);
+    };
+    if (std::min(extent(0), extent(1)) < 1) continue;
+    compare(
+        [&](const Convolution& given) {
+          return convolve_transposed(given, {extent(0), extent(1)});
+        },
+        [&](const Convolution& given) {
+          return at::conv_transpose2d(given.input, given.weight, given.bias, c.stride, c.padding, extra, 1,
+                                      c.dilation);
+        },
+        c, /*freezes=*/true);
+  }
+}
+
+TEST_P(Kernels, Depthwise) {
+  for (int trial = 0; trial < 80; ++trial) {
+    const std::int64_t channels = any(1, trial % 8 == 0 ? 20 : 150);
+    const Convolution c = any_convolution(channels, channels, channels, trial % 8 == 0 ? 80 : 15);
+    if (std::min(c.output_size(0), c.output_size(1)) > 0)
+      compare(convolve_depthwise, reference, c, /*freezes=*/true);
+  }
+}
+
+// The last shapes take several blocks, and are cut along each dimension for the threads.
+TEST_P(Kernels, Linears) {
+  std::vector<Shape> shapes{{50, 1100, 700}, {3000, 20, 30}, {7, 600, 1500}};
+  while (shapes.size() < 50) shapes.push_back({any(1, 60), any(1, 90), any(1, 150)});
+  for (const Shape& shape : shapes) {
+    const std::int64_t in = shape[1];
+    Tensors inputs{strided_noise({any(1, 3), shape[0], in})};
+    for (std::int64_t layers = any(1, 3), out = shape[2]; layers > 0; --layers, out = any(1, 70))
+      inputs.insert(inputs.end(), {coin() ? noise({out, in}) : noise({in, out}).t(), noise_or_none({out})});
+    const std::size_t unused = any(1, 4);
+    const auto joined = [&](bool own) {
+      return [=](const Tensors& t) {
+        std::vector<LinearLayer> layers;
+        for (std::size_t i = 1; i < t.size(); i += 2) layers.push_back({t[i], t[i + 1]});
+        Tensors outputs = own ? linears(t[0], layers) : Tensors();
+        for (const auto& [weight, bias] : std::span(layers).subspan(outputs.size()))
+          outputs.push_back(at::linear(t[0], weight, bias));
+        if (unused < outputs.size()) outputs.erase(outputs.begin() + unused);
+        return at::cat(outputs, -1);
+      };
+    };
+    compare(joined(true), joined(false), inputs, /*freezes=*/true);
+  }
+}
+
+TEST_P(Kernels, AFactorMayBeOverwrittenIfBackwardDoesNotReadIt) {
+  const at::Tensor adjacency = noise({6, 6});
+  const auto layer = [&](bool own) {
+    return [&, own](const Tensors& t) {
+      const at::Tensor fixed = adjacency.to(t[0].dtype());
+      const at::Tensor features = t[0] * 2;
+      return features.add_(own ? linears(fixed, {{features.t()}})[0] : fixed.mm(features));
+    };
+  };
+  compare(layer(true), layer(false), {noise({6, 9})});
+}
+
+TEST_P(Kernels, WeightGradientsGoWhereTheyAreAskedFor) {
+  const at::Tensor input = noise({7, 5});
+  const at::Tensor weight = noise({5, 5}).requires_grad_();
+  const auto gradient_with = [&](at::Tensor buffer, bool tied) {
+    const GradientBuffers buffers([&](const void* parameter) {
+      return parameter == weight.const_data_ptr() ? std::exchange(buffer, {}) : at::Tensor();
+    });
+    const at::Tensor output = linears(input, {{weight.t()}})[0];
+    (tied ? linears(output, {{weight}})[0] : output).square().sum().backward();
+    return std::exchange(weight.mutable_grad(), {});
+  };
+  const at::Tensor buffer = noise({5, 5});
+  EXPECT_EQ(gradient_with(buffer, false).const_data_ptr(), buffer.const_data_ptr());
+  EXPECT_TRUE(buffer.equal(gradient_with({}, false)));
+  EXPECT_TRUE(gradient_with(buffer, true).equal(gradient_with({}, true)));
+}
+
+TEST_P(Kernels, Rotary) {
+  for (int trial = 0; trial < 20; ++trial) {
+    const Shape shape{any(1, 3), any(1, 4), any(1, 9), 2 * any(1, 35)};
+    const Shape table{coin() ? 1 : shape[0], 1, shape[2], shape[3]};
+    const bool learned = trial % 4 == 0;
+    const auto tables = [&](const at::Tensor& t) { return learned ? t : t.detach(); };
+    compare([&](const Tensors& t) { return rotate(t[0], tables(t[1]), tables(t[2])); },
+            [&](const Tensors& t) {
+              const Tensors halves = t[0].chunk(2, -1);
+              return (t[0] * tables(t[1])) + (at::cat({-halves[1], halves[0]}, -1) * tables(t[2]));
+            },
+            {strided_noise(shape), strided_noise(table), strided_noise(table)});
+  }
+}
+
+TEST_P(Kernels, MeanOfPixels) {
+  for (int trial = 0; trial < 20; ++trial) {
+    compare(
+        [](const Tensors& t) {
+          return broadcast_mean(t[0], {t[0].size(0), t[0].size(1), 1, 1});
+        },
+        [](const Tensors& t) {
+          return t[0].mean({2, 3}, /*keepdim=*/true);
+        },
+        {strided_noise({any(1, 4), any(1, 70), any(1, 30), any(1, 30)})});
   }
 }
 
@@ -131,8 +239,8 @@ TEST_P(Kernels, WideCrossEntropy) {
     const at::Tensor logits = noise({any(1, 9), any(1, 3000)}) * any(1, 40);
     const at::Tensor labels = at::randint(logits.size(1), {logits.size(0)}, generator, at::kLong);
     labels[0].fill_(trial % 2 == 0 ? kNoTarget : 0);
-    compare([&](const Convolution& c) { return wide_cross_entropy(c.input, labels); },
-            [&](const Convolution& c) { return summed_cross_entropy(c.input, labels); }, {logits});
+    compare([&](const Tensors& t) { return wide_cross_entropy(t[0], labels); },
+            [&](const Tensors& t) { return summed_cross_entropy(t[0], labels); }, {logits});
     logits[-1][any(0, logits.size(1) - 1)].fill_(trial % 3 == 0 ? INFINITY : NAN);
     EXPECT_TRUE(wide_cross_entropy(logits, labels.clamp_min(0)).isnan().item<bool>());
   }
@@ -145,8 +253,7 @@ TEST_P(Kernels, NanPassesThroughPoolingAndReluInItsOwnSample) {
   EXPECT_TRUE(result.isnan().equal(at::max_pool2d(reference(c), {2, 2}).isnan()));
 }
 
-INSTANTIATE_TEST_SUITE_P(InstructionSets, Kernels, ::testing::ValuesIn(hwy::SupportedAndGeneratedTargets()),
-                         [](const auto& target) { return hwy::TargetName(target.param); });
+INSTANTIATE_TEST_SUITE_P(InstructionSets, Kernels, Kernels::instruction_sets(), Kernels::name_of);
 
 TEST(OwnConvolutions, TakeInOnlyWhatNothingElseReads) {
   const Model model = build_model([](Builder& net, Value x) {

@@ -92,7 +92,8 @@ TEST(Passes, RunInOrderWhereTheyApply) {
   EXPECT_THAT(passes_run({.weights = on_cpu()}), ElementsAre("given", "layered_rnns"));
   EXPECT_THAT(
       passes_run({.weights = on_cpu(), .own_kernels = true, .joins_operators = true, .sync_batch_norm = sum}),
-      ElementsAre("given", "sync_batch_norm", "patterns", "labelled_logits", "own_kernels", "layered_rnns"));
+      ElementsAre("given", "sync_batch_norm", "patterns", "labelled_logits", "own_attention", "own_kernels",
+                  "fuse_chains", "layered_rnns"));
   EXPECT_THAT(passes_run({.weights = on_cpu(), .own_kernels = true, .vmap_members = 2}),
               ElementsAre("given", "layered_rnns"));
   EXPECT_THAT(

@@ -4,9 +4,11 @@
 
 #include <array>
 
+#include "worker/compile/fuser.h"
 #include "worker/compile/gpu_support.h"
 #include "worker/compile/labelled_logits.h"
 #include "worker/compile/narrow_weights.h"
+#include "worker/compile/own_attention.h"
 #include "worker/compile/own_kernels.h"
 #include "worker/compile/patterns.h"
 #include "worker/compile/segments.h"
@@ -48,11 +50,17 @@ constexpr std::array kPasses{
            bound.graph = with_labelled_logits(std::move(bound.graph));
            bound.operators.merge(labelled_logits());
          }},
+    Pass{"own_attention", takes_own_kernels,
+         [](BoundGraph& bound, const CompileOptions&) {
+           bound.operators.merge(own_attention());
+           bound.graph = with_own_attention(std::move(bound.graph), bound.operators);
+         }},
     Pass{"own_kernels", takes_own_kernels,
          [](BoundGraph& bound, const CompileOptions&) {
            bound.graph = with_own_kernels(std::move(bound.graph));
            bound.operators.merge(own_kernels());
          }},
+    Pass{"fuse_chains", takes_own_kernels, fuse_chains},
     Pass{"layered_rnns", [](const CompileOptions&) { return true; },
          [](BoundGraph& bound, const CompileOptions&) { bound.operators.merge(layered_rnns()); }},
     Pass{"masked_assignments", [](const CompileOptions& options) { return options.on_gpu(); },

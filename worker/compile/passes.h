@@ -17,6 +17,8 @@ using SumOverRanks = std::function<void(const at::Tensor&)>;
 struct CompileOptions {
   at::TensorOptions weights;  // their type and device
   bool own_kernels = false;
+  // In elements. Below it, LibTorch's one call costs less than setting up a fused normalisation's passes.
+  std::int64_t least_fused_normalisation = 1 << 14;
   bool joins_operators = false;  // on any device, and in any layout
   bool deterministic = false;
   std::set<std::string> trained;  // the tensors that get gradients

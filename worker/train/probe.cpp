@@ -8,11 +8,14 @@ namespace lockstep {
 namespace {
 
 void add_node(Probe& probe, const Node& node, const Stack& results) {
-  if (results.empty() || !results[0].isTensor()) return;
-  const at::Tensor& output = results[0].toTensor();
-  if (!output.is_view()) probe.bytes_per_sample += output.numel() * output.element_size();
-  const bool single_value = node.op == "aten::batch_norm" && output.numel() == output.size(1);
-  if (single_value && !probe.single_value_batch_norm) probe.single_value_batch_norm = node.module;
+  if (results.empty() || !(results[0].isTensor() || results[0].isTensorList())) return;
+  const bool is_batch_norm = node.op == "aten::batch_norm" || node.op.starts_with("lockstep::batch_norm");
+  for (const at::Tensor& output :
+       results[0].isTensor() ? Tensors{results[0].toTensor()} : results[0].toTensorVector()) {
+    if (!output.is_view()) probe.bytes_per_sample += output.numel() * output.element_size();
+    const bool single_value = is_batch_norm && output.numel() == output.size(1);
+    if (single_value && !probe.single_value_batch_norm) probe.single_value_batch_norm = node.module;
+  }
 }
 
 }  // namespace
