@@ -26,7 +26,8 @@ template <typename T>
 constexpr int kTileRows = sizeof(T) == sizeof(double) || HWY_TARGET > HWY_AVX2 ? 4
                           : kHas32Registers                                    ? 16
                                                                                : 8;
-constexpr int64_t kTilesAhead = 4;
+// Beyond the next band, since a narrow one takes less time than a read from memory.
+constexpr int64_t kLinesAhead = 32;
 // Columns are summed in T over so many bands, and then in double.
 constexpr int kBandsPerSum = 32;
 
@@ -172,9 +173,6 @@ class Sweep {
 
   template <int kRows>
   HWY_NOINLINE void run_band(int64_t row) {
-    const int64_t tiles = divide_up(width_, kLanes<T>);
-    int64_t column_ahead = kTilesAhead % tiles * kLanes<T>;
-    int64_t rows_ahead = kTilesAhead / tiles * kRows;
     for (int64_t column = 0; column < width_; column += kLanes<T>) {
       const int64_t count = std::min(kLanes<T>, width_ - column);
       for (std::size_t i = 0; i < inputs_.size(); ++i) {
@@ -182,9 +180,7 @@ class Sweep {
         if (column == 0 || stride > 1 || (stride == 1 && count < kLanes<T>))
           bind_input(i, kRows, column, count);
       }
-      run_tile<kRows>({job_.first + (row * width_) + column, column, count, rows_ahead, column_ahead});
-      column_ahead += kLanes<T>;
-      if (column_ahead >= width_) std::tie(column_ahead, rows_ahead) = std::pair(0, rows_ahead + kRows);
+      run_tile<kRows>({job_.first + (row * width_) + column, column, count});
     }
 
     for (Slot<T>& input : inputs_) input.data += kRows * input.row_stride;
@@ -204,8 +200,6 @@ class Sweep {
     int64_t element;
     int64_t column;
     int64_t count;  // of its columns
-    int64_t rows_ahead;
-    int64_t column_ahead;
   };
 
   template <int kRows>
@@ -225,14 +219,24 @@ class Sweep {
           store(tile, outputs_[target].at(place.column), outputs_[target].row_stride, place.count);
           break;
         case Kind::kSum: add_to(sums_[target], tile, place); break;
-        case Kind::kPrefetch: {
-          const Slot<T>& stream = *streams_[target];
-          const T* ahead = stream.at(place.column_ahead) + (place.rows_ahead * stream.row_stride);
-          LOCKSTEP_UNROLL for (int row = 0; row < kRows; ++row, ahead += stream.row_stride) {
-            __builtin_prefetch(ahead);
-          }
-        }
+        case Kind::kPrefetch: prefetch<kRows>(*streams_[target], place.column);
       }
+    }
+  }
+
+  // A tile's share of the next band, into the second-level cache. Memory is twice as fast in the order of its
+  // addresses as in that of the tiles.
+  template <int kRows>
+  HWY_INLINE void prefetch(const Slot<T>& stream, int64_t column) const {
+    const T* const band = stream.data + (kRows * stream.row_stride);
+    if (stream.row_stride != width_) {
+      for (int row = 0; row < kRows; ++row)
+        __builtin_prefetch(band + (row * stream.row_stride) + column, 0, 2);
+      return;
+    }
+    constexpr int64_t kLine = 64 / sizeof(T);
+    LOCKSTEP_UNROLL for (int64_t i = 0; i < kRows * kLanes<T>; i += kLine) {
+      __builtin_prefetch(band + (kLinesAhead * kLine) + (kRows * column) + i, 0, 2);
     }
   }
 
