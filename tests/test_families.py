@@ -70,8 +70,27 @@ class Handwritten(nn.Module):
         return {"loss": F.cross_entropy(self.head(x.mean(1)), labels)}
 
 
-def handwritten():
-    return Handwritten(), dict(x=torch.randn(4, 6, 5).double(), labels=torch.tensor([0, 2, 1, 1]))
+class OneToken(nn.Module):
+    """Reads one token of two branches, with operands that are broadcast. Two others need all their tokens."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(5, 5) for _ in range(6))
+        self.places, self.gain = nn.Parameter(torch.rand(6, 5)), nn.Parameter(torch.rand(5))
+
+    def forward(self, x, labels):
+        x = self.layers[0](x)
+        last = self.layers[1](x) * self.gain.sigmoid() + self.places + x.mean(1, keepdim=True)
+        third = F.layer_norm(self.layers[2](F.layer_norm(x, (6, 5))), (5,))
+        two = self.layers[3](x)
+        across = F.group_norm(self.layers[4](x), 2)
+        feature = self.layers[5](x)[:, :5, 1]
+        logits = last[:, -1] + third[:, 2] + two[:, 0] * two[:, 1] + across[:, 3] + feature
+        return {"loss": F.cross_entropy(logits, labels)}
+
+
+def handwritten(kind):
+    return kind(), dict(x=torch.randn(4, 6, 5).double(), labels=torch.tensor([0, 2, 1, 1]))
 
 
 def large(*case):
@@ -96,7 +115,7 @@ FAMILIES = {
     ),
     "vit": (
         lambda: from_timm("vit_tiny_patch16_224", img_size=SIDE, patch_size=4, embed_dim=48, depth=2),
-        {r"attention\(\[%\d+\]": 2, "aten::(unbind|layer_norm|gelu|dropout)": 0},
+        {r"attention\(\[%\d+\]": 2, "aten::narrow": 2, "aten::(unbind|layer_norm|gelu|dropout)": 0},
     ),
     "llama": (
         lambda: from_transformers("LlamaForCausalLM", num_key_value_heads=2),
@@ -110,10 +129,19 @@ FAMILIES = {
     ),
     "bert": (
         lambda: from_transformers("BertForSequenceClassification", **NO_DROPOUT),
-        {"lockstep::attention": 2, r"%\d+, %\d+, %\d+ = lockstep::linear": 2, "aten::layer_norm": 0},
+        {
+            "lockstep::attention": 2,
+            "aten::narrow": 2,
+            r"%\d+, %\d+, %\d+ = lockstep::linear": 2,
+            "aten::layer_norm": 0,
+        },
     ),
     "unet": (unet, {r"group_norm\+silu": 6}),
-    "handwritten": (handwritten, {"rms_norm": 2, "rsqrt": 1, "erf": 0, "::rotary": 1, "aten::cat": 4}),
+    "one_token": (lambda: handwritten(OneToken), {"aten::narrow": 3}),
+    "handwritten": (
+        lambda: handwritten(Handwritten),
+        {"rms_norm": 2, "rsqrt": 1, "erf": 0, "::rotary": 1, "aten::cat": 4},
+    ),
 }
 MORE = {
     "mobilenet_v2": lambda: from_timm("mobilenetv2_035", 96),

@@ -92,14 +92,14 @@ TEST(Passes, RunInOrderWhereTheyApply) {
   EXPECT_THAT(passes_run({.weights = on_cpu()}), ElementsAre("given", "layered_rnns"));
   EXPECT_THAT(
       passes_run({.weights = on_cpu(), .own_kernels = true, .joins_operators = true, .sync_batch_norm = sum}),
-      ElementsAre("given", "sync_batch_norm", "patterns", "labelled_logits", "own_attention", "own_kernels",
-                  "fuse_chains", "layered_rnns"));
+      ElementsAre("given", "sync_batch_norm", "patterns", "selected_token", "labelled_logits",
+                  "own_attention", "own_kernels", "fuse_chains", "layered_rnns"));
   EXPECT_THAT(passes_run({.weights = on_cpu(), .own_kernels = true, .vmap_members = 2}),
               ElementsAre("given", "layered_rnns"));
   EXPECT_THAT(
       passes_run({.weights = on_gpu(), .own_kernels = true, .joins_operators = true, .deterministic = true}),
-      ElementsAre("given", "check_gpu_support", "patterns", "labelled_logits", "layered_rnns",
-                  "masked_assignments", "deterministic_pooling"));
+      ElementsAre("given", "check_gpu_support", "patterns", "selected_token", "labelled_logits",
+                  "layered_rnns", "masked_assignments", "deterministic_pooling"));
 }
 
 TEST(Passes, SyncBatchNormLeavesEvaluationAlone) {

@@ -12,6 +12,7 @@
 #include "worker/compile/own_kernels.h"
 #include "worker/compile/patterns.h"
 #include "worker/compile/segments.h"
+#include "worker/compile/selected_token.h"
 #include "worker/compile/substitutes/substitutes.h"
 #include "worker/compile/sync_batch_norm.h"
 #include "worker/graph/print.h"
@@ -44,6 +45,10 @@ constexpr std::array kPasses{
            if (options.vmap_members > 1) return;  // which has no rules for the others
            bound.operators.merge(rotary_operators());
            bound.graph = with_rotary(with_rms_norm(std::move(bound.graph), bound.operators), bound.operators);
+         }},
+    Pass{"selected_token", joins_operators,
+         [](BoundGraph& bound, const CompileOptions&) {
+           bound.graph = with_selected_token_only(std::move(bound.graph), bound.operators);
          }},
     Pass{"labelled_logits", joins_operators,
          [](BoundGraph& bound, const CompileOptions&) {

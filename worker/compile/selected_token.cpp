@@ -1,0 +1,120 @@
+#include "worker/compile/selected_token.h"
+
+#include <algorithm>
+#include <set>
+
+#include "worker/compile/fusible.h"
+#include "worker/graph/aliases.h"
+#include "worker/graph/uses.h"
+
+namespace lockstep {
+namespace {
+
+constexpr const char* kSelect = "aten::select.int";
+
+struct Token {
+  std::int64_t dimension;  // negative, so that it holds for operands that are broadcast
+  std::int64_t index;
+
+  bool operator==(const Token&) const = default;
+};
+
+std::optional<Token> selected_by(const Graph& graph, const Node& node) {
+  if (node.op != kSelect) return std::nullopt;
+  const std::int64_t rank = std::ssize(shape_in(graph, node.inputs().at(0)));
+  const auto dimension = argument_as<std::int64_t>(node, 1);
+  const auto index = argument_as<std::int64_t>(node, 2);
+  if (rank == 0 || !dimension || !index) return std::nullopt;
+  return Token{*dimension < 0 ? *dimension : *dimension - rank, *index};
+}
+
+bool has_tokens(const Graph& graph, Value value, Token token) {
+  const Shape shape = shape_in(graph, value);
+  return std::ssize(shape) >= -token.dimension && shape.end()[token.dimension] != 1;
+}
+
+// How many of the last dimensions a node mixes, if it treats the others element by element.
+std::optional<std::int64_t> mixed_dimensions(const Node& node) {
+  if (node.op == "aten::linear") return 1;
+  const std::optional<Fusible> fusible = as_fusible(node);
+  if (!fusible) return std::nullopt;
+  if (fusible->kind != Fusible::Kind::kNormalisation) return 0;
+  const auto features = argument_as<Shape>(node, 1);  // BatchNorm and GroupNorm have none
+  return features ? std::optional(std::ssize(*features)) : std::nullopt;
+}
+
+// Those that have tokens, or may be broadcast over them. The others are parameters.
+std::vector<Value> token_operands(const Node& node) {
+  std::vector<Value> operands = node.inputs();
+  if (mixed_dimensions(node) != 0) operands.resize(1);
+  return operands;
+}
+
+// By node: the token that is all it has to compute, or for a select to read.
+std::vector<std::optional<Token>> needed_tokens(const Graph& graph, const Aliases& aliases) {
+  const Uses uses(graph);
+  const auto is_plain = [&](Value value) {
+    return graph.types.contains(value.index) && !aliases.is_written(value);
+  };
+  std::vector<std::optional<Token>> tokens(graph.nodes.size() + 1);  // the graph's outputs need all
+  for (std::size_t number = graph.nodes.size(); number-- > 0;) {
+    const Node& node = graph.nodes[number];
+    tokens[number] = selected_by(graph, node);
+    const std::optional<std::int64_t> mixed = mixed_dimensions(node);
+    if (!mixed || node.outputs.size() != 1 || uses.readers(node.outputs[0]).empty()) continue;
+
+    const Value result = node.outputs[0];
+    const std::optional<Token> token = tokens[uses.readers(result)[0]];
+    const auto reads_only_that = [&](int reader) {
+      if (tokens[reader] != token) return false;
+      const Node& other = graph.nodes[reader];
+      return std::ranges::count(token_operands(other), result) == std::ranges::count(other.inputs(), result);
+    };
+    if (token && -token->dimension > *mixed && has_tokens(graph, result, *token) && is_plain(result) &&
+        std::ranges::all_of(token_operands(node), is_plain) &&
+        std::ranges::all_of(uses.readers(result), reads_only_that))
+      tokens[number] = token;
+  }
+  return tokens;
+}
+
+}  // namespace
+
+Graph with_selected_token_only(Graph graph, const BoundOperators& bound) {
+  const std::vector<std::optional<Token>> tokens = needed_tokens(graph, Aliases(graph, bound));
+  bool saves_a_product = false;
+  for (std::size_t number = 0; number < graph.nodes.size(); ++number)
+    saves_a_product = saves_a_product || (tokens[number] && graph.nodes[number].op == "aten::linear");
+  if (!saves_a_product) return graph;
+
+  // A value keeps its rank, with one token. What was computed for all of them is narrowed for each reader.
+  const auto set_narrowed_type = [&](Value value, TensorType type, Token token) {
+    type.shape.end()[token.dimension] = 1;
+    graph.types[value.index] = std::move(type);
+  };
+  std::set<int> narrowed;
+  for (std::size_t number = 0; Node & node : std::exchange(graph.nodes, {})) {
+    const std::optional<Token> token = tokens[number++];
+    if (token && node.op == kSelect) {
+      if (narrowed.contains(node.inputs()[0].index)) node.arguments[2] = std::int64_t{0};
+    } else if (token) {
+      std::int64_t left = std::ssize(token_operands(node));
+      for_each_tensor_argument(node, [&](Value& operand) {
+        if (left-- <= 0 || !has_tokens(graph, operand, *token)) return;
+        const Value all = std::exchange(operand, graph.new_value());
+        graph.nodes.push_back({"aten::narrow",
+                               {all, token->dimension, token->index, std::int64_t{1}},
+                               {operand},
+                               node.module,
+                               node.without_gradient});
+        set_narrowed_type(operand, graph.types.at(all.index), *token);
+      });
+      narrowed.insert(node.outputs[0].index);
+      set_narrowed_type(node.outputs[0], graph.types.at(node.outputs[0].index), *token);
+    }
+    graph.nodes.push_back(std::move(node));
+  }
+  return graph;
+}
+
+}  // namespace lockstep
