@@ -89,6 +89,32 @@ class OneToken(nn.Module):
         return {"loss": F.cross_entropy(logits, labels)}
 
 
+class SpelledAttention(nn.Module):
+    """Three usual forms, and then some that must stay as they are."""
+
+    def __init__(self):
+        super().__init__()
+        self.qkv, self.bias = nn.Linear(5, 24), nn.Parameter(torch.rand(2, 6, 6))
+        self.register_buffer("future", torch.ones(6, 6).tril() == 0)
+
+    def forward(self, x, labels):
+        q, k, v = self.qkv(x).unflatten(2, (3, 2, 4)).permute(2, 0, 3, 1, 4)
+
+        def scores():
+            return q @ k.transpose(-2, -1)
+
+        v = F.softmax((scores() / 3).masked_fill(self.future, -torch.inf), dim=-1) @ v
+        v = (scores() * 0.3 + self.bias).softmax(3) @ v + q
+        v = scores().softmax(-1) @ v + k
+        v = scores().softmax(2) @ v
+        v = scores().masked_fill(self.future, -2).softmax(-1) @ v + q
+        v = (scores() + self.future).softmax(-1) @ v + k
+        v = (scores() * self.bias).softmax(-1) @ v + q
+        v = (q @ k[:, :1].transpose(2, 3)).softmax(-1) @ v + k
+        shared = scores().softmax(-1)
+        return {"loss": F.cross_entropy((shared @ v + shared[..., :4]).sum((1, 2)), labels)}
+
+
 def handwritten(kind):
     return kind(), dict(x=torch.randn(4, 6, 5).double(), labels=torch.tensor([0, 2, 1, 1]))
 
@@ -137,6 +163,7 @@ FAMILIES = {
         },
     ),
     "unet": (unet, {r"group_norm\+silu": 6}),
+    "spelled_attention": (lambda: handwritten(SpelledAttention), {"lockstep::attention": 3, "softmax": 6}),
     "one_token": (lambda: handwritten(OneToken), {"aten::narrow": 3}),
     "handwritten": (
         lambda: handwritten(Handwritten),
@@ -160,6 +187,9 @@ MORE = {
     ),
     "qwen": lambda: from_transformers("Qwen3ForCausalLM", num_key_value_heads=1, head_dim=8),
     "neox": lambda: from_transformers("GPTNeoXForCausalLM"),
+    "eager": lambda: from_transformers(
+        "BertForSequenceClassification", attn_implementation="eager", **NO_DROPOUT
+    ),
     "gemma": lambda: from_transformers("GemmaForCausalLM", num_key_value_heads=2, head_dim=8),
 }
 CASES = FAMILIES | {name: (make, {}) for name, make in MORE.items()}

@@ -25,7 +25,7 @@ lockstep_layer(worker/models USES graph proto BATCH 10 SET_UP
 lockstep_layer(worker/compile USES graph kernels BATCH 6
   SOURCES chains.cpp executable.cpp fuser.cpp fusible.cpp gpu_support.cpp labelled_logits.cpp matcher.cpp
     narrow_weights.cpp own_attention.cpp own_kernels.cpp own_operators.cpp passes.cpp patterns.cpp segments.cpp
-    selected_token.cpp sync_batch_norm.cpp substitutes/masked.cpp substitutes/pooling.cpp
+    selected_token.cpp spelled_attention.cpp sync_batch_norm.cpp substitutes/masked.cpp substitutes/pooling.cpp
     substitutes/rnn.cpp vmap/call.cpp vmap/functorch.cpp vmap/rules.cpp vmap/vmap.cpp)
 
 if(LOCKSTEP_CUDA)

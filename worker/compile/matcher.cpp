@@ -4,6 +4,11 @@
 
 namespace lockstep {
 
+bool Matcher::have_one_type(Value a, Value b) const {
+  return graph_.types.contains(a.index) && graph_.types.contains(b.index) &&
+         graph_.types.at(a.index).type == graph_.types.at(b.index).type;
+}
+
 const Node* Matcher::call(Value result, std::string_view op, std::size_t most_arguments) const {
   if (result == kNone || uses_.producer(result) < 0) return nullptr;
   if (aliases_.last_write(result) > uses_.producer(result)) return nullptr;
@@ -27,10 +32,7 @@ Value Matcher::beside(Value result, std::string_view op, double number) const {
 
 Value Matcher::before_conversion(Value value) const {
   const Value before = operand(value, "aten::to.dtype", 0);
-  const auto type = graph_.types.find(before.index);
-  const bool changes_nothing = type != graph_.types.end() && graph_.types.contains(value.index) &&
-                               graph_.types.at(value.index).type == type->second.type;
-  return changes_nothing ? before : value;
+  return have_one_type(before, value) ? before : value;
 }
 
 }  // namespace lockstep

@@ -13,6 +13,7 @@
 #include "worker/compile/patterns.h"
 #include "worker/compile/segments.h"
 #include "worker/compile/selected_token.h"
+#include "worker/compile/spelled_attention.h"
 #include "worker/compile/substitutes/substitutes.h"
 #include "worker/compile/sync_batch_norm.h"
 #include "worker/graph/print.h"
@@ -58,6 +59,7 @@ constexpr std::array kPasses{
     Pass{"own_attention", takes_own_kernels,
          [](BoundGraph& bound, const CompileOptions&) {
            bound.operators.merge(own_attention());
+           bound.graph = with_spelled_attention(std::move(bound.graph), bound.operators);
            bound.graph = with_own_attention(std::move(bound.graph), bound.operators);
          }},
     Pass{"own_kernels", takes_own_kernels,
