@@ -235,6 +235,22 @@ def test_ranks_that_find_other_lengths_for_a_sample_do_not_train_on_it_twice():
         lockstep.fit(Tagger(), ByRank(tagged([2, 3, 4] * 40)), collate_fn=pad, nproc=2, **IN_ORDER)
 
 
+def test_the_longest_sample_may_fill_a_mask_that_the_model_slices():
+    class Causal(Tagger):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("mask", torch.ones(9, 9).tril().double() / 9)
+
+        def forward(self, input_ids):
+            length = input_ids.shape[1]
+            return self.mask[:length, :length] @ super().forward(input_ids)
+
+    model, data = Causal(), tagged([9, 2, 5, 3] * BATCH)
+    expected = in_pytorch(model, data)
+    lockstep.fit(model, data, collate_fn=pad, **IN_ORDER)
+    assert_close(model.state_dict(), expected.state_dict())
+
+
 def test_export_takes_dynamic_shapes_and_refuses_a_size_that_the_model_fixes():
     model, length = Tagger(), torch.export.Dim("length", max=64)
     ids, loss = torch.randint(IDS, (BATCH, 9)), lambda logits, y: F.cross_entropy(logits.mT, y)

@@ -18,7 +18,7 @@ from lockstep._branches import AssertingChecks, asserting_sizes, naming_branches
 from lockstep._checks import check_batch_range, check_gradients, check_graph, differs_at_size_one
 from lockstep._lora import scalings
 from lockstep._loss_checks import couples_samples, kind_of_loss
-from lockstep._shapes import Examples, as_declared
+from lockstep._shapes import Examples, FixedSizeError, as_declared
 from lockstep._stand_ins import OpaqueCtc, restore_ctc, symbolic_lengths
 from lockstep._trainable import (
     ExportError,
@@ -175,19 +175,29 @@ def tracing(module: Trainable, examples: Examples, least_size: int) -> Iterator[
         yield
 
 
+def varying_program(module: Trainable, examples: Examples) -> ExportedProgram:
+    def export_on(batch: Tensors) -> ExportedProgram:
+        rows, shapes = with_rows(batch, TRACED_ROWS), examples.dynamic_shapes()
+        program = torch.export.export(module, rows, dynamic_shapes=(shapes,), strict=False)
+        examples.check_still_varying(program, module.input_names)
+        return program
+
+    try:
+        return export_on(examples.batch)
+    except FixedSizeError:
+        # Torch fixes a size that fills what it slices, as in mask[:T, :T] at the block size.
+        with contextlib.suppress(Exception):
+            return export_on(examples.narrowed(examples.varying, lambda size: size - 1))
+        raise
+
+
 def faithful_program(module: Trainable, examples: Examples, mode: str, least_size: int) -> ExportedProgram:
     """One graph serves every precision, so it must hold the regions that only autocast opens."""
 
     def checked_export(context: contextlib.AbstractContextManager[None]) -> ExportedProgram:
         with context, tracing(module, examples, least_size):
-            program = torch.export.export(
-                module,
-                with_rows(examples.batch, TRACED_ROWS),
-                dynamic_shapes=(examples.dynamic_shapes(),),
-                strict=False,
-            )
+            program = varying_program(module, examples)
         restore_ctc(program)
-        examples.check_still_varying(program, module.input_names)
         check_graph(module, program, examples, mode)
         return program
 

@@ -12,6 +12,10 @@ from lockstep._trainable import ExportError, Tensors
 Axis = tuple[int, int]  # an input's place, and one of its dimensions after the batch
 
 
+class FixedSizeError(ExportError):
+    """A size that varies in the data does not in the export."""
+
+
 @dataclass
 class Examples:
     batch: Tensors
@@ -48,7 +52,7 @@ class Examples:
         for place, dim in sorted(self.varying):
             size = inputs[place].shape[dim]
             if isinstance(size, int) or size.node.expr.is_number:
-                raise ExportError(
+                raise FixedSizeError(
                     f"dimension {dim} of '{names[place]}' varies, but the export fixes it at {size}: the "
                     "model needs that size, loops over it, or the example has only 1 there. Pad all samples "
                     "to one size"
