@@ -137,7 +137,7 @@ def main() -> None:
     else:
         optimizer = torch.optim.SGD(model.parameters(), LR, MOMENTUM, fused=tuned or None)
     if args.variant == "compiled":
-        model = compile_peer(model, args.device)
+        model = compile_peer(model, args.device)  # type: ignore[assignment]
 
     saved = args.metrics.with_name("checkpoint.pt")
     args.metrics.with_name(f"pid-{rank}").write_text(str(os.getpid()))

@@ -10,6 +10,7 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 from statistics import geometric_mean, median
+from typing import Any
 
 from bench.throughput import TUNED_ALLOCATOR, physical_cores, torchrun, verdict
 from bench.workloads import ADAM_LR
@@ -82,7 +83,7 @@ def profile(folder: Path) -> Counter[str]:
     events = json.loads((folder / "run" / f"profile-step-{WARMUP + 1}.json").read_text())["traceEvents"]
     spans = [event for event in events if event["ph"] == "X" and event["pid"] == 0]
     seconds: Counter[str] = Counter()
-    enclosing: list[dict] = []
+    enclosing: list[dict[str, Any]] = []
     for span in sorted(spans, key=lambda span: (span["ts"], -span["dur"])):
         enclosing = [outer for outer in enclosing if span["ts"] < outer["ts"] + outer["dur"]]
         if len(enclosing) < 2:

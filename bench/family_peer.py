@@ -23,7 +23,7 @@ BATCHES = 8
 def convolution_backward_flops(*shapes: object, out_shape: object) -> int:
     """PyTorch's own formula overlooks the groups."""
     gradient, image, weight, transposed, wanted = (shapes[i] for i in (0, 1, 2, 7, 10))
-    return conv_flop_count(image, weight, gradient, transposed) * sum(wanted[:2])  # type: ignore[arg-type, index]
+    return conv_flop_count(image, weight, gradient, transposed) * sum(wanted[:2])  # type: ignore[index]
 
 
 def export(family: Family, folder: Path) -> None:

@@ -44,9 +44,7 @@ TEST_P(OwnAttention, EqualsLibTorchs) {
     const bool causal = !mask.defined() && coin();
     const std::optional<double> scale = coin() ? std::optional(0.2) : std::nullopt;
     compare(
-        [&](const Tensors& t) {
-          return attend({{t[0], t[1], t[2]}, t[3], 0, causal, scale});
-        },
+        [&](const Tensors& t) { return attend({{t[0], t[1], t[2]}, t[3], 0, causal, scale}); },
         [&](const Tensors& t) {
           return at::scaled_dot_product_attention(t[0], t[1], t[2],
                                                   t[3].defined() ? std::optional(t[3]) : std::nullopt, 0,

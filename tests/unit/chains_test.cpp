@@ -206,9 +206,8 @@ TEST_P(Chains, LeaveOutWhatOthersReadOrWrite) {
     EXPECT_EQ(net.fused(), expected);
     check(net, /*freezes=*/false);
   };
-  check_with("mm add+relu", [](Recorder& net, Value x, Value y) {
-    net.op("relu_", {net.op("add_.Tensor", {y, x})});
-  });
+  check_with("mm add+relu",
+             [](Recorder& net, Value x, Value y) { net.op("relu_", {net.op("add_.Tensor", {y, x})}); });
   check_with("mm t add_ silu_ mm", [](Recorder& net, Value x, Value y) {
     const Value view = net.op("t", {y});
     net.op("mm", {net.op("silu_", {net.op("add_.Tensor", {y, x})}), view});

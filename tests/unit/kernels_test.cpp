@@ -122,15 +122,12 @@ TEST_P(Kernels, TransposedConvolution) {
              (c.dilation[axis] * (c.weight.size(2 + axis) - 1)) + 1 + extra[axis] - (2 * c.padding[axis]);
     };
     if (std::min(extent(0), extent(1)) < 1) continue;
-    compare(
-        [&](const Convolution& given) {
-          return convolve_transposed(given, {extent(0), extent(1)});
-        },
-        [&](const Convolution& given) {
-          return at::conv_transpose2d(given.input, given.weight, given.bias, c.stride, c.padding, extra, 1,
-                                      c.dilation);
-        },
-        c, /*freezes=*/true);
+    compare([&](const Convolution& given) { return convolve_transposed(given, {extent(0), extent(1)}); },
+            [&](const Convolution& given) {
+              return at::conv_transpose2d(given.input, given.weight, given.bias, c.stride, c.padding, extra,
+                                          1, c.dilation);
+            },
+            c, /*freezes=*/true);
   }
 }
 
@@ -214,14 +211,9 @@ TEST_P(Kernels, Rotary) {
 
 TEST_P(Kernels, MeanOfPixels) {
   for (int trial = 0; trial < 20; ++trial) {
-    compare(
-        [](const Tensors& t) {
-          return broadcast_mean(t[0], {t[0].size(0), t[0].size(1), 1, 1});
-        },
-        [](const Tensors& t) {
-          return t[0].mean({2, 3}, /*keepdim=*/true);
-        },
-        {strided_noise({any(1, 4), any(1, 70), any(1, 30), any(1, 30)})});
+    compare([](const Tensors& t) { return broadcast_mean(t[0], {t[0].size(0), t[0].size(1), 1, 1}); },
+            [](const Tensors& t) { return t[0].mean({2, 3}, /*keepdim=*/true); },
+            {strided_noise({any(1, 4), any(1, 70), any(1, 30), any(1, 30)})});
   }
 }
 

@@ -37,7 +37,7 @@ struct Subgraph {
     for (const std::size_t position : places.parameters) take_in(inputs, argument(position));
     parameters = places.parameters.size();
 
-    for (std::size_t i = 0; Node & node : graph.nodes) {
+    for (std::size_t i = 0; Node& node : graph.nodes) {
       if (i++ != normalisation) {
         for_each_tensor_argument(node, [&](Value& value) {
           const auto [known, is_new] = own.try_emplace(value.index, value);
@@ -75,8 +75,9 @@ std::shared_ptr<const FusedChain> kernel_for(const Subgraph& chain) {
 // The fused operator writes to none of its inputs, and so neither may its nodes.
 Graph with_inputs_kept(Graph graph) {
   for (Node& node : std::exchange(graph.nodes, {})) {
-    Value& self = std::get<Value>(node.arguments[0]);
-    if (as_fusible(node).value().in_place && std::ranges::count(graph.inputs, self) > 0) {
+    auto& self = std::get<Value>(node.arguments[0]);
+    const std::optional<Fusible> kind = as_fusible(node);
+    if (kind && kind->in_place && std::ranges::count(graph.inputs, self) > 0) {
       const Value given = std::exchange(self, graph.new_value());
       graph.nodes.push_back({"aten::clone", {given}, {self}, node.module, node.without_gradient});
     }

@@ -147,7 +147,7 @@ Graph without_identities(Graph graph) {
   std::iota(same_as.begin(), same_as.end(), 0);
   const auto rename = [&](Value& value) { value.index = same_as[value.index]; };
   const Aliases aliases(graph);
-  for (int number = -1; Node & node : std::exchange(graph.nodes, {})) {
+  for (int number = -1; Node& node : std::exchange(graph.nodes, {})) {
     ++number;
     for_each_tensor_argument(node, rename);
     // A view may be reshaped in place, on its own.

@@ -11,6 +11,13 @@ bool writes_to(const c10::Argument& formal) {
   return (alias != nullptr && alias->isWrite()) || formal.name().starts_with("running_");
 }
 
+// type_as returns its input if that has the type, which its schema does not admit either.
+bool may_return(const c10::FunctionSchema& schema, std::size_t position) {
+  if (schema.name() == "aten::type_as") return position == 0;
+  return !schema.returns().empty() && schema.returns()[0].alias_info() != nullptr &&
+         schema.arguments()[position].alias_info() != nullptr;
+}
+
 }  // namespace
 
 Aliases::Aliases(const Graph& graph, const BoundOperators& bound)
@@ -21,18 +28,13 @@ Aliases::Aliases(const Graph& graph, const BoundOperators& bound)
     const auto op = bound.contains(node.op) ? bound.at(node.op) : find_operator(node.op);
     if (!op || op->schema == nullptr) continue;
     const auto& formals = op->schema->arguments();
-    const bool returns_alias =
-        !op->schema->returns().empty() && op->schema->returns()[0].alias_info() != nullptr;
-    // type_as returns its input if that has the type, which its schema does not admit either.
-    if (node.op == "aten::type_as" && !node.outputs.empty())
-      roots_[node.outputs[0].index] = root(node.inputs().at(0)).index;
     for (std::size_t i = 0; i < std::min(formals.size(), node.arguments.size()); ++i) {
       for (const Value value : values_in(node.arguments[i])) {
         if (writes_to(formals[i])) {
           written.push_back(root(value));
           last_write_[root(value).index] = std::ssize(written_) - 1;
         }
-        if (formals[i].alias_info() == nullptr || !returns_alias) continue;
+        if (!may_return(*op->schema, i)) continue;
         for (const Value output : node.outputs) roots_[output.index] = root(value).index;
       }
     }

@@ -58,7 +58,7 @@ class Scratch {
   }
 
  private:
-  std::vector<hwy::AlignedFreeUniquePtr<T[]>> memory_;
+  std::vector<AlignedArray<T>> memory_;
 };
 
 // Into scratch, whose rows it fills up with zeros.

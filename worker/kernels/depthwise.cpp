@@ -32,22 +32,29 @@ struct Axis {
   std::int64_t source_of(std::int64_t target) const { return target / target_step * source_step; }
 };
 
+// Those that reach `target` from a pixel of the image, by their distance from `origin`.
+std::vector<stencil::Tap> taps_of(const Convolution& c, int axis, bool backward, std::int64_t target,
+                                  std::int64_t origin) {
+  const std::int64_t stride = c.stride[axis];
+  const std::int64_t sources = backward ? c.output_size(axis) : c.input.size(2 + axis);
+  std::vector<stencil::Tap> taps;
+  for (std::int32_t tap = 0; tap < c.weight.size(2 + axis); ++tap) {
+    const std::int64_t shift = (tap * c.dilation[axis]) - c.padding[axis];
+    const std::int64_t source = backward ? (target - shift) / stride : (target * stride) + shift;
+    if (source >= 0 && source < sources && (!backward || (target - shift) % stride == 0))
+      taps.push_back({static_cast<std::int32_t>(source - origin), tap});
+  }
+  return taps;
+}
+
 // From inputs to outputs, or with `backward` from outputs to inputs.
 Axis axis_of(const Convolution& c, int axis, bool backward) {
   const std::int64_t stride = c.stride[axis];
-  const std::int64_t inputs = c.input.size(2 + axis);
-  const std::int64_t outputs = c.output_size(axis);
+  const std::int64_t targets = backward ? c.input.size(2 + axis) : c.output_size(axis);
   Axis result{backward ? stride : 1, backward ? 1 : stride};
   for (std::int64_t phase = 0; phase < result.target_step; ++phase) {
-    for (std::int64_t target = phase; target < (backward ? inputs : outputs); target += result.target_step) {
-      std::vector<stencil::Tap> taps;
-      for (std::int32_t tap = 0; tap < c.weight.size(2 + axis); ++tap) {
-        const std::int64_t shift = (tap * c.dilation[axis]) - c.padding[axis];
-        const std::int64_t source = backward ? (target - shift) / stride : (target * stride) + shift;
-        if (source >= 0 && source < (backward ? outputs : inputs) &&
-            (!backward || (target - shift) % stride == 0))
-          taps.push_back({static_cast<std::int32_t>(source - result.source_of(target)), tap});
-      }
+    for (std::int64_t target = phase; target < targets; target += result.target_step) {
+      const std::vector<stencil::Tap> taps = taps_of(c, axis, backward, target, result.source_of(target));
       if (target == phase || taps != result.stretches.back().taps)
         result.stretches.push_back({target, 0, taps});
       ++result.stretches.back().count;

@@ -23,7 +23,8 @@ FusedChain::FusedChain(std::size_t inputs, bool normalises,
   draws_ = std::ranges::count(formula_.steps(), Formula::Op::kNoise, &Formula::Step::op) > 0;
 
   const auto gradients = formula_.differentiate(last, gradient);
-  for (const Term term : terms) gradients_.push_back(gradients[term.index].value().index);
+  for (const Term term : terms)
+    gradients_.push_back(gradients[term.index].value_or(formula_.constant(0)).index);
   correlation_ = (Term{&formula_, gradients_[0]} * terms[0]).index;
   scaled_gradient_ = (Term{&formula_, gradients_[0]} * scale).index;
 }

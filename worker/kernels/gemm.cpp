@@ -25,7 +25,7 @@ using std::int64_t;
 constexpr int64_t kTileRows = 6;
 constexpr int64_t kTileVectors = kHas32Registers ? 4 : 2;
 template <typename T>
-constexpr int64_t kPanelWidth = kLanes<T>* kTileVectors;
+constexpr int64_t kPanelWidth = kLanes<T> * kTileVectors;
 
 constexpr int64_t kBlockBytes = (kHas32Registers ? 512 : 192) << 10;
 constexpr int64_t kMostDepth = 512;
@@ -124,7 +124,7 @@ HWY_INLINE void transpose_square(Matrix<const T> from, int64_t rows, int64_t col
   }
   LOCKSTEP_UNROLL for (int bit = 1; bit < kSide; bit *= 2) {
     const auto before = square;
-    LOCKSTEP_UNROLL for (std::size_t i = 0; i < kSide / 2; ++i) {
+    LOCKSTEP_UNROLL for (int64_t i = 0; i < kSide / 2; ++i) {
       square[2 * i] = hn::InterleaveWholeLower(kTag, before[i], before[i + (kSide / 2)]);
       square[(2 * i) + 1] = hn::InterleaveWholeUpper(kTag, before[i], before[i + (kSide / 2)]);
     }
@@ -185,8 +185,8 @@ void pack_left(Matrix<const T> left, int64_t rows, int64_t depth, T* packed, T* 
 
 template <typename T>
 struct Buffers {
-  hwy::AlignedFreeUniquePtr<T[]> right = hwy::AllocateAligned<T>(kBlockBytes / sizeof(T));
-  hwy::AlignedFreeUniquePtr<T[]> left = hwy::AllocateAligned<T>(kGroupRows * kMostPackedDepth);
+  AlignedArray<T> right = hwy::AllocateAligned<T>(kBlockBytes / sizeof(T));
+  AlignedArray<T> left = hwy::AllocateAligned<T>(kGroupRows * kMostPackedDepth);
 };
 
 // All rows, times one block of the right factor. While it computes, it fetches what it reads next, and

@@ -21,7 +21,7 @@ class Linears : public torch::autograd::Function<Linears> {
     const at::Tensor rows = as_rows(input);
     variable_list outputs;
     variable_list saved{{}};
-    for (const at::Tensor* next = parameters.begin(); const bool biased : has_bias) {
+    for (const at::Tensor* next = parameters.begin(); const std::int64_t biases : has_bias) {
       const at::Tensor& weight = *next++;
       // Only the input's gradient reads its values. Otherwise they may be overwritten, as in LibTorch.
       saved.push_back(input.requires_grad() ? weight : weight.variable_data());
@@ -29,7 +29,7 @@ class Linears : public torch::autograd::Function<Linears> {
       Shape shape = input.sizes().vec();
       shape.back() = weight.size(0);
       multiply_into(as_rows(outputs.emplace_back(input.new_empty(shape))), rows, weight.t(),
-                    {.bias = biased ? *next++ : at::Tensor()});
+                    {.bias = biases > 0 ? *next++ : at::Tensor()});
     }
     autograd->save_for_backward(saved);
     autograd->saved_data["has_bias"] = has_bias;
@@ -53,7 +53,7 @@ class Linears : public torch::autograd::Function<Linears> {
         if (!begun) gradients[0] = gradient.new_empty(autograd->saved_data["shape"].toIntVector());
         multiply_into(as_rows(gradients[0]), gradient, weight, {.accumulates = begun});
       }
-      const bool of_bias = has_bias[layer] && autograd->needs_input_grad(first + 1);
+      const bool of_bias = has_bias[layer] > 0 && autograd->needs_input_grad(first + 1);
       if (autograd->needs_input_grad(first)) {
         if (of_bias) gradients[first + 1] = gradient.new_zeros({weight.size(0)});
         multiply_into(gradients[first] = empty_gradient_of(weight), gradient.t(), as_rows(saved[0]),

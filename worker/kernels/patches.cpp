@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <ranges>
 
-#include "base/vectorised.h"
 #include "loader/sample_order.h"
 #include "worker/kernels/convolution_node.h"
 #include "worker/kernels/products.h"
@@ -29,6 +28,11 @@ at::Tensor as_pixels(const at::Tensor& images) {
 at::Tensor as_filters(const at::Tensor& weight) {
   const std::int64_t length = weight.numel() / weight.size(0);
   return weight.as_strided({weight.size(0), length}, {length, 1});
+}
+
+template <typename T>
+void add_run(const T* __restrict from, T* __restrict to, std::int64_t length) {
+  for (std::int64_t i = 0; i < length; ++i) to[i] += from[i];
 }
 
 // The patches of images with the sizes of `large`: one for each pixel of `small`.
@@ -84,7 +88,7 @@ class Patches {
           T* const pixels = images.data_ptr<T>();
           for_each_run(own, [&](std::int64_t place, std::int64_t pixel, std::int64_t length) {
             if (pixel >= top * image_[1] && pixel < bottom * image_[1])
-              add(patches + place, pixels + (pixel * channels_), length);
+              add_run(patches + place, pixels + (pixel * channels_), length);
           });
         });
       });
@@ -92,11 +96,6 @@ class Patches {
   }
 
  private:
-  template <typename T>
-  LOCKSTEP_VECTORISED static void add(const T* __restrict from, T* __restrict to, std::int64_t length) {
-    for (std::int64_t i = 0; i < length; ++i) to[i] += from[i];
-  }
-
   void for_each_chunk(const auto& action) const {
     const std::int64_t most =
         at::get_num_threads() * std::max(kLeastChunkRows, kChunkBytes / (length_ * c_.weight.element_size()));

@@ -21,7 +21,7 @@ void multiply_into(const at::Tensor& out, const at::Tensor& left, const at::Tens
 
 // Calls `action` with a float or a double, as `tensor` has.
 decltype(auto) with_element_type(const at::Tensor& tensor, const auto& action) {
-  return tensor.scalar_type() == at::kDouble ? action(double()) : action(float());
+  return tensor.scalar_type() == at::kDouble ? action(0.0) : action(0.0F);
 }
 
 }  // namespace lockstep

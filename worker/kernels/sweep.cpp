@@ -123,7 +123,7 @@ class Sweep {
   struct Sum {
     Slot<double> total;
     // By column if the rows are summed, and else a tile, whose lanes are summed at the band's end.
-    hwy::AlignedFreeUniquePtr<T[]> partial;
+    AlignedArray<T> partial;
     int bands = 0;
 
     bool is_by_column() const { return total.column_stride != 0 && total.row_stride == 0; }
@@ -131,6 +131,7 @@ class Sweep {
 
   static std::vector<int> steps_of(const auto& operands) {
     std::vector<int> steps;
+    steps.reserve(operands.size());
     for (const auto& operand : operands) steps.push_back(operand.step);
     return steps;
   }
@@ -335,7 +336,7 @@ class Sweep {
   int64_t width_;
   int64_t sum_length_;
   std::vector<Slot<T>> slots_;  // by step
-  hwy::AlignedFreeUniquePtr<T[]> tiles_;
+  AlignedArray<T> tiles_;
   std::vector<Slot<T>> inputs_;
   std::vector<Slot<T>> outputs_;
   std::vector<Sum> sums_;

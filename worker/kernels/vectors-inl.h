@@ -6,6 +6,7 @@
 #define LOCKSTEP_VECTORS_INL_H
 #endif
 
+#include <hwy/aligned_allocator.h>
 #include <hwy/highway.h>
 // This one needs the one above.
 #include <hwy/contrib/math/math-inl.h>
@@ -26,6 +27,10 @@ template <typename T>
 using Vector = hn::Vec<Tag<T>>;
 template <typename T>
 constexpr std::int64_t kLanes = hn::MaxLanes(Tag<T>());
+
+// Uninitialised, and aligned for vectors.
+template <typename T>
+using AlignedArray = decltype(hwy::AllocateAligned<T>(0));
 
 constexpr bool kHas32Registers = HWY_TARGET <= HWY_AVX3;
 
