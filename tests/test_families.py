@@ -71,7 +71,7 @@ class Handwritten(nn.Module):
 
 
 class OneToken(nn.Module):
-    """Reads one token of two branches, with operands that are broadcast. Two others need all their tokens."""
+    """Reads one token of two branches, with operands that are broadcast. The others need all their tokens."""
 
     def __init__(self):
         super().__init__()
@@ -85,12 +85,13 @@ class OneToken(nn.Module):
         two = self.layers[3](x)
         across = F.group_norm(self.layers[4](x), 2)
         feature = self.layers[5](x)[:, :5, 1]
-        logits = last[:, -1] + third[:, 2] + two[:, 0] * two[:, 1] + across[:, 3] + feature
+        dotted = F.linear(x[:, :, None] * self.places[:5], self.gain)[:, 2]
+        logits = last[:, -1] + third[:, 2] + two[:, 0] * two[:, 1] + across[:, 3] + feature + dotted
         return {"loss": F.cross_entropy(logits, labels)}
 
 
 class SpelledAttention(nn.Module):
-    """Three usual forms, and then some that must stay as they are."""
+    """Four usual forms, two that overlap, and then some that must stay as they are."""
 
     def __init__(self):
         super().__init__()
@@ -105,7 +106,8 @@ class SpelledAttention(nn.Module):
 
         v = F.softmax((scores() / 3).masked_fill(self.future, -torch.inf), dim=-1) @ v
         v = (scores() * 0.3 + self.bias).softmax(3) @ v + q
-        v = scores().softmax(-1) @ v + k
+        v = (q @ k.mT).softmax(-1) @ v + (k @ q.permute(0, 1, 3, 2)).softmax(-1) @ v
+        v = (scores().softmax(-1) @ (q @ k.transpose(2, 3)).transpose(2, 3)).softmax(-1) @ v + q
         v = scores().softmax(2) @ v
         v = scores().masked_fill(self.future, -2).softmax(-1) @ v + q
         v = (scores() + self.future).softmax(-1) @ v + k
@@ -163,7 +165,7 @@ FAMILIES = {
         },
     ),
     "unet": (unet, {r"group_norm\+silu": 6}),
-    "spelled_attention": (lambda: handwritten(SpelledAttention), {"lockstep::attention": 3, "softmax": 6}),
+    "spelled_attention": (lambda: handwritten(SpelledAttention), {"lockstep::attention": 5, "softmax": 7}),
     "one_token": (lambda: handwritten(OneToken), {"aten::narrow": 3}),
     "handwritten": (
         lambda: handwritten(Handwritten),
@@ -195,23 +197,44 @@ MORE = {
 CASES = FAMILIES | {name: (make, {}) for name, make in MORE.items()}
 
 
+def one_step(model, data, folder):
+    lockstep.export(model, data, folder / "model.pt2")
+    files = dict(model=folder / "model.pt2", datadir=zoo.write_arrays(folder / "arrays", **data))
+    recipe = dict(task="custom", shuffle=False, lr=1, momentum=0, train_steps=1)
+    return Run(folder / "run", **files, **recipe, dtype="float64", device="cpu", print_graphs=True)
+
+
+def assert_one_step_from(run, model, data):
+    model(**data)["loss"].backward()
+    torch.optim.SGD(model.parameters(), 1).step()
+    assert_close(run.weights(), model.state_dict())
+
+
 @pytest.mark.parametrize("name", [*FAMILIES, *map(large, MORE)])
 def test_one_step_at_a_rate_of_one_leaves_the_weights_less_pytorchs_gradients(name, tmp_path):
     make, expected = CASES[name]
     model, data = make()
-    lockstep.export(model.double(), data, tmp_path / "model.pt2")
-    flags = dict(
-        model=tmp_path / "model.pt2", datadir=zoo.write_arrays(tmp_path / "arrays", **data), task="custom"
-    )
-    flags |= dict(
-        dtype="float64", device="cpu", shuffle=False, lr=1, momentum=0, train_steps=1, print_graphs=True
-    )
-    run = Run(tmp_path / "run", **flags)
+    run = one_step(model.double(), data, tmp_path)
     graph = re.split(r"training graph (?:as given|after \w+):\n", run.attempt().expect(0).out)[-1]
     for pattern, count in expected.items():
         found = len(re.findall(pattern, graph.partition("\nreturn ")[0]))
         assert found > 0 if count is None else found == count, (pattern, found, graph)
+    assert_one_step_from(run, model, data)
 
-    model(**data)["loss"].backward()
-    torch.optim.SGD(model.parameters(), 1).step()
-    assert_close(run.weights(), model.state_dict())
+
+class MakesItsMask(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.qkv = nn.Linear(5, 12)
+
+    def forward(self, x, labels):
+        q, k, v = self.qkv(x)[:, None].chunk(3, -1)
+        weights = (q @ k.transpose(2, 3) + torch.full((TOKENS, TOKENS), -torch.inf).triu(1)).softmax(-1)
+        return {"loss": F.cross_entropy((weights @ v).mean((1, 2)), labels)}
+
+
+def test_a_float32_mask_holds_in_float64(tmp_path):
+    model, data = MakesItsMask(), dict(x=torch.randn(4, TOKENS, 5), labels=torch.tensor([0, 2, 1, 1]))
+    run = one_step(model, data, tmp_path)
+    run.attempt().expect(0, "lockstep::attention")
+    assert_one_step_from(run, model.double(), data | dict(x=data["x"].double()))

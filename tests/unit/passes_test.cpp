@@ -8,6 +8,8 @@
 #include <gmock/gmock.h>
 #include <torch/csrc/autograd/autograd.h>
 
+#include <numbers>
+
 #include "base/error.h"
 #include "worker/compile/executable.h"
 #include "worker/graph/builder.h"
@@ -93,9 +95,11 @@ TEST(Passes, RunInOrderWhereTheyApply) {
   EXPECT_THAT(
       passes_run({.weights = on_cpu(), .own_kernels = true, .joins_operators = true, .sync_batch_norm = sum}),
       ElementsAre("given", "sync_batch_norm", "patterns", "selected_token", "labelled_logits",
-                  "own_attention", "own_kernels", "fuse_chains", "layered_rnns"));
+                  "spelled_attention", "own_attention", "own_kernels", "fuse_chains", "layered_rnns"));
   EXPECT_THAT(passes_run({.weights = on_cpu(), .own_kernels = true, .vmap_members = 2}),
-              ElementsAre("given", "layered_rnns"));
+              ElementsAre("given", "selected_token", "layered_rnns"));
+  EXPECT_THAT(passes_run({.weights = on_cpu(), .own_kernels = true, .mixed_precision = true}),
+              Not(testing::Contains("spelled_attention")));
   EXPECT_THAT(
       passes_run({.weights = on_gpu(), .own_kernels = true, .joins_operators = true, .deterministic = true}),
       ElementsAre("given", "check_gpu_support", "patterns", "selected_token", "labelled_logits",
@@ -141,7 +145,7 @@ TEST(Passes, KeepThePlacesOfTensorsThatNothingReads) {
   graph.inputs = {graph.new_value()};
   graph.tensors = {{"auxiliary", graph.new_value()}, {"gain", graph.new_value()}};
   const Value x = op("mul.Tensor", {graph.inputs[0], graph.tensors.at("gain")});
-  const Value gate = op("add.Tensor", {op("erf", {op("div.Tensor", {x, std::sqrt(2.0)})}), 1.0});
+  const Value gate = op("add.Tensor", {op("erf", {op("div.Tensor", {x, std::numbers::sqrt2})}), 1.0});
   op("mul.Tensor", {op("mul.Tensor", {x, 0.5}), gate});
 
   const CompileOptions joining{.weights = on_cpu(), .joins_operators = true};

@@ -17,7 +17,7 @@ class Matcher {
   const Uses& uses() const { return uses_; }
   const Aliases& aliases() const { return aliases_; }
   Shape shape_of(Value value) const { return shape_in(graph_, value); }
-  // When the model was exported.
+  // As exported. Mixed precision and --dtype may change that.
   bool have_one_type(Value a, Value b) const;
 
   // The node that makes `result`, if it is an `op` with at most so many arguments, which records gradients,

@@ -46,7 +46,11 @@ std::vector<Value> operands_of(const Matcher& m, const Node& attention) {
 }
 
 void call_attention(Stack& stack) {
-  const auto mask = stack[kMask].toOptional<at::Tensor>();
+  auto mask = stack[kMask].toOptional<at::Tensor>();
+  // A mask that the model makes with the default type stays float32 under --dtype float64.
+  if (mask && mask->is_floating_point() &&
+      stack[kOperands].toTensorList().get(0).scalar_type() == at::kDouble)
+    mask = mask->to(at::kDouble);
   const Attention attention{stack[kOperands].toTensorVector(), mask.value_or(at::Tensor()),
                             stack[kDropout].toDouble(), stack[kCausal].toBool(),
                             stack[kScale].toOptional<double>()};
@@ -64,7 +68,7 @@ void call_attention(Stack& stack) {
 Graph with_own_attention(Graph graph, const BoundOperators& bound) {
   const Matcher matcher(graph, bound);
   bool bypasses = false;
-  for (int number = 0; Node & node : graph.nodes) {
+  for (int number = 0; Node& node : graph.nodes) {
     const auto is_overwritten = [&, own = number++](Value value) {
       return matcher.aliases().last_write(value) > own;
     };

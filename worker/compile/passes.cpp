@@ -47,7 +47,8 @@ constexpr std::array kPasses{
            bound.operators.merge(rotary_operators());
            bound.graph = with_rotary(with_rms_norm(std::move(bound.graph), bound.operators), bound.operators);
          }},
-    Pass{"selected_token", joins_operators,
+    // It changes strides, as our kernels do.
+    Pass{"selected_token", [](const CompileOptions& options) { return options.own_kernels; },
          [](BoundGraph& bound, const CompileOptions&) {
            bound.graph = with_selected_token_only(std::move(bound.graph), bound.operators);
          }},
@@ -56,10 +57,15 @@ constexpr std::array kPasses{
            bound.graph = with_labelled_logits(std::move(bound.graph));
            bound.operators.merge(labelled_logits());
          }},
+    // Autocast would round the bias, which the spelled-out form adds in float32.
+    Pass{"spelled_attention",
+         [](const CompileOptions& options) { return takes_own_kernels(options) && !options.mixed_precision; },
+         [](BoundGraph& bound, const CompileOptions&) {
+           bound.graph = with_spelled_attention(std::move(bound.graph), bound.operators);
+         }},
     Pass{"own_attention", takes_own_kernels,
          [](BoundGraph& bound, const CompileOptions&) {
            bound.operators.merge(own_attention());
-           bound.graph = with_spelled_attention(std::move(bound.graph), bound.operators);
            bound.graph = with_own_attention(std::move(bound.graph), bound.operators);
          }},
     Pass{"own_kernels", takes_own_kernels,

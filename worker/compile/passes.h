@@ -20,6 +20,7 @@ struct CompileOptions {
   // In elements. Below it, LibTorch's one call costs less than setting up a fused normalisation's passes.
   std::int64_t least_fused_normalisation = 1 << 14;
   bool joins_operators = false;  // on any device, and in any layout
+  bool mixed_precision = false;
   bool deterministic = false;
   std::set<std::string> trained;  // the tensors that get gradients
   SumOverRanks sync_batch_norm;   // if set, BatchNorm takes its statistics over all ranks

@@ -34,8 +34,13 @@ bool has_tokens(const Graph& graph, Value value, Token token) {
 }
 
 // How many of the last dimensions a node mixes, if it treats the others element by element.
-std::optional<std::int64_t> mixed_dimensions(const Node& node) {
-  if (node.op == "aten::linear") return 1;
+std::optional<std::int64_t> mixed_dimensions(const Graph& graph, const Node& node) {
+  if (node.op == "aten::linear") {
+    const std::vector<Value> inputs = node.inputs();
+    const bool is_layer = shape_in(graph, inputs.at(1)).size() == 2 &&
+                          (inputs.size() == 2 || shape_in(graph, inputs[2]).size() == 1);
+    return is_layer ? std::optional(1) : std::nullopt;
+  }
   const std::optional<Fusible> fusible = as_fusible(node);
   if (!fusible) return std::nullopt;
   if (fusible->kind != Fusible::Kind::kNormalisation) return 0;
@@ -43,11 +48,15 @@ std::optional<std::int64_t> mixed_dimensions(const Node& node) {
   return features ? std::optional(std::ssize(*features)) : std::nullopt;
 }
 
-// Those that have tokens, or may be broadcast over them. The others are parameters.
-std::vector<Value> token_operands(const Node& node) {
+// All of an element-wise node's operands, and otherwise the first: the rest are parameters.
+std::vector<Value> token_operands(const Graph& graph, const Node& node) {
   std::vector<Value> operands = node.inputs();
-  if (mixed_dimensions(node) != 0) operands.resize(1);
+  if (mixed_dimensions(graph, node) != 0) operands.resize(1);
   return operands;
+}
+
+bool is_parameter_of(const Graph& graph, const Node& node, Value value) {
+  return std::ranges::count(node.inputs(), value) > std::ranges::count(token_operands(graph, node), value);
 }
 
 // By node: the token that is all it has to compute, or for a select to read.
@@ -56,22 +65,21 @@ std::vector<std::optional<Token>> needed_tokens(const Graph& graph, const Aliase
   const auto is_plain = [&](Value value) {
     return graph.types.contains(value.index) && !aliases.is_written(value);
   };
-  std::vector<std::optional<Token>> tokens(graph.nodes.size() + 1);  // the graph's outputs need all
+  // One more, for the reader that stands for the graph's outputs.
+  std::vector<std::optional<Token>> tokens(graph.nodes.size() + 1);
   for (std::size_t number = graph.nodes.size(); number-- > 0;) {
     const Node& node = graph.nodes[number];
     tokens[number] = selected_by(graph, node);
-    const std::optional<std::int64_t> mixed = mixed_dimensions(node);
+    const std::optional<std::int64_t> mixed = mixed_dimensions(graph, node);
     if (!mixed || node.outputs.size() != 1 || uses.readers(node.outputs[0]).empty()) continue;
 
     const Value result = node.outputs[0];
     const std::optional<Token> token = tokens[uses.readers(result)[0]];
     const auto reads_only_that = [&](int reader) {
-      if (tokens[reader] != token) return false;
-      const Node& other = graph.nodes[reader];
-      return std::ranges::count(token_operands(other), result) == std::ranges::count(other.inputs(), result);
+      return tokens[reader] == token && !is_parameter_of(graph, graph.nodes[reader], result);
     };
     if (token && -token->dimension > *mixed && has_tokens(graph, result, *token) && is_plain(result) &&
-        std::ranges::all_of(token_operands(node), is_plain) &&
+        std::ranges::all_of(token_operands(graph, node), is_plain) &&
         std::ranges::all_of(uses.readers(result), reads_only_that))
       tokens[number] = token;
   }
@@ -93,20 +101,17 @@ Graph with_selected_token_only(Graph graph, const BoundOperators& bound) {
     graph.types[value.index] = std::move(type);
   };
   std::set<int> narrowed;
-  for (std::size_t number = 0; Node & node : std::exchange(graph.nodes, {})) {
+  for (std::size_t number = 0; Node& node : std::exchange(graph.nodes, {})) {
     const std::optional<Token> token = tokens[number++];
     if (token && node.op == kSelect) {
       if (narrowed.contains(node.inputs()[0].index)) node.arguments[2] = std::int64_t{0};
     } else if (token) {
-      std::int64_t left = std::ssize(token_operands(node));
+      std::int64_t left = std::ssize(token_operands(graph, node));  // they come first
       for_each_tensor_argument(node, [&](Value& operand) {
         if (left-- <= 0 || !has_tokens(graph, operand, *token)) return;
         const Value all = std::exchange(operand, graph.new_value());
-        graph.nodes.push_back({"aten::narrow",
-                               {all, token->dimension, token->index, std::int64_t{1}},
-                               {operand},
-                               node.module,
-                               node.without_gradient});
+        graph.nodes.push_back(
+            {"aten::narrow", {all, token->dimension, token->index, std::int64_t{1}}, {operand}, node.module});
         set_narrowed_type(operand, graph.types.at(all.index), *token);
       });
       narrowed.insert(node.outputs[0].index);

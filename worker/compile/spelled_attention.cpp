@@ -1,6 +1,7 @@
 #include "worker/compile/spelled_attention.h"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 #include <set>
 
@@ -18,8 +19,7 @@ class Unwinding {
   const Node* take(std::string_view op, std::size_t most_arguments = 2) {
     const Value operand = matcher_.operand(value_, op, 0, most_arguments);
     const Node* node = matcher_.call(value_, op, most_arguments);
-    if (operand == Matcher::kNone || matcher_.uses().readers(value_).size() != 1 || node->without_autocast)
-      return nullptr;
+    if (operand == Matcher::kNone || matcher_.uses().readers(value_).size() != 1) return nullptr;
     value_ = operand;
     return taken_.emplace_back(node);
   }
@@ -47,15 +47,20 @@ struct SpelledAttention {
 
 // The k of k.transpose(-2, -1), in 4 dimensions.
 Value before_transposing(const Matcher& m, Value transposed) {
+  if (m.call(transposed, "aten::mT") != nullptr) return m.operand(transposed, "aten::mT", 0);
+  if (const Node* permute = m.call(transposed, "aten::permute"))
+    return argument_as<Shape>(*permute, 1) == Shape{0, 1, 3, 2} ? m.operand(transposed, permute->op, 0)
+                                                                : Matcher::kNone;
   const Node* node = m.call(transposed, "aten::transpose.int", 3);
   if (node == nullptr) return Matcher::kNone;
   const auto axis = [&](std::size_t position) {
     return (argument_as<std::int64_t>(*node, position).value_or(0) + 4) % 4;
   };
-  return axis(1) + axis(2) == 2 + 3 ? m.operand(transposed, node->op, 0, 3) : Matcher::kNone;
+  return std::set{axis(1), axis(2)} == std::set<std::int64_t>{2, 3} ? m.operand(transposed, node->op, 0, 3)
+                                                                    : Matcher::kNone;
 }
 
-// The products must broadcast nothing, and the mask only itself.
+// Only the mask may be broadcast.
 bool has_plain_shapes(const Matcher& m, const SpelledAttention& found, Value weights) {
   const Shape scores = m.shape_of(weights);
   const auto has_heads = [&](Value operand) {
@@ -92,12 +97,12 @@ std::optional<SpelledAttention> match_attention(const Matcher& m, Value result) 
     found.mask = m.operand(sum->outputs[0], sum->op, 1);
     if (!m.have_one_type(found.mask, weights)) return std::nullopt;
   }
-  for (const bool divides : {false, true}) {
-    const Node* scaling = back.take(divides ? "aten::div.Tensor" : "aten::mul.Tensor");
-    const std::optional<double> factor = scaling != nullptr ? number_argument(*scaling, 1) : 1;
-    if (!factor || *factor <= 0) return std::nullopt;
-    found.scale *= divides ? 1 / *factor : *factor;
+  if (const Node* product = back.take("aten::mul.Tensor")) {
+    found.scale = number_argument(*product, 1).value_or(0);
+  } else if (const Node* quotient = back.take("aten::div.Tensor")) {
+    found.scale = 1 / number_argument(*quotient, 1).value_or(0);
   }
+  if (found.scale <= 0 || !std::isfinite(found.scale)) return std::nullopt;  // as for a tensor
 
   const Node* scores = back.take(kProduct);
   if (scores == nullptr) return std::nullopt;
@@ -116,7 +121,9 @@ Graph with_spelled_attention(Graph graph, const BoundOperators& bound) {
   std::vector<Node> nodes;
   for (const Node& given : graph.nodes) {
     Node node = given;
-    if (auto found = node.outputs.size() == 1 ? match_attention(matcher, node.outputs[0]) : std::nullopt) {
+    auto found = node.outputs.size() == 1 ? match_attention(matcher, node.outputs[0]) : std::nullopt;
+    // One attention's last product may be the first of another.
+    if (found && !gone.contains(found->query.index)) {
       if (found->mask_hides) {
         const Value hidden = std::exchange(found->mask, graph.new_value());
         nodes.push_back({"aten::logical_not", {hidden}, {found->mask}, node.module});

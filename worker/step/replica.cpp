@@ -50,6 +50,7 @@ CompileOptions Replica::compile_options() const {
   CompileOptions options{.weights = weights().options(),
                          .own_kernels = settings_.own_kernels && channels_last(),
                          .joins_operators = settings_.own_kernels,
+                         .mixed_precision = settings_.mixed_precision,
                          .deterministic = settings_.deterministic,
                          .vmap_members = members() / vmap_chunks(),
                          .shared = shared_names()};

@@ -14,6 +14,7 @@ struct ReplicaSettings {
   AverageSettings ema;
   bool sync_batch_norm = false;
   bool own_kernels = false;
+  bool mixed_precision = false;
   bool deterministic = false;
   bool print_graphs = false;
   std::vector<std::string> unfused;    // patterns of modules

@@ -214,6 +214,7 @@ ReplicaSettings replica_settings(const Context& context) {
       .ema = {context.config.trainer().ema_decay(), context.config.trainer().ema_warmup()},
       .sync_batch_norm = runtime.sync_batchnorm(),
       .own_kernels = runtime.own_kernels(),
+      .mixed_precision = runtime.mixed_precision_dtype() != "none",
       .deterministic = runtime.deterministic(),
       .print_graphs = runtime.print_graphs(),
       .unfused = patterns_in(runtime.unfused()),
