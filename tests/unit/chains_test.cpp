@@ -130,6 +130,18 @@ TEST_P(Chains, AfterBatchNorm) {
   }
 }
 
+TEST_P(Chains, OverManyRowsOfFewChannels) {
+  for (const std::int64_t channels : {3, 8, 12, 24, 40}) {
+    Recorder net;
+    const Shape shape{(16'000 / channels * 4) + any(0, 3), channels};
+    const Value x = net.input(noise(shape));
+    std::vector<Value> running;
+    const Value scaled = net.op("mul.Tensor", {batch_norm(net, x, channels, running), net.input(noise({1}))});
+    net.op("add.Tensor", {scaled, net.input(noise({channels, 2}).select(1, 0))});
+    check(net);
+  }
+}
+
 TEST_P(Chains, AfterGroupNormLayerNormAndRmsNorm) {
   for (int trial = 0; trial < 90; ++trial) {
     Recorder net;

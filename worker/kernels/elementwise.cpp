@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <ranges>
 
 #include "worker/kernels/sweep.h"
 
@@ -16,6 +17,7 @@ namespace {
 constexpr std::int64_t kLeastElementsPerThread = 1 << 15;
 // Tiles and threads need several rows.
 constexpr std::int64_t kRowLength = 128;
+constexpr std::int64_t kMostLanes = 16;
 
 // In the layout's order, and 0 where the tensor is broadcast.
 sweep::Dimensions strides_in(const Layout& layout, const at::Tensor& tensor) {
@@ -92,6 +94,45 @@ void run_in_parallel(const sweep::Job<T>& job, const Tensors& sums) {
   for (std::size_t i = 0; i < own_sums.size(); ++i) sums[i % sums.size()].add_(own_sums[i]);
 }
 
+// A short row that ends within a vector, as 8 or 24 channels do, wastes lanes. So many together do not.
+template <typename T>
+std::int64_t rows_to_join(sweep::Job<T>& job) {
+  const std::int64_t width = job.sizes[0];
+  bool can_join =
+      job.sizes.size() == 2 && width < kRowLength && width * job.sizes[1] > kLeastElementsPerThread;
+  for_each_operand(job, [&](const auto& operand) {
+    can_join = can_join && (operand.strides[1] == 0 || operand.strides[1] == operand.strides[0] * width);
+  });
+  return can_join ? std::gcd(job.sizes[1], kMostLanes / std::gcd(width, kMostLanes)) : 1;
+}
+
+// Operands that have one value for each column are repeated for each of the `joined` rows.
+template <typename T>
+void run_joined(sweep::Job<T> job, const Tensors& sums, std::int64_t joined) {
+  const std::int64_t width = job.sizes[0];
+  const auto is_by_column = [](const auto& operand) {
+    return operand.strides[0] != 0 && operand.strides[1] == 0;
+  };
+  std::vector<std::vector<T>> repeated;
+  for (sweep::Operand<const T*>& input : job.inputs | std::views::filter(is_by_column)) {
+    std::vector<T>& own = repeated.emplace_back(joined * width);
+    for (std::int64_t i = 0; i < joined * width; ++i) own[i] = input.data[i % width * input.strides[0]];
+    input = {input.step, own.data(), {1, 0}};
+  }
+  Tensors wide = sums;
+  for (std::size_t i = 0; i < sums.size(); ++i) {
+    if (!is_by_column(job.sums[i])) continue;
+    wide[i] = sums[i].new_zeros({joined, width});
+    job.sums[i].data = wide[i].data_ptr<double>();
+  }
+  job.sizes = {joined * width, job.sizes[1] / joined};
+  for_each_operand(job, [joined](auto& operand) { operand.strides[1] *= joined; });
+  run_in_parallel(job, wide);
+  for (std::size_t i = 0; i < sums.size(); ++i) {
+    if (is_by_column(job.sums[i])) sums[i].as_strided({width}, {1}).add_(wide[i].sum(0));
+  }
+}
+
 template <typename T>
 Tensors evaluate_as(const Formula& formula, const Layout& layout, const Tensors& inputs,
                     const std::vector<Wanted>& wanted, std::uint64_t key) {
@@ -133,7 +174,8 @@ Tensors evaluate_as(const Formula& formula, const Layout& layout, const Tensors&
     job.sizes = {kRowLength, job.sizes[0] / kRowLength};
     for_each_operand(job, [](auto& operand) { operand.strides[1] = operand.strides[0] * kRowLength; });
   }
-  run_in_parallel(job, sums);
+  const std::int64_t joined = rows_to_join(job);
+  joined > 1 ? run_joined(job, sums, joined) : run_in_parallel(job, sums);
   return results;
 }
 
