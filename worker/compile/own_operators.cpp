@@ -89,7 +89,7 @@ at::Tensor convolve(const Convolution& c, std::int64_t groups, Epilogue epilogue
     result = convolve_winograd(c);
   } else if (ordinary && groups == 1 && suits_patches(c)) {
     result = convolve_patches(c);
-  } else if (ordinary && c.weight.size(1) == 1 && c.weight.size(0) == groups) {
+  } else if (ordinary && c.weight.size(1) == 1 && c.weight.size(0) == groups && suits_depthwise(c)) {
     result = convolve_depthwise(c);
   } else {
     result = at::conv2d(c.input, c.weight, c.bias, c.stride, c.padding, c.dilation, groups);

@@ -46,6 +46,7 @@ at::Tensor convolve_patches(const Convolution& convolution);
 // The same, transposed: the weight is [C, O, kH, kW], and the result has that height and width.
 at::Tensor convolve_transposed(const Convolution& convolution, Convolution::Pair output_size);
 // With a group for each channel: the weight is [C, 1, kH, kW].
+bool suits_depthwise(const Convolution& convolution);
 at::Tensor convolve_depthwise(const Convolution& convolution);
 
 }  // namespace lockstep

@@ -15,6 +15,7 @@ namespace {
 // With more taps than 3x3's, channels go so many at a time, and their pixels stay in the first-level cache.
 constexpr std::int64_t kChannelsAtATime = 64;
 constexpr std::int64_t kMostTapsForAllChannels = 9;
+constexpr std::int64_t kLeastDepthwiseChannels = 16;  // which fill a vector
 
 // Along one axis: evenly spaced targets, which have the same taps at the same distances from their source.
 struct Stretch {
@@ -172,6 +173,10 @@ constexpr ConvolutionMethod kByStencil{
 };
 
 }  // namespace
+
+bool suits_depthwise(const Convolution& convolution) {
+  return convolution.input.size(1) >= kLeastDepthwiseChannels;
+}
 
 at::Tensor convolve_depthwise(const Convolution& convolution) {
   return convolve_by(kByStencil, convolution, output_shape_of(convolution));
