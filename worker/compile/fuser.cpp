@@ -112,13 +112,21 @@ class FusedOperator {
     const auto has_type = [&](const at::Tensor& tensor) { return tensor.dtype() == type_; };
     if (!has_type(inputs[0]) || !suits_own_kernels(inputs) || !std::ranges::all_of(running, has_type))
       return {};
-    if (inputs[0].numel() < least_elements_) return {};
+    if (inputs[0].numel() < least_elements_ || has_small_planes(inputs[0])) return {};
     std::optional<Statistics> statistics = Statistics();
     if (const auto norm = chain_.normalisation)
       statistics = statistics_for(chain_.graph.nodes[*norm], inputs[0],
                                   std::span(inputs).subspan(1, chain_.parameters), running);
     const std::optional<std::size_t> like = whole_input(inputs);
     return statistics && like ? (*kernel_)(inputs, *like, *statistics) : at::Tensor();
+  }
+
+  // With the channels first, each plane is a row of the sweep, and a short one costs more than it saves.
+  bool has_small_planes(const at::Tensor& input) const {
+    constexpr std::int64_t kLeastPlane = 1024;
+    return least_elements_ > 0 &&
+           chain_.graph.nodes[chain_.normalisation.value_or(0)].op == "aten::batch_norm" && input.dim() > 2 &&
+           input.stride(1) > 1 && input.stride(1) < kLeastPlane;
   }
 
   // The first input with the shape that all broadcast to, if every node's result has that shape too.
