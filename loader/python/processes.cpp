@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <poll.h>
-#include <spawn.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
@@ -14,6 +13,7 @@
 #include <cstring>
 #include <thread>
 
+#include "base/child.h"
 #include "base/error.h"
 #include "base/json.h"
 #include "base/text.h"
@@ -91,45 +91,24 @@ DataProcesses::DataProcesses(Options options) : options_(std::move(options)), wo
 
 void DataProcesses::spawn(const std::vector<int>& inherited) {
   const int first = std::ranges::max(inherited) + 1;
-  posix_spawn_file_actions_t files;
-  ::posix_spawn_file_actions_init(&files);
-  ::posix_spawn_file_actions_addopen(&files, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
-  for (int number = first; const int descriptor : inherited)
-    ::posix_spawn_file_actions_adddup2(&files, descriptor, number++);
-
-  // A group of their own keeps the signals for the rank away from them, and lets one signal end them all.
-  posix_spawnattr_t attributes;
-  ::posix_spawnattr_init(&attributes);
-  sigset_t none;
-  ::sigemptyset(&none);
-  ::posix_spawnattr_setsigmask(&attributes, &none);
-  ::posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGMASK);
-
+  std::map<int, int> descriptors;
+  for (int number = first; const int descriptor : inherited) descriptors[number++] = descriptor;
   // Without a fixed hash seed, each rank would number a set of labels in another order.
-  std::vector<std::string> words{"env",
-                                 "OMP_NUM_THREADS=1",
-                                 "PYTHONHASHSEED=" + environment_value("PYTHONHASHSEED").value_or("0"),
-                                 options_.python,
-                                 "-u",
-                                 "-m",
-                                 "lockstep._serve",
-                                 options_.source,
-                                 std::to_string(::getpid()),
-                                 std::to_string(first),
-                                 std::to_string(options_.workers)};
-  std::vector<char*> arguments(words.size() + 1);
-  std::ranges::transform(words, arguments.begin(), [](std::string& word) { return word.data(); });
-  const int error =
-      ::posix_spawnp(&supervisor_, arguments[0], &files, &attributes, arguments.data(), environ);
-  ::posix_spawnattr_destroy(&attributes);
-  ::posix_spawn_file_actions_destroy(&files);
-  if (error != 0) throw failure("cannot start {}: {}", options_.python, describe_errno(error));
+  const std::vector<std::string> words{"env",
+                                       "OMP_NUM_THREADS=1",
+                                       "PYTHONHASHSEED=" + environment_value("PYTHONHASHSEED").value_or("0"),
+                                       options_.python,
+                                       "-u",
+                                       "-m",
+                                       "lockstep._serve",
+                                       options_.source,
+                                       std::to_string(::getpid()),
+                                       std::to_string(first),
+                                       std::to_string(options_.workers)};
+  supervisor_ = spawn_in_own_group(words, descriptors);
 }
 
-DataProcesses::~DataProcesses() {
-  ::kill(-supervisor_, SIGKILL);
-  TEMP_FAILURE_RETRY(::waitpid(supervisor_, nullptr, 0));
-}
+DataProcesses::~DataProcesses() { end_group(supervisor_); }
 
 nlohmann::json DataProcesses::ask(const nlohmann::json& request, const Payload& payload) {
   std::unique_lock lock(mutex_);
