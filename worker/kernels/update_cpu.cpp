@@ -11,6 +11,14 @@ namespace {
 constexpr std::int64_t kBlocksPerThread = 8;
 
 template <typename T>
+[[gnu::always_inline]] inline T sum_of_lanes(std::array<T, kLanes>& lanes) {
+  for (int half = kLanes / 2; half > 0; half /= 2) {
+    for (int lane = 0; lane < half; ++lane) lanes[lane] += lanes[lane + half];
+  }
+  return lanes[0];
+}
+
+template <typename T>
 LOCKSTEP_PORTABLE double squares_of(const T* values, std::int32_t length) {
   std::array<T, kLanes> lanes{};
   const T* const end = values + length;
@@ -18,10 +26,7 @@ LOCKSTEP_PORTABLE double squares_of(const T* values, std::int32_t length) {
     for (int lane = 0; lane < kLanes; ++lane) lanes[lane] += values[lane] * values[lane];
   }
   for (int lane = 0; lane < end - values; ++lane) lanes[lane] += values[lane] * values[lane];
-  for (int half = kLanes / 2; half > 0; half /= 2) {
-    for (int lane = 0; lane < half; ++lane) lanes[lane] += lanes[lane + half];
-  }
-  return lanes[0];
+  return sum_of_lanes(lanes);
 }
 
 LOCKSTEP_VECTORISED double block_squares(Dtype dtype, const void* values, Block block) {
@@ -37,7 +42,11 @@ LOCKSTEP_VECTORISED void update_one(const UpdateJob& job, Block block) {
 
 template <typename T>
 void decide_and_count(const DecideJob& job) {
-  for (int member = 0; member < job.members; ++member) decide<T>(job, member);
+  for (int member = 0; member < job.members; ++member) {
+    std::array<double, kLanes> lanes{};
+    for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane_squares(job, member, lane);
+    decide<T>(job, member, sum_of_lanes(lanes));
+  }
   for (std::int64_t tensor = 0; tensor < job.tensor_count; ++tensor) {
     if (is_updated<T>(job, tensor)) ++job.steps[tensor];
   }

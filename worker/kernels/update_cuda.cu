@@ -13,6 +13,13 @@ constexpr int kWarpsPerGroup = kThreads / kLanes;
 constexpr unsigned kWholeWarp = 0xffffffff;
 static_assert(kLanes == 32, "a warp stands for the lanes");
 
+// The first lane gets it.
+template <typename T>
+__device__ T sum_of_lanes(T own) {
+  for (int half = kLanes / 2; half > 0; half /= 2) own += __shfl_down_sync(kWholeWarp, own, half);
+  return own;
+}
+
 // One warp per block, adding in the CPU's order.
 template <typename T>
 __global__ void sum_squares_kernel(const T* values, Blocks blocks, double* squares) {
@@ -24,14 +31,17 @@ __global__ void sum_squares_kernel(const T* values, Blocks blocks, double* squar
 #pragma unroll 8
   for (int i = lane; i < block.length; i += kLanes)
     sum += values[block.offset + i] * values[block.offset + i];
-  for (int half = kLanes / 2; half > 0; half /= 2) sum += __shfl_down_sync(kWholeWarp, sum, half);
+  sum = sum_of_lanes(sum);
   if (lane == 0) squares[index] = sum;
 }
 
 template <typename T>
 __global__ void decide_kernel(DecideJob job) {
-  for (int member = static_cast<int>(threadIdx.x); member < job.members; member += kThreads)
-    decide<T>(job, member);
+  const int lane = static_cast<int>(threadIdx.x % kLanes);
+  for (int member = static_cast<int>(threadIdx.x / kLanes); member < job.members; member += kWarpsPerGroup) {
+    const double squares = sum_of_lanes(lane_squares(job, member, lane));
+    if (lane == 0) decide<T>(job, member, squares);
+  }
   __syncthreads();
   for (std::int64_t tensor = threadIdx.x; tensor < job.tensor_count; tensor += kThreads) {
     if (is_updated<T>(job, tensor)) ++job.steps[tensor];

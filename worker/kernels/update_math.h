@@ -3,13 +3,8 @@
 #include <cmath>
 #include <cstdint>
 
+#include "worker/kernels/portable.h"
 #include "worker/kernels/update.h"
-
-#ifdef __CUDACC__
-#define LOCKSTEP_PORTABLE __host__ __device__ __forceinline__
-#else
-#define LOCKSTEP_PORTABLE [[gnu::always_inline]] inline
-#endif
 
 // The arithmetic that the CPU's and the GPU's passes share. It uses only operations that IEEE 754 rounds
 // one way, and is compiled without fused multiply-add, so every processor gives the same bits.
@@ -68,8 +63,18 @@ LOCKSTEP_PORTABLE void adapt(LossScale& scale, Verdict::Fault fault) {
   }
 }
 
+// One lane's part of a member's squared gradient norm, or 0 if that is not clipped.
+LOCKSTEP_PORTABLE double lane_squares(const DecideJob& job, int member, int lane) {
+  double squares = 0;
+  if (job.hyper[member].clip_norm <= 0) return squares;
+  for (std::int64_t i = member + (lane * job.members); i < job.block_count; i += kLanes * job.members)
+    squares += job.block_squares[i];
+  return squares;
+}
+
+// `squares` is the sum of those.
 template <typename T>
-LOCKSTEP_PORTABLE void decide(const DecideJob& job, int member) {
+LOCKSTEP_PORTABLE void decide(const DecideJob& job, int member, double squares) {
   Hyper& hyper = job.hyper[member];
   LossScale& loss_scale = job.loss_scale[member];
   Verdict verdict{};
@@ -81,8 +86,6 @@ LOCKSTEP_PORTABLE void decide(const DecideJob& job, int member) {
   verdict.save = static_cast<const T*>(job.control)[kSaveWord] > 0;
   verdict.gradient_factor = 1 / loss_scale.scale;
   if (hyper.clip_norm > 0) {
-    double squares = 0;
-    for (std::int64_t i = member; i < job.block_count; i += job.members) squares += job.block_squares[i];
     const double limit = hyper.clip_norm / ((std::sqrt(squares) / loss_scale.scale) + 1e-6);
     if (limit < 1) verdict.gradient_factor *= limit;
   }
