@@ -114,5 +114,8 @@ target_compile_definitions(lockstep_kernels PUBLIC
 if(LOCKSTEP_CUDA)
   lockstep_compile_alone(kernels SOURCES kernels/update_cuda.cu OPTIONS --fmad=false)
   target_link_libraries(lockstep_device PRIVATE LibTorch::cuda CUDA::cudart)
+  lockstep_compile_alone(kernels SOURCES kernels/row_entropy_cuda.cu)
   target_link_libraries(lockstep_kernels PRIVATE CUDA::cudart)
+else()
+  lockstep_compile_alone(kernels SOURCES kernels/no_cuda.cpp)
 endif()

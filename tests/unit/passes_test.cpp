@@ -5,6 +5,7 @@
 #include <ATen/ops/linear.h>
 #include <ATen/ops/randn.h>
 #include <ATen/ops/stack.h>
+#include <ATen/ops/tensor.h>
 #include <gmock/gmock.h>
 #include <torch/csrc/autograd/autograd.h>
 
@@ -15,6 +16,7 @@
 #include "worker/graph/builder.h"
 #include "worker/graph/print.h"
 #include "worker/kernels/linear_cross_entropy.h"
+#include "worker/kernels/row_entropy_math.h"
 
 namespace lockstep {
 namespace {
@@ -185,6 +187,52 @@ TEST_P(LinearCrossEntropyTest, EqualsLibTorchsInChunksOfAnySize) {
 INSTANTIATE_TEST_SUITE_P(Shapes, LinearCrossEntropyTest,
                          testing::Combine(testing::Values(0, 11), testing::Values(7, 2051), testing::Bool(),
                                           testing::Values(0.0, 0.2)));
+
+// A GPU's threads, one after the other.
+template <typename T>
+at::Tensor row_entropies(const at::Tensor& logits, const at::Tensor& labels, std::int64_t classes) {
+  constexpr int kThreads = 5;
+  const at::Tensor losses = logits.new_empty({logits.size(0)}, at::kFloat);
+  const RowEntropyJob job{logits.scalar_type(),
+                          logits.data_ptr(),
+                          logits.size(0),
+                          logits.size(1),
+                          classes,
+                          labels.const_data_ptr<std::int64_t>(),
+                          1,
+                          losses.data_ptr<float>()};
+  for (std::int64_t number = 0; number < job.rows; ++number) {
+    const LogitsRow<T> row(job, number);
+    LogSum total = LogSum::empty();
+    for (int thread = 0; thread < kThreads; ++thread) total = total + row.sum_part(thread, kThreads);
+    row.write_loss(total.value());
+    for (int thread = 0; thread < kThreads; ++thread) row.write_gradients(total.value(), thread, kThreads);
+  }
+  return losses;
+}
+
+TEST(RowEntropy, EqualsLibTorchsInFloat32AndIgnoresThePadding) {
+  for (const auto& [type, entropies] : {std::pair{at::kFloat, &row_entropies<float>},
+                                        {at::kHalf, &row_entropies<at::Half>},
+                                        {at::kBFloat16, &row_entropies<at::BFloat16>}}) {
+    for (const std::int64_t classes : {3, 64, 203}) {
+      const at::Tensor logits = (30 * noise({6, 256}, classes)).to(type);
+      logits[0].add_(200);
+      logits[2].narrow(0, 1, classes - 2).fill_(-std::numeric_limits<double>::infinity());
+      const at::Tensor labels = at::tensor(Shape{0, 1, classes - 1, 2, classes - 1, 2});
+      const at::Tensor wide = logits.narrow(1, 0, classes).to(at::kDouble).requires_grad_();
+      const at::Tensor losses = at::cross_entropy_loss(wide, labels, {}, at::Reduction::None, 1);
+      const at::Tensor gradient = torch::autograd::grad({losses.sum()}, {wide})[0];
+
+      EXPECT_TRUE(entropies(logits, labels, classes).to(at::kDouble).allclose(losses, 1e-6, 3e-5));
+      EXPECT_TRUE(logits.narrow(1, 0, classes)
+                      .to(at::kDouble)
+                      .allclose(gradient, type == at::kFloat ? 0 : 0x1p-8, 3e-5));
+      EXPECT_EQ(logits.slice(1, classes).count_nonzero().item<int>(), 0);
+      EXPECT_TRUE(entropies(logits, labels.fill_(classes), classes).isnan().all().item<bool>());
+    }
+  }
+}
 
 TEST(Executable, TakesItsParametersWithEachCallAndForAllMembersAtOnce) {
   const Model model = small_network();

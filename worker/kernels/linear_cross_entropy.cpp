@@ -4,9 +4,11 @@
 #include <ATen/autocast_mode.h>
 #include <ATen/core/Reduction.h>
 #include <ATen/ops/_log_softmax_backward_data.h>
+#include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/linear.h>
 #include <ATen/ops/nll_loss_backward.h>
 #include <ATen/ops/nll_loss_forward.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include <algorithm>
@@ -16,6 +18,7 @@
 #include "worker/kernels/cross_entropy.h"
 #include "worker/kernels/linear.h"
 #include "worker/kernels/products.h"
+#include "worker/kernels/row_entropy.h"
 
 namespace lockstep {
 namespace {
@@ -56,12 +59,30 @@ at::Tensor loss_of_chunk(at::Tensor& logits, const at::Tensor& labels, const Out
   return loss;
 }
 
+bool suits_row_entropy(const at::Tensor& labels, const OutputLayer& layer) {
+  return layer.weight.is_cuda() && layer.weight.scalar_type() != at::kDouble &&
+         layer.logits_type.value_or(at::kFloat) == at::kFloat && !layer.class_weights.defined() &&
+         layer.label_smoothing == 0 && labels.scalar_type() == at::kLong;
+}
+
+// As loss_of_chunk(), for logits that are padded, and in their own type.
+at::Tensor gpu_loss_of_chunk(const at::Tensor& logits, const at::Tensor& labels, std::int64_t classes,
+                             std::int64_t ignored_label) {
+  const at::Tensor losses = logits.new_empty({logits.size(0)}, at::kFloat);
+  const at::Tensor dense = labels.contiguous();
+  cuda_row_entropy({logits.scalar_type(), logits.data_ptr(), logits.size(0), logits.size(1), classes,
+                    dense.const_data_ptr<std::int64_t>(), ignored_label, losses.data_ptr<float>()},
+                   c10::impl::VirtualGuardImpl(at::kCUDA).getStream(logits.device()).native_handle());
+  return losses.sum();
+}
+
 class LinearCrossEntropy : public torch::autograd::Function<LinearCrossEntropy> {
  public:
   // The layer's weight and bias come twice, since autograd does not look into a struct.
   static at::Tensor forward(AutogradContext* autograd, const at::Tensor& hidden, const at::Tensor& weight,
                             const std::optional<at::Tensor>& /*bias*/, const at::Tensor& labels,
-                            const OutputLayer& layer, std::int64_t chunks, bool with_gradients) {
+                            const OutputLayer& layer, std::int64_t classes, std::int64_t chunks,
+                            bool with_gradients) {
     const auto zeros_for = [&](const at::Tensor& input) {
       const bool wanted = with_gradients && input.defined() && input.requires_grad();
       return wanted ? input.new_zeros(input.sizes(), at::toOpMathType(input.scalar_type())) : at::Tensor();
@@ -75,8 +96,13 @@ class LinearCrossEntropy : public torch::autograd::Function<LinearCrossEntropy> 
         return all.narrow(0, begin, rows.size(0));
       };
       at::Tensor logits = logits_of(rows, weight, layer.bias);
-      logits = layer.logits_type ? logits.to(*layer.logits_type) : widened(logits);
-      const at::Tensor loss = loss_of_chunk(logits, own_part(labels), layer, differentiate);
+      at::Tensor loss;
+      if (suits_row_entropy(labels, layer)) {
+        loss = gpu_loss_of_chunk(logits, own_part(labels), classes, layer.ignored_label);
+      } else {
+        logits = layer.logits_type ? logits.to(*layer.logits_type) : widened(logits);
+        loss = loss_of_chunk(logits, own_part(labels), layer, differentiate);
+      }
       total = total.defined() ? total + loss : loss;
       if (!differentiate) continue;
       logits = logits.to(weight.scalar_type());
@@ -90,7 +116,7 @@ class LinearCrossEntropy : public torch::autograd::Function<LinearCrossEntropy> 
   }
 
   static variable_list backward(AutogradContext* autograd, const variable_list& factor) {
-    variable_list gradients(7);
+    variable_list gradients(8);
     for (const std::size_t i : {0, 1, 2}) {
       const at::Tensor own = std::move(autograd->saved_data.at(std::to_string(i))).toTensor();
       if (own.defined()) gradients[i] = own.mul_(factor[0]);
@@ -132,9 +158,15 @@ at::Tensor linear_cross_entropy(at::Tensor hidden, const at::Tensor& labels, Out
   }
   const c10::impl::ExcludeDispatchKeyGuard as_given(c10::autocast_dispatch_keyset);
 
+  const std::int64_t classes = layer.weight.size(0);
+  if (suits_row_entropy(labels, layer) && classes % kLogitsPadding != 0) {
+    const std::int64_t padding = kLogitsPadding - (classes % kLogitsPadding);
+    layer.weight = at::constant_pad_nd(layer.weight, {0, 0, 0, padding});
+    if (layer.bias.defined()) layer.bias = at::constant_pad_nd(layer.bias, {0, padding});
+  }
   const std::int64_t chunks = std::max<std::int64_t>(1, divide_up(hidden.size(0), most_rows));
   const auto bias = layer.bias.defined() ? std::optional(layer.bias) : std::nullopt;
-  return LinearCrossEntropy::apply(hidden, layer.weight, bias, labels, layer, chunks,
+  return LinearCrossEntropy::apply(hidden, layer.weight, bias, labels, layer, classes, chunks,
                                    c10::GradMode::is_enabled());
 }
 

@@ -1,0 +1,11 @@
+#include <stdexcept>
+
+#include "worker/kernels/row_entropy.h"
+
+namespace lockstep {
+
+void cuda_row_entropy(const RowEntropyJob& /*job*/, void* /*stream*/) {
+  throw std::logic_error("this build has no CUDA");
+}
+
+}  // namespace lockstep

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <c10/core/ScalarType.h>
+
+#include <cstdint>
+
+namespace lockstep {
+
+// A GPU's matrix products need aligned rows, and run fastest on whole tiles.
+constexpr std::int64_t kLogitsPadding = 64;
+
+// The cross-entropy of each row of logits, which become their gradient without leaving their type. It is
+// computed in float32.
+struct RowEntropyJob {
+  c10::ScalarType type;  // float32, bfloat16 or float16
+  void* logits;          // [rows, width]
+  std::int64_t rows;
+  std::int64_t width;    // a multiple of kLogitsPadding
+  std::int64_t classes;  // the columns after those count for nothing, and get a gradient of 0
+  const std::int64_t* labels;
+  std::int64_t ignored_label;
+  float* losses;  // NaN for a label that is no class
+};
+
+void cuda_row_entropy(const RowEntropyJob& job, void* stream);
+
+}  // namespace lockstep

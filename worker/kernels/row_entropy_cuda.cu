@@ -1,0 +1,45 @@
+#include <cuda_runtime.h>
+
+#include <stdexcept>
+#include <string>
+
+#include "worker/kernels/row_entropy_math.h"
+
+namespace lockstep {
+namespace {
+
+constexpr int kRowThreads = 512;
+
+// A group of threads for each row, whose second pass finds it in the cache.
+template <typename T>
+__global__ void row_entropy_kernel(RowEntropyJob job) {
+  __shared__ LogSum sums[kRowThreads];
+  const LogitsRow<T> row(job, blockIdx.x);
+  const int thread = static_cast<int>(threadIdx.x);
+  sums[thread] = row.sum_part(thread, kRowThreads);
+  for (int half = kRowThreads / 2; half > 0; half /= 2) {
+    __syncthreads();
+    if (thread < half) sums[thread] = sums[thread] + sums[thread + half];
+  }
+  if (thread == 0) row.write_loss(sums[0].value());
+  __syncthreads();
+  row.write_gradients(sums[0].value(), thread, kRowThreads);
+}
+
+}  // namespace
+
+void cuda_row_entropy(const RowEntropyJob& job, void* stream) {
+  if (job.rows == 0) return;
+  const auto kernel = job.type == c10::kBFloat16 ? row_entropy_kernel<c10::BFloat16>
+                      : job.type == c10::kHalf   ? row_entropy_kernel<c10::Half>
+                                                 : row_entropy_kernel<float>;
+  cudaLaunchConfig_t config{};
+  config.gridDim = static_cast<unsigned>(job.rows);
+  config.blockDim = kRowThreads;
+  config.stream = static_cast<cudaStream_t>(stream);
+  if (const cudaError_t status = cudaLaunchKernelEx(&config, kernel, job); status != cudaSuccess)
+    throw std::runtime_error(std::string("cannot launch the cross-entropy kernel: ") +
+                             cudaGetErrorString(status));
+}
+
+}  // namespace lockstep
