@@ -6,7 +6,7 @@ target_link_libraries(lockstep_core PUBLIC LibTorch::cpu)
 
 lockstep_layer(worker/graph USES core BATCH 7
   SOURCES aliases.cpp arithmetic.cpp builder.cpp executor.cpp graph.cpp loss_terms.cpp operators.cpp
-    print.cpp prune.cpp recompute.cpp saved_tensors.cpp structure.cpp uses.cpp)
+    print.cpp prune.cpp recompute.cpp saved_tensors.cpp structure.cpp uses.cpp excerpt.cpp)
 
 lockstep_layer(worker/kernels USES core BATCH 6
   SOURCES cross_entropy.cpp gradient_buffers.cpp linear.cpp linear_cross_entropy.cpp skinny_linear.cpp

@@ -101,7 +101,7 @@ class FusedOperator {
     at::Tensor result = fused(inputs, running);
     if (!result.defined()) {
       inputs.insert(inputs.end(), running.begin(), running.end());
-      result = unfused_.run({}, inputs, [](const Node&, const Operator& op, Stack& own) { op.call(own); })[0];
+      result = unfused_.call({inputs.begin(), inputs.end()})[0];
     }
     stack = {result};
   }

@@ -96,8 +96,7 @@ std::set<std::string> modules_to_recompute(const Model& model, std::vector<std::
   return outermost;
 }
 
-std::vector<Segment> segments_of(const Graph& graph, const BoundOperators& bound,
-                                 const std::set<std::string>& modules) {
+std::vector<Segment> calls_of(const Graph& graph, const std::set<std::string>& modules) {
   std::vector<Segment> segments;
   const std::set<int> stored = stored_values(graph);
   std::string open;       // the module whose segment may still grow
@@ -115,7 +114,12 @@ std::vector<Segment> segments_of(const Graph& graph, const BoundOperators& bound
     if (begins || first_tensor < 0) first_tensor = tensor;
     segments.back().end = i + 1;
   }
+  return segments;
+}
 
+std::vector<Segment> segments_of(const Graph& graph, const BoundOperators& bound,
+                                 const std::set<std::string>& modules) {
+  std::vector<Segment> segments = calls_of(graph, modules);
   const Aliases aliases(graph, bound);
   for (Segment& segment : segments) {
     segment.inputs = inputs_of(segment, graph, aliases);

@@ -11,7 +11,9 @@ namespace lockstep {
 std::set<std::string> modules_to_recompute(const Model& model, std::vector<std::string> patterns,
                                            const std::string& prefix);
 
-// A segment for each call of those modules, in order.
+// The nodes of each call of those modules, in order.
+std::vector<Segment> calls_of(const Graph& graph, const std::set<std::string>& modules);
+// The same, with all that recomputing them needs.
 std::vector<Segment> segments_of(const Graph& graph, const BoundOperators& bound,
                                  const std::set<std::string>& modules);
 

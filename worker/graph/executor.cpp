@@ -212,7 +212,18 @@ Tensors Executor::run(const Tensors& parameters, const Tensors& inputs,
     });
   }
   run_nodes(next, instructions_.size(), values, interpreter, batch);
+  return outputs_in(values);
+}
 
+Tensors Executor::call(const Stack& inputs) const {
+  Stack values(graph_->value_count);
+  for (std::size_t i = 0; i < inputs.size(); ++i) values[graph_->inputs.at(i).index] = inputs[i];
+  run_nodes(0, instructions_.size(), values,
+            [](const Node&, const Operator& op, Stack& stack) { op.call(stack); }, {});
+  return outputs_in(values);
+}
+
+Tensors Executor::outputs_in(const Stack& values) const {
   Tensors outputs;
   for (const Value output : graph_->outputs) outputs.push_back(values[output.index].toTensor());
   return outputs;

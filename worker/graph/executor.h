@@ -22,10 +22,13 @@ class Executor {
   // `interpreter` for the recomputed segments, so that must own its state, and the executor must outlive
   // both.
   Tensors run(const Tensors& parameters, const Tensors& inputs, const Interpreter& interpreter) const;
+  // For a graph without tensors of its own, whose inputs may be numbers too.
+  Tensors call(const Stack& inputs) const;
 
  private:
   struct Instruction;
 
+  Tensors outputs_in(const Stack& values) const;
   void run_nodes(std::size_t begin, std::size_t end, Stack& values, const Interpreter& interpreter,
                  const std::vector<Shape>& batch) const;
 

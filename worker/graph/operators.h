@@ -17,7 +17,8 @@ using NodeObserver = std::function<void(const Node&, const Stack&)>;
 
 struct Operator {
   std::function<void(Stack&)> call;
-  const c10::FunctionSchema* schema = nullptr;  // null for arithmetic on sizes
+  const c10::FunctionSchema* schema =
+      nullptr;  // null if it takes whatever it is given, and writes to none of it
   bool random = false;
   bool pointwise = false;
 
