@@ -193,14 +193,13 @@ template <typename T>
 at::Tensor row_entropies(const at::Tensor& logits, const at::Tensor& labels, std::int64_t classes) {
   constexpr int kThreads = 5;
   const at::Tensor losses = logits.new_empty({logits.size(0)}, at::kFloat);
-  const RowEntropyJob job{logits.scalar_type(),
-                          logits.data_ptr(),
-                          logits.size(0),
-                          logits.size(1),
-                          classes,
-                          labels.const_data_ptr<std::int64_t>(),
-                          1,
-                          losses.data_ptr<float>()};
+  const RowEntropyJob job{.logits = logits.data_ptr(),
+                          .rows = logits.size(0),
+                          .width = logits.size(1),
+                          .classes = classes,
+                          .labels = labels.const_data_ptr<std::int64_t>(),
+                          .ignored_label = 1,
+                          .losses = losses.data_ptr<float>()};
   for (std::int64_t number = 0; number < job.rows; ++number) {
     const LogitsRow<T> row(job, number);
     LogSum total = LogSum::empty();

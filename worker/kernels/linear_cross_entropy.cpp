@@ -70,7 +70,11 @@ at::Tensor gpu_loss_of_chunk(const at::Tensor& logits, const at::Tensor& labels,
                              std::int64_t ignored_label) {
   const at::Tensor losses = logits.new_empty({logits.size(0)}, at::kFloat);
   const at::Tensor dense = labels.contiguous();
-  cuda_row_entropy({logits.scalar_type(), logits.data_ptr(), logits.size(0), logits.size(1), classes,
+  using enum RowEntropyJob::Type;
+  const auto type = logits.scalar_type() == at::kBFloat16 ? kBFloat16
+                    : logits.scalar_type() == at::kHalf   ? kFloat16
+                                                          : kFloat32;
+  cuda_row_entropy({type, logits.data_ptr(), logits.size(0), logits.size(1), classes,
                     dense.const_data_ptr<std::int64_t>(), ignored_label, losses.data_ptr<float>()},
                    c10::impl::VirtualGuardImpl(at::kCUDA).getStream(logits.device()).native_handle());
   return losses.sum();

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <c10/core/ScalarType.h>
-
 #include <cstdint>
 
 namespace lockstep {
@@ -12,8 +10,10 @@ constexpr std::int64_t kLogitsPadding = 64;
 // The cross-entropy of each row of logits, which become their gradient without leaving their type. It is
 // computed in float32.
 struct RowEntropyJob {
-  c10::ScalarType type;  // float32, bfloat16 or float16
-  void* logits;          // [rows, width]
+  enum class Type : std::uint8_t { kFloat32, kBFloat16, kFloat16 };
+
+  Type type;
+  void* logits;  // [rows, width]
   std::int64_t rows;
   std::int64_t width;    // a multiple of kLogitsPadding
   std::int64_t classes;  // the columns after those count for nothing, and get a gradient of 0

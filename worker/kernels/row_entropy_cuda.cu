@@ -1,3 +1,5 @@
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
 #include <cuda_runtime.h>
 
 #include <stdexcept>
@@ -30,9 +32,9 @@ __global__ void row_entropy_kernel(RowEntropyJob job) {
 
 void cuda_row_entropy(const RowEntropyJob& job, void* stream) {
   if (job.rows == 0) return;
-  const auto kernel = job.type == c10::kBFloat16 ? row_entropy_kernel<c10::BFloat16>
-                      : job.type == c10::kHalf   ? row_entropy_kernel<c10::Half>
-                                                 : row_entropy_kernel<float>;
+  const auto kernel = job.type == RowEntropyJob::Type::kBFloat16  ? row_entropy_kernel<__nv_bfloat16>
+                      : job.type == RowEntropyJob::Type::kFloat16 ? row_entropy_kernel<__half>
+                                                                  : row_entropy_kernel<float>;
   cudaLaunchConfig_t config{};
   config.gridDim = static_cast<unsigned>(job.rows);
   config.blockDim = kRowThreads;
