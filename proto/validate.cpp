@@ -46,7 +46,6 @@ constexpr std::array kScopes{
     Scope{"profile_steps profile_operators", "profile_step", "[1-9]*"},
     Scope{"loss_scale", "mixed_precision_dtype", "float16"},
     Scope{"download_url", "download", "true"},
-    Scope{"python", "data_source", "*:*"},
 };
 
 // The reverse: these act unless it matches, since a task that a program adds may well take them.
@@ -61,6 +60,7 @@ constexpr std::array kExceptions{
     Scope{"datadir dataset download fake_data", "data_source", "*:*"},
     Scope{"warmup_epochs warmup_ratio", "warmup_steps", "[1-9]*"},
     Scope{"warmup_ratio", "warmup_epochs", "*[1-9]*"},
+    Scope{"compile", "fusion", "on"},
     Scope{"augment", "task", "transformer bert tagger"},
     Scope{"device_data", "task", "transformer bert tagger pointnet_* multitask"},
     Scope{"width", "model", "*.*"},

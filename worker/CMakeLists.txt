@@ -22,11 +22,14 @@ lockstep_layer(worker/models USES graph proto BATCH 10 SET_UP
   SOURCES assemblenet.cpp bilstm.cpp dcgan.cpp mobilenet.cpp pointnet.cpp request.cpp resnet.cpp small.cpp
     transformer.cpp)
 
-lockstep_layer(worker/compile USES graph kernels BATCH 6
+lockstep_layer(worker/compile USES graph kernels BATCH 8
   SOURCES chains.cpp executable.cpp fuser.cpp fusible.cpp gpu_support.cpp labelled_logits.cpp matcher.cpp
     narrow_weights.cpp own_attention.cpp own_kernels.cpp own_operators.cpp passes.cpp patterns.cpp segments.cpp
     selected_token.cpp spelled_attention.cpp sync_batch_norm.cpp substitutes/masked.cpp substitutes/pooling.cpp
-    substitutes/rnn.cpp vmap/call.cpp vmap/functorch.cpp vmap/rules.cpp vmap/vmap.cpp)
+    substitutes/rnn.cpp vmap/call.cpp vmap/functorch.cpp vmap/rules.cpp vmap/vmap.cpp
+    causal_masks.cpp inductor/block.cpp inductor/cache.cpp inductor/compilers.cpp inductor/cut.cpp
+    inductor/library.cpp inductor/rehearsal.cpp inductor/request.cpp
+  LIBRARIES nlohmann_json::nlohmann_json)
 
 if(LOCKSTEP_CUDA)
   set(cuda_source cuda_device.cpp)
@@ -64,7 +67,8 @@ lockstep_layer(worker/optim USES parallel BATCH 9
     schedules/inverse_sqrt.cpp schedules/linear.cpp schedules/one_cycle.cpp schedules/plateau.cpp schedules/wsd.cpp)
 
 lockstep_layer(worker/step USES data optim BATCH 8
-  SOURCES footprint.cpp learner.cpp replica.cpp stepper.cpp)
+  SOURCES footprint.cpp learner.cpp replica.cpp stepper.cpp
+  LIBRARIES nlohmann_json::nlohmann_json)
 
 lockstep_layer(worker/tasks USES models step BATCH 10 SET_UP
   SOURCES causality.cpp classification.cpp context.cpp crf.cpp custom.cpp gan.cpp input.cpp language_model.cpp

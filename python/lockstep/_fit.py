@@ -67,6 +67,8 @@ class Call:
             defaults |= path_settings(self.model, *splits)
         else:
             defaults |= {"data_source": f"{SOURCE_FILE}:load", "python": sys.executable}
+        if settings.get("compile"):
+            defaults |= {"python": sys.executable}
         self.settings = defaults | {name: value for name, value in settings.items() if value is not None}
         if not isinstance(self.settings.get("optimizer", ""), str):
             raise TrainingError(

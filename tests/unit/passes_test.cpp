@@ -97,7 +97,7 @@ TEST(Passes, RunInOrderWhereTheyApply) {
   EXPECT_THAT(
       passes_run({.weights = on_cpu(), .own_kernels = true, .joins_operators = true, .sync_batch_norm = sum}),
       ElementsAre("given", "sync_batch_norm", "patterns", "selected_token", "labelled_logits",
-                  "spelled_attention", "own_attention", "own_kernels", "fuse_chains", "layered_rnns"));
+                  "spelled_attention", "layered_rnns", "own_attention", "own_kernels", "fuse_chains"));
   EXPECT_THAT(passes_run({.weights = on_cpu(), .own_kernels = true, .vmap_members = 2}),
               ElementsAre("given", "selected_token", "layered_rnns"));
   EXPECT_THAT(passes_run({.weights = on_cpu(), .own_kernels = true, .mixed_precision = true}),
@@ -105,7 +105,7 @@ TEST(Passes, RunInOrderWhereTheyApply) {
   EXPECT_THAT(
       passes_run({.weights = on_gpu(), .own_kernels = true, .joins_operators = true, .deterministic = true}),
       ElementsAre("given", "check_gpu_support", "patterns", "selected_token", "labelled_logits",
-                  "layered_rnns", "masked_assignments", "deterministic_pooling"));
+                  "causal_masks", "layered_rnns", "masked_assignments", "deterministic_pooling"));
 }
 
 TEST(Passes, SyncBatchNormLeavesEvaluationAlone) {

@@ -1,5 +1,6 @@
 #include "worker/compile/executable.h"
 
+#include "worker/compile/inductor/rehearsal.h"
 #include "worker/compile/vmap/vmap.h"
 #include "worker/graph/executor.h"
 
@@ -64,12 +65,13 @@ std::unique_ptr<Executable> for_members(Executor executor, const CompileOptions&
 
 }  // namespace
 
-std::unique_ptr<Executable> compile(Graph graph, const CompileOptions& options,
+std::unique_ptr<Executable> compile(const Graph& graph, const CompileOptions& options,
                                     const PassObserver& observer) {
-  BoundGraph bound = run_passes(std::move(graph), options, observer);
+  BoundGraph bound = run_passes(graph, options, observer);
   Executor executor(std::make_shared<const Graph>(std::move(bound.graph)), bound.operators, options.weights,
                     std::move(bound.recomputed));
   std::unique_ptr<Executable> executable = for_members(std::move(executor), options);
+  if (options.code_cache) executable = inductor::rehearsed(std::move(executable), graph, options);
   return bound.pack ? std::make_unique<Packing>(std::move(executable), bound.pack) : std::move(executable);
 }
 

@@ -20,7 +20,7 @@ class Executable {
 };
 
 // Throws bad input for a graph that can't run with these options.
-std::unique_ptr<Executable> compile(Graph graph, const CompileOptions& options,
+std::unique_ptr<Executable> compile(const Graph& graph, const CompileOptions& options,
                                     const PassObserver& observer = {});
 
 }  // namespace lockstep

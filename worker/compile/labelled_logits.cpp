@@ -16,7 +16,6 @@
 namespace lockstep {
 namespace {
 
-constexpr const char* kLinearCrossEntropy = "lockstep::linear_cross_entropy";
 constexpr std::size_t kLossArguments = 6;
 
 bool is_summed_cross_entropy(const Node& node) {

@@ -4,6 +4,8 @@
 
 namespace lockstep {
 
+constexpr const char* kLinearCrossEntropy = "lockstep::linear_cross_entropy";
+
 // Joins a sequence's last linear layer with the summed cross-entropy that alone reads it, so that the logits
 // exist only a chunk at a time. A CPU computes none at all for padding, prompts or unmasked tokens.
 Graph with_labelled_logits(Graph graph);

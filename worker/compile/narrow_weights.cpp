@@ -11,8 +11,6 @@
 namespace lockstep {
 namespace {
 
-constexpr const char* kWiden = "lockstep::widen";
-
 // Autocast narrows their arguments.
 bool is_product(const Node& node) {
   constexpr std::array kProducts{"*::linear", "*::conv[123]d", "aten::addmm", "aten::matmul",

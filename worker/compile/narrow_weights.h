@@ -8,6 +8,8 @@
 // Frozen weights that are held in 16 bits take the run's type only while an operator reads them.
 namespace lockstep {
 
+constexpr const char* kWiden = "lockstep::widen";
+
 // Converts the tensors of these names before each node that reads them.
 Graph with_widening(Graph graph, const std::set<std::string>& narrow);
 

@@ -4,8 +4,10 @@
 
 #include <array>
 
+#include "worker/compile/causal_masks.h"
 #include "worker/compile/fuser.h"
 #include "worker/compile/gpu_support.h"
+#include "worker/compile/inductor/cut.h"
 #include "worker/compile/labelled_logits.h"
 #include "worker/compile/narrow_weights.h"
 #include "worker/compile/own_attention.h"
@@ -28,6 +30,13 @@ bool takes_own_kernels(const CompileOptions& options) {
   return options.own_kernels && !options.on_gpu() && options.vmap_members == 1;
 }
 
+void widen_weights(BoundGraph& bound, const CompileOptions& options) {
+  const auto widener = std::make_shared<Widener>(c10::typeMetaToScalarType(options.weights.dtype()));
+  bound.graph = with_widening(std::move(bound.graph), options.narrow);
+  bound.operators.merge(Widener::operators(widener));
+  bound.pack = std::bind_front(&Widener::pack, widener);
+}
+
 constexpr std::array kPasses{
     // First, so that its errors name the operators that the user wrote.
     Pass{"check_gpu_support", [](const CompileOptions& options) { return options.on_gpu(); },
@@ -43,7 +52,8 @@ constexpr std::array kPasses{
     Pass{"patterns", joins_operators,
          [](BoundGraph& bound, const CompileOptions& options) {
            bound.graph = with_gelu(without_identities(std::move(bound.graph)), bound.operators);
-           if (options.vmap_members > 1) return;  // which has no rules for the others
+           // vmap has no rules for the others, and Inductor fuses them by itself.
+           if (options.vmap_members > 1 || options.code_cache) return;
            bound.operators.merge(rotary_operators());
            bound.graph = with_rotary(with_rms_norm(std::move(bound.graph), bound.operators), bound.operators);
          }},
@@ -63,6 +73,27 @@ constexpr std::array kPasses{
          [](BoundGraph& bound, const CompileOptions&) {
            bound.graph = with_spelled_attention(std::move(bound.graph), bound.operators);
          }},
+    // The CPU's own kernel skips what a mask hides.
+    Pass{"causal_masks",
+         [](const CompileOptions& options) {
+           return options.joins_operators && options.vmap_members == 1 &&
+                  (options.on_gpu() || options.code_cache);
+         },
+         recognise_causal_masks},
+    Pass{"layered_rnns", [](const CompileOptions&) { return true; },
+         [](BoundGraph& bound, const CompileOptions&) { bound.operators.merge(layered_rnns()); }},
+    Pass{"masked_assignments", [](const CompileOptions& options) { return options.on_gpu(); },
+         [](BoundGraph& bound, const CompileOptions&) { bound.operators.merge(masked_assignments()); }},
+    Pass{"deterministic_pooling",
+         [](const CompileOptions& options) { return options.on_gpu() && options.deterministic; },
+         [](BoundGraph& bound, const CompileOptions&) { bound.operators.merge(deterministic_pooling()); }},
+    // Before the blocks are cut, since each of their operators decides how it takes a weight.
+    Pass{"narrow_weights",
+         [](const CompileOptions& options) { return !options.narrow.empty() && options.code_cache; },
+         widen_weights},
+    // What the passes above have bound stays outside the blocks, and those below get what is left.
+    Pass{"inductor", [](const CompileOptions& options) { return options.code_cache != nullptr; },
+         inductor::cut_into_blocks},
     Pass{"own_attention", takes_own_kernels,
          [](BoundGraph& bound, const CompileOptions&) {
            bound.operators.merge(own_attention());
@@ -74,20 +105,9 @@ constexpr std::array kPasses{
            bound.operators.merge(own_kernels());
          }},
     Pass{"fuse_chains", takes_own_kernels, fuse_chains},
-    Pass{"layered_rnns", [](const CompileOptions&) { return true; },
-         [](BoundGraph& bound, const CompileOptions&) { bound.operators.merge(layered_rnns()); }},
-    Pass{"masked_assignments", [](const CompileOptions& options) { return options.on_gpu(); },
-         [](BoundGraph& bound, const CompileOptions&) { bound.operators.merge(masked_assignments()); }},
-    Pass{"deterministic_pooling",
-         [](const CompileOptions& options) { return options.on_gpu() && options.deterministic; },
-         [](BoundGraph& bound, const CompileOptions&) { bound.operators.merge(deterministic_pooling()); }},
-    Pass{"narrow_weights", [](const CompileOptions& options) { return !options.narrow.empty(); },
-         [](BoundGraph& bound, const CompileOptions& options) {
-           const auto widener = std::make_shared<Widener>(c10::typeMetaToScalarType(options.weights.dtype()));
-           bound.graph = with_widening(std::move(bound.graph), options.narrow);
-           bound.operators.merge(Widener::operators(widener));
-           bound.pack = std::bind_front(&Widener::pack, widener);
-         }},
+    Pass{"narrow_weights",
+         [](const CompileOptions& options) { return !options.narrow.empty() && !options.code_cache; },
+         widen_weights},
     // Last, since it counts nodes.
     Pass{"recompute", [](const CompileOptions& options) { return !options.recomputed.empty(); },
          [](BoundGraph& bound, const CompileOptions& options) {

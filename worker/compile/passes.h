@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <set>
 #include <span>
 #include <string>
@@ -10,6 +11,10 @@
 #include "worker/graph/saved_tensors.h"
 
 namespace lockstep {
+
+namespace inductor {
+class Cache;
+}
 
 // Replaces a float64 tensor with its sum over the ranks.
 using SumOverRanks = std::function<void(const at::Tensor&)>;
@@ -32,6 +37,9 @@ struct CompileOptions {
 
   std::set<std::string> narrow;      // frozen tensors that come in 16 bits, and not in the weights' type
   std::set<std::string> recomputed;  // modules whose activations backward computes again
+
+  std::shared_ptr<inductor::Cache> code_cache;  // if set, the graph runs as code that TorchInductor generates
+  std::set<std::string> blocks;                 // modules that are compiled one by one
 
   bool on_gpu() const { return !weights.device().is_cpu(); }
 };

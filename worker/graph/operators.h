@@ -17,8 +17,7 @@ using NodeObserver = std::function<void(const Node&, const Stack&)>;
 
 struct Operator {
   std::function<void(Stack&)> call;
-  const c10::FunctionSchema* schema =
-      nullptr;  // null if it takes whatever it is given, and writes to none of it
+  const c10::FunctionSchema* schema = nullptr;  // null if it takes any arguments, and writes to none
   bool random = false;
   bool pointwise = false;
 

@@ -5,7 +5,9 @@
 #include "base/log.h"
 #include "base/names.h"
 #include "base/text.h"
+#include "worker/compile/inductor/cache.h"
 #include "worker/compile/segments.h"
+#include "worker/graph/structure.h"
 
 namespace lockstep {
 namespace {
@@ -75,8 +77,24 @@ void Replica::compile_graphs() {
     options.sync_batch_norm = [rank = rank_](const at::Tensor& sums) { rank.all_reduce(sums); };
   options.recomputed = recomputed_;
   training_ = compile(model_.training, options, printer("training"));
+  if (settings_.compile) generated_ = with_generated_code(options, printer("compiled"));
   options.recomputed.clear();
   if (model_.counting) counting_ = compile(*model_.counting, options, printer("counting"));
+}
+
+std::unique_ptr<Executable> Replica::with_generated_code(CompileOptions options,
+                                                         const PassObserver& printer) const {
+  options.code_cache =
+      std::make_shared<inductor::Cache>(*settings_.compile, rank_.device.where(), settings_.deterministic);
+  options.blocks = repeated_blocks(model_);
+  if (options.sync_batch_norm) {
+    // Each rank fills its cache at a time of its own.
+    options.sync_batch_norm = [sum = options.sync_batch_norm,
+                               cache = options.code_cache](const at::Tensor& sums) {
+      if (!cache->is_filling()) sum(sums);
+    };
+  }
+  return compile(model_.training, options, printer);
 }
 
 void Replica::bind_tensors() {
@@ -107,7 +125,7 @@ std::vector<Tensors> Replica::run(Executable& executable, const Tensors& paramet
 }
 
 std::vector<Tensors> Replica::train(int chunk, const Tensors& inputs, Feed feed) const {
-  return run(*training_, trained_[chunk], inputs, feed);
+  return run(training(), trained_[chunk], inputs, feed);
 }
 
 std::vector<Tensors> Replica::evaluate(int chunk, const Tensors& inputs, Feed feed) const {
@@ -126,7 +144,7 @@ std::vector<Tensors> Replica::forward_frozen(int chunk, const Tensors& inputs, F
       scratch[kind] = scratch[kind].clone();  // written, and never read
     detached_ = views_for(model_.training.tensors, scratch);
   }
-  return run(*training_, detached_[chunk], inputs, feed);
+  return run(training(), detached_[chunk], inputs, feed);
 }
 
 void Replica::restart_average() {

@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "worker/compile/executable.h"
+#include "worker/compile/inductor/settings.h"
 #include "worker/optim/moving_average.h"
 #include "worker/optim/optimizer.h"
 
@@ -19,6 +20,7 @@ struct ReplicaSettings {
   bool print_graphs = false;
   std::vector<std::string> unfused;    // patterns of modules
   std::vector<std::string> recompute;  // likewise, or "auto"
+  std::optional<inductor::Settings> compile;
 };
 
 // All that a Replica or a Learner is made from, apart from its model. A task's Context converts to one.
@@ -48,6 +50,8 @@ class Replica : public ParameterStore {
   std::vector<Tensors> forward_frozen(int chunk, const Tensors& inputs, Feed feed = Feed::kShared);
   // The outputs of the model's counting graph, likewise.
   std::vector<Tensors> count(int chunk, const Tensors& inputs) const;
+  // Whether what follows is a full step. Only those are worth generating code for.
+  void set_full_step(bool is_full) { is_full_step_ = is_full; }
   // Until it is replaced, `observer` sees each node that runs.
   void observe(NodeObserver observer) { observer_ = std::move(observer); }
 
@@ -80,7 +84,9 @@ class Replica : public ParameterStore {
   const Flats& evaluated_flats() const { return average_ ? average_->flats() : flats(); }
   CompileOptions compile_options() const;
   void compile_graphs();
+  std::unique_ptr<Executable> with_generated_code(CompileOptions options, const PassObserver& printer) const;
   void bind_tensors();
+  Executable& training() const { return generated_ && is_full_step_ ? *generated_ : *training_; }
   std::vector<Tensors> run(Executable& executable, const Tensors& parameters, const Tensors& inputs,
                            Feed feed) const;
 
@@ -91,6 +97,7 @@ class Replica : public ParameterStore {
   CompileOptions compiled_with_;
   std::optional<MovingAverage> average_;
   std::unique_ptr<Executable> training_;
+  std::unique_ptr<Executable> generated_;  // training_, with --compile
   std::unique_ptr<Executable> evaluation_;
   std::unique_ptr<Executable> counting_;
   // What each chunk's calls pass to those.
@@ -99,6 +106,7 @@ class Replica : public ParameterStore {
   std::vector<Tensors> counted_;
   std::vector<Tensors> detached_;  // made at the first forward_frozen()
   NodeObserver observer_;
+  bool is_full_step_ = false;
   bool draws_in_evaluation_;
   std::uint64_t evaluation_seed_ = 0;
 };

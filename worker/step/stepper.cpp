@@ -141,6 +141,7 @@ Stepper::Stepper(const Rank& rank, StepSettings settings, Task& task)
 void Stepper::launch(const DeviceBatch& batch, const StepRecord& record, ControlFlags flags) {
   if (in_flight() == capacity()) throw std::logic_error("a step must be retired first");
   const bool full = batch.global_size == settings_.batches.global_batch;
+  for (Learner* learner : learners_) learner->replica.set_full_step(full);
   if (full) {
     const bool dropped = crowded_ && !replay_;
     if (full_steps_ == kStepsBeforeRecording || dropped) try_to_record(batch);

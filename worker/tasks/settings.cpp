@@ -9,6 +9,7 @@
 #include "base/text.h"
 #include "proto/layers.h"
 #include "proto/members.h"
+#include "worker/device/cuda.h"
 #include "worker/tasks/sources.h"
 
 namespace lockstep {
@@ -90,6 +91,19 @@ std::int64_t pass_cost(const Context& context) {
   const auto is_batch_norm = [](const Node& node) { return node.op.find("batch_norm") != std::string::npos; };
   if (std::ranges::any_of(context.imported->training.nodes, is_batch_norm)) return 0;
   return context.device.is_gpu() ? kGpuPassCost : kCpuPassCost;
+}
+
+std::optional<inductor::Settings> inductor_settings(const Context& context) {
+  constexpr int kMostCompilers = 8;  // each may take 1 GB, on a GPU too
+  if (!context.config.runtime().compile()) return std::nullopt;
+  return inductor::Settings{
+      .python = context.config.task().python(),
+      .cache = fs::absolute(cache_folder(context.config.task())) / "compiled",
+      .gpu = context.device.is_gpu() ? survey_gpus().gpus.at(context.device.where().index()).name : "",
+      .processes = std::clamp(context.cores, 1, kMostCompilers),
+      .timeout = Seconds(context.config.runtime().io_timeout()),
+      .while_waiting = [&activity = context.activity] { activity.heartbeat().beat(); },
+  };
 }
 
 LossScale first_loss_scale(const RuntimeConfig& runtime) {
@@ -207,7 +221,9 @@ ReplicaSettings replica_settings(const Context& context) {
   const RuntimeConfig& runtime = context.config.runtime();
   const int members = member_count(context.config);
   // One model already fills a core, and one member's activations fit its cache better than all members' do.
-  const bool vmapped = runtime.fusion() == "auto" ? context.device.is_gpu() : runtime.fusion() == "on";
+  // Generated code takes one member at a time.
+  const bool vmapped =
+      runtime.fusion() == "auto" ? context.device.is_gpu() && !runtime.compile() : runtime.fusion() == "on";
   return {
       .store = {members, members > 1 && vmapped, context.weight_type(), runtime.channels_last(),
                 patterns_in(context.config.task().freeze())},
@@ -219,6 +235,7 @@ ReplicaSettings replica_settings(const Context& context) {
       .print_graphs = runtime.print_graphs(),
       .unfused = patterns_in(runtime.unfused()),
       .recompute = patterns_in(runtime.recompute()),
+      .compile = inductor_settings(context),
   };
 }
 

@@ -28,6 +28,8 @@ void doubt_overridden(const Configuration& configuration, const Reading& reading
   };
   idle_if(task.resize_size() > 0 && task.resize_size() < task.image_size(), "resize_size",
           "below --image_size");
+  idle_if(task.data_source().empty() && !configuration.values.runtime().compile(), "python",
+          "without --data_source or --compile");
   idle_if(task.validation_fraction() == 0, "split_seed", "without --validation_fraction");
   const bool group_decays = std::ranges::any_of(trainer.param_groups(), [](const ParamGroup& group) {
     return !group.weight_decay().empty() && std::ranges::max(group.weight_decay()) > 0;

@@ -1,0 +1,1 @@
+"""The compiler of `trainer --compile`. worker/compile/inductor/ is the other side."""

@@ -1,0 +1,104 @@
+#include "worker/compile/causal_masks.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "worker/graph/aliases.h"
+#include "worker/graph/excerpt.h"
+#include "worker/graph/executor.h"
+#include "worker/graph/prune.h"
+#include "worker/graph/uses.h"
+
+namespace lockstep {
+namespace {
+
+constexpr std::size_t kMaskArgument = 3;
+constexpr std::size_t kIsCausalArgument = 5;
+
+bool is_causal_mask(const at::Tensor& mask) {
+  if (mask.dim() < 2 || mask.size(-1) != mask.size(-2) || mask.size(-1) < 2) return false;
+  const at::Tensor visible = mask.new_ones({mask.size(-1), mask.size(-1)}, at::kBool).tril_();
+  const at::Tensor causal =
+      mask.is_floating_point()
+          ? mask.new_zeros(visible.sizes())
+                .masked_fill_(visible.logical_not(), -std::numeric_limits<double>::infinity())
+          : visible;
+  return mask.equal(causal.expand_as(mask));
+}
+
+// From sizes to attention's attn_mask and is_causal.
+class MaskUnlessCausal {
+ public:
+  MaskUnlessCausal(const std::shared_ptr<const Graph>& mask, at::TensorOptions weights)
+      : on_host_(mask, {}, weights.device(at::kCPU)), on_device_(mask, {}, weights) {}
+
+  void operator()(Stack& stack) {
+    Shape sizes;
+    for (const c10::IValue& size : stack) sizes.push_back(size.toInt());
+    if (!is_causal_.contains(sizes)) is_causal_[sizes] = is_causal_mask(on_host_.call(stack)[0]);
+    stack = is_causal_[sizes] ? Stack{c10::IValue(), true} : Stack{on_device_.call(stack)[0], false};
+  }
+
+ private:
+  Executor on_host_;
+  Executor on_device_;
+  std::map<Shape, bool> is_causal_;
+};
+
+// The nodes that make `mask` from tensors' sizes, in order. Empty if it depends on anything else.
+std::vector<int> makers_of(Value mask, const BoundGraph& bound, const Uses& uses, const Aliases& aliases) {
+  std::set<int> found;
+  for (std::vector waiting{mask}; !waiting.empty();) {
+    const Value value = waiting.back();
+    waiting.pop_back();
+    const int number = uses.producer(value);
+    if (number < 0 || aliases.is_written(value)) return {};
+    const Node& node = bound.graph.nodes[number];
+    if (node.op == "aten::sym_size.int" || !found.insert(number).second) continue;
+    if (bound.operators.contains(node.op) || operator_of(node).random) return {};
+    std::ranges::copy(node.inputs(), std::back_inserter(waiting));
+  }
+  return {found.begin(), found.end()};
+}
+
+}  // namespace
+
+void recognise_causal_masks(BoundGraph& bound, const CompileOptions& options) {
+  Graph& graph = bound.graph;
+  const Uses uses(graph);
+  const Aliases aliases(graph, bound.operators);
+  std::map<int, Node> deciders;  // by the mask that each stands for
+  for (Node& node : graph.nodes) {
+    const auto mask = argument_as<Value>(node, kMaskArgument);
+    if (node.op != "aten::scaled_dot_product_attention" || !mask ||
+        !(is_left_out(node, kIsCausalArgument) || argument_as<bool>(node, kIsCausalArgument) == false))
+      continue;
+    if (!deciders.contains(mask->index)) {
+      const std::vector<int> makers = makers_of(*mask, bound, uses, aliases);
+      if (makers.empty()) continue;
+      const Excerpt excerpt(graph, makers, {*mask});
+      const Node& decider = deciders[mask->index] = {fmt::format("{}.{}", kMaskUnlessCausal, deciders.size()),
+                                                     {excerpt.inputs.begin(), excerpt.inputs.end()},
+                                                     {graph.new_value(), graph.new_value()},
+                                                     graph.nodes[makers.back()].module};
+      const auto call =
+          std::make_shared<MaskUnlessCausal>(std::make_shared<const Graph>(excerpt.graph), options.weights);
+      bound.operators[decider.op] = {[call](Stack& stack) { (*call)(stack); }};
+      if (graph.types.contains(mask->index)) graph.types[decider.outputs[0].index] = graph.types[mask->index];
+    }
+    node.arguments.resize(std::max(node.arguments.size(), kIsCausalArgument + 1), Deferred::kSchemaDefault);
+    node.arguments[kMaskArgument] = deciders[mask->index].outputs[0];
+    node.arguments[kIsCausalArgument] = deciders[mask->index].outputs[1];
+  }
+  if (deciders.empty()) return;
+
+  for (const Node& node : std::exchange(graph.nodes, {})) {
+    graph.nodes.push_back(node);
+    for (const Value output : node.outputs) {
+      if (deciders.contains(output.index)) graph.nodes.push_back(deciders[output.index]);
+    }
+  }
+  graph = without_dead_nodes(std::move(graph), bound.operators);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,35 @@
+#pragma once
+
+#include "worker/compile/inductor/cache.h"
+#include "worker/graph/executor.h"
+
+namespace lockstep::inductor {
+
+// One place in a graph where generated code runs.
+class Block {
+ public:
+  struct Description {
+    std::string name;
+    Graph graph;                        // writes to none of its inputs
+    std::vector<Variation> variations;  // by input
+    Overwritten overwritten;            // by input, and by output
+  };
+
+  Block(Description description, std::shared_ptr<Cache> cache, at::TensorOptions weights);
+
+  void call(Stack& stack);
+
+ private:
+  // Null if the interpreter must run it.
+  const Library* library_for(const CallForm& form);
+
+  Description description_;
+  std::shared_ptr<Cache> cache_;
+  at::Device device_;
+  nlohmann::json json_;
+  Executor interpreter_;
+  std::map<nlohmann::json, std::vector<std::shared_ptr<const Library>>> variants_;  // by the arguments' forms
+  int variant_count_ = 0;
+};
+
+}  // namespace lockstep::inductor

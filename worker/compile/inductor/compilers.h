@@ -1,0 +1,22 @@
+#pragma once
+
+#include "base/files.h"
+#include "worker/compile/inductor/request.h"
+#include "worker/compile/inductor/settings.h"
+
+namespace lockstep::inductor {
+
+struct Job {
+  std::string name;  // for the log
+  nlohmann::json request;
+  Shape hints;  // typical values of the sizes that vary
+  fs::path folder;
+
+  bool is_done() const;
+};
+
+// Returns when all jobs are done. Python processes share them out, with those of other ranks, by file locks.
+// Throws bad input, with the remedy, if a tool is missing.
+void run_compilers(const std::vector<Job>& jobs, const Settings& settings, at::Device device);
+
+}  // namespace lockstep::inductor

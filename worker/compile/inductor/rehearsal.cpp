@@ -1,0 +1,69 @@
+#include "worker/compile/inductor/rehearsal.h"
+
+#include <ATen/Context.h>
+
+#include <algorithm>
+
+#include "worker/compile/inductor/cache.h"
+#include "worker/compile/inductor/cut.h"
+#include "worker/graph/aliases.h"
+
+namespace lockstep::inductor {
+namespace {
+
+class Rehearsed : public Executable {
+ public:
+  Rehearsed(std::unique_ptr<Executable> inner, const Graph& graph, const CompileOptions& options)
+      : inner_(std::move(inner)),
+        cache_(options.code_cache),
+        generator_(at::globalContext().defaultGenerator(options.weights.device())),
+        shapes_vary_(takes_varying_shapes(graph)) {
+    const Aliases aliases(graph);
+    for (const auto& [name, value] : graph.tensors) is_written_.push_back(aliases.is_written(value));
+  }
+
+  std::vector<Tensors> run(const Tensors& parameters, const Tensors& inputs, Feed feed,
+                           const NodeObserver& observer) override {
+    if (seen_.insert(kind_of(parameters, inputs)).second)
+      cache_->fill([&] { rehearse(parameters, inputs, feed, observer); });
+    return inner_->run(parameters, inputs, feed, observer);
+  }
+
+ private:
+  // Calls of one kind need the same code.
+  Shape kind_of(const Tensors& parameters, const Tensors& inputs) const {
+    Shape kind{std::ranges::count_if(parameters, &at::Tensor::requires_grad)};
+    for (const at::Tensor& input : inputs) {
+      for (const std::int64_t size : input.sizes())
+        kind.push_back(shapes_vary_ ? std::min<std::int64_t>(size, 2) : size);
+    }
+    return kind;
+  }
+
+  void rehearse(Tensors parameters, Tensors inputs, Feed feed, const NodeObserver& observer) {
+    for (std::size_t i = 0; i < parameters.size(); ++i) {
+      if (is_written_[i]) parameters[i] = parameters[i].clone();
+    }
+    for (at::Tensor& input : inputs) input = input.clone();
+    const at::Tensor random_state = generator_.get_state();
+    const SavedTensorsHooks keep_nothing([](const at::Tensor&) { return SavedTensorsHooks::Unpack(); });
+    inner_->run(parameters, inputs, feed, observer);
+    generator_.set_state(random_state);
+  }
+
+  std::unique_ptr<Executable> inner_;
+  std::shared_ptr<Cache> cache_;
+  at::Generator generator_;
+  bool shapes_vary_;
+  std::vector<bool> is_written_;  // by parameter
+  std::set<Shape> seen_;
+};
+
+}  // namespace
+
+std::unique_ptr<Executable> rehearsed(std::unique_ptr<Executable> inner, const Graph& graph,
+                                      const CompileOptions& options) {
+  return std::make_unique<Rehearsed>(std::move(inner), graph, options);
+}
+
+}  // namespace lockstep::inductor
