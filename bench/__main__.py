@@ -20,6 +20,7 @@ from bench import (
     link,
     loader,
     memory,
+    race,
     recovery,
     shapes,
     soak,
@@ -39,12 +40,14 @@ def main() -> None:
     parser.add_argument(
         "names",
         nargs="*",
-        help="workloads (default: all of the device's); or families, arrays, all_reduce, link, overhead, "
-        "import, scale, accuracy, fashion, loader, fit, hugging_face, finetune, language, shapes, "
+        help="workloads (default: all of the device's); or families, race, arrays, all_reduce, link, "
+        "overhead, import, scale, accuracy, fashion, loader, fit, hugging_face, finetune, language, shapes, "
         "recovery, chaos, soak, memory",
     )
     parser.add_argument("--members", type=int, nargs="+", default=arrays.MEMBERS, help="for arrays")
-    parser.add_argument("--families", nargs="+", choices=families.NAMES, default=families.NAMES)
+    parser.add_argument(
+        "--families", nargs="+", choices=[*families.NAMES, *race.ON_GPUS], help="for families and race"
+    )
     parser.add_argument("--device", choices=list(WORKLOADS), help="default: cuda where there is a GPU")
     parser.add_argument("--ranks", type=int, help="default: 2 on the CPU, or one per GPU")
     parser.add_argument("--repeats", type=int, default=3)
@@ -55,8 +58,15 @@ def main() -> None:
 
     device = args.device or ("cuda" if gpu_count() else "cpu")
     ranks = args.ranks or (2 if device == "cpu" else gpu_count())
+
+    def run_race() -> None:
+        names = args.families or [*(race.ON_GPUS if device == "cuda" else families.NAMES)]
+        if not race.report(device, names, ranks, args.repeats):
+            sys.exit(1)
+
     others: dict[str, Callable[[], None]] = {
-        "families": lambda: families.report(args.repeats, args.families),
+        "families": lambda: families.report(args.repeats, args.families or [*families.NAMES]),
+        "race": run_race,
         "arrays": lambda: arrays.report(device, ranks, args.repeats, args.members),
         "all_reduce": lambda: all_reduce.report(args.repeats),
         "link": lambda: link.report(args.repeats),

@@ -11,14 +11,12 @@ from bench.workloads import WORKLOADS
 
 
 def prepare(setups: list[Setup]) -> None:
-    """Exports, and for a GPU fills Inductor's cache. The GPU idles during both, so they all overlap.
+    """For a GPU, fills Inductor's cache. The GPU idles meanwhile, so they all overlap.
 
     What fails here fails its own workload later, when that is measured.
     """
-    with ThreadPoolExecutor(2 * len(setups)) as pool:
+    with ThreadPoolExecutor(len(setups)) as pool:
         for setup in setups:
-            if setup.work.imported:
-                pool.submit(setup.export)
             if setup.device == "cuda":
                 pool.submit(run_once, setup, "compiled", 1)
 

@@ -69,25 +69,9 @@ def preloaded_batches(
             yield x.index_select(0, ids % len(x)).permute(0, 3, 1, 2), y[ids]
 
 
-def token_batches(work: Workload, device: torch.device) -> Batches:
-    windows = torch.randint(work.classes, (64, work.batch, work.size + 1), device=device)
-    return itertools.cycle([(ids[:, :-1].contiguous(), ids[:, 1:].contiguous()) for ids in windows])
-
-
-def load(work: Workload, datadir: Path) -> tuple[np.ndarray, np.ndarray]:
-    if work.samples > 0:
-        return read_split(datadir, "train")
-    random = np.random.default_rng(0)
-    return random.integers(256, size=(251, work.size, work.size, 3), dtype=np.uint8), random.integers(
-        work.classes, size=100_000
-    )
-
-
 def make_model(work: Workload) -> torch.nn.Module:
     if work.model == "mlp":
         return models.Mlp([work.size**2, *HIDDEN_SIZES, work.classes])
-    if work.imported:
-        return models.gpt2() if work.is_text else models.vit(work.model, work.classes)
     return (
         models.MnistNetwork() if work.model == "mnist" else models.resnet(work.model, work.stem, work.classes)
     )
@@ -145,10 +129,9 @@ def main() -> None:
         for part, state in zip((model, optimizer), torch.load(saved), strict=True):
             part.load_state_dict(state)
 
-    if work.is_text:
-        batches = token_batches(work, device)
-    else:
-        batches = (preloaded_batches if tuned else loader_batches)(work, *load(work, args.datadir), device)
+    batches = (preloaded_batches if tuned else loader_batches)(
+        work, *read_split(args.datadir, "train"), device
+    )
     for step, (x, y) in enumerate(itertools.islice(batches, args.steps), start=1):
         optimizer.zero_grad()
         with torch.autocast(device.type, torch.bfloat16, enabled=work.bfloat16):

@@ -1,8 +1,9 @@
-"""A member of each family of architectures, from timm and transformers, with a batch for it."""
+"""A member of each family of architectures, from timm, torchvision and transformers, with a batch for it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -56,21 +57,34 @@ class UNet(nn.Module):
         return self.head(x)
 
 
+def labelled_images(side: int, classes: int) -> Callable[[int], Fields]:
+    return lambda count: {
+        "pixels": torch.randn(count, 3, side, side),
+        "labels": torch.randint(classes, (count,)),
+    }
+
+
+def from_torchvision(title: str, name: str, batch: int) -> Family:
+    def model() -> nn.Module:
+        import torchvision
+
+        return Supervised(torchvision.models.get_model(name))
+
+    return Family(f"{title}, 224 px", model, labelled_images(224, 1000), batch)
+
+
 def from_timm(title: str, name: str, side: int, batch: int, **options: object) -> Family:
     def model() -> nn.Module:
         import timm
 
         return Supervised(timm.create_model(name, num_classes=100, **options))
 
-    def samples(count: int) -> Fields:
-        return {"pixels": torch.randn(count, 3, side, side), "labels": torch.randint(100, (count,))}
-
-    return Family(f"{title}: {name}, {side} px", model, samples, batch)
+    return Family(f"{title}: {name}, {side} px", model, labelled_images(side, 100), batch)
 
 
-def from_transformers(title: str, name: str, tokens: int, batch: int, **options: object) -> Family:
-    vocabulary = 8000
-
+def from_transformers(
+    title: str, name: str, tokens: int, batch: int, vocabulary: int = 8000, **options: object
+) -> Family:
     def model() -> nn.Module:
         import transformers
 
@@ -79,7 +93,7 @@ def from_transformers(title: str, name: str, tokens: int, batch: int, **options:
 
     def samples(count: int) -> Fields:
         ids = torch.randint(vocabulary, (count, tokens))
-        if name.endswith("CausalLM"):
+        if name.endswith(("CausalLM", "LMHeadModel")):
             return {"input_ids": ids, "labels": ids.clone()}
         mask = torch.arange(tokens) < torch.randint(tokens // 2, tokens + 1, (count, 1))
         return {"input_ids": ids, "attention_mask": mask.long(), "labels": torch.randint(2, (count,))}
@@ -94,7 +108,7 @@ def unet(side: int, batch: int) -> Family:
     return Family(f"U-Net, {side} px", lambda: Supervised(UNet((32, 64, 128, 256), 8)), samples, batch)
 
 
-FOUR_LAYERS = {"num_hidden_layers": 4, "hidden_size": 384, "num_attention_heads": 6}
+FOUR_LAYERS: dict[str, Any] = {"num_hidden_layers": 4, "hidden_size": 384, "num_attention_heads": 6}
 FAMILIES = {
     "resnet": from_timm("Bottleneck ResNet", "resnet26", 128, 16),
     "depthwise": from_timm("Depthwise", "mobilenetv2_100", 128, 16),
@@ -109,3 +123,12 @@ FAMILIES = {
     "unet": unet(64, 8),
     "excitation": from_timm("Squeeze-and-excitation", "efficientnet_b0", 128, 16),
 }
+GPU_FAMILIES = {
+    "gpt2": from_transformers("GPT-2", "GPT2LMHeadModel", 1024, 16, 50257),
+    "llama": from_transformers(
+        "Llama of 12 blocks", "LlamaForCausalLM", 1024, 16, 32000, num_hidden_layers=12, hidden_size=1024,
+        intermediate_size=2816, num_attention_heads=16, num_key_value_heads=4,
+    ),
+    "vit_b": from_torchvision("ViT-B", "vit_b_16", 128),
+    "resnet50": from_torchvision("ResNet-50", "resnet50", 128),
+}  # fmt: skip

@@ -70,18 +70,6 @@ def resnet(name: str, stem: str, classes: int) -> nn.Module:
     return model
 
 
-def vit(name: str, classes: int) -> nn.Module:
-    import torchvision
-
-    return torchvision.models.get_model(name, num_classes=classes)
-
-
-def gpt2() -> nn.Module:
-    import transformers
-
-    return transformers.GPT2LMHeadModel(transformers.GPT2Config(use_cache=False))
-
-
 class WithLoss(nn.Module):
     """So that torch.compile sees the loss too."""
 
@@ -90,5 +78,4 @@ class WithLoss(nn.Module):
         self.model = model
 
     def forward(self, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-        output = self.model(x)
-        return F.cross_entropy(getattr(output, "logits", output).flatten(0, -2), y.flatten())
+        return F.cross_entropy(self.model(x).flatten(0, -2), y.flatten())

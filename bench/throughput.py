@@ -46,14 +46,6 @@ class Setup:
     def work(self) -> Workload:
         return WORKLOADS[self.device][self.name]
 
-    @property
-    def archive(self) -> Path:
-        return self.datadir / "model.pt2"
-
-    def export(self) -> None:
-        command = [sys.executable, "-m", "bench.export", self.device, self.name, str(self.archive)]
-        subprocess.run(command, check=True, timeout=TIME_LIMIT)
-
     def trainer_command(self, folder: Path, steps: int) -> list[str]:
         work = self.work
         flags: dict[str, object] = {
@@ -62,17 +54,9 @@ class Setup:
             "momentum": MOMENTUM, "train_steps": steps, "log_steps": work.warmup,
             "checkpoint_interval": steps, "mixed_precision_dtype": "bfloat16" if work.bfloat16 else "none",
         }  # fmt: skip
-        flags |= (
-            {"datadir": self.datadir} if work.samples else {"fake_data": True, "generated_samples": 100_000}
-        )
-        if work.is_text:
-            flags |= {"task": "transformer", "generated_samples": 10_000}
-        else:
-            flags |= {"image_size": work.size, "channels": work.channels, "num_classes": work.classes}
-            flags |= {"mean": MEAN, "stddev": STDDEV}
-        if work.imported:
-            flags |= {"model": self.archive}
-        elif work.model != "mnist":
+        flags |= {"datadir": self.datadir, "image_size": work.size, "channels": work.channels}
+        flags |= {"num_classes": work.classes, "mean": MEAN, "stddev": STDDEV}
+        if work.model != "mnist":
             widths = ",".join(map(str, HIDDEN_SIZES))
             flags |= {"hidden_sizes": widths} if work.model == "mlp" else {"stem": work.stem}
         flags |= {"optimizer": "adam", "momentum": 0, "lr": ADAM_LR} if work.adam else {}

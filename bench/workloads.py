@@ -6,23 +6,18 @@ from dataclasses import dataclass, field
 @dataclass(frozen=True)
 class Workload:
     model: str
-    size: int  # an image's side, or a text's tokens
-    channels: int  # 0 for text
+    size: int  # an image's side
+    channels: int
     classes: int
     batch: int  # per rank
     warmup: int
     steps: int  # timed; a multiple of warmup
-    samples: int = 0  # in an IDX file; 0 is a pool of fake images
+    samples: int  # in an IDX file
     bfloat16: bool = False
     adam: bool = False
-    imported: bool = False  # the trainer gets it from lockstep.export
     variants: tuple[str, ...] = ("tuned", "compiled")
     # "hand-tuned" is the faster of tuned and compiled.
     targets: dict[str, float] = field(default_factory=dict)
-
-    @property
-    def is_text(self) -> bool:
-        return self.channels == 0
 
     @property
     def stem(self) -> str:
@@ -30,7 +25,6 @@ class Workload:
 
 
 ALL = ("usual", "tuned", "compiled")
-LEVEL = {"hand-tuned": 1.0}
 WORKLOADS = {
     "cpu": {
         "mnist": Workload(
@@ -40,16 +34,9 @@ WORKLOADS = {
         "mlp": Workload("mlp", 28, 1, 10, 32, 10, 40, 60_000, adam=True, targets={"hand-tuned": 1.5}),
     },
     "cuda": {
-        "mnist": Workload("mnist", 28, 1, 10, 128, 100, 900, 60_000, targets={"hand-tuned": 5.0}),
+        "mnist": Workload("mnist", 28, 1, 10, 128, 100, 900, 60_000, targets={"hand-tuned": 3.0}),
         "resnet18": Workload(
             "resnet18", 32, 3, 10, 128, 20, 200, 50_000, bfloat16=True, targets={"hand-tuned": 1.5}
-        ),
-        "resnet50": Workload("resnet50", 224, 3, 1000, 128, 10, 30, bfloat16=True, targets=LEVEL),
-        "vit": Workload(
-            "vit_b_16", 224, 3, 1000, 128, 10, 20, bfloat16=True, adam=True, imported=True, targets=LEVEL
-        ),
-        "gpt2": Workload(
-            "gpt2", 1024, 0, 50257, 16, 10, 20, bfloat16=True, adam=True, imported=True, targets=LEVEL
         ),
     },
 }

@@ -23,21 +23,23 @@ def vit(dropout):
     return model
 
 
-def gpt2(dropout):
+def gpt2(dropout, vocabulary=IDS):
     import transformers
 
     rates = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], dropout)
     return transformers.GPT2LMHeadModel(
-        transformers.GPT2Config(vocab_size=IDS, n_embd=64, n_layer=2, n_head=2, use_cache=False, **rates)
+        transformers.GPT2Config(
+            vocab_size=vocabulary, n_embd=64, n_layer=2, n_head=2, use_cache=False, **rates
+        )
     )
 
 
-def rotary(dropout):
+def rotary(dropout, vocabulary=IDS):
     import transformers
 
     sizes = dict(hidden_size=64, intermediate_size=96, num_hidden_layers=2, num_attention_heads=2)
     return transformers.LlamaForCausalLM(
-        transformers.LlamaConfig(vocab_size=IDS, attention_dropout=dropout, use_cache=False, **sizes)
+        transformers.LlamaConfig(vocab_size=vocabulary, attention_dropout=dropout, use_cache=False, **sizes)
     )
 
 
@@ -82,17 +84,18 @@ class Imports:
             ids = np.random.default_rng(windows).integers(IDS, size=windows * LENGTH + 1, dtype=np.uint16)
             np.save(folder / f"text/{split}.npy", ids)
 
-    def export(self, name, dropout):
+    def export(self, name, dropout, **options):
         torch.manual_seed(0)
-        path = self.folder / f"{name}-{dropout}.pt2"
+        path = self.folder / f"{name}-{dropout}-{len(options)}.pt2"
         example = torch.randn(2, 3, 32, 32) if name in IMAGE_MODELS else torch.randint(IDS, (2, LENGTH))
-        lockstep.export(MODELS[name](dropout), example, path)
+        lockstep.export(MODELS[name](dropout, **options), example, path)
         return path
 
-    def run(self, name, dropout=0.1, **changes):
+    def run(self, name, dropout=0.1, vocabulary=None, **changes):
         self.runs += 1
+        sizes = {"vocabulary": vocabulary} if vocabulary else {}
         options = dict(
-            model=self.archive(name, dropout), global_batch_size=16, epochs=2, lr=0.01, log_steps=1
+            model=self.archive(name, dropout, **sizes), global_batch_size=16, epochs=2, lr=0.01, log_steps=1
         )
         if name in IMAGE_MODELS:
             options |= dict(datadir=self.folder / "images")

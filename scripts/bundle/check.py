@@ -10,13 +10,16 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
+from bench.race import ON_GPUS
 from bench.workloads import WORKLOADS
 
 FIRST_SECONDS = 120
 STAGE_SECONDS = 570
+COMPILING_SECONDS = 480
 ON_ANY_DEVICE = [
     "tests/test_tasks.py::test_ranks_and_array_members_train_alike",
     "tests/test_device.py",
+    "tests/test_compile.py",
     "tests/test_native.py::test_collectives_contract",
 ]
 # Each part is an expression for pytest's -k.
@@ -29,9 +32,11 @@ TESTS = {
     "precision": "mixed_precision or overflow or loss_scale",
     "arrays": "fused_array",
     "tasks": "train_alike or each_task",
-    "imported": "imported_model or cudnn or test_limits and (determin or repeat or operator)",
+    "imported": "imported_model or vocabulary or cudnn or test_limits and (determin or repeat or operator)",
+    "compile": "test_compile",
     "alone": "whole_gpu",
 }
+RACES = {f"bench-{name.removesuffix('_b')}": name for name in ON_GPUS}
 ARRAYS = {"bench-arrays-small": ["1", "2", "4"], "bench-arrays-large": ["8", "16"]}
 
 
@@ -68,9 +73,11 @@ def test_stages(device: str, parts: list[str], jobs: int) -> Iterator[Stage]:
 
     if "first" in parts:
         yield Stage("first", pytest(TESTS["first"], jobs), FIRST_SECONDS)
-    if shared := [part for part in parts if part in TESTS and part not in ("first", "alone")]:
+    if shared := [part for part in parts if part in TESTS and part not in ("first", "compile", "alone")]:
         chosen = " or ".join(f"({TESTS[part]})" for part in shared)
-        yield Stage(", ".join(shared), pytest(f"({chosen}) and not whole_gpu", jobs))
+        yield Stage(", ".join(shared), pytest(f"({chosen}) and not whole_gpu and not test_compile", jobs))
+    if "compile" in parts:
+        yield Stage("compile", pytest(TESTS["compile"], jobs), COMPILING_SECONDS)
     if "alone" in parts:
         yield Stage("alone", pytest(TESTS["alone"], 0))
 
@@ -79,6 +86,9 @@ def bench_stages(device: str, parts: list[str], repeats: int) -> Iterator[Stage]
     bench = ["bench", "--device", device, "--repeats"]
     if names := [name for name in WORKLOADS[device] if f"bench-{name}" in parts]:
         yield Stage(f"bench {' '.join(names)}", [*bench, str(repeats), *names])
+    for part, name in RACES.items():
+        if part in parts:
+            yield Stage(part, [*bench, str(repeats), "race", "--families", name], COMPILING_SECONDS)
     for name, members in ARRAYS.items():
         if name in parts:
             yield Stage(name, [*bench, "1", "arrays", "--members", *members])
@@ -86,7 +96,8 @@ def bench_stages(device: str, parts: list[str], repeats: int) -> Iterator[Stage]
 
 def parts_for(device: str) -> list[str]:
     tests = [name for name in TESTS if device == "cuda" or name not in ("imported", "alone")]
-    return [*tests, *(f"bench-{name}" for name in WORKLOADS[device]), *ARRAYS]
+    races = [*RACES] if device == "cuda" else []
+    return [*tests, *(f"bench-{name}" for name in WORKLOADS[device]), *races, *ARRAYS]
 
 
 def describe_host(device: str) -> str:

@@ -3,6 +3,7 @@
 import functools
 import os
 import signal
+import sys
 
 import numpy as np
 import pytest
@@ -17,8 +18,8 @@ from task_cases import CASES, Case
 NARROW = ["none", "bfloat16"]  # float32 is TF32 by default
 
 
-def trained(gpu, run, ranks=1, captured=True):
-    result = gpu.attempt(run, ranks).expect(0)
+def trained(gpu, run, ranks=1, captured=True, **options):
+    result = gpu.attempt(run, ranks, **options).expect(0)
     assert (CAPTURED in result.out) == captured, result.out
     print(result.err, end="")
     return run
@@ -30,7 +31,7 @@ def gradients(run):
     return torch.cat([state[name].flatten().double() for name in sorted(state) if "momentum" in name])
 
 
-def assert_only_rounds(gpu, new_run, captured=True):
+def assert_only_rounds(gpu, new_run, captured=True, **options):
     """With default flags, the GPU strays from float64 little further than the CPU's bfloat16 does.
 
     That is 0.2 to 2% for most models. Small batches under BatchNorm make it 20%, and for PointNet 90%.
@@ -44,7 +45,7 @@ def assert_only_rounds(gpu, new_run, captured=True):
     rounding = error(new_run(device="cpu", dtype="float32", mixed_precision_dtype="bfloat16").train())
     for precision, limit in zip(NARROW, (rounding, 2 * rounding), strict=True):
         run = new_run(dtype="float32", mixed_precision_dtype=precision)
-        assert error(trained(gpu, run, captured=captured)) < limit, precision
+        assert error(trained(gpu, run, captured=captured, **options)) < limit, precision
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -81,6 +82,20 @@ def test_each_task_with_default_flags_and_against_eager(name, gpu, tmp_path):
     flags |= dict(deterministic=True, mixed_precision_dtype="bfloat16")
     eager = trained(gpu, case.run(**flags, cuda_graphs=False), captured=False)
     assert_identical(trained(gpu, case.run(**flags), captured=replays), eager)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "rotary"])
+def test_a_vocabulary_that_is_padded(name, gpu, imports):
+    assert_only_rounds(gpu, functools.partial(imports.run, name, dropout=0.0, vocabulary=2051))
+
+
+@pytest.mark.parametrize("name", ["gpt2", "resnet"])
+def test_compiled_blocks_are_captured_and_only_round(name, gpu, imports, tmp_path):
+    def new_run(device="cuda", **flags):
+        code = dict(compile=True, python=sys.executable, cache_dir=tmp_path) if device == "cuda" else {}
+        return imports.run(name, dropout=0.0, device=device, **code, **flags)
+
+    assert_only_rounds(gpu, new_run, timeout=400)
 
 
 def test_cudnn_has_nothing_to_say_about_an_lstms_weights(gpu, imports):

@@ -1,5 +1,6 @@
 """What the CUDA build asks of a GPU, as the double logs it."""
 
+import re
 import sys
 from pathlib import Path
 
@@ -91,6 +92,20 @@ def test_a_vocabulary_in_chunks(precision, gpu, tmp_path):
         print_graphs=True,
     )
     assert_replays_an_eager_step(gpu.attempt(run).expect(0, "lockstep::linear_cross_entropy"))
+
+
+@pytest.mark.parametrize("name", ["gpt2", "rotary"])
+def test_a_decoder_builds_no_causal_mask_and_keeps_its_logits_padded_and_narrow(name, gpu, imports):
+    run = imports.run(
+        name, vocabulary=2051, mixed_precision_dtype="bfloat16", train_steps=2, epochs=None, mode="train"
+    )
+    step = run.operators(gpu.attempt)[1]
+    attentions = [line.split() for line in step if line.startswith("aten::scaled_dot_product_attention ")]
+    # The last arguments: the mask, dropout, is_causal, the scale, grouped queries.
+    assert {(line[-5], line[-3]) for line in attentions} == {("None", "True")}
+    assert [line for line in step if "Bool[" in line and "16, 16]" in line] == []
+    assert any("BFloat16[256, 2112]" in line for line in step)
+    assert [line for line in step if re.search(r"[^B]Float\[(256|16, 16), 2(051|112)\]", line)] == []
 
 
 def test_frozen_weights_and_a_checkpoint_that_is_streamed(gpu, imports):
