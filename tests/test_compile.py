@@ -224,6 +224,16 @@ def test_what_cannot_be_compiled_is_named_and_interpreted(new_run, compiled, tmp
     assert_close(run.weights(), new_run(**flags).train().weights())
 
 
+class Strided(Decoder):
+    def forward(self, rows):
+        return super().forward(rows.as_strided(rows.shape, (36, 36, 1, 6)))
+
+
+def test_a_model_that_reads_strides_is_interpreted(new_run, compiled, tmp_path):
+    output = train(new_run(**exported(Strided(), tmp_path), **compiled, train_steps=1))
+    assert (f"{INTERPRETED} the whole model" in output, COMPILING in output) == (True, False)
+
+
 def test_refusals(decoder, compiled, tmp_path):
     run = decoder(**compiled | dict(cache_dir=tmp_path / "empty"))
     run.attempt(python="no-such-python").expect(2, "--compile can't run no-such-python", "--python names")

@@ -44,6 +44,8 @@ Replica::Replica(const Model& model, const Rank& rank, const ReplicaSettings& se
   if (!recomputed_.empty())
     log::info("backward recomputes {}: {}", count_of(std::ssize(recomputed_), "module"),
               some_of({recomputed_.begin(), recomputed_.end()}, 4));
+  if (settings.compile && model.needs_default_strides)
+    log::info("--compile leaves to the interpreter the whole model, which depends on its tensors' strides");
   compile_graphs();
   bind_tensors();
 }
@@ -77,7 +79,8 @@ void Replica::compile_graphs() {
     options.sync_batch_norm = [rank = rank_](const at::Tensor& sums) { rank.all_reduce(sums); };
   options.recomputed = recomputed_;
   training_ = compile(model_.training, options, printer("training"));
-  if (settings_.compile) generated_ = with_generated_code(options, printer("compiled"));
+  if (settings_.compile && !model_.needs_default_strides)
+    generated_ = with_generated_code(options, printer("compiled"));
   options.recomputed.clear();
   if (model_.counting) counting_ = compile(*model_.counting, options, printer("counting"));
 }

@@ -48,7 +48,7 @@ def missing_tool(request: Json, device: torch.device) -> str | None:
     try:
         compiler = cpp_builder.get_cpp_compiler()
     except exc.InvalidCxxCompiler:
-        return "it finds no C++ compiler; install g++, or name one in CXX"
+        return f"it finds no C++ compiler in {os.environ.get('CXX', 'g++')}; install one, and name it in CXX"
     if device.type == "cuda":
         return missing_for_gpus()
     # Inductor says nothing when its trial programs fail, and then generates scalar loops.
