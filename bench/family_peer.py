@@ -78,7 +78,7 @@ def train(family: Family, folder: Path, steps: int, device: torch.device, compil
         layout = torch.channels_last if values.dim() == 4 else torch.contiguous_format
         fields[path.stem.removesuffix("_train")] = values.contiguous(memory_format=layout)
     model = torch.nn.parallel.DistributedDataParallel(
-        family.model().to(device, memory_format=torch.channels_last),  # type: ignore[call-overload]
+        family.model().to(device, memory_format=torch.channels_last),
         gradient_as_bucket_view=True,
         broadcast_buffers=False,
     )

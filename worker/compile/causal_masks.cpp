@@ -1,5 +1,7 @@
 #include "worker/compile/causal_masks.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <limits>
 

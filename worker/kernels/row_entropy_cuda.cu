@@ -15,7 +15,7 @@ constexpr int kRowThreads = 512;
 // A group of threads for each row, whose second pass finds it in the cache.
 template <typename T>
 __global__ void row_entropy_kernel(RowEntropyJob job) {
-  __shared__ LogSum sums[kRowThreads];
+  __shared__ LogSum sums[kRowThreads];  // NOLINT(modernize-avoid-c-arrays): std::array is the host's
   const LogitsRow<T> row(job, blockIdx.x);
   const int thread = static_cast<int>(threadIdx.x);
   sums[thread] = row.sum_part(thread, kRowThreads);

@@ -67,7 +67,8 @@ LOCKSTEP_PORTABLE void adapt(LossScale& scale, Verdict::Fault fault) {
 LOCKSTEP_PORTABLE double lane_squares(const DecideJob& job, int member, int lane) {
   double squares = 0;
   if (job.hyper[member].clip_norm <= 0) return squares;
-  for (std::int64_t i = member + (lane * job.members); i < job.block_count; i += kLanes * job.members)
+  const std::int64_t members = job.members;
+  for (std::int64_t i = member + (lane * members); i < job.block_count; i += kLanes * members)
     squares += job.block_squares[i];
   return squares;
 }

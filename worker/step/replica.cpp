@@ -80,15 +80,16 @@ void Replica::compile_graphs() {
   options.recomputed = recomputed_;
   training_ = compile(model_.training, options, printer("training"));
   if (settings_.compile && !model_.needs_default_strides)
-    generated_ = with_generated_code(options, printer("compiled"));
+    generated_ = with_generated_code(*settings_.compile, options, printer("compiled"));
   options.recomputed.clear();
   if (model_.counting) counting_ = compile(*model_.counting, options, printer("counting"));
 }
 
-std::unique_ptr<Executable> Replica::with_generated_code(CompileOptions options,
+std::unique_ptr<Executable> Replica::with_generated_code(const inductor::Settings& settings,
+                                                         CompileOptions options,
                                                          const PassObserver& printer) const {
   options.code_cache =
-      std::make_shared<inductor::Cache>(*settings_.compile, rank_.device.where(), settings_.deterministic);
+      std::make_shared<inductor::Cache>(settings, rank_.device.where(), settings_.deterministic);
   options.blocks = repeated_blocks(model_);
   if (options.sync_batch_norm) {
     // Each rank fills its cache at a time of its own.

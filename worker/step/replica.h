@@ -84,7 +84,8 @@ class Replica : public ParameterStore {
   const Flats& evaluated_flats() const { return average_ ? average_->flats() : flats(); }
   CompileOptions compile_options() const;
   void compile_graphs();
-  std::unique_ptr<Executable> with_generated_code(CompileOptions options, const PassObserver& printer) const;
+  std::unique_ptr<Executable> with_generated_code(const inductor::Settings& settings, CompileOptions options,
+                                                  const PassObserver& printer) const;
   void bind_tensors();
   Executable& training() const { return generated_ && is_full_step_ ? *generated_ : *training_; }
   std::vector<Tensors> run(Executable& executable, const Tensors& parameters, const Tensors& inputs,

@@ -84,7 +84,7 @@ def build(request: Json, hints: list[int], device: torch.device, folder: Path) -
     """Returns the manifest, which says how to call the libraries."""
     # A CPU's threads would otherwise add up an index's gradient atomically, in no fixed order.
     torch.use_deterministic_algorithms(request["deterministic"] or device.type == "cpu", warn_only=True)
-    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    torch.utils.deterministic.fill_uninitialized_memory = False
     arguments = Arguments(request["arguments"], hints, device)
     block = as_function(request["block"], device, AUTOCAST.get(request["autocast"]))
     with torch._inductor.config.patch(settings_for(request, device)):

@@ -31,7 +31,7 @@ def inputs_of(module: fx.GraphModule) -> list[fx.Node]:
 
 
 def results_of(module: fx.GraphModule) -> list[Any]:
-    return list(module.graph.output_node().args[0])  # type: ignore[arg-type]
+    return list(module.graph.output_node().args[0])
 
 
 def set_results(module: fx.GraphModule, results: list[fx.Node]) -> None:

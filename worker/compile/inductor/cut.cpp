@@ -110,7 +110,7 @@ class Cutter {
            std::ranges::none_of(node.inputs(), is_number_from_data);
   }
 
-  bool is_worth_naming(const Node& node) const {
+  static bool is_worth_naming(const Node& node) {
     return !node.outputs.empty() && !is_on_sizes(node) && node.op != "aten::embedding" &&
            node.op != kLinearCrossEntropy;
   }
