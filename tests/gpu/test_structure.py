@@ -96,16 +96,17 @@ def test_a_vocabulary_in_chunks(precision, gpu, tmp_path):
 
 @pytest.mark.parametrize("name", ["gpt2", "rotary"])
 def test_a_decoder_builds_no_causal_mask_and_keeps_its_logits_padded_and_narrow(name, gpu, imports):
-    run = imports.run(
-        name, vocabulary=2051, mixed_precision_dtype="bfloat16", train_steps=2, epochs=None, mode="train"
+    """A batch has 12 samples of 16 tokens, so that only a mask is 16 by 16."""
+    flags = dict(
+        mixed_precision_dtype="bfloat16", global_batch_size=12, train_steps=2, epochs=None, mode="train"
     )
-    step = run.operators(gpu.attempt)[1]
+    step = imports.run(name, vocabulary=2051, **flags).operators(gpu.attempt)[1]
     attentions = [line.split() for line in step if line.startswith("aten::scaled_dot_product_attention ")]
     # The last arguments: the mask, dropout, is_causal, the scale, grouped queries.
     assert {(line[-5], line[-3]) for line in attentions} == {("None", "True")}
     assert [line for line in step if "Bool[" in line and "16, 16]" in line] == []
-    assert any("BFloat16[256, 2112]" in line for line in step)
-    assert [line for line in step if re.search(r"[^B]Float\[(256|16, 16), 2(051|112)\]", line)] == []
+    assert any("BFloat16[192, 2112]" in line for line in step)
+    assert [line for line in step if re.search(r"[^B]Float\[(192|12, 16), 2(051|112)\]", line)] == []
 
 
 def test_frozen_weights_and_a_checkpoint_that_is_streamed(gpu, imports):
