@@ -86,6 +86,9 @@ def build(request: Json, hints: list[int], device: torch.device, folder: Path) -
     torch.use_deterministic_algorithms(request["deterministic"] or device.type == "cpu", warn_only=True)
     torch.utils.deterministic.fill_uninitialized_memory = False
     arguments = Arguments(request["arguments"], hints, device)
+    # PyTorch 2.11 declares the log-sum-exp of a CPU's flash attention as float32, even where it is float64.
+    has_doubles = any(tensor.dtype == torch.float64 for tensor in arguments.tensors)
+    torch.backends.cuda.enable_flash_sdp(torch.__version__ >= "2.13" or not has_doubles)
     block = as_function(request["block"], device, AUTOCAST.get(request["autocast"]))
     with torch._inductor.config.patch(settings_for(request, device)):
         with arguments.mode:
