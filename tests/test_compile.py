@@ -209,9 +209,9 @@ class Untraceable(nn.Module):
 
     def forward(self, images):
         x = self.lstm(images[:, 0])[0].sum(1)
-        x = x + torch.linalg.eigvals(x.T @ x).real.sum() / 100  # whose gradient checks for errors
+        ignored = torch.special.zeta(x * x + 2, 1)  # which has no derivative
         rows = x.index_select(0, torch.where(x[:, 0] > x[:, 0].mean())[0])
-        return self.head(x * rows.sum(0).tanh())
+        return self.head(x * rows.sum(0).tanh()), ignored
 
 
 def test_what_cannot_be_compiled_is_named_and_interpreted(new_run, compiled, tmp_path):
@@ -220,7 +220,7 @@ def test_what_cannot_be_compiled_is_named_and_interpreted(new_run, compiled, tmp
     lines = [line for line in train(run).splitlines() if INTERPRETED in line]
     known, tried = lines
     assert "aten::lstm.input in 'lstm', aten::where" in known
-    assert "has a side effect" in tried
+    assert "the derivative for 'zeta' is not implemented" in tried
     assert_close(run.weights(), new_run(**flags).train().weights())
 
 
