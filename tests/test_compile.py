@@ -10,10 +10,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 import lockstep
 import oracle
 from harness import DEVICE, assert_close, assert_identical, wait_for
+from lockstep._inductor.partition import partitioned
 
 COMPILING = "with TorchInductor"
 INTERPRETED = "--compile leaves to the interpreter"
@@ -222,6 +225,28 @@ def test_what_cannot_be_compiled_is_named_and_interpreted(new_run, compiled, tmp
     assert "aten::lstm.input in 'lstm', aten::where" in known
     assert "the derivative for 'zeta' is not implemented" in tried
     assert_close(run.weights(), new_run(**flags).train().weights())
+
+
+class PrintsInBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x * 2
+
+    @staticmethod
+    def backward(context, gradient):
+        torch.ops.aten._print("a side effect")
+        return gradient * 2
+
+
+def prints_in_forward(x):
+    torch.ops.aten._print("a side effect")
+    return x * 2
+
+
+@pytest.mark.parametrize("block", [prints_in_forward, PrintsInBackward.apply], ids=["forward", "backward"])
+def test_a_block_with_a_side_effect_is_not_compiled(block):
+    with FakeTensorMode(shape_env=ShapeEnv()), pytest.raises(ValueError, match="has a side effect"):
+        partitioned(lambda x: [block(x)], [torch.empty(3, requires_grad=True)])
 
 
 class Strided(Decoder):
