@@ -42,8 +42,8 @@ lockstep_layer(worker/device USES collectives kernels proto BATCH 8 SET_UP
   LIBRARIES hwloc::hwloc)
 
 lockstep_layer(worker/rank USES device BATCH 10 SET_UP
-  SOURCES activity.cpp arrival.cpp endpoint.cpp profiler.cpp readings.cpp requests.cpp resources.cpp
-    survey.cpp warnings.cpp watchdog.cpp
+  SOURCES activity.cpp arrival.cpp endpoint.cpp profiler.cpp readings.cpp requests.cpp
+    resources.cpp survey.cpp warnings.cpp watchdog.cpp
   LIBRARIES nlohmann_json::nlohmann_json OpenSSL::Crypto)
 
 lockstep_layer(worker/data USES graph rank BATCH 10 SET_UP
@@ -59,12 +59,14 @@ lockstep_layer(worker/report USES rank BATCH 8 SET_UP
   LIBRARIES Crc32c::crc32c nlohmann_json::nlohmann_json)
 
 lockstep_layer(worker/parallel USES compile rank BATCH 8
-  SOURCES buckets.cpp frozen.cpp layout.cpp parameter_store.cpp reducer.cpp)
+  SOURCES buckets.cpp frozen.cpp layout.cpp parameter_store.cpp reducer.cpp
+   )
 
 lockstep_layer(worker/optim USES parallel BATCH 9
-  SOURCES groups.cpp moving_average.cpp optimizer.cpp rules.cpp rules/adadelta.cpp rules/adam.cpp rules/lamb.cpp
-    rules/lion.cpp rules/muon.cpp rules/rmsprop.cpp rules/sgd.cpp schedule.cpp schedules/basic.cpp
-    schedules/inverse_sqrt.cpp schedules/linear.cpp schedules/one_cycle.cpp schedules/plateau.cpp schedules/wsd.cpp)
+  SOURCES groups.cpp moving_average.cpp optimizer.cpp rules.cpp rules/adadelta.cpp rules/adam.cpp
+    rules/lamb.cpp rules/lion.cpp rules/muon.cpp rules/rmsprop.cpp rules/sgd.cpp schedule.cpp
+    schedules/basic.cpp schedules/inverse_sqrt.cpp schedules/linear.cpp schedules/one_cycle.cpp
+    schedules/plateau.cpp schedules/wsd.cpp)
 
 lockstep_layer(worker/step USES data optim BATCH 8
   SOURCES footprint.cpp learner.cpp replica.cpp stepper.cpp
@@ -77,8 +79,8 @@ lockstep_layer(worker/tasks USES models step BATCH 10 SET_UP
 
 lockstep_layer(worker/train USES checkpoint import report tasks BATCH 8 SET_UP
   SOURCES agreement.cpp best_export.cpp evaluation.cpp evaluation_batches.cpp first_weights.cpp folder_lock.cpp
-    idle_settings.cpp loop.cpp micro_batch.cpp monitored_metric.cpp own_metrics.cpp plan.cpp probe.cpp
-    provenance.cpp replicated_state.cpp run.cpp training.cpp
+    idle_settings.cpp loop.cpp micro_batch.cpp monitored_metric.cpp own_metrics.cpp plan.cpp
+    probe.cpp provenance.cpp replicated_state.cpp run.cpp training.cpp
   LIBRARIES nlohmann_json::nlohmann_json)
 
 lockstep_layer(worker/modes USES train BATCH 7 SET_UP
@@ -118,8 +120,8 @@ target_compile_definitions(lockstep_kernels PUBLIC
 if(LOCKSTEP_CUDA)
   lockstep_compile_alone(kernels SOURCES kernels/update_cuda.cu OPTIONS --fmad=false)
   target_link_libraries(lockstep_device PRIVATE LibTorch::cuda CUDA::cudart)
-  lockstep_compile_alone(kernels SOURCES kernels/row_entropy_cuda.cu)
-  target_link_libraries(lockstep_kernels PRIVATE CUDA::cudart)
+  lockstep_compile_alone(kernels SOURCES kernels/cuda_stream.cpp kernels/row_entropy_cuda.cu)
+  target_link_libraries(lockstep_kernels PRIVATE LibTorch::cuda CUDA::cudart)
 else()
   lockstep_compile_alone(kernels SOURCES kernels/no_cuda.cpp)
 endif()

@@ -8,6 +8,7 @@
 #include <c10/cuda/CUDAStream.h>
 #include <cuda_runtime_api.h>
 #include <fmt/ranges.h>
+#include <torch/headeronly/version.h>
 
 #include <array>
 #include <cstdlib>
@@ -223,9 +224,11 @@ class CudaDevice : public Device {
       const c10::DeviceIndex index = compute_.device_index();
       if (succeeds([&] { allocator::endAllocateToPool(index, pool); })) {
         allocator::releasePool(index, pool);
+#if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR > 10  // before, a capture had no pool of pinned memory
         at::HostAllocator& pinned = *at::getHostAllocator(at::kCUDA);
         pinned.end_allocate_to_pool(pool);
         pinned.release_pool(pool);
+#endif
         generator_.graphsafe_set_state(at::cuda::detail::createCUDAGenerator(index));
       }
       throw;

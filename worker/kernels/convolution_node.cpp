@@ -1,5 +1,6 @@
 #include "worker/kernels/convolution_node.h"
 
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/empty.h>
 #include <torch/csrc/autograd/custom_function.h>
 

@@ -8,7 +8,6 @@
 #include <ATen/ops/linear.h>
 #include <ATen/ops/nll_loss_backward.h>
 #include <ATen/ops/nll_loss_forward.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include <algorithm>
@@ -76,7 +75,7 @@ at::Tensor gpu_loss_of_chunk(const at::Tensor& logits, const at::Tensor& labels,
                                                           : kFloat32;
   cuda_row_entropy({type, logits.data_ptr(), logits.size(0), logits.size(1), classes,
                     dense.const_data_ptr<std::int64_t>(), ignored_label, losses.data_ptr<float>()},
-                   c10::impl::VirtualGuardImpl(at::kCUDA).getStream(logits.device()).native_handle());
+                   current_cuda_stream());
   return losses.sum();
 }
 

@@ -1,5 +1,6 @@
 #include "worker/kernels/moments.h"
 
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 namespace lockstep {

@@ -8,4 +8,6 @@ void cuda_row_entropy(const RowEntropyJob& /*job*/, void* /*stream*/) {
   throw std::logic_error("this build has no CUDA");
 }
 
+void* current_cuda_stream() { throw std::logic_error("this build has no CUDA"); }
+
 }  // namespace lockstep

@@ -23,5 +23,7 @@ struct RowEntropyJob {
 };
 
 void cuda_row_entropy(const RowEntropyJob& job, void* stream);
+// LibTorch's, on the current device.
+void* current_cuda_stream();
 
 }  // namespace lockstep

@@ -1,5 +1,6 @@
 #include "worker/compile/inductor/library.h"
 
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/zeros.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/csrc/inductor/aoti_runner/model_container_runner.h>
