@@ -36,6 +36,12 @@ void Communicator::reduce_scatter(Buffer buffer, Stream stream) {
   begin("reduce_scatter", {Collective::Kind::kReduceScatter, buffer}, stream);
 }
 
+void Communicator::all_to_all(Buffer buffer, void* received, Stream stream) {
+  if (size_ == 1 || buffer.count % size_ != 0)
+    throw std::invalid_argument("all_to_all needs several equal parts");
+  begin("all_to_all", {Collective::Kind::kAllToAll, buffer, 0, received}, stream);
+}
+
 void Communicator::begin(std::string_view name, const Collective& collective, Stream stream) {
   heartbeat().note_collective(name, collective.buffer.bytes());
   if (size_ > 1 && collective.buffer.count > 0) guarded([&] { start(collective, stream); });

@@ -35,10 +35,11 @@ struct Deadline {
 };
 
 struct Collective {
-  enum class Kind : std::uint8_t { kAllReduce, kBroadcast, kAllGather, kReduceScatter };
+  enum class Kind : std::uint8_t { kAllReduce, kBroadcast, kAllGather, kReduceScatter, kAllToAll };
   Kind kind;
   Buffer buffer;
   int root = 0;
+  void* received = nullptr;  // for kAllToAll
 };
 
 // Collectives over all ranks, in place. Each only starts its work; they run in the order of the calls,
@@ -70,6 +71,9 @@ class Communicator {
   void all_gather(Buffer buffer, Stream stream = nullptr);
   // `buffer` has one equal part per rank. The caller's own gets the sum, and the others hold anything.
   void reduce_scatter(Buffer buffer, Stream stream = nullptr);
+  // Part i of `buffer` goes to rank i, and part i of `received`, which is as long, comes from rank i. It is
+  // the one collective that is not in place, and so needs at least two ranks.
+  void all_to_all(Buffer buffer, void* received, Stream stream = nullptr);
 
   // Makes all results so far visible: to the host, or, without blocking it, to later work on `stream`.
   virtual void wait(Stream stream) = 0;

@@ -5,6 +5,11 @@ import pytest
 from harness import DEVICE, execute, mpirun
 
 
+def passes(result, tests):
+    """How many ranks ran that many. Some launchers mix the ranks' output within a line."""
+    return result.out.count(f"{tests} tests.")
+
+
 @pytest.mark.parametrize("program", ["unit_tests", "kernel_tests", "compile_tests", "loader_tests"])
 def test_units(program):
     execute([program], env={"RC_PARAMS": "seed=1"}).expect(0, "PASSED")
@@ -14,13 +19,13 @@ def test_units(program):
 def test_collectives_contract(ranks):
     gpu = DEVICE == "cuda"
     result = execute(mpirun(ranks, ["contract_nccl" if gpu else "contract_mpi", ranks], gpu)).expect(0)
-    assert result.out.count("[  PASSED  ] 9 tests") == ranks
+    assert passes(result, 10) == ranks
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 4])
 def test_collectives_contract_with_messages_alone(ranks):
     result = execute(mpirun(ranks, ["contract_mpi", ranks]), env={"TEST_WITHOUT_SHARED_MEMORY": 1}).expect(0)
-    assert result.out.count("[  PASSED  ] 9 tests") == ranks
+    assert passes(result, 10) == ranks
 
 
 def test_the_contract_fails_at_another_rank_count():
@@ -31,4 +36,4 @@ def test_the_contract_fails_at_another_rank_count():
 def test_nccl_against_its_double(ranks):
     faults = [] if ranks == 2 else ["--gtest_filter=-NcclFaults.*"]
     result = execute(mpirun(ranks, ["contract_nccl_double", *faults, ranks])).expect(0)
-    assert result.out.count(f"[  PASSED  ] {9 if faults else 15} tests") == ranks
+    assert passes(result, 10 if faults else 16) == ranks

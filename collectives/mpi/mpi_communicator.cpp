@@ -51,12 +51,12 @@ class MpiCommunicator : public Communicator {
     const bool through_window = all_share_memory()
                                     ? collective.kind != Collective::Kind::kBroadcast
                                     : window_ != nullptr && collective.kind == Collective::Kind::kAllReduce;
-    if (!through_window) {
-      plan_with_mpi(collective, rank(), size(), queue_);
-    } else if (const auto region = region_of(collective.buffer)) {
+    if (const auto region = through_window ? region_of(collective.buffer) : nullptr) {
       plan_in_place(collective, region, *window_, rounds_, queue_);
-    } else {
+    } else if (through_window && collective.kind != Collective::Kind::kAllToAll) {
       plan_with_window(collective, *window_, rounds_, queue_);
+    } else {
+      plan_with_mpi(collective, rank(), size(), queue_);
     }
     queued_.notify_one();
   }

@@ -171,8 +171,14 @@ void plan_in_place(const Collective& collective, const std::shared_ptr<SharedReg
   const std::size_t most = kMessageBytes / size_of(whole.type);
   plan_barrier(window, stages);
   for (std::size_t at = 0; at < own.count; at += most) {
-    stages.emplace_back([kind = collective.kind, piece = piece_of(own, at, most), region, &window] {
-      exchange_in_place(kind, piece, *region, window);
+    stages.emplace_back([collective, own, at, piece = piece_of(own, at, most), region, &window] {
+      if (collective.kind != Kind::kAllToAll) {
+        exchange_in_place(collective.kind, piece, *region, window);
+        return true;
+      }
+      std::byte* place = static_cast<std::byte*>(collective.received) + (at * size_of(own.type));
+      for (int rank = 0; rank < window.size(); ++rank, place += own.bytes())
+        std::memcpy(place, region->in_rank(rank, piece.data), piece.bytes());
       return true;
     });
   }
@@ -181,11 +187,15 @@ void plan_in_place(const Collective& collective, const std::shared_ptr<SharedReg
 
 void plan_with_mpi(const Collective& collective, int rank, int ranks, Stages& stages) {
   const Buffer whole = collective.buffer;
-  auto* const type = mpi_type(whole.type);
-  if (collective.kind == Kind::kAllGather) {  // its parts are strided, so it can't be cut
-    stages.push_back(mpi_stage([=](MPI_Request* request) {
-      return MPI_Iallgather(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, whole.data,
-                            static_cast<int>(whole.count / ranks), type, MPI_COMM_WORLD, request);
+  MPI_Datatype type = mpi_type(whole.type);
+  // The parts of these are strided, so they can't be cut.
+  if (collective.kind == Kind::kAllGather || collective.kind == Kind::kAllToAll) {
+    stages.push_back(mpi_stage([=, each = static_cast<int>(whole.count / ranks)](MPI_Request* request) {
+      if (collective.kind == Kind::kAllToAll)
+        return MPI_Ialltoall(whole.data, each, type, collective.received, each, type, MPI_COMM_WORLD,
+                             request);
+      return MPI_Iallgather(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, whole.data, each, type, MPI_COMM_WORLD,
+                            request);
     }));
     return;
   }

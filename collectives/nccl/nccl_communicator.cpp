@@ -108,6 +108,7 @@ class NcclCommunicator : public Communicator {
         return ncclAllReduce(data, data, count, nccl_type(type), ncclSum, comm_, stream_);
       case Collective::Kind::kBroadcast:
         return ncclBroadcast(data, data, count, nccl_type(type), collective.root, comm_, stream_);
+      case Collective::Kind::kAllToAll: return enqueue_all_to_all(collective);
       case Collective::Kind::kAllGather:
       case Collective::Kind::kReduceScatter: break;
     }
@@ -116,6 +117,19 @@ class NcclCommunicator : public Communicator {
     if (collective.kind == Collective::Kind::kAllGather)
       return ncclAllGather(own, data, part, nccl_type(type), comm_, stream_);
     return ncclReduceScatter(data, own, part, nccl_type(type), ncclSum, comm_, stream_);
+  }
+
+  ncclResult_t enqueue_all_to_all(const Collective& collective) {
+    const auto [data, count, type] = collective.buffer;
+    const std::size_t part = count / size();
+    check(ncclGroupStart());
+    for (int peer = 0; peer < size(); ++peer) {
+      const std::size_t offset = peer * part * size_of(type);
+      check(ncclSend(static_cast<std::byte*>(data) + offset, part, nccl_type(type), peer, comm_, stream_));
+      check(ncclRecv(static_cast<std::byte*>(collective.received) + offset, part, nccl_type(type), peer,
+                     comm_, stream_));
+    }
+    return ncclGroupEnd();
   }
 
   // A call that is in progress may not have its kernel on the stream yet: an event recorded now would come

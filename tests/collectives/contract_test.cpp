@@ -113,6 +113,24 @@ TEST_F(Contract, ReduceScatterAndAllGatherMakeAnAllReduce) {
   }
 }
 
+TEST_F(Contract, AllToAllGivesEachRankItsPartOfEveryBuffer) {
+  for (const std::size_t part : {1, 64, 300'007}) {
+    const auto sent =
+        put<double>(DataType::kFloat64, part * size, [&](std::size_t i) { return (i * size) + rank; });
+    const auto received = put<double>(DataType::kFloat64, part * size, [](std::size_t) { return -1; });
+    if (size == 1) {
+      EXPECT_THROW(peers.all_to_all(sent.buffer, received.buffer.data, stream), std::invalid_argument);
+      continue;
+    }
+    peers.all_to_all(sent.buffer, received.buffer.data, stream);
+    const auto values = get(received);
+    for (std::size_t i = 0; i < values.size(); ++i) {
+      const std::size_t sender = i / part;
+      ASSERT_EQ(values[i], (((rank * part) + (i % part)) * size) + sender);
+    }
+  }
+}
+
 TEST_F(Contract, CollectivesRunInOrderThoughARankIsLate) {
   if (rank == size - 1) std::this_thread::sleep_for(Seconds(0.05));
   const auto array = put<double>(DataType::kFloat64, 1, [&](std::size_t) { return rank + 1; });

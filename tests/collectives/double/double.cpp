@@ -61,6 +61,20 @@ MPI_Datatype mpi_type(ncclDataType_t type) {
   return type == ncclInt64 ? MPI_INT64_T : type == ncclFloat32 ? MPI_FLOAT : MPI_DOUBLE;
 }
 
+// The sends and receives since ncclGroupStart().
+struct Group {
+  ncclComm_t comm = nullptr;
+  cudaStream_t stream = nullptr;
+  std::vector<std::function<void(MPI_Request*)>> transfers;
+} group;
+
+ncclResult_t add_to_group(ncclComm_t comm, cudaStream_t stream, std::function<void(MPI_Request*)> transfer) {
+  group.comm = comm;
+  group.stream = stream;
+  group.transfers.push_back(std::move(transfer));
+  return ncclSuccess;
+}
+
 cudaError_t succeed(const std::function<void()>& action) {
   action();
   return cudaSuccess;
@@ -206,5 +220,32 @@ ncclResult_t ncclAllGather(const void* from, void* to, std::size_t count, ncclDa
   return launch(comm, stream, [=] {
     MPI_Allgather(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, to, static_cast<int>(count), mpi_type(type),
                   MPI_COMM_WORLD);
+  });
+}
+
+ncclResult_t ncclGroupStart() {
+  group = {};
+  return ncclSuccess;
+}
+
+ncclResult_t ncclSend(const void* from, std::size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
+                      cudaStream_t stream) {
+  return add_to_group(comm, stream, [=](MPI_Request* request) {
+    MPI_Isend(from, static_cast<int>(count), mpi_type(type), peer, 0, MPI_COMM_WORLD, request);
+  });
+}
+
+ncclResult_t ncclRecv(void* to, std::size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
+                      cudaStream_t stream) {
+  return add_to_group(comm, stream, [=](MPI_Request* request) {
+    MPI_Irecv(to, static_cast<int>(count), mpi_type(type), peer, 0, MPI_COMM_WORLD, request);
+  });
+}
+
+ncclResult_t ncclGroupEnd() {
+  return launch(group.comm, group.stream, [transfers = group.transfers] {
+    std::vector<MPI_Request> requests(transfers.size());
+    for (std::size_t i = 0; i < transfers.size(); ++i) transfers[i](&requests[i]);
+    MPI_Waitall(static_cast<int>(requests.size()), requests.data(), MPI_STATUSES_IGNORE);
   });
 }

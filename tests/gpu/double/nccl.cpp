@@ -37,8 +37,8 @@ void meet(MPI_Comm ranks, const std::string& description) {
 }
 // NOLINTEND(clang-analyzer-optin.mpi.MPI-Checker)
 
-ncclResult_t collective(const char* name, const void* from, void* to, std::size_t count, ncclDataType_t type,
-                        ncclComm_t comm, cudaStream_t stream) {
+ncclResult_t collective(const char* name, const void* from, const void* to, std::size_t count,
+                        ncclDataType_t type, ncclComm_t comm, cudaStream_t stream) {
   const std::string description =
       std::string("collective ") + name + " " + std::to_string(count) + " of type " + std::to_string(type);
   const Work work{description, {from, to}, [=, ranks = comm->ranks] { meet(ranks, description); }};
@@ -116,4 +116,18 @@ ncclResult_t ncclReduceScatter(const void* from, void* to, std::size_t count, nc
 ncclResult_t ncclAllGather(const void* from, void* to, std::size_t count, ncclDataType_t type,
                            ncclComm_t comm, cudaStream_t stream) {
   return collective(__func__, from, to, count, type, comm, stream);
+}
+
+ncclResult_t ncclGroupStart() { return ncclSuccess; }
+ncclResult_t ncclGroupEnd() { return ncclSuccess; }
+
+// In an all-to-all, each rank makes as many of these as any other.
+ncclResult_t ncclSend(const void* from, std::size_t count, ncclDataType_t type, int /*peer*/, ncclComm_t comm,
+                      cudaStream_t stream) {
+  return collective(__func__, from, from, count, type, comm, stream);
+}
+
+ncclResult_t ncclRecv(void* to, std::size_t count, ncclDataType_t type, int /*peer*/, ncclComm_t comm,
+                      cudaStream_t stream) {
+  return collective(__func__, to, to, count, type, comm, stream);
 }
