@@ -1,7 +1,7 @@
 # The worker's layers, from the bottom up. docs/architecture.md draws them.
 
 lockstep_layer(worker/core USES loader BATCH 8
-  SOURCES assets.cpp batch.cpp tensors.cpp)
+  SOURCES assets.cpp batch.cpp side_by_side.cpp tensors.cpp)
 target_link_libraries(lockstep_core PUBLIC LibTorch::cpu)
 
 lockstep_layer(worker/graph USES core BATCH 7

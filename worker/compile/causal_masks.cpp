@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <mutex>
 
 #include "worker/graph/aliases.h"
 #include "worker/graph/excerpt.h"
@@ -35,15 +36,21 @@ class MaskUnlessCausal {
       : on_host_(mask, {}, weights.device(at::kCPU)), on_device_(mask, {}, weights) {}
 
   void operator()(Stack& stack) {
-    Shape sizes;
-    for (const c10::IValue& size : stack) sizes.push_back(size.toInt());
-    if (!is_causal_.contains(sizes)) is_causal_[sizes] = is_causal_mask(on_host_.call(stack)[0]);
-    stack = is_causal_[sizes] ? Stack{c10::IValue(), true} : Stack{on_device_.call(stack)[0], false};
+    stack = is_causal(stack) ? Stack{c10::IValue(), true} : Stack{on_device_.call(stack)[0], false};
   }
 
  private:
+  bool is_causal(const Stack& stack) {
+    Shape sizes;
+    for (const c10::IValue& size : stack) sizes.push_back(size.toInt());
+    const std::scoped_lock lock(mutex_);
+    if (!is_causal_.contains(sizes)) is_causal_[sizes] = is_causal_mask(on_host_.call(stack)[0]);
+    return is_causal_[sizes];
+  }
+
   Executor on_host_;
   Executor on_device_;
+  std::mutex mutex_;  // virtual ranks run side by side
   std::map<Shape, bool> is_causal_;
 };
 

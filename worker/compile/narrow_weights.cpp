@@ -64,16 +64,21 @@ at::Tensor Widener::widen(const at::Tensor& narrow, bool is_factor) {
   if (is_factor && at::autocast::is_autocast_enabled(device) &&
       at::autocast::get_autocast_dtype(device) == narrow.scalar_type())
     return narrow;
-  std::erase_if(sources_, [](const auto& entry) { return entry.second.widened.expired(); });
   at::Tensor wide = narrow.to(type_);
+  const std::scoped_lock lock(mutex_);
+  std::erase_if(sources_, [](const auto& entry) { return entry.second.widened.expired(); });
   sources_.emplace(wide.storage().unsafeGetStorageImpl(),
                    Source{wide.storage().getWeakStorageImpl(), narrow});
   return wide;
 }
 
 SavedTensorsHooks::Unpack Widener::pack(const at::Tensor& tensor) const {
+  std::unique_lock lock(mutex_);
   const auto source = sources_.find(tensor.has_storage() ? tensor.storage().unsafeGetStorageImpl() : nullptr);
-  if (source == sources_.end()) return [kept = KeptTensor(tensor)] { return kept.get(); };
+  if (source == sources_.end()) {
+    lock.unlock();
+    return [kept = KeptTensor(tensor)] { return kept.get(); };
+  }
   return [narrow = source->second.narrow, type = type_, sizes = tensor.sizes().vec(),
           strides = tensor.strides().vec(),
           offset = tensor.storage_offset()] { return narrow.to(type).as_strided(sizes, strides, offset); };

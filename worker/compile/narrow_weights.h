@@ -1,5 +1,6 @@
 #pragma once
 
+#include <mutex>
 #include <set>
 
 #include "worker/graph/operators.h"
@@ -31,6 +32,7 @@ class Widener {
   at::Tensor widen(const at::Tensor& narrow, bool is_factor);
 
   at::ScalarType type_;
+  mutable std::mutex mutex_;  // virtual ranks run side by side
   std::map<const c10::StorageImpl*, Source> sources_;
 };
 

@@ -1,9 +1,8 @@
 #include "worker/device/cpu_device.h"
 
-#include <ATen/CPUGeneratorImpl.h>
-
 #include <stdexcept>
 
+#include "worker/core/side_by_side.h"
 #include "worker/device/cores.h"
 #include "worker/device/host_allocator.h"
 
@@ -32,10 +31,7 @@ MemoryUse CpuDevice::memory_use() const { return host_memory_use(); }
 void CpuDevice::reset_peak() { reset_host_peak(); }
 void CpuDevice::limit_memory(std::int64_t bytes) { limit_host_memory(bytes); }
 
-void CpuDevice::seed(std::uint64_t key) {
-  at::Generator generator = at::detail::getDefaultCPUGenerator();
-  generator.set_current_seed(key);
-}
+void CpuDevice::seed(std::uint64_t key) { current_generator(at::kCPU).set_current_seed(key); }
 
 Device::Replay CpuDevice::record(const std::function<void()>& /*work*/, Communicator& /*peers*/) {
   throw std::logic_error("a CPU can't record its work");

@@ -1,10 +1,10 @@
 #include "worker/graph/recompute.h"
 
-#include <ATen/Context.h>
 #include <ATen/ThreadLocalState.h>
 #include <ATen/autocast_mode.h>
 #include <c10/util/ScopeExit.h>
 
+#include "worker/core/side_by_side.h"
 #include "worker/graph/saved_tensors.h"
 
 namespace lockstep {
@@ -23,7 +23,7 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
       input.tensor.emplace(is_overwritten ? given.toTensor().detach().clone() : given.toTensor());
     }
     if (!segment.draws) return;
-    generator_ = at::globalContext().defaultGenerator(device);
+    generator_ = current_generator(device);
     first_random_state_ = generator_.get_state();
   }
 

@@ -9,6 +9,7 @@
 #include <numeric>
 #include <ranges>
 
+#include "worker/core/side_by_side.h"
 #include "worker/kernels/sweep.h"
 
 namespace lockstep {
@@ -204,7 +205,7 @@ Tensors evaluate(const Formula& formula, const Layout& layout, const Tensors& in
 }
 
 std::uint64_t draw_noise_key() {
-  at::Generator generator = at::detail::getDefaultCPUGenerator();
+  at::Generator generator = current_generator(at::kCPU);
   const std::scoped_lock lock(generator.mutex());
   return generator.get<at::CPUGeneratorImpl>()->random64();
 }

@@ -67,6 +67,9 @@ class Task {
   virtual void train(Step& step) = 0;
   // A task that returns false is never recorded, and so may use host values that change.
   virtual bool can_replay() const { return true; }
+  // Whether evaluate(), and the functions that train() gives its Step, may run on several threads at once.
+  // Virtual ranks then run side by side.
+  virtual bool is_thread_safe() const { return false; }
 
   // For a non-empty batch of `split`, a float64 vector that adds up over batches and ranks: each member's
   // sums in turn.

@@ -97,6 +97,7 @@ class Gan : public Task {
 
   const Dataset& dataset(Split split) const override { return datasets_.at(split); }
   std::vector<Learner*> learners() override { return {&discriminator_, &generator_}; }
+  bool is_thread_safe() const override { return true; }
 
   // Real and generated images go through the discriminator apart, so each gets its own batch statistics.
   void train(Step& step) override {

@@ -14,6 +14,9 @@
 namespace lockstep {
 namespace {
 
+// Within evaluate_keeping(), which may run side by side.
+thread_local Tensors* kept_predictions = nullptr;
+
 bool fits(const IoSpec& given, const IoSpec& wanted) {
   if (is_floating(given.type) && !is_floating(wanted.type)) return false;
   const auto squeezed = [](Shape shape) {
@@ -182,7 +185,7 @@ at::Tensor ModelTask::prediction_in(const Tensors& results) const {
 }
 
 Tensors ModelTask::summed_measures(const Tensors& results, const Tensors& batch) const {
-  if (kept_ != nullptr) kept_->push_back(prediction_in(results));
+  if (kept_predictions != nullptr) kept_predictions->push_back(prediction_in(results));
   Tensors sums = measure(prediction_in(results), input_.target_of(batch));
   if (own_loss_) std::ranges::copy(own_loss_->other_sums(results), std::back_inserter(sums));
   return sums;
@@ -202,9 +205,9 @@ bool ModelTask::has_own_metrics() const {
 }
 
 at::Tensor ModelTask::evaluate_keeping(const Tensors& batch, Tensors& kept) {
-  kept_ = &kept;
+  kept_predictions = &kept;
   at::Tensor sums = evaluate(batch, Split::kEval);
-  kept_ = nullptr;
+  kept_predictions = nullptr;
   if (input_.target()) kept.push_back(batch.back());
   return sums;
 }

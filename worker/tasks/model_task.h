@@ -58,7 +58,6 @@ class ModelTask : public OneModelTask, protected Predictor {
   std::vector<std::size_t> sources_;
   std::int64_t outputs_;
   std::optional<OwnLoss> own_loss_;
-  Tensors* kept_ = nullptr;  // during evaluate_keeping()
 };
 
 }  // namespace lockstep

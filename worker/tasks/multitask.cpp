@@ -131,6 +131,7 @@ class Multitask : public Task {
   const Dataset& dataset(Split split) const override { return *datasets_.at(split); }
   std::vector<Learner*> learners() override { return {&learner_}; }
   bool can_replay() const override { return joint_; }
+  bool is_thread_safe() const override { return true; }
 
   // A head whose task is not in the step gets no gradient, and so no update.
   void train(Step& step) override {

@@ -12,6 +12,8 @@ class OneModelTask : public Task {
   const Dataset& dataset(Split split) const override { return *datasets_.at(split); }
   std::vector<Learner*> learners() override { return {learner_.get()}; }
   void train(Step& step) override;
+  // What it calls in a subclass is const.
+  bool is_thread_safe() const override { return true; }
   at::Tensor evaluate(const Tensors& batch, Split split) override;
   std::size_t evaluation_sums() const override { return 2 + measures(); }
   Evaluation summarise(std::span<const double> sums) const override;
