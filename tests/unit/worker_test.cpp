@@ -1,6 +1,7 @@
 #include <gmock/gmock.h>
 
 #include <algorithm>
+#include <cmath>
 #include <span>
 
 #include "base/error.h"
@@ -12,6 +13,7 @@
 #include "worker/device/placement.h"
 #include "worker/device/rdma.h"
 #include "worker/kernels/update_math.h"
+#include "worker/parallel/sum_tree.h"
 
 namespace lockstep {
 namespace {
@@ -47,6 +49,49 @@ TEST(Arena, KeepsBlocksApartAndJoinsThemOnceFreed) {
   EXPECT_EQ(arena.allocate(kCapacity - 64), nullptr);
   for (std::size_t i = 0; i < blocks.size(); ++i) release(i);
   EXPECT_NE(arena.allocate(kCapacity - 64), nullptr);
+}
+
+class Ranks : public Communicator {
+ public:
+  Ranks(int count, Heartbeat& heartbeat) : Communicator(0, count, {Seconds(1), heartbeat}) {}
+  std::string_view name() const override { return "none"; }
+  std::shared_ptr<void> allocate(std::size_t /*bytes*/) override { return nullptr; }
+  void wait(Stream /*stream*/) override {}
+
+ private:
+  void start(const Collective& /*collective*/, Stream /*stream*/) override {}
+  void abort() override {}
+};
+
+// The sum, as a formula.
+std::string formula_of(const Slices& slices) {
+  const SumTree tree(slices);
+  const auto push = [](std::vector<std::string>& stack, std::string term, int additions) {
+    for (; additions > 0; --additions, stack.pop_back()) term = fmt::format("({}+{})", stack.back(), term);
+    stack.push_back(term);
+  };
+  std::vector<std::vector<std::string>> stacks(slices.ranks);
+  for (int slice = 0; slice < slices.count; ++slice) {
+    std::vector<std::string>& own = stacks[slices.rank_of(slice)];
+    EXPECT_EQ(tree.by_slice[slice].place, std::ssize(own));
+    push(own, std::to_string(slice), tree.by_slice[slice].additions);
+    EXPECT_LE(std::ssize(own), tree.most_held);
+  }
+  EXPECT_LE(tree.most_held, std::max(1.0, 2 * std::log2(slices.count)));
+  std::vector<std::string> total;
+  for (const auto [rank, place, additions] : tree.subtrees) push(total, stacks[rank].at(place), additions);
+  EXPECT_EQ(total.size(), 1U);
+  return total.front();
+}
+
+TEST(SumTree, IsTheSameOnAnyNumberOfRanks) {
+  Heartbeat heartbeat;
+  EXPECT_EQ(formula_of({Ranks(1, heartbeat), 7}), "(((0+1)+(2+3))+((4+5)+6))");
+  for (int slices = 1; slices <= 70; ++slices) {
+    const std::string alone = formula_of({Ranks(1, heartbeat), slices});
+    for (int ranks = 2; ranks <= slices; ++ranks)
+      ASSERT_EQ(formula_of({Ranks(ranks, heartbeat), slices}), alone);
+  }
 }
 
 TEST(Placement, LocalRanksTakeTheVisibleGpus) {
