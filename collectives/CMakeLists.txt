@@ -1,7 +1,9 @@
 lockstep_layer(collectives USES base BATCH 8
-  SOURCES communicator.cpp exchange.cpp host_copy.cpp mpi/host_window.cpp mpi/mpi_communicator.cpp
-    mpi/shared_region.cpp mpi/world.cpp
+  SOURCES communicator.cpp exchange.cpp host_copy.cpp peer_memory.cpp mpi/host_window.cpp
+    mpi/mpi_communicator.cpp mpi/shared_region.cpp mpi/world.cpp
   LIBRARIES MPI::MPI_CXX)
+# A cluster's own MPI comes before any that lies beside the other libraries.
+target_include_directories(lockstep_collectives SYSTEM BEFORE PRIVATE ${MPI_CXX_INCLUDE_DIRS})
 lockstep_compile_alone(collectives SOURCES mpi/stages.cpp OPTIONS -O3)
 
 if(LOCKSTEP_CUDA)

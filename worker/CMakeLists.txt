@@ -63,7 +63,7 @@ lockstep_layer(worker/parallel USES compile rank BATCH 8
     sum_tree.cpp)
 
 lockstep_layer(worker/optim USES parallel BATCH 9
-  SOURCES groups.cpp moving_average.cpp optimizer.cpp rules.cpp rules/adadelta.cpp rules/adam.cpp
+  SOURCES groups.cpp moving_average.cpp optimizer.cpp state.cpp rules.cpp rules/adadelta.cpp rules/adam.cpp
     rules/lamb.cpp rules/lion.cpp rules/muon.cpp rules/rmsprop.cpp rules/sgd.cpp schedule.cpp
     schedules/basic.cpp schedules/inverse_sqrt.cpp schedules/linear.cpp schedules/one_cycle.cpp
     schedules/plateau.cpp schedules/wsd.cpp)

@@ -32,13 +32,15 @@ void MovingAverage::set_step(std::int64_t step) {
 
 void MovingAverage::update(const at::Tensor& only_if) {
   for (const auto kind : kAveraged) {
-    const at::Tensor& now = store_.flats()[kind];
+    // Without the padding, whose length depends on the rank count, and would move the threads' shares.
+    const at::Tensor now = store_.flats()[kind].narrow(0, 0, store_.length(kind));
+    const at::Tensor average = flats_[kind].narrow(0, 0, store_.length(kind));
     if (weight_.defined()) {
-      flats_[kind].lerp_(now, only_if.defined() ? weight_ * only_if : weight_);
+      average.lerp_(now, only_if.defined() ? weight_ * only_if : weight_);
     } else if (only_if.defined()) {
-      flats_[kind].lerp_(now, only_if.to(now.scalar_type()) * (1 - settings_.decay));
+      average.lerp_(now, only_if.to(now.scalar_type()) * (1 - settings_.decay));
     } else {
-      flats_[kind].lerp_(now, 1 - settings_.decay);
+      average.lerp_(now, 1 - settings_.decay);
     }
   }
 }

@@ -10,12 +10,11 @@
 namespace lockstep {
 namespace {
 
-// Pairs each of this rank's ranges in `whole` with its part of `shards`.
-void for_each_shard(const Buckets& buckets, const at::Tensor& whole, const at::Tensor& shards,
-                    const auto& action) {
-  std::int64_t at = 0;
-  for (const auto [begin, size] : buckets.own())
-    action(whole.narrow(0, begin, size), shards.narrow(0, std::exchange(at, at + size), size));
+std::size_t state_kinds(const std::vector<ParameterGroup>& groups, const OptimizerSettings& settings) {
+  std::size_t kinds = 0;
+  for (const ParameterGroup& group : groups)
+    kinds = std::max(kinds, settings.rules.at(group.optimizer).state.size());
+  return kinds;
 }
 
 at::Tensor decay_flags(const ParameterStore& store, const std::vector<std::string>& patterns) {
@@ -54,7 +53,9 @@ Optimizer::Optimizer(const Model& model, const ParameterStore& store, GradientRe
       rank_(rank),
       groups_(group_parameters(model, store, settings)),
       clips_(std::ranges::max(groups_[0].hypers, {}, &Hyper::clip_norm).clip_norm > 0),
-      blocks_(cut_into_blocks(store.slots(), store.members(), reducer.buckets().own()), rank.device.where()),
+      state_(reducer.buckets(), rank, reducer.sums().gradients, state_kinds(groups_, settings)),
+      blocks_(cut_into_blocks(store.slots(), store.members(), reducer.buckets().measured()),
+              rank.device.where()),
       block_squares_(flat_zeros(rank, blocks_.size(), at::kDouble)),
       member_squares_(flat_zeros(rank, store.members(), at::kDouble)),
       steps_(flat_zeros(rank, reducer.sums().used.numel(), at::kLong)),
@@ -69,11 +70,6 @@ Optimizer::Optimizer(const Model& model, const ParameterStore& store, GradientRe
       applied_(verdicts_.field(offsetof(Verdict, apply), at::kBool)),
       last_rates_(store.members()) {
   plan_passes(cut_into_blocks(store.slots(), store.members(), reducer.buckets().own()), settings);
-  const at::Tensor& weights = store.weights();
-  const std::int64_t length = weights.numel() / (reducer.buckets().sharded() ? rank.peers.size() : 1);
-  for (const Pass& pass : passes_) {
-    while (state_.size() < pass.state.size()) state_.push_back(weights.new_zeros({length}));
-  }
 }
 
 // The groups of one optimizer share its stage, so that it can spread all their work over the ranks.
@@ -112,7 +108,7 @@ void Optimizer::plan_passes(const std::vector<Block>& blocks, const OptimizerSet
 
 void Optimizer::reset() {
   for (const at::Tensor& zeroed : {steps_, good_steps_, frozen_}) zeroed.zero_();
-  for (const at::Tensor& state : state_) state.zero_();
+  for (const at::Tensor& state : state_.kinds()) state.zero_();
   scales_.fill_(first_loss_scale_.scale);
 }
 
@@ -133,7 +129,7 @@ const at::Tensor& Optimizer::measure_gradients() {
   rank_.device.kernels().sum_squares(dtype_of(gradients), gradients.data_ptr(),
                                      {blocks_.data(), blocks_.size()}, block_squares_.data_ptr<double>(),
                                      rank_.device.stream());
-  if (!reducer_.buckets().sharded()) return block_squares_;
+  if (!reducer_.buckets().shards_norms()) return block_squares_;
   at::sum_out(member_squares_, block_squares_.view({-1, store_.members()}), 0);
   rank_.all_reduce(member_squares_);
   return member_squares_;
@@ -142,8 +138,9 @@ const at::Tensor& Optimizer::measure_gradients() {
 void Optimizer::step(const at::Tensor& labelled) {
   const GradientReducer::Sums& sums = reducer_.sums();
   const at::Tensor& squares = clips_ ? measure_gradients() : block_squares_;
+  state_.begin_update();
   rank_.device.kernels().decide({.dtype = dtype_of(sums.gradients),
-                                 .ranks = rank_.peers.size(),
+                                 .ranks = static_cast<int>(sums.rank_losses.size(0)),
                                  .rank_losses = sums.rank_losses.data_ptr(),
                                  .rank_squares = sums.rank_squares.data_ptr(),
                                  .control = sums.control.data_ptr(),
@@ -170,7 +167,9 @@ void Optimizer::step(const at::Tensor& labelled) {
 void Optimizer::update(std::size_t group, Rule rule) const {
   const Pass& pass = passes_[group];
   const GradientReducer::Sums& sums = reducer_.sums();
-  const auto state = [&](std::size_t i) { return i < pass.state.size() ? state_[i].data_ptr() : nullptr; };
+  const auto state = [&](std::size_t i) {
+    return i < pass.state.size() ? state_.kinds()[i].data_ptr() : nullptr;
+  };
   rank_.device.kernels().update(
       {.dtype = dtype_of(sums.gradients),
        .rule = rule,
@@ -207,8 +206,8 @@ NamedTensors Optimizer::tensors(int member) const {
   NamedTensors named;
   for (std::int64_t tensor = member; const Slot& slot : store_.slots())
     named.push_back({slot.name + ".step", steps_[std::exchange(tensor, tensor + store_.members())]});
-  for (std::size_t kind = sharded_kinds(); kind < state_.size(); ++kind)
-    std::ranges::copy(views_of(kind, state_[kind], member), std::back_inserter(named));
+  for (std::size_t kind = sharded_kinds(); kind < state_.kinds().size(); ++kind)
+    std::ranges::copy(views_of(kind, state_.kinds()[kind], member), std::back_inserter(named));
   if (first_loss_scale_.mode == LossScale::Mode::kDynamic) {
     named.push_back({"loss_scale", scales_[member]});
     named.push_back({"loss_scale_good_steps", good_steps_[member]});
@@ -218,28 +217,12 @@ NamedTensors Optimizer::tensors(int member) const {
 
 void Optimizer::distribute() {
   Tensors whole{steps_, loss_scales_.bytes()};
-  if (sharded_kinds() == 0) whole.insert(whole.end(), state_.begin(), state_.end());
+  if (sharded_kinds() == 0) std::ranges::copy(state_.kinds(), std::back_inserter(whole));
   for (const at::Tensor& tensor : whole) rank_.broadcast(tensor);
 }
 
 NamedTensors Optimizer::sharded_tensors(std::size_t kind, int member) const {
-  return views_of(kind, reducer_.sums().gradients, member);
-}
-
-void Optimizer::collect(std::size_t kind) {
-  const at::Tensor& whole = reducer_.sums().gradients;
-  for_each_shard(reducer_.buckets(), whole, state_[kind],
-                 [](const at::Tensor& place, const at::Tensor& shard) { place.copy_(shard); });
-  reducer_.buckets().gather(whole);
-  rank_.synchronize();
-}
-
-void Optimizer::distribute(std::size_t kind, const std::function<void()>& fill) {
-  const at::Tensor& whole = reducer_.sums().gradients.zero_();
-  if (rank_.host.rank() == 0) fill();
-  rank_.broadcast(whole);
-  for_each_shard(reducer_.buckets(), whole, state_[kind],
-                 [](const at::Tensor& place, const at::Tensor& shard) { shard.copy_(place); });
+  return views_of(kind, state_.whole(), member);
 }
 
 }  // namespace lockstep

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "worker/optim/groups.h"
+#include "worker/optim/state.h"
 #include "worker/parallel/reducer.h"
 
 namespace lockstep {
@@ -31,20 +32,16 @@ class Optimizer {
   // Collective, between steps: gives every rank rank 0's tensors().
   void distribute();
 
-  // No rank has room for all of a sharded state, so each kind, such as exp_avg, is whole in turn. It then
-  // lies in the gradients' memory, which is free between steps.
-  std::size_t sharded_kinds() const { return reducer_.buckets().sharded() ? state_.size() : 0; }
+  // The rest of it, a kind at a time, as views of state().whole().
+  std::size_t sharded_kinds() const { return reducer_.buckets().sharded() ? state_.kinds().size() : 0; }
   NamedTensors sharded_tensors(std::size_t kind, int member) const;
-  // Collective: from the shards to sharded_tensors().
-  void collect(std::size_t kind);
-  // Collective: from rank 0's sharded_tensors(), which are zero unless `fill` writes them, to the shards.
-  void distribute(std::size_t kind, const std::function<void()>& fill);
+  OptimizerState& state() { return state_; }
 
  private:
   // What runs one group's update.
   struct Pass {
     Rule rule;
-    std::vector<std::string> state;  // its names for the first of state_
+    std::vector<std::string> state;  // its names for the first kinds of state_
     DeviceArray<Block> blocks;
     at::Tensor step_scales;  // defined for a rule with a stage
   };
@@ -61,7 +58,7 @@ class Optimizer {
   std::vector<Pass> passes_;  // by group
   std::vector<TensorStage> stages_;
   bool clips_;
-  Tensors state_;  // for this rank's own ranges, back to back
+  OptimizerState state_;
   DeviceArray<Block> blocks_;
   at::Tensor block_squares_;
   at::Tensor member_squares_;

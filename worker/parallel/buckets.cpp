@@ -13,13 +13,17 @@ constexpr std::size_t kLeastShardedBytes = std::size_t{4} << 20;
 }  // namespace
 
 // The gather comes after the update, where nothing hides it, so by default only memory has to carry it.
-bool wants_shards(std::size_t bytes, const Communicator& peers, BucketSettings::Sharding asked) {
-  if (peers.size() == 1 || asked == BucketSettings::Sharding::kOff) return false;
-  return asked == BucketSettings::Sharding::kOn || (peers.all_share_memory() && bytes >= kLeastShardedBytes);
+// Virtual ranks gather the gradients anyway, so for them it would be a second one.
+bool wants_shards(std::size_t bytes, const Communicator& peers, const BucketSettings& settings) {
+  if (peers.size() == 1 || settings.sharding == BucketSettings::Sharding::kOff) return false;
+  if (settings.sharding == BucketSettings::Sharding::kOn) return true;
+  return settings.virtual_ranks == 0 && peers.all_share_memory() && bytes >= kLeastShardedBytes;
 }
 
 Buckets::Buckets(const ParameterStore& store, const Rank& rank, const BucketSettings& settings)
-    : rank_(rank), sharded_(wants_shards(store.weights().nbytes(), rank.peers, settings.sharding)) {
+    : rank_(rank),
+      sharded_(wants_shards(store.weights().nbytes(), rank.peers, settings)),
+      shards_norms_(sharded_ && settings.virtual_ranks == 0) {
   const std::vector<Slot>& slots = store.slots();
   const double limit = settings.bucket_mb * (1 << 20);
   double room = 0;
@@ -43,11 +47,23 @@ Buckets::Buckets(const ParameterStore& store, const Rank& rank, const BucketSett
     const std::int64_t end =
         bucket.end_slot < slots.size() ? slots[bucket.end_slot].offset / unit * unit : total;
     bucket.span = {begin, end - begin};
-    const Range share = share_of(bucket.span.size, rank.peers.size(), rank.peers.rank());
-    own_.push_back({begin + share.begin, share.size});
     begin = end;
   }
-  if (!sharded_) own_ = {{0, total}};
+  own_ = sharded_ ? ranges_of(rank.peers.rank()) : std::vector<Range>{{0, total}};
+}
+
+std::vector<Range> Buckets::ranges_of(int rank) const {
+  std::vector<Range> ranges;
+  for (const Bucket& bucket : buckets_) {
+    const Range share = share_of(bucket.span.size, rank_.peers.size(), rank);
+    ranges.push_back({bucket.span.begin + share.begin, share.size});
+  }
+  return ranges;
+}
+
+std::vector<Range> Buckets::measured() const {
+  const Range last = buckets_.back().span;
+  return shards_norms_ ? own_ : std::vector<Range>{{0, last.begin + last.size}};
 }
 
 void Buckets::gather(const at::Tensor& flat) const {

@@ -9,10 +9,11 @@ struct BucketSettings {
 
   double bucket_mb;
   Sharding sharding;
+  int virtual_ranks = 0;
 };
 
 // Whether each rank updates one slice of trained weights of this size.
-bool wants_shards(std::size_t bytes, const Communicator& peers, BucketSettings::Sharding asked);
+bool wants_shards(std::size_t bytes, const Communicator& peers, const BucketSettings& settings);
 
 // How a replica's weights are cut for communication, and which part of them this rank updates.
 class Buckets {
@@ -32,6 +33,11 @@ class Buckets {
   // alone.
   bool sharded() const { return sharded_; }
   const std::vector<Range>& own() const { return own_; }
+  std::vector<Range> ranges_of(int rank) const;  // when sharded
+  // Whether a norm is the sum of each rank's own ranges. With virtual ranks, its bits must not depend on
+  // those, so each rank measures all.
+  bool shards_norms() const { return shards_norms_; }
+  std::vector<Range> measured() const;
   // Completes `flat`, of which each rank has filled its own ranges.
   void gather(const at::Tensor& flat) const;
 
@@ -39,6 +45,7 @@ class Buckets {
   Rank rank_;
   std::vector<Bucket> buckets_;
   bool sharded_;
+  bool shards_norms_;
   std::vector<Range> own_;
 };
 

@@ -90,6 +90,10 @@ ParameterStore::ParameterStore(const Model& model, const Rank& rank, const Store
       shares_frozen_(settings.shares_frozen) {
   classify(model, settings, rank.device.where());
   lay_out(model.training, rank, settings.dtype);
+  slice_flats_.assign(settings.slices_at_once, flats_);
+  for (Flats& own : slice_flats_) {
+    for (const Kind kind : kChangedByForward) own[kind] = own[kind].clone();
+  }
   reset_frozen();
   for (const Slot& slot : slots()) {
     for (int chunk = 0; chunk < vmap_chunks(); ++chunk)
@@ -137,6 +141,7 @@ void ParameterStore::lay_out(const Graph& training, const Rank& rank, at::Scalar
     ends[entry->kind] += divide_up(length * members_, alignment) * alignment;
   }
   if (slots().empty()) throw bad_input("the model has no parameter left to train");
+  lengths_ = ends;
   const std::int64_t whole_shards = kAlignment * rank.peers.size();
   ends[kWeights] = divide_up(ends[kWeights], whole_shards) * whole_shards;
   if (shares_frozen_) ends[kFrozen] = 0;
@@ -213,10 +218,10 @@ NamedTensors ParameterStore::constants() const {
   return tensors;
 }
 
-std::vector<Tensors> ParameterStore::trainable_for(const TensorNames& names) const {
-  return by_chunk_for(names, [this](const Entry& entry, int chunk) {
+std::vector<Tensors> ParameterStore::trainable_for(const TensorNames& names, const Flats& flats) const {
+  return by_chunk_for(names, [&](const Entry& entry, int chunk) {
     return entry.kind == kWeights ? leaves(entry.slot)[chunk].parameter
-                                  : view(entry, flats_, members_of(chunk));
+                                  : view(entry, flats, members_of(chunk));
   });
 }
 

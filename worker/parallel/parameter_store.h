@@ -18,6 +18,7 @@ struct StoreSettings {
   std::vector<std::string> freeze;  // patterns of parameters that are not trained
   // Frozen weights then come from load_frozen(), and lie in no flat buffer.
   bool shares_frozen = false;
+  int slices_at_once = 0;  // of virtual ranks; 0 without them
 };
 
 // The names of the tensors that get gradients.
@@ -57,6 +58,10 @@ class ParameterStore {
   const at::Tensor& weights() const { return flats_[kWeights]; }
   const at::Tensor& buffers() const { return flats_[kBuffers]; }
   const at::Tensor& counters() const { return flats_[kCounters]; }
+  // Of a flat buffer, before it is padded to equal shards.
+  std::int64_t length(Kind kind) const { return lengths_[kind]; }
+  // What a virtual rank trains with, by side_by_side_index(): the same weights, and buffers of its own.
+  const std::vector<Flats>& slice_flats() const { return slice_flats_; }
   // They are no weights, never change, and are the same for all members.
   NamedTensors constants() const;
 
@@ -73,7 +78,7 @@ class ParameterStore {
 
   // By chunk, the tensors that a graph names, as an Executable takes them. Only the first form gets
   // gradients.
-  std::vector<Tensors> trainable_for(const TensorNames& names) const;
+  std::vector<Tensors> trainable_for(const TensorNames& names, const Flats& flats) const;
   std::vector<Tensors> views_for(const TensorNames& names, const Flats& flats) const;
 
   // PyTorch's state dict; tied names have the same tensor.
@@ -114,9 +119,13 @@ class ParameterStore {
   bool shares_frozen_;
   std::vector<Entry> entries_;  // in the model's order
   std::array<std::vector<Slot>, kKinds> slots_;
+  std::array<std::int64_t, kKinds> lengths_{};
   Flats flats_;
+  std::vector<Flats> slice_flats_;
   Tensors frozen_;  // by slot
   std::vector<Leaf> leaves_;
 };
+
+constexpr std::array kChangedByForward{ParameterStore::kBuffers, ParameterStore::kCounters};
 
 }  // namespace lockstep

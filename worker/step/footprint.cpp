@@ -5,6 +5,7 @@
 
 #include "base/text.h"
 #include "worker/parallel/frozen.h"
+#include "worker/parallel/sum_tree.h"
 
 namespace lockstep {
 
@@ -25,8 +26,10 @@ Footprint Footprint::of(const Model& model, const LearnerSetup& setup, const std
   parts.weights = parts.gradients * (setup.replica.ema.decay > 0 ? 2 : 1);
   for (const auto& [name, rule] : setup.optimizer.rules)
     parts.optimizer = std::max(parts.optimizer, parts.gradients * std::ssize(rule.state));
-  if (wants_shards(parts.gradients, setup.rank.peers, setup.reducer.buckets.sharding))
+  if (wants_shards(parts.gradients, setup.rank.peers, setup.reducer.buckets))
     parts.optimizer /= setup.rank.peers.size();
+  if (const Slices slices(setup.rank.peers, setup.reducer.buckets.virtual_ranks); slices.are_virtual)
+    parts.gradients *= store.slices_at_once + SumTree(slices).most_held;
   return parts;
 }
 

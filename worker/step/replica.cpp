@@ -103,9 +103,10 @@ std::unique_ptr<Executable> Replica::with_generated_code(const inductor::Setting
 
 void Replica::bind_tensors() {
   evaluated_ = views_for(model_.evaluation.tensors, evaluated_flats());
-  trained_ = trainable_for(model_.training.tensors);
   if (model_.counting) counted_ = views_for(model_.counting->tensors, flats());
-  detached_.clear();
+  threads_.clear();
+  for (const Flats& own : slice_flats().empty() ? std::vector{flats()} : slice_flats())
+    threads_.push_back({trainable_for(model_.training.tensors, own)});
 }
 
 void Replica::release_frozen() {
@@ -129,11 +130,11 @@ std::vector<Tensors> Replica::run(Executable& executable, const Tensors& paramet
 }
 
 std::vector<Tensors> Replica::train(int chunk, const Tensors& inputs, Feed feed) const {
-  return run(training(), trained_[chunk], inputs, feed);
+  return run(training(), thread().trained[chunk], inputs, feed);
 }
 
 std::vector<Tensors> Replica::evaluate(int chunk, const Tensors& inputs, Feed feed) const {
-  if (draws_in_evaluation_) rank_.device.seed(evaluation_seed_);
+  if (draws_in_evaluation_) rank_.device.seed(thread().evaluation_seed);
   return run(*evaluation_, evaluated_[chunk], inputs, feed);
 }
 
@@ -142,13 +143,14 @@ std::vector<Tensors> Replica::count(int chunk, const Tensors& inputs) const {
 }
 
 std::vector<Tensors> Replica::forward_frozen(int chunk, const Tensors& inputs, Feed feed) {
-  if (detached_.empty()) {
+  std::vector<Tensors>& detached = thread().detached;
+  if (detached.empty()) {
     Flats scratch = flats();
-    for (const Kind kind : {kBuffers, kCounters})
+    for (const Kind kind : kChangedByForward)
       scratch[kind] = scratch[kind].clone();  // written, and never read
-    detached_ = views_for(model_.training.tensors, scratch);
+    detached = views_for(model_.training.tensors, scratch);
   }
-  return run(training(), detached_[chunk], inputs, feed);
+  return run(training(), detached[chunk], inputs, feed);
 }
 
 void Replica::restart_average() {

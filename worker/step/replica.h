@@ -4,6 +4,7 @@
 
 #include "worker/compile/executable.h"
 #include "worker/compile/inductor/settings.h"
+#include "worker/core/side_by_side.h"
 #include "worker/optim/moving_average.h"
 #include "worker/optim/optimizer.h"
 
@@ -57,7 +58,7 @@ class Replica : public ParameterStore {
 
   // Whether evaluate() draws random numbers. It then starts from this seed, for each chunk.
   bool draws_in_evaluation() const { return draws_in_evaluation_; }
-  void set_evaluation_seed(std::uint64_t seed) { evaluation_seed_ = seed; }
+  void set_evaluation_seed(std::uint64_t seed) { thread().evaluation_seed = seed; }
 
   // These do nothing without a moving average.
   void restart_average();
@@ -81,6 +82,15 @@ class Replica : public ParameterStore {
   NamedTensors hidden_state(int member) const { return extra_state(member); }
 
  private:
+  // What each of the threads that run side by side has for itself. The vectors are by chunk.
+  struct Thread {
+    std::vector<Tensors> trained;
+    std::vector<Tensors> detached;  // made at the first forward_frozen()
+    std::uint64_t evaluation_seed = 0;
+  };
+
+  Thread& thread() { return threads_[side_by_side_index()]; }
+  const Thread& thread() const { return threads_[side_by_side_index()]; }
   const Flats& evaluated_flats() const { return average_ ? average_->flats() : flats(); }
   CompileOptions compile_options() const;
   void compile_graphs();
@@ -102,14 +112,12 @@ class Replica : public ParameterStore {
   std::unique_ptr<Executable> evaluation_;
   std::unique_ptr<Executable> counting_;
   // What each chunk's calls pass to those.
-  std::vector<Tensors> trained_;
   std::vector<Tensors> evaluated_;
   std::vector<Tensors> counted_;
-  std::vector<Tensors> detached_;  // made at the first forward_frozen()
+  std::vector<Thread> threads_;
   NodeObserver observer_;
   bool is_full_step_ = false;
   bool draws_in_evaluation_;
-  std::uint64_t evaluation_seed_ = 0;
 };
 
 }  // namespace lockstep

@@ -131,7 +131,7 @@ void ReplicatedState::distribute(Learner& learner, const Pending& pending, bool 
 
   learner.optimizer.distribute();
   for (std::size_t kind = 0; kind < learner.optimizer.sharded_kinds(); ++kind) {
-    learner.optimizer.distribute(kind, [&] {
+    learner.optimizer.state().distribute(kind, [&] {
       for (int member = 0; const Arrays& stored : pending.sharded) {
         for (const auto& [name, tensor] : learner.optimizer.sharded_tensors(kind, member++)) {
           if (const auto array = stored.find(prefix + name); array != stored.end())
@@ -239,7 +239,7 @@ std::vector<CheckpointWriter::Round> ReplicatedState::rounds() const {
   for (Learner* learner : learners_) {
     for (std::size_t kind = 0; kind < learner->optimizer.sharded_kinds(); ++kind) {
       CheckpointWriter::Round& round = rounds.emplace_back();
-      round.collect = [learner, kind] { learner->optimizer.collect(kind); };
+      round.collect = [learner, kind] { learner->optimizer.state().collect(kind); };
       for (const auto& [name, tensor] : learner->optimizer.sharded_tensors(kind, 0))
         round.names.insert(learner->replica.prefix() + name);
     }

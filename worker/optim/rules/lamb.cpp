@@ -14,7 +14,7 @@ namespace {
 // Each tensor's blocks follow each other, whichever member it belongs to.
 std::vector<Block> blocks_by_tensor(const WholeTensors& tensors) {
   const int members = tensors.store.members();
-  std::vector<Block> blocks = cut_into_blocks(tensors.store.slots(), members, tensors.buckets.own());
+  std::vector<Block> blocks = cut_into_blocks(tensors.store.slots(), members, tensors.buckets.measured());
   std::erase_if(blocks, [&](const Block& block) {
     return block.length == 0 ||
            !std::ranges::binary_search(tensors.slots, static_cast<std::size_t>(block.tensor / members));
@@ -40,6 +40,7 @@ class TrustRatios {
 
   void operator()() const {
     const Device& device = tensors_.rank.device;
+    if (!tensors_.buckets.shards_norms()) tensors_.buckets.gather(tensors_.directions);
     auto* sums = block_squares_.data_ptr<double>();
     for (const at::Tensor& values : {tensors_.store.weights(), tensors_.directions}) {
       device.kernels().sum_squares(dtype_of(values), values.data_ptr(), {blocks_.data(), blocks_.size()},
@@ -48,7 +49,7 @@ class TrustRatios {
     }
     // The checks of its safe form would wait for the device.
     squares_.copy_(at::segment_reduce(block_squares_, "sum", lengths_, {}, {}, 0, /*unsafe=*/true, 0));
-    if (tensors_.buckets.sharded()) tensors_.rank.all_reduce(squares_);
+    if (tensors_.buckets.shards_norms()) tensors_.rank.all_reduce(squares_);
     const at::Tensor norms = squares_.view({2, -1}).sqrt();
     // As in timm, a tensor without weight decay takes Adam's step.
     tensors_.step_scales.copy_(at::where(norms.gt(0).all(0).logical_and(has_decay_), norms[0] / norms[1], 1));
