@@ -60,7 +60,7 @@ lockstep_layer(worker/report USES rank BATCH 8 SET_UP
 
 lockstep_layer(worker/parallel USES compile rank BATCH 8
   SOURCES buckets.cpp frozen.cpp layout.cpp parameter_store.cpp reducer.cpp
-    sum_tree.cpp)
+    step_sums.cpp sum_tree.cpp)
 
 lockstep_layer(worker/optim USES parallel BATCH 9
   SOURCES groups.cpp moving_average.cpp optimizer.cpp state.cpp rules.cpp rules/adadelta.cpp rules/adam.cpp

@@ -1,8 +1,6 @@
 #include "worker/parallel/reducer.h"
 
 #include <ATen/ops/_foreach_copy.h>
-#include <ATen/ops/stack.h>
-#include <ATen/ops/sub.h>
 #include <ATen/ops/where.h>
 #include <ATen/ops/zeros.h>
 #include <c10/core/GradMode.h>
@@ -43,8 +41,6 @@ GradientReducer::GradientReducer(const ParameterStore& store, const Rank& rank,
       rank_(rank),
       overlap_(settings.overlap),
       buckets_(store, rank, settings.buckets),
-      buffers_before_(store.buffers().clone()),
-      counters_before_(store.counters().clone()),
       buffer_members_(
           member_of_each(store.buffers(), store.slots(ParameterStore::kBuffers), store.members())),
       counter_members_(
@@ -53,30 +49,17 @@ GradientReducer::GradientReducer(const ParameterStore& store, const Rank& rank,
       block_squares_(
           store.weights().new_zeros({first_block_.back() / store.members(), store.members()}, at::kDouble)),
       pending_(buckets_.size()) {
-  const std::int64_t members = store.members();
-  const std::int64_t per_rank = rank.peers.size() * members;
-  const Shape lengths{store.weights().numel(), store.buffers().numel(), store.counters().numel(),
-                      std::ssize(store.slots()) * members, (2 * per_rank) + kControlWords};
-  flat_ = flat_zeros(rank, c10::sum_integers(lengths), store.weights().scalar_type());
-  const Tensors parts = flat_.split_with_sizes(lengths);
-  buffer_changes_ = parts[1];
-  counter_changes_ = parts[2];
-  agreement_ = parts[4];
-  const Tensors agreed = agreement_.split_with_sizes({per_rank, per_rank, kControlWords});
-  sums_ = {.gradients = parts[0],
-           .used = parts[3].view({-1, members}),
-           .rank_losses = agreed[0].view({-1, members}),
-           .rank_squares = agreed[1].view({-1, members}),
-           .control = agreed[2]};
-  own_losses_ = sums_.rank_losses[rank.peers.rank()];
-  own_squares_ = sums_.rank_squares[rank.peers.rank()];
+  const Slices slices(rank.peers, settings.buckets.virtual_ranks);
+  sums_ = StepSums::over(flat_zeros(rank, StepSums::length(store, slices), store.weights().scalar_type()),
+                         store, slices);
+  for (const auto kind : kChangedByForward) before_[kind] = store.flats()[kind].clone();
 
   for (std::size_t b = 0; b < buckets_.size(); ++b) {
     for (std::size_t slot = buckets_[b].first_slot; slot < buckets_[b].end_slot; ++slot) {
       for (const auto& [parameter, chunk] : store.leaves(slot)) {
         const std::size_t leaf = gradient_views_.size();
-        if (flat_.is_cpu() && parameter.numel() > 0) leaf_at_[parameter.const_data_ptr()] = leaf;
-        gradient_views_.push_back(store.slots()[slot].view_in(flat_, chunk));
+        if (sums_.flat.is_cpu() && parameter.numel() > 0) leaf_at_[parameter.const_data_ptr()] = leaf;
+        gradient_views_.push_back(store.slots()[slot].view_in(sums_.flat, chunk));
         torch::autograd::impl::set_post_acc_grad_hooks(
             parameter, std::make_unique<GradientHook>(
                            [this, b, leaf](at::Tensor& gradient) { on_gradient(b, leaf, gradient); }));
@@ -87,16 +70,14 @@ GradientReducer::GradientReducer(const ParameterStore& store, const Rank& rank,
 
 std::vector<Block> GradientReducer::plan_measurements() {
   std::vector<Block> blocks;
-  const auto add = [&](std::span<const Slot> slots, const at::Tensor& flat, std::int64_t shift) {
-    const Range whole{0, flat.numel()};
+  const auto add = [&](const std::vector<Block>& more) {
     first_block_.push_back(std::ssize(blocks));
-    for (const Block& block : cut_into_blocks(slots, store_.members(), {&whole, 1}))
-      blocks.push_back({block.offset + shift, block.length});
+    blocks.insert(blocks.end(), more.begin(), more.end());
   };
   for (std::size_t b = 0; b < buckets_.size(); ++b)
-    add(std::span(store_.slots()).first(buckets_[b].end_slot).subspan(buckets_[b].first_slot),
-        store_.weights(), 0);
-  add(store_.slots(ParameterStore::kBuffers), store_.buffers(), store_.weights().numel());
+    add(gradient_blocks(
+        store_, std::span(store_.slots()).first(buckets_[b].end_slot).subspan(buckets_[b].first_slot)));
+  add(buffer_change_blocks(store_));
   first_block_.push_back(std::ssize(blocks));
   return blocks;
 }
@@ -110,14 +91,14 @@ void GradientReducer::begin() {
   begun_.assign(gradient_views_.size(), false);
   lent_ = begun_;
   next_bucket_ = 0;
+  in_step_ = true;
   sums_.used.fill_(1);
-  buffers_before_.copy_(store_.buffers());
-  counters_before_.copy_(store_.counters());
+  for (const auto kind : kChangedByForward) before_[kind].copy_(store_.flats()[kind]);
 }
 
 void GradientReducer::backward(const at::Tensor& loss, bool last) {
   sending_ = last && overlap_;
-  accumulating_ = !last || flat_.is_cpu();
+  accumulating_ = !last || sums_.flat.is_cpu();
   const GradientBuffers in_flat_buffer(std::bind_front(&GradientReducer::lend_gradient_view, this));
   if (loss.requires_grad()) loss.backward();
   sending_ = accumulating_ = false;  // another learner's backward may pass through these weights
@@ -147,13 +128,8 @@ void GradientReducer::on_gradient(std::size_t bucket, std::size_t leaf, at::Tens
 void GradientReducer::accumulate(std::size_t leaf, at::Tensor& gradient) {
   if (!gradient.defined()) return;
   const c10::AutoGradMode no_grad(false);
-  const at::Tensor part = std::exchange(gradient, {});
-  if (begun_[leaf]) {
-    gradient_views_[leaf].add_(part);
-  } else {
-    if (part.const_data_ptr() != gradient_views_[leaf].const_data_ptr()) gradient_views_[leaf].copy_(part);
-    begun_[leaf] = true;
-  }
+  accumulate_gradient(gradient_views_[leaf], std::exchange(gradient, {}), begun_[leaf]);
+  begun_[leaf] = true;
 }
 
 // On a GPU, autograd keeps the last backward's gradients until here, where one kernel copies them all.
@@ -183,12 +159,13 @@ void GradientReducer::send(std::size_t bucket) {
   const auto [begin, size] = buckets_[bucket].span;
   const bool last = bucket + 1 == buckets_.size();
   const auto part = [this](std::int64_t from, std::int64_t to) {
-    return buffer_of(flat_.slice(0, from, to));
+    return buffer_of(sums_.flat.slice(0, from, to));
   };
   if (!buckets_.sharded())
-    return rank_.peers.all_reduce(part(begin, last ? flat_.numel() : begin + size), rank_.device.stream());
+    return rank_.peers.all_reduce(part(begin, last ? sums_.flat.numel() : begin + size),
+                                  rank_.device.stream());
   rank_.peers.reduce_scatter(part(begin, begin + size), rank_.device.stream());
-  if (last) rank_.peers.all_reduce(part(begin + size, flat_.numel()), rank_.device.stream());
+  if (last) rank_.peers.all_reduce(part(begin + size, sums_.flat.numel()), rank_.device.stream());
 }
 
 void GradientReducer::finish(const Tensors& losses, double share, const at::Tensor& control) {
@@ -198,15 +175,9 @@ void GradientReducer::finish(const Tensors& losses, double share, const at::Tens
   }
   pack(next_bucket_);
 
-  // Changes rather than values, so that a buffer which no rank changed keeps its bits.
-  at::sub_out(buffer_changes_, store_.buffers(), buffers_before_).mul_(share);
-  counter_changes_.copy_(store_.counters() - counters_before_).mul_(share);
+  sums_.note_changes(before_, store_.flats(), share);
   measure(buckets_.size());
-  agreement_.zero_();
-  if (!losses.empty()) own_losses_.copy_(losses.size() == 1 ? losses[0] : at::stack(losses));
-  // A finite sum of squares also bounds each element far below where the sum over ranks could overflow.
-  own_squares_.copy_(block_squares_.sum(0));
-  sums_.control.copy_(control);
+  sums_.note_outcome(rank_.peers.rank(), losses, block_squares_, control);
 
   rank_.activity.enter(Phase::kCollectives);
   send(next_bucket_);
@@ -217,22 +188,25 @@ void GradientReducer::commit_buffers(const at::Tensor& apply) {
   const auto spread = [&](const at::Tensor& members) {
     return members.defined() ? apply.index_select(0, members) : apply;
   };
+  in_step_ = false;
   at::Tensor buffers = store_.buffers();
   at::Tensor counters = store_.counters();
-  at::where_out(buffers, spread(buffer_members_), buffers_before_ + buffer_changes_, buffers_before_);
-  at::where_out(counters, spread(counter_members_), counters_before_ + counter_changes_.round().to(at::kLong),
-                counters_before_);
+  const at::Tensor& buffers_before = before_[ParameterStore::kBuffers];
+  const at::Tensor& counters_before = before_[ParameterStore::kCounters];
+  at::where_out(buffers, spread(buffer_members_), buffers_before + sums_.buffer_changes, buffers_before);
+  at::where_out(counters, spread(counter_members_),
+                counters_before + sums_.counter_changes.round().to(at::kLong), counters_before);
 }
 
 void GradientReducer::abandon() {
+  if (!std::exchange(in_step_, false)) return;
   accumulating_ = false;
-  store_.buffers().copy_(buffers_before_);
-  store_.counters().copy_(counters_before_);
+  for (const auto kind : kChangedByForward) store_.flats()[kind].copy_(before_[kind]);
 }
 
 void GradientReducer::measure(std::size_t bucket) {
   const std::int64_t first = first_block_[bucket];
-  rank_.device.kernels().sum_squares(dtype_of(flat_), flat_.data_ptr(),
+  rank_.device.kernels().sum_squares(dtype_of(sums_.flat), sums_.flat.data_ptr(),
                                      {blocks_.data() + first, first_block_[bucket + 1] - first},
                                      block_squares_.data_ptr<double>() + first, rank_.device.stream());
 }

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "worker/parallel/buckets.h"
+#include "worker/parallel/step_sums.h"
 
 namespace lockstep {
 
@@ -14,28 +15,18 @@ struct ReducerSettings {
   bool overlap;
 };
 
-// Sums a replica's gradients over the ranks, in buckets that start while backward is still running.
-//
-// All that the ranks must agree on rides behind the gradients, in the last bucket, so a step needs no other
-// collective:
-//
-//   | gradients, like the weights | buffer changes | counter changes | used | losses | squares | control |
+// Sums a replica's gradients over the ranks, in buckets that start while backward is still running. The rest
+// of the StepSums goes with the last bucket.
 class GradientReducer {
  public:
-  // What finish() leaves, the same on every rank. Members are the last dimension.
-  struct Sums {
-    at::Tensor gradients;     // if sharded, only in this rank's own ranges
-    at::Tensor used;          // per parameter: the ranks that gave it a gradient
-    at::Tensor rank_losses;   // per rank
-    at::Tensor rank_squares;  // per rank: not finite when its gradients or buffers were not
-    at::Tensor control;       // per ControlWord
-  };
+  using Sums = StepSums;
 
   GradientReducer(const ParameterStore& store, const Rank& rank, const ReducerSettings& settings);
   GradientReducer(const GradientReducer&) = delete;
   GradientReducer& operator=(const GradientReducer&) = delete;
 
   // A step is begin(), any number of backward() calls (none for an empty slice), finish(), commit_buffers().
+  // With virtual ranks, a SliceReducer takes the place of the middle two.
   void begin();
   // `last` is for each chunk's last call.
   void backward(const at::Tensor& loss, bool last);
@@ -45,9 +36,10 @@ class GradientReducer {
   // Buffers become the sample-weighted mean of the ranks' updates, or for a member whose `apply` is false,
   // what they were.
   void commit_buffers(const at::Tensor& apply);
-  // Instead of finish(), after no `last` backward or one that threw: the buffers become what they were.
+  // For a step that will not be committed: the buffers become what they were. Does nothing between steps.
   void abandon();
 
+  // What finish() leaves, the same on every rank.
   const Sums& sums() const { return sums_; }
   const Buckets& buckets() const { return buckets_; }
 
@@ -65,16 +57,9 @@ class GradientReducer {
   Rank rank_;
   bool overlap_;
   Buckets buckets_;
-  at::Tensor flat_;
   Sums sums_;
-  at::Tensor buffer_changes_;
-  at::Tensor counter_changes_;
-  at::Tensor agreement_;  // from the losses to the end
-  at::Tensor own_losses_;
-  at::Tensor own_squares_;
-  at::Tensor buffers_before_;
-  at::Tensor counters_before_;
-  at::Tensor buffer_members_;  // of each element, in an array
+  ParameterStore::Flats before_;  // the buffers and counters at begin()
+  at::Tensor buffer_members_;     // of each element, in an array
   at::Tensor counter_members_;
   Tensors gradient_views_;   // in the order of the leaves
   std::vector<bool> begun_;  // likewise: it holds the gradient of earlier micro-batches
@@ -87,6 +72,7 @@ class GradientReducer {
 
   std::vector<std::size_t> pending_;  // per bucket: leaves without their gradient
   std::size_t next_bucket_ = 0;
+  bool in_step_ = false;
   bool accumulating_ = false;
   bool sending_ = false;
 };
