@@ -132,7 +132,7 @@ void Prefetcher::read_rows(Slot& entry, Range rows) {
 void Prefetcher::read_ragged(Slot& entry) {
   HostBatch& batch = entry.batch;
   const auto batching = dataset_.batching();
-  const int traders = options_.pass_cost > 0 && batching ? batching->trading_ranks : 1;
+  const int traders = options_.pass_cost > 0 && options_.trades && batching ? batching->trading_ranks : 1;
   RaggedRequest request{
       .own = options_.rank % traders,
       .micro_batches = options_.micro_batches ? options_.micro_batches(batch.global_size) : 1,

@@ -44,6 +44,7 @@ class Prefetcher {
     // As in a RaggedRequest.
     std::int64_t most_rows = 0;
     std::int64_t pass_cost = 0;
+    bool trades = true;  // with a pass_cost: whether ranks may take each other's samples
   };
 
   // `dataset` must outlive this.

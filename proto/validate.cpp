@@ -44,6 +44,7 @@ constexpr std::array kScopes{
     Scope{"eta skip_last", "search", "hyperband"},
     Scope{"early_stopping_min_delta", "early_stopping_patience", "[1-9]*"},
     Scope{"profile_steps profile_operators", "profile_step", "[1-9]*"},
+    Scope{"slice_threads", "virtual_ranks", "[1-9]*"},
     Scope{"loss_scale", "mixed_precision_dtype", "float16"},
     Scope{"download_url", "download", "true"},
 };
@@ -278,6 +279,10 @@ void check_training(const Configuration& configuration) {
           "must be larger than --warmup_steps");
   require(trainer.global_batch_size() == 0 || trainer.global_batch_size() >= trainer.accumulation_steps(),
           "accumulation_steps", "can't exceed --global_batch_size");
+  require(trainer.virtual_ranks() == 0 || !runtime.sync_batchnorm(), "sync_batchnorm",
+          "can't be combined with --virtual_ranks, whose slices don't all run at once");
+  require(trainer.virtual_ranks() == 0 || !trainer.auto_batch_size(), "virtual_ranks",
+          "needs a number for --batch_size, since the micro-batches decide the bits");
   require(runtime.mixed_precision_dtype() == "none" || runtime.dtype() == "float32", "dtype",
           "mixed precision needs float32 weights");
   const double scale = parse_number<double>(runtime.loss_scale()).value_or(0);

@@ -242,3 +242,22 @@ def assert_identical(actual, expected, member=None):
     """Two runs, bit for bit."""
     assert_close(actual.weights(member), expected.weights(member), 0)
     assert_close(actual.optimizer_state(member), expected.optimizer_state(member), 0)
+
+
+def assert_same_run(actual, expected):
+    """The last checkpoint's tensors, and every loss and metric, bit for bit."""
+
+    def tensors(run):
+        return {
+            (path.name, name): tensor.reshape(-1).view(torch.uint8)
+            for path in run.checkpoints()[-1].glob("*.safetensors")
+            for name, tensor in load_file(path).items()
+        }
+
+    assert tensors(expected)
+    assert_close(tensors(actual), tensors(expected), 0)
+    for event in ("train", "eval"):
+        ours, theirs = (
+            [line | {"time": 0, "rate": 0} for line in run.lines(event)] for run in (actual, expected)
+        )
+        assert ours == theirs, f"{ours} != {theirs}"

@@ -27,7 +27,7 @@ KEEP_THE_RESULT = {
     "prefetch_batches rebind all_reduce_alg shard_update bucket_mb deterministic recompute "
     "auto_batch_size memory_limit_mb checkpoint_buffer_mb save_frozen",
     "where it runs": "model_dir device distribution_strategy network_interface base_port",
-    "several ranks": "sync_batchnorm checksum_interval",
+    "several ranks": "sync_batchnorm checksum_interval virtual_ranks",
     "faults": "collective_timeout io_timeout recovery_max_trials skip_bad_files allow_change",
     "which subfolder, if datadir holds several published sets": "dataset",
     "what is printed": "metrics_debug print_graphs",

@@ -59,7 +59,7 @@ lockstep_layer(worker/report USES rank BATCH 8 SET_UP
   LIBRARIES Crc32c::crc32c nlohmann_json::nlohmann_json)
 
 lockstep_layer(worker/parallel USES compile rank BATCH 8
-  SOURCES buckets.cpp frozen.cpp layout.cpp parameter_store.cpp reducer.cpp
+  SOURCES buckets.cpp frozen.cpp layout.cpp parameter_store.cpp reducer.cpp slice_reducer.cpp
     step_sums.cpp sum_tree.cpp)
 
 lockstep_layer(worker/optim USES parallel BATCH 9
@@ -69,7 +69,7 @@ lockstep_layer(worker/optim USES parallel BATCH 9
     schedules/plateau.cpp schedules/wsd.cpp)
 
 lockstep_layer(worker/step USES data optim BATCH 8
-  SOURCES footprint.cpp learner.cpp replica.cpp stepper.cpp
+  SOURCES eager_step.cpp footprint.cpp learner.cpp replica.cpp stepper.cpp
   LIBRARIES nlohmann_json::nlohmann_json)
 
 lockstep_layer(worker/tasks USES models step BATCH 10 SET_UP

@@ -28,7 +28,7 @@ TESTS = {
     "collectives": "collectives_contract",
     "agreement": "test_device and (matches_the_cpu or gpus_that) or test_mnist",
     "graphs": "test_device and (eager or replay) or rules_of_capture or capture_that_fails or rollback",
-    "resume": "test_resume",
+    "resume": "test_resume or virtual_ranks",
     "precision": "mixed_precision or overflow or loss_scale",
     "arrays": "fused_array",
     "tasks": "train_alike or each_task",

@@ -12,7 +12,7 @@ import torch
 import imported
 from bench.idx import write_split
 from gpu.gpus import CAPTURED
-from harness import Run, assert_close, assert_identical, wait_for
+from harness import Run, assert_close, assert_identical, assert_same_run, wait_for
 from task_cases import CASES, Case
 
 NARROW = ["none", "bfloat16"]  # float32 is TF32 by default
@@ -130,3 +130,9 @@ def test_a_rank_lost_during_replays_ends_the_job_and_the_resume_is_exact(number,
         wait_for(lambda: not job.members(), 10)
     steps = run.column("step")[-1] + 10
     assert_identical(run.train(2, train_steps=steps), new_run(**flags, train_steps=steps).train(2))
+
+
+@pytest.mark.parametrize("precision", NARROW)
+def test_virtual_ranks_have_the_same_bits_on_any_number_of_ranks(precision, gpu, new_run):
+    flags = dict(virtual_ranks=5, dropout=0.2, dtype="float32", mixed_precision_dtype=precision)
+    assert_same_run(*(trained(gpu, new_run(**flags), ranks, captured=False) for ranks in (1, 2)))

@@ -247,3 +247,12 @@ def test_python_data_is_captured_unless_its_shapes_vary(source, gpu, tmp_path):
     for log in result.logs:
         assert (len(log.steps()), log.starting("capture", "refuse")) == (6, [])
         assert log.starting("collective") == result.logs[0].starting("collective")
+
+
+def test_virtual_ranks_run_eagerly_and_exchange_pieces(gpu, new_run):
+    result = gpu.attempt(new_run(**FULL_STEPS, virtual_ranks=3), 2).expect(
+        0, "each virtual rank has its own seed"
+    )
+    first, second = (log.starting("collective") for log in result.logs)
+    assert first == second
+    assert any("ncclSend" in line for line in first)

@@ -8,7 +8,7 @@ namespace lockstep {
 struct BatchPlan {
   std::int64_t global_batch;
   std::int64_t accumulation_steps;  // for a full batch
-  int ranks;
+  int ranks;                        // the virtual ones, if there are any
 
   // Of any micro-batch.
   std::int64_t most_rows() const { return divide_up(divide_up(global_batch, ranks), accumulation_steps); }

@@ -9,6 +9,7 @@
 #include "base/log.h"
 #include "base/random.h"
 #include "collectives/exchange.h"
+#include "worker/rank/slices.h"
 
 namespace lockstep {
 namespace {
@@ -22,17 +23,21 @@ int loader_threads(const Rank& rank, const Dataset& dataset) {
   return std::max(1, rank.device.is_gpu() ? rank.cores - 1 : rank.cores / 4);
 }
 
+// For the rank's first slice.
 Prefetcher::Options prefetching(const Rank& rank, const FeederSettings& settings, const Dataset& dataset,
                                 Cursor start, std::int64_t batches) {
+  const Slices slices(rank.host, settings.virtual_ranks);
+  const auto own_share = [&](int total) { return static_cast<int>(divide_up(total, slices.own.size)); };
   Prefetcher::Options options{
       .start = start,
       .batches = batches,
-      .rank = rank.host.rank(),
-      .ranks = rank.host.size(),
-      .threads = settings.threads >= 0 ? settings.threads : loader_threads(rank, dataset),
+      .rank = static_cast<int>(slices.own.begin),
+      .ranks = slices.count,
+      .threads = own_share(settings.threads >= 0 ? settings.threads : loader_threads(rank, dataset)),
       .depth = settings.prefetch_batches,
       .allocate = [rank](std::size_t bytes) { return rank.device.allocate_staging(bytes); },
-      .skip_bad_samples = settings.skip_bad_files};
+      .skip_bad_samples = settings.skip_bad_files,
+      .trades = !slices.are_virtual};
   if (const auto batching = dataset.batching();
       batching && (batching->whole_micro_batches || is_ragged(dataset.fields()))) {
     options.depth = std::max(options.depth, options.threads);  // or some would have nothing to read
@@ -54,30 +59,51 @@ Feeder::Feeder(const Rank& rank, const FeederSettings& settings, const Dataset& 
     : rank_(rank),
       skip_bad_files_(settings.skip_bad_files),
       keeps_micro_batches_(settings.micro_batches.has_value()),
-      trades_(keeps_micro_batches_ && settings.pass_cost > 0),
+      trades_(keeps_micro_batches_ && settings.pass_cost > 0 && settings.virtual_ranks == 0),
       order_(order),
       fields_(dataset.fields()),
       typical_(dataset.typical_fields()),
-      prefetcher_(dataset, order, prefetching(rank, settings, dataset, start, batches)),
-      uploader_(rank.device.make_uploader()) {}
+      channels_(Slices(rank.host, settings.virtual_ranks).own.size) {
+  for (Prefetcher::Options options = prefetching(rank, settings, dataset, start, batches);
+       Channel& channel : channels_) {
+    channel = {std::make_unique<Prefetcher>(dataset, order, options), rank.device.make_uploader()};
+    ++options.rank;
+  }
+}
 
-DeviceBatch Feeder::next() {
+std::vector<DeviceBatch> Feeder::next_slices() {
   // Taking a batch hands the last one's memory back to the loader.
-  rank_.peers.block_until(
-      [&] { return uploader_->idle() && (!ragged_uploaded_ || ragged_uploaded_->done()); });
-  const HostBatch& batch = prefetcher_.next();
-  if (is_ragged(fields_)) return upload_ragged(batch);
+  rank_.peers.block_until([&] {
+    return std::ranges::all_of(channels_, &Uploader::idle, &Channel::uploader) &&
+           (!ragged_uploaded_ || ragged_uploaded_->done());
+  });
+  std::vector<DeviceBatch> slices;
+  std::vector<std::string> skipped;
+  for (const Channel& channel : channels_) {
+    const HostBatch& batch = channel.prefetcher->next();
+    slices.push_back(is_ragged(fields_) ? upload_ragged(batch) : upload(channel, batch));
+    skipped.insert(skipped.end(), batch.skipped.begin(), batch.skipped.end());
+  }
+  if (!skip_bad_files_ || is_ragged(fields_)) return slices;
+  const std::int64_t bad = count_skipped(skipped, slices.front().global_size);
+  for (DeviceBatch& slice : slices) {
+    slice.global_size -= bad;
+    if (slice.global_size == 0) slice.planned_size = 0;
+  }
+  return slices;
+}
+
+DeviceBatch Feeder::upload(const Channel& channel, const HostBatch& batch) const {
   Tensors host;
   for (std::size_t f = 0; f < fields_.size(); ++f) {
     Shape shape = fields_[f].shape;
-    shape.insert(shape.begin(), prefetcher_.capacity());
+    shape.insert(shape.begin(), channel.prefetcher->capacity());
     host.push_back(tensor_over(batch.fields[f], shape, scalar_type(fields_[f].type), at::kCPU));
   }
-  const std::int64_t good = batch.global_size - count_skipped(batch);
-  return {good > 0 ? batch.global_size : 0,
-          good,
+  return {batch.global_size,
+          batch.global_size,
           batch.size,
-          {uploader_->upload(host, batch.size), FieldNames(fields_), batch.sample_ids},
+          {channel.uploader->upload(host, batch.size), FieldNames(fields_), batch.sample_ids},
           batch.cursor};
 }
 
@@ -129,17 +155,16 @@ void Feeder::check_trade(const HostBatch& batch) const {
       "differs between hosts; seed it from the global generators, or pass --group_by_length=false");
 }
 
-std::int64_t Feeder::count_skipped(const HostBatch& batch) {
-  if (!skip_bad_files_) return 0;
+std::int64_t Feeder::count_skipped(const std::vector<std::string>& reasons, std::int64_t global_size) {
   static std::set<std::string> named;  // across feeders, since each evaluation has a new one
-  for (const std::string& reason : batch.skipped) {
+  for (const std::string& reason : reasons) {
     if (named.size() < kBadFilesNamed && named.insert(reason).second) log::warn("{}; leaving it out", reason);
   }
-  std::array total{static_cast<double>(batch.skipped.size())};
+  std::array total{static_cast<double>(reasons.size())};
   sum_over_ranks(rank_.host, total);
   const auto count = static_cast<std::int64_t>(total[0]);
   skipped_ += count;
-  skipped_in_a_row_ = count == batch.global_size ? skipped_in_a_row_ + count : 0;
+  skipped_in_a_row_ = count == global_size ? skipped_in_a_row_ + count : 0;
   if (skipped_in_a_row_ >= order_.samples)
     throw AgreedError(ExitCode::kBadInput, "--skip_bad_files has left no sample: every file is bad");
   return count;

@@ -7,7 +7,7 @@
 
 namespace lockstep {
 
-// One rank's slice of a global batch, on the device.
+// One slice of a global batch, on the device.
 struct DeviceBatch {
   std::int64_t planned_size = 0;  // global_size and the bad files that were left out; 0 if none is left
   std::int64_t global_size = 0;
@@ -24,6 +24,7 @@ struct FeederSettings {
   bool skip_bad_files;
   std::optional<BatchPlan> micro_batches;  // without it, a slice is one
   std::int64_t pass_cost = 0;              // as in a RaggedRequest; read only with a BatchPlan
+  int virtual_ranks = 0;
 };
 
 // A data set's batches, loaded ahead and brought to the device.
@@ -32,13 +33,23 @@ class Feeder {
   Feeder(const Rank& rank, const FeederSettings& settings, const Dataset& dataset, SampleOrder order,
          Cursor start, std::int64_t batches);
 
-  // Work on the previous batch must have been launched. Collective.
-  DeviceBatch next();
+  // This rank's slices of the next global batch. Work on the previous one must have been launched.
+  // Collective.
+  std::vector<DeviceBatch> next_slices();
+  // Without virtual ranks, there is one.
+  DeviceBatch next() { return next_slices().front(); }
   // The bad files that all ranks have left out so far.
   std::int64_t skipped() const { return skipped_; }
 
  private:
-  std::int64_t count_skipped(const HostBatch& batch);
+  // What brings one slice.
+  struct Channel {
+    std::unique_ptr<Prefetcher> prefetcher;
+    std::unique_ptr<Uploader> uploader;
+  };
+
+  std::int64_t count_skipped(const std::vector<std::string>& reasons, std::int64_t global_size);
+  DeviceBatch upload(const Channel& channel, const HostBatch& batch) const;
   DeviceBatch upload_ragged(const HostBatch& batch);
   void check_trade(const HostBatch& batch) const;
 
@@ -51,8 +62,7 @@ class Feeder {
   std::int64_t skipped_in_a_row_ = 0;
   std::vector<Field> fields_;
   std::vector<Field> typical_;
-  Prefetcher prefetcher_;
-  std::unique_ptr<Uploader> uploader_;
+  std::vector<Channel> channels_;
   std::unique_ptr<Event> ragged_uploaded_;
 };
 

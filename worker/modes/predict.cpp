@@ -34,14 +34,12 @@ class Predict : public Mode {
     if (one_by_one) log::info("the output's size varies, so each sample goes alone, and none is padded");
 
     job_.rank.activity.enter(Phase::kEvaluation);
+    const auto collect = [&](const std::vector<SliceResult>& results) {
+      const std::vector<Tensors> rows = gather_rows(host, results);
+      on_first_rank(host, [&] { write(rows, *predictor); });
+    };
     const auto finished = for_each_evaluation_batch(
-        *run_, samples(),
-        [&](const DeviceBatch& batch) {
-          const std::vector<Tensors> rows =
-              gather_rows(host, batch.size > 0 ? predictor->predict(batch.fields) : Tensors(), batch.size);
-          on_first_rank(host, [&] { write(rows, *predictor); });
-        },
-        one_by_one);
+        *run_, samples(), {std::bind_front(&Predictor::predict, predictor), collect, one_by_one});
     if (!finished) {
       log::info("stopped on request; nothing was written");
       return ExitCode::kStopped;

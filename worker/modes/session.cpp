@@ -12,14 +12,30 @@
 namespace lockstep {
 namespace {
 
-ResourceSettings resource_settings(const RuntimeConfig& runtime, const Registry& registry) {
+ResourceSettings resource_settings(const Config& config, const Registry& registry) {
+  const RuntimeConfig& runtime = config.runtime();
+  const TrainerConfig& trainer = config.trainer();
   return {.device = runtime.device(),
           .all_reduce_alg = runtime.all_reduce_alg(),
           .threads = static_cast<int>(runtime.num_threads()),
           .rebind = runtime.rebind(),
           .gpu = {runtime.deterministic(), runtime.tf32(), runtime.cudnn_autotune()},
           .open_cpu = registry.open_cpu,
-          .memory_limit_mb = runtime.memory_limit_mb()};
+          .memory_limit_mb = runtime.memory_limit_mb(),
+          .slice_threads = trainer.virtual_ranks() > 0 ? static_cast<int>(trainer.slice_threads()) : 0};
+}
+
+void refuse_rank_count(const Config& config, int ranks) {
+  if (const std::string& strategy = config.runtime().distribution_strategy();
+      ranks > 1 && !strategy.ends_with("mirrored")) {
+    throw AgreedError(
+        ExitCode::kBadInput,
+        fmt::format("--distribution_strategy {} takes one rank, not {}; use mirrored", strategy, ranks));
+  }
+  if (const std::int64_t most = config.trainer().virtual_ranks(); most > 0 && ranks > most) {
+    throw AgreedError(ExitCode::kBadInput, fmt::format("--virtual_ranks {} has work for at most {}, not {}",
+                                                       most, count_of(most, "rank"), ranks));
+  }
 }
 
 }  // namespace
@@ -50,15 +66,10 @@ ExitCode Session::run() {
   const Config& config = configuration_.values;
   Parts& parts = *parts_;
   refuse_disagreement();
-  if (const std::string& strategy = config.runtime().distribution_strategy();
-      host_.size() > 1 && !strategy.ends_with("mirrored")) {
-    throw AgreedError(ExitCode::kBadInput,
-                      fmt::format("--distribution_strategy {} takes one rank, not {}; use mirrored", strategy,
-                                  host_.size()));
-  }
+  refuse_rank_count(config, host_.size());
 
   const RuntimeConfig& runtime = config.runtime();
-  parts.resources = bind_rank(resource_settings(runtime, registry_), world_, host_);
+  parts.resources = bind_rank(resource_settings(config, registry_), world_, host_);
   Device& device = *parts.resources.device;
   parts.endpoint = std::make_unique<Endpoint>(
       EndpointSettings{runtime.network_interface(), static_cast<int>(runtime.base_port())}, host_,

@@ -82,7 +82,7 @@ std::int64_t evaluation_global_batch(const Run& run, const std::optional<Manifes
   const TrainerConfig& trainer = run.context().config.trainer();
   if (trainer.global_batch_size() > 0) return trainer.global_batch_size();
   return stored ? stored_config(*stored).trainer().global_batch_size()
-                : trainer.batch_size() * run.context().host.size();
+                : trainer.batch_size() * run.context().slices().count;
 }
 
 void report_evaluation(const Run& run, const RunState& state, const Evaluations& results) {

@@ -76,15 +76,19 @@ RankResources bind_rank(const ResourceSettings& settings, const World& world, Co
   const auto claims = gather_claims(host, gpu);
   const CoreShare share = share_cores(host, world.local_size(), settings.rebind, gpu.pci_address);
 
+  // Virtual ranks must repeat their bits. One thread of a CPU always does, and has more operators without.
+  GpuSettings gpu_settings = settings.gpu;
+  gpu_settings.deterministic |= settings.slice_threads > (placement.gpu ? 0 : 1);
   RankResources resources{.cores = share.cores};
   together(host, [&] {
     check_claims(claims);
-    resources.device = placement.gpu ? open_gpu(*placement.gpu, settings.gpu) : settings.open_cpu();
+    resources.device = placement.gpu ? open_gpu(*placement.gpu, gpu_settings) : settings.open_cpu();
     limit_memory(*resources.device, settings.memory_limit_mb, world.local_size());
   });
   const int threads = compute_threads(settings, share.cores, resources.device->is_gpu());
-  at::set_num_threads(threads);
-  at::globalContext().setDeterministicAlgorithms(settings.gpu.deterministic, /*warn_only=*/false);
+  at::set_num_threads(settings.slice_threads > 0 ? settings.slice_threads : threads);
+  if (settings.slice_threads > 0) at::set_num_interop_threads(std::max(1, threads / settings.slice_threads));
+  at::globalContext().setDeterministicAlgorithms(gpu_settings.deterministic, /*warn_only=*/false);
   at::globalContext().setDeterministicFillUninitializedMemory(false);
   // Backward then runs on this thread for a GPU too, so that one thread issues all collectives.
   c10::AutogradState::get_tls_state().set_multithreading_enabled(false);

@@ -17,6 +17,7 @@ struct ResourceSettings {
   GpuSettings gpu;
   std::function<std::unique_ptr<Device>()> open_cpu;
   double memory_limit_mb = 0;  // 0 chooses
+  int slice_threads = 0;       // with virtual ranks: each one's share of `threads`
 };
 
 // A rank's share of its host.

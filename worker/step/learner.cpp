@@ -15,6 +15,8 @@ Learner::Learner(const Model& model, const LearnerSetup& setup, const std::strin
       reducer(replica, setup.rank, setup.reducer),
       optimizer(model, replica, reducer, setup.rank, setup.optimizer),
       footprint(Footprint::of(model, setup, name_prefix)) {
+  if (const Slices slices(setup.rank.peers, setup.reducer.buckets.virtual_ranks); slices.are_virtual)
+    slice_reducer.emplace(replica, setup.rank, slices, reducer.sums());
 } catch (const c10::OutOfMemoryError&) {
   throw Footprint::of(model, setup, name_prefix).out_of_memory(setup.rank.device.memory_use().limit);
 }

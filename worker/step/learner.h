@@ -4,6 +4,7 @@
 
 #include "worker/optim/optimizer.h"
 #include "worker/parallel/reducer.h"
+#include "worker/parallel/slice_reducer.h"
 #include "worker/step/footprint.h"
 #include "worker/step/replica.h"
 
@@ -16,6 +17,7 @@ struct Learner {
 
   Replica replica;
   GradientReducer reducer;
+  std::optional<SliceReducer> slice_reducer;  // with virtual ranks
   Optimizer optimizer;
   Footprint footprint;
 };

@@ -2,21 +2,10 @@
 
 #include <deque>
 
-#include "worker/data/batch_plan.h"
-#include "worker/data/feeder.h"
 #include "worker/rank/requests.h"
-#include "worker/step/task.h"
+#include "worker/step/eager_step.h"
 
 namespace lockstep {
-
-struct StepSettings {
-  BatchPlan batches;
-  std::int64_t seed;
-  std::string mixed_precision;  // as Autocast takes it
-  bool sync_batch_norm;
-  std::int64_t steps_in_flight;  // 0 chooses
-  bool cuda_graphs;
-};
 
 struct Fault {
   Verdict::Fault kind = Verdict::Fault::kNone;
@@ -37,9 +26,14 @@ class Stepper {
   Stepper(const Rank& rank, StepSettings settings, Task& task);
 
   // `record` comes back from retire(), with the losses.
-  void launch(const DeviceBatch& batch, const StepRecord& record, ControlFlags flags);
+  void launch(std::span<const DeviceBatch> slices, const StepRecord& record, ControlFlags flags);
+  void launch(const DeviceBatch& batch, const StepRecord& record, ControlFlags flags) {
+    launch({&batch, 1}, record, flags);
+  }
   // Forward and backward for one micro-batch, on this rank alone. It changes nothing, even if it throws.
   void rehearse(const Batch& samples);
+  // After a throw, on a CPU: goes back to the end of the last launch(), unless an update has begun since.
+  bool undo_unfinished_step();
   // Waits for the oldest step in flight.
   StepResult retire();
   // Call before other work on the model. If memory is short, it drops the recording until the next full step.
@@ -56,8 +50,9 @@ class Stepper {
     StepRecord record;
   };
 
-  void run(const DeviceBatch& batch);
+  void run(std::span<const DeviceBatch> slices);
   void send_step_values(const StepRecord& record, ControlFlags flags);
+  std::int64_t updates_begun() const;
   void try_to_record(const DeviceBatch& batch);
 
   Rank rank_;
@@ -69,7 +64,8 @@ class Stepper {
   std::vector<PendingStep> ring_;
   std::deque<PendingStep*> in_flight_;
   std::size_t launched_ = 0;
-  std::uint64_t seed_ = 0;  // of the step that is being launched
+  std::int64_t step_ = 0;  // the one that is being launched
+  std::int64_t updates_launched_;
   std::int64_t full_steps_ = 0;
   Device::Replay replay_;
   bool crowded_ = false;  // on some rank, eager work does not fit beside the recording

@@ -3,6 +3,7 @@
 #include "loader/reading.h"
 #include "proto/config.pb.h"
 #include "worker/rank/rank.h"
+#include "worker/rank/slices.h"
 #include "worker/tasks/registry.h"
 
 namespace lockstep {
@@ -28,6 +29,8 @@ struct Context {
 
   Rank rank() const { return {activity, device, host, peers, cores}; }
   void synchronize() const { rank().synchronize(); }
+  int virtual_ranks() const { return static_cast<int>(config.trainer().virtual_ranks()); }
+  Slices slices() const { return {host, virtual_ranks()}; }
   const Registry::ModeEntry& mode() const;
   Reading reading() const;
   at::ScalarType weight_type() const {

@@ -1,5 +1,6 @@
 #include "worker/tasks/settings.h"
 
+#include <ATen/Parallel.h>
 #include <c10/util/accumulate.h>
 
 #include <algorithm>
@@ -104,6 +105,13 @@ std::optional<inductor::Settings> inductor_settings(const Context& context) {
       .timeout = Seconds(context.config.runtime().io_timeout()),
       .while_waiting = [&activity = context.activity] { activity.heartbeat().beat(); },
   };
+}
+
+// Generated code and vmap keep state between calls, and so serve one thread.
+int slices_at_once(const Context& context, bool vmapped) {
+  if (context.virtual_ranks() == 0) return 0;
+  if (context.device.is_gpu() || context.config.runtime().compile() || vmapped) return 1;
+  return static_cast<int>(std::min<std::size_t>(at::get_num_interop_threads(), context.slices().own.size));
 }
 
 LossScale first_loss_scale(const RuntimeConfig& runtime) {
@@ -226,12 +234,13 @@ ReplicaSettings replica_settings(const Context& context) {
       runtime.fusion() == "auto" ? context.device.is_gpu() && !runtime.compile() : runtime.fusion() == "on";
   return {
       .store = {members, members > 1 && vmapped, context.weight_type(), runtime.channels_last(),
-                patterns_in(context.config.task().freeze())},
+                patterns_in(context.config.task().freeze()), /*shares_frozen=*/false,
+                slices_at_once(context, members > 1 && vmapped)},
       .ema = {context.config.trainer().ema_decay(), context.config.trainer().ema_warmup()},
       .sync_batch_norm = runtime.sync_batchnorm(),
       .own_kernels = runtime.own_kernels(),
       .mixed_precision = runtime.mixed_precision_dtype() != "none",
-      .deterministic = runtime.deterministic(),
+      .deterministic = runtime.deterministic() || (context.virtual_ranks() > 0 && context.device.is_gpu()),
       .print_graphs = runtime.print_graphs(),
       .unfused = patterns_in(runtime.unfused()),
       .recompute = patterns_in(runtime.recompute()),
@@ -243,9 +252,11 @@ ReducerSettings reducer_settings(const Context& context) {
   using enum BucketSettings::Sharding;
   const RuntimeConfig& runtime = context.config.runtime();
   const std::string& shard = runtime.shard_update();
-  return {.buckets = {runtime.bucket_mb(), shard == "auto" ? kAuto
-                                           : shard == "on" ? kOn
-                                                           : kOff},
+  return {.buckets = {runtime.bucket_mb(),
+                      shard == "auto" ? kAuto
+                      : shard == "on" ? kOn
+                                      : kOff,
+                      context.virtual_ranks()},
           .overlap = !runtime.sync_batchnorm()};
 }
 
@@ -272,12 +283,13 @@ StepSettings step_settings(const Context& context) {
   const TrainerConfig& trainer = context.config.trainer();
   const RuntimeConfig& runtime = context.config.runtime();
   return {
-      .batches = {trainer.global_batch_size(), trainer.accumulation_steps(), context.host.size()},
+      .batches = {trainer.global_batch_size(), trainer.accumulation_steps(), context.slices().count},
       .seed = trainer.seed(),
       .mixed_precision = runtime.mixed_precision_dtype(),
       .sync_batch_norm = runtime.sync_batchnorm(),
       .steps_in_flight = runtime.steps_in_flight(),
       .cuda_graphs = runtime.cuda_graphs(),
+      .virtual_ranks = context.virtual_ranks(),
   };
 }
 

@@ -22,6 +22,21 @@ std::unique_ptr<Dataset> shortened(const Dataset& whole, std::int64_t samples) {
   return hold_out({std::shared_ptr<void>(), &whole}, Split::kEval, fraction, 0);
 }
 
+// Virtual ranks have a row each, which only one rank fills, so that their sum can have a fixed order.
+std::vector<double> sum_over_slices(const Context& context, const Tensors& own, std::size_t length) {
+  const Slices slices = context.slices();
+  std::vector<double> rows(length * (slices.are_virtual ? slices.count : 1));
+  for (std::size_t row = slices.are_virtual ? slices.own.begin : 0; const at::Tensor& total : own) {
+    if (total.defined())
+      std::copy_n(total.cpu().const_data_ptr<double>(), length, rows.data() + (row * length));
+    ++row;
+  }
+  sum_over_ranks(context.host, rows);
+  for (std::size_t i = length; i < rows.size(); ++i) rows[i % length] += rows[i];
+  rows.resize(length);
+  return rows;
+}
+
 void record_member(const Evaluation& result, double least_gain, RunState::Member& member) {
   member.clear_score();
   member.clear_metrics();
@@ -78,22 +93,30 @@ std::optional<Evaluations> evaluate(const Run& run, std::int64_t global_batch, R
   std::optional<OwnMetrics> own;
   if (predictor != nullptr && predictor->has_own_metrics()) own.emplace(context.host, *predictor);
 
-  at::Tensor total;
-  const auto skipped = for_each_evaluation_batch(run, dataset, [&](const DeviceBatch& batch) {
+  Tensors totals(context.slices().own.size);
+  // The sums come last, behind what is kept.
+  const auto compute = [&](const Batch& batch) {
     Tensors kept;
-    if (batch.size > 0) {
-      const at::Tensor sums =
-          own ? predictor->evaluate_keeping(batch.fields, kept) : task.evaluate(batch.fields, Split::kEval);
-      total = total.defined() ? total + sums : sums;
+    const at::Tensor sums =
+        own ? predictor->evaluate_keeping(batch, kept) : task.evaluate(batch, Split::kEval);
+    kept.push_back(sums);
+    return kept;
+  };
+  const auto collect = [&](std::vector<SliceResult> results) {
+    for (std::size_t i = 0; i < results.size(); ++i) {
+      Tensors& kept = results[i].tensors;
+      if (kept.empty()) continue;
+      totals[i] = totals[i].defined() ? totals[i] + kept.back() : kept.back();
+      kept.pop_back();
     }
-    if (own) own->gather(kept, batch.size);
-  });
+    if (own) own->gather(results);
+  };
+  const auto skipped = for_each_evaluation_batch(run, dataset, {compute, collect});
   if (!skipped) return std::nullopt;
 
   const std::size_t each = task.evaluation_sums();
-  std::vector<double> sums(each * task.learners().front()->replica.members());
-  if (total.defined()) std::copy_n(total.cpu().const_data_ptr<double>(), sums.size(), sums.begin());
-  sum_over_ranks(context.host, sums);
+  const std::vector<double> sums =
+      sum_over_slices(context, totals, each * task.learners().front()->replica.members());
   Evaluations results;
   for (std::size_t at = 0; at < sums.size(); at += each) {
     Evaluation& result = results.emplace_back(task.summarise(std::span(sums).subspan(at, each)));

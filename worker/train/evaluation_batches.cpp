@@ -11,6 +11,7 @@
 #include "loader/hold_out.h"
 #include "worker/checkpoint/tensor_files.h"
 #include "worker/device/autocast.h"
+#include "worker/step/eager_step.h"
 #include "worker/tasks/settings.h"
 
 namespace lockstep {
@@ -39,26 +40,36 @@ void fix_noise(DeviceBatch& batch, std::int64_t samples, Task& task) {
 }  // namespace
 
 std::optional<std::int64_t> for_each_evaluation_batch(const Run& run, const Dataset& dataset,
-                                                      const std::function<void(const DeviceBatch&)>& visit,
-                                                      bool one_by_one) {
+                                                      const EvaluationPass& pass) {
   const Context& context = run.context();
   const bool noisy = std::ranges::any_of(
       run.task().learners(), [](const Learner* learner) { return learner->replica.draws_in_evaluation(); });
-  const std::int64_t batch_size = (one_by_one ? 1
-                                   : noisy    ? kSamplesPerSeed
-                                              : context.config.trainer().batch_size()) *
-                                  context.host.size();
+  const std::int64_t batch_size = (pass.one_by_one ? 1
+                                   : noisy         ? kSamplesPerSeed
+                                                   : context.config.trainer().batch_size()) *
+                                  context.slices().count;
   const auto filled = noisy ? in_whole_batches(dataset, batch_size) : nullptr;
   const Dataset& loaded = filled ? *filled : dataset;
   const SampleOrder order{loaded.size(), batch_size};
-  Feeder feeder(context.rank(), feeder_settings(context), loaded, order, {}, order.steps_per_epoch());
+  FeederSettings feeding = feeder_settings(context);
+  feeding.virtual_ranks = context.virtual_ranks();
+  Feeder feeder(context.rank(), feeding, loaded, order, {}, order.steps_per_epoch());
   for (std::int64_t i = 0; i < order.steps_per_epoch(); ++i) {
     if (any_rank(context.host, run.job().requests.stop_wanted())) return std::nullopt;
-    DeviceBatch batch = feeder.next();
-    if (noisy) fix_noise(batch, dataset.size(), run.task());
-    const c10::AutoGradMode no_grad(false);
-    const Autocast autocast(context.device.where().type(), context.config.runtime().mixed_precision_dtype());
-    explaining_memory(context.device, run.task().learners(), [&] { visit(batch); });
+    std::vector<DeviceBatch> slices = feeder.next_slices();
+    std::vector<SliceResult> results(slices.size());
+    const auto compute = [&](std::int64_t index) {
+      DeviceBatch& slice = slices[index];
+      if (noisy) fix_noise(slice, dataset.size(), run.task());
+      const c10::AutoGradMode no_grad(false);
+      const Autocast autocast(context.device.where().type(),
+                              context.config.runtime().mixed_precision_dtype());
+      if (slice.size > 0) results[index] = {pass.compute(slice.fields), slice.size};
+    };
+    explaining_memory(context.device, run.task().learners(), [&] {
+      for_each_slice(run.task(), slices.size(), compute);
+      pass.collect(std::move(results));
+    });
   }
   context.synchronize();  // before the feeder's memory goes
   return feeder.skipped();
@@ -94,21 +105,27 @@ std::string serialised(const NamedTensors& tensors) {
   return bytes;
 }
 
-std::vector<Tensors> gather_rows(Communicator& host, const Tensors& own, std::int64_t rows) {
-  NamedTensors named;
-  for (const at::Tensor& tensor : own) {
-    if (tensor.dim() == 0 || tensor.size(0) != rows)
-      throw bad_input("the model's first output has the shape {} for {} samples, and so no row for each",
-                      tensor.sizes(), rows);
-    named.push_back({std::to_string(named.size()), tensor.cpu()});
+std::vector<Tensors> gather_rows(Communicator& host, const std::vector<SliceResult>& own) {
+  NamedTensors named;  // "<slice> <place>", in names that sort like the slices
+  for (std::size_t slice = 0; slice < own.size(); ++slice) {
+    for (std::size_t place = 0; const at::Tensor& tensor : own[slice].tensors) {
+      if (tensor.dim() == 0 || tensor.size(0) != own[slice].rows)
+        throw bad_input("the model's first output has the shape {} for {} samples, and so no row for each",
+                        tensor.sizes(), own[slice].rows);
+      named.push_back({fmt::format("{:09} {}", slice, place++), tensor.cpu()});
+    }
   }
   const std::vector<std::string> files = gather_texts(host, serialised(named));
   if (host.rank() != 0) return {};
   std::vector<Tensors> parts;
   for (const std::string& file : files) {
-    const std::vector<NamedArray> arrays = read_safetensors({file});
-    parts.resize(std::max(parts.size(), arrays.size()));
-    for (const auto& [name, array] : arrays) parts.at(std::stoul(name)).push_back(to_tensor(array));
+    std::vector<NamedArray> arrays = read_safetensors({file});
+    std::ranges::sort(arrays, {}, &NamedArray::name);
+    for (const auto& [name, array] : arrays) {
+      const std::size_t place = std::stoul(name.substr(name.find(' ')));
+      parts.resize(std::max(parts.size(), place + 1));
+      parts[place].push_back(to_tensor(array));
+    }
   }
   return parts;
 }

@@ -123,6 +123,7 @@ void TrainingLoop::open_streams() {
   stepper_ = std::make_unique<Stepper>(context_.rank(), step_settings(context_), run_.task());
   FeederSettings feeding = feeder_settings(context_);
   feeding.micro_batches = step_settings(context_).batches;
+  feeding.virtual_ranks = context_.virtual_ranks();
   feeder_ = std::make_unique<Feeder>(context_.rank(), feeding, run_.task().dataset(Split::kTrain),
                                      plan_.order, cursor_of(at_), last_step_ - at_.step());
 }
@@ -131,13 +132,13 @@ void TrainingLoop::launch_step() {
   context_.activity.enter(Phase::kLoading);
   profiler_.before_step(at_.step() + 1, at_.position() == 0);
   const std::int64_t skipped_before = feeder_->skipped();
-  DeviceBatch batch = feeder_->next();
+  std::vector<DeviceBatch> slices = feeder_->next_slices();
   at_.set_skipped_files(at_.skipped_files() + feeder_->skipped() - skipped_before);
   const Cursor cursor = cursor_of(at_);
   const Cursor next = plan_.order.next(cursor);
   StepRecord record{.step = at_.step() + 1,
                     .epoch = cursor.epoch,
-                    .samples = batch.global_size,
+                    .samples = slices.front().global_size,
                     .epoch_samples = cursor.position + plan_.order.batch_size(cursor),
                     .ends_epoch = next.epoch != cursor.epoch};
   for (int member = 0; member < at_.members_size(); ++member)
@@ -147,7 +148,7 @@ void TrainingLoop::launch_step() {
   // A step without samples changes nothing, but still carries the ranks' control flags.
   if (std::ranges::count(at_.skipped_steps(), record.step) > 0) {
     record.samples = 0;
-    batch = {.fields = batch.fields.rows(0, 0), .cursor = batch.cursor};
+    for (DeviceBatch& slice : slices) slice = {.fields = slice.fields.rows(0, 0), .cursor = slice.cursor};
   }
 
   run_.state().check_saves();
@@ -156,7 +157,7 @@ void TrainingLoop::launch_step() {
     last_save_ = Clock::now();
     run_.job().requests.ask_to_save();
   }
-  launch_measuring([&] { stepper_->launch(batch, record, run_.job().requests.take()); });
+  launch_measuring([&] { stepper_->launch(slices, record, run_.job().requests.take()); });
   at_.set_step(record.step);
   at_.set_epoch(next.epoch);
   at_.set_position(next.position);

@@ -7,7 +7,6 @@
 
 #include "base/text.h"
 #include "collectives/exchange.h"
-#include "worker/train/evaluation_batches.h"
 
 namespace lockstep {
 namespace {
@@ -24,8 +23,8 @@ void add_batches(NamedTensors& results, std::string_view name, Tensors batches) 
 
 }  // namespace
 
-void OwnMetrics::gather(const Tensors& kept, std::int64_t rows) {
-  const std::vector<Tensors> gathered = gather_rows(host_, kept, rows);
+void OwnMetrics::gather(const std::vector<SliceResult>& kept) {
+  const std::vector<Tensors> gathered = gather_rows(host_, kept);
   batches_.resize(std::max(batches_.size(), gathered.size()));
   for (std::size_t i = 0; i < gathered.size(); ++i)
     std::ranges::copy(gathered[i], std::back_inserter(batches_[i]));

@@ -2,6 +2,7 @@
 
 #include "collectives/communicator.h"
 #include "proto/manifest.pb.h"
+#include "worker/train/evaluation_batches.h"
 #include "worker/train/monitored_metric.h"
 
 namespace lockstep {
@@ -12,8 +13,8 @@ class OwnMetrics {
  public:
   OwnMetrics(Communicator& host, Predictor& predictor) : host_(host), predictor_(predictor) {}
 
-  // What Predictor::evaluate_keeping() kept of a slice of `rows`.
-  void gather(const Tensors& kept, std::int64_t rows);
+  // What Predictor::evaluate_keeping() kept of this rank's slices.
+  void gather(const std::vector<SliceResult>& kept);
   // For the members that have not diverged. A metric replaces the task's of the same name.
   void add_to(Evaluations& results, const RunState& state, const MonitoredMetric& monitored);
 

@@ -99,6 +99,7 @@ void resume_from(const Manifest& stored, Configuration& configuration) {
 void resolve_batches(Configuration& configuration, const std::optional<Manifest>& stored, int ranks) {
   TrainerConfig& config = *configuration.values.mutable_trainer();
   const TrainerConfig before = stored ? stored_config(*stored).trainer() : TrainerConfig();
+  if (config.virtual_ranks() > 0) ranks = static_cast<int>(config.virtual_ranks());
   const bool chosen = config.global_batch_size() > 0;
   if (!chosen) {
     const double first = static_cast<double>(config.batch_size() * config.accumulation_steps()) * ranks;

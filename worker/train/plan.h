@@ -16,7 +16,7 @@ namespace lockstep {
 void resume_from(const Manifest& stored, Configuration& configuration);
 
 // Fixes the global batch, the learning rate, the micro-batch and the accumulation. The first two are the
-// checkpoint's, if there is one and they were not given.
+// checkpoint's, if there is one and they were not given. Virtual ranks take the place of `ranks`.
 void resolve_batches(Configuration& configuration, const std::optional<Manifest>& stored, int ranks);
 
 // Throws bad input that names each setting of at least `role` that differs from the checkpoint's.

@@ -28,8 +28,21 @@ void refuse_single_value_batch_norm(const Run& run, const RunPlan& plan) {
     if (!probe.single_value_batch_norm) return;
     throw bad_input(
         "a batch would give BatchNorm '{}' one value per channel; use --drop_last{} or another batch size",
-        *probe.single_value_batch_norm, step.sync_batch_norm ? "" : ", --sync_batchnorm");
+        *probe.single_value_batch_norm,
+        step.sync_batch_norm     ? ""
+        : step.virtual_ranks > 0 ? ", fewer --virtual_ranks"
+                                 : ", --sync_batchnorm");
   });
+}
+
+// Inductor tunes such code to the first shapes that a rank happens to see.
+void refuse_unrepeatable_code(const Run& run) {
+  if (run.context().virtual_ranks() == 0 || !run.context().config.runtime().compile() ||
+      !is_ragged(run.task().dataset(Split::kTrain).fields()))
+    return;
+  throw AgreedError(
+      ExitCode::kBadInput,
+      "where the batches' shapes vary, --compile can't keep the bits that --virtual_ranks promises");
 }
 
 void log_plan(const Run& run) {
@@ -40,13 +53,19 @@ void log_plan(const Run& run) {
             run.task().dataset(Split::kTrain).size(), count_of(context.host.size(), "rank"),
             context.peers.name(), learner.reducer.buckets().sharded() ? ", each updating a slice" : "",
             run.job().resources);
-  log::info("global batch {} in {} per rank; {} at a rate of {:g}{}; run folder {}",
+  log::info("global batch {} in {} per {}; {} at a rate of {:g}{}; run folder {}",
             trainer.global_batch_size(), count_of(trainer.accumulation_steps(), "accumulation step"),
-            trainer.optimizer(), fmt::join(trainer.lr(), ", "),
+            context.virtual_ranks() > 0 ? "virtual rank" : "rank", trainer.optimizer(),
+            fmt::join(trainer.lr(), ", "),
             std::ranges::max(trainer.momentum()) > 0 && trainer.optimizer() == "sgd"
                 ? fmt::format(" and momentum {:g}", fmt::join(trainer.momentum(), ", "))
                 : "",
             trainer.model_dir());
+  if (const Slices slices = context.slices(); slices.are_virtual) {
+    log::info("{} with {} each (--slice_threads); rank 0 runs {}, {} at a time",
+              count_of(slices.count, "virtual rank"), count_of(trainer.slice_threads(), "thread"),
+              slices.own.size, slices_at_once(run.task()));
+  }
   if (const int members = learner.replica.members(); members > 1)
     log::info("an array of {} members, {}", members,
               learner.replica.vmap_chunks() == 1 ? "fused" : "run in turn on each batch");
@@ -124,6 +143,7 @@ ExitCode Training::run(const Configuration& given, const Options& options) {
   }
   const RunPlan& plan = loop_->plan();
   refuse_single_value_batch_norm(*run_, plan);
+  refuse_unrepeatable_code(*run_);
   if (!stored && run_->task().may_lack_labels()) {
     refuse_unlabelled(*run_, Split::kTrain);
     if (run_->context().mode().reads_evaluation_data()) refuse_unlabelled(*run_, Split::kEval);

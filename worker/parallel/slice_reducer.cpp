@@ -1,0 +1,150 @@
+#include "worker/parallel/slice_reducer.h"
+
+#include <c10/core/GradMode.h>
+#include <torch/csrc/autograd/autograd.h>
+
+#include <algorithm>
+
+#include "worker/core/side_by_side.h"
+#include "worker/kernels/gradient_buffers.h"
+
+namespace lockstep {
+namespace {
+
+// Elements in one exchange. It bounds the memory for what is received, and shows progress on a slow link.
+constexpr std::int64_t kPieceLength = 4 << 20;
+
+std::vector<Block> all_blocks(const ParameterStore& store) {
+  std::vector<Block> blocks = gradient_blocks(store, store.slots());
+  std::ranges::copy(buffer_change_blocks(store), std::back_inserter(blocks));
+  return blocks;
+}
+
+at::Tensor piece_of(const at::Tensor& flat, Range piece) { return flat.narrow(0, piece.begin, piece.size); }
+
+}  // namespace
+
+SliceReducer::SliceReducer(const ParameterStore& store, const Rank& rank, const Slices& slices,
+                           const StepSums& total)
+    : store_(store),
+      rank_(rank),
+      tree_(slices),
+      blocks_(all_blocks(store), rank.device.where()),
+      leaves_(store.vmap_chunks()),
+      workspaces_(store.slice_flats().size()) {
+  const at::Tensor& flat = total.flat;
+  for (Workspace& own : workspaces_) {
+    own.sums =
+        &own == workspaces_.data() ? total : StepSums::over(flat.new_zeros(flat.sizes()), store, slices);
+    own.block_squares = flat.new_zeros({blocks_.size() / store.members(), store.members()}, at::kDouble);
+  }
+  for (std::size_t slot = 0, leaf = 0; slot < store.slots().size(); ++slot) {
+    for (const auto& [parameter, members] : store.leaves(slot)) {
+      if (flat.is_cpu() && parameter.numel() > 0) leaf_at_[parameter.const_data_ptr()] = leaf;
+      leaves_[leaf++ % leaves_.size()].push_back(parameter);
+      for (Workspace& own : workspaces_)
+        own.gradients.push_back(store.slots()[slot].view_in(own.sums.flat, members));
+    }
+  }
+  for (int place = 0; place < tree_.most_held; ++place)
+    partial_sums_.push_back(flat_zeros(rank, flat.numel(), flat.scalar_type()));
+  const std::int64_t piece = std::min(flat.numel(), divide_up(kPieceLength, slices.ranks) * slices.ranks);
+  if (slices.ranks > 1) received_ = flat.new_empty({tree_.most_left, piece});
+}
+
+// Each slice starts from the buffers of the step before, as a rank of its own would.
+void SliceReducer::begin() {
+  Workspace& own = workspaces_[side_by_side_index()];
+  own.begun.assign(own.gradients.size(), false);
+  own.lent = own.begun;
+  for (const auto kind : kChangedByForward)
+    store_.slice_flats()[side_by_side_index()][kind].copy_(store_.flats()[kind]);
+}
+
+// Threads share the leaves, so nothing may accumulate in those.
+void SliceReducer::backward(const at::Tensor& loss, int chunk) {
+  if (!loss.requires_grad()) return;
+  Workspace& own = workspaces_[side_by_side_index()];
+  const GradientBuffers in_workspace([&](const void* parameter) {
+    const auto leaf = leaf_at_.find(parameter);
+    if (leaf == leaf_at_.end() || own.begun[leaf->second] || own.lent[leaf->second]) return at::Tensor();
+    own.lent[leaf->second] = true;
+    return own.gradients[leaf->second];
+  });
+  const Tensors gradients = torch::autograd::grad({loss}, leaves_[chunk], {}, /*retain_graph=*/false,
+                                                  /*create_graph=*/false, /*allow_unused=*/true);
+  rank_.activity.heartbeat().beat();
+  const c10::AutoGradMode no_grad(false);
+  for (std::size_t slot = 0; slot < gradients.size(); ++slot) {
+    if (!gradients[slot].defined()) continue;
+    const std::size_t leaf = (slot * leaves_.size()) + chunk;
+    accumulate_gradient(own.gradients[leaf], gradients[slot], own.begun[leaf]);
+    own.begun[leaf] = true;
+  }
+}
+
+void SliceReducer::end(std::int64_t slice, const Tensors& losses, double share, const at::Tensor& control) {
+  const Workspace& own = workspaces_[side_by_side_index()];
+  own.sums.used.fill_(1);
+  for (std::size_t leaf = 0; leaf < own.gradients.size(); ++leaf) {
+    if (own.begun[leaf]) continue;
+    const std::size_t slot = leaf / leaves_.size();
+    own.gradients[leaf].zero_();
+    piece_of(own.sums.used[static_cast<std::int64_t>(slot)],
+             store_.leaves(slot)[leaf % leaves_.size()].members)
+        .zero_();
+  }
+  own.sums.note_changes(store_.flats(), store_.slice_flats()[side_by_side_index()], share);
+  rank_.device.kernels().sum_squares(dtype_of(own.sums.flat), own.sums.flat.data_ptr(),
+                                     {blocks_.data(), blocks_.size()}, own.block_squares.data_ptr<double>(),
+                                     rank_.device.stream());
+  own.sums.note_outcome(slice, losses, own.block_squares, control);
+}
+
+void SliceReducer::add(Range slices) const {
+  const auto threads = static_cast<int>(slices.size);
+  run_side_by_side(threads,
+                   [&](int index) { add_piece(slices, share_of(partial_sums_[0].numel(), threads, index)); });
+}
+
+void SliceReducer::add_piece(Range slices, Range piece) const {
+  for (std::int64_t index = 0; index < slices.size; ++index) {
+    const auto [place, additions] = tree_.by_slice[slices.begin + index];
+    at::Tensor top = piece_of(workspaces_[index].sums.flat, piece);
+    if (additions == 0) piece_of(partial_sums_[place], piece).copy_(top);
+    for (int below = place - 1; below >= place - additions; --below)
+      top = piece_of(partial_sums_[below], piece).add_(top);
+  }
+}
+
+void SliceReducer::finish() const {
+  rank_.activity.enter(Phase::kCollectives);
+  const at::Tensor& total = workspaces_[0].sums.flat;
+  if (!received_.defined()) {
+    total.copy_(partial_sums_[0]);
+    return;
+  }
+  for (std::int64_t begin = 0; begin < total.numel(); begin += received_.size(1))
+    exchange({begin, std::min(received_.size(1), total.numel() - begin)});
+  rank_.peers.wait(rank_.device.stream());
+}
+
+// Each rank finishes the tree for its part of the piece.
+void SliceReducer::exchange(Range piece) const {
+  Communicator& peers = rank_.peers;
+  for (int place = 0; place < tree_.most_left; ++place)
+    peers.all_to_all(buffer_of(piece_of(partial_sums_[place], piece)), received_[place].data_ptr(),
+                     rank_.device.stream());
+  peers.wait(rank_.device.stream());
+
+  Tensors stack;
+  for (const auto [rank, place, additions] : tree_.subtrees) {
+    stack.push_back(piece_of(received_[place], share_of(piece.size, peers.size(), rank)));
+    for (int i = 0; i < additions; ++i, stack.pop_back()) stack[stack.size() - 2].add_(stack.back());
+  }
+  const at::Tensor total = piece_of(workspaces_[0].sums.flat, piece);
+  piece_of(total, share_of(piece.size, peers.size(), peers.rank())).copy_(stack.front());
+  peers.all_gather(buffer_of(total), rank_.device.stream());
+}
+
+}  // namespace lockstep
