@@ -46,6 +46,11 @@ def test_the_page_on_memory(tmp_path):
     assert "recompute: [auto]" in (tmp_path / "runs/recompute/params.yaml").read_text()
 
 
+def test_the_page_on_virtual_ranks(tmp_path):
+    follow(ROOT / "docs/virtual-ranks.md", tmp_path)
+    assert "virtual_ranks: 8" in (tmp_path / "runs/one/params.yaml").read_text()
+
+
 def test_the_recipes(tmp_path):
     follow(ROOT / "docs/recipes.md", tmp_path)
     assert "optimizer: muon" in (tmp_path / "runs/recipe/params.yaml").read_text()

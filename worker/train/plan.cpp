@@ -45,6 +45,7 @@ Manifest RunPlan::manifest(const RunState& state, int ranks) const {
   manifest.set_model_fingerprint(model_fingerprint);
   const auto texts = to_texts(config);
   manifest.mutable_settings()->insert(texts.begin(), texts.end());
+  manifest.mutable_platform()->insert(platform.begin(), platform.end());
   return manifest;
 }
 

@@ -8,6 +8,7 @@
 #include "proto/manifest.h"
 #include "worker/step/task.h"
 #include "worker/tasks/context.h"
+#include "worker/train/platform.h"
 
 // From the configuration, the rank count and the checkpoint to the run that will take place.
 namespace lockstep {
@@ -34,6 +35,7 @@ struct RunPlan {
   RunState start;
   std::string data_fingerprint;
   std::string model_fingerprint;
+  Platform platform;
 
   Manifest manifest(const RunState& state, int ranks) const;
 };

@@ -113,11 +113,13 @@ ExitCode Training::run(const Configuration& given, const Options& options) {
   run_ = open_run(std::move(configuration), job_);
   const std::string data = fingerprint_of(run_->task().dataset(Split::kTrain));
   check_same_on_all_ranks(host, "training data of " + data);
+  const Platform platform = platform_of_job(run_->context());
   const auto make_loop = [&] {
     loop_.reset();
     together(host, [&] {
-      loop_ = std::make_unique<TrainingLoop>(
-          *run_, plan_run(run_->context(), run_->task(), data, stored, options.schedule_epochs));
+      RunPlan plan = plan_run(run_->context(), run_->task(), data, stored, options.schedule_epochs);
+      plan.platform = platform;
+      loop_ = std::make_unique<TrainingLoop>(*run_, std::move(plan));
     });
   };
   make_loop();
@@ -152,6 +154,7 @@ ExitCode Training::run(const Configuration& given, const Options& options) {
     prepare_folder(plan, stored.has_value());
     if (!options.is_part) job_.publish();
     if (!options.is_part) warn_of_a_lagging_average(plan);
+    warn_of_other_bits(plan.config, platform, stored);
   });
   log_plan(*run_);
   if (stored)

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "proto/manifest.h"
+#include "worker/tasks/context.h"
+
+// What decides a run's bits, and yet may change when it resumes.
+namespace lockstep {
+
+using Platform = std::map<std::string, std::string>;
+
+// The kind of processor and the library versions; where the ranks' differ, all of them. Collective.
+Platform platform_of_job(const Context& context);
+
+// Warns if the run may not have the bits that it would have had on one platform, undisturbed.
+void warn_of_other_bits(const Config& config, const Platform& platform,
+                        const std::optional<Manifest>& stored);
+
+}  // namespace lockstep
