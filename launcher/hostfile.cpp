@@ -158,10 +158,22 @@ Hosts parse_host_list(std::string_view list, std::string_view source, std::optio
   return hosts;
 }
 
+Hosts parse_rankfile(std::string_view text, std::string_view source) {
+  static const std::regex kEntry(R"(\s*rank\s+\d+\s*=\s*(\S+).*)");
+  std::string names;
+  for_each_line(without_comments(text, source), source, [&](std::string_view line) {
+    std::match_results<std::string_view::const_iterator> found;
+    if (line.size() <= kMaxLineLength && std::regex_match(line.begin(), line.end(), found, kEntry))
+      names += found.str(1) + ",";
+  });
+  return parse_host_list(names, source, 1);
+}
+
 std::string to_hostfile(const Hosts& hosts) {
   std::string text;
   for (const Host& host : hosts) {
-    text += host.user.empty() ? host.name : host.user + "@" + host.name;
+    text += host.user.empty() || host.user.find('.') != std::string::npos ? host.name
+                                                                          : host.user + "@" + host.name;
     if (host.slots) text += fmt::format(" slots={}", *host.slots);
     if (host.port) text += fmt::format(" port={}", *host.port);
     text += '\n';

@@ -24,7 +24,10 @@ Hosts parse_hostfile(std::string_view text, std::string_view source);
 // "a,b:4,c:*". A bare name has `slots_of_bare` slots, and repeats add up.
 Hosts parse_host_list(std::string_view list, std::string_view source, std::optional<int> slots_of_bare);
 
-// In the narrow form that mpirun reads.
+// The hosts of "rank 0=a slot=0-3" and so on, with a slot for each rank.
+Hosts parse_rankfile(std::string_view text, std::string_view source);
+
+// In the narrow form that mpirun reads, which has no room for a user's name with a dot in it.
 std::string to_hostfile(const Hosts& hosts);
 
 // Whether `name` is this machine, by name or by address. Asks no name server.

@@ -1,27 +1,29 @@
 #include "launcher/options.h"
 
 #include <algorithm>
+#include <array>
 #include <filesystem>
 #include <functional>
 #include <map>
 
 #include "base/error.h"
 #include "base/text.h"
+#include "launcher/slurm.h"
 
 namespace lockstep {
 namespace {
 
 constexpr std::string_view kHelp = R"(Usage: trainrun [options] trainer [flags]     Launch and supervise a job
        trainrun doctor [options] [trainer [flags]]
-       trainrun status|logs|checkpoint|stop|profile|report RUN_FOLDER
+       trainrun status|logs|checkpoint|stop|resize|profile|report RUN_FOLDER
 
   trainrun -np 2 trainer --experiment mnist --download
   trainrun --hostfile hosts --max-restarts 3 --detach trainer --model_dir runs/a
 
-As in mpirun; its other options pass through:
+It drives the mpirun of Open MPI 4.1 or 5, whose other options pass through:
   -np, -n N                 Ranks (default: one per GPU, stated slot or host)
   -N, --npernode N          Ranks per host
-  -H, --host a,b:4          Hosts and their slots; or --hostfile FILE
+  -H, --host a,b:4          Hosts and slots; or --hostfile FILE, or Slurm's
   -x NAME[=VALUE], --map-by, --bind-to, --oversubscribe, --mca KEY VALUE, --wdir
 
 Its own:
@@ -37,10 +39,9 @@ Its own:
 
 // mpirun's options that take one value and that trainrun only hands on.
 constexpr std::string_view kPassedWithValue =
-    " x rank-by prefix path timeout output output-filename output-directory display stdin app am tune "
-    "rankfile rf"
-    " cpu-set cpu-list cpus-per-proc cpus-per-rank launch-agent report-pid report-uri runtime-options tmpdir"
-    " preload-files xterm with-ft forward-signals default-hostfile personality ";
+    " x rank-by prefix path timeout output output-filename output-directory display stdin app am tune"
+    " launch-agent report-pid report-uri runtime-options tmpdir preload-files xterm with-ft forward-signals"
+    " default-hostfile personality ";
 
 struct Rule {
   int values;
@@ -81,13 +82,20 @@ std::map<std::string, Rule> rules_for(LaunchOptions& options) {
   add("hostfile machinefile", text(options.hostfile));
   add("map-by", text(options.map_by));
   add("oversubscribe", on(options.oversubscribe));
-  add("bind-to cpu-set cpu-list", {1, true, [&](auto&, auto&) { options.binding_given = true; }});
+  // Older names for mappings, which mpirun would refuse beside a --map-by.
+  for (const char* unit : {"node", "slot", "core", "socket"})
+    add(fmt::format("by{}", unit), {0, false, [&options, unit](auto&, auto&) { options.map_by = unit; }});
+  add("pernode", {0, false, [&](auto&, auto&) { options.ranks_per_host = 1; }});
+  add("npersocket", {1, false, [&](auto& flag, auto& values) {
+                       options.map_by =
+                           fmt::format("ppr:{}:socket", number_for(flag, values[0], 1, 1'000'000));
+                     }});
+  add("cpus-per-proc cpus-per-rank", count(options.cores_per_rank, 1));
+  add("cpu-set cpu-list", text(options.cpu_set));
+  add("rankfile rf", text(options.rankfile));
+  add("bind-to", {1, true, [&](auto&, auto&) { options.binding_given = true; }});
   add("wdir wd", text(options.working_folder, true));
-  add("mca gmca omca prtemca pmixmca gpmixmca",
-      {2, true, [&](auto&, auto& values) {
-         if (values[0] == "plm_ssh_agent" || values[0].ends_with("_rsh_agent")) options.ssh_agent = values[1];
-         if (values[0] == "plm_ssh_args" || values[0] == "plm_rsh_args") options.ssh_arguments = values[1];
-       }});
+  add("mca gmca omca prtemca pmixmca gpmixmca", {2, true, [](auto&, auto&) {}});
   add("network-interface", text(options.network_interface));
   add("base-port", count(options.base_port, 1, 65535));
   add("max-restarts", count(options.max_restarts, 0));
@@ -100,6 +108,14 @@ std::map<std::string, Rule> rules_for(LaunchOptions& options) {
   add("h help", on(options.help));
   add("V version", on(options.version));
   return rules;
+}
+
+// trainrun uses them too, and hands them on under the names that this mpirun knows.
+bool take_ssh_setting(LaunchOptions& options, const std::string& key, const std::string& value) {
+  const bool is_agent = key == "plm_ssh_agent" || key.ends_with("_rsh_agent");
+  if (!is_agent && key != "plm_ssh_args" && key != "plm_rsh_args") return false;
+  (is_agent ? options.ssh_agent : options.ssh_arguments) = value;
+  return true;
 }
 
 void read_environment(LaunchOptions& options) {
@@ -118,11 +134,19 @@ void check(const LaunchOptions& options) {
   if (options.json && !options.dry_run) throw bad_input("--json needs --dry-run");
   if (options.min_ranks && options.ranks && options.min_ranks > options.ranks)
     throw bad_input("--min-np is above -np");
+  const std::array mappings{!options.rankfile.empty(), !options.cpu_set.empty(), !options.map_by.empty()};
+  if (std::ranges::count(mappings, true) > 1 || (mappings[0] && options.ranks_per_host))
+    throw bad_input("--rankfile and --cpu-set are mappings of their own, and can't be combined with another");
   if (std::ranges::count(options.command, ":") > 0)
     throw bad_input("every rank runs one command, and mpirun would take ':' to start another");
 }
 
 }  // namespace
+
+bool LaunchOptions::uses_allocation() const {
+  return hostfile.empty() && host_list.empty() && rankfile.empty() && !environment_value("MULTI_HLS_IPS") &&
+         in_allocation();
+}
 
 bool LaunchOptions::names_a_trainer() const {
   return std::filesystem::path(command.front()).filename().string().ends_with("trainer");
@@ -150,7 +174,7 @@ LaunchOptions parse_launch_options(const std::vector<std::string>& arguments) {
     if (std::ssize(values) != rule.values)
       throw bad_input("{} takes {}", flag, count_of(rule.values, "value"));
     rule.apply(flag, values);
-    if (!rule.passed_on) continue;
+    if (!rule.passed_on || (rule.values == 2 && take_ssh_setting(options, values[0], values[1]))) continue;
     options.for_mpirun.push_back((name.size() == 1 ? "-" : "--") + name);
     options.for_mpirun.insert(options.for_mpirun.end(), values.begin(), values.end());
   }

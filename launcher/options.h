@@ -15,6 +15,9 @@ struct LaunchOptions {
   std::string hostfile;
   std::string host_list;
   std::string map_by;
+  int cores_per_rank = 0;
+  std::string rankfile;
+  std::string cpu_set;
   bool oversubscribe = false;
   bool binding_given = false;
   std::string working_folder;
@@ -37,6 +40,8 @@ struct LaunchOptions {
   std::vector<std::string> for_mpirun;  // as they were typed
   std::vector<std::string> command;
 
+  // Whether the hosts are those of a Slurm allocation, since none are named.
+  bool uses_allocation() const;
   // By the program's name alone. A trainer of another name says what it is once it runs.
   bool names_a_trainer() const;
 };

@@ -17,6 +17,7 @@ struct Mapping {
   bool round_robin = false;
   bool oversubscribe = false;
   std::optional<int> per_host;
+  bool per_socket = false;  // then that count is for each of a host's
 };
 
 Mapping mapping_of(const LaunchOptions& options) {
@@ -26,7 +27,9 @@ Mapping mapping_of(const LaunchOptions& options) {
                   options.ranks_per_host};
   if (options.ranks_per_host && !parts.empty())
     throw bad_input("-N is a mapping of its own, and can't be combined with --map-by");
-  if (parts.size() >= 3 && parts[0] == "ppr" && parts[2] == "node") {
+  if (parts.size() >= 3 && parts[0] == "ppr" &&
+      (parts[2] == "node" || parts[2] == "socket" || parts[2] == "package")) {
+    mapping.per_socket = parts[2] != "node";
     mapping.per_host = parse_number<int>(parts[1]).value_or(0);
     if (mapping.per_host < 1) throw bad_input("--map-by {}: expected a count of 1 or more", options.map_by);
   }
@@ -71,18 +74,34 @@ std::vector<int> by_node(const Counts& slots, int ranks) {
 Counts slots_of(const std::vector<Machine>& machines, const LaunchOptions& options, const Mapping& mapping) {
   Counts slots;
   for (const auto& [host, hardware] : machines) {
-    const int all = host.slots.value_or(std::max(hardware.cores, hardware.gpus));
-    if (mapping.per_host > all && !mapping.oversubscribe) {
+    const auto hosts = static_cast<int>(machines.size());
+    const bool shares_equally = options.ranks && !mapping.per_host && options.uses_allocation();
+    const int all = host.slots.value_or(shares_equally ? (options.ranks.value_or(0) + hosts - 1) / hosts
+                                                       : std::max(hardware.cores, hardware.gpus));
+    std::optional<int> per_host = mapping.per_host;
+    if (per_host && mapping.per_socket) *per_host *= hardware.sockets;
+    if (per_host > all && !mapping.oversubscribe) {
       throw bad_input("{} has {} for {} per host; add slots, or pass --oversubscribe", host.name,
-                      count_of(all, "slot"), count_of(mapping.per_host.value_or(0), "rank"));
+                      count_of(all, "slot"), count_of(per_host.value_or(0), "rank"));
     }
     const int usual = hardware.gpus > 0 ? std::min(all, hardware.gpus) : host.slots.value_or(1);
-    slots.push_back(mapping.per_host.value_or(options.ranks ? all : usual));
+    slots.push_back(per_host.value_or(options.ranks ? all : usual));
   }
   return slots;
 }
 
 }  // namespace
+
+bool Placement::is_on_one_host() const {
+  return std::ranges::count(host_of_rank, host_of_rank.front()) == std::ssize(host_of_rank);
+}
+
+std::vector<std::string> Placement::host_names() const {
+  std::vector<std::string> names;
+  names.reserve(host_of_rank.size());
+  for (const int host : host_of_rank) names.push_back(hosts[host].name);
+  return names;
+}
 
 Placement place_ranks(const std::vector<Machine>& machines, const LaunchOptions& options, bool shrink) {
   const Mapping mapping = mapping_of(options);

@@ -20,7 +20,8 @@ struct Placement {
   std::string map_by;             // for mpirun
   std::string default_used;       // how the rank count came about, if it was not given
 
-  bool operator==(const Placement&) const = default;
+  bool is_on_one_host() const;
+  std::vector<std::string> host_names() const;  // by rank
 };
 
 // With `shrink`, takes fewer ranks than -np when the slots run out.

@@ -1,7 +1,5 @@
 #include "launcher/plan.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <map>
 
@@ -10,9 +8,10 @@
 #include "base/log.h"
 #include "base/network.h"
 #include "base/text.h"
+#include "launcher/mpirun.h"
+#include "launcher/slurm.h"
 #include "proto/job.h"
 #include "proto/json.h"
-#include "proto/launcher_events.h"
 
 namespace lockstep {
 namespace {
@@ -56,11 +55,6 @@ void warn_of_shared_addresses(const std::vector<Machine>& machines) {
   }
 }
 
-bool on_one_host(const Placement& placement) {
-  return std::ranges::count(placement.host_of_rank, placement.host_of_rank.front()) ==
-         std::ssize(placement.host_of_rank);
-}
-
 }  // namespace
 
 Hosts requested_hosts(const LaunchOptions& options) {
@@ -71,8 +65,9 @@ Hosts requested_hosts(const LaunchOptions& options) {
                : picked_from(all, parse_host_list(options.host_list, "-H", std::nullopt), options.hostfile);
   }
   if (!options.host_list.empty()) return parse_host_list(options.host_list, "-H", 1);
+  if (!options.rankfile.empty()) return parse_rankfile(read_text_file(options.rankfile), options.rankfile);
   const auto list = environment_value("MULTI_HLS_IPS");
-  if (!list) return {{host_name()}};
+  if (!list) return options.uses_allocation() ? allocated_hosts() : Hosts{{host_name()}};
   Hosts hosts = parse_host_list(*list, "MULTI_HLS_IPS", std::nullopt);
   const int count = static_cast<int>(hosts.size());
   for (Host& host : hosts) {  // its convention is an equal share each
@@ -103,54 +98,6 @@ Placement plan_placement(const Hosts& hosts, const LaunchOptions& options) {
   return placement;
 }
 
-std::string program_path(const LaunchOptions& options) {
-  const std::string& program = options.command.front();
-  const std::string found =
-      options.names_a_trainer() && program.find('/') == std::string::npos ? find_program(program) : "";
-  return found.empty() ? program : found;
-}
-
-Command mpirun_command(const LaunchOptions& options, const Placement& placement,
-                       const std::string& hostfile) {
-  // By its full path, which tells it to look for its daemon in the same place on the other hosts.
-  const std::string mpirun = find_program("mpirun");
-  if (mpirun.empty()) throw bad_input("there is no mpirun on PATH; trainrun needs Open MPI 5");
-  Command command{mpirun,          "-np",    std::to_string(placement.host_of_rank.size()),
-                  "--hostfile",    hostfile, "--map-by",
-                  placement.map_by};
-  const auto add = [&](const Command& words) { command.insert(command.end(), words.begin(), words.end()); };
-  const auto send = [&](const char* name, const std::string& value) {
-    add({"-x", fmt::format("{}={}", name, value)});
-  };
-
-  // Otherwise w.1.test and w.2.test would be one host.
-  add({"--prtemca", "prte_keep_fqdn_hostnames", "1"});
-  // A worker knows its GPU, and so which cores are near it.
-  const bool user_binds = options.binding_given || to_lower(options.map_by).find(":pe") != std::string::npos;
-  if (!user_binds) add({"--bind-to", "none"});
-  send(kEventsVariable, "1");
-  send(kBindingVariable, user_binds ? "keep" : "share");
-  // Where Open MPI links UCX, loading it spins for 0.4 s to patch mmap. One host has no use for that.
-  if (on_one_host(placement) && !environment_value("UCX_MEM_EVENTS")) send("UCX_MEM_EVENTS", "no");
-  if (options.base_port) send(kBasePortVariable, std::to_string(*options.base_port));
-  if (!options.network_interface.empty()) {
-    send(kInterfaceVariable, options.network_interface);
-    send("NCCL_SOCKET_IFNAME", "=" + options.network_interface);
-    add({"--mca", "btl_tcp_if_include", options.network_interface});
-    // Restricting its own traffic to loopback makes mpirun abort.
-    if (options.network_interface != "lo") add({"--prtemca", "prte_if_include", options.network_interface});
-  }
-  for (char* const* entry = environ; *entry != nullptr; ++entry) {
-    const std::string name = split(*entry, "=").front();
-    if (name.starts_with("NCCL_") && (name != "NCCL_SOCKET_IFNAME" || options.network_interface.empty()))
-      add({"-x", name});
-  }
-  add(options.for_mpirun);
-  add({program_path(options)});
-  command.insert(command.end(), options.command.begin() + 1, options.command.end());
-  return command;
-}
-
 std::string describe_dry_run(const LaunchOptions& options) {
   const Reply here = run_on_hosts({{"localhost"}}, options, hardware_script()).front();
   std::vector<Machine> machines;
@@ -166,7 +113,7 @@ std::string describe_dry_run(const LaunchOptions& options) {
     rank.set_rank(cluster.ranks_size() - 1);
     rank.set_host(placement.hosts[index].name);
     rank.set_local_rank(placed[index]++);
-    rank.set_address(fmt::format("{}:{}", on_one_host(placement) ? "127.0.0.1" : rank.host(),
+    rank.set_address(fmt::format("{}:{}", placement.is_on_one_host() ? "127.0.0.1" : rank.host(),
                                  options.base_port.value_or(kDefaultBasePort) + rank.local_rank()));
     rank.set_device(machines[index].hardware.gpus > 0 ? fmt::format("cuda:{}", rank.local_rank()) : "cpu");
     text += fmt::format("{:>4}  {:<24}{:>10}  {:<30}{}\n", rank.rank(), rank.host(), rank.local_rank(),

@@ -6,7 +6,7 @@
 #include "launcher/process.h"
 #include "proto/control.pb.h"
 
-// From the options to one start of mpirun.
+// From the options to the hosts and ranks of one start.
 namespace lockstep {
 
 // The hosts that the options or the environment name, or else this one.
@@ -15,14 +15,7 @@ Hosts requested_hosts(const LaunchOptions& options);
 // Asks each host for its hardware. One that does not answer is an error, or with --min-np is left out.
 Placement plan_placement(const Hosts& hosts, const LaunchOptions& options);
 
-// `hostfile` is where to_hostfile(placement.hosts) will stand.
-Command mpirun_command(const LaunchOptions& options, const Placement& placement, const std::string& hostfile);
-
 // What --dry-run prints. Every host is taken to have this one's hardware.
 std::string describe_dry_run(const LaunchOptions& options);
-
-// The program as every host should call it: one of ours by its full path, since ssh does not bring PATH
-// along.
-std::string program_path(const LaunchOptions& options);
 
 }  // namespace lockstep

@@ -7,6 +7,7 @@
 
 #include "base/text.h"
 #include "launcher/process.h"
+#include "launcher/slurm.h"
 
 namespace lockstep {
 namespace {
@@ -15,6 +16,11 @@ constexpr Seconds kHostPatience{15};
 
 Command command_on(const Host& host, const LaunchOptions& options, const std::string& script) {
   if (is_local(host.name)) return {"sh", "-c", script};
+  if (options.uses_allocation()) {
+    Command command = srun_on(host);
+    command.insert(command.end(), {"sh", "-c", script});
+    return command;
+  }
   // Open MPI's agent is a list of alternatives, as in its default "ssh : rsh".
   const std::string agent = options.ssh_agent.substr(0, options.ssh_agent.find(" : "));
   Command command = split((agent.empty() ? "ssh" : agent) + " " + options.ssh_arguments, " ");
@@ -49,21 +55,24 @@ std::vector<Reply> run_on_hosts(const Hosts& hosts, const LaunchOptions& options
   return replies;
 }
 
-// Physical cores, which are mpirun's slots; GPUs; what CUDA would be allowed to see of them; interfaces.
+// Physical cores, which are mpirun's slots; sockets; GPUs; what CUDA would be allowed to see of them;
+// interfaces.
 std::string hardware_script() {
   return R"(echo $(cat /sys/devices/system/cpu/cpu*/topology/thread_siblings_list 2>/dev/null | sort -u | wc -l) )"
+         R"($(cat /sys/devices/system/cpu/cpu*/topology/physical_package_id 2>/dev/null | sort -u | wc -l) )"
          R"($(nvidia-smi -L 2>/dev/null | grep -c ^GPU) "=${CUDA_VISIBLE_DEVICES-all}" )"
          R"sh($(ip -o -4 addr show up scope global 2>/dev/null | awk '{print $2 "=" $4}'))sh";
 }
 
 Hardware parse_hardware(const std::string& line) {
   auto words = split(line, " ");
-  if (words.size() < 3) words.resize(3, "=all");
-  Hardware hardware{std::max(1, parse_number<int>(words[0]).value_or(1)),
-                    parse_number<int>(words[1]).value_or(0),
-                    {words.begin() + 3, words.end()}};
-  if (words[2] != "=all") {
-    const auto visible = split(words[2].substr(1), ",");
+  if (words.size() < 4) words.resize(4, "=all");
+  Hardware hardware{.cores = std::max(1, parse_number<int>(words[0]).value_or(1)),
+                    .sockets = std::max(1, parse_number<int>(words[1]).value_or(1)),
+                    .gpus = parse_number<int>(words[2]).value_or(0),
+                    .interfaces = {words.begin() + 4, words.end()}};
+  if (words[3] != "=all") {
+    const auto visible = split(words[3].substr(1), ",");
     const auto end =
         std::ranges::find_if(visible, [](const std::string& entry) { return entry.starts_with('-'); });
     hardware.gpus = std::min(hardware.gpus, static_cast<int>(end - visible.begin()));

@@ -6,7 +6,7 @@
 #include "launcher/hostfile.h"
 #include "launcher/options.h"
 
-// Asks hosts things, through the same ssh that mpirun will use.
+// Asks hosts things, through the same ssh or srun that mpirun will use.
 namespace lockstep {
 
 struct Reply {
@@ -19,6 +19,7 @@ std::vector<Reply> run_on_hosts(const Hosts& hosts, const LaunchOptions& options
 
 struct Hardware {
   int cores = 1;
+  int sockets = 1;
   int gpus = 0;
   std::vector<std::string> interfaces;  // "eth0=10.0.0.1/24"
 };

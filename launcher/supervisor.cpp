@@ -10,7 +10,10 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/text.h"
+#include "launcher/mpirun.h"
 #include "launcher/plan.h"
+#include "launcher/resizer.h"
+#include "launcher/slurm.h"
 #include "proto/job.h"
 #include "proto/launcher_events.h"
 
@@ -19,8 +22,8 @@ namespace {
 
 constexpr Seconds kTick{0.02};
 constexpr Seconds kLongestBackoff{60};
-constexpr Seconds kHealthyRun{60};  // after this long, the back-off starts anew
-constexpr Seconds kHostfileInterval{0.5};
+// After this long, or a step that survivors saved, the back-off starts anew.
+constexpr Seconds kHealthyRun{60};
 constexpr Seconds kReminderInterval{0.5};
 // mpirun ends its ranks in half a second, but may then wait for ever on a host that is cut off.
 constexpr Seconds kTeardownTime{1.5};
@@ -62,6 +65,7 @@ class Mpirun : public Process {
     return !piece.empty();
   }
   bool saw(LauncherEvent::Kind kind) const { return events_.saw(kind); }
+  std::optional<LauncherEvent> take(LauncherEvent::Kind kind) { return events_.take(kind); }
 
   // A stopped mpirun relays no output, signal or exit. The wait lets a job be suspended as a whole, this
   // process included.
@@ -84,9 +88,8 @@ class Supervisor {
  public:
   explicit Supervisor(const LaunchOptions& options)
       : options_(options),
-        seen_hostfile_(try_read_file(options.hostfile)),
-        hosts_(requested_hosts(options)),
-        original_first_host_(hosts_.front().name),
+        resizer_(options),
+        original_first_host_(requested_hosts(options).front().name),
         is_trainer_(options.names_a_trainer()) {
     sigemptyset(&signals_);
     for (const int number : {SIGINT, SIGTERM, SIGUSR1, SIGHUP}) {
@@ -96,6 +99,7 @@ class Supervisor {
     }
     ::sigprocmask(SIG_BLOCK, &signals_, nullptr);
     ::signal(SIGPIPE, SIG_IGN);
+    if (options.uses_allocation()) prepare_allocation_for_mpirun();
   }
 
   int run() {
@@ -110,11 +114,11 @@ class Supervisor {
     for (int restarts = 0;;) {
       const auto began = Clock::now();
       const int result = attempt();
-      if (stop_asked_) return result;
+      if (stop_asked_ || (std::exchange(stop_wanted_, false) && is_final(result))) return result;
       const bool resized = std::exchange(resizing_, false);
       if (resized && result == code(ExitCode::kStopped)) continue;
       if (is_final(result) || restarts == options_.max_restarts) return result;
-      if (since(began) > kHealthyRun) failures_in_a_row = 0;
+      if (std::exchange(survivors_saved_, false) || since(began) > kHealthyRun) failures_in_a_row = 0;
       const Seconds delay =
           failures_in_a_row == 0
               ? Seconds(0)
@@ -129,7 +133,7 @@ class Supervisor {
 
   int attempt() {
     try {
-      if (!stop_asked_) placement_ = plan_placement(hosts_, options_);
+      if (!stop_asked_) placement_ = resizer_.plan();
     } catch (const Error& error) {
       if (placement_.hosts.empty()) throw;  // the first start
       log::error("{}", error.what());       // a host may be back by the next try
@@ -173,7 +177,12 @@ class Supervisor {
   // Returns whether mpirun had written anything.
   bool follow(Mpirun& mpirun, Seconds patience) {
     const bool wrote = mpirun.relay(patience);
-    is_trainer_ = is_trainer_ || mpirun.saw(LauncherEvent::TRAINER_STARTED);
+    if (const auto started = mpirun.take(LauncherEvent::TRAINER_STARTED)) {
+      is_trainer_ = true;
+      resizer_.limit_ranks(started->ranks());
+    }
+    stop_wanted_ = stop_wanted_ || mpirun.saw(LauncherEvent::STOP_WANTED);
+    survivors_saved_ = survivors_saved_ || mpirun.saw(LauncherEvent::SURVIVORS_SAVED);
     return wrote;
   }
 
@@ -185,7 +194,7 @@ class Supervisor {
       mpirun.keep_awake();
       tend_teardown(Seconds(0));
       take_signal(Seconds(0));
-      watch_hostfile();
+      consider_resizing(mpirun);
       if (interrupts_ > 1) return end_now(mpirun, kInterrupted);
       if (!stop_asked_ && !resizing_) continue;
       if (stop_asked_ && since(asked_at_) > options_.grace) {
@@ -224,33 +233,16 @@ class Supervisor {
               number == SIGINT ? "; interrupt again to stop at once" : "");
   }
 
-  void watch_hostfile() {
+  void consider_resizing(Mpirun& mpirun) {
     const bool can_resume = is_trainer_ || options_.min_ranks || options_.max_restarts > 0;
-    if (options_.hostfile.empty() || !can_resume || resizing_ || stop_asked_ ||
-        since(hostfile_read_) < kHostfileInterval)
-      return;
-    hostfile_read_ = Clock::now();
-    // Only a text that has stood for two readings, since an editor may be half way through writing it.
-    const auto text = try_read_file(options_.hostfile);
-    const bool settled = std::exchange(settling_hostfile_, text) == text;
-    if (!settled || text == seen_hostfile_) return;
-    seen_hostfile_ = text;
-    try {
-      const Hosts hosts = requested_hosts(options_);
-      const Placement wanted = plan_placement(hosts, options_);
-      hosts_ = hosts;
-      if (wanted == placement_) return;
-      log::info("{} has changed: going from {} to {} at the next step", options_.hostfile,
-                placement_.host_of_rank.size(), count_of(std::ssize(wanted.host_of_rank), "rank"));
-      resizing_ = true;
-    } catch (const Error& error) {
-      log::warn("{}; the job goes on as it is", error.what());
-    }
+    if (!can_resume || resizing_ || stop_asked_) return;
+    const auto wish = mpirun.take(LauncherEvent::RESIZE_WANTED);
+    resizing_ = wish ? resizer_.accepts(wish->ranks()) : resizer_.has_better_plan();
+    if (wish && !resizing_) mpirun.signal(SIGUSR2);
   }
 
   const LaunchOptions& options_;
-  std::optional<std::string> seen_hostfile_;
-  Hosts hosts_;  // from the last hostfile that was good
+  Resizer resizer_;
   std::string original_first_host_;
   bool is_trainer_;
   sigset_t signals_{};
@@ -258,11 +250,11 @@ class Supervisor {
   std::unique_ptr<Mpirun> ending_;  // the mpirun before
   Clock::time_point ending_since_;
   bool stop_asked_ = false;
+  bool stop_wanted_ = false;  // of the ranks, by someone else
   bool resizing_ = false;
+  bool survivors_saved_ = false;
   int interrupts_ = 0;
   Clock::time_point asked_at_;
-  Clock::time_point hostfile_read_;
-  std::optional<std::string> settling_hostfile_;
 };
 
 }  // namespace

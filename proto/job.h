@@ -12,6 +12,12 @@
 namespace lockstep {
 
 constexpr int kDefaultBasePort = 2410;
+// For the launcher to hear from every host, or to give up on it, when it is asked to resize a job.
+constexpr Seconds kResizeTime{20};
+// A rank's answers to that.
+constexpr std::string_view kResizeAccepted = "restarting";
+constexpr std::string_view kResizeDeclined = "unchanged";
+constexpr std::string_view kResizeUnsupervised = "unsupervised";
 
 // From the launcher to its workers. Variables rather than flags, because it can launch any program.
 constexpr const char* kBasePortVariable = "LOCKSTEP_BASE_PORT";

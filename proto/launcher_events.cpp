@@ -17,16 +17,17 @@ constexpr std::size_t kLongestEvent = 1024;
 
 }  // namespace
 
-std::string event_line(LauncherEvent::Kind kind) {
+std::string event_line(LauncherEvent::Kind kind, int ranks) {
   LauncherEvent event;
   event.set_kind(kind);
+  event.set_ranks(ranks);
   std::string json = to_json(event);
   std::erase(json, '\n');
   return fmt::format("{}{}\n", kEventPrefix, json);
 }
 
-void tell_launcher(LauncherEvent::Kind kind) {
-  if (environment_value(kEventsVariable)) std::fputs(event_line(kind).c_str(), stderr);
+void tell_launcher(LauncherEvent::Kind kind, int ranks) {
+  if (environment_value(kEventsVariable)) std::fputs(event_line(kind, ranks).c_str(), stderr);
 }
 
 std::string EventFilter::pass(std::string_view piece) {
@@ -59,6 +60,14 @@ std::string EventFilter::pass(std::string_view piece) {
 
 bool EventFilter::saw(LauncherEvent::Kind kind) const {
   return std::ranges::count(events_, kind, &LauncherEvent::kind) > 0;
+}
+
+std::optional<LauncherEvent> EventFilter::take(LauncherEvent::Kind kind) {
+  const auto found = std::ranges::find(events_, kind, &LauncherEvent::kind);
+  if (found == events_.end()) return std::nullopt;
+  LauncherEvent event = *found;
+  events_.erase(found);
+  return event;
 }
 
 }  // namespace lockstep

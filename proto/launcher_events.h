@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -12,8 +13,8 @@ namespace lockstep {
 constexpr const char* kEventsVariable = "LOCKSTEP_LAUNCHER_EVENTS";
 
 // One line, with its end.
-std::string event_line(LauncherEvent::Kind kind);
-void tell_launcher(LauncherEvent::Kind kind);
+std::string event_line(LauncherEvent::Kind kind, int ranks = 0);
+void tell_launcher(LauncherEvent::Kind kind, int ranks = 0);
 
 // Takes the events out of a stream that arrives in pieces.
 class EventFilter {
@@ -23,6 +24,8 @@ class EventFilter {
   // At the end of the stream: the text that is still held.
   const std::string& held() const { return held_; }
   bool saw(LauncherEvent::Kind kind) const;
+  // Removes the oldest of its kind.
+  std::optional<LauncherEvent> take(LauncherEvent::Kind kind);
 
  private:
   std::string held_;

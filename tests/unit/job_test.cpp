@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <map>
 
+#include "base/slurm.h"
 #include "proto/launcher_events.h"
 #include "worker/rank/survey.h"
 
@@ -32,6 +33,12 @@ TEST(EventFilter, LosesNoOtherText) {
     EXPECT_LT(filter.held().size(), 10U);
     EXPECT_FALSE(filter.saw(LauncherEvent::RANK_LOST));
   }
+}
+
+TEST(Slurm, CountsAreExpandedByNode) {
+  EXPECT_THAT(counts_by_node("8(x2),4,1(x1)"), ::testing::ElementsAre(8, 8, 4, 1));
+  for (const char* text : {"", "two", "8(x0)", "(x)", "8(x2)(x2)", "1(x2000000000)"})
+    EXPECT_THAT(counts_by_node(text), ::testing::IsEmpty()) << text;
 }
 
 // All live ranks of a job survey it at once.
