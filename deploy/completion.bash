@@ -33,7 +33,7 @@ _lockstep_trainrun() {
       return
     fi
   done
-  local commands="status logs checkpoint stop profile report"
+  local commands="status logs checkpoint stop resize profile report"
   if [[ $word == -* ]]; then
     if [[ " $commands " == *" ${COMP_WORDS[1]} "* ]]; then help=$("$1" "${COMP_WORDS[1]}" --help); else help=$("$1" --help); fi
     _lockstep_offer "$(grep '^ *-' <<<"$help" | grep -oE -- '(^|[ ,])--?[A-Za-z][a-z-]*' | tr ',' ' ')" "$word"

@@ -21,6 +21,7 @@ namespace {
 
 constexpr Seconds kAnswerTime{3};
 constexpr Seconds kPollInterval{0.1};
+constexpr Seconds kRestartTime{60};
 // A rank straggles when its own work exceeds that of the typical rank by this part of a step.
 constexpr double kStragglerMargin = 0.2;
 
@@ -155,12 +156,45 @@ void require_saved(const RunFolder& folder, std::int64_t step) {
     throw failure("the job ended without saving step {}; see trainrun logs {}", step, folder.root.string());
 }
 
+// For what should happen once.
+std::string ask_first_rank(const RunFolder& folder, const http::Request& request, Seconds timeout) {
+  const JobHandle job = job_in(folder);
+  const auto answer =
+      job.cluster.ranks().empty() ? std::nullopt : job.only({{0}}).ask_all(request, timeout).front();
+  if (!answer) throw not_running(folder);
+  return answer->body;
+}
+
+// Between two starts no rank answers, so only a long silence shows that a job without a daemon has ended.
+void wait_for_restart(const RunFolder& folder, int old_pid, Seconds timeout) {
+  Clock::time_point heard = Clock::now();
+  const auto has_restarted = [&] {
+    const JobHandle job = job_in(folder);
+    const bool answers = any_answer(job.statuses(kAnswerTime));
+    if (answers || daemon_of(folder.root)) heard = Clock::now();
+    if (since(heard) > kRestartTime) throw not_running(folder);
+    // Not the token, which is written before the ranks.
+    return answers && job.cluster.ranks(0).pid() != old_pid;
+  };
+  wait_until(has_restarted, timeout, "the job did not start again");
+}
+
+void request_resize(const RunFolder& folder, int ranks, Seconds timeout) {
+  const JobHandle before = job_in(folder);
+  const std::string answer = ask_first_rank(folder, {"POST", "/resize", {{"ranks", std::to_string(ranks)}}},
+                                            kResizeTime + kAnswerTime);
+  if (answer == kResizeUnsupervised) throw bad_input("only a job under trainrun can be resized");
+  if (answer == kResizeAccepted) wait_for_restart(folder, before.cluster.ranks(0).pid(), timeout);
+  const int now = job_in(folder).cluster.ranks_size();
+  if (ranks > 0 && now != ranks)
+    throw bad_input("the job is running on {}, not {}; trainrun's output says why", count_of(now, "rank"),
+                    ranks);
+  fmt::print("running on {}\n", count_of(now, "rank"));
+}
+
 void request_checkpoint(const RunFolder& folder, Seconds timeout) {
   const std::int64_t step = std::max<std::int64_t>(1, current_step(folder));
-  JobHandle first = job_in(folder);
-  first.cluster.mutable_ranks()->DeleteSubrange(
-      1, std::max(0, first.cluster.ranks_size() - 1));  // one request, one checkpoint
-  if (!any_answer(first.ask_all({"POST", "/checkpoint"}, kAnswerTime))) throw not_running(folder);
+  ask_first_rank(folder, {"POST", "/checkpoint"}, kAnswerTime);
   wait_until([&] { return saved_step(folder) >= step || !is_running(folder); }, timeout,
              "no checkpoint appeared");
   require_saved(folder, step);
@@ -170,8 +204,8 @@ void request_checkpoint(const RunFolder& folder, Seconds timeout) {
 void request_stop(const RunFolder& folder, Seconds timeout) {
   const std::int64_t step = current_step(folder);
   // The supervisor, where there is one, so that a job between two starts stops too.
-  if (const auto daemon = daemon_of(folder.root)) {
-    ::kill(*daemon, SIGTERM);
+  if (const auto daemon = daemon_of(folder.root); daemon && daemon->pid) {
+    ::kill(*daemon->pid, SIGTERM);
   } else if (!any_answer(job_in(folder).ask_all({"POST", "/stop"}, kAnswerTime))) {
     throw not_running(folder);
   }
@@ -209,7 +243,7 @@ void write_report(const RunFolder& folder, fs::path output) {
 }  // namespace
 
 bool is_client_command(const std::string& word) {
-  return std::ranges::count(split("status logs checkpoint stop profile report", " "), word) > 0;
+  return std::ranges::count(split("status logs checkpoint stop resize profile report", " "), word) > 0;
 }
 
 int run_client(std::vector<std::string> arguments) {
@@ -218,12 +252,17 @@ int run_client(std::vector<std::string> arguments) {
   std::string output;
   bool follow = false;
   bool operators = false;
+  int ranks = 0;
   double seconds = 2;
   double timeout = 600;
   CLI::App app("", "trainrun " + command);
   app.add_option("RUN_FOLDER", root, "The job's --model_dir")->required();
   if (command == "logs") app.add_flag("-f,--follow", follow, "Go on until the job ends");
-  if (command == "checkpoint" || command == "stop")
+  if (command == "resize")
+    app.add_option("RANKS", ranks,
+                   "In place of -np (default: as it was started, on the hosts that answer now)")
+        ->check(CLI::Range(1, 1'000'000));
+  if (command == "checkpoint" || command == "stop" || command == "resize")
     app.add_option("--timeout", timeout, "Seconds to wait for it (default: 600)");
   if (command == "profile") {
     app.add_option("--seconds", seconds, "Length of the capture (default: 2)")
@@ -247,6 +286,7 @@ int run_client(std::vector<std::string> arguments) {
   if (command == "report") write_report(folder, output);
   if (command == "checkpoint") request_checkpoint(folder, Seconds(timeout));
   if (command == "stop") request_stop(folder, Seconds(timeout));
+  if (command == "resize") request_resize(folder, ranks, Seconds(timeout));
   if (command == "profile") capture_profile(folder, seconds, operators, output);
   return 0;
 }

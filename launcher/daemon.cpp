@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "base/network.h"
 #include "launcher/process.h"
 #include "launcher/supervisor.h"
 #include "proto/command_line.h"
@@ -30,6 +31,7 @@ fs::path run_folder_of(const LaunchOptions& options) {
 }
 
 // A record lock rather than a file with a number in it: the kernel names its holder, and never a stale one.
+// The file names the host, since Lustre gives the number of a process on another one.
 struct flock whole_file() { return {.l_type = F_WRLCK, .l_whence = SEEK_SET}; }
 
 [[noreturn]] void run_in_background(const LaunchOptions& options, const RunFolder& folder) {
@@ -43,6 +45,7 @@ struct flock whole_file() { return {.l_type = F_WRLCK, .l_whence = SEEK_SET}; }
     struct flock region = whole_file();
     if (!output || ::fcntl(lock.get(), F_SETLK, &region) != 0)
       throw failure("cannot use {}: {}", folder.logs().string(), describe_errno());
+    if (::ftruncate(lock.get(), 0) == 0) ::dprintf(lock.get(), "%s", host_name().c_str());
     ::dup2(nothing.get(), STDIN_FILENO);
     ::dup2(output.get(), STDOUT_FILENO);
     ::dup2(output.get(), STDERR_FILENO);
@@ -57,12 +60,14 @@ struct flock whole_file() { return {.l_type = F_WRLCK, .l_whence = SEEK_SET}; }
 
 }  // namespace
 
-std::optional<pid_t> daemon_of(const fs::path& run_folder) {
-  const Descriptor lock(::open(RunFolder{run_folder}.launcher_lock().c_str(), O_RDONLY | O_CLOEXEC));
+std::optional<Daemon> daemon_of(const fs::path& run_folder) {
+  const fs::path path = RunFolder{run_folder}.launcher_lock();
+  const Descriptor lock(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
   struct flock region = whole_file();
-  if (::fcntl(lock.get(), F_GETLK, &region) != 0 || region.l_type == F_UNLCK || region.l_pid <= 0)
-    return std::nullopt;
-  return region.l_pid;
+  if (::fcntl(lock.get(), F_GETLK, &region) != 0 || region.l_type == F_UNLCK) return std::nullopt;
+  // Release 0.1 left the file empty. Its ranks can be asked, as another host's are.
+  const bool is_here = region.l_pid > 0 && try_read_file(path) == host_name();
+  return Daemon{is_here ? std::optional(region.l_pid) : std::nullopt};
 }
 
 int detach(const LaunchOptions& options) {

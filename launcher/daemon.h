@@ -12,7 +12,10 @@ namespace lockstep {
 // Supervises the job from the background. Returns once it is up, or with its exit code if it ends first.
 int detach(const LaunchOptions& options);
 
-// The background supervisor of a run folder, if one is running on this host.
-std::optional<pid_t> daemon_of(const fs::path& run_folder);
+struct Daemon {
+  std::optional<pid_t> pid;  // if it runs on this host
+};
+// The detached trainrun of that run folder, if there is one.
+std::optional<Daemon> daemon_of(const fs::path& run_folder);
 
 }  // namespace lockstep
