@@ -35,6 +35,11 @@ pid_t spawn_in_own_group(std::vector<std::string> command, const std::map<int, i
   return child;
 }
 
+pid_t first_parent() {
+  static const pid_t parent = ::getppid();
+  return parent;
+}
+
 void end_group(pid_t leader) {
   ::kill(-leader, SIGKILL);
   TEMP_FAILURE_RETRY(::waitpid(leader, nullptr, 0));

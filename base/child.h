@@ -13,6 +13,9 @@ namespace lockstep {
 // it, standard input is empty.
 pid_t spawn_in_own_group(std::vector<std::string> command, const std::map<int, int>& descriptors);
 
+// The parent that this process had at the first call. A child that it forks later gets the same answer.
+pid_t first_parent();
+
 // Kills that group, and reaps its leader.
 void end_group(pid_t leader);
 

@@ -2,11 +2,17 @@
 
 #include <fmt/format.h>
 
+#include "base/error.h"
+
 namespace lockstep {
 
 void Heartbeat::excuse(Seconds ago) {
   last_excuse_ =
       std::max(last_excuse_.load(), Clock::now() - std::chrono::duration_cast<Clock::duration>(ago));
+}
+
+void Heartbeat::check_interrupt() const {
+  if (interrupted_) throw Error(ExitCode::kRankLost, "the job has lost a rank");
 }
 
 void Heartbeat::note_collective(std::string_view name, std::size_t bytes) {

@@ -27,6 +27,10 @@ class Heartbeat {
   void set_waiting(bool waiting) { waiting_ = waiting; }
   bool waiting() const { return waiting_; }
 
+  // Once the job has lost a rank, each check throws, which brings the training thread out of its step.
+  void interrupt() { interrupted_ = true; }
+  void check_interrupt() const;
+
   // `name` must be a literal.
   void note_collective(std::string_view name, std::size_t bytes);
   std::int64_t collectives_started() const;
@@ -36,6 +40,7 @@ class Heartbeat {
   std::atomic<Clock::time_point> last_beat_{Clock::now()};
   std::atomic<Clock::time_point> last_excuse_{Clock::now()};
   std::atomic<bool> waiting_{false};
+  std::atomic<bool> interrupted_{false};
   mutable std::mutex mutex_;
   std::int64_t collectives_ = 0;
   std::string_view last_name_;

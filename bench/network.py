@@ -32,7 +32,7 @@ class Network:
         self.folder, self.hosts = folder, range(1, count + 1)
         self.prefix = f"lockstep{os.getpid()}-"
         self.private = folder / "private"
-        self.ssh = ["--prtemca", "plm_ssh_args", f"-F {folder}/ssh_config"]
+        self.ssh = ["--mca", "plm_rsh_args", f"-F {folder}/ssh_config"]
 
     def __enter__(self) -> Self:
         try:
@@ -92,6 +92,9 @@ class Network:
 
     def cut_off(self, host: int) -> None:
         sh(f"ip -n {self.prefix}hub link set port{host} down")
+
+    def reconnect(self, host: int) -> None:
+        sh(f"ip -n {self.prefix}hub link set port{host} up")
 
     def add_decoys(self) -> None:
         """The same unconnected bridge on every host, as Docker makes."""

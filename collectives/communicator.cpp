@@ -53,6 +53,7 @@ void Communicator::block_until(const std::function<bool()>& done) {
     auto began = Clock::now();
     for (auto polled = began; !done();) {
       check_health();
+      heartbeat().check_interrupt();
       if (since(std::exchange(polled, Clock::now())) > kSuspensionGap) began = polled;
       const Seconds waited = since(began);
       if (std::min(waited, heartbeat().silence()) > deadline_.timeout) {

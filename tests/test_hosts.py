@@ -1,6 +1,7 @@
 """Jobs across hosts, through a hostfile and real ssh."""
 
 import json
+import os
 import shutil
 import signal
 import sys
@@ -10,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from bench.network import Network, can_make_hosts
-from harness import Job, assert_close, execute, wait_for, write_images
+from harness import Job, assert_close, assert_same_run, execute, wait_for, write_images
 
 SLOW = ["-x", "TEST_SLEEP=0.05"]
 
@@ -51,8 +52,17 @@ def test_two_hosts_without_a_shared_folder_match_one(flags, network, hostfile, n
 @pytest.mark.parametrize("hosts", ["node1:2,node2:2", "node1:3,node2:2", "node1:1,node2:2,node3:1"])
 def test_the_collectives_contract_across_hosts(hosts, network):
     ranks = sum(int(host[-1]) for host in hosts.split(","))
-    command = ["mpirun", *network.ssh, "-H", hosts, "--bind-to", "none", shutil.which("contract_mpi"), ranks]
-    result = execute(network.on(1, [*command[:1], "--prefix", sys.prefix, *command[1:]])).expect(0)
+    command = [
+        shutil.which("mpirun"),
+        *network.ssh,
+        "-H",
+        hosts,
+        "--bind-to",
+        "none",
+        shutil.which("contract_mpi"),
+        ranks,
+    ]
+    result = execute(network.on(1, command)).expect(0)
     assert result.out.count("[  PASSED  ]") == ranks
 
 
@@ -179,17 +189,47 @@ def test_a_partition_ends_the_job_and_names_the_rank(network, hostfile, new_run)
         wait_for(lambda: not network.workers(), 10)
 
 
-def test_a_lost_host_is_dropped_and_the_run_goes_on(network, hostfile, new_run):
-    run = new_run(train_steps=60, collective_timeout=3)
-    with Job(
-        network.trainrun(
-            "--hostfile", hostfile, "--max-restarts", 1, "--min-np", 1, *SLOW, *slow_command(run)
+def test_a_lost_host_is_dropped_and_taken_back_and_the_bits_are_those_of_one_rank(network, hostfile, new_run):
+    flags = dict(
+        virtual_ranks=4, dtype="float32", dropout=0.2, checkpoint_interval=10**6, collective_timeout=3
+    )
+    run = new_run(**flags, train_steps=10**6)
+    options = ["--hostfile", hostfile, "--max-restarts", 1, "--min-np", 1, *SLOW]
+
+    def await_a_step_on(ranks):
+        wait_for(
+            lambda: (
+                run.lines("train")
+                and len(json.loads((run.folder / "cluster.json").read_text())["ranks"]) == ranks
+            )
         )
-    ) as job:
-        wait_for(run.checkpoints)
+        steps = len(run.lines("train"))
+        wait_for(lambda: len(run.lines("train")) > steps + 1)
+
+    with Job(network.trainrun(*options, *slow_command(run))) as job:
+        await_a_step_on(3)
         network.cut_off(2)
-        job.finish().expect(0, "node2 is unreachable", "saved by 3 ranks", "; 1 rank over")
-    assert_close(run.weights(), new_run(train_steps=60).train().weights())
+        await_a_step_on(1)
+        network.reconnect(2)
+        await_a_step_on(3)
+        job.process.terminate()
+        job.finish().expect(
+            75, "the last that was finished", "node2 is unreachable", "node2 is back: going from 1 to 3"
+        )
+    steps = len(run.lines("train")) + 1
+    assert_same_run(run.train(train_steps=steps), new_run(**flags).train(train_steps=steps))
+
+
+def test_a_survivor_without_the_run_folder_says_so(network, hostfile, new_run):
+    run = new_run(train_steps=10**6)
+    command = slow_command(run, model_dir=network.private / "run")
+    run.folder = network.folder / "node1/run"
+    with Job(network.trainrun("--hostfile", hostfile, *SLOW, *command)) as job:
+        wait_for(lambda: len(run.lines("train")) > 1)
+        os.kill(json.loads((run.folder / "cluster.json").read_text())["ranks"][0]["pid"], signal.SIGKILL)
+        result = job.finish(10).expect(69, "rank 0 on node1")
+    assert "from its last checkpoint: node2 does not have the run folder" in result.err
+    assert list((network.folder / "node2").iterdir()) == []
 
 
 def test_losing_rank_zeros_host_never_starts_afresh(network, new_run):
@@ -241,6 +281,6 @@ torch.testing.assert_close(model.state_dict(), alone.state_dict(), rtol=0, atol=
 """
     variables = {
         "PYTHONPATH": Path(__file__).parents[1] / "python",
-        "PRTE_MCA_" + network.ssh[1]: network.ssh[2],
+        "OMPI_MCA_" + network.ssh[1]: network.ssh[2],
     }
     execute(network.on(1, [sys.executable, "-c", script]), env=variables, cwd=tmp_path).expect(0, "3 ranks")

@@ -6,6 +6,8 @@
 //   TEST_GATE=pipe       read that to its end before opening the data
 //   TEST_DRIFT=rank      that rank nudges a weight in its fifth forward pass
 //   TEST_SLEEP=seconds   every forward pass takes that long, on TEST_SLEEP_RANK or on all ranks
+//   TEST_KILL=where      TEST_KILL_RANK dies in its fifth `forward` pass or `update`; or, with `stall`, hangs
+//                        in that pass
 //   TEST_SLOW_SYNC=s     syncing a checkpoint's optimizer file takes that long
 //   TEST_READ_ERRORS=n   reading such a file fails that many times
 //   TEST_NO_FLOCK=1      the file system has no locks
@@ -26,6 +28,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cmath>
+#include <csignal>
 #include <thread>
 
 #include "base/error.h"
@@ -64,8 +67,15 @@ void synchronize(const std::string& where, const at::Tensor& x, const at::Tensor
   });
 }
 
+bool is_fatal(std::string_view where) {
+  static std::atomic<int> times = 0;
+  return environment_value("TEST_KILL") == where && number("TEST_KILL_RANK") == own_rank() && ++times == 5;
+}
+
 at::Tensor meddle(const at::Tensor& x, const at::Tensor& weight) {
-  static int passes = 0;
+  static std::atomic<int> passes = 0;
+  if (is_fatal("forward")) ::raise(SIGKILL);
+  if (is_fatal("stall")) std::this_thread::sleep_for(std::chrono::hours(1));
   if (++passes == 5 && number("TEST_DRIFT") == own_rank()) weight.variable_data().add_(1e-6);
   if (number("TEST_SLEEP_RANK").value_or(own_rank()) == own_rank())
     std::this_thread::sleep_for(Seconds(number("TEST_SLEEP").value_or(0)));
@@ -145,6 +155,19 @@ class ReplayingCpu : public CpuDevice {
     }
     Tensors inputs;
   };
+};
+
+// It dies when it has updated its weights, before it has told anyone.
+class MortalCpu : public CpuDevice {
+ public:
+  UpdateKernels kernels() const override {
+    UpdateKernels kernels = cpu_update_kernels();
+    kernels.update = [](const UpdateJob& job, void* stream) {
+      cpu_update_kernels().update(job, stream);
+      if (is_fatal("update")) ::raise(SIGKILL);
+    };
+    return kernels;
+  }
 };
 
 class Wrapper : public Task {
@@ -267,6 +290,7 @@ Registry test_registry() {
     };
   }
   if (number("TEST_REPLAY")) registry.open_cpu = [] { return std::make_unique<ReplayingCpu>(); };
+  if (number("TEST_KILL_RANK")) registry.open_cpu = [] { return std::make_unique<MortalCpu>(); };
   return registry;
 }
 

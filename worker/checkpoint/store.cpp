@@ -85,7 +85,9 @@ void remove_quietly(const fs::path& path) {
 
 }  // namespace
 
-CheckpointStore::Draft::Draft(const CheckpointStore& store) : folder_(store.folder_ / kScratch) {
+CheckpointStore::Draft::Draft(const CheckpointStore& store, std::optional<int> survivor)
+    : folder_(store.folder_ /
+              (survivor ? fmt::format("{}-{}", kScratch, *survivor) : std::string(kScratch))) {
   remove_quietly(folder_);
   make_folder(folder_);
 }
@@ -159,7 +161,10 @@ bool CheckpointStore::run_has_ended() const {
 }
 
 void CheckpointStore::tidy(std::int64_t step) const {
-  remove_quietly(folder_ / kScratch);
+  std::error_code missing;
+  for (const fs::path& entry : std::vector<fs::path>(fs::directory_iterator(folder_, missing), {})) {
+    if (entry.filename().string().starts_with(kScratch)) remove_quietly(entry);
+  }
   for (const auto& [later, folder] : checkpoints_in(folder_.parent_path())) {
     if (later <= step) continue;
     const fs::path aside = folder.string() + ".damaged";

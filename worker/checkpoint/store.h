@@ -34,7 +34,8 @@ class CheckpointStore {
   // The files of the next checkpoint, while they are written. Unless it is committed, they go with it.
   class Draft {
    public:
-    explicit Draft(const CheckpointStore& store);
+    // A survivor gives its rank, since a frozen rank 0 may have a draft of its own.
+    explicit Draft(const CheckpointStore& store, std::optional<int> survivor = {});
     Draft(const Draft&) = delete;
     Draft& operator=(const Draft&) = delete;
     ~Draft();

@@ -95,7 +95,7 @@ void CheckpointWriter::save(Manifest manifest, const std::function<void()>& chec
   wait();
   const std::int64_t step = manifest.state().step();
   if (buffered_) copy_to_buffer();
-  rank_.synchronize();
+  if (!settings_.survivor) rank_.synchronize();
   std::shared_ptr<Draft> draft;
   if (!buffered_) naming_the_step(step, check_folder, [&] { draft = write_files(check_folder); });
   writing_ = std::async(std::launch::async, [=, this, draft = std::move(draft)]() mutable {
@@ -118,10 +118,12 @@ void CheckpointWriter::wait() {
 std::shared_ptr<CheckpointWriter::Draft> CheckpointWriter::write_files(
     const std::function<void()>& check_folder) const {
   // The export comes first: a run whose last checkpoint is there counts as finished, and writes no more.
-  contents_.exported.write(settings_.folder.latest_export());
+  // A survivor is in a hurry, but readers of a run need the vocabularies that come with the first.
+  if (!settings_.survivor || checkpoints_in(settings_.folder.root).empty())
+    contents_.exported.write(settings_.folder.latest_export());
   check_folder();  // again, since the export may have taken long
 
-  auto draft = std::make_shared<Draft>(CheckpointStore(settings_.folder.root));
+  auto draft = std::make_shared<Draft>(CheckpointStore(settings_.folder.root), settings_.survivor);
   std::map<std::string, std::deque<NamedTensor>> unwritten;  // by file
   for (std::size_t round = 0; round <= contents_.rounds.size(); ++round) {
     if (round > 0 && !buffered_) contents_.rounds[round - 1].collect();

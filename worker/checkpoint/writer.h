@@ -29,6 +29,7 @@ class CheckpointWriter {
     RunFolder folder;
     std::int64_t keep;  // how many checkpoints stay; 0 for all
     double buffer_bytes;
+    std::optional<int> survivor;  // its rank, after another is lost; it renews no export
   };
 
   CheckpointWriter(const Rank& rank, Settings settings, Contents contents);

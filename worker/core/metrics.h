@@ -75,6 +75,7 @@ struct LogCut {
   std::int64_t step = 0;
   std::int64_t epoch = 0;  // the first whose timing is not final
   bool evaluated = false;  // at `step`
+  std::string last_lines;  // of metrics.jsonl, for where they are missing
 
   bool keeps(std::int64_t at, bool is_evaluation) const {
     return at < step || (at == step && (evaluated || !is_evaluation));

@@ -9,6 +9,7 @@
 #include <memory>
 #include <vector>
 
+#include "base/child.h"
 #include "base/files.h"
 #include "base/text.h"
 #include "collectives/exchange.h"
@@ -75,7 +76,7 @@ bool binding_was_left_open() {
     if (environment_value(policy)) return false;
   }
   const std::string command =
-      to_lower(try_read_file(fmt::format("/proc/{}/cmdline", ::getppid())).value_or(""));
+      to_lower(try_read_file(fmt::format("/proc/{}/cmdline", first_parent())).value_or(""));
   return std::ranges::none_of(
       std::array{"-bind-to", "-cpu-set", "-cpu-list", "-cpus-per-", "rankfile", ":pe=", ":pe-list="},
       [&](const char* flag) { return command.find(flag) != std::string::npos; });
@@ -140,7 +141,7 @@ CoreShare share_cores(Communicator& host, int local_size, bool rebind, const std
   const bool moving = rebind && binding_was_left_open();
   // trainrun leaves its ranks unbound, so there any narrower mask is the user's.
   CpuSet pool =
-      affinity_of(topology, moving && !environment_value(kBindingVariable) ? ::getppid() : ::getpid());
+      affinity_of(topology, moving && !environment_value(kBindingVariable) ? first_parent() : ::getpid());
   if (moving && !gpu_pci_address.empty()) narrow_to_gpu(pool, gpu_pci_address);
 
   const auto pools = gather_texts(host, host_name() + " " + to_text(pool));
@@ -159,9 +160,17 @@ CoreShare share_cores(Communicator& host, int local_size, bool rebind, const std
   CoreShare share{static_cast<int>(std::max<std::ptrdiff_t>(each, 1)), "affinity " + to_text(now)};
   if (hwloc_bitmap_isequal(now.get(), given.get()) == 0) {
     share.note += fmt::format(", moved from mpirun's {}", to_text(given));
-  } else if (!moving && std::ssize(cores_in(topology, affinity_of(topology, ::getppid()))) >=
+  } else if (!moving && std::ssize(cores_in(topology, affinity_of(topology, first_parent()))) >=
                             2L * local_size * share.cores) {
     share.note += ", which leaves cores idle; see mpirun --bind-to none";
+  }
+  // A cluster need not bind the tasks of srun, or confine them.
+  const int granted = parse_number<int>(environment_value("SLURM_CPUS_PER_TASK").value_or("")).value_or(0);
+  if (granted > 0 && granted < share.cores &&
+      environment_value("SLURM_STEP_NUM_TASKS") == std::to_string(host.size()) &&
+      !environment_value("OMPI_COMMAND")) {
+    share.cores = granted;
+    share.note += fmt::format(", Slurm's {}", count_of(granted, "CPU"));
   }
   if (const auto quota = cgroup_cpu_quota(); quota && *quota / local_size < share.cores) {
     share.cores = std::max(1, static_cast<int>(*quota / local_size));

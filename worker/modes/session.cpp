@@ -5,6 +5,7 @@
 #include "base/text.h"
 #include "collectives/exchange.h"
 #include "worker/modes/modes.h"
+#include "worker/rank/guard.h"
 #include "worker/rank/resources.h"
 #include "worker/rank/watchdog.h"
 #include "worker/train/agreement.h"
@@ -77,6 +78,7 @@ ExitCode Session::run() {
   parts.watchdog = std::make_unique<Watchdog>(
       WatchdogSettings{Seconds(runtime.collective_timeout()), Seconds(runtime.io_timeout())}, host_.rank(),
       *parts.endpoint, activity_);
+  brief_guard(parts.endpoint->job(), host_.rank());
   parts.device_peers = device.connect(host_, host_.deadline());
 
   const Rank rank{activity_, device, host_, parts.device_peers ? *parts.device_peers : host_,

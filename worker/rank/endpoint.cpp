@@ -13,6 +13,7 @@
 #include "base/text.h"
 #include "collectives/exchange.h"
 #include "proto/json.h"
+#include "proto/launcher_events.h"
 #include "worker/rank/readings.h"
 
 namespace lockstep {
@@ -20,7 +21,13 @@ namespace {
 
 constexpr double kMaxProfileSeconds = 60;
 constexpr Seconds kAnnouncementTime{0.3};
+constexpr Seconds kPollInterval{0.02};
 constexpr Seconds kPortPatience{2};  // in a restart, the port's last owner may still be ending
+
+std::optional<int> number_in(const http::Request& request, const std::string& name) {
+  const auto given = request.query.find(name);
+  return given == request.query.end() ? std::nullopt : parse_number<int>(given->second);
+}
 
 std::string new_token() {
   std::array<unsigned char, 32> bytes{};
@@ -92,7 +99,15 @@ void Endpoint::publish(const RunFolder& folder) const {
   write_atomically(folder.cluster(), to_json(job_.cluster));
 }
 
-void Endpoint::announce_failure() const { job_.ask_all({"POST", "/failed"}, kAnnouncementTime); }
+void Endpoint::announce_failure(std::optional<int> saver) const {
+  http::Request request{"POST", "/failed"};
+  if (saver) request.query["saver"] = std::to_string(*saver);
+  job_.ask_all(request, kAnnouncementTime);
+}
+
+std::optional<int> Endpoint::fatal_signal(int rank) const {
+  return rank == killed_rank_ ? std::optional<int>(fatal_signal_) : std::nullopt;
+}
 
 http::Response Endpoint::serve(const http::Request& request) {
   const std::string route = request.method + " " + request.path;
@@ -105,12 +120,20 @@ http::Response Endpoint::serve(const http::Request& request) {
   if (route == "GET /metrics")
     return {200, prometheus_text(status_of(activity_, rank_)), "text/plain; version=0.0.4"};
   if (route == "POST /profile") return profile(request);
+  if (route == "POST /resize") return resize(request);
   if (route == "POST /checkpoint") {
     requests_.ask_to_save();
   } else if (route == "POST /stop") {
+    tell_launcher(LauncherEvent::STOP_WANTED);
     requests_.ask_to_stop();
   } else if (route == "POST /failed") {
+    if (const auto saver = number_in(request, "saver"); saver >= 0 && saver < job_.cluster.ranks_size())
+      saver_ = saver;
     failure_announced_ = true;
+  } else if (route == "POST /killed") {
+    fatal_signal_ = number_in(request, "signal").value_or(0);
+    killed_rank_ = number_in(request, "rank").value_or(-1);
+    requests_.rescue().suspect_loss();
   } else {
     return {404, "no such route\n", "text/plain"};
   }
@@ -128,6 +151,20 @@ http::Response Endpoint::profile(const http::Request& request) {
   sleep_unless_stopped(closing_.get_token(), Seconds(seconds));
   profiling_ = false;
   return {200, "[" + trace.events(rank_) + "]"};
+}
+
+http::Response Endpoint::resize(const http::Request& request) {
+  const auto answer = [](std::string_view word) {
+    return http::Response{200, std::string(word), "text/plain"};
+  };
+  if (!environment_value(kEventsVariable)) return answer(kResizeUnsupervised);
+  Requests::take_refusal_signal();
+  tell_launcher(LauncherEvent::RESIZE_WANTED, std::max(0, number_in(request, "ranks").value_or(0)));
+  for (const auto began = Clock::now(); since(began) < kResizeTime && !Requests::take_refusal_signal();) {
+    const bool closing = !sleep_unless_stopped(closing_.get_token(), kPollInterval);
+    if (closing || requests_.stop_wanted()) return answer(kResizeAccepted);
+  }
+  return answer(kResizeDeclined);
 }
 
 }  // namespace lockstep

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <optional>
 #include <stop_token>
 
 #include "collectives/communicator.h"
@@ -29,19 +30,28 @@ class Endpoint {
   void publish(const RunFolder& folder) const;
 
   // A rank that ends the job says so first, so that the others don't go on to report it as lost.
-  void announce_failure() const;
+  // It may name one that saves before they all go.
+  void announce_failure(std::optional<int> saver = {}) const;
   bool failure_announced() const { return failure_announced_; }
+  std::optional<int> saver() const { return saver_; }
+  // The signal that killed a rank, if its guard has told of it.
+  std::optional<int> fatal_signal(int rank) const;
+  Rescue& rescue() const { return requests_.rescue(); }
 
  private:
   int bind(const EndpointSettings& settings, const std::string& address, int local_rank);
   http::Response serve(const http::Request& request);
   http::Response profile(const http::Request& request);
+  http::Response resize(const http::Request& request);
 
   int rank_;
   Activity& activity_;
   Requests& requests_;
   JobHandle job_;
   std::atomic<bool> failure_announced_{false};
+  std::atomic<std::optional<int>> saver_;
+  std::atomic<int> killed_rank_{-1};
+  std::atomic<int> fatal_signal_{0};
   std::atomic<bool> profiling_{false};
   std::stop_source closing_;
   http::Server server_;  // last, so that its threads end first

@@ -2,6 +2,8 @@
 
 #include <atomic>
 
+#include "worker/rank/rescue.h"
+
 namespace lockstep {
 
 struct ControlFlags {
@@ -23,10 +25,15 @@ class Requests {
   bool stop_wanted() const;
   // Whether CONT or TERM has come since the last call. When a rank dies, mpirun sends the others both.
   static bool take_teardown_signal();
+  // Whether USR2 has come since the last call, with which trainrun declines to resize the job.
+  static bool take_refusal_signal();
   // A request to save is handed out once; a request to stop stays.
   ControlFlags take() { return {stop_wanted(), save_.exchange(false)}; }
 
+  Rescue& rescue() { return rescue_; }
+
  private:
+  Rescue rescue_;
   std::atomic<bool> stop_{false};
   std::atomic<bool> save_{false};
 };

@@ -1,6 +1,7 @@
 #include "worker/rank/watchdog.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "base/alarm.h"
 #include "base/log.h"
@@ -15,6 +16,9 @@ constexpr Seconds kAnswerTime{1};
 constexpr Seconds kInquiryInterval{0.2};
 // The time that a rank which has announced a failure gets to exit first, so that the job has its exit code.
 constexpr Seconds kDeference{1};
+// mpirun wakes a frozen rank before it kills it; Open MPI 4.1 then takes two seconds.
+constexpr Seconds kTeardownTime{3};
+constexpr int kSilencesOfTheLost = 3;  // a saver that all ranks ask may drop a request
 
 // How long past the timeout a lower rank has for its verdict, before `rank` speaks in its place. It may be
 // stuck on its log. Ranks take turns, all within kWatchdogHeadStart.
@@ -42,11 +46,13 @@ void Watchdog::watch(const std::stop_token& stop) {
     const bool suspended = since(before) > kSuspensionGap;
     if (suspended) woken = Clock::now();
     if (suspended || in_patient_work()) activity_.heartbeat().beat();
-    const bool torn_down = Requests::take_teardown_signal() && since(woken) > kSuspensionGap;
+    if (const auto saver = endpoint_.saver()) leave_after(saver);
+    const bool torn_down = Requests::take_teardown_signal() && since(woken) > kTeardownTime;
     signalled = signalled || torn_down;
     const bool stalled = activity_.heartbeat().silence() > timeout_;
-    if ((signalled || stalled) && endpoint_.failure_announced()) return follow_announcer(stop);
-    if (torn_down) look_for_the_dead(stop);
+    if ((signalled || stalled) && endpoint_.failure_announced() && !endpoint_.saver())
+      return follow_announcer(stop);
+    if (endpoint_.rescue().take_suspicion() || torn_down) look_for_the_dead(stop);
     if (stalled) inquire(stop);
   }
 }
@@ -89,13 +95,41 @@ void Watchdog::look_for_the_dead(const std::stop_token& stop) {
 
 void Watchdog::end_job(const Survey& found, const std::stop_token& stop) {
   if (stop.stop_requested() || endpoint_.failure_announced()) return;
-  log::error("{}", stall_report(found));
+  const auto [report, saver] = blame(found);
+  log::error("{}", report);
+  endpoint_.announce_failure(saver);
+  leave_after(saver);
+}
+
+// The first rank to exit ends them all.
+void Watchdog::leave_after(std::optional<int> saver) {
+  if (saver) saver == rank_ ? await_own_save() : await_save_by(*saver);
+  if (endpoint_.rescue().has_saved()) tell_launcher(LauncherEvent::SURVIVORS_SAVED);
   tell_launcher(LauncherEvent::RANK_LOST);
-  endpoint_.announce_failure();
   std::_Exit(static_cast<int>(ExitCode::kRankLost));
 }
 
-std::string Watchdog::stall_report(const Survey& found) const {
+void Watchdog::await_own_save() {
+  Rescue& rescue = endpoint_.rescue();
+  if (!rescue.ask()) return;
+  Heartbeat& heartbeat = activity_.heartbeat();
+  heartbeat.interrupt();
+  for (const auto began = Clock::now(); rescue.is_asked(); std::this_thread::sleep_for(kTick)) {
+    if (in_patient_work()) heartbeat.beat();
+    if (since(began) > kAnswerTime && heartbeat.own_silence() > timeout_) return;  // this rank is stuck too
+  }
+}
+
+void Watchdog::await_save_by(int saver) {
+  endpoint_.rescue().stand_by();
+  const JobHandle job = endpoint_.job().only({&saver, 1});
+  for (int silences = 0; silences < kSilencesOfTheLost; std::this_thread::sleep_for(kAnswerTime / 2)) {
+    activity_.heartbeat().excuse(Seconds(0));
+    silences = job.statuses(kAnswerTime).front() ? 0 : silences + 1;
+  }
+}
+
+Watchdog::Blame Watchdog::blame(const Survey& found) const {
   const auto line = [&](int rank, const RankStatus& known, std::string_view what) {
     return fmt::format("rank {} on {}, step {}: {}; last collective: {}", rank,
                        endpoint_.job().cluster.ranks(rank).host(), known.step(), what,
@@ -103,7 +137,13 @@ std::string Watchdog::stall_report(const Survey& found) const {
   };
   // A rank that can't answer stands where this one is waiting for it.
   const RankStatus own = status_of(activity_, rank_);
-  if (found.silent) return line(*found.silent, own, "it does not answer, so it is dead, frozen or cut off");
+  if (found.silent) {
+    const auto signal = endpoint_.fatal_signal(*found.silent);
+    return {line(*found.silent, own,
+                 signal ? fmt::format("it died of signal {} ({})", *signal, ::strsignal(*signal))
+                        : "it does not answer, so it is dead, frozen or cut off"),
+            rank_};
+  }
   std::vector<RankStatus> answers = found.others;
   answers.insert(answers.begin(), own);
   if (found.lower) answers.insert(answers.begin(), *found.lower);
@@ -112,9 +152,15 @@ std::string Watchdog::stall_report(const Survey& found) const {
   };
   const auto [last, first] = std::ranges::minmax(answers, {}, lag);
   const bool all_alike = last.waiting() && lag(last) == lag(first);
-  return line(last.rank(), last,
-              fmt::format("no progress for {:.0f} s in the phase '{}'{}", last.idle_seconds(), last.phase(),
-                          all_alike ? ", like every rank, so the network or a device has stalled" : ""));
+  // A rank that waits for the others is free to save, but not to a disk that has stalled.
+  const auto waiting = std::ranges::find_if(answers, &RankStatus::waiting);
+  const bool disk_stalled =
+      !last.waiting() && last.phase() == kPhaseNames[static_cast<int>(Phase::kCheckpoint)];
+  return {line(last.rank(), last,
+               fmt::format("no progress for {:.0f} s in the phase '{}'{}", last.idle_seconds(), last.phase(),
+                           all_alike ? ", like every rank, so the network or a device has stalled" : "")),
+          waiting == answers.end() || disk_stalled ? std::nullopt
+                                                   : std::optional(found.lower ? rank_ : waiting->rank())};
 }
 
 }  // namespace lockstep

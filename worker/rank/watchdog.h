@@ -16,7 +16,8 @@ struct WatchdogSettings {
 };
 
 // Ends a job that has stalled, naming the rank at fault. When this rank has made no progress for
-// collective_timeout, it surveys the job. As long as any rank is making progress, it waits on.
+// collective_timeout, it surveys the job. As long as any rank is making progress, it waits on. Before the job
+// ends, one survivor gets the time to save.
 class Watchdog {
  public:
   Watchdog(const WatchdogSettings& settings, int rank, const Endpoint& endpoint, Activity& activity);
@@ -28,7 +29,14 @@ class Watchdog {
   void look_for_the_dead(const std::stop_token& stop);
   Survey survey() const;
   void end_job(const Survey& found, const std::stop_token& stop);
-  std::string stall_report(const Survey& found) const;
+  struct Blame {
+    std::string report;
+    std::optional<int> saver;
+  };
+  Blame blame(const Survey& found) const;
+  [[noreturn]] void leave_after(std::optional<int> saver);
+  void await_own_save();
+  void await_save_by(int saver);
 
   Seconds timeout_;
   Seconds io_timeout_;

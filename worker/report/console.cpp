@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include "base/child.h"
 #include "base/files.h"
 #include "base/log.h"
 #include "base/text.h"
@@ -19,7 +20,7 @@ bool output_is_terminal() {
   if (::isatty(STDOUT_FILENO) == 0 || environment_value("TERM").value_or("dumb") == "dumb") return false;
   if (!environment_value("OMPI_COMM_WORLD_SIZE")) return true;
   std::error_code ignored;
-  const fs::path target = fs::read_symlink(fmt::format("/proc/{}/fd/1", ::getppid()), ignored);
+  const fs::path target = fs::read_symlink(fmt::format("/proc/{}/fd/1", first_parent()), ignored);
   const bool terminal = target.string().starts_with("/dev/pts/") || target.string().starts_with("/dev/tty");
   return terminal &&
          target != fs::read_symlink("/proc/self/fd/1", ignored);  // the same would be a wrapper script

@@ -33,20 +33,31 @@ std::int64_t keep_lines(const fs::path& path, std::string_view header,
 OutputFile open_metrics(const RunFolder& folder, const std::optional<LogCut>& cut) {
   make_folder(folder.root);
   const fs::path path = folder.metrics();
-  if (cut) {
-    keep_lines(path, "", [&](const std::string& line) {
-      auto json = parse_json_or_null(line);
-      return json.is_object() && json["step"].is_number_integer() &&
-             cut->keeps(json["step"], json["event"] == "eval");
-    });
+  if (!cut) return OutputFile::append_to(path);
+  std::int64_t last_logged = 0;
+  keep_lines(path, "", [&](const std::string& line) {
+    auto json = parse_json_or_null(line);
+    const bool stays = json.is_object() && json["step"].is_number_integer() &&
+                       cut->keeps(json["step"], json["event"] == "eval");
+    if (stays) last_logged = json["step"];
+    return stays;
+  });
+  OutputFile file = OutputFile::append_to(path);
+  for (const std::string& line : split(cut->last_lines, "\n")) {
+    if (auto json = parse_json_or_null(line); json.is_object() && json["step"] > last_logged)
+      file.write(line + "\n");
   }
-  return OutputFile::append_to(path);
+  return file;
 }
 
-void add_metrics(const std::vector<Metric>& metrics, std::string_view tag_suffix,
-                 nlohmann::ordered_json& line, std::vector<Scalar>& scalars) {
-  for (const Metric& metric : metrics) {
+void add_metrics(const std::vector<Metric>& metrics, nlohmann::ordered_json& line) {
+  for (const Metric& metric : metrics)
     std::visit([&](auto number) { line[metric.name] = number; }, metric.value);
+}
+
+void add_scalars(const std::vector<Metric>& metrics, std::string_view tag_suffix,
+                 std::vector<Scalar>& scalars) {
+  for (const Metric& metric : metrics) {
     std::string tag = metric.name;
     tag[0] = static_cast<char>(std::toupper(static_cast<unsigned char>(tag[0])));
     if (const auto* real = std::get_if<double>(&metric.value))
@@ -55,6 +66,25 @@ void add_metrics(const std::vector<Metric>& metrics, std::string_view tag_suffix
 }
 
 }  // namespace
+
+std::string train_lines(const StepRecord& record, double rate) {
+  std::string lines;
+  for (std::size_t index = 0; index < record.members.size(); ++index) {
+    const auto& [lr, loss, frozen, parts] = record.members[index];
+    if (frozen) continue;
+    nlohmann::ordered_json line{
+        {"event", "train"}, {"step", record.step}, {"epoch", record.epoch}, {"loss", loss},
+        {"lr", lr},         {"rate", rate},        {"time", unix_time()}};
+    if (record.members.size() > 1) line["member"] = index;
+    add_metrics(parts, line);
+    lines += line.dump() + "\n";
+  }
+  return lines;
+}
+
+bool is_logged(const StepRecord& record, std::int64_t log_steps, std::int64_t last_step) {
+  return record.samples > 0 && (record.step % log_steps == 0 || record.step == last_step);
+}
 
 Reporter::Reporter(const ReportSettings& settings, const std::optional<LogCut>& cut, RunExtent extent)
     : folder_(settings.folder),
@@ -84,9 +114,8 @@ void Reporter::step_finished(const StepRecord& record) {
       record.samples * std::ranges::count(record.members, false, &StepRecord::Member::frozen);
   for (Tally* tally : {&window_, &overall_}) *tally = {tally->samples + work, tally->time + took};
 
-  const bool last = record.step == extent_.last_step;
-  if (record.samples > 0 && (record.step % log_steps_ == 0 || last)) log_step(record);
-  if (record.ends_epoch || last) log_epoch(record.epoch);
+  if (is_logged(record, log_steps_, extent_.last_step)) log_step(record);
+  if (record.ends_epoch || record.step == extent_.last_step) log_epoch(record.epoch);
   console_.show_progress(record, took);
 }
 
@@ -94,23 +123,17 @@ void Reporter::log_step(const StepRecord& record) {
   const double rate = std::exchange(window_, {}).rate();
   const double smoothed = smoothed_rate_.emplace(std::lerp(rate, smoothed_rate_.value_or(rate), kSmoothing));
   console_.log_step(record, smoothed, overall_.rate());
-  std::string lines;
   for (std::size_t index = 0; index < record.members.size(); ++index) {
     const auto& [lr, loss, frozen, parts] = record.members[index];
     if (frozen) continue;
-    nlohmann::ordered_json line{
-        {"event", "train"}, {"step", record.step}, {"epoch", record.epoch}, {"loss", loss},
-        {"lr", lr},         {"rate", rate},        {"time", unix_time()}};
-    if (record.members.size() > 1) line["member"] = index;
     std::vector<Scalar> scalars{{"Loss/train", loss},
                                 {"LearningRate", lr},
                                 {"examples/sec", rate},
                                 {"average_examples/sec", overall_.rate()}};
-    add_metrics(parts, "/train", line, scalars);
-    lines += line.dump() + "\n";
+    add_scalars(parts, "/train", scalars);
     tensorboards_[index].write(record.step, scalars);
   }
-  metrics_.write(lines);
+  metrics_.write(train_lines(record, rate));
 }
 
 void Reporter::log_epoch(std::int64_t epoch) {
@@ -132,7 +155,8 @@ void Reporter::log_evaluation(std::int64_t step, int member, const Evaluation& e
   nlohmann::ordered_json line{{"event", "eval"}, {"step", step}};
   if (array) line["member"] = member;
   std::vector<Scalar> scalars;
-  add_metrics(evaluation.metrics, kEvaluationTagSuffix, line, scalars);
+  add_metrics(evaluation.metrics, line);
+  add_scalars(evaluation.metrics, kEvaluationTagSuffix, scalars);
   line["time"] = unix_time();
   metrics_.write(dump_json(line) + "\n");
   tensorboards_[member].write(step, scalars);

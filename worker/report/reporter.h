@@ -18,6 +18,10 @@ struct ReportSettings {
   std::int64_t log_steps;
 };
 
+bool is_logged(const StepRecord& record, std::int64_t log_steps, std::int64_t last_step);
+// What metrics.jsonl gets for such a step.
+std::string train_lines(const StepRecord& record, double rate);
+
 // Rank 0's account of a run: the console, metrics.jsonl, timing.csv and TensorBoard.
 class Reporter {
  public:

@@ -125,6 +125,7 @@ std::vector<Tensors> Replica::run(Executable& executable, const Tensors& paramet
                                   Feed feed) const {
   return executable.run(parameters, inputs, feed, [this](const Node& node, const Stack& results) {
     rank_.activity.heartbeat().beat();
+    rank_.activity.heartbeat().check_interrupt();
     if (observer_) observer_(node, results);
   });
 }

@@ -53,8 +53,10 @@ FolderClaim::FolderClaim(const RunFolder& folder)
   OutputFile::append_to(folder.lock()).write(token_);
 }
 
+bool FolderClaim::holds() const { return fs::exists(folder_.lock()) && read_file(folder_.lock()) == token_; }
+
 void FolderClaim::check() const {
-  if (fs::exists(folder_.lock()) && read_file(folder_.lock()) == token_) return;
+  if (holds()) return;
   throw bad_input(
       "{} has been deleted, moved, or taken by another trainer; this one ends, and writes nothing more to it",
       folder_.root.string());

@@ -15,6 +15,11 @@ class FolderClaim {
   // The caller holds the lock.
   explicit FolderClaim(const RunFolder& folder);
 
+  // Another rank's, which has it from token().
+  FolderClaim(RunFolder folder, std::string token) : folder_(std::move(folder)), token_(std::move(token)) {}
+
+  const std::string& token() const { return token_; }
+  bool holds() const;
   // Throws bad input, which is not restarted, if the folder is gone or another trainer's.
   void check() const;
 

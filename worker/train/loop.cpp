@@ -11,6 +11,7 @@
 #include "worker/checkpoint/frozen_file.h"
 #include "worker/checkpoint/watch.h"
 #include "worker/optim/schedule.h"
+#include "worker/rank/readings.h"
 #include "worker/report/ranking.h"
 #include "worker/tasks/settings.h"
 #include "worker/train/best_export.h"
@@ -66,17 +67,41 @@ TrainingLoop::TrainingLoop(Run& run, RunPlan plan)
 }
 
 ExitCode TrainingLoop::run() {
-  on_first_rank(context_.host, [this] { run_.state().guard_saves(claim_.emplace(run_.folder())); });
+  on_first_rank(context_.host, [this] { claim_.emplace(run_.folder()); });
+  run_.state().prepare_saves(claim_);
   start_log_ = std::make_unique<StartLog>(context_.rank(), run_.folder(), at_.step());
   open_streams();
+  Rescue& rescuing = run_.job().requests.rescue();
+  // What a GPU has queued behind an aborted collective runs on with garbage, so its state can't be trusted.
+  std::optional<Rescue::Offer> offer;
+  if (!context_.device.is_gpu()) offer.emplace(rescuing);
+  try {
+    train();
+    run_.state().finish_saves();
+  } catch (const Error& error) {
+    // A data process that is lost has the same exit code, and its error is this rank's to report.
+    const bool lost_a_rank =
+        error.code() == ExitCode::kRankLost && (context_.host.failed() || rescuing.is_asked());
+    if (offer && lost_a_rank) offer->serve([this] { return rescue(); });
+    throw;
+  }
+  offer.reset();
+  reporter_.reset();
+  start_log_->update(at_.step(), finished() ? "finished" : "stopped");
+  if (finished()) return conclude();
+  log::info("stopped on request after the checkpoint of step {}; the same command goes on", at_.step());
+  return ExitCode::kStopped;
+}
+
+void TrainingLoop::train() {
   bool stopping = false;
-  if (evaluation_due()) {  // the last start was stopped in it
-    stopping = !evaluate_and_report();
+  if (evaluation_due() || has_ended()) {  // the last start ended before it had done with its last step
+    stopping = evaluation_due() && !evaluate_and_report();
     save();
   }
   while (!stopping && !has_ended()) {
     launch_step();
-    const Outcome outcome = settle();
+    const Outcome outcome = settle(evaluation_due() || checkpoint_due() || checksum_due());
     if (outcome.divergence) {
       roll_back(*outcome.divergence);
       continue;
@@ -90,12 +115,6 @@ ExitCode TrainingLoop::run() {
     }
   }
   profiler_.finish();
-  run_.state().finish_saves();
-  reporter_.reset();
-  start_log_->update(at_.step(), finished() ? "finished" : "stopped");
-  if (finished()) return conclude();
-  log::info("stopped on request after the checkpoint of step {}; the same command goes on", at_.step());
-  return ExitCode::kStopped;
 }
 
 void TrainingLoop::go_to(const RunState& state) {
@@ -112,10 +131,13 @@ void TrainingLoop::go_to(const RunState& state) {
 // memory.
 void TrainingLoop::open_streams() {
   on_first_rank(context_.host, [&] {
-    const LogCut cut{at_.step(), at_.epoch() + (at_.step() >= last_step_ ? 1 : 0), !evaluation_due()};
+    const LogCut cut{at_.step(), at_.epoch() + (at_.step() >= last_step_ ? 1 : 0), !evaluation_due(),
+                     at_.last_metrics()};
     reporter_.emplace(ReportSettings{run_.folder(), plan_.members, config_.log_steps()}, cut,
                       RunExtent{last_step_, plan_.order.samples_per_epoch()});
   });
+  at_.clear_last_metrics();
+  latest_records_.clear();
   for (int member = 0; member < at_.members_size(); ++member) {
     if (!at_.members(member).has_diverged_step()) continue;
     for (Learner* learner : run_.task().learners()) learner->optimizer.freeze(member);
@@ -161,6 +183,7 @@ void TrainingLoop::launch_step() {
   at_.set_step(record.step);
   at_.set_epoch(next.epoch);
   at_.set_position(next.position);
+  launched_ = at_;
 }
 
 // Only a real step shows what the activations take, so the first one is measured.
@@ -178,17 +201,18 @@ void TrainingLoop::launch_measuring(const std::function<void()>& launch) {
 
 // Waits for the oldest step only if no more may be in flight, and for all of them only if the host is about
 // to look at the weights. The count never depends on timing, so all ranks learn each verdict at one step.
-TrainingLoop::Outcome TrainingLoop::settle() {
+TrainingLoop::Outcome TrainingLoop::settle(bool draining) {
   Outcome outcome;
-  bool draining = evaluation_due() || checkpoint_due() || checksum_due();
   while (stepper_->in_flight() > (draining ? 0 : stepper_->capacity() - 1)) {
     StepResult result = stepper_->retire();
     outcome.flags = {outcome.flags.stop || result.flags.stop, outcome.flags.save || result.flags.save};
     std::vector<StepRecord::Member>& members = result.record.members;
     for (int index = 0; index < plan_.members; ++index)
       members[index].frozen = is_divergence(result.faults[index]) || at_.members(index).has_diverged_step();
-    if (!outcome.divergence && std::ranges::all_of(members, &StepRecord::Member::frozen))
+    if (!outcome.divergence && std::ranges::all_of(members, &StepRecord::Member::frozen)) {
       outcome.divergence = result;
+      launched_.reset();
+    }
     draining = draining || outcome.divergence || outcome.flags != ControlFlags{};
     if (outcome.divergence) continue;
 
@@ -200,6 +224,8 @@ TrainingLoop::Outcome TrainingLoop::settle() {
     context_.activity.finish_step(result.record.step, result.record.samples * at_.members_size());
     if (claim_ && (result.record.ends_epoch || result.record.step == last_step_)) claim_->check();
     if (reporter_) reporter_->step_finished(result.record);
+    latest_records_.push_back(std::move(result.record));
+    if (latest_records_.size() > stepper_->capacity()) latest_records_.pop_front();
   }
   return outcome;
 }
@@ -210,6 +236,7 @@ void TrainingLoop::freeze_diverged(const StepResult& result) {
     if (!is_divergence(result.faults[index])) continue;
     at_.mutable_members(index)->Clear();
     at_.mutable_members(index)->set_diverged_step(result.record.step);
+    if (launched_) *launched_->mutable_members(index) = at_.members(index);
     for (Learner* learner : run_.task().learners()) learner->optimizer.freeze(index);
     if (context_.host.rank() != 0) continue;
     log::warn("step {}: member {} ({}) has diverged, and is frozen: {}", result.record.step, index,
@@ -276,11 +303,37 @@ void TrainingLoop::save() {
   run_.state().verify(at_.step());
   if (claim_) claim_->check();
   if (reporter_) reporter_->show(at_.step(), draw_pictures(run_.task()));
+  at_.clear_rescued();
   at_.set_finished(finished());
   run_.state().save(plan_.manifest(at_, context_.host.size()));
   start_log_->update(at_.step());
   last_save_ = Clock::now();
   if (reporter_) reporter_->restart_clock();
+}
+
+// On one survivor, after a throw has cut the loop short. Returns whether it has written a checkpoint.
+bool TrainingLoop::rescue() try {
+  context_.activity.heartbeat().set_waiting(false);
+  context_.activity.enter(Phase::kCheckpoint);
+  if (!stepper_->undo_unfinished_step()) throw failure("{}", kHalfApplied);
+  settle(/*draining=*/true);
+  if (!launched_) return false;
+  RunState state = *launched_;
+  state.set_finished(false);
+  state.set_rescued(true);
+  for (const StepRecord& record : latest_records_) {
+    if (is_logged(record, config_.log_steps(), last_step_))
+      state.mutable_last_metrics()->append(train_lines(record, status_of(context_.activity, 0).rate()));
+  }
+  const bool saved = run_.state().save_alone(plan_.manifest(state, context_.host.size()));
+  log::warn("{} step {}, the last that was finished",
+            saved ? fmt::format("rank {} has saved", context_.host.rank()) : "a checkpoint already has",
+            state.step());
+  return saved;
+} catch (const std::exception& error) {
+  log::warn("the survivors can't save, so the run will go on from its last checkpoint: {}",
+            first_line(error));
+  return false;
 }
 
 bool TrainingLoop::has_ended() const { return at_.step() >= last_step_ || out_of_patience(config_, at_); }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <optional>
 
 #include "base/error.h"
@@ -19,7 +20,7 @@ class TrainingLoop {
  public:
   TrainingLoop(Run& run, RunPlan plan);
 
-  bool finished() const { return has_ended() && !evaluation_due(); }
+  bool finished() const { return has_ended() && !evaluation_due() && !at_.rescued(); }
   // The state must have been loaded, unless the run is finished.
   ExitCode run();
   ExitCode conclude() const;
@@ -32,15 +33,17 @@ class TrainingLoop {
     std::optional<StepResult> divergence;
   };
 
+  void train();
   void go_to(const RunState& state);
   void open_streams();
   void launch_step();
   void launch_measuring(const std::function<void()>& launch);
-  Outcome settle();
+  Outcome settle(bool draining);
   void freeze_diverged(const StepResult& result);
   void roll_back(const StepResult& divergence);
   bool evaluate_and_report();
   void save();
+  bool rescue();
 
   bool has_ended() const;
   bool ends(std::int64_t interval) const;
@@ -57,6 +60,10 @@ class TrainingLoop {
   const Registry::ModeEntry& mode_;
 
   RunState at_;  // counts the steps that were launched
+  // For a rescue. It is at_ as the last launch left it, since rank 0 may never report an evaluation after
+  // that.
+  std::optional<RunState> launched_;
+  std::deque<StepRecord> latest_records_;  // as many as rank 0's log may be behind
   std::int64_t last_step_ = 0;
   bool measured_ = false;
   Clock::time_point last_save_ = Clock::now();

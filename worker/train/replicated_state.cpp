@@ -268,6 +268,12 @@ CheckpointWriter::Contents ReplicatedState::contents() {
   return contents;
 }
 
+void ReplicatedState::prepare_saves(const std::optional<FolderClaim>& claim) {
+  claim_.emplace(RunFolder{context_.config.trainer().model_dir()},
+                 broadcast_text(context_.host, claim ? claim->token() : ""));
+  for (Learner* learner : learners_) learner->optimizer.state().share();
+}
+
 void ReplicatedState::save(Manifest manifest) {
   if (context_.host.rank() != 0) {
     for (const CheckpointWriter::Round& round : rounds()) round.collect();
@@ -276,7 +282,25 @@ void ReplicatedState::save(Manifest manifest) {
   const TrainerConfig& config = context_.config.trainer();
   const CheckpointWriter::Settings settings{
       {config.model_dir()}, config.max_to_keep(), config.checkpoint_buffer_mb() * (1 << 20)};
-  CheckpointWriter& writer = writer_ ? *writer_ : writer_.emplace(context_.rank(), settings, contents());
+  start_write(writer_ ? *writer_ : writer_.emplace(context_.rank(), settings, contents()),
+              std::move(manifest));
+}
+
+bool ReplicatedState::save_alone(Manifest manifest) {
+  const TrainerConfig& config = context_.config.trainer();
+  if (!claim_ || !claim_->holds()) throw failure("{} does not have the run folder", host_name());
+  if (writer_) writer_->wait();
+  writer_.reset();
+  if (checkpoints_in(config.model_dir()).contains(manifest.state().step())) return false;
+  for (Learner* learner : learners_) learner->optimizer.state().go_alone();
+  CheckpointWriter writer(context_.rank(),
+                          {{config.model_dir()}, config.max_to_keep(), 0, context_.host.rank()}, contents());
+  start_write(writer, std::move(manifest));
+  writer.wait();
+  return true;
+}
+
+void ReplicatedState::start_write(CheckpointWriter& writer, Manifest manifest) {
   if (const auto& frozen = frozen_file()) *manifest.mutable_frozen() = *frozen;
   manifest.set_companions_fingerprint(fingerprint_of(without_weights_.assets));
   writer.save(std::move(manifest), [claim = claim_] {

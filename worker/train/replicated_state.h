@@ -9,8 +9,9 @@
 
 namespace lockstep {
 
-// The weights and optimizer state of a task, which are the same on every rank. Only rank 0 touches files, so
-// hosts need no shared file system. Unless it says otherwise, each method is collective.
+// The weights and optimizer state of a task, which are the same on every rank. Until a rank is lost, only
+// rank 0 touches files, so hosts need no shared file system. Unless it says otherwise, each method is
+// collective.
 class ReplicatedState {
  public:
   ReplicatedState(const Context& context, Task& task);
@@ -24,14 +25,17 @@ class ReplicatedState {
   // On rank 0 alone: a member's weights as they are now.
   void write_export(int member, const fs::path& folder);
 
-  // Not collective: writes go on only while the claim holds.
-  void guard_saves(const FolderClaim& claim) { claim_ = claim; }
+  // Writes go on only while the claim holds, which is rank 0's. From here on, any rank can save_alone().
+  void prepare_saves(const std::optional<FolderClaim>& claim);
   // Rank 0 starts a write.
   void save(Manifest manifest);
   // Not collective: throws on rank 0 if a write has failed.
   void check_saves();
   // Returns when the last checkpoint is on disk.
   void finish_saves();
+  // Not collective: after a rank is lost, writes the checkpoint and waits for it. Returns false if it is
+  // there already. Throws the reason if it can't.
+  bool save_alone(Manifest manifest);
 
  private:
   using Selection = std::function<NamedTensors(const Learner&)>;
@@ -56,6 +60,7 @@ class ReplicatedState {
   Export export_of(Range members);
   std::vector<CheckpointWriter::Round> rounds() const;
   CheckpointWriter::Contents contents();
+  void start_write(CheckpointWriter& writer, Manifest manifest);
 
   const Context& context_;
   std::vector<Learner*> learners_;

@@ -21,6 +21,7 @@
 #include "worker/modes/session.h"
 #include "worker/rank/activity.h"
 #include "worker/rank/arrival.h"
+#include "worker/rank/guard.h"
 #include "worker/rank/requests.h"
 #include "worker/rank/warnings.h"
 #include "worker/rank/watchdog.h"
@@ -101,8 +102,11 @@ ExitCode join_and_run(const Configuration& configuration, const std::exception_p
   Activity activity;
   const bool shared_memory = runtime.all_reduce_alg() == "auto" || runtime.all_reduce_alg() == "hierarchical";
   // mpirun makes each rank a process group's leader. The launcher's signals would kill a script in between.
-  if (launch_from_environment().value_or(Launch{}).rank == 0 && ::getpgrp() == ::getpid())
-    tell_launcher(LauncherEvent::TRAINER_STARTED);
+  if (const Launch launch = launch_from_environment().value_or(Launch{}); ::getpgrp() == ::getpid()) {
+    const auto most_ranks = static_cast<int>(configuration.values.trainer().virtual_ranks());
+    if (launch.rank == 0) tell_launcher(LauncherEvent::TRAINER_STARTED, most_ranks);
+    if (launch.size > 1 && environment_value(kEventsVariable)) fork_guard();
+  }
   const auto world = join_job({timeout, runtime.network_interface(), shared_memory});
   if (world->rank() != 0) log::set_threshold(log::Level::kWarning);
   const auto host = world->connect({timeout + kWatchdogHeadStart, activity.heartbeat()});

@@ -1,0 +1,116 @@
+#include "worker/rank/guard.h"
+
+#include <fcntl.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <csignal>
+#include <cstring>
+#include <sstream>
+#include <thread>
+
+#include "base/child.h"
+#include "base/error.h"
+#include "base/files.h"
+#include "proto/json.h"
+
+namespace lockstep {
+namespace {
+
+constexpr Seconds kAnswerTime{1};
+constexpr Seconds kSurvivorsInterval{0.5};
+
+// Open in the rank, until it has written.
+Descriptor& briefing_pipe() {
+  static Descriptor pipe;
+  return pipe;
+}
+
+// Whoever looks for a rank by its name or its variables, to signal it or to attach a debugger, must not find
+// this.
+void step_aside() {
+  ::prctl(PR_SET_NAME, "rank-guard");
+  for (char* const* entry = environ; *entry != nullptr; ++entry) std::memset(*entry, 0, std::strlen(*entry));
+  ::clearenv();
+}
+
+std::string read_to_end(const Descriptor& pipe) {
+  std::string text;
+  std::array<char, 4096> piece{};
+  for (ssize_t count = 0; (count = ::read(pipe.get(), piece.data(), piece.size())) > 0;)
+    text.append(piece.data(), count);
+  return text;
+}
+
+void wait_for_survivors(const std::string& briefing, int signal) {
+  JobHandle job;
+  std::string rank;
+  std::istringstream words(briefing);
+  if (!(words >> rank >> job.token) || !from_json(briefing.substr(words.tellg()), job.cluster)) return;
+  job.ask_all({"POST", "/killed", {{"rank", rank}, {"signal", std::to_string(signal)}}}, kAnswerTime);
+  while (
+      std::ranges::any_of(job.statuses(kAnswerTime), [](const auto& status) { return status.has_value(); }))
+    std::this_thread::sleep_for(kSurvivorsInterval);
+}
+
+[[noreturn]] void die_of(int signal) {
+  const rlimit no_core{};  // the rank has left its own
+  ::setrlimit(RLIMIT_CORE, &no_core);
+  ::signal(signal, SIG_DFL);
+  ::raise(signal);
+  sigset_t own;
+  sigemptyset(&own);
+  sigaddset(&own, signal);
+  ::sigprocmask(SIG_UNBLOCK, &own, nullptr);
+  std::_Exit(128 + signal);
+}
+
+[[noreturn]] void guard(pid_t rank, const Descriptor& pipe) {
+  step_aside();
+  const std::string briefing = read_to_end(pipe);
+  int status = 0;
+  ::waitpid(rank, &status, 0);
+  if (WIFEXITED(status)) std::_Exit(WEXITSTATUS(status));
+  wait_for_survivors(briefing, WTERMSIG(status));
+  die_of(WTERMSIG(status));
+}
+
+}  // namespace
+
+void fork_guard() {
+  std::error_code ignored;
+  if (std::distance(fs::directory_iterator("/proc/self/task", ignored), {}) != 1) return;
+  std::array<int, 2> ends{};
+  if (::pipe2(ends.data(), O_CLOEXEC) != 0) throw failure("cannot make a pipe: {}", describe_errno());
+  const Descriptor read_end(ends[0]);
+  briefing_pipe() = Descriptor(ends[1]);
+
+  // mpirun signals the whole process group, so the guard has nothing to hand on.
+  sigset_t all;
+  sigset_t before;
+  sigfillset(&all);
+  ::sigprocmask(SIG_BLOCK, &all, &before);
+  ::prctl(PR_SET_PDEATHSIG, SIGKILL);
+  first_parent();  // the rank asks about the launcher's terminal and cores
+  const pid_t parent = ::getpid();
+  const pid_t child = ::fork();
+  if (child < 0) throw failure("cannot start the rank under its guard: {}", describe_errno());
+  if (child > 0) {
+    briefing_pipe() = Descriptor();
+    guard(child, read_end);
+  }
+  ::prctl(PR_SET_PDEATHSIG, SIGKILL);
+  if (::getppid() != parent) std::_Exit(static_cast<int>(ExitCode::kRankLost));
+  ::sigprocmask(SIG_SETMASK, &before, nullptr);
+}
+
+void brief_guard(const JobHandle& job, int rank) {
+  if (const Descriptor pipe = std::exchange(briefing_pipe(), Descriptor()))
+    ::dprintf(pipe.get(), "%d %s %s", rank, job.token.c_str(), to_json(job.cluster).c_str());
+}
+
+}  // namespace lockstep
