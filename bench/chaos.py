@@ -1,31 +1,41 @@
-"""Kills, freezes and signals a job again and again. It must end with the weights of an undisturbed run."""
+"""Kills, freezes, signals and resizes a job again and again. It must end as an undisturbed rank does."""
 
 import contextlib
 import json
 import os
 import random
+import re
 import shlex
 import signal
 import subprocess
+import sys
 import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
-RANKS = 2
+VIRTUAL_RANKS = 4
 PATIENCE = 60
-# Dropout, augmentation and Adam, with a save due so often that most faults meet one.
+MOST_STEPS_LOST = 2
+EXPORT = """
+import sys, torch, lockstep
+from torch import nn
+features = nn.Conv2d(1, 8, 5, 2), nn.BatchNorm2d(8), nn.ReLU(), nn.Dropout(0.1), nn.Flatten()
+lockstep.export(nn.Sequential(*features, nn.Linear(1152, 10)), torch.zeros(2, 1, 28, 28), sys.argv[1])
+"""
+# With an evaluation and a checkpoint each epoch, of 32 steps.
 TRAINER = shlex.split(
-    "trainer --device cpu --model mlp --dropout 0.1 --crop_padding 2 --optimizer adam --lr 1e-3 "
-    "--batch_size 16 --generated_samples 1000 --generated_eval_samples 200 --log_steps 1 "
-    "--checkpoint_interval 3 --collective_timeout 2"
+    f"trainer --device cpu --virtual_ranks {VIRTUAL_RANKS} --crop_padding 2 --optimizer adam --lr 1e-3 "
+    "--batch_size 8 --generated_samples 1000 --generated_eval_samples 200 --log_steps 1 "
+    "--collective_timeout 2"
 )
 FAULTS = [
     *(("rank", number) for number in (signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM, signal.SIGUSR1)),
     *(("launcher", number) for number in (signal.SIGKILL, signal.SIGTERM, signal.SIGINT)),
     ("saving rank", signal.SIGKILL),
 ]
+Fault = tuple[str, signal.Signals]
 
 
 def wait_until(condition: Callable[[], object], what: str) -> None:
@@ -79,12 +89,27 @@ class Launch:
             self.process.wait()
 
 
+def set_ranks(folder: Path, ranks: int) -> None:
+    folder.with_suffix(".new").write_text(f"localhost slots={ranks}\n")
+    folder.with_suffix(".new").replace(folder.with_suffix(".hosts"))
+
+
 def trainrun(folder: Path, steps: int) -> Launch:
-    launcher = ["trainrun", "-np", str(RANKS), "--oversubscribe", "--max-restarts", "1000", "--backoff", "0"]
-    return Launch(
-        [*launcher, *TRAINER, "--model_dir", str(folder), "--train_steps", str(steps)],
-        folder.with_suffix(".log"),
-    )
+    launcher = [
+        "trainrun",
+        "--hostfile",
+        folder.with_suffix(".hosts"),
+        "--max-restarts",
+        1000,
+        "--backoff",
+        0,
+    ]
+    flags = ["--model", folder.with_name("model.pt2"), "--model_dir", folder, "--train_steps", steps]
+    return Launch([*map(str, [*launcher, *TRAINER, *flags])], folder.with_suffix(".log"))
+
+
+def ranks_of(folder: Path) -> int:
+    return len(json.loads((folder / "cluster.json").read_text())["ranks"])
 
 
 def rank_pid(folder: Path, rank: int) -> int:
@@ -99,66 +124,116 @@ def wait_for_a_new_step(folder: Path, earlier_pid: int) -> None:
     )
 
 
-def disturb(folder: Path, plan: list[tuple[str, signal.Signals]], chance: random.Random) -> None:
-    first_pid = 0
-    while plan:
-        with trainrun(folder, 10**9) as launcher:
-            restarts = True
-            while restarts and plan:
-                wait_for_a_new_step(folder, first_pid)
-                first_pid = rank_pid(folder, 0)
-                target, number = plan.pop()
-                time.sleep(chance.uniform(0, 0.1))
-                if target == "saving rank":
-                    wait_until((folder / "checkpoints/.scratch").exists, "a save")
-                pids = {
-                    "launcher": launcher.pid,
-                    "saving rank": first_pid,
-                    "rank": rank_pid(folder, chance.randrange(RANKS)),
-                }
-                os.kill(pids[target], number)
-                restarts = target != "launcher" and number in (signal.SIGKILL, signal.SIGSTOP)
-            if restarts:
-                wait_for_a_new_step(folder, first_pid)
-                first_pid = rank_pid(folder, 0)
-                launcher.terminate()
-        if launcher.returncode not in (75, -signal.SIGKILL):
-            raise AssertionError(f"{number.name} to the {target} ended the job with {launcher.returncode}")
+def loses_a_rank(fault: Fault) -> bool:
+    return fault[0] != "launcher" and fault[1] in (signal.SIGKILL, signal.SIGSTOP)
 
 
-def survive(scratch: Path, faults: int, seed: int) -> Counter[str]:
-    """Returns how often each fault was dealt."""
+class Chaos:
+    """Deals the faults in turn, and after each gives the job another number of ranks."""
+
+    def __init__(self, folder: Path, plan: list[Fault], chance: random.Random) -> None:
+        self.folder, self.plan, self.chance = folder, plan, chance
+        self.first_pid = 0
+        self.steps_lost: Counter[int] = Counter()
+        self.rank_counts: Counter[int] = Counter()
+
+    def choose_ranks(self) -> None:
+        """A rank that is to be lost needs a survivor."""
+        least = 2 if self.plan and loses_a_rank(self.plan[-1]) else 1
+        now = ranks_of(self.folder) if self.first_pid else 0
+        self.ranks = self.chance.choice([count for count in range(least, VIRTUAL_RANKS + 1) if count != now])
+        set_ranks(self.folder, self.ranks)
+
+    def await_start(self) -> None:
+        wait_for_a_new_step(self.folder, self.first_pid)
+        self.first_pid = rank_pid(self.folder, 0)
+        if ranks_of(self.folder) != self.ranks:  # it had started again before the hostfile changed
+            self.await_start()
+
+    def deal(self, fault: Fault, launcher: int) -> None:
+        target, number = fault
+        self.rank_counts[self.ranks] += 1
+        time.sleep(self.chance.uniform(0, 0.1))
+        victim = (
+            launcher if target == "launcher" else rank_pid(self.folder, self.chance.randrange(self.ranks))
+        )
+        if target == "saving rank":
+            victim = self.first_pid
+            wait_until((self.folder / "checkpoints/.scratch").exists, "a save")
+        os.kill(victim, number)
+
+    def count_steps_lost(self, log: str) -> None:
+        """The step that was under way counts as lost."""
+        finished = re.search(r"^error: rank \d+ on \S+, step (\d+)", log, re.M)
+        resumed = re.search(r"resuming from step (\d+)", log)
+        if finished is None:
+            raise AssertionError(f"no line names the lost rank:\n{log[-2000:]}")
+        shown = map(int, re.findall(r"^[\d:]+ step (\d+)", log[: resumed.start() if resumed else None], re.M))
+        lost = max([int(finished[1]), *shown]) + 1 - (int(resumed[1]) if resumed else 0)
+        if lost > MOST_STEPS_LOST:
+            raise AssertionError(f"a lost rank cost {lost} steps:\n{log[finished.start() :][:2000]}")
+        self.steps_lost[lost] += 1
+
+    def run_until_it_ends(self, launcher: subprocess.Popen[bytes]) -> None:
+        log = self.folder.with_suffix(".log")
+        self.await_start()
+        while self.plan:
+            before, fault = log.stat().st_size, self.plan.pop()
+            self.deal(fault, launcher.pid)
+            if not loses_a_rank(fault):
+                return
+            self.choose_ranks()
+            self.await_start()
+            self.count_steps_lost(log.read_bytes()[before:].decode())
+        launcher.terminate()
+
+    def run(self) -> None:
+        while self.plan:
+            self.choose_ranks()
+            with trainrun(self.folder, 10**9) as launcher:
+                self.run_until_it_ends(launcher)
+            if launcher.returncode not in (75, -signal.SIGKILL):
+                log = self.folder.with_suffix(".log").read_text()
+                raise AssertionError(f"the job ended with {launcher.returncode}:\n{log[-2000:]}")
+
+
+def outcome(folder: Path, steps: int) -> object:
+    files = sorted((folder / "checkpoints" / f"step-{steps:08}").glob("*.safetensors"))
+    lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    curves = [line | {"time": 0, "rate": 0} for line in lines]
+    return [path.read_bytes() for path in (*files, folder / "export/latest/model.safetensors")], curves
+
+
+def survive(scratch: Path, faults: int, seed: int) -> Chaos:
+    subprocess.run([sys.executable, "-c", EXPORT, scratch / "model.pt2"], check=True, timeout=600)
     chance = random.Random(seed)
     plan = (FAULTS * faults)[:faults]
     chance.shuffle(plan)
-    dealt = Counter(f"{number.name} to the {target}" for target, number in plan)
     disturbed, calm = scratch / "disturbed", scratch / "calm"
-    disturb(disturbed, plan, chance)
+    chaos = Chaos(disturbed, plan, chance)
+    chaos.run()
 
     steps = len(logged(disturbed / "metrics.jsonl")) + 10
+    set_ranks(calm, 1)
     for folder in (disturbed, calm):
         with trainrun(folder, steps) as launcher:
             launcher.wait(PATIENCE + steps / 10)
         if launcher.returncode != 0:
             raise AssertionError(folder.with_suffix(".log").read_text()[-2000:])
-
-    def outcome(folder: Path) -> object:
-        files = sorted((folder / "checkpoints" / f"step-{steps:08}").glob("*.safetensors"))
-        curve = [(line["step"], line["loss"]) for line in logged(folder / "metrics.jsonl")]
-        return [path.read_bytes() for path in (*files, folder / "export/latest/model.safetensors")], curve
-
-    if outcome(disturbed) != outcome(calm):
+    if outcome(disturbed, steps) != outcome(calm, steps):
         raise AssertionError("the disturbed run differs from the undisturbed one")
-    return dealt
+    return chaos
 
 
 def report(faults: int, seed: int) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        dealt = survive(Path(scratch), faults, seed)
+        chaos = survive(Path(scratch), faults, seed)
         steps = len(logged(Path(scratch) / "calm/metrics.jsonl"))
+    dealt = Counter(f"{number.name} to the {target}" for target, number in (FAULTS * faults)[:faults])
     print(
         f"\nchaos, seed {seed}: " + ", ".join(f"{count} x {fault}" for fault, count in sorted(dealt.items()))
     )
-    print(
-        f"after {steps} steps the weights, optimizer state and losses are bit-identical; no hang, no orphan"
-    )
+    print("faults by the number of ranks:", dict(sorted(chaos.rank_counts.items())))
+    print("lost ranks by the steps that they cost:", dict(sorted(chaos.steps_lost.items())))
+    print(f"after {steps} steps the weights, optimizer state, losses and metrics have the bits of one rank's")
+    print("no hang, no orphan")

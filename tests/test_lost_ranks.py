@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import time
+from pathlib import Path
 
 import pytest
 
@@ -104,8 +105,10 @@ def test_a_small_shared_memory_is_enough(new_run, unless):
     )
 
 
-def test_chaos(tmp_path):
-    assert sum(chaos.survive(tmp_path, faults=len(chaos.FAULTS), seed=1).values()) == len(chaos.FAULTS)
+def test_chaos(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1] / "python"))
+    dealt = chaos.survive(tmp_path, faults=len(chaos.FAULTS), seed=1)
+    assert (dealt.rank_counts.total(), dealt.steps_lost.total()) == (len(chaos.FAULTS), 3)
 
 
 def test_a_trainer_of_another_name_gets_the_same_exit_codes(new_run, tmp_path):
