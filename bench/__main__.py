@@ -15,6 +15,7 @@ from bench import (
     fashion,
     finetune,
     fit,
+    goodput,
     hugging_face,
     language,
     link,
@@ -42,7 +43,7 @@ def main() -> None:
         nargs="*",
         help="workloads (default: all of the device's); or families, race, arrays, all_reduce, link, "
         "overhead, import, scale, accuracy, fashion, loader, fit, hugging_face, finetune, language, shapes, "
-        "recovery, chaos, soak, memory",
+        "recovery, goodput, chaos, virtual_ranks, soak, memory",
     )
     parser.add_argument("--members", type=int, nargs="+", default=arrays.MEMBERS, help="for arrays")
     parser.add_argument(
@@ -51,7 +52,7 @@ def main() -> None:
     parser.add_argument("--device", choices=list(WORKLOADS), help="default: cuda where there is a GPU")
     parser.add_argument("--ranks", type=int, help="default: 2 on the CPU, or one per GPU")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--faults", type=int, default=100, help="for chaos")
+    parser.add_argument("--faults", type=int, default=300, help="for chaos")
     parser.add_argument("--seed", type=int, default=1, help="for chaos")
     parser.add_argument("--minutes", type=float, default=20, help="for soak")
     args = parser.parse_args()
@@ -84,6 +85,8 @@ def main() -> None:
         "shapes": shapes.report,
         "soak": lambda: soak.report(args.minutes),
         "recovery": lambda: recovery.report(args.repeats),
+        "goodput": lambda: goodput.report(args.repeats),
+        "virtual_ranks": lambda: costs.report_virtual_ranks(args.repeats),
         "chaos": lambda: chaos.report(args.faults, args.seed),
     }
     if unknown := set(args.names) - {*WORKLOADS[device], *others}:

@@ -1,15 +1,17 @@
-"""The trainer against itself: where a step's time goes, an import, ten times the size, its kernels."""
+"""The trainer against itself: where a step's time goes, an import, ten times the size, virtual ranks."""
 
 import collections
 import json
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
+from bench.contest import Contest
 from bench.throughput import Setup, data_for, measure, real_data, train, verdict
 from bench.workloads import WORKLOADS
 
@@ -57,6 +59,25 @@ def report_import(repeats: int) -> None:
         rates = [[measure(setup, "trainer").rate for setup in (built_in, imported)] for _ in range(repeats)]
     ours, theirs = map(median, zip(*rates, strict=True))
     print(f"\nResNet-18 built in {ours:.1f} samples/s, imported {theirs:.1f}: {verdict(theirs / ours, 0.97)}")
+
+
+def report_virtual_ranks(repeats: int) -> None:
+    print(f"\n8 virtual ranks on 2, against the same micro-batches without them; median of {repeats}")
+    sides: list[dict[str, object]] = [{"accumulation_steps": 4}, {"virtual_ranks": 8}]
+    with tempfile.TemporaryDirectory() as scratch:
+        resnet = Setup(
+            "cpu", "resnet18", 2, data_for(WORKLOADS["cpu"]["resnet18"], Path(scratch)), shortened=3
+        )
+        decoder = Contest(Path(scratch), "decoder", steps=4)
+        title = decoder.export()["title"]
+        timers: dict[str, Callable[[dict[str, object]], float]] = {
+            "ResNet-18": lambda flags: 1 / measure(replace(resnet, flags=flags), "trainer").rate,
+            title: lambda flags: decoder.run("trainer", **flags, drop_last=True).seconds_a_step,
+        }
+        for name, timer in timers.items():
+            rounds = [[timer(flags) for flags in sides] for _ in range(repeats)]
+            plain, virtual = map(median, zip(*rounds, strict=True))
+            print(f"{name}: a step takes {virtual / plain - 1:+.1%}; the target is at most +10%", flush=True)
 
 
 def report_accuracy() -> None:

@@ -84,9 +84,7 @@ def main() -> None:
     parser.add_argument("datadir", type=Path)
     parser.add_argument("metrics", type=Path)
     parser.add_argument("steps", type=int)
-    parser.add_argument(
-        "--recoverable", action="store_true", help="log every step, save every 20, and resume"
-    )
+    parser.add_argument("--save_steps", type=int, help="save this often, log every step, and resume")
     parser.add_argument("--members", type=int, default=1)
     args = parser.parse_args()
     independent = args.variant == "independent"
@@ -125,14 +123,16 @@ def main() -> None:
 
     saved = args.metrics.with_name("checkpoint.pt")
     args.metrics.with_name(f"pid-{rank}").write_text(str(os.getpid()))
+    done = 0
     if saved.exists():
-        for part, state in zip((model, optimizer), torch.load(saved), strict=True):
+        done, *states = torch.load(saved)
+        for part, state in zip((model, optimizer), states, strict=True):
             part.load_state_dict(state)
 
     batches = (preloaded_batches if tuned else loader_batches)(
         work, *read_split(args.datadir, "train"), device
     )
-    for step, (x, y) in enumerate(itertools.islice(batches, args.steps), start=1):
+    for step, (x, y) in enumerate(itertools.islice(batches, args.steps - done), start=done + 1):
         optimizer.zero_grad()
         with torch.autocast(device.type, torch.bfloat16, enabled=work.bfloat16):
             loss = model(x, y if args.members == 1 else y.repeat(args.members))
@@ -141,10 +141,10 @@ def main() -> None:
         if independent and step in (work.warmup, args.steps):
             loss.item()
             dist.barrier()
-        if rank == 0 and args.recoverable and step % 20 == 0:
-            torch.save([model.state_dict(), optimizer.state_dict()], saved.with_suffix(".new"))
+        if rank == 0 and args.save_steps and step % args.save_steps == 0:
+            torch.save([step, model.state_dict(), optimizer.state_dict()], saved.with_suffix(".new"))
             saved.with_suffix(".new").replace(saved)
-        if rank == 0 and (step % work.warmup == 0 or step == args.steps or args.recoverable):
+        if rank == 0 and (step % work.warmup == 0 or step == args.steps or args.save_steps):
             with args.metrics.open("a") as metrics:
                 print(json.dumps({"step": step, "loss": loss.item(), "time": time.time()}), file=metrics)
     dist.barrier()

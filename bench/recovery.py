@@ -16,20 +16,34 @@ from bench.throughput import Setup, data_for
 from bench.workloads import WORKLOADS
 
 
-def kill_to_new_step(setup: Setup, variant: str, folder: Path) -> float:
-    """Both sides log every step, save every 20, and go on from their last save."""
-    folder.mkdir()
+def restarting_command(setup: Setup, variant: str, folder: Path, save_steps: int) -> list[str]:
+    """It logs every step."""
     if variant == "trainer":
         flags = setup.trainer_command(folder, 10**9)[1:]
-        command = ["trainrun", "--max-restarts", "1", *flags, "--log_steps=1", "--checkpoint_interval=20"]
-    else:
-        command = [*setup.torchrun_command(variant, folder, 10**9), "--recoverable"]
-        command.insert(3, "--max-restarts=1")
+        return [
+            "trainrun",
+            "--max-restarts=100",
+            *flags,
+            "--log_steps=1",
+            f"--checkpoint_interval={save_steps}",
+        ]
+    command = [*setup.torchrun_command(variant, folder, 10**9), f"--save_steps={save_steps}"]
+    command.insert(3, "--max-restarts=100")
+    return command
+
+
+def second_rank(variant: str, folder: Path) -> int:
+    return rank_pid(folder, 1) if variant == "trainer" else int((folder / "pid-1").read_text())
+
+
+def kill_to_new_step(setup: Setup, variant: str, folder: Path) -> float:
+    folder.mkdir()
+    command = restarting_command(setup, variant, folder, 20)
     metrics = folder / "metrics.jsonl"
     with Launch(command, folder / "log", setup.environment(variant)) as launcher:
         try:
             wait_until(lambda: len(logged(metrics)) >= 25, "the first steps")
-            victim = rank_pid(folder, 1) if variant == "trainer" else int((folder / "pid-1").read_text())
+            victim = second_rank(variant, folder)
             killed = time.time()
             os.kill(victim, signal.SIGKILL)
             # A step in progress may still end; no start is that quick.
