@@ -9,7 +9,6 @@ find_package(hwy CONFIG REQUIRED)
 find_package(JPEG REQUIRED)
 find_package(LibArchive REQUIRED)
 find_package(LibTorch REQUIRED)
-find_package(MPI REQUIRED COMPONENTS CXX)
 find_package(nlohmann_json CONFIG REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(OpenSSL REQUIRED COMPONENTS Crypto)
@@ -19,6 +18,14 @@ find_package(spdlog CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 find_package(yaml-cpp CONFIG REQUIRED)
 find_package(ZLIB REQUIRED)
+
+# The files of an MPI that is named by its compiler, and not those of another in CMAKE_PREFIX_PATH.
+block(PROPAGATE MPI_CXX_INCLUDE_DIRS)
+  if(MPI_CXX_COMPILER)
+    set(CMAKE_FIND_USE_CMAKE_PATH OFF)
+  endif()
+  find_package(MPI REQUIRED COMPONENTS CXX)
+endblock()
 
 # For libraries that ship no CMake package: defines the target <name>::<name>.
 function(lockstep_find_library name header)

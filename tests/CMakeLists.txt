@@ -26,6 +26,7 @@ endif()
 lockstep_program(contract_nccl_double collectives/gpu_memory.cpp collectives/nccl_faults_test.cpp
   collectives/double/double.cpp "${PROJECT_SOURCE_DIR}/collectives/nccl/nccl_communicator.cpp")
 target_include_directories(contract_nccl_double BEFORE PRIVATE collectives/double)
+target_include_directories(contract_nccl_double SYSTEM BEFORE PRIVATE ${MPI_CXX_INCLUDE_DIRS})
 target_link_libraries(contract_nccl_double PRIVATE contract MPI::MPI_CXX)
 
 lockstep_program(unit_tests unit/job_test.cpp unit/substitutes_test.cpp unit/worker_test.cpp)

@@ -18,6 +18,8 @@ from bench.idx import write_split
 
 DEVICE = os.environ.get("LOCKSTEP_TEST_DEVICE", "cpu")
 TIMEOUT = 120
+IS_MPICH = "mpich" in os.environ.get("LOCKSTEP_MPICXX", "")
+RANK_VARIABLE = "PMI_RANK" if IS_MPICH else "OMPI_COMM_WORLD_RANK"
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 
 # 101 samples of 6x6 in global batches of 16: slices are uneven, and each epoch ends with a short batch.
@@ -35,7 +37,7 @@ def flags_of(options):
 
 
 def mpirun(ranks, command, gpu=False):
-    launcher = ["mpirun", "-np", str(ranks), "--oversubscribe"]
+    launcher = ["mpirun", "-np", str(ranks), *([] if IS_MPICH else ["--oversubscribe"])]
     if gpu and ranks > torch.cuda.device_count():
         # NCCL lets ranks share a GPU if it takes them for different hosts.
         variables = (
@@ -45,11 +47,11 @@ def mpirun(ranks, command, gpu=False):
     return [*launcher, *command]
 
 
-def wait_for(condition, seconds=60):
+def wait_for(condition, seconds=60, interval=0.02):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.02)
+        time.sleep(interval)
     return result
 
 
@@ -96,20 +98,24 @@ class Job:
             stderr=self.files[1],
         )
 
+    def owns(self, pid):
+        # MPICH's ranks have sessions of their own.
+        while IS_MPICH and pid > 1 and os.getsid(pid) != self.process.pid:
+            pid = int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
+        return pid > 1 and os.getsid(pid) == self.process.pid
+
     def members(self):
         """The living processes of the session, as {pid: environment}."""
         found = {}
         for entry in Path("/proc").glob("[0-9]*"):
             with contextlib.suppress(OSError):
-                if os.getsid(int(entry.name)) == self.process.pid and (
-                    block := (entry / "environ").read_bytes()
-                ):
+                if self.owns(int(entry.name)) and (block := (entry / "environ").read_bytes()):
                     found[int(entry.name)] = block.decode(errors="replace").split("\0")
         return found
 
     def pid_of(self, rank):
         return next(
-            pid for pid, variables in self.members().items() if f"OMPI_COMM_WORLD_RANK={rank}" in variables
+            pid for pid, variables in self.members().items() if f"{RANK_VARIABLE}={rank}" in variables
         )
 
     @contextlib.contextmanager

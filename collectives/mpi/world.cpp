@@ -1,5 +1,6 @@
 #include "collectives/mpi/world.h"
 
+#include <fmt/ranges.h>
 #include <mpi.h>
 
 #include <array>
@@ -7,6 +8,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "base/slurm.h"
 #include "base/text.h"
 #include "collectives/mpi/host_window.h"
 
@@ -17,32 +19,64 @@ struct LauncherVariables {
   std::string_view launcher;
   const char* rank;
   const char* size;
+  const char* local_size;
 };
 
-// Innermost first: mpirun inside a Slurm job leaves both sets.
+// Innermost first: any of them inside a Slurm job leaves Slurm's too.
 constexpr std::array kLaunchers{
-    LauncherVariables{"mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"},
-    LauncherVariables{"torchrun", "RANK", "WORLD_SIZE"},
-    LauncherVariables{"srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"},
-    LauncherVariables{"a PMI launcher", "PMI_RANK", "PMI_SIZE"},
+    LauncherVariables{"mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"},
+    LauncherVariables{"torchrun", "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"},
+    LauncherVariables{"a PMI launcher", "PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"},
+    LauncherVariables{"srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", ""},
 };
+
+#ifdef OPEN_MPI
+constexpr int kOpenMpiVersion = OMPI_MAJOR_VERSION;
+#else
+constexpr int kOpenMpiVersion = 0;
+#endif
 
 std::optional<int> environment_number(const char* name) {
   return parse_number<int>(environment_value(name).value_or(""));
 }
 
+// Unless Slurm has started only another launcher's daemons.
+std::optional<int> tasks_on_this_node(int ranks) {
+  const std::vector<int> tasks = counts_by_node(environment_value("SLURM_STEP_TASKS_PER_NODE").value_or(""));
+  const int node = environment_number("SLURM_NODEID").value_or(-1);
+  if (environment_number("SLURM_STEP_NUM_TASKS") != ranks || node < 0 || node >= std::ssize(tasks))
+    return std::nullopt;
+  return tasks[node];
+}
+
 // Defaults only: whatever the user set, by variable or by --mca, stands.
-void tune_open_mpi() {
+void tune_open_mpi(const std::optional<Launch>& launch) {
   // For a non-blocking all-reduce the default is a tree that moves the whole buffer at every level.
   ::setenv("OMPI_MCA_coll_libnbc_iallreduce_algorithm", "rabenseifner", 0);
   // The only window is in shared memory, and the other components print errors while they look for networks.
   ::setenv("OMPI_MCA_osc", "sm", 0);
   // On one host, probing the network libraries would only add to the start-up.
-  if (environment_number("OMPI_COMM_WORLD_SIZE") == environment_number("OMPI_COMM_WORLD_LOCAL_SIZE") &&
-      (environment_value("OMPI_COMM_WORLD_SIZE") || !environment_value("PMIX_RANK"))) {
-    ::setenv("OMPI_MCA_pml", "ob1", 0);
-    ::setenv("OMPI_MCA_btl", "self,sm", 0);
-  }
+  if (launch ? launch->local_size != launch->size : environment_value("PMIX_RANK").has_value()) return;
+  ::setenv("OMPI_MCA_pml", "ob1", 0);
+  // Without a launcher, nothing would remove the file in /dev/shm.
+  ::setenv("OMPI_MCA_btl", !launch ? "self" : kOpenMpiVersion < 5 ? "self,vader" : "self,sm", 0);
+}
+
+// Open MPI 5 finds its peers through PMIx alone, and the others through PMI too.
+bool can_find_peers() {
+  return environment_value("PMIX_RANK") || (kOpenMpiVersion < 5 && environment_value("PMI_FD"));
+}
+
+Error alone_in_mpi(const Launch& launch) {
+  std::array<char, MPI_MAX_LIBRARY_VERSION_STRING> text{};
+  int length = 0;
+  MPI_Get_library_version(text.data(), &length);
+  const std::vector<std::string> words = split(split(text.data(), ",\n").at(0), " \t");
+  return bad_input(
+      "{} started this process as one of {}, but it is alone in MPI, so each would train by itself; it is "
+      "built "
+      "with {}, so use that one's mpirun, or srun --mpi={}",
+      launch.launcher, launch.size, fmt::join(words, " "), kOpenMpiVersion > 0 ? "pmix" : "pmi2");
 }
 
 }  // namespace
@@ -50,7 +84,9 @@ void tune_open_mpi() {
 std::optional<Launch> launch_from_environment() {
   for (const LauncherVariables& variables : kLaunchers) {
     if (const auto size = environment_number(variables.size)) {
-      return Launch{variables.launcher, environment_number(variables.rank).value_or(0), *size};
+      const auto local_size = environment_number(variables.local_size);
+      return Launch{variables.launcher, environment_number(variables.rank).value_or(0), *size,
+                    local_size ? local_size : tasks_on_this_node(*size)};
     }
   }
   return std::nullopt;
@@ -58,24 +94,18 @@ std::optional<Launch> launch_from_environment() {
 
 World::World(bool share_memory, const std::function<void()>& on_all_started) {
   const auto launch = launch_from_environment();
-  const auto refuse_to_be_alone = [&] {
-    if (!launch || launch->size <= 1) return;
-    throw bad_input(
-        "{} started this process as one of {}, but it is alone in MPI, so each would train by itself; "
-        "use this Open MPI's mpirun, or srun --mpi=pmix",
-        launch->launcher, launch->size);
-  };
-  // Open MPI finds its peers through PMIx alone. Under Slurm without it, MPI_Init may abort rather than
-  // return.
-  if (!environment_value("PMIX_RANK") && launch && launch->launcher == "srun") refuse_to_be_alone();
+  const bool has_peers = launch && launch->size > 1;
+  // Under Slurm, MPI_Init may abort rather than return alone.
+  if (has_peers && environment_value("SLURM_STEP_NUM_TASKS") && !can_find_peers())
+    throw alone_in_mpi(*launch);
 
-  tune_open_mpi();
+  tune_open_mpi(launch);
   int provided = 0;
   MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided);
   if (provided < MPI_THREAD_SERIALIZED) throw bad_input("this MPI does not offer MPI_THREAD_SERIALIZED");
   MPI_Comm_rank(MPI_COMM_WORLD, &rank_);
   MPI_Comm_size(MPI_COMM_WORLD, &size_);
-  if (size_ == 1) refuse_to_be_alone();
+  if (has_peers && size_ == 1) throw alone_in_mpi(*launch);
 
   on_all_started();
   MPI_Comm local = MPI_COMM_NULL;

@@ -12,6 +12,7 @@ struct Launch {
   std::string_view launcher;
   int rank = 0;
   int size = 1;
+  std::optional<int> local_size;  // on this host
 };
 std::optional<Launch> launch_from_environment();
 

@@ -17,7 +17,7 @@ namespace {
 
 // All ranks have started by then, so only the network can make the first exchange slow.
 constexpr Seconds kFirstContactTime{15};
-constexpr Seconds kReportDelay{2};
+constexpr Seconds kReportDelay{4};  // longer than mpirun takes to end the job
 
 // Before MPI is up, the launcher's session folder on each host is all that the ranks have in common.
 fs::path marker_of(int rank) {
@@ -33,16 +33,16 @@ fs::path marker_of(int rank) {
   std::error_code ignored;
   for (int rank = 0; rank < launch.size; ++rank)
     (rank == launch.rank || fs::exists(marker_of(rank), ignored) ? here : unseen).push_back(rank);
-  const int local_size =
-      parse_number<int>(environment_value("OMPI_COMM_WORLD_LOCAL_SIZE").value_or("")).value_or(0);
+  const int local_size = launch.local_size.value_or(0);
   // The first rank of a host that misses one has the most to say, and its exit ends the rest.
   if (here.front() != launch.rank) std::this_thread::sleep_for(kReportDelay);
   if (std::ssize(here) >= local_size) std::this_thread::sleep_for(kReportDelay / 2);
-  const std::string who =
-      local_size == launch.size
-          ? fmt::format("never arrived on {}: rank {}", host_name(), fmt::join(unseen, ", "))
-          : fmt::format("{} has {} of its {}; not seen there: rank {}", host_name(), here.size(), local_size,
-                        fmt::join(unseen, ", "));
+  std::string who = fmt::format("{} has {} of its {}; not seen there: rank {}", host_name(), here.size(),
+                                local_size, fmt::join(unseen, ", "));
+  if (local_size == launch.size)
+    who = fmt::format("never arrived on {}: rank {}", host_name(), fmt::join(unseen, ", "));
+  if (marker_of(0).empty() || local_size == 0)
+    who = fmt::format("rank {} on {} has waited", launch.rank, host_name());
   exit_now(ExitCode::kRankLost, fmt::format("not all ranks joined within {:g} s (--collective_timeout); {}",
                                             timeout.count(), who));
 }
@@ -61,7 +61,7 @@ void use_interface(const std::string& name) {
 std::unique_ptr<World> join_job(const JoinSettings& settings) {
   const Launch launch = launch_from_environment().value_or(Launch{});
   // Even a frozen rank must not outlive the daemon that would have ended it.
-  if (launch.launcher == "mpirun") ::prctl(PR_SET_PDEATHSIG, SIGKILL);
+  if (launch.launcher == "mpirun" || environment_value("MPI_LOCALNRANKS")) ::prctl(PR_SET_PDEATHSIG, SIGKILL);
   if (!settings.network_interface.empty()) use_interface(settings.network_interface);
   std::ofstream(marker_of(launch.rank)).close();
 
