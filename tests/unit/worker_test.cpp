@@ -117,6 +117,14 @@ TEST(Rdma, SaysWhatKeepsARankFromTheAdapters) {
   EXPECT_EQ(rdma_obstacle(root.path, kUnlimited), std::nullopt);
 }
 
+TEST(Rdma, UcxGetsThePortBehindAnInterface) {
+  const Scratch root;
+  root.put("sys/class/net/ib1/device/infiniband/mlx5_3", "");
+  root.put("sys/class/net/ib1/dev_port", "1\n");
+  EXPECT_EQ(ucx_device_of("ib1", root.path), "mlx5_3:2");
+  EXPECT_EQ(ucx_device_of("eth0", root.path), "eth0");
+}
+
 TEST(Placement, RefusesSharedGpusAndMixedDevices) {
   EXPECT_NO_THROW(check_claims({{"a", "0"}, {"a", "1"}, {"b", "0"}}));
   EXPECT_NO_THROW(check_claims({{"a", ""}, {"a", ""}}));

@@ -3,6 +3,9 @@
 #include <fmt/format.h>
 #include <sys/resource.h>
 
+#include "base/files.h"
+#include "base/text.h"
+
 namespace lockstep {
 namespace {
 
@@ -28,6 +31,14 @@ std::optional<std::string> rdma_obstacle(const std::filesystem::path& root, std:
   if (lockable_bytes >= kAmpleLockableBytes) return std::nullopt;
   return fmt::format("only {} KiB of memory may be locked; set ulimit -l unlimited, or grant IPC_LOCK",
                      lockable_bytes >> 10);
+}
+
+std::string ucx_device_of(const std::string& interface, const std::filesystem::path& root) {
+  const fs::path about = root / "sys/class/net" / interface;
+  if (!has_entries(about / "device/infiniband")) return interface;
+  const int port = parse_number<int>(trim(try_read_file(about / "dev_port").value_or(""))).value_or(0);
+  return fmt::format("{}:{}", fs::directory_iterator(about / "device/infiniband")->path().filename().string(),
+                     port + 1);
 }
 
 }  // namespace lockstep

@@ -11,6 +11,7 @@
 #include "base/files.h"
 #include "base/network.h"
 #include "base/text.h"
+#include "worker/device/rdma.h"
 
 namespace lockstep {
 namespace {
@@ -53,6 +54,7 @@ void use_interface(const std::string& name) {
                     describe_interfaces());
   }
   ::setenv("OMPI_MCA_btl_tcp_if_include", name.c_str(), 1);
+  ::setenv("UCX_NET_DEVICES", ucx_device_of(name).c_str(), /*overwrite=*/0);
   ::setenv("NCCL_SOCKET_IFNAME", ("=" + name).c_str(), 1);
 }
 
