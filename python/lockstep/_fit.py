@@ -265,7 +265,10 @@ def predict(
 
     named = settings.pop("model_dir", None)
     given: Any = data
-    with as_training_errors(), scratch_in(Path(named or tempfile.gettempdir()).absolute()) as scratch:
+    # Other hosts don't have this one's temporary folder.
+    across_hosts = hostfile is not None or "SLURM_JOB_ID" in os.environ
+    place = named or ("runs" if across_hosts else tempfile.gettempdir())
+    with as_training_errors(), scratch_in(Path(place).absolute()) as scratch:
         folder = Path(named, "predict").absolute() if named else scratch / "run"
         call = Call(model, Source(None, given, collate_fn), nproc, hostfile, settings | {"mode": "predict"})
         with trainable(call.model), as_reference(call.model):
