@@ -25,10 +25,25 @@ spec:
       replicas: 2
       template:
         spec:
+          terminationGracePeriodSeconds: 70
           containers:
             - name: worker
               image: lockstep
               command: [sh, -c, ssh-keygen -A && exec /usr/sbin/sshd -De -oStrictModes=no]
+              readinessProbe:
+                tcpSocket: {port: 22}
+                periodSeconds: 2
+              livenessProbe:
+                tcpSocket: {port: 22}
+                periodSeconds: 30
+                timeoutSeconds: 10
+                failureThreshold: 5
+              # A suspension or a drain deletes the workers without waiting for the launcher, and the ranks end
+              # with sshd. So they save first.
+              lifecycle:
+                preStop:
+                  exec:
+                    command: [sh, -c, pkill -USR1 -x trainer; while pgrep -x trainer; do sleep 0.5; done]
               resources:
                 limits:
                   nvidia.com/gpu: 8
