@@ -1,4 +1,4 @@
-# What builds the conda package.
+# What builds the conda packages.
 channels: [conda-forge, nodefaults]
 dependencies:
   - rattler-build=0.63

@@ -1,4 +1,7 @@
-# The conda package of the CPU build. ./run package builds it with rattler-build.
+# The conda packages. ./run package builds them with rattler-build, and sets `kind`.
+context:
+  device: ${{ "cuda" if kind == "conda-cuda" else "cpu" }}
+
 package:
   name: lockstep
   version: 0.1.0
@@ -7,9 +10,11 @@ source:
   path: ..
 
 build:
+  string: ${{ device }}_h${{ hash }}
   script:
     - cmake -S . -B build -G Ninja -DCMAKE_BUILD_TYPE=Release -DCMAKE_CXX_FLAGS_RELEASE="-O2 -DNDEBUG"
       -DCMAKE_PREFIX_PATH="$PREFIX" -DCMAKE_INSTALL_LIBDIR=lib -DLibTorch_ROOT="$PREFIX" -DLOCKSTEP_TESTS=OFF
+      -DLOCKSTEP_CUDA=${{ "ON" if device == "cuda" else "OFF" }}
     - cmake --build build --parallel "$CPU_COUNT"
     - cmake --install build --prefix "$PREFIX" --component programs
 
@@ -19,9 +24,15 @@ requirements:
     - sysroot_linux-64 2.28.*
     - cmake 4.*
     - ninja 1.13.*
+    - if: device == "cuda"
+      then: [cuda-nvcc 12.9.*]
   # As in environment.yml. Each library adds itself to what the package needs.
   host:
-    - libtorch 2.13.* cpu_mkl*
+    - if: device == "cuda"
+      then: [libtorch 2.10.* cuda129_mkl*, libprotobuf, cuda-cudart-dev, nccl] # LibTorch decides their versions
+      else:
+        - libtorch 2.13.* cpu_mkl*
+        - libprotobuf 7.35.*
     - openmpi 5.0.*
     - cli11 2.7.*
     - cpp-httplib 0.43.*
@@ -33,7 +44,6 @@ requirements:
     - libhwy 1.*
     - libjpeg-turbo 3.*
     - libpng 1.6.*
-    - libprotobuf 7.35.*
     - libabseil
     - libiconv
     - libtiff 4.7.*
@@ -47,7 +57,7 @@ requirements:
     - yaml-cpp 0.8.*
     - zlib 1.3.*
   run:
-    - libtorch * cpu_mkl*
+    - libtorch * ${{ device }}*mkl*
 
 tests:
   - script:

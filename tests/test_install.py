@@ -6,11 +6,13 @@ import re
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
 from harness import execute, flags_of
+from scripts.wheel.toolchain import usable_torch
 
 ROOT = Path(__file__).parent.parent
 
@@ -79,12 +81,107 @@ def test_a_clone_installs(tmp_path):
 
 @pytest.mark.large
 @pytest.mark.timeout(3600)
-def test_the_conda_package_installs(tmp_path, unless):
+@pytest.mark.parametrize(("kind", "device"), [("conda", "cpu"), ("conda-cuda", "cuda")])
+def test_the_conda_package_installs(kind, device, tmp_path, unless):
     unless(shutil.which("micromamba"), "micromamba")
-    execute([ROOT / "run", "package"], 3000).expect(0)
-    channels = ["-c", ROOT / "build/package", "-c", "conda-forge"]
-    execute(["micromamba", "create", "-y", "-p", tmp_path / "env", *channels, "lockstep"], 600).expect(0)
+    execute([ROOT / "run", "package", kind], 3000).expect(0)
+    packages = ["-c", ROOT / "build/package", "-c", "conda-forge", f"lockstep=*={device}*"]
+    driver = {"CONDA_OVERRIDE_CUDA": "13.0"}
+    execute(["micromamba", "create", "-y", "-p", tmp_path / "env", *packages], 600, env=driver).expect(0)
+    assert ("libnccl" in execute(["ldd", tmp_path / "env/bin/trainer"]).out) == (device == "cuda")
     trains_the_demo(tmp_path / "env/bin/trainer", tmp_path / "env/bin/mpirun", tmp_path)
+
+
+class VirtualEnvironment:
+    """Made by the system's Python, and used with no compiler, MPI, conda or ssh on PATH."""
+
+    def __init__(self, folder):
+        self.folder, self.bin = folder, folder / "venv/bin"
+        others = [place for place in os.get_exec_path() if not place.startswith(sys.prefix)]
+        python = shutil.which("python3", path=os.pathsep.join(others))
+        execute([python, "-m", "venv", folder / "venv"], env={"PYTHONPATH": ""}).expect(0)
+        (folder / "tools").mkdir()
+        for tool in Path("/usr/bin").iterdir():
+            if not re.search(r"cc|\+\+|clang|mpi|orte|ssh|rsh|conda|mamba|python|make", tool.name):
+                (folder / "tools" / tool.name).symlink_to(tool)
+
+    def install(self, *packages):
+        variables = {"PYTHONPATH": "", "PATH": os.defpath}
+        execute([self.bin / "pip", "install", *packages], 3000, env=variables).expect(0)
+
+    def run(self, program, *arguments):
+        bare = ["env", "-i", f"PATH={self.folder}/tools", f"HOME={self.folder}"]
+        return execute([*bare, self.bin / program, *arguments], cwd=self.folder)
+
+    def does_the_main_job(self):
+        """Returns the seconds that the README's example took."""
+        example = re.search(r"^```python\n(.*?)^```", (ROOT / "README.md").read_text(), re.M | re.S)[1]
+        began = time.monotonic()
+        self.run("python", "-c", example + "assert run.metrics['accuracy'] > 90").expect(0, "2 ranks")
+        seconds = time.monotonic() - began
+        self.run("trainrun", "--allow-run-as-root", "-np", 2, "trainer", "--train_steps=3").expect(
+            0, "2 ranks"
+        )
+        trains_the_demo(self.bin / "trainer", self.bin / "mpirun", self.folder)
+        return seconds
+
+
+@pytest.mark.large
+@pytest.mark.timeout(3600)
+def test_the_wheel_installs(tmp_path):
+    execute([ROOT / "run", "package", "wheel"], 3000).expect(0)
+    environment = VirtualEnvironment(tmp_path)
+    environment.install(*(ROOT / "build/package").glob("lockstep-*.whl"))
+    print(f"fit took {environment.does_the_main_job():.0f} s")
+    assert "CPU build" not in environment.run("trainer", "--device=cuda", "--train_steps=1").err
+
+    (about,) = tmp_path.glob("venv/lib/*/site-packages/torch/version.py")
+    about.write_text(about.read_text() + "\ncuda = None\n")
+    environment.run("trainer", "--device=cuda").expect(2, "CPU build")
+    about.write_text(about.read_text() + "\n__version__ = '2.9.1+cpu'\n")
+    for launcher in (["trainer"], ["trainrun", "--allow-run-as-root", "-np", 2, "trainer"]):
+        environment.run(*launcher).expect(2, "but 2.9.1 is installed")
+
+
+@pytest.mark.large
+@pytest.mark.timeout(3600)
+def test_pip_builds_the_repository_for_the_installed_pytorch(tmp_path):
+    environment = VirtualEnvironment(tmp_path)
+    environment.install("torch")
+    version = ("python", "-c", "import torch; print(torch.__version__)")
+    before = environment.run(*version).expect(0).out
+    environment.install(f"git+{repository_of('.', tmp_path / 'origin')}")
+    assert environment.run(*version).out == before
+    environment.does_the_main_job()
+
+
+@pytest.mark.parametrize(
+    ("version", "cuda", "words"),
+    [("2.9.1", None, "2.11 or later, not 2.9.1"), ("2.13.0", "13.0", "conda package")],
+)
+def test_pip_refuses_a_pytorch_that_it_cannot_build_for(version, cuda, words, tmp_path):
+    (tmp_path / "torch/lib").mkdir(parents=True)
+    (tmp_path / "torch/lib/libtorch_cpu.so").touch()
+    (tmp_path / "torch/version.py").write_text(f"__version__, cuda = {version!r}, {cuda!r}")
+    with pytest.raises(SystemExit, match=words):
+        usable_torch(tmp_path / "torch")
+
+
+MULTI_RANK = ["parity", "resume", "virtual_ranks", "numerical_faults", "native"]
+UNDER_TRAINRUN = ["hosts", "launcher", "lost_ranks", "mpirun_options", "survivors"]
+
+
+@pytest.mark.large
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize(("mpi", "names"), [("openmpi", MULTI_RANK + UNDER_TRAINRUN), ("mpich", MULTI_RANK)])
+def test_debians_own_mpi(mpi, names, unless):
+    unless(os.path.exists(compiler := f"/usr/bin/mpicxx.{mpi}"), f"lib{mpi}-dev")
+    command = [ROOT / "run", "test", "-q", "-n", 2, *(f"tests/test_{name}.py" for name in names)]
+    if mpi == "mpich":  # these call fit
+        command += ["-k", "not (python_data or uneven_lengths or adapters)"]
+    else:  # --dry-run shows Open MPI 5's order of hosts
+        command += ["-k", "not placement_equals"]
+    execute(command, 3000, env={"LOCKSTEP_MPICXX": compiler}).expect(0, " passed")
 
 
 def test_the_package_has_the_project_s_version_and_libraries():
@@ -111,7 +208,7 @@ def test_help_fits_a_screen(program):
         ("trainer --optimizer = adam", "adam adamw"),
         ("trainer --experiment point", "pointnet_cls pointnet_seg"),
         ("trainer --datadir x", ""),
-        ("trainrun re", "report"),
+        ("trainrun re", "resize report"),
         ("trainrun --max", "--max-restarts"),
         ("trainrun logs --f", "--follow"),
         ("trainrun -np 2 trainer --model resnet1", "resnet18 resnet101 resnet152"),
@@ -125,11 +222,14 @@ def test_completion(line, offered):
 
 
 @pytest.mark.parametrize("no_colour", ["", "1"])
-def test_only_a_terminal_gets_the_progress_bar(new_run, no_colour):
+@pytest.mark.parametrize("launcher", [[], ["trainrun", "-np", "2", "--oversubscribe"]])
+def test_only_a_terminal_gets_the_progress_bar(new_run, launcher, no_colour):
     run = new_run(train_steps=3)
     ours, theirs = pty.openpty()
     variables = os.environ | {"TERM": "xterm", "NO_COLOR": no_colour}
-    subprocess.run(["trainer", *flags_of(run.options)], stdout=theirs, env=variables, check=True, timeout=60)
+    subprocess.run(
+        [*launcher, "trainer", *flags_of(run.options)], stdout=theirs, env=variables, check=True, timeout=60
+    )
     os.close(theirs)
     with open(ours, "rb", buffering=0) as terminal:
         assert (b"\x1b" in terminal.read(4096)) == (not no_colour)

@@ -52,6 +52,7 @@ class Call:
             raise TrainingError(f"{taken[0]} is no setting here, since the model and the data are arguments")
         self.launch = [] if nproc is None else ["-np", str(nproc)]
         self.launch += ["--oversubscribe"] if hostfile is None else ["--hostfile", os.path.abspath(hostfile)]
+        self.launch += ["--allow-run-as-root"] * (os.geteuid() == 0)  # as in a container or a hosted notebook
         for name in LAUNCHER_SETTINGS:
             if (value := settings.pop(name, None)) is not None:
                 self.launch += ["--" + name.replace("_", "-"), str(value)]

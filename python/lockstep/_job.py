@@ -32,7 +32,7 @@ class TrainingError(RuntimeError):
 
 def program(name: str) -> str:
     """A notebook's kernel often runs without its environment on PATH."""
-    if found := shutil.which(name) or shutil.which(name, path=Path(sys.executable).parent):
+    if found := shutil.which(name, path=Path(sys.executable).parent) or shutil.which(name):
         return os.path.abspath(found)
     raise TrainingError(f"{name} is not on PATH; the Python package needs Lockstep's programs too")
 

@@ -9,11 +9,12 @@ import json
 import os
 import re
 import shutil
-import subprocess
 import sys
 import tempfile
 from importlib.metadata import version
 from pathlib import Path
+
+from scripts.libraries import needed_libraries, output_of, relocate
 
 ROOT = Path(__file__).resolve().parents[2]
 LIMIT_MIB = 40
@@ -32,10 +33,6 @@ WANTED = re.compile(
 FROM_THE_WHEEL = re.compile(r"lib(cud|gomp)")
 # ./activate points python-site at the folder that holds PyTorch.
 SEARCH_PATH = ["lib", "python-site/torch/lib", "python-site/nvidia/cu13/lib", "python-site/nvidia/nccl/lib"]
-
-
-def output_of(*command: str | Path) -> str:
-    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
 
 
 def copy(source: Path, target: Path) -> None:
@@ -76,30 +73,13 @@ def copy_packages(environment: Path, bundle: Path) -> None:
     (bundle / "lib/libstdc++.so").symlink_to("libstdc++.so.6")
 
 
-def copy_needed_libraries(environment: Path, bundle: Path) -> None:
-    """What the environment lacks is the C library's, the driver's or the wheel's."""
-    pending = binaries_in(bundle)
-    for binary in pending:
-        for name in output_of("patchelf", "--print-needed", binary).split():
-            source, target = environment / "lib" / name, bundle / "lib" / name
-            if source.exists() and not target.exists() and not FROM_THE_WHEEL.match(name):
-                copy(source, target)
-                pending.append(target.resolve())
-
-
-def relocate(bundle: Path) -> None:
+def make_self_contained(environment: Path, bundle: Path) -> None:
+    for library in needed_libraries(environment, binaries_in(bundle), FROM_THE_WHEEL):
+        copy(library, bundle / "lib" / library.name)
     for binary in binaries_in(bundle):
-        binary.chmod(0o755)
-        output_of("x86_64-conda-linux-gnu-strip", "--strip-unneeded", binary)
         top = os.path.relpath(bundle, binary.parent)
         folders = SEARCH_PATH if binary.name in PROGRAMS else SEARCH_PATH[:1]
-        output_of(
-            "patchelf",
-            "--force-rpath",
-            "--set-rpath",
-            ":".join(f"$ORIGIN/{top}/{f}" for f in folders),
-            binary,
-        )
+        relocate(environment, binary, [f"{top}/{folder}" for folder in folders])
 
 
 def copy_source(bundle: Path) -> None:
@@ -120,8 +100,7 @@ def main() -> None:
         for program in PROGRAMS:
             copy(build / "bin" / program, bundle / "bin" / program)
         copy_packages(environment, bundle)
-        copy_needed_libraries(environment, bundle)
-        relocate(bundle)
+        make_self_contained(environment, bundle)
         copy_source(bundle)
         install = [sys.executable, "-m", "pip", "install", "--no-compile", "--target", str(bundle / "python")]
         output_of(*install, "pytest==9.*", "pytest-xdist==3.*")

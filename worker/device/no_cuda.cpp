@@ -5,7 +5,9 @@
 
 namespace lockstep {
 
-GpuSurvey survey_gpus() { return {{}, "this is a CPU build; make the other with ./run build cuda"}; }
+GpuSurvey survey_gpus() {
+  return {{}, "this is a CPU build; docs/install.md says how to get the one for CUDA"};
+}
 
 std::unique_ptr<Device> open_gpu(int /*index*/, const GpuSettings& /*settings*/) {
   throw std::logic_error("a CPU build has no GPU to open");
