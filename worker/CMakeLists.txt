@@ -58,9 +58,9 @@ lockstep_layer(worker/report USES rank BATCH 8 SET_UP
   SOURCES console.cpp contact_sheet.cpp predictions.cpp ranking.cpp reporter.cpp start_log.cpp tensorboard.cpp
   LIBRARIES Crc32c::crc32c nlohmann_json::nlohmann_json)
 
-lockstep_layer(worker/parallel USES compile rank BATCH 8
-  SOURCES buckets.cpp frozen.cpp layout.cpp parameter_store.cpp reducer.cpp slice_reducer.cpp
-    step_sums.cpp sum_tree.cpp)
+lockstep_layer(worker/parallel USES compile rank BATCH 9
+  SOURCES buckets.cpp frozen.cpp gradient_views.cpp layout.cpp parameter_store.cpp reducer.cpp
+    slice_reducer.cpp step_sums.cpp sum_tree.cpp)
 
 lockstep_layer(worker/optim USES parallel BATCH 9
   SOURCES groups.cpp moving_average.cpp optimizer.cpp state.cpp rules.cpp rules/adadelta.cpp rules/adam.cpp

@@ -114,6 +114,23 @@ Model normalised_mlp(const ModelRequest& request) {
   });
 }
 
+at::Tensor linger(const at::Tensor& x) {
+  const at::Tensor same = x.clone();
+  if (same.requires_grad())
+    same.register_hook([](const at::Tensor&) { std::this_thread::sleep_for(Seconds(0.4)); });
+  return same;
+}
+
+Model slow_backward(const ModelRequest& request) {
+  return build_model([&](Builder& net, Value image) {
+    Value x =
+        net["first"].linear(net.flatten(image), request.config.image_size() * request.config.image_size(), 8);
+    for (int layer = 0; layer < 12; ++layer)
+      x = net[std::to_string(layer)].linear(net.op("lockstep_test::linger", {x}), 8, 8);
+    return net["last"].linear(x, 8, request.outputs);
+  });
+}
+
 void instrument(Graph& graph, const std::string& mode, const std::string& first_weight) {
   const Value input = graph.inputs[0];
   graph.inputs[0] = {graph.value_count++};
@@ -273,6 +290,7 @@ Registry test_registry() {
       {{"halved"}, [](const TrainerConfig&, int, double base, SchedulePoint) { return base / 2; }});
   registry.models.push_back({"branchy", "a layer that some batches use, and one that none does", branchy});
   registry.models.push_back({"normalised_mlp", "BatchNorm after a linear layer", normalised_mlp});
+  registry.models.push_back({"slow_backward", "twelve layers that each take 0.4 s there", slow_backward});
   for (Registry::ModelEntry& entry : registry.models) {
     entry.make = [make = entry.make](const ModelRequest& request) {
       Model model = make(request);
@@ -326,6 +344,7 @@ extern "C" ssize_t read(int fd, void* buffer, std::size_t count) {
 int main(int argc, char** argv) try {
   torch::Library operators(torch::Library::DEF, "lockstep_test", std::nullopt, __FILE__, __LINE__);
   operators.def("record", lockstep::record)
+      .def("linger", lockstep::linger)
       .def("meddle", lockstep::meddle)
       .def("sometimes", lockstep::sometimes);
   return lockstep::run_trainer({argv + 1, argv + argc}, lockstep::test_registry());

@@ -23,12 +23,4 @@ at::Tensor empty_gradient_of(const at::Tensor& weight) {
   return buffer.as_strided(weight.sizes(), weight.strides());
 }
 
-void accumulate_gradient(const at::Tensor& buffer, const at::Tensor& gradient, bool begun) {
-  if (begun) {
-    buffer.add_(gradient);
-  } else if (gradient.const_data_ptr() != buffer.const_data_ptr()) {
-    buffer.copy_(gradient);
-  }
-}
-
 }  // namespace lockstep

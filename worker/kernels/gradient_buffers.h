@@ -27,7 +27,4 @@ class GradientBuffers {
 // Uninitialised, with the shape and strides of `weight`, which must be dense.
 at::Tensor empty_gradient_of(const at::Tensor& weight);
 
-// Adds a micro-batch's gradient to `buffer`, or if that has not `begun`, puts it there unless a kernel has.
-void accumulate_gradient(const at::Tensor& buffer, const at::Tensor& gradient, bool begun);
-
 }  // namespace lockstep

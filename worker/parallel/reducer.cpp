@@ -9,8 +9,6 @@
 
 #include <algorithm>
 
-#include "worker/kernels/gradient_buffers.h"
-
 namespace lockstep {
 namespace {
 
@@ -33,6 +31,11 @@ at::Tensor member_of_each(const at::Tensor& flat, const std::vector<Slot>& slots
   return owners.to(flat.device());
 }
 
+StepSums new_sums(const ParameterStore& store, const Rank& rank, const Slices& slices) {
+  return StepSums::over(flat_zeros(rank, StepSums::length(store, slices), store.weights().scalar_type()),
+                        store, slices);
+}
+
 }  // namespace
 
 GradientReducer::GradientReducer(const ParameterStore& store, const Rank& rank,
@@ -41,6 +44,8 @@ GradientReducer::GradientReducer(const ParameterStore& store, const Rank& rank,
       rank_(rank),
       overlap_(settings.overlap),
       buckets_(store, rank, settings.buckets),
+      sums_(new_sums(store, rank, {rank.peers, settings.buckets.virtual_ranks})),
+      views_(store, sums_),
       buffer_members_(
           member_of_each(store.buffers(), store.slots(ParameterStore::kBuffers), store.members())),
       counter_members_(
@@ -49,20 +54,15 @@ GradientReducer::GradientReducer(const ParameterStore& store, const Rank& rank,
       block_squares_(
           store.weights().new_zeros({first_block_.back() / store.members(), store.members()}, at::kDouble)),
       pending_(buckets_.size()) {
-  const Slices slices(rank.peers, settings.buckets.virtual_ranks);
-  sums_ = StepSums::over(flat_zeros(rank, StepSums::length(store, slices), store.weights().scalar_type()),
-                         store, slices);
   for (const auto kind : kChangedByForward) before_[kind] = store.flats()[kind].clone();
 
-  for (std::size_t b = 0; b < buckets_.size(); ++b) {
+  for (std::size_t b = 0, leaf = 0; b < buckets_.size(); ++b) {
     for (std::size_t slot = buckets_[b].first_slot; slot < buckets_[b].end_slot; ++slot) {
       for (const auto& [parameter, chunk] : store.leaves(slot)) {
-        const std::size_t leaf = gradient_views_.size();
-        if (sums_.flat.is_cpu() && parameter.numel() > 0) leaf_at_[parameter.const_data_ptr()] = leaf;
-        gradient_views_.push_back(store.slots()[slot].view_in(sums_.flat, chunk));
         torch::autograd::impl::set_post_acc_grad_hooks(
             parameter, std::make_unique<GradientHook>(
                            [this, b, leaf](at::Tensor& gradient) { on_gradient(b, leaf, gradient); }));
+        ++leaf;
       }
     }
   }
@@ -88,34 +88,25 @@ void GradientReducer::begin() {
   }
   for (std::size_t b = 0; b < buckets_.size(); ++b)
     pending_[b] = (buckets_[b].end_slot - buckets_[b].first_slot) * store_.vmap_chunks();
-  begun_.assign(gradient_views_.size(), false);
-  lent_ = begun_;
+  views_.reset();
   next_bucket_ = 0;
   in_step_ = true;
-  sums_.used.fill_(1);
   for (const auto kind : kChangedByForward) before_[kind].copy_(store_.flats()[kind]);
 }
 
 void GradientReducer::backward(const at::Tensor& loss, bool last) {
   sending_ = last && overlap_;
   accumulating_ = !last || sums_.flat.is_cpu();
-  const GradientBuffers in_flat_buffer(std::bind_front(&GradientReducer::lend_gradient_view, this));
+  const GradientBuffers in_flat_buffer = views_.lend_to_kernels();
   if (loss.requires_grad()) loss.backward();
   sending_ = accumulating_ = false;  // another learner's backward may pass through these weights
-}
-
-// Only while it holds nothing: a kernel overwrites it.
-at::Tensor GradientReducer::lend_gradient_view(const void* parameter) {
-  const auto leaf = leaf_at_.find(parameter);
-  if (leaf == leaf_at_.end() || begun_[leaf->second] || lent_[leaf->second]) return {};
-  lent_[leaf->second] = true;
-  return gradient_views_[leaf->second];
 }
 
 // Buckets go out by index, not as they fill, so that all ranks issue them in one order.
 void GradientReducer::on_gradient(std::size_t bucket, std::size_t leaf, at::Tensor& gradient) {
   rank_.activity.heartbeat().beat();
-  if (accumulating_) accumulate(leaf, gradient);
+  // In the flat buffer, or autograd would hold a second set of gradients.
+  if (accumulating_) views_.accumulate(leaf, std::exchange(gradient, {}));
   if (!sending_) return;
   --pending_[bucket];
   for (; next_bucket_ + 1 < buckets_.size() && pending_[next_bucket_] == 0; ++next_bucket_) {
@@ -124,31 +115,23 @@ void GradientReducer::on_gradient(std::size_t bucket, std::size_t leaf, at::Tens
   }
 }
 
-// In the flat buffer, or autograd would hold a second set of gradients.
-void GradientReducer::accumulate(std::size_t leaf, at::Tensor& gradient) {
-  if (!gradient.defined()) return;
-  const c10::AutoGradMode no_grad(false);
-  accumulate_gradient(gradient_views_[leaf], std::exchange(gradient, {}), begun_[leaf]);
-  begun_[leaf] = true;
-}
-
 // On a GPU, autograd keeps the last backward's gradients until here, where one kernel copies them all.
 void GradientReducer::pack(std::size_t bucket) {
   const c10::AutoGradMode no_grad(false);
   Tensors to;
   Tensors from;
-  std::size_t view = buckets_[bucket].first_slot * store_.vmap_chunks();
+  std::size_t leaf = buckets_[bucket].first_slot * store_.vmap_chunks();
   for (std::size_t slot = buckets_[bucket].first_slot; slot < buckets_[bucket].end_slot; ++slot) {
     for (const auto& [parameter, chunk] : store_.leaves(slot)) {
-      if (at::Tensor& gradient = parameter.mutable_grad(); begun_[view]) {
-        accumulate(view++, gradient);
+      if (at::Tensor gradient = std::exchange(parameter.mutable_grad(), {}); views_.has_begun(leaf)) {
+        views_.accumulate(leaf, gradient);
       } else if (gradient.defined()) {
-        to.push_back(gradient_views_[view++]);
-        from.push_back(std::exchange(gradient, {}));
+        to.push_back(views_[leaf]);
+        from.push_back(std::move(gradient));
       } else {
-        gradient_views_[view++].zero_();
-        sums_.used[static_cast<std::int64_t>(slot)].narrow(0, chunk.begin, chunk.size).zero_();
+        views_.mark_unused(leaf);
       }
+      ++leaf;
     }
   }
   if (!to.empty()) at::_foreach_copy_(to, from);

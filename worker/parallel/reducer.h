@@ -1,10 +1,9 @@
 #pragma once
 
-#include <unordered_map>
 #include <vector>
 
 #include "worker/parallel/buckets.h"
-#include "worker/parallel/step_sums.h"
+#include "worker/parallel/gradient_views.h"
 
 namespace lockstep {
 
@@ -44,9 +43,7 @@ class GradientReducer {
   const Buckets& buckets() const { return buckets_; }
 
  private:
-  at::Tensor lend_gradient_view(const void* parameter);
   void on_gradient(std::size_t bucket, std::size_t leaf, at::Tensor& gradient);
-  void accumulate(std::size_t leaf, at::Tensor& gradient);
   void pack(std::size_t bucket);
   void send(std::size_t bucket);
   // Bucket number buckets_.size() is the buffer changes.
@@ -58,13 +55,10 @@ class GradientReducer {
   bool overlap_;
   Buckets buckets_;
   Sums sums_;
+  GradientViews views_;
   ParameterStore::Flats before_;  // the buffers and counters at begin()
   at::Tensor buffer_members_;     // of each element, in an array
   at::Tensor counter_members_;
-  Tensors gradient_views_;   // in the order of the leaves
-  std::vector<bool> begun_;  // likewise: it holds the gradient of earlier micro-batches
-  std::vector<bool> lent_;   // and a kernel has had it to write to
-  std::unordered_map<const void*, std::size_t> leaf_at_;  // on a CPU, by the parameter's memory
 
   std::vector<std::int64_t> first_block_;  // per bucket, and one more for the end
   DeviceArray<Block> blocks_;

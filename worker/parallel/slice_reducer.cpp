@@ -1,12 +1,10 @@
 #include "worker/parallel/slice_reducer.h"
 
-#include <c10/core/GradMode.h>
 #include <torch/csrc/autograd/autograd.h>
 
 #include <algorithm>
 
 #include "worker/core/side_by_side.h"
-#include "worker/kernels/gradient_buffers.h"
 
 namespace lockstep {
 namespace {
@@ -30,20 +28,19 @@ SliceReducer::SliceReducer(const ParameterStore& store, const Rank& rank, const 
       rank_(rank),
       tree_(slices),
       blocks_(all_blocks(store), rank.device.where()),
-      leaves_(store.vmap_chunks()),
-      workspaces_(store.slice_flats().size()) {
+      leaves_(store.vmap_chunks()) {
   const at::Tensor& flat = total.flat;
-  for (Workspace& own : workspaces_) {
-    own.sums =
-        &own == workspaces_.data() ? total : StepSums::over(flat.new_zeros(flat.sizes()), store, slices);
-    own.block_squares = flat.new_zeros({blocks_.size() / store.members(), store.members()}, at::kDouble);
+  while (workspaces_.size() < store.slice_flats().size()) {
+    const StepSums sums =
+        workspaces_.empty() ? total : StepSums::over(flat.new_zeros(flat.sizes()), store, slices);
+    workspaces_.push_back({sums, GradientViews(store, sums),
+                           flat.new_zeros({blocks_.size() / store.members(), store.members()}, at::kDouble)});
   }
-  for (std::size_t slot = 0, leaf = 0; slot < store.slots().size(); ++slot) {
-    for (const auto& [parameter, members] : store.leaves(slot)) {
-      if (flat.is_cpu() && parameter.numel() > 0) leaf_at_[parameter.const_data_ptr()] = leaf;
-      leaves_[leaf++ % leaves_.size()].push_back(parameter);
-      for (Workspace& own : workspaces_)
-        own.gradients.push_back(store.slots()[slot].view_in(own.sums.flat, members));
+  for (std::size_t slot = 0; slot < store.slots().size(); ++slot) {
+    for (std::size_t chunk = 0; const ParameterStore::Leaf& leaf : store.leaves(slot)) {
+      leaves_[chunk++].push_back(leaf.parameter);
+      // GradientReducer's hooks, which show the watchdog a long backward's progress, don't run here.
+      leaf.parameter.register_hook([this](const at::Tensor&) { rank_.activity.heartbeat().beat(); });
     }
   }
   for (int place = 0; place < tree_.most_held; ++place)
@@ -54,9 +51,7 @@ SliceReducer::SliceReducer(const ParameterStore& store, const Rank& rank, const 
 
 // Each slice starts from the buffers of the step before, as a rank of its own would.
 void SliceReducer::begin() {
-  Workspace& own = workspaces_[side_by_side_index()];
-  own.begun.assign(own.gradients.size(), false);
-  own.lent = own.begun;
+  workspaces_[side_by_side_index()].gradients.reset();
   for (const auto kind : kChangedByForward)
     store_.slice_flats()[side_by_side_index()][kind].copy_(store_.flats()[kind]);
 }
@@ -64,35 +59,18 @@ void SliceReducer::begin() {
 // Threads share the leaves, so nothing may accumulate in those.
 void SliceReducer::backward(const at::Tensor& loss, int chunk) {
   if (!loss.requires_grad()) return;
-  Workspace& own = workspaces_[side_by_side_index()];
-  const GradientBuffers in_workspace([&](const void* parameter) {
-    const auto leaf = leaf_at_.find(parameter);
-    if (leaf == leaf_at_.end() || own.begun[leaf->second] || own.lent[leaf->second]) return at::Tensor();
-    own.lent[leaf->second] = true;
-    return own.gradients[leaf->second];
-  });
+  GradientViews& views = workspaces_[side_by_side_index()].gradients;
+  const GradientBuffers in_workspace = views.lend_to_kernels();
   const Tensors gradients = torch::autograd::grad({loss}, leaves_[chunk], {}, /*retain_graph=*/false,
                                                   /*create_graph=*/false, /*allow_unused=*/true);
-  rank_.activity.heartbeat().beat();
-  const c10::AutoGradMode no_grad(false);
-  for (std::size_t slot = 0; slot < gradients.size(); ++slot) {
-    if (!gradients[slot].defined()) continue;
-    const std::size_t leaf = (slot * leaves_.size()) + chunk;
-    accumulate_gradient(own.gradients[leaf], gradients[slot], own.begun[leaf]);
-    own.begun[leaf] = true;
-  }
+  for (std::size_t slot = 0; slot < gradients.size(); ++slot)
+    views.accumulate((slot * leaves_.size()) + chunk, gradients[slot]);
 }
 
 void SliceReducer::end(std::int64_t slice, const Tensors& losses, double share, const at::Tensor& control) {
   const Workspace& own = workspaces_[side_by_side_index()];
-  own.sums.used.fill_(1);
   for (std::size_t leaf = 0; leaf < own.gradients.size(); ++leaf) {
-    if (own.begun[leaf]) continue;
-    const std::size_t slot = leaf / leaves_.size();
-    own.gradients[leaf].zero_();
-    piece_of(own.sums.used[static_cast<std::int64_t>(slot)],
-             store_.leaves(slot)[leaf % leaves_.size()].members)
-        .zero_();
+    if (!own.gradients.has_begun(leaf)) own.gradients.mark_unused(leaf);
   }
   own.sums.note_changes(store_.flats(), store_.slice_flats()[side_by_side_index()], share);
   rank_.device.kernels().sum_squares(dtype_of(own.sums.flat), own.sums.flat.data_ptr(),

@@ -1,8 +1,6 @@
 #pragma once
 
-#include <unordered_map>
-
-#include "worker/parallel/step_sums.h"
+#include "worker/parallel/gradient_views.h"
 #include "worker/parallel/sum_tree.h"
 
 namespace lockstep {
@@ -25,13 +23,11 @@ class SliceReducer {
   void finish() const;
 
  private:
-  // What one of the threads fills. Its vectors are by leaf: slot x chunks + chunk.
+  // What one of the threads fills.
   struct Workspace {
     StepSums sums;
+    GradientViews gradients;
     at::Tensor block_squares;
-    Tensors gradients;
-    std::vector<bool> begun;  // it holds the gradient of earlier micro-batches
-    std::vector<bool> lent;   // a kernel has had it to write to
   };
 
   void add_piece(Range slices, Range piece) const;
@@ -41,11 +37,10 @@ class SliceReducer {
   Rank rank_;
   SumTree tree_;
   DeviceArray<Block> blocks_;
-  std::vector<Tensors> leaves_;                           // by chunk
-  std::unordered_map<const void*, std::size_t> leaf_at_;  // on a CPU, by the parameter's memory
-  std::vector<Workspace> workspaces_;                     // the first lies in `total`
-  Tensors partial_sums_;                                  // the tree's stack
-  at::Tensor received_;                                   // by place on the stack, a piece from each rank
+  std::vector<Tensors> leaves_;        // by chunk
+  std::vector<Workspace> workspaces_;  // the first lies in `total`
+  Tensors partial_sums_;               // the tree's stack
+  at::Tensor received_;                // by place on the stack, a piece from each rank
 };
 
 }  // namespace lockstep
