@@ -19,11 +19,7 @@ std::string outcome_of(const std::function<void()>& action) {
 }  // namespace
 
 std::vector<std::string> gather_texts(Communicator& host, std::string_view own) {
-  std::vector<std::int64_t> lengths(host.size());
-  lengths[host.rank()] = std::ssize(own);
-  host.all_gather({lengths.data(), lengths.size(), DataType::kInt64});
-  host.wait();
-
+  const std::vector<std::size_t> lengths = gather_values(host, own.size());
   const std::size_t stride = std::ranges::max(lengths);
   std::string all(stride * host.size(), '\0');
   all.replace(stride * host.rank(), own.size(), own);

@@ -16,6 +16,16 @@ namespace lockstep {
 // Every rank's text, by rank.
 std::vector<std::string> gather_texts(Communicator& host, std::string_view own);
 
+// Every rank's value, by rank. Its bytes must be all there is to it.
+template <typename T>
+std::vector<T> gather_values(Communicator& host, T own) {
+  std::vector<T> all(host.size());
+  all[host.rank()] = own;
+  host.all_gather({all.data(), all.size() * sizeof(T), DataType::kByte});
+  host.wait();
+  return all;
+}
+
 // Rank 0's text.
 std::string broadcast_text(Communicator& host, std::string text);
 

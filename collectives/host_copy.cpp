@@ -1,7 +1,6 @@
 #include "collectives/host_copy.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "base/error.h"
 #include "collectives/exchange.h"
@@ -29,15 +28,13 @@ HostCopy::HostCopy(Communicator& host, std::size_t bytes) : host_(host), bytes_(
 
   // A region takes no memory until it is written, so each rank may make one.
   const auto region = try_region(bytes);
-  SharedRegion::Address address = region ? region->address() : SharedRegion::Address{};
-  std::memcpy(&address, gather_texts(host, bytes_of(std::span(&address, 1)))[owner_].data(), sizeof address);
-  if (owner_ != host.rank()) memory_ = SharedRegion::map_peer(address, bytes);
+  const auto addresses = gather_values(host, region ? region->address() : SharedRegion::Address{});
+  if (owner_ != host.rank()) memory_ = SharedRegion::map_peer(addresses[owner_], bytes);
   if (!memory_) {
     memory_ = region ? std::shared_ptr<void>(region, region->data()) : allocate_on_host(bytes);
     owner_ = host.rank();
   }
-  const std::string owner = std::to_string(owner_);
-  sharers_ = static_cast<int>(std::ranges::count(gather_texts(host, owner), owner));
+  sharers_ = static_cast<int>(std::ranges::count(gather_values(host, owner_), owner_));
 }
 
 void HostCopy::broadcast() const {

@@ -1,7 +1,6 @@
 #include "collectives/peer_memory.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "collectives/exchange.h"
 #include "collectives/mpi/shared_region.h"
@@ -13,12 +12,9 @@ PeerMemory::PeerMemory(std::size_t bytes) : bytes_(bytes), region_(std::make_sha
 std::shared_ptr<void> PeerMemory::own() const { return {region_, region_->data()}; }
 
 void PeerMemory::attach(Communicator& host) {
-  SharedRegion::Address address = region_->address();
   of_all_.clear();
-  for (const std::string& bytes : gather_texts(host, bytes_of(std::span(&address, 1)))) {
-    std::memcpy(&address, bytes.data(), sizeof address);
+  for (const SharedRegion::Address& address : gather_values(host, region_->address()))
     of_all_.push_back(SharedRegion::map_peer(address, bytes_));
-  }
   if (std::ranges::count(of_all_, std::shared_ptr<std::byte>()) > 0) of_all_.clear();
 }
 
