@@ -25,7 +25,7 @@ void plan_with_mpi(const Collective& collective, int rank, int ranks, Stages& st
 void plan_with_window(const Collective& collective, HostWindow& window, std::uint64_t& rounds,
                       Stages& stages);
 
-// Those three or an all-to-all on one host, for a buffer in `region`. Nothing is copied on the way.
+// Those three or an all-to-all on one host, for a buffer in `region`. Nothing goes through the window.
 void plan_in_place(const Collective& collective, const std::shared_ptr<SharedRegion>& region,
                    HostWindow& window, std::uint64_t& rounds, Stages& stages);
 

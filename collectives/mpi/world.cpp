@@ -73,9 +73,8 @@ Error alone_in_mpi(const Launch& launch) {
   MPI_Get_library_version(text.data(), &length);
   const std::vector<std::string> words = split(split(text.data(), ",\n").at(0), " \t");
   return bad_input(
-      "{} started this process as one of {}, but it is alone in MPI, so each would train by itself; it is "
-      "built "
-      "with {}, so use that one's mpirun, or srun --mpi={}",
+      "{} started this process as one of {}, but it is alone in MPI, so each would train by itself; "
+      "it is built with {}, so use that one's mpirun, or srun --mpi={}",
       launch.launcher, launch.size, fmt::join(words, " "), kOpenMpiVersion > 0 ? "pmix" : "pmi2");
 }
 
