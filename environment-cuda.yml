@@ -15,7 +15,7 @@ dependencies:
   - cpp-httplib=0.43
   - giflib=5.2
   - libcrc32c=1.1
-  - libarchive=3.8
+  - libarchive=3.8.*=lgpl*  # the other build links LZO, whose GPL would cover the wheel
   - libcurl=8
   - libhwloc=2.13
   - libhwy=1

@@ -133,6 +133,10 @@ def test_the_wheel_installs(tmp_path):
     environment = VirtualEnvironment(tmp_path)
     environment.install(*(ROOT / "build/package").glob("lockstep-*.whl"))
     print(f"fit took {environment.does_the_main_job():.0f} s")
+    licences = {path.read_text() for path in tmp_path.glob("venv/lib/*/*/lockstep_programs/licences/*/SPDX")}
+    assert len(licences) > 5
+    # GCC's run-time libraries have an exception, and a choice of licences leaves another.
+    assert [name for name in licences if name.startswith("GPL") and not re.search(" (WITH|OR) ", name)] == []
     assert "CPU build" not in environment.run("trainer", "--device=cuda", "--train_steps=1").err
 
     (about,) = tmp_path.glob("venv/lib/*/site-packages/torch/version.py")

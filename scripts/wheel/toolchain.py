@@ -58,12 +58,16 @@ def find_torch() -> Torch | None:
 
 
 def package_specs(cuda: str | None) -> list[str]:
-    specs = re.findall(r"^  - (\S+)=(\S+)", ENVIRONMENT.read_text().partition("# Only for tests")[0], re.M)
-    pins = {name: version for name, version in specs if cuda or not name.startswith("cuda-")}
-    for name, version in pins.items():
-        if cuda and name.startswith("cuda-") and not version.startswith(f"{cuda}."):
-            pins[name] = cuda
-    return [f"{name} {version}.*" for name, version in pins.items()]
+    listed = ENVIRONMENT.read_text().partition("# Only for tests")[0]
+    specs = []
+    for name, version, build in re.findall(r"^  - ([^=\s]+)=([^=\s]+)=?(\S*)", listed, re.M):
+        if name.startswith("cuda-"):
+            if not cuda:
+                continue
+            if not version.startswith(f"{cuda}."):
+                version = cuda
+        specs.append(f"{name} {version.removesuffix('.*')}.* {build}".strip())
+    return specs
 
 
 def install_toolchain(prefix: Path, torch: Torch) -> None:
