@@ -36,6 +36,12 @@ OpenMpi find_open_mpi() {
   return {mpirun, number.first >= 5};
 }
 
+// Asking it takes time, which a restart should not pay again.
+const OpenMpi& open_mpi() {
+  static const OpenMpi found = find_open_mpi();
+  return found;
+}
+
 // A hostfile can't hold a name with a dot, so ssh gets it, for all hosts.
 std::string ssh_arguments_for(const Hosts& hosts, const LaunchOptions& options) {
   const auto dotted = std::ranges::find_if(hosts, [](const Host& host) {
@@ -89,6 +95,7 @@ class CommandBuilder {
     } else {
       add(options_.cpu_set.empty() ? Command{"--rankfile", options_.rankfile}
                                    : Command{"--cpu-set", options_.cpu_set});
+      if (options_.cores_per_rank > 0) add({"--cpus-per-proc", std::to_string(options_.cores_per_rank)});
       if (options_.oversubscribe) add({"--oversubscribe"});
     }
     // A worker knows its GPU, and so which cores are near it.
@@ -135,7 +142,14 @@ class CommandBuilder {
 
 Command mpirun_command(const LaunchOptions& options, const Placement& placement,
                        const std::string& hostfile) {
-  return CommandBuilder(find_open_mpi(), options, placement).build(hostfile);
+  return CommandBuilder(open_mpi(), options, placement).build(hostfile);
+}
+
+Hosts in_mpiruns_order(Hosts hosts) {
+  const auto local = std::ranges::find_if(hosts, is_local, &Host::name);
+  if (local != hosts.begin() && local != hosts.end() && !open_mpi().has_prrte)
+    std::rotate(hosts.begin(), local, local + 1);
+  return hosts;
 }
 
 std::string program_path(const LaunchOptions& options) {

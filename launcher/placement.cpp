@@ -74,10 +74,10 @@ std::vector<int> by_node(const Counts& slots, int ranks) {
 Counts slots_of(const std::vector<Machine>& machines, const LaunchOptions& options, const Mapping& mapping) {
   Counts slots;
   for (const auto& [host, hardware] : machines) {
-    const auto hosts = static_cast<int>(machines.size());
     const bool shares_equally = options.ranks && !mapping.per_host && options.uses_allocation();
-    const int all = host.slots.value_or(shares_equally ? (options.ranks.value_or(0) + hosts - 1) / hosts
-                                                       : std::max(hardware.cores, hardware.gpus));
+    const int all =
+        host.slots.value_or(shares_equally ? equal_share(options.ranks.value_or(0), machines.size())
+                                           : std::max(hardware.cores, hardware.gpus));
     std::optional<int> per_host = mapping.per_host;
     if (per_host && mapping.per_socket) *per_host *= hardware.sockets;
     if (per_host > all && !mapping.oversubscribe) {
@@ -91,6 +91,8 @@ Counts slots_of(const std::vector<Machine>& machines, const LaunchOptions& optio
 }
 
 }  // namespace
+
+int equal_share(int ranks, std::size_t hosts) { return static_cast<int>((ranks + hosts - 1) / hosts); }
 
 bool Placement::is_on_one_host() const {
   return std::ranges::count(host_of_rank, host_of_rank.front()) == std::ssize(host_of_rank);

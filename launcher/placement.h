@@ -24,6 +24,9 @@ struct Placement {
   std::vector<std::string> host_names() const;  // by rank
 };
 
+// The slots that each host needs if all take as many of the ranks.
+int equal_share(int ranks, std::size_t hosts);
+
 // With `shrink`, takes fewer ranks than -np when the slots run out.
 Placement place_ranks(const std::vector<Machine>& machines, const LaunchOptions& options, bool shrink);
 

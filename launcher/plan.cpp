@@ -55,9 +55,7 @@ void warn_of_shared_addresses(const std::vector<Machine>& machines) {
   }
 }
 
-}  // namespace
-
-Hosts requested_hosts(const LaunchOptions& options) {
+Hosts listed_hosts(const LaunchOptions& options) {
   if (!options.hostfile.empty()) {
     const Hosts all = parse_hostfile(read_text_file(options.hostfile), options.hostfile);
     return options.host_list.empty()
@@ -69,12 +67,15 @@ Hosts requested_hosts(const LaunchOptions& options) {
   const auto list = environment_value("MULTI_HLS_IPS");
   if (!list) return options.uses_allocation() ? allocated_hosts() : Hosts{{host_name()}};
   Hosts hosts = parse_host_list(*list, "MULTI_HLS_IPS", std::nullopt);
-  const int count = static_cast<int>(hosts.size());
   for (Host& host : hosts) {  // its convention is an equal share each
-    if (options.ranks && !host.slots) host.slots = (*options.ranks + count - 1) / count;
+    if (options.ranks && !host.slots) host.slots = equal_share(*options.ranks, hosts.size());
   }
   return hosts;
 }
+
+}  // namespace
+
+Hosts requested_hosts(const LaunchOptions& options) { return in_mpiruns_order(listed_hosts(options)); }
 
 Placement plan_placement(const Hosts& hosts, const LaunchOptions& options) {
   const auto replies = run_on_hosts(hosts, options, hardware_script());

@@ -9,7 +9,7 @@
 // From the options to the hosts and ranks of one start.
 namespace lockstep {
 
-// The hosts that the options or the environment name, or else this one.
+// The hosts that the options or the environment name, or else this one, in the order of their ranks.
 Hosts requested_hosts(const LaunchOptions& options);
 
 // Asks each host for its hardware. One that does not answer is an error, or with --min-np is left out.

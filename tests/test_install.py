@@ -183,8 +183,6 @@ def test_debians_own_mpi(mpi, names, unless):
     command = [ROOT / "run", "test", "-q", "-n", 2, *(f"tests/test_{name}.py" for name in names)]
     if mpi == "mpich":  # these call fit
         command += ["-k", "not (python_data or uneven_lengths or adapters)"]
-    else:  # --dry-run shows Open MPI 5's order of hosts
-        command += ["-k", "not placement_equals"]
     execute(command, 3000, env={"LOCKSTEP_MPICXX": compiler}).expect(0, " passed")
 
 

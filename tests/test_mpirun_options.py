@@ -25,6 +25,7 @@ def cores(unless):
         "--pernode",
         "-np 1 --cpus-per-proc 2",
         "-np 1 --cpu-set 1",
+        "-np 1 --cpu-set 0,1 --cpus-per-proc 2",
         "--rankfile ranks",
     ],
 )
