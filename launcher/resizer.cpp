@@ -31,54 +31,77 @@ std::optional<std::string> first_to_answer(const Hosts& hosts, const LaunchOptio
 
 Resizer::Resizer(const LaunchOptions& options)
     : given_(options),
-      options_(options),
       seen_hostfile_(try_read_file(options.hostfile)),
-      hosts_(requested_hosts(options)) {}
+      listed_(requested_hosts(options)),
+      next_{options, listed_} {}
 
 Placement Resizer::plan() {
-  if (const auto text = try_read_file(options_.hostfile); std::exchange(seen_hostfile_, text) != text)
-    adopt(options_, /*rereads_hosts=*/true);
-  placement_ = plan_for(hosts_, options_);
-  left_out_ = missing_from(placement_, hosts_);
+  earlier_ = running_;
+  placement_ = {};  // so that after a throw, falls_back() has nothing to try again
+  notes_hostfile(try_read_file(given_.hostfile));
+  const auto adopted = hostfile_is_new_ ? adopt(next_.options, /*rereads_hosts=*/true) : std::nullopt;
+  placement_ = adopted ? *adopted : plan_for(next_);
+  running_ = {next_.options, placement_.hosts};
+  left_out_ = missing_from(placement_, next_.hosts);
   hosts_asked_ = Clock::now();
   return placement_;
 }
 
-Placement Resizer::plan_for(const Hosts& hosts, LaunchOptions options) const {
-  Placement placement = plan_placement(hosts, options);
-  if (most_ranks_ == 0 || std::ssize(placement.host_of_rank) <= most_ranks_) return placement;
+Placement Resizer::plan_for(Choice choice) const {
+  Placement placement = plan_placement(choice.hosts, choice.options);
+  if (!has_too_many_ranks(placement)) return placement;
   log::info("the run has work for {}, one for each virtual rank", count_of(most_ranks_, "rank"));
-  options.ranks = most_ranks_;
-  return plan_placement(placement.hosts, options);
+  choice.options.ranks = most_ranks_;
+  return plan_placement(placement.hosts, choice.options);
+}
+
+bool Resizer::has_too_many_ranks(const Placement& placement) const {
+  return most_ranks_ > 0 && std::ssize(placement.host_of_rank) > most_ranks_;
 }
 
 bool Resizer::has_better_plan() {
   if (hostfile_has_changed())
-    return differs(adopt(options_, /*rereads_hosts=*/true), options_.hostfile + " has changed");
+    return differs(adopt(next_.options, /*rereads_hosts=*/true), given_.hostfile + " has changed");
   const auto host = returned_host();
-  return host && differs(adopt(options_, /*rereads_hosts=*/false), *host + " is back");
+  return host && differs(adopt(next_.options, /*rereads_hosts=*/false), *host + " is back");
 }
 
 bool Resizer::accepts(int ranks) {
   LaunchOptions options = given_;
   if (ranks > 0) options.ranks = ranks;
   if (ranks > 0 && options.min_ranks) options.min_ranks = std::min(ranks, *options.min_ranks);
-  return differs(adopt(options, /*rereads_hosts=*/false), "as asked");
+  notes_hostfile(try_read_file(given_.hostfile));
+  return differs(adopt(options, hostfile_is_new_), "as asked");
+}
+
+// Only a trainer that has started tells its limit. A count that the user gave is theirs to correct.
+bool Resizer::falls_back(bool was_resized) {
+  if (!was_resized) return has_too_many_ranks(placement_) && !given_.ranks;
+  log::warn("the resized job was refused, so it goes on as it was; trainrun resize tries again");
+  next_ = earlier_;
+  return true;
+}
+
+// Returns whether it differs from the last one.
+bool Resizer::notes_hostfile(const std::optional<std::string>& text) {
+  if (std::exchange(seen_hostfile_, text) == text) return false;
+  hostfile_is_new_ = true;
+  return true;
 }
 
 // Only a text that has stood for two readings, since an editor may be half way through writing it.
 bool Resizer::hostfile_has_changed() {
-  if (options_.hostfile.empty() || since(hostfile_read_) < kHostfileInterval) return false;
+  if (given_.hostfile.empty() || since(hostfile_read_) < kHostfileInterval) return false;
   hostfile_read_ = Clock::now();
-  const auto text = try_read_file(options_.hostfile);
-  return std::exchange(settling_hostfile_, text) == text && std::exchange(seen_hostfile_, text) != text;
+  const auto text = try_read_file(given_.hostfile);
+  return std::exchange(settling_hostfile_, text) == text && notes_hostfile(text);
 }
 
 // A host that is down takes long to ask. The thread is detached, so that trainrun's end does not wait for it.
 std::optional<std::string> Resizer::returned_host() {
   if (!asking_.valid() && !left_out_.empty() && since(hosts_asked_) > kLostHostInterval) {
     std::packaged_task task(
-        [hosts = left_out_, options = options_] { return first_to_answer(hosts, options); });
+        [hosts = left_out_, options = next_.options] { return first_to_answer(hosts, options); });
     asking_ = task.get_future();
     std::thread(std::move(task)).detach();
   }
@@ -89,11 +112,12 @@ std::optional<std::string> Resizer::returned_host() {
 
 // Changes nothing unless they give a placement.
 std::optional<Placement> Resizer::adopt(const LaunchOptions& options, bool rereads_hosts) try {
-  const Hosts hosts = rereads_hosts ? requested_hosts(options) : hosts_;
-  Placement wanted = plan_for(hosts, options);
-  options_ = options;
-  hosts_ = hosts;
-  left_out_ = missing_from(wanted, hosts);
+  const Choice choice{options, rereads_hosts ? requested_hosts(options) : listed_};
+  Placement wanted = plan_for(choice);
+  if (rereads_hosts) hostfile_is_new_ = false;
+  listed_ = choice.hosts;
+  next_ = choice;
+  left_out_ = missing_from(wanted, listed_);
   return wanted;
 } catch (const Error& error) {
   log::warn("{}; the job goes on as it is", error.what());

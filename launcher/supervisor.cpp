@@ -89,7 +89,7 @@ class Supervisor {
   explicit Supervisor(const LaunchOptions& options)
       : options_(options),
         resizer_(options),
-        original_first_host_(requested_hosts(options).front().name),
+        first_host_(resizer_.listed_hosts().front().name),
         is_trainer_(options.names_a_trainer()) {
     sigemptyset(&signals_);
     for (const int number : {SIGINT, SIGTERM, SIGUSR1, SIGHUP}) {
@@ -111,12 +111,15 @@ class Supervisor {
  private:
   int start_and_restart() {
     int failures_in_a_row = 0;
+    bool resized = false;
     for (int restarts = 0;;) {
       const auto began = Clock::now();
       const int result = attempt();
       if (stop_asked_ || (std::exchange(stop_wanted_, false) && is_final(result))) return result;
-      const bool resized = std::exchange(resizing_, false);
-      if (resized && result == code(ExitCode::kStopped)) continue;
+      const bool stopped_to_resize = std::exchange(resizing_, false) && result == code(ExitCode::kStopped);
+      const bool was_resized = std::exchange(resized, stopped_to_resize);
+      if (stopped_to_resize || (result == code(ExitCode::kBadInput) && resizer_.falls_back(was_resized)))
+        continue;
       if (is_final(result) || restarts == options_.max_restarts) return result;
       if (std::exchange(survivors_saved_, false) || since(began) > kHealthyRun) failures_in_a_row = 0;
       const Seconds delay =
@@ -147,13 +150,14 @@ class Supervisor {
 
     const MemoryFile hostfile(to_hostfile(placement_.hosts));
     Command command = mpirun_command(options_, placement_, hostfile.path());
-    const std::string& first_host = placement_.hosts[placement_.host_of_rank.front()].name;
-    if (first_host != original_first_host_) {
-      log::warn("rank 0 moves from {} to {}, which needs a run folder that both share", original_first_host_,
-                first_host);
-      command.insert(command.begin() + 1,
-                     {"-x", fmt::format("{}={}", kEarlierFirstHostVariable, original_first_host_)});
+    if (const std::string host = placement_.host_names().front(); host != first_host_) {
+      log::warn("rank 0 moves from {} to {}, which needs a run folder that both share", first_host_, host);
+      earlier_first_host_ = std::exchange(first_host_, host);
     }
+    // Also when it has moved back: a host that has been down may not have mounted the folder yet.
+    if (!earlier_first_host_.empty())
+      command.insert(command.begin() + 1,
+                     {"-x", fmt::format("{}={}", kEarlierFirstHostVariable, earlier_first_host_)});
     auto mpirun = std::make_unique<Mpirun>(command);
     const int result = watch(*mpirun);
     // The next start need not wait while mpirun ends the ranks: it waits for their ports and lock itself.
@@ -243,7 +247,8 @@ class Supervisor {
 
   const LaunchOptions& options_;
   Resizer resizer_;
-  std::string original_first_host_;
+  std::string first_host_;          // rank 0's
+  std::string earlier_first_host_;  // once it has moved
   bool is_trainer_;
   sigset_t signals_{};
   Placement placement_;

@@ -249,6 +249,34 @@ def test_losing_rank_zeros_host_never_starts_afresh(network, new_run):
     )
 
 
+def test_nor_does_going_back_to_a_host_that_has_lost_the_run_folder(network, hostfile, new_run):
+    run = new_run(train_steps=10**6)
+    command = slow_command(run, model_dir=network.private / "run")
+    hostfile.write_text("node1:1")
+
+    def await_more_steps():
+        steps = len(run.lines("train"))
+        wait_for(lambda: len(run.lines("train")) > steps + 1)
+
+    # A link stands for each host's mount.
+    run.folder = network.folder / "shared"
+    run.folder.mkdir()
+    for node in ("node1", "node2"):
+        (network.folder / node / "run").symlink_to(run.folder)
+    with Job(network.trainrun("--hostfile", hostfile, *SLOW, *command)) as job:
+        await_more_steps()
+        hostfile.write_text("node2:1")
+        wait_for(lambda: "node2" in (run.folder / "cluster.json").read_text())
+        (network.folder / "node1/run").unlink()
+        first_start = (run.folder / "cluster.json").read_text()
+        hostfile.write_text("node1:1")
+        wait_for(lambda: (run.folder / "cluster.json").read_text() != first_start)
+        await_more_steps()
+        job.process.terminate()
+        job.finish().expect(75, "has moved from node2 to node1", "goes on as it was")
+    assert not (network.folder / "node1/run/params.yaml").exists()
+
+
 def test_a_changed_hostfile_grows_and_shrinks_the_job(network, hostfile, new_run):
     run = new_run(train_steps=150)
     hostfile.write_text("node1:1\n")

@@ -132,6 +132,33 @@ def test_a_job_is_resized_when_asked(new_run):
     assert_same_run(run.train(train_steps=steps), new_run(**flags).train(train_steps=steps))
 
 
+def test_a_size_that_the_trainer_refuses_does_not_end_the_job(new_run):
+    run, env = new_run(distribution_strategy="one_device", train_steps=10**6), {"TEST_SLEEP": 0.01}
+    with Job(under("trainrun", run, 1, env), env) as job:
+        wait_for(lambda: run.lines("train"))
+        execute(["trainrun", "resize", run.folder, 2], timeout=30).expect(2, "running on 1 rank, not 2")
+        execute(["trainrun", "stop", run.folder]).expect(0)
+        job.finish().expect(75, "takes one rank, not 2", "goes on as it was")
+
+
+def test_a_refused_hostfile_counts_once_the_ranks_fit_it(new_run, tmp_path):
+    (hosts := tmp_path / "hosts").write_text("localhost:2")
+    run, env = new_run(train_steps=10**6), {"TEST_SLEEP": 0.01}
+    with Job(["trainrun", "-np", 2, "--hostfile", hosts, *run.command(env=env)], env) as job:
+        wait_for(lambda: run.lines("train"))
+        hosts.write_text("localhost:1")
+        for ranks, code in ((3, 2), (1, 0), (2, 2)):
+            execute(["trainrun", "resize", run.folder, ranks], timeout=30).expect(code)
+        execute(["trainrun", "stop", run.folder]).expect(0)
+        job.finish().expect(75, "-np 2 needs more than the 1 slot")
+
+
+def test_slots_beyond_the_virtual_ranks_stay_free_unless_np_asks_for_them(new_run):
+    command = new_run(virtual_ranks=2, train_steps=1).command()
+    execute(["trainrun", "-H", "localhost:3", "-np", 3, *command]).expect(2, "at most 2 ranks, not 3")
+    execute(["trainrun", "-H", "localhost:3", *command]).expect(0, "; 2 ranks over")
+
+
 def test_only_trainrun_resizes(new_run):
     run = new_run(train_steps=10**6)
     with run.start():
