@@ -12,7 +12,7 @@ from harness import SMALL, Run, write_images
 torch.set_num_threads(1)
 IS_CUDA_BUILD = Path(shutil.which("trainer") or "trainer").with_name("capture_rules").exists()
 # The CUDA build differs in its LibTorch, so unless others are named it runs the tests that lean on that most.
-ON_BOTH_BUILDS = ["device", "extension", "formats", "import", "losses", "native"]
+ON_BOTH_BUILDS = ["device", "extension", "first_weights", "formats", "import", "losses", "native"]
 collect_ignore = (
     [file.name for file in Path(__file__).parent.glob("test_*.py") if file.stem[5:] not in ON_BOTH_BUILDS]
     if IS_CUDA_BUILD

@@ -5,6 +5,7 @@ import importlib
 import pytest
 import torch
 import torch.nn.functional as F
+import torchvision
 from torch import nn, optim
 
 import oracle
@@ -197,4 +198,16 @@ def test_resnet_trains_and_starts_as_torchvisions_does(new_run, tmp_path):
 
     run = new_run(**flags, train_steps=2, lr=0.01, **oracle.starting_from(model, tmp_path)).train()
     oracle.train(model, optim.SGD(model.parameters(), 0.01, 0.9), data, steps=2, batch=8)
+    assert_close(run.weights(), model.state_dict())
+
+
+@pytest.mark.parametrize("name", ["mobilenet_v2", "mobilenet_v3_small", "mobilenet_v3_large"])
+def test_mobilenets_are_torchvisions(name, new_run, tmp_path):
+    model = torchvision.models.get_model(name, num_classes=10, dropout=0).double()
+    data = write_images(tmp_path / "data", (32, 32, 3), train=16, test=2)
+    run = new_run(
+        model=name, image_size=32, channels=3, train_steps=1, **oracle.starting_from(model, tmp_path)
+    ).train()
+    losses = oracle.train(model, optim.SGD(model.parameters(), 0.05, 0.9), data, steps=1)
+    assert run.column("loss") == pytest.approx(losses, abs=1e-8)
     assert_close(run.weights(), model.state_dict())
