@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import sys
@@ -78,12 +79,14 @@ def test_at_the_time_limit_it_saves_is_requeued_and_ends_with_the_same_bits(subm
     assert_same_run(run, new_run(**FLAGS, train_steps=1000).train())
 
 
-def test_a_killed_rank_requeues_it(submit, new_run):
+def test_after_a_rank_is_killed_the_survivor_saves_and_it_is_requeued(submit, new_run):
     run = new_run(**FLAGS, train_steps=200)
     job = submit(run)
     hurry_after_a_step(run)
     os.kill(ranks_of(run)[1]["pid"], signal.SIGKILL)
     assert job.finish() == ("COMPLETED", 0, 1), job.log.read_text()
+    saved = re.search(r"rank 0 has saved step (\d+),", job.log.read_text())
+    assert f"resuming from step {saved[1]}" in job.log.read_text()
     assert_same_run(run, new_run(**FLAGS, train_steps=200).train())
 
 
