@@ -9,7 +9,7 @@ spec:
   launcherCreationPolicy: WaitForWorkersReady
   runPolicy:
     cleanPodPolicy: Running
-    backoffLimit: 3
+    backoffLimit: 20 # after a drain, the launcher fails until the worker is back
   mpiReplicaSpecs:
     Launcher:
       replicas: 1
