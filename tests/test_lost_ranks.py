@@ -71,7 +71,7 @@ def test_a_long_evaluation_is_not_a_stall(new_run, tmp_path):
 @pytest.mark.parametrize("virtual_ranks", [0, 2])
 def test_a_long_backward_is_not_a_stall(virtual_ranks, new_run):
     run = new_run(model="slow_backward", virtual_ranks=virtual_ranks, train_steps=1, collective_timeout=2)
-    assert run.train(2).column("step") == [1]
+    assert run.train(2, {"TEST_SLEEP": 0}).column("step") == [1]
 
 
 def test_a_long_save_is_not_a_stall_and_a_stop_waits_for_it(new_run, tmp_path):
