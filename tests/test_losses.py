@@ -73,6 +73,9 @@ LOSSES = {
         1 + (-m.balance).exp() * entropy(x, y) + m.balance - 0.1 * entropy(x[:, :2], y[:, -2:].abs() % IDS)
     ),
     "stacked": lambda m, x, y: torch.stack([entropy(x, y), entropy(-x, y, weight=m.weights)]).mean(),
+    "soft labels": lambda m, x, y: F.cross_entropy(
+        x.mT, (m.weights[:, None] * y[:, None]).sin().softmax(1), m.weights, label_smoothing=0.1
+    ),
     "in place": added_in_place,
     "changed labels": of_changed_labels,
     "selected rows": lambda _, x, y: F.cross_entropy(x[(kept := y >= 0)], y[kept]),

@@ -19,7 +19,7 @@ from lockstep._checks import check_batch_range, check_gradients, check_graph, di
 from lockstep._lora import scalings
 from lockstep._loss_checks import couples_samples, kind_of_loss
 from lockstep._shapes import Examples, FixedSizeError, as_declared
-from lockstep._stand_ins import OpaqueCtc, restore_ctc, symbolic_lengths
+from lockstep._stand_ins import OpaqueCtc, SpelledOutSoftLabels, restore_ctc, symbolic_lengths
 from lockstep._trainable import (
     ExportError,
     Loss,
@@ -166,6 +166,7 @@ def tracing(module: Trainable, examples: Examples, least_size: int) -> Iterator[
         asserting_sizes(least_size) if examples.varying or examples.free else contextlib.nullcontext(),
         AssertingChecks(),
         OpaqueCtc(),
+        SpelledOutSoftLabels(),
         symbolic_lengths(module, module.lockstep_loss),
         traceable_experts(module),
         warnings.catch_warnings(),

@@ -1,6 +1,7 @@
 """What stands in, while a model is traced, for calls that torch.export can't follow."""
 
 import contextlib
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -78,3 +79,26 @@ def restore_ctc(program: ExportedProgram) -> None:
                 if node.target is torch.ops.lockstep.ctc_loss.default:
                     node.target = torch.ops.aten.ctc_loss.Tensor
                     part.recompile()
+
+
+class SpelledOutSoftLabels(TorchFunctionMode):
+    """Before PyTorch 2.13, a cross-entropy with class probabilities for its target fixes the batch size."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function is not nn.functional.cross_entropy or torch.__version__ >= "2.13":
+            return function(*args, **kwargs or {})
+        call = inspect.signature(function).bind(*args, **kwargs or {})
+        call.apply_defaults()
+        scores, shares, weight = (call.arguments[name] for name in ("input", "target", "weight"))
+        if not shares.is_floating_point() or scores.dim() < 2:
+            return function(*args, **kwargs or {})
+        smoothing = call.arguments["label_smoothing"]
+        shares = shares * (1 - smoothing) + smoothing / scores.shape[1]
+        if weight is not None:
+            shares = shares * weight.view(-1, *[1] * (scores.dim() - 2))
+        scores = scores * shares.new_ones(1)  # under autocast, this widens them as the operator would
+        losses = -(scores.log_softmax(1) * shares).sum(1)
+        reduction = call.arguments["reduction"]
+        return losses if reduction == "none" else getattr(losses, reduction)()
