@@ -154,6 +154,16 @@ def test_a_loss_and_a_collate_fn_of_the_users():
     assert run.metrics == {}
 
 
+def test_class_probabilities_need_no_loss():
+    model, x = network(), Points(8).x
+    shares = x[:, 1 : 1 + CLASSES].softmax(1)
+    expected = copy.deepcopy(model)
+    F.cross_entropy(expected(x), shares).backward()
+    torch.optim.SGD(expected.parameters(), 0.1).step()
+    lockstep.fit(model, TensorDataset(x, shares), optimizer="sgd", lr=0.1, global_batch_size=8, epochs=1)
+    assert_close(model.state_dict(), expected.state_dict())
+
+
 def test_a_resume_traces_nothing_and_a_changed_model_is_noticed(monkeypatch):
     model, unbroken, data = network(), network(), Points(noise=True)
     unbroken.load_state_dict(model.state_dict())
@@ -244,6 +254,11 @@ class Stream(IterableDataset):
         (Points(fault="raise", at=0), {}, "sample 0 of the training data raised KeyError"),
         (TensorDataset(Points().x, Points().x[:, 0]), dict(loss=nn.MSELoss()), "the loss would broadcast"),
         (TensorDataset(torch.zeros(2, 3, 5), torch.zeros(2, 3).long()), {}, "second or the last dimension"),
+        (TensorDataset(Points().x, (Points().x[:, 1:4] > 0).double()), {}, "no class probabilities"),
+        (TensorDataset(Points().x, F.one_hot(Points().y)), {}, "no class probabilities"),
+        (Points(), dict(loss=nn.CrossEntropyLoss), "give an instance"),
+        (Points(), dict(criterion=nn.CrossEntropyLoss()), "a loss="),
+        (Points(), dict(np=2), "nproc"),
         (Points(), dict(metrics=dict), "metrics need eval_data"),
     ],
 )

@@ -84,11 +84,21 @@ def as_the_model_takes_it(batch: Batch, model: nn.Module) -> Batch:
     return Batch([converted(tensor) for tensor in batch.args], kwargs, target, batch.by_name, batch.constants)
 
 
+def is_distribution(target: torch.Tensor) -> bool:
+    """Over the second dimension, as far as probabilities that were stored in 16 bits can be."""
+    return target.is_floating_point() and bool(target.min() >= 0 and (target.sum(1) - 1).abs().max() < 0.02)
+
+
 def cross_entropy_for(logits: torch.Tensor, target: torch.Tensor) -> Loss:
     """Of the first output, whose classes may also come last, as a language model's do."""
     classes_last = logits.dim() > 2 and logits.shape[:-1] == target.shape
     if classes_last and logits.shape[2:] == target.shape[1:]:
         raise DataError("the classes could be the second or the last dimension of the output; give a loss")
+    if target.shape == logits.shape and not is_distribution(target):
+        raise DataError(
+            "the targets have the output's shape, and are no class probabilities; give a loss, such as "
+            "nn.BCEWithLogitsLoss() for several labels a sample or nn.MSELoss() for regression"
+        )
 
     def cross_entropy(output: Any, labels: torch.Tensor) -> torch.Tensor:
         scores = next(tensors_in(output))
@@ -164,6 +174,8 @@ def problem_of(
     """`task` is the user's choice. The trainer's own readers tell one class for each sample from several."""
     batch = as_the_model_takes_it(batch, model)
     target = batch.target
+    if isinstance(loss, type):
+        raise DataError(f"loss is the class {loss.__name__}; give an instance, {loss.__name__}()")
     if loss is not None:
         if target is None:
             raise DataError(
