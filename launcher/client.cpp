@@ -157,8 +157,8 @@ void require_saved(const RunFolder& folder, std::int64_t step) {
 }
 
 // For what should happen once.
-std::string ask_first_rank(const RunFolder& folder, const http::Request& request, Seconds timeout) {
-  const JobHandle job = job_in(folder);
+std::string ask_first_rank(const RunFolder& folder, const JobHandle& job, const http::Request& request,
+                           Seconds timeout) {
   const auto answer =
       job.cluster.ranks().empty() ? std::nullopt : job.only({{0}}).ask_all(request, timeout).front();
   if (!answer) throw not_running(folder);
@@ -166,35 +166,38 @@ std::string ask_first_rank(const RunFolder& folder, const http::Request& request
 }
 
 // Between two starts no rank answers, so only a long silence shows that a job without a daemon has ended.
-void wait_for_restart(const RunFolder& folder, int old_pid, Seconds timeout) {
+void wait_for_restart(const RunFolder& folder, const JobHandle& before, Seconds timeout) {
   Clock::time_point heard = Clock::now();
   const auto has_restarted = [&] {
     const JobHandle job = job_in(folder);
     const bool answers = any_answer(job.statuses(kAnswerTime));
     if (answers || daemon_of(folder.root)) heard = Clock::now();
     if (since(heard) > kRestartTime) throw not_running(folder);
-    // Not the token, which is written before the ranks.
-    return answers && job.cluster.ranks(0).pid() != old_pid;
+    // The token is written before the ranks, so either handle may have one start's beside another's.
+    return answers && job.token != before.token &&
+           job.cluster.ranks(0).pid() != before.cluster.ranks(0).pid();
   };
   wait_until(has_restarted, timeout, "the job did not start again");
 }
 
 void request_resize(const RunFolder& folder, int ranks, Seconds timeout) {
   const JobHandle before = job_in(folder);
-  const std::string answer = ask_first_rank(folder, {"POST", "/resize", {{"ranks", std::to_string(ranks)}}},
-                                            kResizeTime + kAnswerTime);
+  http::Request request{"POST", "/resize"};
+  if (ranks > 0) request.query["ranks"] = std::to_string(ranks);
+  const std::string answer = ask_first_rank(folder, before, request, kResizeTime + kAnswerTime);
   if (answer == kResizeUnsupervised) throw bad_input("only a job under trainrun can be resized");
-  if (answer == kResizeAccepted) wait_for_restart(folder, before.cluster.ranks(0).pid(), timeout);
+  if (answer == kResizeAccepted) wait_for_restart(folder, before, timeout);
   const int now = job_in(folder).cluster.ranks_size();
   if (ranks > 0 && now != ranks)
-    throw bad_input("the job is running on {}, not {}; trainrun's output says why", count_of(now, "rank"),
-                    ranks);
+    throw bad_input(
+        "the job is running on {}, not {}; trainrun's output says why (if detached, trainrun logs {})",
+        count_of(now, "rank"), ranks, folder.root.string());
   fmt::print("running on {}\n", count_of(now, "rank"));
 }
 
 void request_checkpoint(const RunFolder& folder, Seconds timeout) {
   const std::int64_t step = std::max<std::int64_t>(1, current_step(folder));
-  ask_first_rank(folder, {"POST", "/checkpoint"}, kAnswerTime);
+  ask_first_rank(folder, job_in(folder), {"POST", "/checkpoint"}, kAnswerTime);
   wait_until([&] { return saved_step(folder) >= step || !is_running(folder); }, timeout,
              "no checkpoint appeared");
   require_saved(folder, step);

@@ -67,6 +67,11 @@ bool Resizer::has_better_plan() {
 }
 
 bool Resizer::accepts(int ranks) {
+  if (most_ranks_ > 0 && ranks > most_ranks_) {
+    log::warn("the run has work for {} (--virtual_ranks), not {}; the job goes on as it is",
+              count_of(most_ranks_, "rank"), ranks);
+    return false;
+  }
   LaunchOptions options = given_;
   if (ranks > 0) options.ranks = ranks;
   if (ranks > 0 && options.min_ranks) options.min_ranks = std::min(ranks, *options.min_ranks);

@@ -150,6 +150,13 @@ def test_without_the_token_nothing_changes_or_shows(new_run):
         job.finish().expect(75)
 
 
+def test_a_mistyped_rank_count_resizes_nothing(new_run):
+    with running(new_run()) as (_, addresses, token):
+        for count in ("x", "0", "-1", ""):
+            assert ask(addresses[0], f"/resize?ranks={count}", token, "POST")[0] == 400
+        assert ask(addresses[0], "/resize?ranks=1", token, "POST") == (200, "unsupervised")
+
+
 def test_promtool_accepts_the_metrics(new_run, unless):
     unless(shutil.which("promtool"), "Prometheus's promtool")
     with running(new_run()) as (_, addresses, token):

@@ -121,7 +121,14 @@ def test_a_job_is_resized_when_asked(new_run):
     run, env = new_run(**flags), {"TEST_SLEEP": 0.01}
     with Job(under("trainrun", run, 1, env), env) as job:
         wait_for(lambda: run.lines("train"))
-        for asked, code, ranks in (([], 0, 1), ([2], 0, 2), ([2], 0, 2), ([8], 2, 3), ([], 0, 1)):
+        for asked, code, ranks in (
+            ([], 0, 1),
+            ([2], 0, 2),
+            ([2], 0, 2),
+            ([8], 2, 2),
+            ([3], 0, 3),
+            ([], 0, 1),
+        ):
             execute(["trainrun", "resize", run.folder, *asked], timeout=15).expect(
                 code, f"running on {ranks} rank"
             )

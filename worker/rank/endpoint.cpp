@@ -157,9 +157,11 @@ http::Response Endpoint::resize(const http::Request& request) {
   const auto answer = [](std::string_view word) {
     return http::Response{200, std::string(word), "text/plain"};
   };
+  const int ranks = number_in(request, "ranks").value_or(0);
+  if (ranks < 1 && request.query.contains("ranks")) return {400, "ranks must be 1 or more\n", "text/plain"};
   if (!environment_value(kEventsVariable)) return answer(kResizeUnsupervised);
   Requests::take_refusal_signal();
-  tell_launcher(LauncherEvent::RESIZE_WANTED, std::max(0, number_in(request, "ranks").value_or(0)));
+  tell_launcher(LauncherEvent::RESIZE_WANTED, ranks);
   for (const auto began = Clock::now(); since(began) < kResizeTime && !Requests::take_refusal_signal();) {
     const bool closing = !sleep_unless_stopped(closing_.get_token(), kPollInterval);
     if (closing || requests_.stop_wanted()) return answer(kResizeAccepted);
