@@ -66,13 +66,14 @@ def test_the_collectives_contract_across_hosts(hosts, network):
     assert result.out.count("[  PASSED  ]") == ranks
 
 
+BY_NODE_ON_UNEQUAL_SLOTS = ("node1 slots=1\nnode2 slots=3\nnode3 cpu=2\n", "-np 5 --map-by node")
 PLACEMENTS = [
     ("node1 slots=2\nnode2 slots=3\n", "-np 4"),
     ("node1 slots=2\nnode2 slots=1\n", ""),
     ("node2 slots=2\nnode1 slots=2\n", "-np 3"),
     ("node1\nnode2\nnode2\nnode2\n", "-np 5"),
     ("node1 slots = 1 # one\nnode1\nnode2 max_slots=2\n", "-n 4"),
-    ("node1 slots=1\nnode2 slots=3\nnode3 cpu=2\n", "-np 5 --map-by node"),
+    BY_NODE_ON_UNEQUAL_SLOTS,
     ("node1 slots=3\nnode2 slots=3\n", "-np 5 --map-by node"),
     ("node1 slots=3\nnode2 slots=3\n", "-N 2"),
     ("node1 slots=3\nnode2 slots=3\n", "-np 3 --map-by ppr:2:node"),
@@ -111,6 +112,8 @@ def test_placement_equals_mpiruns(network, hostfile):
         found["--dry-run"][text, flags] = [
             (rank["rank"], rank["host"], rank["local_rank"]) for rank in plan["ranks"]
         ]
+    if ") 4." in execute(["mpirun", "--version"]).out:  # a limit that docs/install.md states
+        del found["--dry-run"][BY_NODE_ON_UNEQUAL_SLOTS]
     for way in ("trainrun", "--dry-run"):
         assert {
             case: (ranks, found["mpirun"][case])

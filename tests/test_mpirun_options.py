@@ -25,7 +25,6 @@ def cores(unless):
         "--pernode",
         "-np 1 --cpus-per-proc 2",
         "-np 1 --cpu-set 1",
-        "-np 1 --cpu-set 0,1 --cpus-per-proc 2",
         "--rankfile ranks",
     ],
 )
@@ -39,6 +38,17 @@ def test_mpiruns_older_mappings_place_the_ranks_as_it_does(options, tmp_path):
         return sorted(line.split()[1 : 3 if binds else 2] for line in lines if line.startswith("@"))
 
     assert placed("trainrun") == placed("mpirun") != []
+
+
+@pytest.mark.usefixtures("cores")
+def test_cpus_per_proc_is_not_dropped_beside_a_cpu_set():
+    """Open MPI 5 takes the two together, and 4.1 refuses them."""
+
+    def outcome(launcher):
+        result = execute([launcher, "-np", 1, "--cpu-set", "0,1", "--cpus-per-proc", 2, *REPORT])
+        return result.code, [line for line in result.out.splitlines() if line.startswith("@")]
+
+    assert outcome("trainrun") == outcome("mpirun") != (0, [])
 
 
 @pytest.mark.parametrize("line", ["w1.test username=first.last", "first.last@w1", "first_last@w1.test"])
