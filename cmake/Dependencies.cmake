@@ -57,8 +57,8 @@ lockstep_find_library(webpdemux webp/demux.h)
 lockstep_find_library(xxhash xxhash.h)
 
 if(LOCKSTEP_CUDA)
-  # Machine code for A100 and H100; anything newer, or from Turing on, compiles the PTX at first use.
-  set(CMAKE_CUDA_ARCHITECTURES "75-virtual;80-real;90-real" CACHE STRING "")
+  # Machine code for every generation that the compiler knows, since an older driver can't compile its PTX.
+  set(CMAKE_CUDA_ARCHITECTURES all-major CACHE STRING "")
   set(CMAKE_CUDA_STANDARD 20)
   set(CMAKE_CUDA_RUNTIME_LIBRARY Shared)
   enable_language(CUDA)

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from harness import execute, flags_of
-from scripts.wheel.toolchain import usable_torch
+from scripts.wheel.toolchain import package_specs, usable_torch
 
 ROOT = Path(__file__).parent.parent
 
@@ -159,16 +159,27 @@ def test_pip_builds_the_repository_for_the_installed_pytorch(tmp_path):
     environment.does_the_main_job()
 
 
-@pytest.mark.parametrize(
-    ("version", "cuda", "words"),
-    [("2.9.1", None, "2.11 or later, not 2.9.1"), ("2.13.0", "13.0", "conda package")],
-)
-def test_pip_refuses_a_pytorch_that_it_cannot_build_for(version, cuda, words, tmp_path):
-    (tmp_path / "torch/lib").mkdir(parents=True)
-    (tmp_path / "torch/lib/libtorch_cpu.so").touch()
-    (tmp_path / "torch/version.py").write_text(f"__version__, cuda = {version!r}, {cuda!r}")
-    with pytest.raises(SystemExit, match=words):
-        usable_torch(tmp_path / "torch")
+def torch_in(folder, version, cuda):
+    (folder / "torch/lib").mkdir(parents=True)
+    (folder / "torch/lib/libtorch_cpu.so").touch()
+    (folder / "torch/version.py").write_text(f"__version__, cuda = {version!r}, {cuda!r}")
+    return folder / "torch"
+
+
+def test_pip_refuses_a_pytorch_that_it_cannot_build_for(tmp_path):
+    with pytest.raises(SystemExit, match=r"2\.11 or later, not 2\.9\.1"):
+        usable_torch(torch_in(tmp_path / "old", "2.9.1", None))
+    library = torch_in(tmp_path / "conda", "2.13.0", "13.0") / "lib/libtorch_cpu.so"
+    library.symlink_to(library.rename(tmp_path / "libtorch_cpu.so"))
+    with pytest.raises(SystemExit, match="conda package"):
+        usable_torch(library.parents[1])
+
+
+def test_pip_takes_pytorchs_own_cuda_and_an_nccl_where_none_lies_beside_it(tmp_path):
+    torch = usable_torch(torch_in(tmp_path, "2.11.0+cu126", "12.6"))
+    assert {"cuda-nvcc 12.6.*", "cuda-cudart-dev 12.6.*", "nccl"} < set(package_specs(torch))
+    (tmp_path / "nvidia/nccl").mkdir(parents=True)
+    assert "nccl" not in package_specs(torch)
 
 
 MULTI_RANK = ["parity", "resume", "virtual_ranks", "numerical_faults", "native"]

@@ -84,7 +84,8 @@ def build_programs(torch: Torch) -> Path:
         relocate(toolchain, binary, ["../lib"])
 
     copy_licences(toolchain, libraries, package / "licences")
-    (package / "built-for.json").write_text(json.dumps({"torch": torch.version, "cuda": torch.cuda}))
+    built_for = {"torch": torch.version, "cuda": torch.cuda and torch.cuda.partition(".")[0]}
+    (package / "built-for.json").write_text(json.dumps(built_for))
     for name in ("trainer", "trainrun"):
         copy(ROOT / "deploy/completion.bash", staged / "share/bash-completion/completions" / name)
     return staged

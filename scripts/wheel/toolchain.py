@@ -18,7 +18,12 @@ LOCATE_TORCH = "import importlib.util as u; print(u.find_spec('torch').origin)"
 class Torch:
     folder: Path
     version: str
-    cuda: str | None  # the major version
+    cuda: str | None  # as in "13.0"
+
+    @property
+    def has_nccl(self) -> bool:
+        """A source build, or the PyTorch of NVIDIA's containers, has none of NVIDIA's wheels beside it."""
+        return (self.folder.parent / "nvidia/nccl").exists()
 
 
 def default_torch_version() -> str:
@@ -33,15 +38,11 @@ def usable_torch(folder: Path) -> Torch:
             f"Lockstep needs PyTorch {OLDEST_TORCH[0]}.{OLDEST_TORCH[1]} or later, not {version}"
         )
     library = folder / "lib/libtorch_cpu.so"
-    if (
-        library.is_symlink()
-        or not library.exists()
-        or (about["cuda"] and not (folder.parent / "nvidia/nccl").exists())
-    ):
+    if library.is_symlink() or not library.exists():
         raise SystemExit(
             f"{folder} is not from PyTorch's wheel; beside conda's, take Lockstep's conda package"
         )
-    return Torch(folder, version, about["cuda"] and about["cuda"].partition(".")[0])
+    return Torch(folder, version, about["cuda"])
 
 
 def find_torch() -> Torch | None:
@@ -57,17 +58,18 @@ def find_torch() -> Torch | None:
     return None
 
 
-def package_specs(cuda: str | None) -> list[str]:
+def package_specs(torch: Torch) -> list[str]:
+    """The CUDA compiler has PyTorch's own minor version, which the host's driver is known to serve."""
     listed = ENVIRONMENT.read_text().partition("# Only for tests")[0]
     specs = []
     for name, version, build in re.findall(r"^  - ([^=\s]+)=([^=\s]+)=?(\S*)", listed, re.M):
         if name.startswith("cuda-"):
-            if not cuda:
+            if not torch.cuda:
                 continue
-            if not version.startswith(f"{cuda}."):
-                version = cuda
+            version = torch.cuda
         specs.append(f"{name} {version.removesuffix('.*')}.* {build}".strip())
-    return specs
+    # This one is only built against. At run time, the system's NCCL serves.
+    return [*specs, "nccl"] if torch.cuda and not torch.has_nccl else specs
 
 
 def install_toolchain(prefix: Path, torch: Torch) -> None:
@@ -76,7 +78,7 @@ def install_toolchain(prefix: Path, torch: Torch) -> None:
 
     async def install() -> None:
         host = rattler.VirtualPackage.detect()
-        records = await rattler.solve(["conda-forge"], package_specs(torch.cuda), virtual_packages=host)
+        records = await rattler.solve(["conda-forge"], package_specs(torch), virtual_packages=host)
         await rattler.install(records, prefix, show_progress=False)
 
     asyncio.run(install())
