@@ -4,6 +4,7 @@
 #include <ATen/autocast_mode.h>
 #include <ATen/core/Reduction.h>
 #include <ATen/ops/_log_softmax_backward_data.h>
+#include <ATen/ops/addmm.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/linear.h>
 #include <ATen/ops/nll_loss_backward.h>
@@ -135,10 +136,19 @@ class LinearCrossEntropy : public torch::autograd::Function<LinearCrossEntropy> 
     return logits;
   }
 
-  // Under mixed precision, the sum over the chunks stays in float32.
-  static void add_product(const at::Tensor& sum, const at::Tensor& left, const at::Tensor& right) {
+  // Under mixed precision the sum is in float32. So must a float16 product be: it has not been divided by the
+  // count of labels yet, and no loss scale could keep it from overflowing.
+  static void add_product(at::Tensor sum, const at::Tensor& left, const at::Tensor& right) {
     if (suits_own_kernels({sum, left, right})) return multiply_into(sum, left, right, {.accumulates = true});
-    sum.scalar_type() == left.scalar_type() ? sum.addmm_(left, right) : sum.add_(left.mm(right));
+    if (sum.scalar_type() == left.scalar_type()) {
+      sum.addmm_(left, right);
+    } else if (sum.is_cuda()) {
+      at::addmm_out(sum, sum, left, right, sum.scalar_type());
+    } else if (left.scalar_type() == at::kHalf) {
+      sum.addmm_(widened(left), widened(right));
+    } else {
+      sum.add_(left.mm(right));
+    }
   }
 };
 
