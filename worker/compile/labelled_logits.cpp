@@ -1,6 +1,7 @@
 #include "worker/compile/labelled_logits.h"
 
 #include <ATen/core/Reduction.h>
+#include <fmt/format.h>
 #include <torch/csrc/jit/frontend/function_schema_parser.h>
 
 #include <algorithm>
@@ -9,6 +10,7 @@
 
 #include "loader/dataset.h"
 #include "worker/graph/aliases.h"
+#include "worker/graph/loss_terms.h"
 #include "worker/graph/uses.h"
 #include "worker/kernels/cross_entropy.h"
 #include "worker/kernels/linear_cross_entropy.h"
@@ -16,7 +18,9 @@
 namespace lockstep {
 namespace {
 
+constexpr const char* kLinearCrossEntropyAndHits = "lockstep::linear_cross_entropy_and_hits";
 constexpr std::size_t kLossArguments = 6;
+constexpr std::size_t kIgnoredArgument = 4;
 
 bool is_summed_cross_entropy(const Node& node) {
   const auto* reduction = node.arguments.size() > 3 ? std::get_if<std::int64_t>(&node.arguments[3]) : nullptr;
@@ -29,6 +33,8 @@ struct Head {
   std::vector<Node*> slices;  // which may as well cut the layer's input; last first
   std::vector<Node*> absorbed;
   Argument type;  // that the logits are converted to, or None
+  std::vector<Node*> losses;
+  std::optional<Value> hits;  // of the first loss's labels
 };
 
 class HeadFinder {
@@ -40,7 +46,10 @@ class HeadFinder {
     const Shape logits = shape_of(value);
     if (logits.size() != 2 || logits[1] < 0 || shape_of(std::get<Value>(loss.arguments[1])).size() != 1)
       return std::nullopt;
-    for (Head head; uses_.readers(value).size() == 1 && uses_.producer(value) >= 0;) {
+    Head head;
+    if (!absorb_readers(loss, head)) return std::nullopt;
+    for (const Value scores = value;
+         (value == scores || uses_.readers(value).size() == 1) && uses_.producer(value) >= 0;) {
       Node* node = &graph_.nodes[uses_.producer(value)];
       const Shape shape = shape_of(value);
       if (node->without_gradient || node->without_autocast || shape.empty() || shape.back() != logits[1])
@@ -61,6 +70,47 @@ class HeadFinder {
 
  private:
   Shape shape_of(Value value) const { return shape_in(graph_, value); }
+
+  // The node that alone reads the result of `node`, if it is an `op`.
+  Node* only_reader(const Node* node, std::string_view op) const {
+    if (node == nullptr || uses_.readers(node->outputs.at(0)).size() != 1) return nullptr;
+    const std::size_t number = uses_.readers(node->outputs[0])[0];
+    return number < graph_.nodes.size() && graph_.nodes[number].op == op ? &graph_.nodes[number] : nullptr;
+  }
+
+  // Whether `loss` is the first to read its logits, and the others can do with a chunk at a time too.
+  bool absorb_readers(const Node& loss, Head& head) const {
+    const Value scores = std::get<Value>(loss.arguments[0]);
+    for (const std::size_t number : uses_.readers(scores)) {
+      if (number == graph_.nodes.size()) return false;
+      Node& reader = graph_.nodes[number];
+      if (is_summed_cross_entropy(reader) && std::ranges::count(reader.inputs(), scores) == 1 &&
+          reader.inputs()[0] == scores && reader.inputs()[1] == loss.inputs()[1]) {
+        head.losses.push_back(&reader);
+      } else if (head.losses.empty() || head.hits || !absorb_hits(reader, loss, head)) {
+        return false;
+      }
+    }
+    return head.losses.front() == &loss;
+  }
+
+  // Whether `argmax` begins the nodes of add_hits(), for the labels of `loss`.
+  bool absorb_hits(Node& argmax, const Node& loss, Head& head) const {
+    if (argmax.op != "aten::argmax" || argmax.arguments.size() != 2 || number_argument(argmax, 1) != 1)
+      return false;
+    const Value labels = loss.inputs()[1];
+    Node* equal = only_reader(&argmax, "aten::eq.Tensor");
+    Node* both = only_reader(equal, "aten::logical_and");
+    if (both == nullptr || equal->inputs().back() != labels || uses_.producer(both->inputs().back()) < 0)
+      return false;
+    const Node& counted = graph_.nodes[uses_.producer(both->inputs().back())];
+    if (counted.op != "aten::ne.Scalar" || counted.inputs() != std::vector{labels} ||
+        number_argument(counted, 1) != number_argument(loss, kIgnoredArgument).value_or(kNoTarget))
+      return false;
+    head.absorbed.insert(head.absorbed.end(), {&argmax, equal, both});
+    head.hits = both->outputs[0];
+    return true;
+  }
 
   // As a tied head is often written: hidden @ embedding.T
   bool is_product_with_matrix(const Node& node) const {
@@ -93,23 +143,30 @@ at::Tensor tensor_if_any(const c10::IValue& value) {
   return value.isNone() ? at::Tensor() : value.toTensor();
 }
 
-void call_linear_cross_entropy(Stack& stack) {
+void call_linear_cross_entropy(bool with_hits, Stack& stack) {
   at::Tensor hidden = stack[0].toTensor().flatten(0, -2);
-  at::Tensor labels = stack[1].toTensor();
+  const at::Tensor all_labels = stack[1].toTensor();
+  at::Tensor labels = all_labels;
   const OutputLayer layer{.weight = stack[6].toTensor(),
                           .bias = tensor_if_any(stack[7]),
                           .class_weights = tensor_if_any(stack[2]),
-                          .ignored_label = stack[4].toInt(),
+                          .ignored_label = stack[kIgnoredArgument].toInt(),
                           .label_smoothing = stack[5].toDouble(),
                           .logits_type = stack[8].toOptional<at::ScalarType>()};
-  // A GPU's host would have to wait for their number.
+  // A GPU's host would have to wait for the number of labelled rows.
+  at::Tensor rows;
   if (hidden.is_cpu() && labels.numel() == hidden.size(0)) {
-    const at::Tensor rows = labels.ne(layer.ignored_label).nonzero().squeeze(1);
+    rows = labels.ne(layer.ignored_label).nonzero().squeeze(1);
     hidden = hidden.index_select(0, rows);
     labels = labels.index_select(0, rows);
   }
-  stack = {
-      linear_cross_entropy(hidden, labels, layer, rows_per_chunk(layer.weight.size(0), hidden.device()))};
+  const auto likeliest =
+      with_hits ? std::optional(labels.new_empty(labels.sizes(), at::kLong)) : std::nullopt;
+  stack = {linear_cross_entropy(hidden, labels, layer, rows_per_chunk(layer.weight.size(0), hidden.device()),
+                                likeliest)};
+  if (!likeliest) return;
+  const at::Tensor hits = likeliest->eq(labels).logical_and_(labels.ne(layer.ignored_label));
+  stack.emplace_back(rows.defined() ? hits.new_zeros(all_labels.sizes()).index_copy_(0, rows, hits) : hits);
 }
 
 }  // namespace
@@ -133,11 +190,17 @@ Graph with_labelled_logits(Graph graph) {
       slice->arguments[0] = std::exchange(layer[0], slice->outputs[0]);
       graph.types.erase(slice->outputs[0].index);
     }
-    loss.op = kLinearCrossEntropy;
-    loss.module = head->linear->module;
-    loss.arguments[0] = layer[0];
-    loss.arguments.resize(kLossArguments, Deferred::kSchemaDefault);
-    loss.arguments.insert(loss.arguments.end(), {layer[1], layer[2], head->type});
+    for (Node* each : head->losses) {
+      each->op = kLinearCrossEntropy;
+      each->module = head->linear->module;
+      each->arguments[0] = layer[0];
+      each->arguments.resize(kLossArguments, Deferred::kSchemaDefault);
+      each->arguments.insert(each->arguments.end(), {layer[1], layer[2], head->type});
+    }
+    if (head->hits) {
+      loss.op = kLinearCrossEntropyAndHits;
+      loss.outputs.push_back(*head->hits);
+    }
     gone.insert(head->absorbed.begin(), head->absorbed.end());
   }
   std::vector<Node> nodes;
@@ -148,7 +211,7 @@ Graph with_labelled_logits(Graph graph) {
   return graph;
 }
 
-std::optional<Graph> with_token_loss(Graph graph, std::int64_t ids) {
+std::optional<Graph> with_token_loss(Graph graph, std::int64_t ids, bool counts_hits) {
   const auto add = [&](std::string op, std::vector<Argument> arguments, const TensorType& type) {
     const Value result = graph.new_value();
     graph.nodes.push_back({std::move(op), std::move(arguments), {result}});
@@ -163,15 +226,28 @@ std::optional<Graph> with_token_loss(Graph graph, std::int64_t ids) {
   const Value each = add("aten::flatten.using_ints", {labels}, {Element::kInt64, {-1}});
   graph.outputs = {add("aten::cross_entropy_loss",
                        {rows, each, {}, std::int64_t{at::Reduction::Sum}, kNoTarget}, {Element::kFloat32})};
-  return HeadFinder(graph).find(graph.nodes.back()) ? std::optional(std::move(graph)) : std::nullopt;
+  const std::size_t loss = graph.nodes.size() - 1;
+  if (counts_hits) {
+    const AddNode add_untyped = [&](std::string op, std::vector<Argument> arguments) {
+      return graph.nodes.emplace_back(std::move(op), std::move(arguments), std::vector{graph.new_value()})
+          .outputs[0];
+    };
+    graph.outputs.push_back(add_untyped("aten::sum", {add_hits(add_untyped, rows, each, kNoTarget, 1)}));
+  }
+  return HeadFinder(graph).find(graph.nodes[loss]) ? std::optional(std::move(graph)) : std::nullopt;
 }
 
 BoundOperators labelled_logits() {
-  static const c10::FunctionSchema kSchema = torch::jit::parseSchema(
-      "lockstep::linear_cross_entropy(Tensor input, Tensor target, Tensor? weight=None, int reduction=2, int "
-      "ignore_index=-100, float label_smoothing=0., Tensor? matrix=None, Tensor? bias=None, ScalarType? "
-      "dtype=None) -> Tensor");
-  return {{kLinearCrossEntropy, {call_linear_cross_entropy, &kSchema}}};
+  const auto schema = [](const char* name, const char* results) {
+    return torch::jit::parseSchema(fmt::format(
+        "{}(Tensor input, Tensor target, Tensor? weight=None, int reduction=2, int ignore_index=-100, float "
+        "label_smoothing=0., Tensor? matrix=None, Tensor? bias=None, ScalarType? dtype=None) -> {}",
+        name, results));
+  };
+  static const c10::FunctionSchema kLoss = schema(kLinearCrossEntropy, "Tensor");
+  static const c10::FunctionSchema kLossAndHits = schema(kLinearCrossEntropyAndHits, "(Tensor, Tensor)");
+  return {{kLinearCrossEntropy, {std::bind_front(call_linear_cross_entropy, false), &kLoss}},
+          {kLinearCrossEntropyAndHits, {std::bind_front(call_linear_cross_entropy, true), &kLossAndHits}}};
 }
 
 }  // namespace lockstep

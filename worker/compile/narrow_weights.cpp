@@ -14,7 +14,7 @@ namespace {
 // Autocast narrows their arguments.
 bool is_product(const Node& node) {
   constexpr std::array kProducts{"*::linear", "*::conv[123]d", "aten::addmm", "aten::matmul",
-                                 "lockstep::linear_cross_entropy"};
+                                 "lockstep::linear_cross_entropy*"};
   return std::ranges::any_of(kProducts, [&](const char* pattern) { return matches(node.op, pattern); });
 }
 

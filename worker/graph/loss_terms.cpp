@@ -34,6 +34,7 @@ struct Term {
   Value value;
   Value count;
   const Node* loss = nullptr;  // if it is a loss of labels
+  Value summed;                // that loss, before any factor
 };
 using Terms = std::vector<Term>;
 
@@ -119,16 +120,19 @@ class Splitter {
     return {{TermKind::kSumOverCount, operands[0], operands[1]}};
   }
 
-  std::vector<Value> scores_of(const Node& loss) {
+  std::vector<Value> scores_of(const Term& term) {
+    const Node& loss = *term.loss;
     const Argument ignored = argument_or(loss, kIgnored, kNoTarget);
     const Argument& labels = loss.arguments[kLabels];
+    const bool is_plain =
+        values_in(argument_or(loss, kWeight, {})).empty() && is_number(argument_or(loss, kSmoothing, 0.0), 0);
     const Value plain =
-        add(loss, loss.op, {loss.arguments[kScores], labels, {}, std::int64_t{at::Reduction::Sum}, ignored});
+        is_plain ? term.summed
+                 : add(loss, loss.op,
+                       {loss.arguments[kScores], labels, {}, std::int64_t{at::Reduction::Sum}, ignored});
     const Value counted = add(loss, "aten::ne.Scalar", {labels, ignored});
-    const Value likeliest =
-        add(loss, "aten::argmax", {loss.arguments[kScores], std::int64_t{rank_of(labels) > 0 ? 1 : 0}});
-    const Value right =
-        add(loss, "aten::logical_and", {add(loss, "aten::eq.Tensor", {likeliest, labels}), counted});
+    const Value right = add_hits(std::bind_front(&Splitter::add, this, std::cref(loss)),
+                                 loss.arguments[kScores], labels, ignored, rank_of(labels) > 0 ? 1 : 0);
     return {plain, add(loss, "aten::sum", {right}), add(loss, "aten::sum", {counted})};
   }
 
@@ -193,7 +197,8 @@ class Splitter {
               {add(loss, "aten::mul.Tensor", {labels, counted}), std::int64_t{static_cast<int>(at::kLong)}});
       counted = add(loss, "aten::mul.Tensor", {add(loss, "aten::take", {summed[kWeight], classes}), counted});
     }
-    return {TermKind::kSumOverCount, add(loss, loss.op, summed), add(loss, "aten::sum", {counted}), &loss};
+    const Value sum = add(loss, loss.op, summed);
+    return {TermKind::kSumOverCount, sum, add(loss, "aten::sum", {counted}), &loss, sum};
   }
 
   // The terms of one argument, each put through the node.
@@ -258,7 +263,13 @@ class Splitter {
 
 std::size_t SplitLoss::counts() const { return std::ranges::count(terms, TermKind::kSumOverCount); }
 
-SplitLoss split_loss(Graph graph, LossForm form, bool with_scores) {
+Value add_hits(const AddNode& add, const Argument& scores, const Argument& labels, const Argument& ignored,
+               std::int64_t dim) {
+  const Value is_likeliest = add("aten::eq.Tensor", {add("aten::argmax", {scores, dim}), labels});
+  return add("aten::logical_and", {is_likeliest, add("aten::ne.Scalar", {labels, ignored})});
+}
+
+SplitLoss split_loss(Graph graph, LossForm form, LossExtras extras) {
   const std::vector<Value> given = graph.outputs;
   Splitter splitter(std::move(graph));
   const Terms terms = form == LossForm::kSum     ? Terms{{TermKind::kSum, given.at(0)}}
@@ -274,12 +285,12 @@ SplitLoss split_loss(Graph graph, LossForm form, bool with_scores) {
     if (term.kind == TermKind::kSumOverCount) counted.push_back(&term);
   }
   for (const Term* term : counted) outputs.push_back(term->count);
-  loss.has_scores = with_scores && counted.size() == 1 && counted[0]->loss != nullptr;
+  loss.has_scores = extras.scores && counted.size() == 1 && counted[0]->loss != nullptr;
   if (loss.has_scores) {
-    std::ranges::copy(splitter.scores_of(*counted[0]->loss), std::back_inserter(outputs));
+    std::ranges::copy(splitter.scores_of(*counted[0]), std::back_inserter(outputs));
     loss.scores_tokens = splitter.rank_of(counted[0]->loss->arguments[kLabels]) <= 2;
   }
-  if (given.size() > 1) outputs.push_back(given[1]);
+  if (extras.prediction && given.size() > 1) outputs.push_back(given[1]);
   loss.graph = std::move(splitter).finish(outputs);
   loss.hides_a_term = hides_a_term(loss);
   return loss;

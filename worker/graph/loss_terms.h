@@ -13,7 +13,7 @@ enum class TermKind : std::uint8_t {
 };
 
 // A graph whose loss is taken apart into addends. Its outputs are each term's value, then the count of each
-// term that is a kSumOverCount, and then the graph's former second output, if it had one.
+// term that is a kSumOverCount, and then the graph's former second output, if it is kept.
 struct SplitLoss {
   Graph graph;
   std::vector<TermKind> terms;
@@ -27,9 +27,23 @@ struct SplitLoss {
   std::size_t counts() const;
 };
 
+// What a SplitLoss gives besides the loss.
+struct LossExtras {
+  bool scores = false;
+  bool prediction = false;
+};
+
+// Adds a node to some graph, and returns its result.
+using AddNode = std::function<Value(std::string op, std::vector<Argument> arguments)>;
+
+// For each label, whether it is not `ignored` and has the largest score along `dim`. The pass that joins a
+// head with its loss knows these nodes.
+Value add_hits(const AddNode& add, const Argument& scores, const Argument& labels, const Argument& ignored,
+               std::int64_t dim);
+
 // Finds the mean cross-entropies and NLLs in the first output, through sums and through factors that do not
 // depend on the batch.
-SplitLoss split_loss(Graph graph, LossForm form, bool with_scores);
+SplitLoss split_loss(Graph graph, LossForm form, LossExtras extras);
 
 // The counts alone, without side effects. If they depend on random numbers, it draws all that the whole graph
 // does, so that from one seed both get the same.

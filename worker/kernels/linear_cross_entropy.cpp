@@ -86,7 +86,7 @@ class LinearCrossEntropy : public torch::autograd::Function<LinearCrossEntropy> 
   static at::Tensor forward(AutogradContext* autograd, const at::Tensor& hidden, const at::Tensor& weight,
                             const std::optional<at::Tensor>& /*bias*/, const at::Tensor& labels,
                             const OutputLayer& layer, std::int64_t classes, std::int64_t chunks,
-                            bool with_gradients) {
+                            bool with_gradients, const std::optional<at::Tensor>& likeliest) {
     const auto zeros_for = [&](const at::Tensor& input) {
       const bool wanted = with_gradients && input.defined() && input.requires_grad();
       return wanted ? input.new_zeros(input.sizes(), at::toOpMathType(input.scalar_type())) : at::Tensor();
@@ -100,6 +100,7 @@ class LinearCrossEntropy : public torch::autograd::Function<LinearCrossEntropy> 
         return all.narrow(0, begin, rows.size(0));
       };
       at::Tensor logits = logits_of(rows, weight, layer.bias);
+      if (likeliest) own_part(*likeliest).copy_(logits.narrow(1, 0, classes).argmax(1));
       at::Tensor loss;
       if (suits_row_entropy(labels, layer)) {
         loss = gpu_loss_of_chunk(logits, own_part(labels), classes, layer.ignored_label);
@@ -120,7 +121,7 @@ class LinearCrossEntropy : public torch::autograd::Function<LinearCrossEntropy> 
   }
 
   static variable_list backward(AutogradContext* autograd, const variable_list& factor) {
-    variable_list gradients(8);
+    variable_list gradients(9);
     for (const std::size_t i : {0, 1, 2}) {
       const at::Tensor own = std::move(autograd->saved_data.at(std::to_string(i))).toTensor();
       if (own.defined()) gradients[i] = own.mul_(factor[0]);
@@ -161,7 +162,7 @@ std::int64_t rows_per_chunk(std::int64_t classes, at::Device device) {
 }
 
 at::Tensor linear_cross_entropy(at::Tensor hidden, const at::Tensor& labels, OutputLayer layer,
-                                std::int64_t most_rows) {
+                                std::int64_t most_rows, const std::optional<at::Tensor>& likeliest) {
   TORCH_CHECK(labels.numel() == hidden.size(0), "there are ", labels.numel(), " labels for ", hidden.size(0),
               " rows of logits");
   // Autocast would convert the weights again for each chunk.
@@ -180,7 +181,7 @@ at::Tensor linear_cross_entropy(at::Tensor hidden, const at::Tensor& labels, Out
   const std::int64_t chunks = std::max<std::int64_t>(1, divide_up(hidden.size(0), most_rows));
   const auto bias = layer.bias.defined() ? std::optional(layer.bias) : std::nullopt;
   return LinearCrossEntropy::apply(hidden, layer.weight, bias, labels, layer, classes, chunks,
-                                   c10::GradMode::is_enabled());
+                                   c10::GradMode::is_enabled(), likeliest);
 }
 
 }  // namespace lockstep

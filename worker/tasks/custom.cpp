@@ -8,7 +8,8 @@ namespace {
 
 class Custom : public ModelTask {
  public:
-  explicit Custom(const Context& context) : ModelTask(context, TargetUse::kAsStored) {}
+  explicit Custom(const Context& context)
+      : ModelTask(context, TargetUse::kAsStored, open_source, {}, /*measures_prediction=*/false) {}
 
  private:
   at::Tensor loss(const at::Tensor& /*prediction*/, const at::Tensor& /*target*/,

@@ -70,9 +70,13 @@ class LanguageModel : public OneModelTask {
                       : context.registry.make_model({task_, {task_.sequence_length()}, ids}, task_.kind());
     const std::int64_t outputs = imported_ids > 0 ? imported_ids : ids;
     if (context.config.runtime().own_kernels() && outputs >= kLeastVocabulary) {
-      std::optional<Graph> with_loss = with_token_loss(model.training, outputs);
-      trains_with_loss_ = with_loss.has_value();
-      if (with_loss) model.training = std::move(*with_loss);
+      std::optional<Graph> training = with_token_loss(model.training, outputs, /*counts_hits=*/false);
+      std::optional<Graph> evaluation = with_token_loss(model.evaluation, outputs, /*counts_hits=*/true);
+      if (training && evaluation) {
+        graphs_have_loss_ = true;
+        model.training = std::move(*training);
+        model.evaluation = std::move(*evaluation);
+      }
     }
     start(std::move(datasets), model);
   }
@@ -149,6 +153,12 @@ class LanguageModel : public OneModelTask {
   }
 
   Tensors model_inputs(const Tensors& batch, Split /*split*/) const override {
+    Tensors inputs = token_inputs(batch);
+    if (graphs_have_loss_) inputs.push_back(field(batch, kTargetField));
+    return inputs;
+  }
+
+  Tensors token_inputs(const Tensors& batch) const {
     const Signature* model = context().signature();
     const at::Tensor& ids = field(batch, "input_ids");
     if (model == nullptr) return {ids};
@@ -160,20 +170,12 @@ class LanguageModel : public OneModelTask {
     return inputs;
   }
 
-  Tensors summed_training_losses(const Tensors& batch, int chunk) const override {
-    if (!trains_with_loss_) return OneModelTask::summed_training_losses(batch, chunk);
-    Tensors inputs = model_inputs(batch, Split::kTrain);
-    inputs.push_back(field(batch, kTargetField));
-    Tensors losses;
-    for (const Tensors& outputs : replica().train(chunk, inputs)) losses.push_back(outputs[0]);
-    return losses;
-  }
-
   at::Tensor count(const Tensors& batch) const override {
     return field(batch, kTargetField).ne(kNoTarget).sum();
   }
 
   at::Tensor summed_loss(const Tensors& outputs, const Tensors& batch, bool /*training*/) const override {
+    if (graphs_have_loss_) return outputs[0];
     const at::Tensor& targets = field(batch, kTargetField);
     if (context().config.runtime().own_kernels() && suits_wide_cross_entropy(outputs[0]))
       return wide_cross_entropy(outputs[0].flatten(0, 1), targets.flatten());
@@ -181,6 +183,7 @@ class LanguageModel : public OneModelTask {
   }
 
   Tensors summed_measures(const Tensors& outputs, const Tensors& batch) const override {
+    if (graphs_have_loss_) return {outputs[1]};
     return {outputs[0].argmax(-1).eq(field(batch, kTargetField)).sum()};
   }
   std::size_t measures() const override { return 1; }
@@ -196,7 +199,7 @@ class LanguageModel : public OneModelTask {
   const TaskConfig& task_;
   std::int64_t data_ids_ = 0;             // without a mask that is added to them
   std::optional<Vocabulary> vocabulary_;  // of text
-  bool trains_with_loss_ = false;         // in its graph, so that the logits never exist whole
+  bool graphs_have_loss_ = false;         // so that the logits never exist whole
 };
 
 }  // namespace

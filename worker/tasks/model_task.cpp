@@ -103,17 +103,18 @@ Model make_model(const Context& context, const Input& data, std::int64_t outputs
 }  // namespace
 
 ModelTask::ModelTask(const Context& context, TargetUse use, const OpenSource& open,
-                     const std::function<Graph(Graph)>& for_training)
+                     const std::function<Graph(Graph)>& for_training, bool measures_prediction)
     : OneModelTask(context),
       input_(context, use, open),
       sources_(signature() != nullptr ? match_inputs(*signature(), input_, context.mode().predicts)
                                       : std::vector<std::size_t>()),
-      outputs_(count_outputs(context, input_, use)) {
+      outputs_(count_outputs(context, input_, use)),
+      keeps_prediction_(measures_prediction || context.mode().predicts || ModelTask::has_own_metrics()) {
   if (ModelTask::has_own_metrics() && returns_loss() && !signature()->prediction)
     throw bad_input("metrics need the model's outputs, but it returns only its loss");
   Model model = make_model(context, input_, outputs_);
   // A task with classes or numbers has metrics of its own.
-  if (returns_loss()) own_loss_.emplace(model, use == TargetUse::kAsStored);
+  if (returns_loss()) own_loss_.emplace(model, LossExtras{use == TargetUse::kAsStored, keeps_prediction_});
   if (returns_loss() && for_training) model.training = for_training(context.imported->training);
   if (own_loss_ && own_loss_->hides_a_term() && context.host.rank() == 0 &&
       context.mode().reads_training_data) {
@@ -132,7 +133,7 @@ void ModelTask::train(Step& step) {
 
 bool ModelTask::lacks_labels(const Tensors& batch, Split split) {
   return own_loss_ ? OwnLoss::lacks_labels(replica(), model_inputs(batch, split))
-                   : !count(batch).is_nonzero();
+                   : count(batch).eq(0).is_nonzero();
 }
 
 std::size_t ModelTask::evaluation_sums() const {
@@ -181,7 +182,9 @@ at::Tensor ModelTask::summed_loss(const Tensors& results, const Tensors& batch, 
 }
 
 at::Tensor ModelTask::prediction_in(const Tensors& results) const {
-  return !returns_loss() ? results[0] : signature()->prediction ? results.back() : at::Tensor();
+  return !returns_loss()                                ? results[0]
+         : signature()->prediction && keeps_prediction_ ? results.back()
+                                                        : at::Tensor();
 }
 
 Tensors ModelTask::summed_measures(const Tensors& results, const Tensors& batch) const {

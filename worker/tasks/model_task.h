@@ -25,9 +25,10 @@ class ModelTask : public OneModelTask, protected Predictor {
  protected:
   // A built-in model gets an output per class, or per number of the target.
   // With `for_training`, a model that returns its own loss is trained through the graph that this makes of
-  // its training graph, and the subclass overrides train().
+  // its training graph, and the subclass overrides train(). Unless the subclass `measures_prediction`, such a
+  // model makes none in an evaluation, where a language model's would take more memory than all else.
   ModelTask(const Context& context, TargetUse use, const OpenSource& open = open_source,
-            const std::function<Graph(Graph)>& for_training = {});
+            const std::function<Graph(Graph)>& for_training = {}, bool measures_prediction = true);
 
   // The loss, summed over the samples. Not called for a model that returns its own loss.
   virtual at::Tensor loss(const at::Tensor& prediction, const at::Tensor& target, bool training) const = 0;
@@ -57,6 +58,7 @@ class ModelTask : public OneModelTask, protected Predictor {
   // For each input of an imported model, its place in the inputs and then the target.
   std::vector<std::size_t> sources_;
   std::int64_t outputs_;
+  bool keeps_prediction_;
   std::optional<OwnLoss> own_loss_;
 };
 

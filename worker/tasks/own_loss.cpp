@@ -33,11 +33,11 @@ at::Tensor counted(const Replica& replica, const Tensors& inputs) {
 
 }  // namespace
 
-OwnLoss::OwnLoss(Model& model, bool with_scores) {
+OwnLoss::OwnLoss(Model& model, LossExtras in_evaluation) {
   const LossForm form = model.signature ? model.signature->loss_form : LossForm::kMean;
   model.training.outputs.resize(1);
-  training_ = split_loss(std::move(model.training), form, false);
-  evaluation_ = split_loss(std::move(model.evaluation), form, with_scores);
+  training_ = split_loss(std::move(model.training), form, {});
+  evaluation_ = split_loss(std::move(model.evaluation), form, in_evaluation);
   if (training_.counts() > 0) {
     const Graph& counting = model.counting.emplace(counting_graph(training_));
     counts_by_chance_ = draws_noise(counting);
@@ -83,7 +83,7 @@ void OwnLoss::train(Step& step, Learner& learner, const Inputs& inputs_of) const
 }
 
 bool OwnLoss::lacks_labels(const Replica& replica, const Tensors& inputs) {
-  return !counted(replica, inputs).any().item<bool>();
+  return counted(replica, inputs).eq(0).all().item<bool>();
 }
 
 at::Tensor OwnLoss::summed_over_samples(const Tensors& outputs, std::int64_t samples) const {

@@ -11,8 +11,9 @@ class OwnLoss {
   // The model's inputs, of a batch's fields.
   using Inputs = std::function<Tensors(const Tensors& batch)>;
 
-  // Rewrites the graphs of `model`, whose prediction then is the evaluation graph's last output.
-  OwnLoss(Model& model, bool with_scores);
+  // Rewrites the graphs of `model`, whose prediction, if it is kept, then is the evaluation graph's last
+  // output.
+  OwnLoss(Model& model, LossExtras in_evaluation);
 
   bool hides_a_term() const { return training_.hides_a_term; }
   bool counts_by_chance() const { return counts_by_chance_; }
