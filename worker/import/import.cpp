@@ -191,10 +191,11 @@ class TensorTable {
   std::map<std::string, std::size_t> by_place_;
 };
 
-Element weight_type_of(const StoredTensors& weights) {
+// The type that the model was traced in. Frozen weights may be stored in a narrower one.
+Element weight_type_of(const StoredTensors& weights, const Archive& archive) {
   const auto trained = std::ranges::find_if(weights, [](const auto& entry) { return entry.second.trained; });
-  if (trained == weights.end()) throw bad_input("none of its parameters requires a gradient");
-  return trained->second.array.type;
+  return trained != weights.end() ? trained->second.array.type
+                                  : first_parameter_type(archive.json("models/model.json"));
 }
 
 // Without the names of files and classes, which change when the same model is exported elsewhere.
@@ -277,7 +278,7 @@ Model read_model(const Archive& archive) {
   if (extras.value("format", kExtrasFormat) != kExtrasFormat)
     throw bad_input("a newer lockstep.export wrote it; upgrade the trainer");
   const StoredTensors weights = archive.tensors("", "weights");
-  const Element weight_type = weight_type_of(weights);
+  const Element weight_type = weight_type_of(weights, archive);
   refuse_partial_ties(weights);
 
   Model model;

@@ -268,6 +268,17 @@ Shape shape_of(const Json& sizes) {
   return shape;
 }
 
+Element first_parameter_type(const Json& model) {
+  const Json& module = model.at("graph_module");
+  for (const Json& input : module.at("signature").at("input_specs")) {
+    if (!input.contains("parameter")) continue;
+    const std::string name = input.at("parameter").at("arg").at("name");
+    const auto type = element_of(module.at("graph").at("tensor_values").at(name).at("dtype"));
+    if (type && is_floating(*type)) return *type;
+  }
+  return Element::kFloat32;
+}
+
 Program parse_program(const Json& model, Element weight_type) {
   if (const Json& version = model.at("schema_version"); version.at("major") != kSchemaMajor) {
     throw bad_input(

@@ -20,6 +20,9 @@ struct Program {
 // Tensors of `weight_type` take the run's type, and every device becomes the run's.
 Program parse_program(const Json& model, Element weight_type);
 
+// Of the first floating parameter, as the graph takes it; float32 if there is none.
+Element first_parameter_type(const Json& model);
+
 // From the schema's code of a type. Empty for complex and 8-bit floating types.
 std::optional<Element> element_of(const Json& code);
 Shape shape_of(const Json& sizes);

@@ -92,6 +92,7 @@ std::string group_name(std::size_t number, std::size_t entries, int layer, int l
 
 std::vector<ParameterGroup> group_parameters(const Model& model, const ParameterStore& store,
                                              const OptimizerSettings& settings) {
+  if (store.slots().empty()) return {{settings.optimizer, settings.rules.at(settings.optimizer).hypers}};
   const std::vector<std::size_t> matched = first_matches(model, store, settings.groups);
   std::map<std::string, int> after = layers_after(model, settings.layer_decay);
   const int layers = after.empty() ? 0 : 1 + std::ranges::max(after | std::views::values);
@@ -129,6 +130,7 @@ std::vector<ParameterGroup> group_parameters(const Model& model, const Parameter
 }
 
 std::set<std::string> without_decay(const ParameterStore& store, const std::vector<std::string>& no_decay) {
+  if (store.slots().empty()) return {};
   std::vector<std::string> names;
   std::ranges::transform(store.slots(), std::back_inserter(names), &Slot::name);
   return select_names(names, no_decay, "--no_decay", "parameter", store.prefix());

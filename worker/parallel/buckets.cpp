@@ -38,6 +38,7 @@ Buckets::Buckets(const ParameterStore& store, const Rank& rank, const BucketSett
     room -= bytes;
   }
   std::ranges::reverse(buckets_);
+  if (buckets_.empty()) buckets_.push_back({0, 0});
 
   // Rounding down leaves the end of a bucket's last tensor to the next bucket, which is sent later.
   const std::int64_t unit = kAlignment * rank.peers.size();

@@ -90,6 +90,8 @@ ParameterStore::ParameterStore(const Model& model, const Rank& rank, const Store
       shares_frozen_(settings.shares_frozen) {
   classify(model, settings, rank.device.where());
   lay_out(model.training, rank, settings.dtype);
+  if (settings.trains && slots().empty())
+    throw bad_input("the model has no parameter left to train; see --freeze, and their requires_grad");
   slice_flats_.assign(settings.slices_at_once, flats_);
   for (Flats& own : slice_flats_) {
     for (const Kind kind : kChangedByForward) own[kind] = own[kind].clone();
@@ -140,7 +142,6 @@ void ParameterStore::lay_out(const Graph& training, const Rank& rank, at::Scalar
         {spec.name, spec.shape, strides_for(spec, channels_last_), ends[entry->kind], length});
     ends[entry->kind] += divide_up(length * members_, alignment) * alignment;
   }
-  if (slots().empty()) throw bad_input("the model has no parameter left to train");
   lengths_ = ends;
   const std::int64_t whole_shards = kAlignment * rank.peers.size();
   ends[kWeights] = divide_up(ends[kWeights], whole_shards) * whole_shards;

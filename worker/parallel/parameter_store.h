@@ -19,6 +19,7 @@ struct StoreSettings {
   // Frozen weights then come from load_frozen(), and lie in no flat buffer.
   bool shares_frozen = false;
   int slices_at_once = 0;  // of virtual ranks; 0 without them
+  bool trains = true;  // if not, a model may have no trained weight, and then takes no memory for gradients
 };
 
 // The names of the tensors that get gradients.

@@ -235,7 +235,7 @@ ReplicaSettings replica_settings(const Context& context) {
   return {
       .store = {members, members > 1 && vmapped, context.weight_type(), runtime.channels_last(),
                 patterns_in(context.config.task().freeze()), /*shares_frozen=*/false,
-                slices_at_once(context, members > 1 && vmapped)},
+                slices_at_once(context, members > 1 && vmapped), context.mode().reads_training_data},
       .ema = {context.config.trainer().ema_decay(), context.config.trainer().ema_warmup()},
       .sync_batch_norm = runtime.sync_batchnorm(),
       .own_kernels = runtime.own_kernels(),
