@@ -104,6 +104,9 @@ class Dataset {
   // fields(), with sizes that a model can take in place of each -1: for a batch without rows.
   virtual std::vector<Field> typical_fields() const { return fields(); }
 
+  // Whether batches usually differ in shape. If not, one with ragged fields still may, now and then.
+  virtual bool shapes_vary() const { return is_ragged(fields()); }
+
   // The sample's file, if it is one.
   virtual std::string file_of(std::int64_t /*id*/) const { return {}; }
 };

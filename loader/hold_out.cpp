@@ -18,6 +18,7 @@ class Subset : public Dataset {
   std::int64_t size() const override { return std::ssize(ids_); }
   std::vector<Field> fields() const override { return whole_->fields(); }
   std::vector<Field> typical_fields() const override { return whole_->typical_fields(); }
+  bool shapes_vary() const override { return whole_->shapes_vary(); }
   bool decodes() const override { return whole_->decodes(); }
   std::string fingerprint() const override {
     return Checksum().add(whole_->fingerprint()).add(bytes_of(std::span(ids_))).hex();

@@ -61,7 +61,8 @@ void add_setting(CLI::App& app, const Setting& setting, Layer& flags) {
   option->trigger_on_parse();  // once per mention, in order, so that the last one wins
   if (setting.is_list() && !setting.is_groups())
     option->expected(1, CLI::detail::expected_max_vector_size)->allow_extra_args();
-  if (setting.is_switch()) option->expected(0, 1)->default_str("true");
+  if (setting.is_switch() || setting.about().choices() == "auto true false")
+    option->expected(0, 1)->default_str("true");
 }
 
 [[noreturn]] void refuse(const std::string& argument, const CLI::App& app) {

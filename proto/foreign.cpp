@@ -104,7 +104,7 @@ constexpr auto kAdvice = std::to_array<Advice>({
      "the format is recognised from --datadir, and LMDB is not read; see --fake_data"},
     {"drop_remainder", "use --drop_last"},
     {"eval_steps", "use --validation_steps"},
-    {"test_set_batch_size test_batch_size eval_batch_size", "evaluation uses --batch_size"},
+    {"test_set_batch_size test_batch_size", "use --eval_batch_size"},
     {"feature_shape", "a clip's shape comes from the data; see --num_frames and --image_size"},
     {"tidy", "data is never deleted; remove --datadir yourself"},
     {"tf_data_service workers persistent_workers host_to_device_transfer_threads dataset_num_private_threads",

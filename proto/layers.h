@@ -37,6 +37,7 @@ struct Earlier {
   std::int64_t classes = 0;  // 0 if that was not stored
   std::vector<std::string> class_names;
   bool multi_label = false;
+  std::string mixed_precision;  // of the run that is resumed; otherwise empty
 };
 
 // The values that the layers add up to, and which of them the user chose.

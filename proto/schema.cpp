@@ -22,7 +22,7 @@ std::string checked_choice(const std::string& word, const Setting& setting) {
   std::string lower = to_lower(word);
   if (std::ranges::count(valid, lower) > 0) return lower;
   // YAML 1.1 reads on and off as true and false, and writes them back so.
-  for (const char* spellings : {"on true yes", "off false no"}) {
+  for (const char* spellings : {"on true yes 1", "off false no 0"}) {
     const auto alike = split(spellings, " ");
     const auto own = std::ranges::find_first_of(valid, alike);
     if (own != valid.end() && std::ranges::count(alike, lower) > 0) return *own;

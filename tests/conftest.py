@@ -39,6 +39,20 @@ def new_run(tmp_path, data):
     )
 
 
+@pytest.fixture
+def with_test_trainer(monkeypatch):
+    """Has fit start the test trainer, with these variables."""
+
+    def choose(**variables):
+        monkeypatch.setattr(
+            lockstep._fit, "program", lambda name: shutil.which("test_trainer" if name == "trainer" else name)
+        )
+        for name, value in variables.items():
+            monkeypatch.setenv(name, str(value))
+
+    return choose
+
+
 @pytest.fixture(scope="session")
 def imports(tmp_path_factory):
     from imported import Imports  # torchvision takes seconds to load

@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import sys
+import weakref
 from pathlib import Path
 
 import nbclient
@@ -363,3 +364,63 @@ def test_a_notebook_gets_a_bar_and_a_plot(monkeypatch):
     assert "160/160 [" in shown
     assert "samples/s" not in shown
     assert "image/png" in plotted[0].data
+
+
+@pytest.mark.parametrize("variable", ["WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"])
+@pytest.mark.parametrize("call", [lockstep.fit, lockstep.predict])
+def test_a_script_that_another_launcher_has_started_several_times_is_refused(call, variable, monkeypatch):
+    monkeypatch.setenv(variable, "8")
+    with pytest.raises(lockstep.TrainingError, match=f"{variable} is 8.*plain python, and pass nproc=8"):
+        call(network(), Points())
+    assert os.listdir() == []
+
+
+def test_a_trainer_without_cuda_beside_a_gpu_is_refused_unless_the_cpu_is_asked_for(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    with pytest.raises(lockstep.TrainingError, match=r"built without CUDA.*device='cpu'"):
+        lockstep.fit(network(), Points())
+    assert lockstep.fit(network(), Points(), **IN_ORDER | dict(device="cpu")).history
+
+
+def test_data_that_moves_itself_off_the_cpu_is_refused():
+    def collate(items):
+        return [column.to("meta") for column in torch.utils.data.default_collate(items)]
+
+    with pytest.raises(lockstep.TrainingError, match=r"is on meta.*Leave it on the CPU"):
+        lockstep.fit(network(), Points(), collate_fn=collate)
+
+
+class Counted(nn.Module):
+    """Notes how many tokens each real forward pass had, and how many of its layers' results stayed alive."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.layer = nn.Embedding(9, 9), nn.Linear(9, 9)
+
+    def forward(self, input_ids, labels):
+        hidden, results = self.embedding(input_ids), []
+        for _ in range(8):
+            hidden = self.layer(hidden).tanh()
+            results.append(weakref.ref(hidden))
+        if not torch.compiler.is_exporting():
+            PASSES.append((input_ids.shape.numel(), sum(result() is not None for result in results)))
+        return F.cross_entropy(hidden.flatten(0, 1), labels.flatten())
+
+
+PASSES = []
+
+
+def test_an_export_checks_long_texts_mostly_when_cut_and_keeps_no_activations(capsys):
+    def collate(items):
+        ids = nn.utils.rnn.pad_sequence(items, batch_first=True, padding_value=-100)
+        return {
+            "input_ids": ids.clamp(min=0),
+            "labels": ids.masked_fill(torch.arange(ids.shape[1]) < 900, -100),
+        }
+
+    data = [torch.randint(9, [length]) for length in (2000, 1000, 1500, 1200)]
+    lockstep.fit(Counted(), data, collate_fn=collate, **IN_ORDER)
+    tokens, alive = zip(*PASSES, strict=True)
+    assert sum(tokens) < 16 * 2000
+    assert alive.count(8) == 1  # only the check of the gradients needs them all
+    assert "exporting and checking the training graph" in capsys.readouterr().out

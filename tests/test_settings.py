@@ -25,7 +25,7 @@ KEEP_THE_RESULT = {
     "speed and memory": "batch_size accumulation_steps cache cache_dir tf32 cudnn_autotune cuda_graphs "
     "device_data steps_in_flight channels_last fusion unfused hfta own_kernels num_threads num_workers "
     "prefetch_batches rebind all_reduce_alg shard_update bucket_mb deterministic recompute "
-    "auto_batch_size memory_limit_mb checkpoint_buffer_mb save_frozen",
+    "auto_batch_size eval_batch_size memory_limit_mb checkpoint_buffer_mb save_frozen",
     "where it runs": "model_dir device distribution_strategy network_interface base_port",
     "several ranks": "sync_batchnorm checksum_interval virtual_ranks",
     "faults": "collective_timeout io_timeout recovery_max_trials skip_bad_files allow_change",

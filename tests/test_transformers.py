@@ -117,7 +117,13 @@ def test_a_bfloat16_checkpoint_with_its_text_and_the_librarys_collator_goes_back
     )
 
     run = lockstep.fit(
-        model, train, held, collate_fn=tf.DataCollatorForSeq2Seq(tokenizer), nproc=2, **IN_ORDER
+        model,
+        train,
+        held,
+        collate_fn=tf.DataCollatorForSeq2Seq(tokenizer),
+        nproc=2,
+        mixed_precision_dtype="none",
+        **IN_ORDER,
     )
     model.save_pretrained("tuned")
     assert_close(run.weights(), expected.state_dict(), 1e-6)

@@ -284,3 +284,45 @@ def test_a_branch_on_the_data_is_refused_with_its_line():
 
     with pytest.raises(lockstep.ExportError, match=r"branches or loops on its data in .*numel\(\) else x`"):
         lockstep.export(Skipping(2, 2), torch.ones(2, 2), "model.pt2")
+
+
+def pad_sounds(items):
+    sounds, labels = zip(*items, strict=True)
+    return nn.utils.rnn.pad_sequence(sounds, batch_first=True), torch.tensor(labels)
+
+
+class Listener(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv1d(1, 2, 3)
+
+    def forward(self, sound):
+        return self.conv(sound[:, None]).mean(2)
+
+
+def test_sounds_that_are_mostly_cut_to_one_length_may_still_be_shorter(tmp_path):
+    data = [(torch.randn(7 if number in (2, 3) else 12).double(), number % 2) for number in range(64)]
+    model = Listener().double()
+    expected = copy.deepcopy(model)
+    optimizer = torch.optim.SGD(expected.parameters(), 0.1)
+    for sounds, labels in torch.utils.data.DataLoader(data, 2, collate_fn=pad_sounds):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(expected(sounds), labels).backward()
+        optimizer.step()
+    settings = dict(shuffle=False, global_batch_size=2, lr=0.1, epochs=1, nproc=1, device="cpu")
+    lockstep.fit(model, data, collate_fn=pad_sounds, model_dir=tmp_path / "run", **settings)
+    assert_close(model.state_dict(), expected.state_dict())
+
+
+def test_a_batch_of_another_shape_between_replays_trains_as_without_them(with_test_trainer, tmp_path):
+    """On two ranks, only the second has shorter sounds in the sixth step, and only in one micro-batch."""
+    data = [(torch.randn(7 if number in (46, 47) else 12).double(), number % 2) for number in range(192)]
+    settings = dict(shuffle=False, global_batch_size=8, batch_size=2, epochs=1, nproc=2, device="cpu")
+    model = Listener().double()
+    eager = lockstep.fit(
+        copy.deepcopy(model), data, collate_fn=pad_sounds, model_dir=tmp_path / "eager", **settings
+    )
+    with_test_trainer(TEST_REPLAY=-1)
+    run = lockstep.fit(model, data, collate_fn=pad_sounds, model_dir=tmp_path / "replayed", **settings)
+    assert "replay as one CUDA graph" in (run.path / "logs/trainer.log").read_text()
+    assert_close(run.weights(), eager.weights(), 0)

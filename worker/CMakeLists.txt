@@ -27,7 +27,8 @@ lockstep_layer(worker/compile USES graph kernels BATCH 8
     narrow_weights.cpp own_attention.cpp own_kernels.cpp own_operators.cpp passes.cpp patterns.cpp segments.cpp
     selected_token.cpp spelled_attention.cpp sync_batch_norm.cpp substitutes/masked.cpp substitutes/pooling.cpp
     substitutes/rnn.cpp vmap/call.cpp vmap/functorch.cpp vmap/rules.cpp vmap/vmap.cpp
-    causal_masks.cpp inductor/block.cpp inductor/cache.cpp inductor/compilers.cpp inductor/cut.cpp
+    causal_masks.cpp narrow_activations.cpp
+    inductor/block.cpp inductor/cache.cpp inductor/compilers.cpp inductor/cut.cpp
     inductor/library.cpp inductor/rehearsal.cpp inductor/request.cpp
   LIBRARIES nlohmann_json::nlohmann_json)
 
@@ -47,7 +48,8 @@ lockstep_layer(worker/rank USES device BATCH 10 SET_UP
   LIBRARIES nlohmann_json::nlohmann_json OpenSSL::Crypto)
 
 lockstep_layer(worker/data USES graph rank BATCH 10 SET_UP
-  SOURCES batch_plan.cpp fake_data.cpp feeder.cpp image_pipeline.cpp mixer.cpp open.cpp pictures.cpp
+  SOURCES attention_mask.cpp batch_plan.cpp fake_data.cpp
+    feeder.cpp image_pipeline.cpp mixer.cpp open.cpp pictures.cpp
     splits.cpp summary.cpp vocabulary_files.cpp)
 
 lockstep_layer(worker/checkpoint USES rank BATCH 8 SET_UP

@@ -32,7 +32,8 @@ class PythonSource::Samples : public Dataset {
         request_(std::move(request)),
         size_(described.at("size")),
         fingerprint_(described.at("fingerprint")),
-        tokens_(described.at("tokens")) {
+        tokens_(described.at("tokens")),
+        looks_even_(described.at("looks_even")) {
     request_["fields"] = described.at("fields");
     std::ranges::transform(described.at("fields"), std::back_inserter(fields_), field_from);
     typical_ = batch_from(described.at("first")).fields;
@@ -41,6 +42,7 @@ class PythonSource::Samples : public Dataset {
   std::int64_t size() const override { return size_; }
   std::vector<Field> fields() const override { return fields_; }
   std::vector<Field> typical_fields() const override { return typical_; }
+  bool shapes_vary() const override { return is_ragged(fields_) && !looks_even_; }
   std::string fingerprint() const override { return fingerprint_; }
   std::optional<Batching> batching() const override {
     return Batching{source_->workers_, source_->collates_, tokens_ ? kTradingRanks : 1};
@@ -121,6 +123,7 @@ class PythonSource::Samples : public Dataset {
   std::int64_t size_;
   std::string fingerprint_;
   bool tokens_;
+  bool looks_even_;
   std::vector<Field> fields_;
   std::vector<Field> typical_;
 };
@@ -144,7 +147,8 @@ PythonSource::Opened PythonSource::open(Split source, Split use) {
       {"ignores", demand_.ignores},
       {"any_target", demand_.any_target},
       {"shapes", demand_.shapes},
-      {"may_vary", use == Split::kTrain && demand_.one_size_in_training ? "never" : demand_.may_vary}};
+      {"may_vary", demand_.may_vary && !(use == Split::kTrain && demand_.one_size_in_training)},
+      {"probes_shapes", demand_.probes_shapes}};
   const nlohmann::json described = processes_.ask(request);
   own_target_ = described.at("own_target");
   if (described.contains("warning")) log::warn("{}", described.at("warning").get<std::string>());

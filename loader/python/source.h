@@ -18,11 +18,11 @@ class PythonSource : public std::enable_shared_from_this<PythonSource> {
     bool own_loss = false;            // so one of those may be the target
     std::int64_t classes = 0;         // unless 0, a target must be a class number
     std::int64_t seed = 0;
-    bool ignores = false;       // or else kNoTarget
-    bool any_target = false;    // no task reads it, so it may vary as the inputs do
-    std::vector<Shape> shapes;  // of the inputs, if the model says
-    // Whether fields are ragged where those have a -1: "never", "always", or "if_seen" among a few samples.
-    std::string may_vary = "never";
+    bool ignores = false;        // or else kNoTarget
+    bool any_target = false;     // no task reads it, so it may vary as the inputs do
+    std::vector<Shape> shapes;   // of the inputs, if the model says
+    bool may_vary = false;       // so fields are ragged where those have a -1
+    bool probes_shapes = false;  // or else ragged fields are taken to vary, without a look at a few samples
     bool one_size_in_training = false;  // as mixing needs
   };
 

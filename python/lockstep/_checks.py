@@ -1,6 +1,7 @@
 """Comparisons of an exported graph with the eager model."""
 
 import contextlib
+import functools
 import pickle
 import random
 import sys
@@ -11,10 +12,11 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
 from lockstep._shapes import Examples
-from lockstep._trainable import ExportError, Tensors, Trainable, leaving_no_trace, with_rows
+from lockstep._trainable import ExportError, Tensors, Trainable, in_mode, leaving_no_trace, with_rows
 
 BATCH_SIZES = (1, 2, 5)
 RANDOM_TRIALS = 50
+SHORT_LENGTHS = (32, 256)
 TOLERANCE = 1e-4
 GRADIENT_TOLERANCE = 1e-2  # a GPU's backward does not repeat exactly
 LEAST_BATCH_LIMIT = 2**16 - 1  # from here on, a limit is a kernel's and not the model's
@@ -30,6 +32,30 @@ def run_graph(program: ExportedProgram, inputs: Tensors) -> Tensors:
     )
 
 
+def shortened(module: Trainable, examples: Examples) -> Tensors | None:
+    """The first cut of the varying axes that the model takes. The end of a text may have its only labels."""
+    if examples.batch[0].is_cuda:  # A GPU does not survive an index that the cut leaves out of range.
+        return None
+    axes = examples.varying | examples.free
+    longest = max((examples.batch[place].shape[dim] for place, dim in axes), default=0)
+    for length in (length for length in SHORT_LENGTHS if length < longest):
+        for from_end in (False, True):
+            batch = examples.narrowed(axes, functools.partial(min, length), from_end)
+            with contextlib.suppress(Exception), in_mode(module, training=False), leaving_no_trace(module):
+                if (output := module(*with_rows(batch, 1))[0]).isfinite().all() and output.any():
+                    return batch
+    return None
+
+
+def passes_when_short(check: Callable[[Tensors], None], examples: Examples) -> bool:
+    """A failure proves nothing, since the export may rightly have fixed or bounded an axis that was cut."""
+    if examples.short is not None:
+        with contextlib.suppress(Exception):
+            check(examples.short)
+            return True
+    return False
+
+
 def telling(examples: Tensors, rows: int) -> Tensors:
     """Rows of the examples that differ from each other. Zeros, or copies of one row, hide most faults."""
     generator = torch.Generator().manual_seed(0)
@@ -40,7 +66,8 @@ def telling(examples: Tensors, rows: int) -> Tensors:
         shares = torch.rand(t.shape, generator=generator).to(t.device)
         if t.is_floating_point():  # within the range that the model is known to take, or else 0 to 1
             return (t * shares if t.any() else shares).to(t.dtype)
-        return t if t.any() else shares.round().to(t.dtype)
+        # A GPU does not survive an index of 1 that is out of range.
+        return t if t.any() or t.is_cuda else shares.round().to(t.dtype)
 
     return tuple(varied(t) for t in with_rows(examples, rows))
 
@@ -51,10 +78,16 @@ def python_random_state() -> bytes:
 
 
 def check_graph(module: Trainable, program: ExportedProgram, examples: Examples, mode: str) -> None:
-    before = python_random_state()
-    compare_outputs(module, program, examples.batch, mode, BATCH_SIZES)
-    if python_random_state() != before:  # a draw may decide something only now and then
-        compare_outputs(module, program, examples.batch, mode, (2,) * RANDOM_TRIALS)
+    def check(batch: Tensors) -> None:
+        before = python_random_state()
+        compare_outputs(module, program, batch, mode, BATCH_SIZES)
+        if python_random_state() != before:  # a draw may decide something only now and then
+            compare_outputs(module, program, batch, mode, (2,) * RANDOM_TRIALS)
+
+    if passes_when_short(check, examples):
+        compare_outputs(module, program, examples.batch, mode, (1,))
+    else:
+        check(examples.batch)
     compare_others(module, program, examples.others, mode)
 
 
@@ -74,6 +107,9 @@ def compare_others(
 
 
 def differs_at_size_one(module: Trainable, program: ExportedProgram, examples: Examples) -> bool:
+    """On a GPU it is taken to differ, since the trial may leave a length or a position out of range."""
+    if examples.batch[0].is_cuda:
+        return bool(examples.of_size_one())
     try:
         compare_others(module, program, examples.of_size_one(), "")
     except ExportError:
@@ -118,8 +154,14 @@ def compare_outputs(
         compare(module, program, inputs, expected, f"the {mode} graph", f"at batch size {rows}")
 
 
-def check_gradients(module: Trainable, program: ExportedProgram, examples: Tensors) -> None:
+def check_gradients(module: Trainable, program: ExportedProgram, examples: Examples) -> None:
     """An export keeps only the forward of a torch.autograd.Function, and no hook."""
+    check = functools.partial(compare_gradients, module, program)
+    if not passes_when_short(check, examples):
+        check(examples.batch)
+
+
+def compare_gradients(module: Trainable, program: ExportedProgram, examples: Tensors) -> None:
     trained = {name: p for name, p in module.named_parameters() if p.requires_grad}
     inputs, _ = inputs_and_outputs(module, examples, 2)
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from lockstep._checks import shortened
 from lockstep._job import TrainingError, ask_trainer, flags_of
 from lockstep._problem import Batch, Problem, batch_of, parameters_of
 from lockstep._samples import (
@@ -26,6 +27,7 @@ from lockstep._samples import (
     keeping_generators,
     probed_ids,
     seed_generators,
+    shorter_items,
 )
 from lockstep._shapes import axes_of, differing_axes
 from lockstep._worker import Source, error_message
@@ -55,6 +57,7 @@ class Data:
     probes: list[Batch] = field(default_factory=list)  # samples from all over it, each collated alone
     rows: list[Batch] = field(default_factory=list)  # those among them that make the first batch
     collates_by_chance: bool = False
+    shorter: list[Batch] = field(default_factory=list)  # one sample, and each cut of it that is padded
 
     def add_shapes_to(self, problem: Problem) -> None:
         examples = problem.examples
@@ -64,7 +67,13 @@ class Data:
             examples.free = {
                 axis for axis in axes_of(examples.batch) if not examples.batch[axis[0]].is_floating_point()
             }
+        if self.shorter:  # sounds that are mostly cut to one length may look even too
+            whole = problem.inputs_of(self.shorter[0])
+            examples.padded = differing_axes([whole, *map(problem.inputs_of, self.shorter[1:])])
+            examples.padded -= examples.free | examples.varying
+            examples.free |= examples.padded
         examples.padding_is_untried = bool(examples.free) and not self.rows
+        examples.short = shortened(problem.module, examples)
         if examples.varying:
             examples.others = [min(probes, key=size_of)]
             examples.rows = [problem.inputs_of(row) for row in self.rows]
@@ -147,11 +156,19 @@ def collated_data(source: Source, model: nn.Module, first: list[Any], probed: li
         own = copy.deepcopy(items)  # which a collate_fn may change
         return batch_of(collated(own, source.collate_fn), model)
 
+    def shorter() -> list[Batch]:
+        found = [batch(first[:1])]
+        for item in shorter_items(first[0]):
+            with contextlib.suppress(Exception):  # raised by a collate_fn that does not pad this size
+                batch([first[0], item])
+                found.append(batch([item]))
+        return found
+
     has_evaluation, collates = source.eval is not None, source.collate_fn is not None
     probes = [batch([item]) for item in probed]
     tensors = [probe.tensors() for probe in probes]
     if not probes or not (axes := differing_axes([t for t in tensors if len(t) == len(tensors[0])])):
-        return Data(batch(first), has_evaluation, collates)
+        return Data(batch(first), has_evaluation, collates, shorter=shorter() if collates else [])
     numbers = [number for number, t in enumerate(tensors) if len(t) == len(tensors[0])]
     largest = [
         max(numbers, key=lambda number: tensors[number][place].shape[dim]) for place, dim in sorted(axes)

@@ -3,21 +3,32 @@
 import contextlib
 import json
 import os
+import re
 import tempfile
 import warnings
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 from torch.export import ExportedProgram
 
 from lockstep._branches import AssertingChecks, asserting_sizes, naming_branches
-from lockstep._checks import check_batch_range, check_gradients, check_graph, differs_at_size_one
+from lockstep._checks import check_batch_range, check_gradients, check_graph, differs_at_size_one, shortened
+from lockstep._devices import is_on_a_gpu, on_the_cpu, release_memory
 from lockstep._lora import scalings
-from lockstep._loss_checks import couples_samples, kind_of_loss
+from lockstep._loss_checks import couples_samples, ignores_right_padding, kind_of_loss
+from lockstep._precision import (
+    NARROW_TYPES,
+    autocast_to,
+    expected_autocast,
+    stored_type,
+    type_name,
+    weight_type,
+    widen,
+)
 from lockstep._shapes import Examples, FixedSizeError, as_declared
 from lockstep._stand_ins import OpaqueCtc, SpelledOutSoftLabels, restore_ctc, symbolic_lengths
 from lockstep._trainable import (
@@ -25,7 +36,6 @@ from lockstep._trainable import (
     Loss,
     Tensors,
     Trainable,
-    idle_autocast,
     in_mode,
     leaving_no_trace,
     tensors_in,
@@ -40,6 +50,8 @@ from lockstep._transformers import (
     pretrained_parts,
     traceable_experts,
 )
+
+Result = TypeVar("Result")
 
 FORMAT = 1
 TRACED_ROWS = 2  # torch.export takes a size of 1 for a constant
@@ -78,10 +90,31 @@ def export(
             model, [example_args] if isinstance(example_args, torch.Tensor) else example_args, {}, loss
         )
 
-    with as_reference(model):
-        batch = example_tensors(module, example_args, example_target)
-        places = module.places_by_argument()
-        write_archive(module, as_declared(batch, dynamic_shapes or {}, places), Path(path))
+    def write() -> None:
+        with as_reference(model):
+            batch = example_tensors(module, example_args, example_target)
+            examples = as_declared(batch, dynamic_shapes or {}, module.places_by_argument())
+            examples.short = shortened(module, examples)
+            write_archive(module, examples, Path(path), autocast=expected_autocast(model, {}))
+
+    preferring_the_cpu(module, write)
+
+
+def preferring_the_cpu(model: nn.Module, work: Callable[[], Result]) -> Result:
+    """An export takes several times the weights' memory, and its trials may give the model an index that is
+    out of range, which a GPU does not survive. So only a model that can't run on the CPU stays on its GPU."""
+    if not is_on_a_gpu(model):
+        return work()
+    try:
+        with on_the_cpu(model):
+            return work()
+    except (RuntimeError, NotImplementedError) as error:
+        if not re.search("device|cuda", str(error), re.IGNORECASE):
+            raise
+    try:
+        return work()
+    finally:
+        release_memory()
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -92,16 +125,30 @@ def unwrapped(model: nn.Module) -> nn.Module:
     return getattr(model, "_orig_mod", model)  # of torch.compile
 
 
-def write_archive(module: Trainable, examples: Examples, path: Path, trains: bool = True) -> None:
-    """Unless it `trains`, the evaluation graph stands for both."""
-    found = check_training(module, examples) if trains else {}
-    programs = [trace(module, examples, training) for training in ((True, False) if trains else (False,))]
+def write_archive(
+    module: Trainable,
+    examples: Examples,
+    path: Path,
+    trains: bool = True,
+    autocast: torch.dtype | None = None,
+    report: Callable[[str], None] = lambda _: None,
+) -> None:
+    """Unless it `trains`, the evaluation graph stands for both. `autocast` is the type of the mixed precision
+    that the graphs should suit best. `report` is told of each stage."""
+    found, programs = {}, []
+    if trains:
+        report("checking the model's loss")
+        found = check_training(module, examples)
+    for training in (True, False) if trains else (False,):
+        report(f"exporting and checking the {'training' if training else 'evaluation'} graph")
+        programs.append(trace(module, examples, training, autocast))
     extras = {
         "format": FORMAT,
         "wrapper": "model.",
         "inputs": module.input_names,
         "checkpoint_names": checkpoint_names(module.model),
         "lora": scalings(module.model),
+        "stored_type": type_name(stored_type(module)),
     }
     save(programs[0], programs[-1], extras | found, path)
 
@@ -125,10 +172,14 @@ def check_training(module: Trainable, examples: Examples) -> dict[str, Any]:
             "gradient checkpointing has no effect on an export; the trainer's is recompute='auto'",
             stacklevel=4,
         )
-    kind = kind_of_loss(module, examples.batch)
+    kind = kind_of_loss(module, examples.short or examples.batch)
     if coupled := couples_samples(module, examples, kind):
         warnings.warn(COUPLED.format("output" if kind == "none" else "loss"), stacklevel=4)
-    return {"loss": kind, "may_couple_samples": coupled is not False or examples.padding_is_untried}
+    return {
+        "loss": kind,
+        "may_couple_samples": coupled is not False or examples.padding_is_untried,
+        "ignores_right_padding": kind != "none" and ignores_right_padding(module, examples),
+    }
 
 
 def example_tensors(module: Trainable, example_args: Any, target: torch.Tensor | None) -> Tensors:
@@ -141,9 +192,11 @@ def example_tensors(module: Trainable, example_args: Any, target: torch.Tensor |
         raise ExportError(
             f"every example tensor needs the batch as its first dimension; the shapes are {shapes}"
         )
+    if (weight := next(module.model.parameters(), None)) is not None:
+        given = [t.to(weight.device) for t in given]
     if pretrained_parts(module):  # which are exported in float32
         given = [t.float() if t.dtype in (torch.float16, torch.bfloat16) else t for t in given]
-        examples = tuple(given[: len(examples)])
+    examples = tuple(given[: len(examples)])
     if module.lockstep_loss is None or target is not None:
         return tuple(given)
 
@@ -192,22 +245,32 @@ def varying_program(module: Trainable, examples: Examples) -> ExportedProgram:
         raise
 
 
-def faithful_program(module: Trainable, examples: Examples, mode: str, least_size: int) -> ExportedProgram:
+def faithful_program(
+    module: Trainable, examples: Examples, mode: str, autocast: torch.dtype | None, least_size: int
+) -> ExportedProgram:
     """One graph serves every precision, so it must hold the regions that only autocast opens."""
+    own = weight_type(module)
+    idle = own if own in NARROW_TYPES.values() else torch.float32
 
-    def checked_export(context: contextlib.AbstractContextManager[None]) -> ExportedProgram:
-        with context, tracing(module, examples, least_size):
+    def checked_export(dtype: torch.dtype | None) -> ExportedProgram:
+        with autocast_to(dtype) if dtype else contextlib.nullcontext(), tracing(module, examples, least_size):
             program = varying_program(module, examples)
         restore_ctc(program)
+        if dtype is not None and dtype != idle:
+            widen(program, dtype)
         check_graph(module, program, examples, mode)
         return program
 
+    if autocast is not None and own == torch.float32:
+        # This fails for a model that names the 16-bit type itself, or computes something else in it.
+        with contextlib.suppress(Exception):
+            return checked_export(autocast)
     try:
-        return checked_export(idle_autocast(module))
+        return checked_export(idle)
     except Exception as error:  # what goes wrong without autocast too is raised again below
         cause = str(error).partition("\n")[0].partition(". ")[0]
     with naming_branches():
-        program = checked_export(contextlib.nullcontext())
+        program = checked_export(None)
     warnings.warn(
         f"the model could not be exported as it runs under autocast ({cause}). It is exported as it runs "
         "without, and --mixed_precision_dtype will use that graph",
@@ -216,16 +279,18 @@ def faithful_program(module: Trainable, examples: Examples, mode: str, least_siz
     return program
 
 
-def trace(module: Trainable, examples: Examples, training: bool) -> ExportedProgram:
+def trace(
+    module: Trainable, examples: Examples, training: bool, autocast: torch.dtype | None
+) -> ExportedProgram:
     with in_mode(module, training):
         mode = "training" if training else "evaluation"
-        program = faithful_program(module, examples, mode, least_size=2)
+        program = faithful_program(module, examples, mode, autocast, least_size=2)
         # Transformers' models are full of branches on a length of 1 that change nothing.
         if differs_at_size_one(module, program, examples):
-            program = faithful_program(module, examples, mode, least_size=1)
+            program = faithful_program(module, examples, mode, autocast, least_size=1)
         check_batch_range(program)
         if training:
-            check_gradients(module, program, examples.batch)
+            check_gradients(module, program, examples)
     # The examples would be pickled, and both they and the paths in stack traces may be private.
     program.example_inputs = None
     for part in program.graph_module.modules():

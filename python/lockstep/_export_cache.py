@@ -1,6 +1,7 @@
 """Exports a model unless a run folder has its archive already."""
 
 import hashlib
+import time
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,10 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.weak import WeakIdKeyDictionary
 
 from lockstep._export import FORMAT, write_archive
+from lockstep._precision import NARROW_TYPES, type_name
 from lockstep._problem import Problem
 from lockstep._trainable import in_mode, leaving_no_trace
 
@@ -29,13 +32,15 @@ class CallLog(TorchFunctionMode):
     def __init__(self, named: Mapping[str, Any]) -> None:
         super().__init__()
         self.lines: list[str] = []
-        # By id. It keeps the tensors, so that no id is used twice.
-        self.known = {id(tensor): (name, tensor) for name, tensor in named.items()}
+        self.names = WeakIdKeyDictionary()  # so that activations are freed as in any forward pass
+        self.names.update(
+            (tensor, name) for name, tensor in named.items() if isinstance(tensor, torch.Tensor)
+        )
 
     def describe(self, tensor: torch.Tensor) -> str:
-        if id(tensor) not in self.known:  # a constant, whose values go into the archive
-            self.known[id(tensor)] = (digest_of([tensor]), tensor)
-        return f"{self.known[id(tensor)][0]} {tensor.dtype} {list(tensor.shape)} {tensor.requires_grad}"
+        if tensor not in self.names:  # a constant, whose values go into the archive
+            self.names[tensor] = digest_of([tensor])
+        return f"{self.names[tensor]} {tensor.dtype} {list(tensor.shape)} {tensor.requires_grad}"
 
     def __torch_function__(
         self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None
@@ -46,20 +51,24 @@ class CallLog(TorchFunctionMode):
         result = function(*args, **kwargs or {})
         for place, tensor in enumerate(tree_leaves(result)):
             if isinstance(tensor, torch.Tensor):
-                self.known[id(tensor)] = (f"{len(self.lines)}.{place}", tensor)
+                self.names[tensor] = f"{len(self.lines)}.{place}"
         return result
 
 
 def graph_key(problem: Problem) -> str:
     """Differs if the graphs would. A hash of the source would miss attributes, globals and libraries."""
-    module, examples = problem.module, problem.examples.batch
+    module, examples = problem.module, problem.examples.short or problem.examples.batch
     state = module.model.state_dict(keep_vars=True)
     log = CallLog(state | {f"input {place}": tensor for place, tensor in enumerate(examples)})
     for training in (True, False):
         with in_mode(module, training), leaving_no_trace(module), torch.enable_grad():
-            with log:
+            # No backward follows, so autograd need keep nothing.
+            with torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0)), log:
                 outputs = module(*examples)
             log.lines += map(log.describe, outputs)
+            del outputs
+    if problem.examples.short is not None:
+        log.lines += [str(tensor.shape) for tensor in problem.examples.batch]
     shapes = {name: getattr(tensor, "shape", None) for name, tensor in state.items()}
     axes = sorted(problem.examples.varying | problem.examples.free)
     return hashlib.sha256(
@@ -67,9 +76,28 @@ def graph_key(problem: Problem) -> str:
     ).hexdigest()
 
 
-def archive_in(folder: Path, problem: Problem, key: str, weights: str, resumes: bool, trains: bool) -> Path:
-    """A resume takes its weights from the checkpoint, so the archive's may be any."""
-    path = folder / f"model-{key[:12]}-{weights[:12]}.pt2"
+def show_stage(text: str) -> None:
+    print(time.strftime("%H:%M:%S"), text, flush=True)
+
+
+def archive_in(
+    folder: Path,
+    problem: Problem,
+    key: str,
+    weights: str,
+    autocast: torch.dtype | None,
+    resumes: bool,
+    trains: bool,
+) -> Path:
+    """A resume takes its weights from the checkpoint, so the archive's may be any. But it needs the run's own
+    graph, and so is traced as the earlier archive was: under the autocast that its name ends in."""
+    suffix = f"-{type_name(autocast or torch.float32)}"
+    if resumes and (any_earlier := next(folder.glob("model-*.pt2"), None)):
+        suffix = "".join(f"-{name}" for name in any_earlier.stem.split("-")[3:])
+        autocast = NARROW_TYPES.get(suffix[1:])
+    if not suffix:  # The run is from before names had one, when no real-valued axis was left free.
+        problem.examples.free -= problem.examples.padded
+    path = folder / f"model-{key[:12]}-{weights[:12]}{suffix}.pt2"
     if path.exists():
         return path
     if resumes and (earlier := next(folder.glob(f"model-{key[:12]}-*.pt2"), None)):
@@ -77,5 +105,5 @@ def archive_in(folder: Path, problem: Problem, key: str, weights: str, resumes: 
     if not resumes:
         for stale in folder.glob("model-*.pt2"):
             stale.unlink()
-    write_archive(problem.module, problem.examples, path, trains)
+    write_archive(problem.module, problem.examples, path, trains, autocast, show_stage)
     return path

@@ -1,8 +1,6 @@
 """lockstep.fit and lockstep.predict: export, run the trainer, and bring back the result."""
 
 import contextlib
-import ctypes
-import gc
 import hashlib
 import itertools
 import os
@@ -18,11 +16,21 @@ import torch
 from torch import nn
 
 from lockstep._data import SOURCE_FILE, Data, is_path, path_settings, python_data, stored_data
-from lockstep._export import unwrapped
+from lockstep._devices import on_the_cpu, release_memory
+from lockstep._export import preferring_the_cpu, unwrapped
 from lockstep._export_cache import archive_in, digest_of, graph_key
 from lockstep._groups import with_patterns
-from lockstep._job import TrainingError, ask_trainer, flags_of, program, run_job
+from lockstep._job import (
+    TrainingError,
+    ask_trainer,
+    flags_of,
+    program,
+    refuse_other_launchers,
+    refuse_unused_gpus,
+    run_job,
+)
 from lockstep._lora import set_alpha, with_unit_alpha
+from lockstep._precision import expected_autocast
 from lockstep._problem import Problem, prediction_problem, problem_of
 from lockstep._run import Line, NewLines, Run
 from lockstep._samples import Collate, DataError, Samples
@@ -47,7 +55,9 @@ class Call:
         hostfile: PathLike | None,
         settings: dict[str, Any],
     ) -> None:
-        self.model, self.source = unwrapped(model), source
+        self.model, self.source, settings = unwrapped(model), source, dict(settings)
+        refuse_other_launchers()
+        refuse_unused_gpus(settings)
         if taken := [name for name in ARGUMENTS if name in settings]:
             raise TrainingError(f"{taken[0]} is no setting here, since the model and the data are arguments")
         self.launch = [] if nproc is None else ["-np", str(nproc)]
@@ -91,7 +101,8 @@ class Call:
         resumes = any(folder.glob("checkpoints/step-*")) or (folder / "search.json").exists()
         if not self.predicts and "init_checkpoint" not in self.settings:
             self.keep_base(own / "frozen.txt", resumes)
-        archive = archive_in(own, problem, *digests, resumes=resumes, trains=not self.predicts)
+        autocast = expected_autocast(self.model, self.settings)
+        archive = archive_in(own, problem, *digests, autocast, resumes=resumes, trains=not self.predicts)
         settings = {"task": problem.task} | self.settings | {"model": archive, "model_dir": folder}
         launch = list(self.launch)
         if not self.from_files:
@@ -156,12 +167,6 @@ def load_back(model: nn.Module, weights: dict[str, torch.Tensor]) -> None:
     model.load_state_dict(weights)
 
 
-def release_memory() -> None:
-    """The export's checks leave as much as the weights behind, in cycles and in glibc's heap."""
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
-
-
 def unnamed_folder(runs: Path, call: Call, problem: Problem, digests: tuple[str, str]) -> Path:
     """A new one, unless this very call was interrupted."""
     train = call.source.train
@@ -202,30 +207,44 @@ def fit(
     if train_data is None:
         raise TrainingError("there is no training data")
     named = settings.pop("model_dir", None)
-    folder = Path(named or "runs").absolute()
+    place = Path(named or "runs").absolute()
     splits: tuple[Any, Any] = (train_data, eval_data)
-    with (
-        as_training_errors(),
-        scratch_in(folder) as scratch,
-        as_reference(unwrapped(model)),
-        contextlib.ExitStack() as while_exporting,
-    ):
-        call = Call(model, Source(*splits, collate_fn, metrics), nproc, hostfile, settings)
-        call.settings.setdefault("save_frozen", False)
-        if "lora_alpha" in call.settings:
-            while_exporting.enter_context(with_unit_alpha(model))
-        data = call.take_data(scratch)
-        if not data.has_evaluation and not settings.get("validation_fraction"):
-            if metrics is not None:
-                raise TrainingError("metrics need eval_data, or a validation_fraction")
-            call.settings.setdefault("mode", "train")
-        problem = problem_of(call.model, data.first_batch, loss, settings.get("task"), call.from_files)
-        data.add_shapes_to(problem)
-        digests = call.digests(problem)
-        folder = folder if named else unnamed_folder(folder, call, problem, digests)
-        command = call.command(problem, digests, scratch, folder)
+    model = unwrapped(model)
+    with_its_loss = nn.ModuleList([model, *([loss] if isinstance(loss, nn.Module) else [])])
 
-    release_memory()
+    def prepare() -> tuple[Path, list[str]]:
+        with (
+            as_training_errors(),
+            scratch_in(place) as scratch,
+            as_reference(model),
+            contextlib.ExitStack() as while_exporting,
+        ):
+            call = Call(model, Source(*splits, collate_fn, metrics), nproc, hostfile, settings)
+            call.settings.setdefault("save_frozen", False)
+            if "lora_alpha" in call.settings:
+                while_exporting.enter_context(with_unit_alpha(model))
+            data = call.take_data(scratch)
+            if not data.has_evaluation and not settings.get("validation_fraction"):
+                if metrics is not None:
+                    raise TrainingError("metrics need eval_data, or a validation_fraction")
+                call.settings.setdefault("mode", "train")
+            problem = problem_of(model, data.first_batch, loss, settings.get("task"), call.from_files)
+            data.add_shapes_to(problem)
+            digests = call.digests(problem)
+            folder = place if named else unnamed_folder(place, call, problem, digests)
+            return folder, call.command(problem, digests, scratch, folder)
+
+    folder, command = preferring_the_cpu(with_its_loss, prepare)
+    with on_the_cpu(model):
+        release_memory()
+        run = train(folder, command, on_event)
+        load_back(model, run.weights())
+    if (alpha := run.lora_alpha) is not None:
+        set_alpha(model, alpha)
+    return run
+
+
+def train(folder: Path, command: list[str], on_event: Callable[[Line], object] | None) -> Run:
     new_lines = NewLines(folder) if on_event else ()
 
     def report() -> None:
@@ -240,11 +259,7 @@ def fit(
         print(f"to go on, call it again with model_dir={str(folder)!r}", file=sys.stderr)
         raise
     (folder / "fit/interrupted").unlink(missing_ok=True)
-    run = Run(folder, command)
-    load_back(call.model, run.weights())
-    if (alpha := run.lora_alpha) is not None:
-        set_alpha(call.model, alpha)
-    return run
+    return Run(folder, command)
 
 
 def predict(
@@ -272,12 +287,18 @@ def predict(
     with as_training_errors(), scratch_in(Path(place).absolute()) as scratch:
         folder = Path(named, "predict").absolute() if named else scratch / "run"
         call = Call(model, Source(None, given, collate_fn), nproc, hostfile, settings | {"mode": "predict"})
-        with trainable(call.model), as_reference(call.model):
-            taken = call.take_data(scratch)
-            problem = prediction_problem(call.model, taken.first_batch)
-            taken.add_shapes_to(problem)
-            command = call.command(problem, call.digests(problem), scratch, folder)
-        run_job(command)
+
+        def prepare() -> list[str]:
+            with frozen(call.model), as_reference(call.model):
+                taken = call.take_data(scratch)
+                problem = prediction_problem(call.model, taken.first_batch)
+                taken.add_shapes_to(problem)
+                return call.command(problem, call.digests(problem), scratch, folder)
+
+        command = preferring_the_cpu(call.model, prepare)
+        with on_the_cpu(call.model):
+            release_memory()
+            run_job(command)
         stored = load((folder / "predictions.safetensors").read_bytes())
     if "shapes" not in stored:
         return stored["predictions"]
@@ -286,13 +307,13 @@ def predict(
 
 
 @contextlib.contextmanager
-def trainable(model: nn.Module) -> Iterator[None]:
-    """The trainer refuses a model in which nothing trains, which is usual for one that only predicts."""
-    frozen = [p for p in model.parameters() if p.is_floating_point() and not p.requires_grad]
+def frozen(model: nn.Module) -> Iterator[None]:
+    """The trainer holds a frozen weight in its stored type, and gives it no gradient."""
+    trained = [p for p in model.parameters() if p.requires_grad]
     try:
-        for parameter in frozen:
-            parameter.requires_grad_(True)
+        for parameter in trained:
+            parameter.requires_grad = False
         yield
     finally:
-        for parameter in frozen:
-            parameter.requires_grad_(False)
+        for parameter in trained:
+            parameter.requires_grad = True

@@ -14,10 +14,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from lockstep._orphans import die_with
 
 BAD_INPUT = 2
 POLL_SECONDS = 0.1
+# How torchrun, Accelerate, Open MPI, MPICH and srun tell a process how many there are of it.
+PROCESS_COUNTS = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 STEP_LINE = re.compile(r"\S+ epoch \d+ +step (\d+)/(\d+) .* (loss.*?) +\d+ samples/s")
 OTHER_MESSAGE = re.compile(r"error: |warning: |\d\d:\d\d:\d\d |-{20}")
 
@@ -69,6 +73,29 @@ def ask_trainer(*flags: str) -> str:
     if done.returncode != 0:
         raise failure(done.stderr.splitlines(), done.returncode)
     return done.stdout
+
+
+def refuse_other_launchers() -> None:
+    """Each of a launcher's processes would start a whole job of its own."""
+    for name in PROCESS_COUNTS:
+        if (count := os.environ.get(name, "")).isdecimal() and int(count) > 1:
+            raise TrainingError(
+                f"this is one of {count} processes that a launcher has started ({name} is {count}), but "
+                f"Lockstep starts its own ranks. Run the script with plain python, and pass nproc={count}"
+            )
+
+
+def refuse_unused_gpus(settings: Mapping[str, Any]) -> None:
+    """A trainer without CUDA would start a rank for each GPU, and compute on the CPU."""
+    if (
+        settings.get("device") in (None, "auto")
+        and torch.cuda.is_available()
+        and "CUDA" not in ask_trainer("--version")
+    ):
+        raise TrainingError(
+            f"PyTorch sees a GPU, but {program('trainer')} is built without CUDA. Install Lockstep for this "
+            f"PyTorch ({torch.__version__}), as docs/install.md says, or pass device='cpu'"
+        )
 
 
 class Console:

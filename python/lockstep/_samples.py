@@ -86,6 +86,26 @@ def first_full_item(data: Samples) -> Any:
     return item
 
 
+def shorter_items(item: Any) -> Iterator[Any]:
+    """For each size that a real-valued part of `item` has, a copy in which all parts have one less of it."""
+    is_sequence = isinstance(item, tuple | list)
+    parts = dict(item if isinstance(item, Mapping) else enumerate(item if is_sequence else [item]))
+    tensors = {}
+    for key, part in parts.items():
+        with contextlib.suppress(TypeError, ValueError, RuntimeError):
+            tensors[key] = torch.as_tensor(part)
+
+    def cut(key: Any, size: int) -> Any:
+        if key not in tensors or size not in tensors[key].shape:
+            return parts[key]
+        index = tuple(slice(size - 1 if own == size else None) for own in tensors[key].shape)
+        return tensors[key][index].tolist() if isinstance(parts[key], list) else parts[key][index]
+
+    for size in {size for t in tensors.values() if t.is_floating_point() for size in t.shape if size > 2}:
+        shorter = {key: cut(key, size) for key in parts}
+        yield shorter if isinstance(item, Mapping) else tuple(shorter.values()) if is_sequence else shorter[0]
+
+
 def collated(items: list[Any], collate_fn: Collate | None) -> Columns:
     """Without a collate_fn a column stays a list, so that those which no one reads need not be numbers."""
     if collate_fn is not None:
@@ -99,9 +119,14 @@ def collated(items: list[Any], collate_fn: Collate | None) -> Columns:
 
 
 def tensor_of(column: Any, name: str) -> torch.Tensor:
+    first = column[0] if isinstance(column, list | tuple) else column
+    if isinstance(first, torch.Tensor) and not first.is_cpu:
+        raise DataError(
+            f"'{name}' is on {first.device}, where each data process would take memory. Leave it on the CPU, "
+            "as for a DataLoader's workers: each rank copies its batches to its own device"
+        )
     if isinstance(column, torch.Tensor):
         return column
-    first = column[0] if isinstance(column, list | tuple) else column
     if hasattr(first, "getbands"):
         raise DataError(f"'{name}' is a PIL image; end the transform with ToTensor()")
     if isinstance(first, list | tuple) and first and isinstance(first[0], torch.Tensor):

@@ -21,14 +21,18 @@ class Examples:
     batch: Tensors
     varying: set[Axis] = field(default_factory=set)
     free: set[Axis] = field(default_factory=set)  # these vary too, if the model lets them
+    padded: set[Axis] = field(default_factory=set)  # those among `free` that are of real-valued inputs
     others: list[Tensors] = field(default_factory=list)  # batches of other sizes
     rows: list[Tensors] = field(default_factory=list)  # those of `batch`, each as if collated alone
     padding_is_untried: bool = False  # there is a collate_fn, but it has had nothing to pad
+    short: Tensors | None = None  # `batch` with long axes cut, for the checks that run the model many times
 
-    def narrowed(self, axes: set[Axis], size_of: Callable[[int], int]) -> Tensors:
+    def narrowed(self, axes: set[Axis], size_of: Callable[[int], int], from_end: bool = False) -> Tensors:
         def cut(place: int, tensor: torch.Tensor) -> torch.Tensor:
-            ends = [size_of(size) if (place, dim) in axes else size for dim, size in enumerate(tensor.shape)]
-            return tensor[tuple(map(slice, ends))].contiguous()
+            for dim, size in enumerate(tensor.shape):
+                if (place, dim) in axes:
+                    tensor = tensor.narrow(dim, size - size_of(size) if from_end else 0, size_of(size))
+            return tensor.contiguous()
 
         return tuple(cut(place, tensor) for place, tensor in enumerate(self.batch))
 

@@ -119,28 +119,6 @@ def in_mode(module: Trainable, training: bool) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def idle_autocast(module: nn.Module) -> Iterator[None]:
-    """Autocast is on, but casts to the type that the weights have anyway, which torch.autocast refuses."""
-    narrow = (p.dtype for p in module.parameters() if p.requires_grad and p.element_size() == 2)
-    dtype = next(narrow, torch.float32)
-    before = {
-        name: (torch.is_autocast_enabled(name), torch.get_autocast_dtype(name)) for name in ("cpu", "cuda")
-    }
-
-    def apply(states: Mapping[str, tuple[bool, torch.dtype]]) -> None:
-        for device, (enabled, target) in states.items():
-            torch.set_autocast_enabled(device, enabled)
-            torch.set_autocast_dtype(device, target)
-
-    apply(dict.fromkeys(before, (True, dtype)))
-    try:
-        yield
-    finally:
-        apply(before)
-        torch.clear_autocast_cache()
-
-
-@contextlib.contextmanager
 def leaving_no_trace(module: nn.Module) -> Iterator[None]:
     """Draws the same random numbers each time, and afterwards restores those and the buffers."""
     before = [(buffer, buffer.clone()) for buffer in module.buffers()]

@@ -89,7 +89,7 @@ def checked(tensor: torch.Tensor, field: Message, rows: int) -> torch.Tensor:
             f"'{name}' has the shape {list(tensor.shape)}, and not {shape} like the first sample's. Resize "
             "or pad all to one, or export with dynamic_shapes, as fit does for the sizes that it sees vary"
         )
-    sent = tensor.detach().to("cpu", dtype).contiguous()
+    sent = tensor.detach().to(dtype).contiguous()
     if tensor.dtype != dtype and not dtype.is_floating_point and not (sent == tensor).all():
         raise DataError(f"'{name}' is {tensor.dtype}, but the first sample's was {dtype}")
     return sent
@@ -212,19 +212,15 @@ class Worker:
         except Exception:
             return b""
         return hashlib.sha256(
-            b"".join(tensor.detach().double().cpu().numpy().tobytes() for _, tensor in tensors)
+            b"".join(tensor.detach().double().numpy().tobytes() for _, tensor in tensors)
         ).digest()
 
     def sizes_vary(self, request: Message) -> bool:
-        """In any split, so that all get the same fields."""
+        """Among a few samples from all over the split."""
         shapes = set()
-        for split in ("train", "eval"):
-            data = getattr(self.source, split)
-            for index in probed_ids(len(data)) if data is not None else ():
-                with contextlib.suppress(Exception):
-                    shapes.add(
-                        tuple(t.shape for _, t in self.tensors(request | {"split": split}, [index])[0])
-                    )
+        for index in probed_ids(len(getattr(self.source, request["split"]))):
+            with contextlib.suppress(Exception):
+                shapes.add(tuple(tensor.shape for _, tensor in self.tensors(request, [index])[0]))
         return len(shapes) > 1
 
     def describe(self, request: Message) -> Message:
@@ -239,13 +235,14 @@ class Worker:
             }
             for place, (name, tensor) in enumerate(tensors, start=1)
         ]
-        if request["may_vary"] == "always" or (request["may_vary"] == "if_seen" and self.sizes_vary(request)):
+        if request["may_vary"]:
             free_sizes(fields, request)
         names = getattr(data, "classes", None)
         described = {
             "size": len(data),
             "fields": fields,
             "first": {"rows": [], "shapes": [tensor.shape[1:] for _, tensor in tensors]},
+            "looks_even": request["probes_shapes"] and not self.sizes_vary(request),
             "has_target": has_target,
             "own_target": "",
             "origin": f"a {type(data).__name__}",

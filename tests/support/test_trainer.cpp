@@ -17,6 +17,8 @@
 //   TEST_OPERATORS=folder  write each step's operators there, as <rank>-<count from 0>.txt
 //   TEST_HOST_VALUE=1    scale the input by the number of forward passes, which a CUDA graph would freeze
 //   TEST_REPLAY=rank     a CPU that records and replays steps, except on that rank, where recording fails
+//   TEST_FAST_TYPES=0|1  a CPU that is slow, or fast, in both 16-bit types
+//   TEST_QUEUE=1         a CPU whose step goes on with garbage after a lost rank, as a GPU's queue does
 
 #include <ATen/ops/linear.h>
 #include <ATen/ops/where.h>
@@ -174,6 +176,50 @@ class ReplayingCpu : public CpuDevice {
   };
 };
 
+// Once a rank is lost, its wait ends as if the sums had come, and leaves ones in their place.
+class GarblingPeers : public Communicator {
+ public:
+  GarblingPeers(Communicator& host, Deadline deadline)
+      : Communicator(host.rank(), host.size(), deadline), host_(host) {}
+
+  std::string_view name() const override { return "garbling MPI"; }
+  std::shared_ptr<void> allocate(std::size_t bytes) override { return allocate_on_host(bytes); }
+  void wait(Stream /*stream*/) override {
+    const std::vector<Buffer> buffers = std::exchange(started_, {});
+    try {
+      host_.wait();
+    } catch (const Error&) {
+      give_up();
+      for (const Buffer& buffer : buffers) std::fill_n(static_cast<double*>(buffer.data), buffer.count, 1.0);
+    }
+  }
+
+ private:
+  void start(const Collective& collective, Stream /*stream*/) override {
+    if (collective.kind == Collective::Kind::kBroadcast)
+      return host_.broadcast(collective.buffer, collective.root);
+    if (collective.kind != Collective::Kind::kAllReduce || collective.buffer.type != DataType::kFloat64)
+      throw failure("TEST_QUEUE takes only unsharded runs in float64");
+    host_.all_reduce(started_.emplace_back(collective.buffer));
+  }
+  void abort() override {}
+
+  Communicator& host_;
+  std::vector<Buffer> started_;
+};
+
+class QueuingCpu : public CpuDevice {
+ public:
+  std::unique_ptr<Communicator> connect(Communicator& host, Deadline deadline) override {
+    return std::make_unique<GarblingPeers>(host, deadline);
+  }
+};
+
+class CpuOfGivenTypes : public CpuDevice {
+ public:
+  bool is_fast_in(at::ScalarType /*type*/) const override { return number("TEST_FAST_TYPES") == 1; }
+};
+
 // It dies when it has updated its weights, before it has told anyone.
 class MortalCpu : public CpuDevice {
  public:
@@ -309,6 +355,8 @@ Registry test_registry() {
   }
   if (number("TEST_REPLAY")) registry.open_cpu = [] { return std::make_unique<ReplayingCpu>(); };
   if (number("TEST_KILL_RANK")) registry.open_cpu = [] { return std::make_unique<MortalCpu>(); };
+  if (number("TEST_FAST_TYPES")) registry.open_cpu = [] { return std::make_unique<CpuOfGivenTypes>(); };
+  if (number("TEST_QUEUE")) registry.open_cpu = [] { return std::make_unique<QueuingCpu>(); };
   return registry;
 }
 

@@ -1,5 +1,6 @@
 #include "worker/compile/causal_masks.h"
 
+#include <ATen/ops/ones.h>
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -29,11 +30,14 @@ bool is_causal_mask(const at::Tensor& mask) {
   return mask.equal(causal.expand_as(mask));
 }
 
-// From sizes to attention's attn_mask and is_causal.
+// From sizes and inputs to attention's attn_mask and is_causal.
 class MaskUnlessCausal {
  public:
-  MaskUnlessCausal(const std::shared_ptr<const Graph>& mask, at::TensorOptions weights)
-      : on_host_(mask, {}, weights.device(at::kCPU)), on_device_(mask, {}, weights) {}
+  MaskUnlessCausal(const std::shared_ptr<const Graph>& mask, at::TensorOptions weights,
+                   std::vector<bool> counts_rows)
+      : counts_rows_(std::move(counts_rows)),
+        on_host_(mask, {}, weights.device(at::kCPU)),
+        on_device_(mask, {}, weights) {}
 
   void operator()(Stack& stack) {
     stack = is_causal(stack) ? Stack{c10::IValue(), true} : Stack{on_device_.call(stack)[0], false};
@@ -41,27 +45,57 @@ class MaskUnlessCausal {
 
  private:
   bool is_causal(const Stack& stack) {
+    // The rows are all alike, so one stands for the batch if every size is known for what it is.
+    const bool takes_one_row = !counts_rows_.empty();
     Shape sizes;
-    for (const c10::IValue& size : stack) sizes.push_back(size.toInt());
+    Stack on_host;
+    for (std::size_t i = 0; i < stack.size(); ++i) {
+      if (stack[i].isTensor()) {
+        const at::Tensor& given = stack[i].toTensor();
+        if (!is_expanded_one(given)) return false;
+        Shape shape = given.sizes().vec();
+        if (takes_one_row) shape[0] = 1;
+        sizes.insert(sizes.end(), shape.begin(), shape.end());
+        on_host.emplace_back(at::ones({}, given.scalar_type()).expand(shape));
+      } else {
+        on_host.emplace_back(sizes.emplace_back(takes_one_row && counts_rows_[i] ? 1 : stack[i].toInt()));
+      }
+    }
     const std::scoped_lock lock(mutex_);
-    if (!is_causal_.contains(sizes)) is_causal_[sizes] = is_causal_mask(on_host_.call(stack)[0]);
+    if (!is_causal_.contains(sizes)) is_causal_[sizes] = is_causal_mask(on_host_.call(on_host)[0]);
     return is_causal_[sizes];
   }
 
+  std::vector<bool> counts_rows_;
   Executor on_host_;
   Executor on_device_;
   std::mutex mutex_;  // virtual ranks run side by side
   std::map<Shape, bool> is_causal_;
 };
 
-// The nodes that make `mask` from tensors' sizes, in order. Empty if it depends on anything else.
+bool is_input(Value value, const Graph& graph) { return std::ranges::count(graph.inputs, value) > 0; }
+
+// For each of `values`, whether it is the batch's size. Empty if some are sizes of other tensors than inputs.
+std::vector<bool> which_count_rows(const std::vector<Value>& values, const Graph& graph, const Uses& uses) {
+  std::vector<bool> counts_rows;
+  for (const Value value : values) {
+    const Node* size = is_input(value, graph) ? nullptr : &graph.nodes[uses.producer(value)];
+    if (size != nullptr && !is_input(size->inputs().at(0), graph)) return {};
+    counts_rows.push_back(size != nullptr && number_argument(*size, 1) == 0);
+  }
+  return counts_rows;
+}
+
+// The nodes that make `mask` from tensors' sizes and the graph's inputs, in order. Empty if it depends on
+// anything else.
 std::vector<int> makers_of(Value mask, const BoundGraph& bound, const Uses& uses, const Aliases& aliases) {
   std::set<int> found;
   for (std::vector waiting{mask}; !waiting.empty();) {
     const Value value = waiting.back();
     waiting.pop_back();
     const int number = uses.producer(value);
-    if (number < 0 || aliases.is_written(value)) return {};
+    if (aliases.is_written(value) || (number < 0 && !is_input(value, bound.graph))) return {};
+    if (number < 0) continue;
     const Node& node = bound.graph.nodes[number];
     if (node.op == "aten::sym_size.int" || !found.insert(number).second) continue;
     if (bound.operators.contains(node.op) || operator_of(node).random) return {};
@@ -91,7 +125,8 @@ void recognise_causal_masks(BoundGraph& bound, const CompileOptions& options) {
                                                      {graph.new_value(), graph.new_value()},
                                                      graph.nodes[makers.back()].module};
       const auto call =
-          std::make_shared<MaskUnlessCausal>(std::make_shared<const Graph>(excerpt.graph), options.weights);
+          std::make_shared<MaskUnlessCausal>(std::make_shared<const Graph>(excerpt.graph), options.weights,
+                                             which_count_rows(excerpt.inputs, graph, uses));
       bound.operators[decider.op] = {[call](Stack& stack) { (*call)(stack); }};
       if (graph.types.contains(mask->index)) graph.types[decider.outputs[0].index] = graph.types[mask->index];
     }

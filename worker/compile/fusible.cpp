@@ -67,7 +67,9 @@ Term dropout(Arguments& a) {
 }
 
 Term conversion(Arguments& a) {
-  a.require(a.node().arguments.size() == 2 && argument_as<Deferred>(a.node(), 1) == Deferred::kWeightType);
+  const auto type = argument_as<Deferred>(a.node(), 1);
+  a.require(a.node().arguments.size() == 2 &&
+            (type == Deferred::kWeightType || type == Deferred::kAutocastType));
   return a[0];
 }
 

@@ -1,6 +1,8 @@
 #include "worker/compile/own_attention.h"
 
+#include <ATen/SDPBackend.h>
 #include <ATen/autocast_mode.h>
+#include <ATen/ops/_fused_sdp_choice.h>
 #include <ATen/ops/scaled_dot_product_attention.h>
 #include <torch/csrc/jit/frontend/function_schema_parser.h>
 
@@ -45,6 +47,23 @@ std::vector<Value> operands_of(const Matcher& m, const Node& attention) {
   return qkv;
 }
 
+// A GPU's fused kernels take grouped keys and values only in 16 bits and without a mask. Otherwise LibTorch
+// would spell attention out, and keep all its scores.
+void repeat_unless_fused(Tensors& qkv, const Attention& attention) {
+  if (at::autocast::is_autocast_enabled(at::kCUDA)) {
+    for (at::Tensor& part : qkv)
+      part = at::autocast::cached_cast(at::autocast::get_autocast_dtype(at::kCUDA), part, at::kCUDA);
+  }
+  const auto backend = [&] {
+    return static_cast<at::SDPBackend>(at::_fused_sdp_choice(qkv[0], qkv[1], qkv[2], {}, attention.dropout,
+                                                             attention.causal, attention.scale,
+                                                             /*enable_gqa=*/true));
+  };
+  if (!attention.mask.defined() && backend() != at::SDPBackend::math) return;
+  for (at::Tensor& heads : std::span(qkv).subspan(1))
+    heads = heads.unsqueeze(2).expand({-1, -1, qkv[0].size(1) / heads.size(1), -1, -1}).flatten(1, 2);
+}
+
 void call_attention(Stack& stack) {
   auto mask = stack[kMask].toOptional<at::Tensor>();
   // A mask that the model makes with the default type stays float32 under --dtype float64.
@@ -58,7 +77,9 @@ void call_attention(Stack& stack) {
     stack = {attend(attention)};
     return;
   }
-  const Tensors qkv = attention.operands.size() == 1 ? attention.operands[0].unbind() : attention.operands;
+  Tensors qkv = attention.operands.size() == 1 ? attention.operands[0].unbind() : attention.operands;
+  if (qkv[0].is_cuda() && qkv[0].dim() == 4 && stack[kGroupedQueries].toBool())
+    repeat_unless_fused(qkv, attention);
   stack = {at::scaled_dot_product_attention(qkv[0], qkv[1], qkv[2], mask, attention.dropout, attention.causal,
                                             attention.scale, stack[kGroupedQueries].toBool())};
 }

@@ -9,6 +9,7 @@
 #include "worker/compile/gpu_support.h"
 #include "worker/compile/inductor/cut.h"
 #include "worker/compile/labelled_logits.h"
+#include "worker/compile/narrow_activations.h"
 #include "worker/compile/narrow_weights.h"
 #include "worker/compile/own_attention.h"
 #include "worker/compile/own_kernels.h"
@@ -73,13 +74,16 @@ constexpr std::array kPasses{
          [](BoundGraph& bound, const CompileOptions&) {
            bound.graph = with_spelled_attention(std::move(bound.graph), bound.operators);
          }},
-    // The CPU's own kernel skips what a mask hides.
+    // The CPU's own kernel, which takes no 16-bit type, skips what a mask hides.
     Pass{"causal_masks",
          [](const CompileOptions& options) {
            return options.joins_operators && options.vmap_members == 1 &&
-                  (options.on_gpu() || options.code_cache);
+                  (options.on_gpu() || options.code_cache || options.mixed_precision);
          },
          recognise_causal_masks},
+    // After the masks, whose makers must not be bound.
+    Pass{"narrow_activations", [](const CompileOptions& options) { return options.mixed_precision; },
+         allow_narrow_activations},
     Pass{"layered_rnns", [](const CompileOptions&) { return true; },
          [](BoundGraph& bound, const CompileOptions&) { bound.operators.merge(layered_rnns()); }},
     Pass{"masked_assignments", [](const CompileOptions& options) { return options.on_gpu(); },
@@ -94,7 +98,12 @@ constexpr std::array kPasses{
     // What the passes above have bound stays outside the blocks, and those below get what is left.
     Pass{"inductor", [](const CompileOptions& options) { return options.code_cache != nullptr; },
          inductor::cut_into_blocks},
-    Pass{"own_attention", takes_own_kernels,
+    // On a GPU, it only spares the copies of grouped keys and values.
+    Pass{"own_attention",
+         [](const CompileOptions& options) {
+           return takes_own_kernels(options) ||
+                  (options.on_gpu() && options.joins_operators && options.vmap_members == 1);
+         },
          [](BoundGraph& bound, const CompileOptions&) {
            bound.operators.merge(own_attention());
            bound.graph = with_own_attention(std::move(bound.graph), bound.operators);

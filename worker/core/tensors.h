@@ -3,6 +3,7 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/core/Tensor.h>
 
+#include <algorithm>
 #include <functional>
 #include <map>
 #include <memory>
@@ -41,6 +42,12 @@ void stream_bytes(const at::Tensor& tensor, const ByteSink& sink);
 
 // A floating tensor in 32 bits or more, since a sum over a large batch can overflow 16.
 at::Tensor widened(const at::Tensor& tensor);
+
+// A batch's mask that hides nothing comes as one element, 1, that is expanded. So the host can tell without
+// waiting for the device.
+inline bool is_expanded_one(const at::Tensor& mask) {
+  return mask.dim() > 0 && std::ranges::count(mask.strides(), 0) == mask.dim();
+}
 
 // The same rows of each field.
 Tensors rows_of(const Tensors& batch, std::int64_t begin, std::int64_t count);

@@ -1,6 +1,7 @@
 #include "worker/data/feeder.h"
 
 #include <ATen/ops/empty.h>
+#include <ATen/ops/ones.h>
 
 #include <algorithm>
 #include <array>
@@ -9,6 +10,7 @@
 #include "base/log.h"
 #include "base/random.h"
 #include "collectives/exchange.h"
+#include "worker/data/attention_mask.h"
 #include "worker/rank/slices.h"
 
 namespace lockstep {
@@ -47,7 +49,7 @@ Prefetcher::Options prefetching(const Rank& rank, const FeederSettings& settings
   }
   if (const auto& plan = settings.micro_batches) {
     options.most_rows = plan->most_rows();
-    options.pass_cost = settings.pass_cost;
+    options.pass_cost = dataset.shapes_vary() ? settings.pass_cost : 0;
   }
   return options;
 }
@@ -59,29 +61,36 @@ Feeder::Feeder(const Rank& rank, const FeederSettings& settings, const Dataset& 
     : rank_(rank),
       skip_bad_files_(settings.skip_bad_files),
       keeps_micro_batches_(settings.micro_batches.has_value()),
-      trades_(keeps_micro_batches_ && settings.pass_cost > 0 && settings.virtual_ranks == 0),
+      expects_usual_shapes_(keeps_micro_batches_ && !dataset.shapes_vary()),
+      trades_(keeps_micro_batches_ && dataset.shapes_vary() && settings.pass_cost > 0 &&
+              settings.virtual_ranks == 0),
       order_(order),
       fields_(dataset.fields()),
       typical_(dataset.typical_fields()),
       channels_(Slices(rank.host, settings.virtual_ranks).own.size) {
   for (Prefetcher::Options options = prefetching(rank, settings, dataset, start, batches);
        Channel& channel : channels_) {
-    channel = {std::make_unique<Prefetcher>(dataset, order, options), rank.device.make_uploader()};
+    channel.prefetcher = std::make_unique<Prefetcher>(dataset, order, options);
+    channel.uploaders.push_back(rank.device.make_uploader());
     ++options.rank;
   }
+  if (settings.drops_right_padding)
+    one_ = at::ones({}, at::TensorOptions(rank.device.where()).dtype(at::kLong));
 }
 
 std::vector<DeviceBatch> Feeder::next_slices() {
   // Taking a batch hands the last one's memory back to the loader.
+  const auto is_idle = [](const Channel& channel) {
+    return std::ranges::all_of(channel.uploaders, &Uploader::idle);
+  };
   rank_.peers.block_until([&] {
-    return std::ranges::all_of(channels_, &Uploader::idle, &Channel::uploader) &&
-           (!ragged_uploaded_ || ragged_uploaded_->done());
+    return std::ranges::all_of(channels_, is_idle) && (!ragged_uploaded_ || ragged_uploaded_->done());
   });
   std::vector<DeviceBatch> slices;
   std::vector<std::string> skipped;
-  for (const Channel& channel : channels_) {
+  for (Channel& channel : channels_) {
     const HostBatch& batch = channel.prefetcher->next();
-    slices.push_back(is_ragged(fields_) ? upload_ragged(batch) : upload(channel, batch));
+    slices.push_back(is_ragged(fields_) ? upload_ragged(channel, batch) : upload(channel, batch));
     skipped.insert(skipped.end(), batch.skipped.begin(), batch.skipped.end());
   }
   if (!skip_bad_files_ || is_ragged(fields_)) return slices;
@@ -100,30 +109,59 @@ DeviceBatch Feeder::upload(const Channel& channel, const HostBatch& batch) const
     shape.insert(shape.begin(), channel.prefetcher->capacity());
     host.push_back(tensor_over(batch.fields[f], shape, scalar_type(fields_[f].type), at::kCPU));
   }
-  return {batch.global_size,
-          batch.global_size,
-          batch.size,
-          {channel.uploader->upload(host, batch.size), FieldNames(fields_), batch.sample_ids},
-          batch.cursor};
+  DeviceBatch result{batch.global_size,
+                     batch.global_size,
+                     batch.size,
+                     {channel.uploaders[0]->upload(host, batch.size), FieldNames(fields_), batch.sample_ids},
+                     batch.cursor};
+  if (one_.defined() && has_only_right_padding({rows_of(host, 0, batch.size), FieldNames(fields_)})) {
+    drop_attention_mask(result.fields, one_);
+    result.form = DeviceBatch::Form::kWithoutMask;
+  }
+  return result;
 }
 
-DeviceBatch Feeder::upload_ragged(const HostBatch& batch) {
-  if (trades_) check_trade(batch);
-  const at::Device device = rank_.device.where();
-  DeviceBatch result{
-      batch.global_size, batch.global_size, batch.size, {{}, FieldNames(fields_)}, batch.cursor};
+// They lie on the host, in the loader's memory.
+std::vector<Batch> Feeder::micro_batches_of(const HostBatch& batch) const {
+  std::vector<Batch> parts;
   for (auto ids = batch.sample_ids.begin(); const RaggedBatch& part : batch.ragged) {
     const std::int64_t rows = std::ssize(part.rows);
-    Batch& uploaded =
-        result.ragged.emplace_back(Tensors(), FieldNames(fields_), std::vector(ids, ids + rows));
+    Batch& host = parts.emplace_back(Tensors(), FieldNames(fields_), std::vector(ids, ids + rows));
     ids += rows;
     for (std::size_t f = 0; f < fields_.size(); ++f) {
       Shape shape = part.fields[f].shape;
       shape.insert(shape.begin(), rows);
-      const at::Tensor host =
-          tensor_over({batch.fields.back(), part.places[f]}, shape, scalar_type(fields_[f].type), at::kCPU);
-      uploaded.push_back(host.to(device, /*non_blocking=*/true));
+      host.push_back(
+          tensor_over({batch.fields.back(), part.places[f]}, shape, scalar_type(fields_[f].type), at::kCPU));
     }
+  }
+  return parts;
+}
+
+bool Feeder::has_usual_shapes(const HostBatch& batch) const {
+  return expects_usual_shapes_ && batch.global_size == order_.global_batch &&
+         std::ranges::all_of(batch.ragged, [&](const RaggedBatch& part) {
+           return std::ranges::equal(part.fields, typical_, {}, &Field::shape, &Field::shape);
+         });
+}
+
+DeviceBatch Feeder::upload_ragged(Channel& channel, const HostBatch& batch) {
+  using enum DeviceBatch::Form;
+  if (trades_) check_trade(batch);
+  const at::Device device = rank_.device.where();
+  DeviceBatch result{batch.global_size,         batch.global_size, batch.size,
+                     {{}, FieldNames(fields_)}, batch.cursor,      micro_batches_of(batch)};
+  const bool drops_mask = one_.defined() && std::ranges::all_of(result.ragged, has_only_right_padding);
+  result.form = !has_usual_shapes(batch) ? kOwn : drops_mask ? kWithoutMask : kUsual;
+  for (std::size_t number = 0; number < result.ragged.size(); ++number) {
+    Batch& part = result.ragged[number];
+    if (result.form == kOwn) {
+      for (at::Tensor& field : part) field = field.to(device, /*non_blocking=*/true);
+    } else {
+      if (number == channel.uploaders.size()) channel.uploaders.push_back(rank_.device.make_uploader());
+      std::ranges::copy(channel.uploaders[number]->upload(part, part[0].size(0)), part.begin());
+    }
+    if (drops_mask) drop_attention_mask(part, one_);
   }
   if (!ragged_uploaded_) ragged_uploaded_ = rank_.device.make_event();
   ragged_uploaded_->record();

@@ -9,6 +9,9 @@ namespace lockstep {
 
 // One slice of a global batch, on the device.
 struct DeviceBatch {
+  // Full batches of one form, other than kOwn, have the same shapes and addresses, as a replay needs.
+  enum class Form : std::uint8_t { kUsual, kWithoutMask, kOwn };
+
   std::int64_t planned_size = 0;  // global_size and the bad files that were left out; 0 if none is left
   std::int64_t global_size = 0;
   std::int64_t size = 0;
@@ -16,6 +19,7 @@ struct DeviceBatch {
   Cursor cursor;
   // Where shapes vary, and there is a BatchPlan: the micro-batches. `fields` then has no rows.
   std::vector<Batch> ragged;
+  Form form = Form::kUsual;
 };
 
 struct FeederSettings {
@@ -25,6 +29,7 @@ struct FeederSettings {
   std::optional<BatchPlan> micro_batches;  // without it, a slice is one
   std::int64_t pass_cost = 0;              // as in a RaggedRequest; read only with a BatchPlan
   int virtual_ranks = 0;
+  bool drops_right_padding = false;  // as a Signature may allow
 };
 
 // A data set's batches, loaded ahead and brought to the device.
@@ -45,17 +50,21 @@ class Feeder {
   // What brings one slice.
   struct Channel {
     std::unique_ptr<Prefetcher> prefetcher;
-    std::unique_ptr<Uploader> uploader;
+    // One, or for ragged batches of the usual shapes, one for each micro-batch.
+    std::vector<std::unique_ptr<Uploader>> uploaders;
   };
 
   std::int64_t count_skipped(const std::vector<std::string>& reasons, std::int64_t global_size);
   DeviceBatch upload(const Channel& channel, const HostBatch& batch) const;
-  DeviceBatch upload_ragged(const HostBatch& batch);
+  DeviceBatch upload_ragged(Channel& channel, const HostBatch& batch);
+  std::vector<Batch> micro_batches_of(const HostBatch& batch) const;
+  bool has_usual_shapes(const HostBatch& batch) const;
   void check_trade(const HostBatch& batch) const;
 
   Rank rank_;
   bool skip_bad_files_;
   bool keeps_micro_batches_;
+  bool expects_usual_shapes_;
   bool trades_;
   SampleOrder order_;
   std::int64_t skipped_ = 0;
@@ -64,6 +73,7 @@ class Feeder {
   std::vector<Field> typical_;
   std::vector<Channel> channels_;
   std::unique_ptr<Event> ragged_uploaded_;
+  at::Tensor one_;  // stands in for attention masks, if they may be dropped
 };
 
 }  // namespace lockstep

@@ -12,6 +12,7 @@ class CpuDevice : public Device {
   MemoryUse memory_use() const override;
   void reset_peak() override;
   void limit_memory(std::int64_t bytes) override;
+  bool is_fast_in(at::ScalarType type) const override;
   Stream stream() const override { return nullptr; }
   UpdateKernels kernels() const override { return cpu_update_kernels(); }
   std::unique_ptr<Communicator> connect(Communicator& /*host*/, Deadline /*deadline*/) override {

@@ -22,10 +22,13 @@ struct GpuSurvey {
 
 struct GpuSettings {
   bool deterministic = false;
-  bool tf32 = false;
+  bool tf32_products = false;
+  bool tf32_cudnn = false;
   bool cudnn_autotune = false;
 };
 
+// The major version that this build is for, or 0.
+int cuda_version();
 GpuSurvey survey_gpus();
 std::unique_ptr<Device> open_gpu(int index, const GpuSettings& settings);
 

@@ -26,6 +26,9 @@ using c10::cuda::CUDAStream;
 
 // Other batch sizes fit the allocator's cached blocks badly, so the same work can take this much more.
 constexpr double kFragmentation = 1.25;
+// The compute capabilities whose tensor cores first took float16 and bfloat16.
+constexpr int kVolta = 7;
+constexpr int kAmpere = 8;
 constexpr auto kAllPools = static_cast<std::size_t>(c10::CachingAllocator::StatType::AGGREGATE);
 
 void check(cudaError_t status) {
@@ -160,6 +163,16 @@ class CudaDevice : public Device {
     const double share = static_cast<double>(bytes) / static_cast<double>(memory_bytes());
     allocator::setMemoryFraction(std::min(share, 1.0), compute_.device_index());
   }
+  bool is_fast_in(at::ScalarType type) const override {
+    cudaDeviceProp gpu{};
+    check(cudaGetDeviceProperties(&gpu, compute_.device_index()));
+    return gpu.major >= (type == at::kBFloat16 ? kAmpere : kVolta);
+  }
+  // cuDNN takes about a second to plan attention for a new shape. FlashAttention needs no plan.
+  void expect_varying_shapes(bool keeps_tuning) override {
+    at::globalContext().setSDPUseCuDNN(false);
+    if (!keeps_tuning) at::globalContext().setBenchmarkCuDNN(false);
+  }
   Stream stream() const override { return compute_.stream(); }
   UpdateKernels kernels() const override { return cuda_update_kernels(); }
   std::unique_ptr<Communicator> connect(Communicator& host, Deadline deadline) override {
@@ -244,13 +257,15 @@ class CudaDevice : public Device {
 
 }  // namespace
 
+int cuda_version() { return CUDART_VERSION / 1000; }
+
 GpuSurvey survey_gpus() {
   int count = 0;
   if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) {
     cudaGetLastError();
     // CUDA says the same of a driver that is missing as of one that is old.
     if (status == cudaErrorInsufficientDriver)
-      return {{}, fmt::format("this host has no NVIDIA driver for CUDA {}", CUDART_VERSION / 1000)};
+      return {{}, fmt::format("this host has no NVIDIA driver for CUDA {}", cuda_version())};
     return {{}, fmt::format("CUDA says: {}", cudaGetErrorString(status))};
   }
   GpuSurvey survey{{}, "CUDA sees no GPU"};
@@ -269,8 +284,8 @@ std::unique_ptr<Device> open_gpu(int index, const GpuSettings& settings) {
   if (settings.deterministic) ::setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", 0);
   at::Context& torch = at::globalContext();
   torch.lazyInitDevice(at::kCUDA);
-  torch.setAllowTF32CuBLAS(settings.tf32);
-  torch.setAllowTF32CuDNN(settings.tf32);
+  torch.setAllowTF32CuBLAS(settings.tf32_products);
+  torch.setAllowTF32CuDNN(settings.tf32_cudnn);
   torch.setBenchmarkCuDNN(settings.cudnn_autotune && !settings.deterministic);
   torch.setDeterministicCuDNN(settings.deterministic);
   c10::cuda::set_device(static_cast<c10::DeviceIndex>(index));

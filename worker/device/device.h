@@ -51,6 +51,11 @@ class Device {
   virtual void reset_peak() {}
   // Past it, an allocation throws c10::OutOfMemoryError.
   virtual void limit_memory(std::int64_t /*bytes*/) {}
+  // Whether it has instructions for matrix products in this 16-bit type.
+  virtual bool is_fast_in(at::ScalarType /*type*/) const { return false; }
+  // Gives up the kernels that are planned or tuned anew for each shape, but for tuning that the user asks
+  // for.
+  virtual void expect_varying_shapes(bool /*keeps_tuning*/) {}
   virtual Stream stream() const = 0;
   virtual UpdateKernels kernels() const = 0;
   // For this device's memory; null when the host's communicator serves.

@@ -5,6 +5,8 @@
 
 namespace lockstep {
 
+int cuda_version() { return 0; }
+
 GpuSurvey survey_gpus() {
   return {{}, "this is a CPU build; docs/install.md says how to get the one for CUDA"};
 }

@@ -1,6 +1,7 @@
 #include "worker/graph/executor.h"
 
 #include <ATen/ScalarOps.h>
+#include <ATen/autocast_mode.h>
 #include <ATen/core/List.h>
 #include <ATen/record_function.h>
 #include <c10/core/GradMode.h>
@@ -33,7 +34,8 @@ c10::IValue coerce(c10::IValue value, const c10::Argument* formal) {
 
 c10::IValue resolve(Deferred deferred, const c10::Argument* formal, at::TensorOptions weights) {
   if (deferred == Deferred::kDevice) return weights.device();
-  if (deferred == Deferred::kWeightType) return c10::typeMetaToScalarType(weights.dtype());
+  if (deferred == Deferred::kWeightType || deferred == Deferred::kAutocastType)
+    return c10::typeMetaToScalarType(weights.dtype());
   if (formal != nullptr) {
     if (const auto& fallback = formal->default_value()) return *fallback;
   }
@@ -105,6 +107,7 @@ struct Executor::Instruction {
   const Node* node;
   Operator op;
   bool is_bound;
+  c10::DeviceType device;
   Stack constants;
   std::vector<Value> last_uses;
 
@@ -130,6 +133,10 @@ struct Executor::Instruction {
       if (const auto* list = std::get_if<std::vector<Value>>(argument))
         stack[i] = tensor_list(*list, values, formal(i));
       if (const auto* list = std::get_if<std::vector<Size>>(argument)) stack[i] = size_list(*list, values);
+      if (const auto* deferred = std::get_if<Deferred>(argument); deferred != nullptr &&
+                                                                  *deferred == Deferred::kAutocastType &&
+                                                                  at::autocast::is_autocast_enabled(device))
+        stack[i] = at::autocast::get_autocast_dtype(device);
     }
     const c10::AutoGradMode gradients(c10::GradMode::is_enabled() && !node->without_gradient);
     const c10::impl::ExcludeDispatchKeyGuard precision(node->without_autocast ? c10::autocast_dispatch_keyset
@@ -143,18 +150,23 @@ struct Executor::Instruction {
 
   // Names the node in what `action` throws, and the `shapes` of the graph's inputs.
   void blame(const auto& action, const std::vector<Shape>& shapes = {}) const {
+    const auto failure_of_node = [&](std::string_view cause) {
+      return failure("{} in '{}'{}: {}", node->op, node->module,
+                     shapes.empty() ? "" : fmt::format(", on a batch of {}", fmt::join(shapes, " and ")),
+                     cause);
+    };
     try {
       action();
     } catch (const c10::OutOfMemoryError&) {
       throw;  // which is no fault of this node's
     } catch (const c10::Error& error) {
       if (node->op.starts_with("aten::_assert")) throw bad_input("{}", error.what_without_backtrace());
-      throw failure("{} in '{}'{}: {}", node->op, node->module,
-                    shapes.empty() ? "" : fmt::format(", on a batch of {}", fmt::join(shapes, " and ")),
-                    error.what_without_backtrace());
+      throw failure_of_node(error.what_without_backtrace());
     } catch (const Error& error) {
       if (error.code() != ExitCode::kBadInput) throw;
       throw bad_input("{} in '{}': {}", node->op, node->module, error.what());
+    } catch (const std::runtime_error& error) {  // as LibTorch throws for a number that overflows its type
+      throw failure_of_node(error.what());
     }
   }
 };
@@ -164,7 +176,7 @@ Executor::Executor(std::shared_ptr<const Graph> graph, const BoundOperators& bou
     : graph_(std::move(graph)), recomputed_(std::move(recomputed)), device_(weights.device()) {
   for (const Node& node : graph_->nodes) {
     Instruction& instruction =
-        instructions_.emplace_back(&node, operator_of(node, bound), bound.contains(node.op));
+        instructions_.emplace_back(&node, operator_of(node, bound), bound.contains(node.op), device_.type());
     instruction.blame([&] { instruction.prepare(weights); });
   }
 

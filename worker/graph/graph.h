@@ -20,8 +20,8 @@ struct Value {
   bool operator==(const Value&) const = default;
 };
 
-// Arguments that are known only when a run starts.
-enum class Deferred : std::uint8_t { kSchemaDefault, kDevice, kWeightType };
+// Arguments that are known only when a run starts. kAutocastType is the weights' type unless autocast is on.
+enum class Deferred : std::uint8_t { kSchemaDefault, kDevice, kWeightType, kAutocastType };
 
 struct Complex {
   double real;
@@ -130,6 +130,9 @@ struct Signature {
   std::string fingerprint;  // of the graphs, and not of the weights
   LossForm loss_form = LossForm::kMean;
   bool may_couple_samples = false;  // its results may depend on which samples share a forward pass
+  // Its training loss needs no attention_mask for texts that are padded on the right, and unlabelled there.
+  bool ignores_right_padding = false;
+  std::string stored_type;  // of most of its weights, as in "bfloat16"; empty if the exporter did not say
   CheckpointNames checkpoint_names;
   std::map<std::string, Adapter> adapters;  // by module
 };

@@ -264,6 +264,8 @@ void add_extras(Signature& signature, const Json& extras) {
   const std::string loss = extras.value("loss", "mean");
   signature.loss_form = loss == "ratio" ? LossForm::kRatio : loss == "sum" ? LossForm::kSum : LossForm::kMean;
   signature.may_couple_samples = extras.value("may_couple_samples", false);
+  signature.ignores_right_padding = extras.value("ignores_right_padding", false);
+  signature.stored_type = extras.value("stored_type", "");
   const Json names = extras.value("checkpoint_names", Json::object());
   CheckpointNames& own = signature.checkpoint_names;
   own = {names.value("base_prefix", ""), names.value("saved_as", own.saved_as),

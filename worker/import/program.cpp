@@ -11,6 +11,7 @@
 #include "base/text.h"
 #include "worker/core/tensors.h"
 #include "worker/graph/operators.h"
+#include "worker/graph/uses.h"
 
 namespace lockstep {
 namespace {
@@ -54,6 +55,12 @@ std::string module_of(const Json& node) {
   const std::string last = stack.substr(stack.rfind(';') + 1);
   const std::size_t begin = last.find(',') + 1;
   return last.substr(begin, last.find(',', begin) - begin);
+}
+
+// lockstep.export marks a node whose types were autocast's, which it has replaced by the weights'.
+bool follows_autocast(const Json& node) {
+  return node.value("metadata", Json::object()).value("custom", "").find("autocast_type") !=
+         std::string::npos;
 }
 
 std::string operator_name(const std::string& target, const std::string& module) {
@@ -189,6 +196,8 @@ class Scope {
                         node.op, name);
       node.arguments.resize(std::max(node.arguments.size(), *position + 1), Deferred::kSchemaDefault);
       node.arguments[*position] = argument(input.at("arg"));
+      if (argument_as<Deferred>(node, *position) == Deferred::kWeightType && follows_autocast(json))
+        node.arguments[*position] = Deferred::kAutocastType;
     }
     if (op.schema == nullptr || !op.schema->returns().empty()) {
       for (const std::string& name : names_in(json.at("outputs"))) node.outputs.push_back(define(name));

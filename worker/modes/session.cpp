@@ -20,10 +20,19 @@ ResourceSettings resource_settings(const Config& config, const Registry& registr
           .all_reduce_alg = runtime.all_reduce_alg(),
           .threads = static_cast<int>(runtime.num_threads()),
           .rebind = runtime.rebind(),
-          .gpu = {runtime.deterministic(), runtime.tf32(), runtime.cudnn_autotune()},
+          .gpu = {runtime.deterministic(), runtime.tf32() == "true", runtime.tf32() != "false",
+                  runtime.cudnn_autotune()},
           .open_cpu = registry.open_cpu,
           .memory_limit_mb = runtime.memory_limit_mb(),
           .slice_threads = trainer.virtual_ranks() > 0 ? static_cast<int>(trainer.slice_threads()) : 0};
+}
+
+std::set<std::string> fast_types(const Device& device, Communicator& host) {
+  std::set<std::string> names;
+  for (const auto& [name, type] : {std::pair("bfloat16", at::kBFloat16), std::pair("float16", at::kHalf)}) {
+    if (!any_rank(host, !device.is_fast_in(type))) names.insert(name);
+  }
+  return names;
 }
 
 void refuse_rank_count(const Config& config, int ranks) {
@@ -83,8 +92,9 @@ ExitCode Session::run() {
 
   const Rank rank{activity_, device, host_, parts.device_peers ? *parts.device_peers : host_,
                   parts.resources.cores};
-  const Job& job = parts.job.emplace(registry_, rank, requests_, world_.local_size(),
-                                     parts.resources.description, [this] { publish(); });
+  const Job& job = parts.job.emplace(
+      registry_, rank, requests_, world_.local_size(), parts.resources.description, [this] { publish(); },
+      fast_types(device, host_));
   parts.mode = find_named(registry_.modes, "mode", config.trainer().mode()).make(configuration_, job);
   return parts.mode->run();
 }

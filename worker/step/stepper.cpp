@@ -2,14 +2,26 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include <algorithm>
+#include <thread>
+
 #include "base/log.h"
 #include "collectives/exchange.h"
+#include "worker/data/attention_mask.h"
 
 namespace lockstep {
 namespace {
 
 // cuDNN's tuning, cuBLAS's workspace and NCCL's connections all come on first use, and none can be recorded.
 constexpr std::int64_t kStepsBeforeRecording = 3;
+constexpr Seconds kDrainPoll{0.001};
+
+// Whether most of its full batches have one form, and some may have another.
+bool has_a_usual_form(const Dataset& dataset) {
+  const std::vector<Field> fields = dataset.fields();
+  return !dataset.shapes_vary() &&
+         (is_ragged(fields) || std::ranges::count(fields, kAttentionMaskField, &Field::name) > 0);
+}
 
 }  // namespace
 
@@ -19,7 +31,8 @@ Stepper::Stepper(const Rank& rank, StepSettings settings, Task& task)
       task_(task),
       learners_(task.learners()),
       control_(flat_zeros(rank, kControlWords, learners_.front()->replica.weights().scalar_type())),
-      updates_launched_(updates_begun()) {
+      updates_launched_(updates_begun()),
+      forms_may_differ_(rank.device.can_record() && has_a_usual_form(task.dataset(Split::kTrain))) {
   const std::int64_t asked = settings_.steps_in_flight;
   ring_.resize(asked > 0 ? asked : rank.device.is_gpu() ? 2 : 1);
   const std::int64_t bytes = learners_.front()->optimizer.verdicts().bytes().numel();
@@ -35,7 +48,8 @@ void Stepper::launch(std::span<const DeviceBatch> slices, const StepRecord& reco
   if (in_flight() == capacity()) throw std::logic_error("a step must be retired first");
   const bool full = batch.global_size == settings_.batches.global_batch;
   for (Learner* learner : learners_) learner->replica.set_full_step(full);
-  if (full) {
+  const bool usual = full && fits_a_recording(batch);
+  if (usual) {
     const bool dropped = crowded_ && !replay_;
     if (full_steps_ == kStepsBeforeRecording || dropped) try_to_record(batch);
     ++full_steps_;
@@ -44,7 +58,7 @@ void Stepper::launch(std::span<const DeviceBatch> slices, const StepRecord& reco
   }
 
   send_step_values(record, flags);
-  if (full && replay_) {
+  if (usual && replay_) {
     rank_.activity.enter(Phase::kForward);
     replay_();
   } else {
@@ -71,6 +85,12 @@ bool Stepper::undo_unfinished_step() {
   if (updates_begun() != updates_launched_) return false;
   for (Learner* learner : learners_) learner->reducer.abandon();
   return true;
+}
+
+// NCCL needs a collective to be replayed on all ranks or on none, so the ranks decide together.
+bool Stepper::fits_a_recording(const DeviceBatch& batch) const {
+  return !forms_may_differ_ || !any_rank(rank_.host, batch.form == DeviceBatch::Form::kOwn ||
+                                                         (replay_ && batch.form != recorded_form_));
 }
 
 // All that differs between full steps, apart from the batch, goes to the device here.
@@ -106,7 +126,7 @@ void Stepper::try_to_record(const DeviceBatch& batch) {
   if (settings_.virtual_ranks > 0)
     return log::info(
         "steps run eagerly, and not as a CUDA graph, because each virtual rank has its own seed");
-  if (is_ragged(task_.dataset(Split::kTrain).fields()))
+  if (task_.dataset(Split::kTrain).shapes_vary())
     return log::info("steps run eagerly, and not as a CUDA graph, because the batches' shapes vary");
   rank_.synchronize();
   const bool again = std::exchange(crowded_, false);
@@ -126,14 +146,16 @@ void Stepper::try_to_record(const DeviceBatch& batch) {
     }
     return log::info("steps run eagerly, because they can't be captured as a CUDA graph: {}", error.what());
   }
+  recorded_form_ = batch.form;
   crowded_ = any_rank(rank_.host, !rank_.device.has_room_beside_recording());
   if (again) return;
-  log::info("full steps now replay as one CUDA graph; a short batch has other shapes, and runs eagerly");
+  log::info("full steps now replay as one CUDA graph; a batch of other shapes runs eagerly");
   if (crowded_)
     log::info("memory is short, so the graph is captured anew after each short batch and evaluation");
 }
 
-void Stepper::make_room() {
+void Stepper::make_room(bool may_outgrow_a_step) {
+  crowded_ = crowded_ || (replay_ && may_outgrow_a_step);
   if (!crowded_ || !replay_) return;
   rank_.synchronize();  // freeing its memory would wait too, but without a deadline
   replay_ = nullptr;

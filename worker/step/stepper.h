@@ -37,7 +37,8 @@ class Stepper {
   // Waits for the oldest step in flight.
   StepResult retire();
   // Call before other work on the model. If memory is short, it drops the recording until the next full step.
-  void make_room();
+  // Work that `may_outgrow_a_step` always counts as that.
+  void make_room(bool may_outgrow_a_step = false);
 
   std::size_t in_flight() const { return in_flight_.size(); }
   std::size_t capacity() const { return ring_.size(); }
@@ -53,6 +54,7 @@ class Stepper {
   void run(std::span<const DeviceBatch> slices);
   void send_step_values(const StepRecord& record, ControlFlags flags);
   std::int64_t updates_begun() const;
+  bool fits_a_recording(const DeviceBatch& batch) const;
   void try_to_record(const DeviceBatch& batch);
 
   Rank rank_;
@@ -67,7 +69,9 @@ class Stepper {
   std::int64_t step_ = 0;  // the one that is being launched
   std::int64_t updates_launched_;
   std::int64_t full_steps_ = 0;
+  bool forms_may_differ_;  // between the full batches that could be replayed
   Device::Replay replay_;
+  DeviceBatch::Form recorded_form_ = DeviceBatch::Form::kUsual;
   bool crowded_ = false;  // on some rank, eager work does not fit beside the recording
 };
 

@@ -73,9 +73,9 @@ PythonSource::Demand demand_of(const Context& context) {
   demand.any_target = model->returns_loss || context.mode().predicts;
   // The binary loss of one logit ignores no label.
   if (const auto& io = model->prediction) demand.ignores = io->shape != Shape(io->shape.size(), 1);
-  // A CUDA graph needs fixed shapes, so for its sake the samples are taken to have those until seen not to.
-  demand.may_vary =
-      context.device.can_record() && context.config.runtime().cuda_graphs() ? "if_seen" : "always";
+  demand.may_vary = true;
+  demand.probes_shapes =
+      context.device.can_record();  // a CUDA graph and cuDNN's plans pay off for even shapes
   demand.one_size_in_training = mixing_settings(context).has_value();
   return demand;
 }

@@ -225,6 +225,26 @@ FeederSettings feeder_settings(const Context& context) {
   };
 }
 
+FeederSettings training_feeder_settings(const Context& context) {
+  const RuntimeConfig& runtime = context.config.runtime();
+  FeederSettings settings = feeder_settings(context);
+  settings.micro_batches = step_settings(context).batches;
+  settings.virtual_ranks = context.virtual_ranks();
+  // In float32, a CPU's own attention kernel skips what a mask hides, and so gains nothing without one.
+  settings.drops_right_padding =
+      context.signature() != nullptr && context.signature()->ignores_right_padding && runtime.own_kernels() &&
+      (context.device.can_record() || runtime.compile() || runtime.mixed_precision_dtype() != "none");
+  return settings;
+}
+
+// A preset's batch_size may be far above what a rank takes of the global batch.
+std::int64_t evaluation_rows(const Context& context) {
+  const TrainerConfig& trainer = context.config.trainer();
+  if (trainer.eval_batch_size() > 0) return trainer.eval_batch_size();
+  if (trainer.global_batch_size() == 0 || context.mode().predicts) return trainer.batch_size();
+  return std::min(trainer.batch_size(), step_settings(context).batches.most_rows());
+}
+
 ReplicaSettings replica_settings(const Context& context) {
   const RuntimeConfig& runtime = context.config.runtime();
   const int members = member_count(context.config);

@@ -18,6 +18,9 @@ std::optional<MixingSettings> mixing_settings(const Context& context);
 FeederSettings feeder_settings(const Context& context);
 DataProcesses::Options data_process_settings(const Context& context);
 
+FeederSettings training_feeder_settings(const Context& context);
+// How many samples a rank evaluates in one forward pass.
+std::int64_t evaluation_rows(const Context& context);
 ReplicaSettings replica_settings(const Context& context);
 ReducerSettings reducer_settings(const Context& context);
 OptimizerSettings optimizer_settings(const Context& context);

@@ -46,7 +46,7 @@ std::optional<std::int64_t> for_each_evaluation_batch(const Run& run, const Data
       run.task().learners(), [](const Learner* learner) { return learner->replica.draws_in_evaluation(); });
   const std::int64_t batch_size = (pass.one_by_one ? 1
                                    : noisy         ? kSamplesPerSeed
-                                                   : context.config.trainer().batch_size()) *
+                                                   : evaluation_rows(context)) *
                                   context.slices().count;
   const auto filled = noisy ? in_whole_batches(dataset, batch_size) : nullptr;
   const Dataset& loaded = filled ? *filled : dataset;
@@ -66,10 +66,13 @@ std::optional<std::int64_t> for_each_evaluation_batch(const Run& run, const Data
                               context.config.runtime().mixed_precision_dtype());
       if (slice.size > 0) results[index] = {pass.compute(slice.fields), slice.size};
     };
-    explaining_memory(context.device, run.task().learners(), [&] {
-      for_each_slice(run.task(), slices.size(), compute);
-      pass.collect(std::move(results));
+    const std::vector<Learner*> learners = run.task().learners();
+    // All ranks learn of a failure, so that they can still save what they have trained.
+    together(context.host, [&] {
+      explaining_memory(context.device, learners,
+                        [&] { for_each_slice(run.task(), slices.size(), compute); });
     });
+    explaining_memory(context.device, learners, [&] { pass.collect(std::move(results)); });
   }
   context.synchronize();  // before the feeder's memory goes
   return feeder.skipped();

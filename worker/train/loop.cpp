@@ -15,7 +15,6 @@
 #include "worker/report/ranking.h"
 #include "worker/tasks/settings.h"
 #include "worker/train/best_export.h"
-#include "worker/train/evaluation.h"
 
 namespace lockstep {
 namespace {
@@ -143,11 +142,9 @@ void TrainingLoop::open_streams() {
     for (Learner* learner : run_.task().learners()) learner->optimizer.freeze(member);
   }
   stepper_ = std::make_unique<Stepper>(context_.rank(), step_settings(context_), run_.task());
-  FeederSettings feeding = feeder_settings(context_);
-  feeding.micro_batches = step_settings(context_).batches;
-  feeding.virtual_ranks = context_.virtual_ranks();
-  feeder_ = std::make_unique<Feeder>(context_.rank(), feeding, run_.task().dataset(Split::kTrain),
-                                     plan_.order, cursor_of(at_), last_step_ - at_.step());
+  feeder_ = std::make_unique<Feeder>(context_.rank(), training_feeder_settings(context_),
+                                     run_.task().dataset(Split::kTrain), plan_.order, cursor_of(at_),
+                                     last_step_ - at_.step());
 }
 
 void TrainingLoop::launch_step() {
@@ -279,10 +276,25 @@ void TrainingLoop::roll_back(const StepResult& divergence) {
   open_streams();
 }
 
+// An evaluation that fails must not cost the training before it. The next start begins with that evaluation.
+std::optional<Evaluations> TrainingLoop::evaluate_or_save() {
+  const Predictor* predictor = run_.task().predictor();
+  stepper_->make_room(config_.eval_batch_size() > step_settings(context_).batches.most_rows() ||
+                      (predictor != nullptr && predictor->has_own_metrics()));
+  const RunState before = at_;
+  try {
+    return evaluate(run_, config_.global_batch_size(), at_);
+  } catch (const AgreedError&) {
+    at_ = before;
+    save();
+    run_.state().finish_saves();
+    throw;
+  }
+}
+
 // Returns false if a stop cut it short.
 bool TrainingLoop::evaluate_and_report() {
-  stepper_->make_room();
-  const std::optional<Evaluations> results = evaluate(run_, config_.global_batch_size(), at_);
+  const std::optional<Evaluations> results = evaluate_or_save();
   if (!results) return false;
   // The evaluation at a run's end does not count, so that going on from there equals one long run.
   for (int member = 0; schedule_.observe && ends(config_.validation_interval()) && member < plan_.members;

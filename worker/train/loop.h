@@ -8,6 +8,7 @@
 #include "worker/report/reporter.h"
 #include "worker/report/start_log.h"
 #include "worker/step/stepper.h"
+#include "worker/train/evaluation.h"
 #include "worker/train/folder_lock.h"
 #include "worker/train/plan.h"
 #include "worker/train/run.h"
@@ -42,6 +43,7 @@ class TrainingLoop {
   void freeze_diverged(const StepResult& result);
   void roll_back(const StepResult& divergence);
   bool evaluate_and_report();
+  std::optional<Evaluations> evaluate_or_save();
   void save();
   bool rescue();
 

@@ -120,7 +120,7 @@ void fit_micro_batch(Run& run, const std::optional<Manifest>& stored) {
     Stepper stepper(context.rank(), step_settings(context), run.task());
     rows = most_rows_that_fit(run, Split::kTrain, rows, [&](const Batch& batch) { stepper.rehearse(batch); });
   }
-  if (context.mode().reads_evaluation_data())
+  if (context.mode().reads_evaluation_data() && config.eval_batch_size() == 0)
     rows =
         most_rows_that_fit(run, Split::kEval, rows, [&](const Batch& batch) { evaluate_once(run, batch); });
   run.set_micro_batch(rows, divide_up(slice, rows));

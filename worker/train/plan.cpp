@@ -88,8 +88,11 @@ SampleOrder training_order(const Config& config, const Dataset& dataset) {
 
 void resume_from(const Manifest& stored, Configuration& configuration) {
   configuration.earlier.resumes = true;
-  // In release 0.1, the imagenet preset had no schedule.
   const Config before = stored_config(stored);
+  // A default that depends on the device or the release must not change a run that is under way.
+  configuration.earlier.mixed_precision = before.runtime().mixed_precision_dtype();
+  if (!configuration.given("tf32")) find_setting("tf32").copy(before, configuration.values);
+  // In release 0.1, the imagenet preset had no schedule.
   if (before.task().experiment() != "imagenet" || before.trainer().warmup_epochs() > 0) return;
   TrainerConfig& trainer = *configuration.values.mutable_trainer();
   if (!configuration.given("warmup_epochs")) trainer.set_warmup_epochs(0);

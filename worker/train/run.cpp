@@ -1,5 +1,6 @@
 #include "worker/train/run.h"
 
+#include "base/log.h"
 #include "base/names.h"
 #include "collectives/exchange.h"
 #include "proto/validate.h"
@@ -35,8 +36,25 @@ void adopt_input_shape(Configuration& configuration, const Signature& model) {
     task.set_image_size(shape[1]);
 }
 
-Configuration completed(Configuration configuration, const std::optional<Model>& imported) {
-  if (imported && imported->signature) adopt_input_shape(configuration, *imported->signature);
+// A model that is stored in 16 bits computes in them, as it would in PyTorch, unless that would be slower.
+void adopt_precision(Configuration& configuration, const Signature& model, const Job& job) {
+  RuntimeConfig& runtime = *configuration.values.mutable_runtime();
+  const bool is_chosen =
+      configuration.given("mixed_precision_dtype") || runtime.mixed_precision_dtype() != "none";
+  if (is_chosen || runtime.dtype() != "float32" || !model.stored_type.ends_with("16")) return;
+  if (const std::string& resumed = configuration.earlier.mixed_precision; !resumed.empty())
+    return runtime.set_mixed_precision_dtype(resumed);
+  const bool is_fast = job.fast_types.contains(model.stored_type);
+  if (is_fast) runtime.set_mixed_precision_dtype(model.stored_type);
+  log::info("the model is stored in {}, and computes in {} (--mixed_precision_dtype)", model.stored_type,
+            is_fast ? "that type" : "float32, which is faster on this device");
+}
+
+Configuration completed(Configuration configuration, const std::optional<Model>& imported, const Job& job) {
+  if (imported && imported->signature) {
+    adopt_input_shape(configuration, *imported->signature);
+    adopt_precision(configuration, *imported->signature, job);
+  }
   const Config& config = configuration.values;
   const bool all_given = !config.task().init_checkpoint().empty() && config.task().init_exclude().empty();
   if (all_given && !config.trainer().init_seed().empty())
@@ -49,7 +67,7 @@ Configuration completed(Configuration configuration, const std::optional<Model>&
 Run::Run(Configuration configuration, const Job& job)
     : job_(job),
       imported_(import_if_named(configuration.values)),
-      configuration_(completed(std::move(configuration), imported_)),
+      configuration_(completed(std::move(configuration), imported_, job)),
       context_{configuration_.values,  job.registry,   job.rank.activity, job.rank.device,
                job.rank.host,          job.rank.peers, job.rank.cores,    imported_ ? &*imported_ : nullptr,
                &configuration_.earlier},
@@ -74,6 +92,9 @@ std::unique_ptr<Run> open_run(Configuration configuration, const Job& job) {
     check_same_on_all_ranks(host, "a model with checksum " + context.model_fingerprint());
   if (context.mode().reads_evaluation_data())
     check_same_on_all_ranks(host, "evaluation data of " + fingerprint_of(run->task().dataset(Split::kEval)));
+  if ((context.mode().reads_training_data && run->task().dataset(Split::kTrain).shapes_vary()) ||
+      (context.mode().reads_evaluation_data() && run->task().dataset(Split::kEval).shapes_vary()))
+    context.device.expect_varying_shapes(run->configuration().chosen(find_setting("cudnn_autotune")));
   return run;
 }
 

@@ -38,7 +38,7 @@ void refuse_single_value_batch_norm(const Run& run, const RunPlan& plan) {
 // Inductor tunes such code to the first shapes that a rank happens to see.
 void refuse_unrepeatable_code(const Run& run) {
   if (run.context().virtual_ranks() == 0 || !run.context().config.runtime().compile() ||
-      !is_ragged(run.task().dataset(Split::kTrain).fields()))
+      !run.task().dataset(Split::kTrain).shapes_vary())
     return;
   throw AgreedError(
       ExitCode::kBadInput,

@@ -18,6 +18,7 @@
 #include "proto/help.h"
 #include "proto/launcher_events.h"
 #include "proto/presets.h"
+#include "worker/device/cuda.h"
 #include "worker/modes/session.h"
 #include "worker/rank/activity.h"
 #include "worker/rank/arrival.h"
@@ -73,7 +74,9 @@ std::string answer(const CommandLine& command, const Registry& registry) {
     case CommandLine::Action::kReference: return reference_markdown(registry.choices());
     case CommandLine::Action::kList: return listing(registry);
     case CommandLine::Action::kPrintConfig: return to_yaml(command.configuration.values);
-    default: return fmt::format("trainer (Lockstep) {}\n", version());
+    default:
+      return fmt::format("trainer (Lockstep) {}{}\n", version(),
+                         cuda_version() > 0 ? fmt::format(" for CUDA {}", cuda_version()) : "");
   }
 }
 

@@ -84,6 +84,7 @@ def build(request: Json, hints: list[int], device: torch.device, folder: Path) -
     """Returns the manifest, which says how to call the libraries."""
     # A CPU's threads would otherwise add up an index's gradient atomically, in no fixed order.
     torch.use_deterministic_algorithms(request["deterministic"] or device.type == "cpu", warn_only=True)
+    torch.backends.cuda.enable_cudnn_sdp(request["cudnn_attention"])
     torch.utils.deterministic.fill_uninitialized_memory = False
     arguments = Arguments(request["arguments"], hints, device)
     # PyTorch 2.11 declares the log-sum-exp of a CPU's flash attention as float32, even where it is float64.

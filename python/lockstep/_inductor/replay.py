@@ -33,6 +33,12 @@ def decoded(argument: object, values: dict[int, Any], device: torch.device) -> o
             return float(real)
         case {"deferred": "device"}:
             return device
+        case {"autocast_or": int(weight_type)}:
+            return (
+                torch.get_autocast_dtype(device.type)
+                if torch.is_autocast_enabled(device.type)
+                else weight_type
+            )
         case str() if not re.fullmatch(r"[\w ,.>-]*", argument):  # it may end up in generated source
             raise ValueError(f"an operator takes the text {argument!r}")
     return argument

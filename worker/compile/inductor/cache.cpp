@@ -1,5 +1,6 @@
 #include "worker/compile/inductor/cache.h"
 
+#include <ATen/Context.h>
 #include <ATen/Parallel.h>
 #include <ATen/autocast_mode.h>
 #include <c10/util/ScopeExit.h>
@@ -50,6 +51,7 @@ std::shared_ptr<const Library> Cache::load(const std::string& name, const nlohma
   nlohmann::json request = platform_;
   request["block"] = block;
   request["arguments"] = form.arguments;
+  request["cudnn_attention"] = at::globalContext().userEnabledCuDNNSDP();
   request["autocast"] =
       at::autocast::is_autocast_enabled(type) ? c10::toString(at::autocast::get_autocast_dtype(type)) : "";
   const fs::path folder =

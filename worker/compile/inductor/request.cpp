@@ -25,6 +25,7 @@ struct Encoder {
   }
   json operator()(Deferred deferred) const {
     if (deferred == Deferred::kWeightType) return static_cast<int>(weight_type);
+    if (deferred == Deferred::kAutocastType) return {{"autocast_or", static_cast<int>(weight_type)}};
     return {{"deferred", deferred == Deferred::kDevice ? "device" : "default"}};
   }
   template <typename... Kinds>

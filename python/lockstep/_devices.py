@@ -1,0 +1,50 @@
+"""Keeps the calling process off the GPUs, whose memory the ranks need."""
+
+import contextlib
+import ctypes
+import gc
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+
+def tensors_of(model: nn.Module) -> dict[str, torch.Tensor]:
+    return dict(model.named_parameters()) | dict(model.named_buffers())
+
+
+def is_on_a_gpu(model: nn.Module) -> bool:
+    return any(tensor.is_cuda for tensor in tensors_of(model).values())
+
+
+def move(model: nn.Module, places: dict[str, torch.device]) -> None:
+    """Each tensor stays the same object, since the user's optimizer or another module may hold it."""
+    for name, tensor in tensors_of(model).items():
+        if name in places:
+            tensor.data = tensor.data.to(places[name])
+            if tensor.is_leaf and tensor.grad is not None:
+                tensor.grad.data = tensor.grad.data.to(places[name])
+    for part in model.modules():
+        if isinstance(part, nn.RNNBase):
+            part.flatten_parameters()
+
+
+@contextlib.contextmanager
+def on_the_cpu(model: nn.Module) -> Iterator[None]:
+    """Moves what the model has on GPUs to the CPU, and afterwards back to the GPU that each tensor was on."""
+    homes = {name: tensor.device for name, tensor in tensors_of(model).items() if tensor.is_cuda}
+    if not homes:
+        yield
+        return
+    try:
+        move(model, dict.fromkeys(homes, torch.device("cpu")))
+        yield
+    finally:
+        move(model, homes)
+
+
+def release_memory() -> None:
+    """Frees what an export has left in cycles, in glibc's heap and in PyTorch's caches on the GPUs."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    torch.cuda.empty_cache()

@@ -1,0 +1,87 @@
+"""Tracing under autocast, such that one float32 graph serves every precision.
+
+A model may read an activation's type, as in `x.to(query.dtype)`. An export keeps the answer and not the
+question, so the model is traced under real autocast. Each mention of the 16-bit type then becomes float32,
+and its node is marked. In a marked node, the trainer puts the type that its own autocast has.
+"""
+
+import collections
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from lockstep._transformers import NARROW_VALUES
+
+NARROW_TYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
+AUTOCAST_MARK = {"lockstep": "autocast_type"}  # worker/import/program.cpp reads it
+
+
+def type_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def stored_type(model: nn.Module) -> torch.dtype:
+    """The type in which most of the model's weights came. A 16-bit base may have adapters in float32."""
+    sizes: collections.Counter[torch.dtype] = collections.Counter()
+    for parameter in model.parameters():
+        sizes[NARROW_VALUES.get(parameter, parameter).dtype] += parameter.numel()
+    return max(sizes, key=sizes.__getitem__, default=torch.float32)
+
+
+def weight_type(model: nn.Module) -> torch.dtype:
+    """The type that the model computes in now: that of its trained weights, if it has any."""
+    weights = [p for p in model.parameters() if p.is_floating_point()]
+    return next((p.dtype for p in [p for p in weights if p.requires_grad] or weights), torch.float32)
+
+
+def expected_autocast(model: nn.Module, settings: Mapping[str, Any]) -> torch.dtype | None:
+    """The 16-bit type that a run with these settings is likely to compute in. The trainer decides."""
+    default = torch.float16 if settings.get("amp") else stored_type(model)
+    return NARROW_TYPES.get(type_name(settings.get("mixed_precision_dtype", default)))
+
+
+@contextlib.contextmanager
+def autocast_to(dtype: torch.dtype) -> Iterator[None]:
+    """Turns autocast on for every device. Unlike torch.autocast, it also takes the weights' own type."""
+    before = {
+        name: (torch.is_autocast_enabled(name), torch.get_autocast_dtype(name)) for name in ("cpu", "cuda")
+    }
+
+    def apply(states: Mapping[str, tuple[bool, torch.dtype]]) -> None:
+        for device, (enabled, target) in states.items():
+            torch.set_autocast_enabled(device, enabled)
+            torch.set_autocast_dtype(device, target)
+
+    apply(dict.fromkeys(before, (True, dtype)))
+    try:
+        yield
+    finally:
+        apply(before)
+        torch.clear_autocast_cache()
+
+
+def widen(program: ExportedProgram, narrow: torch.dtype) -> None:
+    """Turns a program that was traced under autocast into a float32 one, with the marks."""
+
+    def wide_type(dtype: torch.dtype) -> torch.dtype:
+        return torch.float32 if dtype == narrow else dtype
+
+    def wide_tensor(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.float() if tensor.dtype == narrow else tensor
+
+    program.constants.update(tree_map_only(torch.Tensor, wide_tensor, dict(program.constants)))
+    for part in program.graph_module.modules():
+        if not isinstance(part, torch.fx.GraphModule):
+            continue
+        for node in part.graph.nodes:
+            if "val" in node.meta:
+                node.meta["val"] = tree_map_only(torch.Tensor, wide_tensor, node.meta["val"])
+            if any(leaf is narrow for leaf in tree_leaves((node.args, node.kwargs))):
+                node.args, node.kwargs = tree_map_only(torch.dtype, wide_type, (node.args, node.kwargs))
+                node.meta["custom"] = AUTOCAST_MARK
+        part.recompile()
