@@ -73,9 +73,21 @@ void Communicator::guarded(const std::function<void()>& action) {
   try {
     action();
   } catch (...) {
-    if (!std::exchange(failed_, true)) abort();
+    give_up();
     throw;
   }
+  if (failed_) throw Error(ExitCode::kRankLost, fmt::format("{} was aborted", name()));
+}
+
+void Communicator::flag_abort_in(const std::shared_ptr<void>& flag) {
+  abort_flag_ = std::static_pointer_cast<bool>(flag);
+  *abort_flag_ = false;
+}
+
+void Communicator::give_up() {
+  if (failed_.exchange(true)) return;
+  if (abort_flag_) std::atomic_ref(*abort_flag_).store(true);
+  abort();
 }
 
 std::shared_ptr<void> allocate_on_host(std::size_t bytes) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -83,6 +84,15 @@ class Communicator {
   // a device whose work may include a collective.
   void block_until(const std::function<bool()>& done);
 
+  // A device goes on with its queued work after an abort, on whatever the collectives have left. `flag`, a
+  // bool in host memory that the device reads, becomes true before that. So work that finds it false follows
+  // only collectives that have succeeded.
+  void flag_abort_in(const std::shared_ptr<void>& flag);
+  // Null if there is none.
+  const bool* abort_flag() const { return abort_flag_.get(); }
+  // Aborts, unless it has failed already. With an abort flag, any thread may call it.
+  void give_up();
+
   // The orderly end, on all ranks together. Destruction alone talks to no peer.
   virtual void close() {}
 
@@ -106,7 +116,8 @@ class Communicator {
   int rank_;
   int size_;
   Deadline deadline_;
-  bool failed_ = false;
+  std::atomic<bool> failed_ = false;
+  std::shared_ptr<bool> abort_flag_;
 };
 
 std::shared_ptr<void> allocate_on_host(std::size_t bytes);

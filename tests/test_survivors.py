@@ -68,6 +68,16 @@ def test_trainrun_waits_for_a_slow_save(number, rank, new_run):
     assert saved_steps(run) == [int(re.search(r"step (\d+):", result.errors[0])[1])]
 
 
+@pytest.mark.parametrize("flags", [dict(clip_norm=0.1), dict(lr=[1e-3, 1e-2], fusion="off", ema_warmup=True)])
+def test_an_update_behind_an_aborted_collective_changes_nothing(flags, new_run):
+    """The survivor's fifth step runs to its end on garbage, as what a GPU has queued does."""
+    flags = FLAGS | dict(dtype="float64", steps_in_flight=2, all_reduce_alg="mpi") | flags
+    run, env = new_run(**flags), {"TEST_KILL": "forward", "TEST_KILL_RANK": 1, "TEST_QUEUE": 1}
+    result = execute(under("trainrun", run, 2, env), env=env).expect(69)
+    assert f"rank 0 has saved step {2 if 'fusion' in flags else 4}," in result.err
+    assert_same_run(run.train(2), new_run(**flags).train(2))
+
+
 def test_a_half_applied_update_is_never_saved(new_run):
     flags = FLAGS | dict(shard_update="on", checkpoint_interval=3)
     run, env = new_run(**flags), {"TEST_KILL": "update", "TEST_KILL_RANK": 1}

@@ -5,6 +5,7 @@
 
 #include <cstdlib>
 #include <future>
+#include <mutex>
 #include <thread>
 #include <utility>
 
@@ -31,6 +32,18 @@ ncclDataType_t nccl_type(DataType type) {
   }
   return ncclFloat64;
 }
+
+// The watchdog's thread may abort while the training thread makes a call. The calls don't block, so the lock
+// is never held for long.
+struct Handle {
+  std::mutex mutex;
+  ncclComm_t comm = nullptr;
+
+  ncclComm_t release() {
+    const std::scoped_lock lock(mutex);
+    return std::exchange(comm, nullptr);
+  }
+};
 
 // Collectives run on a stream of their own, so that they overlap with backward; events order the two. The
 // communicator is non-blocking, which is what lets every wait have a deadline and end in an abort.
@@ -64,7 +77,7 @@ class NcclCommunicator : public Communicator {
     host.wait();
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
-    settle(ncclCommInitRankConfig(&comm_, size(), id, rank(), &config));
+    settle(ncclCommInitRankConfig(&handle_->comm, size(), id, rank(), &config));
   }
 
   std::string_view name() const override { return "NCCL"; }
@@ -83,51 +96,57 @@ class NcclCommunicator : public Communicator {
   }
 
   void close() override {
-    if (comm_ == nullptr) return;
+    if (size() == 1 || failed()) return;
     block_until([this] {
       const cudaError_t status = cudaStreamQuery(stream_);
       if (status != cudaErrorNotReady) check_cuda(status);
       return status == cudaSuccess;
     });
-    settle(ncclCommFinalize(comm_));
-    check(ncclCommDestroy(std::exchange(comm_, nullptr)));
+    settle(call(ncclCommFinalize));
+    check(ncclCommDestroy(handle_->release()));
   }
 
  private:
   void start(const Collective& collective, Stream stream) override {
     check_cuda(cudaEventRecord(produced_, static_cast<cudaStream_t>(stream)));
     check_cuda(cudaStreamWaitEvent(stream_, produced_, 0));
-    settle(enqueue(collective));
+    settle(call([&](ncclComm_t comm) { return enqueue(collective, comm); }));
     started_ = true;
   }
 
-  ncclResult_t enqueue(const Collective& collective) {
+  ncclResult_t call(const std::function<ncclResult_t(ncclComm_t)>& function) {
+    const std::scoped_lock lock(handle_->mutex);
+    if (handle_->comm == nullptr) throw Error(ExitCode::kRankLost, "NCCL was aborted");
+    return function(handle_->comm);
+  }
+
+  ncclResult_t enqueue(const Collective& collective, ncclComm_t comm) {
     const auto [data, count, type] = collective.buffer;
     switch (collective.kind) {
       case Collective::Kind::kAllReduce:
-        return ncclAllReduce(data, data, count, nccl_type(type), ncclSum, comm_, stream_);
+        return ncclAllReduce(data, data, count, nccl_type(type), ncclSum, comm, stream_);
       case Collective::Kind::kBroadcast:
-        return ncclBroadcast(data, data, count, nccl_type(type), collective.root, comm_, stream_);
-      case Collective::Kind::kAllToAll: return enqueue_all_to_all(collective);
+        return ncclBroadcast(data, data, count, nccl_type(type), collective.root, comm, stream_);
+      case Collective::Kind::kAllToAll: return enqueue_all_to_all(collective, comm);
       case Collective::Kind::kAllGather:
       case Collective::Kind::kReduceScatter: break;
     }
     const std::size_t part = count / size();
     void* own = static_cast<std::byte*>(data) + (rank() * part * size_of(type));
     if (collective.kind == Collective::Kind::kAllGather)
-      return ncclAllGather(own, data, part, nccl_type(type), comm_, stream_);
-    return ncclReduceScatter(data, own, part, nccl_type(type), ncclSum, comm_, stream_);
+      return ncclAllGather(own, data, part, nccl_type(type), comm, stream_);
+    return ncclReduceScatter(data, own, part, nccl_type(type), ncclSum, comm, stream_);
   }
 
-  ncclResult_t enqueue_all_to_all(const Collective& collective) {
+  ncclResult_t enqueue_all_to_all(const Collective& collective, ncclComm_t comm) {
     const auto [data, count, type] = collective.buffer;
     const std::size_t part = count / size();
     check(ncclGroupStart());
     for (int peer = 0; peer < size(); ++peer) {
       const std::size_t offset = peer * part * size_of(type);
-      check(ncclSend(static_cast<std::byte*>(data) + offset, part, nccl_type(type), peer, comm_, stream_));
-      check(ncclRecv(static_cast<std::byte*>(collective.received) + offset, part, nccl_type(type), peer,
-                     comm_, stream_));
+      check(ncclSend(static_cast<std::byte*>(data) + offset, part, nccl_type(type), peer, comm, stream_));
+      check(ncclRecv(static_cast<std::byte*>(collective.received) + offset, part, nccl_type(type), peer, comm,
+                     stream_));
     }
     return ncclGroupEnd();
   }
@@ -140,31 +159,31 @@ class NcclCommunicator : public Communicator {
 
   ncclResult_t state() {
     ncclResult_t status = ncclSuccess;
-    check(ncclCommGetAsyncError(comm_, &status));
+    check(call([&](ncclComm_t comm) { return ncclCommGetAsyncError(comm, &status); }));
     return check(status);
   }
 
   void check_health() override {
-    if (comm_ != nullptr) state();
+    if (size() > 1) state();
   }
 
-  ncclResult_t check(ncclResult_t status) const {
+  static ncclResult_t check(ncclResult_t status) {
     if (status == ncclSuccess || status == ncclInProgress) return status;
     const bool peer_or_network = status == ncclRemoteError || status == ncclSystemError;
     throw Error(peer_or_network ? ExitCode::kRankLost : ExitCode::kFailed,
-                fmt::format("NCCL failed: {} ({})", ncclGetErrorString(status), ncclGetLastError(comm_)));
+                fmt::format("NCCL failed: {} ({})", ncclGetErrorString(status), ncclGetLastError(nullptr)));
   }
 
   void abort() override {
-    if (comm_ == nullptr) return;
-    std::packaged_task<ncclResult_t()> task(
-        [comm = std::exchange(comm_, nullptr)] { return ncclCommAbort(comm); });
+    std::packaged_task<void()> task([handle = handle_] {
+      if (ncclComm_t comm = handle->release()) ncclCommAbort(comm);
+    });
     const auto aborted = task.get_future();
     std::thread(std::move(task)).detach();
     aborted.wait_for(kAbortPatience);
   }
 
-  ncclComm_t comm_ = nullptr;
+  std::shared_ptr<Handle> handle_ = std::make_shared<Handle>();
   cudaStream_t stream_ = nullptr;
   // A stream's wait takes an event as it stands then, so one of each serves all collectives.
   cudaEvent_t produced_ = nullptr;

@@ -102,6 +102,7 @@ struct Verdict {
   bool stop;
   bool save;
   bool unlabelled;
+  bool aborted;  // the sums may be garbage, so nothing has changed; this alone may differ between the ranks
 };
 
 enum class Dtype : std::uint8_t { kFloat32, kFloat64 };
@@ -123,6 +124,7 @@ struct DecideJob {
   Verdict* verdict;
   int members = 1;
   const bool* labelled = nullptr;  // whether the global batch had any label; null stands for true
+  const bool* aborted = nullptr;   // the communicator's abort flag, in the host's memory, if it has one
 };
 
 struct UpdateJob {

@@ -79,6 +79,12 @@ LOCKSTEP_PORTABLE void decide(const DecideJob& job, int member, double squares) 
   Hyper& hyper = job.hyper[member];
   LossScale& loss_scale = job.loss_scale[member];
   Verdict verdict{};
+  // The host may set the flag at any time, so it is read anew.
+  verdict.aborted = job.aborted != nullptr && *static_cast<const volatile bool*>(job.aborted);
+  if (verdict.aborted) {
+    job.verdict[member] = verdict;
+    return;
+  }
   if (!hyper.frozen) find_fault<T>(job, member, verdict);
   hyper.frozen = hyper.frozen || verdict.fault > Verdict::Fault::kOverflow;
   verdict.unlabelled = job.labelled != nullptr && !job.labelled[member];

@@ -55,7 +55,7 @@ struct Session::Parts {
   RankResources resources;
   std::unique_ptr<Endpoint> endpoint;
   std::unique_ptr<Watchdog> watchdog;
-  std::unique_ptr<Communicator> device_peers;
+  std::shared_ptr<Communicator> device_peers;
   std::optional<Job> job;
   std::unique_ptr<Mode> mode;
 };
@@ -89,6 +89,10 @@ ExitCode Session::run() {
       *parts.endpoint, activity_);
   brief_guard(parts.endpoint->job(), host_.rank());
   parts.device_peers = device.connect(host_, host_.deadline());
+  if (parts.device_peers && host_.size() > 1) {
+    parts.device_peers->flag_abort_in(device.allocate_staging(sizeof(bool)));
+    parts.watchdog->abort_before_saving(parts.device_peers);
+  }
 
   const Rank rank{activity_, device, host_, parts.device_peers ? *parts.device_peers : host_,
                   parts.resources.cores};

@@ -153,7 +153,8 @@ void Optimizer::step(const at::Tensor& labelled) {
                                  .loss_scale = loss_scales_.data(),
                                  .verdict = verdicts_.data(),
                                  .members = store_.members(),
-                                 .labelled = labelled.defined() ? labelled.const_data_ptr<bool>() : nullptr},
+                                 .labelled = labelled.defined() ? labelled.const_data_ptr<bool>() : nullptr,
+                                 .aborted = rank_.peers.abort_flag()},
                                 rank_.device.stream());
   for (std::size_t group = 0; group < passes_.size(); ++group) update(group, passes_[group].rule);
   for (const TensorStage& stage : stages_) stage();
@@ -162,6 +163,16 @@ void Optimizer::step(const at::Tensor& labelled) {
   }
   reducer_.commit_buffers(applied_);
   reducer_.buckets().gather(store_.weights());
+}
+
+at::Tensor Optimizer::was_aborted() const {
+  return verdicts_.field(offsetof(Verdict, aborted), at::kBool)[0];
+}
+
+bool Optimizer::exchanges_within_update() const {
+  return reducer_.buckets().sharded() || std::ranges::any_of(passes_, [](const Pass& pass) {
+           return leaves_directions(pass.rule) && pass.rule != Rule::kLamb;
+         });
 }
 
 void Optimizer::update(std::size_t group, Rule rule) const {

@@ -26,6 +26,10 @@ class Optimizer {
   const std::vector<ParameterGroup>& groups() const { return groups_; }
   // The last step's verdict for each member, on the device.
   const DeviceArray<Verdict>& verdicts() const { return verdicts_; }
+  // Whether that step came after an abort of the collectives, as a scalar on the device.
+  at::Tensor was_aborted() const;
+  // Whether step() issues collectives after its verdict, which an abort would leave half applied.
+  bool exchanges_within_update() const;
 
   // The member's state, named "<parameter>.<PyTorch's name>", but for what is sharded.
   NamedTensors tensors(int member) const;

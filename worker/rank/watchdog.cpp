@@ -114,6 +114,7 @@ void Watchdog::await_own_save() {
   if (!rescue.ask()) return;
   Heartbeat& heartbeat = activity_.heartbeat();
   heartbeat.interrupt();
+  if (const auto peers = device_peers_.load().lock()) peers->give_up();
   for (const auto began = Clock::now(); rescue.is_asked(); std::this_thread::sleep_for(kTick)) {
     if (in_patient_work()) heartbeat.beat();
     if (since(began) > kAnswerTime && heartbeat.own_silence() > timeout_) return;  // this rank is stuck too

@@ -1,7 +1,10 @@
 #pragma once
 
+#include <atomic>
+#include <memory>
 #include <thread>
 
+#include "collectives/communicator.h"
 #include "worker/rank/endpoint.h"
 #include "worker/rank/survey.h"
 
@@ -21,6 +24,9 @@ struct WatchdogSettings {
 class Watchdog {
  public:
   Watchdog(const WatchdogSettings& settings, int rank, const Endpoint& endpoint, Activity& activity);
+
+  // A device that waits in a collective of `peers` may hold up the training thread, until that is aborted.
+  void abort_before_saving(const std::shared_ptr<Communicator>& peers) { device_peers_ = peers; }
 
  private:
   void watch(const std::stop_token& stop);
@@ -43,6 +49,7 @@ class Watchdog {
   int rank_;
   const Endpoint& endpoint_;
   Activity& activity_;
+  std::atomic<std::weak_ptr<Communicator>> device_peers_;
   std::jthread thread_;
 };
 

@@ -83,7 +83,13 @@ class EagerStep : public Step {
     const at::Tensor labelled = std::exchange(labelled_, {});
     learner.optimizer.step(labelled.defined() ? labelled.expand({learner.replica.members()}).contiguous()
                                               : labelled);
-    if (global_size() > 0) learner.replica.update_average(labelled.defined() ? labelled.any() : labelled);
+    if (global_size() == 0 || !learner.replica.has_average()) return;
+    at::Tensor counts = labelled.defined() ? labelled.any() : labelled;
+    if (rank_.peers.abort_flag() != nullptr) {
+      const at::Tensor is_sound = learner.optimizer.was_aborted().logical_not();
+      counts = counts.defined() ? counts.logical_and(is_sound) : is_sound;
+    }
+    learner.replica.update_average(counts);
   }
 
   const Rank& rank() const { return rank_; }

@@ -60,6 +60,7 @@ class Replica : public ParameterStore {
   bool draws_in_evaluation() const { return draws_in_evaluation_; }
   void set_evaluation_seed(std::uint64_t seed) { thread().evaluation_seed = seed; }
 
+  bool has_average() const { return average_.has_value(); }
   // These do nothing without a moving average.
   void restart_average();
   void set_average_step(std::int64_t step);

@@ -81,9 +81,28 @@ std::int64_t Stepper::updates_begun() const {
   return updates;
 }
 
-bool Stepper::undo_unfinished_step() {
+std::span<const Verdict> Stepper::PendingStep::arrived_verdicts() const {
+  return {static_cast<const Verdict*>(verdicts.const_data_ptr()), verdicts.nbytes() / sizeof(Verdict)};
+}
+
+bool Stepper::PendingStep::was_aborted() const {
+  return std::ranges::any_of(arrived_verdicts(), &Verdict::aborted);
+}
+
+bool Stepper::undo_unfinished_steps() {
   if (updates_begun() != updates_launched_) return false;
   for (Learner* learner : learners_) learner->reducer.abandon();
+  if (rank_.peers.abort_flag() == nullptr) return true;
+  if (std::ranges::any_of(learners_, &Optimizer::exchanges_within_update, &Learner::optimizer)) return false;
+
+  // The abort lets the device run to the end of its queue. If it does not, the watchdog ends the process.
+  rank_.peers.give_up();
+  const auto drained = rank_.device.make_event();
+  for (drained->record(); !drained->done();) std::this_thread::sleep_for(kDrainPoll);
+  replay_ = nullptr;  // NCCL's abort does not end while a graph refers to it
+  for (; !in_flight_.empty() && in_flight_.back()->was_aborted(); in_flight_.pop_back()) {
+    if (!std::ranges::all_of(in_flight_.back()->arrived_verdicts(), &Verdict::aborted)) return false;
+  }
   return true;
 }
 
@@ -163,13 +182,15 @@ void Stepper::make_room(bool may_outgrow_a_step) {
 
 StepResult Stepper::retire() {
   const PendingStep& pending = *in_flight_.front();
-  in_flight_.pop_front();
   // Only if need be, so that a finished step can be retired after the communicator has failed.
   if (!pending.arrived->done()) rank_.peers.block_until([&] { return pending.arrived->done(); });
+  if (pending.was_aborted())
+    throw Error(ExitCode::kRankLost, fmt::format("{} was aborted", rank_.peers.name()));
+  in_flight_.pop_front();
 
   const std::size_t members = pending.record.members.size();
   StepResult result{pending.record, std::vector<Fault>(members)};
-  const auto* verdicts = static_cast<const Verdict*>(pending.verdicts.const_data_ptr());
+  const std::span verdicts = pending.arrived_verdicts();
   for (std::size_t i = 0; i < learners_.size() * members; ++i) {
     const Verdict& verdict = verdicts[i];
     StepRecord::Member& member = result.record.members[i % members];

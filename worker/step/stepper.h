@@ -32,9 +32,10 @@ class Stepper {
   }
   // Forward and backward for one micro-batch, on this rank alone. It changes nothing, even if it throws.
   void rehearse(const Batch& samples);
-  // After a throw, on a CPU: goes back to the end of the last launch(), unless an update has begun since.
-  bool undo_unfinished_step();
-  // Waits for the oldest step in flight.
+  // After a rank is lost: leaves in flight only the steps that were applied, and the state as they left it.
+  // Returns false if an update may be half applied.
+  bool undo_unfinished_steps();
+  // Waits for the oldest step in flight. It stays in flight if that throws.
   StepResult retire();
   // Call before other work on the model. If memory is short, it drops the recording until the next full step.
   // Work that `may_outgrow_a_step` always counts as that.
@@ -49,6 +50,10 @@ class Stepper {
     at::Tensor verdicts;
     std::unique_ptr<Event> arrived;
     StepRecord record;
+
+    // Each learner's, member by member.
+    std::span<const Verdict> arrived_verdicts() const;
+    bool was_aborted() const;
   };
 
   void run(std::span<const DeviceBatch> slices);

@@ -71,17 +71,15 @@ ExitCode TrainingLoop::run() {
   start_log_ = std::make_unique<StartLog>(context_.rank(), run_.folder(), at_.step());
   open_streams();
   Rescue& rescuing = run_.job().requests.rescue();
-  // What a GPU has queued behind an aborted collective runs on with garbage, so its state can't be trusted.
-  std::optional<Rescue::Offer> offer;
-  if (!context_.device.is_gpu()) offer.emplace(rescuing);
+  std::optional<Rescue::Offer> offer(rescuing);
   try {
     train();
     run_.state().finish_saves();
   } catch (const Error& error) {
     // A data process that is lost has the same exit code, and its error is this rank's to report.
-    const bool lost_a_rank =
-        error.code() == ExitCode::kRankLost && (context_.host.failed() || rescuing.is_asked());
-    if (offer && lost_a_rank) offer->serve([this] { return rescue(); });
+    const bool lost_a_rank = error.code() == ExitCode::kRankLost &&
+                             (context_.host.failed() || context_.peers.failed() || rescuing.is_asked());
+    if (lost_a_rank) offer->serve([this] { return rescue(); });
     throw;
   }
   offer.reset();
@@ -180,7 +178,7 @@ void TrainingLoop::launch_step() {
   at_.set_step(record.step);
   at_.set_epoch(next.epoch);
   at_.set_position(next.position);
-  launched_ = at_;
+  launched_.push_back(at_);
 }
 
 // Only a real step shows what the activations take, so the first one is measured.
@@ -202,14 +200,15 @@ TrainingLoop::Outcome TrainingLoop::settle(bool draining) {
   Outcome outcome;
   while (stepper_->in_flight() > (draining ? 0 : stepper_->capacity() - 1)) {
     StepResult result = stepper_->retire();
+    retired_ = std::move(launched_.front());
+    launched_.pop_front();
     outcome.flags = {outcome.flags.stop || result.flags.stop, outcome.flags.save || result.flags.save};
     std::vector<StepRecord::Member>& members = result.record.members;
     for (int index = 0; index < plan_.members; ++index)
       members[index].frozen = is_divergence(result.faults[index]) || at_.members(index).has_diverged_step();
-    if (!outcome.divergence && std::ranges::all_of(members, &StepRecord::Member::frozen)) {
+    if (!outcome.divergence && std::ranges::all_of(members, &StepRecord::Member::frozen))
       outcome.divergence = result;
-      launched_.reset();
-    }
+    if (outcome.divergence) retired_.reset();
     draining = draining || outcome.divergence || outcome.flags != ControlFlags{};
     if (outcome.divergence) continue;
 
@@ -233,7 +232,8 @@ void TrainingLoop::freeze_diverged(const StepResult& result) {
     if (!is_divergence(result.faults[index])) continue;
     at_.mutable_members(index)->Clear();
     at_.mutable_members(index)->set_diverged_step(result.record.step);
-    if (launched_) *launched_->mutable_members(index) = at_.members(index);
+    if (retired_) *retired_->mutable_members(index) = at_.members(index);
+    for (RunState& state : launched_) *state.mutable_members(index) = at_.members(index);
     for (Learner* learner : run_.task().learners()) learner->optimizer.freeze(index);
     if (context_.host.rank() != 0) continue;
     log::warn("step {}: member {} ({}) has diverged, and is frozen: {}", result.record.step, index,
@@ -327,10 +327,10 @@ void TrainingLoop::save() {
 bool TrainingLoop::rescue() try {
   context_.activity.heartbeat().set_waiting(false);
   context_.activity.enter(Phase::kCheckpoint);
-  if (!stepper_->undo_unfinished_step()) throw failure("{}", kHalfApplied);
+  if (!stepper_->undo_unfinished_steps()) throw failure("{}", kHalfApplied);
   settle(/*draining=*/true);
-  if (!launched_) return false;
-  RunState state = *launched_;
+  if (!retired_) return false;
+  RunState state = *retired_;
   state.set_finished(false);
   state.set_rescued(true);
   for (const StepRecord& record : latest_records_) {

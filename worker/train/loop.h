@@ -62,9 +62,10 @@ class TrainingLoop {
   const Registry::ModeEntry& mode_;
 
   RunState at_;  // counts the steps that were launched
-  // For a rescue. It is at_ as the last launch left it, since rank 0 may never report an evaluation after
-  // that.
-  std::optional<RunState> launched_;
+  // For a rescue: at_ as the launch of each step in flight left it, and as that of the last retired one did.
+  // They lack any later evaluation, which rank 0 may never report.
+  std::deque<RunState> launched_;
+  std::optional<RunState> retired_;
   std::deque<StepRecord> latest_records_;  // as many as rank 0's log may be behind
   std::int64_t last_step_ = 0;
   bool measured_ = false;
