@@ -24,7 +24,8 @@ ON_ANY_DEVICE = [
 ]
 # Each part is an expression for pytest's -k.
 TESTS = {
-    "first": "test_mnist or rules_of_capture or test_graph_matches_eager or models_graph or test_each_update",
+    "first": "already_on_the_gpu or test_mnist or rules_of_capture or test_graph_matches_eager "
+    "or models_graph or test_each_update",
     "collectives": "collectives_contract",
     "agreement": "test_device and (matches_the_cpu or gpus_that) or test_mnist",
     "graphs": "test_device and (eager or replay) or rules_of_capture or capture_that_fails or rollback",
@@ -33,6 +34,7 @@ TESTS = {
     "arrays": "fused_array",
     "tasks": "train_alike or each_task",
     "imported": "imported_model or vocabulary or cudnn or test_limits and (determin or repeat or operator)",
+    "fit": "test_fit_on_gpu",
     "compile": "test_compile",
     "alone": "whole_gpu",
 }
@@ -95,7 +97,7 @@ def bench_stages(device: str, parts: list[str], repeats: int) -> Iterator[Stage]
 
 
 def parts_for(device: str) -> list[str]:
-    tests = [name for name in TESTS if device == "cuda" or name not in ("imported", "alone")]
+    tests = [name for name in TESTS if device == "cuda" or name not in ("imported", "fit", "alone")]
     races = [*RACES] if device == "cuda" else []
     return [*tests, *(f"bench-{name}" for name in WORKLOADS[device]), *races, *ARRAYS]
 

@@ -5,7 +5,9 @@ import pytest
 from gpu.gpus import Double, Hardware
 from harness import DEVICE
 
-collect_ignore = ["test_check.py", "test_structure.py"] if DEVICE == "cuda" else ["test_numbers.py"]
+collect_ignore = (
+    ["test_check.py", "test_structure.py", "test_lost_gpus.py"] if DEVICE == "cuda" else ["test_numbers.py"]
+)
 
 
 @pytest.fixture

@@ -2,6 +2,8 @@
 
 import contextlib
 import itertools
+import os
+import shlex
 import shutil
 import tempfile
 from dataclasses import dataclass
@@ -38,8 +40,15 @@ class Hardware:
         del taken
         torch.cuda.empty_cache()
 
+    @property
+    def ranks(self):
+        return min(2, torch.cuda.device_count())
+
     def command(self, words):
         return words
+
+    def variables(self):
+        return {}
 
     def attempt(self, run, ranks=1, env=None, **changes):
         return run.attempt(ranks, env, device="cuda", **changes)
@@ -68,6 +77,10 @@ class Log(list):
         """The bytes in use, after each change."""
         return [int(line.split()[1]) for line in self.starting("memory")]
 
+    def switches(self):
+        """Those of LibTorch's that were on at the last kernel."""
+        return set(self.starting("switches")[-1].split()[1:])
+
     def after(self, line):
         return Log(itertools.islice(self, self.index(line) + 1, None))
 
@@ -79,6 +92,7 @@ class Logged(Result):
 
 class Double:
     shrunk = contextlib.nullcontext
+    ranks = 2
 
     def __init__(self, folder):
         self.folder = folder
@@ -88,11 +102,23 @@ class Double:
         # Open MPI and UCX would take the double for a driver too.
         return ["env", f"LD_PRELOAD={library}", "OMPI_MCA_accelerator=null", "UCX_MODULES=^cuda", *words]
 
+    def variables(self):
+        """Under these, the trainer that fit finds runs on the double, and logs() has its ranks' lines."""
+        for name in ("bin", "logs"):
+            (self.folder / name).mkdir(exist_ok=True)
+        words = ["exec", *self.command([f"DOUBLE_LOG={self.folder / 'logs'}", shutil.which("trainer")])]
+        (script := self.folder / "bin/trainer").write_text(f'#!/bin/sh\n{shlex.join(words)} "$@"\n')
+        script.chmod(0o755)
+        return {"PATH": f"{script.parent}:{os.environ['PATH']}"}
+
+    def logs(self, folder=None):
+        return [
+            Log(path.read_text().splitlines()) for path in sorted((folder or self.folder / "logs").iterdir())
+        ]
+
     def attempt(self, run, ranks=1, env=None, **changes):
         logs = Path(tempfile.mkdtemp(dir=self.folder))
         command = self.command(run.command(1, env, device="cuda", **changes))
         variables = {"DOUBLE_LOG": logs, "DOUBLE_MEMORY_MIB": MEMORY >> 20} | (env or {})
         result = execute(mpirun(ranks, command) if ranks > 1 else command, env=variables)
-        return Logged(
-            **vars(result), logs=[Log(path.read_text().splitlines()) for path in sorted(logs.iterdir())]
-        )
+        return Logged(**vars(result), logs=self.logs(logs))

@@ -15,7 +15,7 @@ from gpu.gpus import CAPTURED
 from harness import Run, assert_close, assert_identical, assert_same_run, wait_for
 from task_cases import CASES, Case
 
-NARROW = ["none", "bfloat16"]  # float32 is TF32 by default
+NARROW = ["none", "bfloat16"]  # by default, float32 convolutions use TF32
 
 
 def trained(gpu, run, ranks=1, captured=True, **options):

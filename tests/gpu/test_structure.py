@@ -242,11 +242,30 @@ def test_python_data_is_captured_unless_its_shapes_vary(source, gpu, tmp_path):
     result = gpu.attempt(run, 2, {"PYTHONPATH": Path(lockstep.__file__).parents[1]})
     if source == "of_even_length":
         assert_replays_an_eager_step(result)
+        assert result.logs[0].switches() > {"cudnn_autotune", "cudnn_attention"}
         return
+    assert result.logs[0].switches() == {"tf32_cudnn"}
+    asked = gpu.attempt(
+        run, 1, {"PYTHONPATH": Path(lockstep.__file__).parents[1]}, cudnn_autotune=True, train_steps=7
+    )
+    assert asked.expect(0).logs[0].switches() == {"tf32_cudnn", "cudnn_autotune"}
     result.expect(0, "steps run eagerly, and not as a CUDA graph, because the batches' shapes vary")
     for log in result.logs:
         assert (len(log.steps()), log.starting("capture", "refuse")) == (6, [])
         assert log.starting("collective") == result.logs[0].starting("collective")
+
+
+@pytest.mark.parametrize(
+    ("flags", "switches"),
+    [
+        ({}, {"tf32_cudnn"}),
+        (dict(tf32=True), {"tf32_cudnn", "tf32_products"}),
+        (dict(tf32=False), set()),
+    ],
+)
+def test_float32_products_use_tf32_only_when_asked(flags, switches, gpu, new_run):
+    (log,) = gpu.attempt(new_run(train_steps=1, **flags)).expect(0).logs
+    assert log.switches() == switches | {"cudnn_autotune", "cudnn_attention"}
 
 
 def test_virtual_ranks_run_eagerly_and_exchange_pieces(gpu, new_run):

@@ -3,6 +3,7 @@
 #include <ATen/Context.h>
 
 #include <cstdio>
+#include <cstdlib>
 
 #include "double.h"
 
@@ -57,6 +58,19 @@ int attribute_of(const cudaDeviceProp& gpu, cudaDeviceAttr attribute) {
 
 }  // namespace
 
+void cuda_double::log_switches() {
+  static std::string logged;
+  const at::Context& torch = at::globalContext();
+  std::string line = "switches";
+  for (const auto& [name, is_on] :
+       {std::pair("tf32_products", torch.allowTF32CuBLAS()), std::pair("tf32_cudnn", torch.allowTF32CuDNN()),
+        std::pair("cudnn_autotune", torch.benchmarkCuDNN()),
+        std::pair("cudnn_attention", torch.userEnabledCuDNNSDP())}) {
+    if (is_on) line.append(" ").append(name);
+  }
+  if (line != logged) log(logged = line);
+}
+
 cudaError_t cudaGetDeviceCount(int* count) {
   return call(__func__, [&] { *count = kDevices; });
 }
@@ -72,7 +86,13 @@ cudaError_t cudaSetDevice(int device) {
     current_device = device;
     // cuDNN plans its kernels from what a real GPU answers, so LibTorch's own take their place.
     at::globalContext().setUserEnabledCuDNN(false);
-    at::globalContext().setSDPUseCuDNN(false);
+    using enum at::SDPBackend;
+    std::vector<std::int64_t> order;
+    for (const at::SDPBackend backend :
+         {flash_attention, efficient_attention, math, cudnn_attention, overrideable})
+      order.push_back(static_cast<std::int64_t>(backend));
+    at::globalContext().setSDPPriorityOrder(order);
+    ::setenv("TORCH_CUDNN_SDPA_DEPRIORITIZED", "1", 1);  // or the first attention would change that order
   });
 }
 

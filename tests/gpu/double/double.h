@@ -10,7 +10,8 @@
 #include <vector>
 
 // A stand-in for the CUDA runtime, the driver, cuBLAS and NCCL, to preload under PyTorch's CUDA wheel. All
-// host code runs as on a GPU. Kernels do nothing, every read of device memory gives zeros, and cuDNN is off.
+// host code runs as on a GPU. Kernels do nothing, every read of device memory gives zeros, and cuDNN is
+// unused.
 //
 //   DOUBLE_LOG=folder     write what each rank's GPU does to <rank>.log there
 //   DOUBLE_MEMORY_MIB=n   the size of each GPU
@@ -39,7 +40,8 @@ struct Work {
 
 // Runs `work` at once, or adds it to the stream's capture.
 void enqueue(cudaStream_t stream, Work work);
-void launch(cudaStream_t stream, std::string_view kernel, dim3 grid, dim3 block);
+void launch(cudaStream_t stream, std::string_view kernel, dim3 grid, dim3 block,
+            std::function<void()> effect = {});
 // For the calls that CUDA terms "potentially unsafe" during a capture.
 void refuse_if_capturing();
 bool thread_is_capturing();
@@ -55,7 +57,21 @@ std::size_t total_memory();
 // Collectives, the only work that takes time: nccl.cpp
 
 std::size_t collectives_started();
+// After an abort, all have.
 std::size_t collectives_finished();
+
+// The optimizer's verdicts: verdicts.cpp
+
+// Empty for all kernels but the one that reaches them.
+std::function<void()> effect_of(std::string_view kernel, void** arguments);
+void note_download(void* to, const void* from);
+// Fills in those that follow no more than so many collectives.
+void reach_verdicts(std::size_t finished);
+
+// LibTorch's switches: devices.cpp
+
+// Logs those that choose kernels, if they have changed.
+void log_switches();
 
 }  // namespace cuda_double
 

@@ -19,9 +19,13 @@ thread_local cudaLaunchConfig_t pending;  // of the <<<...>>> whose arguments ar
 
 }  // namespace
 
-cudaError_t cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** /*arguments*/,
+cudaError_t cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** arguments,
                              std::size_t /*shared_bytes*/, cudaStream_t stream) {
-  return call(__func__, [&] { launch(stream, names().at(kernel), grid, block); }, cudaErrorLaunchFailure);
+  const auto body = [&] {
+    log_switches();
+    launch(stream, names().at(kernel), grid, block, effect_of(names().at(kernel), arguments));
+  };
+  return call(__func__, body, cudaErrorLaunchFailure);
 }
 
 cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* kernel, void** arguments) {

@@ -119,7 +119,10 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t bytes, cudaM
     if (bytes == 0) return;
     const std::string size = std::to_string(bytes);
     if (!device.holds(to)) {
-      enqueue(stream, {"download " + size, {from}, [=] { std::memset(to, 0, bytes); }});
+      enqueue(stream, {"download " + size, {from}, [=] {
+                         std::memset(to, 0, bytes);
+                         note_download(to, from);
+                       }});
     } else if (!device.holds(from)) {
       enqueue(stream, {"upload " + size, {to}});
     } else {

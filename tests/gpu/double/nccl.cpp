@@ -5,6 +5,7 @@
 #include <nccl.h>
 
 #include <array>
+#include <atomic>
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
@@ -28,6 +29,7 @@ struct Meeting {
 
 std::deque<Meeting> meetings;  // unfinished, oldest first
 std::size_t finished = 0;
+std::atomic<bool> aborted = false;  // by any thread, while another may wait under the lock
 
 // NOLINTBEGIN(clang-analyzer-optin.mpi.MPI-Checker): collectives_finished() completes the request.
 void meet(MPI_Comm ranks, const std::string& description) {
@@ -50,6 +52,11 @@ ncclResult_t collective(const char* name, const void* from, const void* to, std:
 std::size_t cuda_double::collectives_started() { return finished + meetings.size(); }
 
 std::size_t cuda_double::collectives_finished() {
+  if (aborted) {
+    // MPI still refers to the unfinished meetings, so they stay.
+    reach_verdicts(collectives_started());
+    return collectives_started();
+  }
   for (int done = 0; !meetings.empty(); meetings.pop_front(), ++finished) {
     Meeting& oldest = meetings.front();
     MPI_Test(&oldest.request, &done, MPI_STATUS_IGNORE);
@@ -58,6 +65,7 @@ std::size_t cuda_double::collectives_finished() {
     std::fprintf(stderr, "the ranks' collectives differ; this one's is: %s\n", oldest.description.c_str());
     std::abort();
   }
+  reach_verdicts(finished);
   return finished;
 }
 
@@ -95,6 +103,7 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
   log("abort");
+  aborted = true;
   return ncclCommDestroy(comm);
 }
 

@@ -88,12 +88,15 @@ void enqueue(cudaStream_t stream, Work work) {
   ++into->streams[stream][stream];
 }
 
-void launch(cudaStream_t stream, std::string_view kernel, dim3 grid, dim3 block) {
+void launch(cudaStream_t stream, std::string_view kernel, dim3 grid, dim3 block,
+            std::function<void()> effect) {
   const auto size = [](dim3 extents) { return std::size_t{extents.x} * extents.y * extents.z; };
   if (size(grid) == 0 || size(block) == 0 || size(block) > 1024 || std::max(grid.y, grid.z) > 65535)
     throw cudaError_t{cudaErrorInvalidConfiguration};
   enqueue(stream, {"kernel " + std::string(kernel) + " " + std::to_string(size(grid)) + "x" +
-                   std::to_string(size(block))});
+                       std::to_string(size(block)),
+                   {},
+                   std::move(effect)});
 }
 
 bool thread_is_capturing() { return capture && capture->thread == std::this_thread::get_id(); }
