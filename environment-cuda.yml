@@ -43,7 +43,9 @@ dependencies:
   - pytest-xdist=3
   - pip
   - pip:
+      - accelerate==1.*
       - cloudpickle==3.*
+      - peft==0.*
       - tensorboard==2.22.*
       - transformers==5.*
       - torch==2.11.0

@@ -15,6 +15,7 @@ from bench import (
     fashion,
     finetune,
     fit,
+    fit_race,
     goodput,
     hugging_face,
     language,
@@ -41,9 +42,9 @@ def main() -> None:
     parser.add_argument(
         "names",
         nargs="*",
-        help="workloads (default: all of the device's); or families, race, arrays, all_reduce, link, "
-        "overhead, import, scale, accuracy, fashion, loader, fit, hugging_face, finetune, language, shapes, "
-        "recovery, goodput, chaos, virtual_ranks, soak, memory",
+        help="workloads (default: all of the device's); or families, race, fit_race, arrays, all_reduce, "
+        "link, overhead, import, scale, accuracy, fashion, loader, fit, hugging_face, finetune, language, "
+        "shapes, recovery, goodput, chaos, virtual_ranks, soak, memory",
     )
     parser.add_argument("--members", type=int, nargs="+", default=arrays.MEMBERS, help="for arrays")
     parser.add_argument(
@@ -65,9 +66,14 @@ def main() -> None:
         if not race.report(device, names, ranks, args.repeats):
             sys.exit(1)
 
+    def run_fit_race() -> None:
+        if not fit_race.report(device, ranks, args.repeats):
+            sys.exit(1)
+
     others: dict[str, Callable[[], None]] = {
         "families": lambda: families.report(args.repeats, args.families or [*families.NAMES]),
         "race": run_race,
+        "fit_race": run_fit_race,
         "arrays": lambda: arrays.report(device, ranks, args.repeats, args.members),
         "all_reduce": lambda: all_reduce.report(args.repeats),
         "link": lambda: link.report(args.repeats),

@@ -75,7 +75,7 @@ class Contest:
             "model_dir": folder / "run", "cache_dir": folder, "batch_size": self.about["batch"],
             "optimizer": "adamw", "momentum": 0, "lr": ADAM_LR, "train_steps": steps, "log_steps": 1,
             "checkpoint_interval": steps, "task": "custom", "shuffle": False,
-            "mixed_precision_dtype": "bfloat16" if self.device == "cuda" else "none",
+            "mixed_precision_dtype": "bfloat16" if self.device == "cuda" else "none", "tf32": True,
         }  # fmt: skip
         return [
             "mpirun",

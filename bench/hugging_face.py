@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -141,13 +142,15 @@ def megabytes_of(root: psutil.Process) -> float:
     return total / 1e6
 
 
-def peak_megabytes(command: list[str], **options: Any) -> tuple[float, str]:
+def peak_megabytes(
+    command: list[str], in_use: Callable[[psutil.Process], float] = megabytes_of, **options: Any
+) -> tuple[float, str]:
     """Runs it to the end, and also gives its output."""
     with tempfile.TemporaryFile("w+") as log:
         process = psutil.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, **options)
         peak = 0.0
         while process.poll() is None:
-            peak = max(peak, megabytes_of(process))
+            peak = max(peak, in_use(process))
             time.sleep(0.5)
         log.seek(0)
         output = log.read()

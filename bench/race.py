@@ -15,6 +15,11 @@ GPU_STEPS = 12  # of a round
 COMPARED_STEPS, MOST_LOSS_GAP = 10, 0.03
 
 
+def loss_gap(ours: list[float], theirs: list[float]) -> float:
+    """The largest relative difference over the first steps, or NaN if any loss is."""
+    return float(np.max(np.abs(np.divide(ours[:COMPARED_STEPS], theirs[:COMPARED_STEPS]) - 1)))
+
+
 def race(contest: Contest, repeats: int) -> bool:
     contest.export()
     outcomes = contest.rounds(("trainer", "with --compile", "compiled"), repeats)
@@ -22,8 +27,7 @@ def race(contest: Contest, repeats: int) -> bool:
     print(f"  {'':<16}{'samples/s':>10}{'first start':>13}{'last start':>12}{'loss gap':>10}")
     agree = True
     for side, found in outcomes.items():
-        pairs = list(zip(found[0].losses, peer[0].losses, strict=True))[:COMPARED_STEPS]
-        gap = float(np.max([abs(ours / theirs - 1) for ours, theirs in pairs]))  # which passes a NaN on
+        gap = loss_gap(found[0].losses, peer[0].losses)
         agree &= gap <= MOST_LOSS_GAP
         target = GPU_TARGET if contest.device == "cuda" and side == "with --compile" else None
         print(

@@ -54,6 +54,7 @@ class Setup:
             "momentum": MOMENTUM, "train_steps": steps, "log_steps": work.warmup,
             "checkpoint_interval": steps, "mixed_precision_dtype": "bfloat16" if work.bfloat16 else "none",
         }  # fmt: skip
+        flags |= {"tf32": True} if self.device == "cuda" else {}  # as the tuned peers have it
         flags |= {"datadir": self.datadir, "image_size": work.size, "channels": work.channels}
         flags |= {"num_classes": work.classes, "mean": MEAN, "stddev": STDDEV}
         if work.model != "mnist":

@@ -91,6 +91,8 @@ def bench_stages(device: str, parts: list[str], repeats: int) -> Iterator[Stage]
     for part, name in RACES.items():
         if part in parts:
             yield Stage(part, [*bench, str(repeats), "race", "--families", name], COMPILING_SECONDS)
+    if "bench-fit" in parts:
+        yield Stage("bench-fit", [*bench, str(repeats), "fit_race"], COMPILING_SECONDS)
     for name, members in ARRAYS.items():
         if name in parts:
             yield Stage(name, [*bench, "1", "arrays", "--members", *members])
@@ -99,7 +101,7 @@ def bench_stages(device: str, parts: list[str], repeats: int) -> Iterator[Stage]
 def parts_for(device: str) -> list[str]:
     tests = [name for name in TESTS if device == "cuda" or name not in ("imported", "fit", "alone")]
     races = [*RACES] if device == "cuda" else []
-    return [*tests, *(f"bench-{name}" for name in WORKLOADS[device]), *races, *ARRAYS]
+    return [*tests, *(f"bench-{name}" for name in WORKLOADS[device]), *races, "bench-fit", *ARRAYS]
 
 
 def describe_host(device: str) -> str:

@@ -20,6 +20,8 @@ ROOT = Path(__file__).resolve().parents[2]
 LIMIT_MIB = 40
 PROGRAMS = ["trainer", "trainrun", "test_trainer", "contract_mpi", "contract_nccl", "capture_rules"]
 TOOLS = ["mpirun", "prte", "prted", "prterun", "protoc", "protoc-*"]
+# What fit and its race need, beyond what PyTorch and Transformers bring to the host.
+PYTHON_PACKAGES = ["accelerate", "cloudpickle", "peft", "psutil", "safetensors"]
 # The packages that CMakeLists.txt looks for, and Open MPI's own files.
 PACKAGES = {
     "cli11", "cpp-httplib", "fmt", "giflib", "gmock", "gtest", "libabseil", "libarchive", "libcrc32c",
@@ -104,7 +106,7 @@ def main() -> None:
         copy_source(bundle)
         install = [sys.executable, "-m", "pip", "install", "--no-compile", "--target", str(bundle / "python")]
         output_of(*install, "pytest==9.*", "pytest-xdist==3.*")
-        output_of(*install, "--no-deps", "safetensors==0.8.*")
+        output_of(*install, "--no-deps", *(f"{name}=={version(name)}" for name in PYTHON_PACKAGES))
         output_of(
             "tar", "-C", scratch, "--owner=0", "--group=0", "-I", "xz -T0 -6", "-cf", archive, bundle.name
         )
