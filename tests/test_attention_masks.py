@@ -1,6 +1,9 @@
 """When a decoder trains without its attention mask, and that it then learns the same."""
 
 import copy
+import dataclasses
+import json
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -78,3 +81,33 @@ def test_attention_is_causal_for_right_padding_and_masked_for_any_other(with_tes
         for other in (model.state_dict(), ours)
     )
     assert gap.sqrt() < 0.02 * update.sqrt()
+
+
+class Pooling(torch.nn.Module):
+    """Adds a head that starts at zero, and reads the padding's states too."""
+
+    def __init__(self):
+        super().__init__()
+        self.decoder, self.head = FAMILIES["llama"].make(), torch.nn.Parameter(torch.zeros(40).double())
+
+    def forward(self, input_ids, attention_mask, labels):
+        result = self.decoder(input_ids, attention_mask, labels=labels, use_cache=False)
+        return result.loss + (result.logits @ self.head).mean()
+
+
+def balanced_mixtral():
+    """Its balancing loss, which leaves out the padding, is too small to show in a trial."""
+    family = FAMILIES["mixtral"]
+    return dataclasses.replace(
+        family, config=family.config | dict(output_router_logits=True, router_aux_loss_coef=1e-9)
+    ).make()
+
+
+@pytest.mark.filterwarnings("ignore:a sample's loss depends", "ignore:.*is in evaluation mode")
+@pytest.mark.parametrize("make", [Pooling, balanced_mixtral])
+def test_a_loss_that_may_come_to_depend_on_the_padding_keeps_its_mask(make):
+    model = make()
+    constants = {} if make is Pooling else {"use_cache": False}
+    lockstep.export(model, pad(FAMILIES["llama"].samples(2)) | constants, "model.pt2")
+    with zipfile.ZipFile("model.pt2") as archive:
+        assert not json.loads(archive.read("model/lockstep/extras.json"))["ignores_right_padding"]

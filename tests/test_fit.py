@@ -424,3 +424,30 @@ def test_an_export_checks_long_texts_mostly_when_cut_and_keeps_no_activations(ca
     assert sum(tokens) < 16 * 2000
     assert alive.count(8) == 1  # only the check of the gradients needs them all
     assert "exporting and checking the training graph" in capsys.readouterr().out
+
+
+class AtPosition(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding(9, 2)
+
+    def forward(self, ids, positions):
+        return self.embedding(ids)[torch.arange(ids.shape[0]), positions]
+
+
+def test_a_position_beyond_the_cut_of_a_long_text_is_no_error():
+    def collate(items):
+        ids, positions = zip(*items, strict=True)
+        return (
+            nn.utils.rnn.pad_sequence(ids, batch_first=True),
+            torch.tensor(positions),
+            torch.tensor(positions) % 2,
+        )
+
+    data = [(torch.randint(9, [100]), 5), (torch.randint(9, [60]), 40)]
+    model = AtPosition().double()
+    expected = in_pytorch(
+        model, data, lambda model, batch: F.cross_entropy(model(*batch[:2]), batch[2]), collate
+    )
+    lockstep.fit(model, data, collate_fn=collate, loss=nn.CrossEntropyLoss(), **IN_ORDER)
+    assert_close(model.state_dict(), expected.state_dict())

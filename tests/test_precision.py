@@ -118,6 +118,25 @@ def test_a_graph_that_was_traced_under_autocast_is_exact_without_it():
     assert_close(Run(Path("run"), **IN_ORDER | flags).train().weights(), expected, 0)
 
 
+class Positions(nn.Module):
+    """On a GPU, autocast's layer norm gives float32, and so these positions are exact."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.norm = nn.Linear(4, 3), nn.LayerNorm(3)
+
+    def forward(self, x):
+        h = self.norm(self.first(x))
+        return h + (torch.arange(1000, 1003, dtype=h.dtype) - 1000)
+
+
+def test_a_type_that_is_float32_under_a_gpus_autocast_is_float32_in_the_graph():
+    model, x, y = Positions(), torch.randn(BATCH, 4), torch.arange(BATCH) % 3
+    expected = F.cross_entropy(model(x), y).item()
+    run = lockstep.fit(model, list(zip(x, y, strict=True)), mixed_precision_dtype="bfloat16", **IN_ORDER)
+    assert losses_of(run) == pytest.approx([expected], rel=1e-2)
+
+
 def test_what_a_lora_layer_adds_stays_in_16_bits(with_test_trainer):
     import peft
 

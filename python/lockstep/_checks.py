@@ -42,7 +42,8 @@ def shortened(module: Trainable, examples: Examples) -> Tensors | None:
         for from_end in (False, True):
             batch = examples.narrowed(axes, functools.partial(min, length), from_end)
             with contextlib.suppress(Exception), in_mode(module, training=False), leaving_no_trace(module):
-                if (output := module(*with_rows(batch, 1))[0]).isfinite().all() and output.any():
+                module(*batch)  # Any row may hold a position that the cut has left out of range.
+                if (output := module(*with_rows(batch, 2))[0]).isfinite().all() and output.any():
                     return batch
     return None
 

@@ -19,11 +19,12 @@ from lockstep._branches import AssertingChecks, asserting_sizes, naming_branches
 from lockstep._checks import check_batch_range, check_gradients, check_graph, differs_at_size_one, shortened
 from lockstep._devices import is_on_a_gpu, on_the_cpu, release_memory
 from lockstep._lora import scalings
-from lockstep._loss_checks import couples_samples, ignores_right_padding, kind_of_loss
+from lockstep._loss_checks import couples_samples, kind_of_loss
+from lockstep._padding import ignores_right_padding
 from lockstep._precision import (
     NARROW_TYPES,
+    AsOnCuda,
     autocast_to,
-    expected_autocast,
     stored_type,
     type_name,
     weight_type,
@@ -95,7 +96,7 @@ def export(
             batch = example_tensors(module, example_args, example_target)
             examples = as_declared(batch, dynamic_shapes or {}, module.places_by_argument())
             examples.short = shortened(module, examples)
-            write_archive(module, examples, Path(path), autocast=expected_autocast(model, {}))
+            write_archive(module, examples, Path(path))
 
     preferring_the_cpu(module, write)
 
@@ -148,6 +149,7 @@ def write_archive(
         "inputs": module.input_names,
         "checkpoint_names": checkpoint_names(module.model),
         "lora": scalings(module.model),
+        "ignores_right_padding": trains and ignores_right_padding(module, programs[0], examples),
         "stored_type": type_name(stored_type(module)),
     }
     save(programs[0], programs[-1], extras | found, path)
@@ -175,11 +177,7 @@ def check_training(module: Trainable, examples: Examples) -> dict[str, Any]:
     kind = kind_of_loss(module, examples.short or examples.batch)
     if coupled := couples_samples(module, examples, kind):
         warnings.warn(COUPLED.format("output" if kind == "none" else "loss"), stacklevel=4)
-    return {
-        "loss": kind,
-        "may_couple_samples": coupled is not False or examples.padding_is_untried,
-        "ignores_right_padding": kind != "none" and ignores_right_padding(module, examples),
-    }
+    return {"loss": kind, "may_couple_samples": coupled is not False or examples.padding_is_untried}
 
 
 def example_tensors(module: Trainable, example_args: Any, target: torch.Tensor | None) -> Tensors:
@@ -253,10 +251,15 @@ def faithful_program(
     idle = own if own in NARROW_TYPES.values() else torch.float32
 
     def checked_export(dtype: torch.dtype | None) -> ExportedProgram:
-        with autocast_to(dtype) if dtype else contextlib.nullcontext(), tracing(module, examples, least_size):
+        is_narrow = dtype not in (None, idle)
+        with (
+            autocast_to(dtype) if dtype else contextlib.nullcontext(),
+            tracing(module, examples, least_size),
+            AsOnCuda() if is_narrow else contextlib.nullcontext(),
+        ):
             program = varying_program(module, examples)
         restore_ctc(program)
-        if dtype is not None and dtype != idle:
+        if is_narrow:
             widen(program, dtype)
         check_graph(module, program, examples, mode)
         return program

@@ -17,6 +17,9 @@ from lockstep._precision import NARROW_TYPES, type_name
 from lockstep._problem import Problem
 from lockstep._trainable import in_mode, leaving_no_trace
 
+# Of a stored run whose archive has no type in its name: in float32, and with no real-valued axis left free.
+FIRST_TRACING = "first"
+
 
 def digest_of(tensors: Iterable[Any]) -> str:
     digest = hashlib.sha256()
@@ -56,8 +59,11 @@ class CallLog(TorchFunctionMode):
 
 
 def graph_key(problem: Problem) -> str:
-    """Differs if the graphs would. A hash of the source would miss attributes, globals and libraries."""
-    module, examples = problem.module, problem.examples.short or problem.examples.batch
+    """Differs if the graphs would. A hash of the source would miss attributes, globals and libraries.
+
+    The examples are not cut for this, since a sliding window, say, shows only in texts that are longer.
+    """
+    module, examples = problem.module, problem.examples.batch
     state = module.model.state_dict(keep_vars=True)
     log = CallLog(state | {f"input {place}": tensor for place, tensor in enumerate(examples)})
     for training in (True, False):
@@ -67,8 +73,6 @@ def graph_key(problem: Problem) -> str:
                 outputs = module(*examples)
             log.lines += map(log.describe, outputs)
             del outputs
-    if problem.examples.short is not None:
-        log.lines += [str(tensor.shape) for tensor in problem.examples.batch]
     shapes = {name: getattr(tensor, "shape", None) for name, tensor in state.items()}
     axes = sorted(problem.examples.varying | problem.examples.free)
     return hashlib.sha256(
@@ -80,6 +84,11 @@ def show_stage(text: str) -> None:
     print(time.strftime("%H:%M:%S"), text, flush=True)
 
 
+def tracing_of(archive: Path) -> str:
+    """The type under whose autocast it was traced, which ends its name."""
+    return "-".join(archive.stem.split("-")[3:]) or FIRST_TRACING
+
+
 def archive_in(
     folder: Path,
     problem: Problem,
@@ -89,15 +98,16 @@ def archive_in(
     resumes: bool,
     trains: bool,
 ) -> Path:
-    """A resume takes its weights from the checkpoint, so the archive's may be any. But it needs the run's own
-    graph, and so is traced as the earlier archive was: under the autocast that its name ends in."""
-    suffix = f"-{type_name(autocast or torch.float32)}"
+    """A resume takes its weights from the checkpoint, so the archive's may be any."""
     if resumes and (any_earlier := next(folder.glob("model-*.pt2"), None)):
-        suffix = "".join(f"-{name}" for name in any_earlier.stem.split("-")[3:])
-        autocast = NARROW_TYPES.get(suffix[1:])
-    if not suffix:  # The run is from before names had one, when no real-valued axis was left free.
+        tracing = tracing_of(
+            any_earlier
+        )  # The run's graph must come out again, whatever the settings are now.
+    else:
+        tracing = type_name(autocast or torch.float32)
+    if tracing == FIRST_TRACING:
         problem.examples.free -= problem.examples.padded
-    path = folder / f"model-{key[:12]}-{weights[:12]}{suffix}.pt2"
+    path = folder / f"model-{key[:12]}-{weights[:12]}-{tracing}.pt2"
     if path.exists():
         return path
     if resumes and (earlier := next(folder.glob(f"model-{key[:12]}-*.pt2"), None)):
@@ -105,5 +115,5 @@ def archive_in(
     if not resumes:
         for stale in folder.glob("model-*.pt2"):
             stale.unlink()
-    write_archive(problem.module, problem.examples, path, trains, autocast, show_stage)
+    write_archive(problem.module, problem.examples, path, trains, NARROW_TYPES.get(tracing), show_stage)
     return path

@@ -24,7 +24,6 @@ STATED_EXCEPTIONS = (
     nn.RNNBase,
     nn.MultiheadAttention,
 )
-PADDING_TOLERANCE = 1e-6
 CPU_TOLERANCE, GPU_TOLERANCE = 2e-5, 2e-3  # a GPU may compute in TensorFloat-32
 
 
@@ -184,34 +183,3 @@ def couples_samples(
         else:
             return False
     return (training and couples_samples(module, examples, kind, training=False)) or None
-
-
-def ignores_right_padding(module: Trainable, examples: Examples) -> bool:
-    """Whether the loss stays the same under an attention_mask of ones, for texts that are padded on the right
-    and have no labels there. That holds for a causal language model, whose attention then needs no mask."""
-    batch = list(with_rows(examples.short or examples.batch, 1))
-    attentions = [part.is_causal for part in module.modules() if hasattr(part, "is_causal")]
-    if "attention_mask" not in module.input_names[:-1] or not attentions or not all(attentions):
-        return False
-    place = module.input_names.index("attention_mask")
-    mask, labels = batch[place], batch[-1]
-    if mask.dim() != 2 or labels.shape != mask.shape or labels.dtype != torch.int64 or labels.is_cuda:
-        return False
-    is_text = torch.arange(mask.shape[1])[None] < (mask.shape[1] + 1) // 2
-    batch[-1] = labels.clamp(min=0).masked_fill(~is_text, IGNORED)
-
-    def loss_with(given: torch.Tensor, inputs: Sequence[torch.Tensor] = batch) -> torch.Tensor:
-        with leaving_no_trace(module):
-            return module(*inputs[:place], given, *inputs[place + 1 :])[0]
-
-    # The same kernels run on other ids behind the text, so a model that can't see those gives the same bits.
-    ones = mask.new_ones(()).expand_as(mask)
-    others = [torch.where(is_text, t, t[:, :1]) if t.shape == mask.shape else t for t in batch[:-1]]
-    with contextlib.suppress(Exception), steady(module, training=True):
-        unmasked = loss_with(ones)
-        return (
-            not all(map(torch.equal, others, batch))
-            and torch.equal(unmasked, loss_with(ones, [*others, batch[-1]]))
-            and torch.allclose(unmasked, loss_with(is_text.to(mask.dtype)), rtol=PADDING_TOLERANCE, atol=0)
-        )
-    return False

@@ -7,18 +7,27 @@ and its node is marked. In a marked node, the trainer puts the type that its own
 
 import collections
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 from torch.export import ExportedProgram
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lockstep._transformers import NARROW_VALUES
 
 NARROW_TYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 AUTOCAST_MARK = {"lockstep": "autocast_type"}  # worker/import/program.cpp reads it
+# CUDA's autocast computes these in float32, where the CPU's leaves them in 16 bits.
+WIDE_ON_CUDA = {
+    "__pow__", "__rdiv__", "__rpow__", "__rtruediv__", "acos", "asin", "cosh", "cosine_similarity", "cumprod",
+    "cumsum", "dist", "erfinv", "exp", "expm1", "group_norm", "interpolate", "layer_norm", "log", "log10",
+    "log1p", "log2", "log_softmax", "logsumexp", "norm", "normalize", "pow", "reciprocal", "renorm",
+    "rms_norm", "rsqrt", "sinh", "softmax", "softmin", "softplus", "sum", "tan",
+}  # fmt: skip
+WIDENING = torch.ops.aten._autocast_to_full_precision.default  # which no model calls itself
 
 
 def type_name(dtype: torch.dtype) -> str:
@@ -65,6 +74,24 @@ def autocast_to(dtype: torch.dtype) -> Iterator[None]:
         torch.clear_autocast_cache()
 
 
+class AsOnCuda(TorchFunctionMode):
+    """Shows a model that is traced on the CPU the float32 results that it would see on a GPU."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        result = function(*args, **kwargs)
+        is_wide = getattr(function, "__name__", "") in WIDE_ON_CUDA and kwargs.get("dtype") is None
+        if (
+            is_wide
+            and torch.is_autocast_enabled("cpu")
+            and getattr(result, "dtype", None) in NARROW_TYPES.values()
+        ):
+            return WIDENING(result, True, True)
+        return result
+
+
 def widen(program: ExportedProgram, narrow: torch.dtype) -> None:
     """Turns a program that was traced under autocast into a float32 one, with the marks."""
 
@@ -75,9 +102,12 @@ def widen(program: ExportedProgram, narrow: torch.dtype) -> None:
         return tensor.float() if tensor.dtype == narrow else tensor
 
     program.constants.update(tree_map_only(torch.Tensor, wide_tensor, dict(program.constants)))
-    for part in program.graph_module.modules():
-        if not isinstance(part, torch.fx.GraphModule):
-            continue
+    for part in (part for part in program.graph_module.modules() if isinstance(part, torch.fx.GraphModule)):
+        for node in part.graph.find_nodes(op="call_function", target=WIDENING):
+            node.target, node.args = torch.ops.aten.alias.default, node.args[:1]
+            if all(user.op != "output" for user in node.users):  # The signature names each output's node.
+                node.replace_all_uses_with(node.args[0])
+                part.graph.erase_node(node)
         for node in part.graph.nodes:
             if "val" in node.meta:
                 node.meta["val"] = tree_map_only(torch.Tensor, wide_tensor, node.meta["val"])

@@ -45,6 +45,13 @@ def signature_holder(model: nn.Module) -> Any:
     )
 
 
+def is_causal_library_model(model: nn.Module) -> bool:
+    """Whether it is one of Transformers' own classes, perhaps under peft, and all its attention is causal."""
+    attentions = [part.is_causal for part in model.modules() if hasattr(part, "is_causal")]
+    is_own = type(signature_holder(model)).__module__.startswith("transformers.")
+    return is_own and bool(attentions) and all(attentions)
+
+
 def switches(model: nn.Module, arguments: list[str]) -> dict[str, bool]:
     """No cache, which only generation reads; and the loss of a contrastive model, which has no labels."""
     wanted = {"use_cache": False, "return_loss": True} if pretrained_parts(model) else {}

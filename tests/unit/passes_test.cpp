@@ -105,7 +105,8 @@ TEST(Passes, RunInOrderWhereTheyApply) {
   EXPECT_THAT(
       passes_run({.weights = on_gpu(), .own_kernels = true, .joins_operators = true, .deterministic = true}),
       ElementsAre("given", "check_gpu_support", "patterns", "selected_token", "labelled_logits",
-                  "causal_masks", "layered_rnns", "masked_assignments", "deterministic_pooling"));
+                  "causal_masks", "layered_rnns", "masked_assignments", "deterministic_pooling",
+                  "own_attention"));
 }
 
 TEST(Passes, SyncBatchNormLeavesEvaluationAlone) {
