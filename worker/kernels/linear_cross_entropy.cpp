@@ -143,7 +143,7 @@ class LinearCrossEntropy : public torch::autograd::Function<LinearCrossEntropy> 
     if (suits_own_kernels({sum, left, right})) return multiply_into(sum, left, right, {.accumulates = true});
     if (sum.scalar_type() == left.scalar_type()) {
       sum.addmm_(left, right);
-    } else if (sum.is_cuda()) {
+    } else if (sum.is_cuda() && (left.scalar_type() == at::kHalf || cuda_widens_bfloat16())) {
       at::addmm_out(sum, sum, left, right, sum.scalar_type());
     } else if (left.scalar_type() == at::kHalf) {
       sum.addmm_(widened(left), widened(right));

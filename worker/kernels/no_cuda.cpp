@@ -10,4 +10,6 @@ void cuda_row_entropy(const RowEntropyJob& /*job*/, void* /*stream*/) {
 
 void* current_cuda_stream() { throw std::logic_error("this build has no CUDA"); }
 
+bool cuda_widens_bfloat16() { return false; }
+
 }  // namespace lockstep

@@ -25,5 +25,7 @@ struct RowEntropyJob {
 void cuda_row_entropy(const RowEntropyJob& job, void* stream);
 // LibTorch's, on the current device.
 void* current_cuda_stream();
+// Whether the current device can multiply bfloat16 matrices into a float32 one.
+bool cuda_widens_bfloat16();
 
 }  // namespace lockstep
