@@ -14,6 +14,8 @@ namespace {
 
 // cuDNN's tuning, cuBLAS's workspace and NCCL's connections all come on first use, and none can be recorded.
 constexpr std::int64_t kStepsBeforeRecording = 3;
+// After so many, the recording is taken to be of a rare form, and is made again.
+constexpr std::int64_t kMostMissesInARow = 8;
 constexpr Seconds kDrainPoll{0.001};
 
 // Whether most of its full batches have one form, and some may have another.
@@ -49,6 +51,11 @@ void Stepper::launch(std::span<const DeviceBatch> slices, const StepRecord& reco
   const bool full = batch.global_size == settings_.batches.global_batch;
   for (Learner* learner : learners_) learner->replica.set_full_step(full);
   const bool usual = full && fits_a_recording(batch);
+  if (full) misses_in_a_row_ = usual ? 0 : misses_in_a_row_ + 1;
+  if (replay_ && misses_in_a_row_ == kMostMissesInARow) {
+    drop_recording();
+    full_steps_ = kStepsBeforeRecording;
+  }
   if (usual) {
     const bool dropped = crowded_ && !replay_;
     if (full_steps_ == kStepsBeforeRecording || dropped) try_to_record(batch);
@@ -175,7 +182,10 @@ void Stepper::try_to_record(const DeviceBatch& batch) {
 
 void Stepper::make_room(bool may_outgrow_a_step) {
   crowded_ = crowded_ || (replay_ && may_outgrow_a_step);
-  if (!crowded_ || !replay_) return;
+  if (crowded_ && replay_) drop_recording();
+}
+
+void Stepper::drop_recording() {
   rank_.synchronize();  // freeing its memory would wait too, but without a deadline
   replay_ = nullptr;
 }

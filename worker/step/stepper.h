@@ -60,6 +60,7 @@ class Stepper {
   void send_step_values(const StepRecord& record, ControlFlags flags);
   std::int64_t updates_begun() const;
   bool fits_a_recording(const DeviceBatch& batch) const;
+  void drop_recording();
   void try_to_record(const DeviceBatch& batch);
 
   Rank rank_;
@@ -74,7 +75,8 @@ class Stepper {
   std::int64_t step_ = 0;  // the one that is being launched
   std::int64_t updates_launched_;
   std::int64_t full_steps_ = 0;
-  bool forms_may_differ_;  // between the full batches that could be replayed
+  std::int64_t misses_in_a_row_ = 0;  // full steps that did not fit the recording
+  bool forms_may_differ_;             // between the full batches that could be replayed
   Device::Replay replay_;
   DeviceBatch::Form recorded_form_ = DeviceBatch::Form::kUsual;
   bool crowded_ = false;  // on some rank, eager work does not fit beside the recording
