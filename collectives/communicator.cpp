@@ -73,7 +73,7 @@ void Communicator::guarded(const std::function<void()>& action) {
   try {
     action();
   } catch (...) {
-    give_up();
+    defers_abort_ ? mark_failed() : give_up();
     throw;
   }
   if (failed_) throw Error(ExitCode::kRankLost, fmt::format("{} was aborted", name()));
@@ -84,10 +84,19 @@ void Communicator::flag_abort_in(const std::shared_ptr<void>& flag) {
   *abort_flag_ = false;
 }
 
-void Communicator::give_up() {
-  if (failed_.exchange(true)) return;
+void Communicator::mark_failed() {
+  failed_ = true;
   if (abort_flag_) std::atomic_ref(*abort_flag_).store(true);
-  abort();
+}
+
+void Communicator::give_up() {
+  mark_failed();
+  if (!aborted_.exchange(true)) abort();
+}
+
+void Communicator::defer_abort(bool defers) {
+  defers_abort_ = defers && abort_flag_ != nullptr;
+  if (!defers && failed_) give_up();
 }
 
 std::shared_ptr<void> allocate_on_host(std::size_t bytes) {

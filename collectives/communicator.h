@@ -86,12 +86,15 @@ class Communicator {
 
   // A device goes on with its queued work after an abort, on whatever the collectives have left. `flag`, a
   // bool in host memory that the device reads, becomes true before that. So work that finds it false follows
-  // only collectives that have succeeded.
+  // only collectives that have succeeded, unless a peer has aborted.
   void flag_abort_in(const std::shared_ptr<void>& flag);
   // Null if there is none.
   const bool* abort_flag() const { return abort_flag_.get(); }
-  // Aborts, unless it has failed already. With an abort flag, any thread may call it.
+  // Aborts, once. With an abort flag, any thread may call it.
   void give_up();
+  // An abort also ends the peers' collectives, with garbage, and their flags don't know. So while a peer may
+  // still save, a failure only sets the flag. Once this is off again, a communicator that has failed aborts.
+  void defer_abort(bool defers);
 
   // The orderly end, on all ranks together. Destruction alone talks to no peer.
   virtual void close() {}
@@ -111,12 +114,15 @@ class Communicator {
 
  private:
   void begin(std::string_view name, const Collective& collective, Stream stream);
+  void mark_failed();
   void guarded(const std::function<void()>& action);
 
   int rank_;
   int size_;
   Deadline deadline_;
   std::atomic<bool> failed_ = false;
+  std::atomic<bool> aborted_ = false;
+  bool defers_abort_ = false;
   std::shared_ptr<bool> abort_flag_;
 };
 

@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import time
 
 import pytest
 
@@ -46,6 +47,23 @@ def test_a_survivor_saves_the_last_step_whose_collectives_succeeded(number, flag
     assert [path.name for path in run.checkpoints()] == [f"step-{applied:08}"]
     gpu.attempt(run, 2, train_steps=applied + 2).expect(0, f"resuming from step {applied},")
     assert run.column("step") == list(range(1, applied + 3))
+
+
+def test_a_survivor_that_nccl_tells_first_leaves_the_abort_to_the_saver(gpu, new_run, tmp_path):
+    """Its abort would end the saver's collective with garbage, before the saver's flag is set."""
+    run, trigger = new_run(**FLAGS), tmp_path / "trigger"
+    (logs := tmp_path / "logs").mkdir()
+    variables = {"DOUBLE_LOG": logs, "DOUBLE_REMOTE_ERROR": trigger, "DOUBLE_FAIL_RANK": 1}
+    with Job(
+        ["trainrun", "-np", 3, "--oversubscribe", *gpu.command(run.command(device="cuda"))], variables
+    ) as job:
+        wait_for(lambda: len(run.lines("train")) > 8)
+        os.kill(lost := job.pid_of(2), signal.SIGSTOP)
+        trigger.touch()
+        time.sleep(0.5)
+        os.kill(lost, signal.SIGKILL)
+        assert "rank 0 has saved step" in job.finish().expect(69, "rank 2 on").err
+    assert [log.count("abort") for log in gpu.logs()] == [1, 0, 0]
 
 
 @pytest.mark.parametrize("flags", [dict(shard_update="on"), dict(optimizer="muon")], ids=["sharded", "muon"])

@@ -1,5 +1,7 @@
 #include "worker/train/loop.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include <algorithm>
 
 #include "base/log.h"
@@ -72,6 +74,8 @@ ExitCode TrainingLoop::run() {
   open_streams();
   Rescue& rescuing = run_.job().requests.rescue();
   std::optional<Rescue::Offer> offer(rescuing);
+  context_.peers.defer_abort(true);
+  const auto abort_if_failed = c10::make_scope_exit([this] { context_.peers.defer_abort(false); });
   try {
     train();
     run_.state().finish_saves();

@@ -18,6 +18,7 @@
 //   DOUBLE_FAIL=call      fail that call, such as cudaMalloc, or "cudaLaunchKernel in capture"
 //   DOUBLE_FAIL_NTH=n     the nth time it is made (default: the first)
 //   DOUBLE_FAIL_RANK=r    on that rank (default: on all)
+//   DOUBLE_REMOTE_ERROR=f once that file exists, NCCL tells DOUBLE_FAIL_RANK that it has lost a peer
 namespace cuda_double {
 
 // The calls: calls.cpp

@@ -10,6 +10,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <deque>
+#include <filesystem>
 
 #include "double.h"
 
@@ -85,7 +86,11 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int /*ranks*/, ncclUniqueI
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t /*comm*/, ncclResult_t* status) {
-  *status = ncclSuccess;
+  const char* trigger = std::getenv("DOUBLE_REMOTE_ERROR");
+  const bool has_failed = trigger != nullptr &&
+                          setting("OMPI_COMM_WORLD_RANK") == setting("DOUBLE_FAIL_RANK") &&
+                          std::filesystem::exists(trigger);
+  *status = has_failed ? ncclRemoteError : ncclSuccess;
   return ncclSuccess;
 }
 
