@@ -300,17 +300,18 @@ class Listener(nn.Module):
         return self.conv(sound[:, None]).mean(2)
 
 
-def test_sounds_that_are_mostly_cut_to_one_length_may_still_be_shorter(tmp_path):
+@pytest.mark.parametrize(("collate_fn", "rows"), [(pad_sounds, 2), (None, 1)])
+def test_sounds_that_are_mostly_cut_to_one_length_may_still_be_shorter(collate_fn, rows, tmp_path):
     data = [(torch.randn(7 if number in (2, 3) else 12).double(), number % 2) for number in range(64)]
     model = Listener().double()
     expected = copy.deepcopy(model)
     optimizer = torch.optim.SGD(expected.parameters(), 0.1)
-    for sounds, labels in torch.utils.data.DataLoader(data, 2, collate_fn=pad_sounds):
+    for sounds, labels in torch.utils.data.DataLoader(data, rows, collate_fn=collate_fn):
         optimizer.zero_grad()
         nn.functional.cross_entropy(expected(sounds), labels).backward()
         optimizer.step()
-    settings = dict(shuffle=False, global_batch_size=2, lr=0.1, epochs=1, nproc=1, device="cpu")
-    lockstep.fit(model, data, collate_fn=pad_sounds, model_dir=tmp_path / "run", **settings)
+    settings = dict(shuffle=False, global_batch_size=rows, lr=0.1, epochs=1, nproc=1, device="cpu")
+    lockstep.fit(model, data, collate_fn=collate_fn, model_dir=tmp_path / "run", **settings)
     assert_close(model.state_dict(), expected.state_dict())
 
 

@@ -2,11 +2,12 @@
 
 import contextlib
 import copy
+import functools
 import os
 import pickle
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +59,7 @@ class Data:
     rows: list[Batch] = field(default_factory=list)  # those among them that make the first batch
     collates_by_chance: bool = False
     shorter: list[Batch] = field(default_factory=list)  # one sample, and each cut of it that is padded
+    one_by_one: bool = False
 
     def add_shapes_to(self, problem: Problem) -> None:
         examples = problem.examples
@@ -67,12 +69,14 @@ class Data:
             examples.free = {
                 axis for axis in axes_of(examples.batch) if not examples.batch[axis[0]].is_floating_point()
             }
-        if self.shorter:  # sounds that are mostly cut to one length may look even too
-            whole = problem.inputs_of(self.shorter[0])
-            examples.padded = differing_axes([whole, *map(problem.inputs_of, self.shorter[1:])])
-            examples.padded -= examples.free | examples.varying
-            examples.free |= examples.padded
         examples.padding_is_untried = bool(examples.free) and not self.rows
+        # Any other size that a batch could have may look even too, as of sounds that are cut to one length.
+        if self.one_by_one:
+            examples.spare = axes_of(examples.batch)
+        elif self.shorter:
+            examples.spare = differing_axes([problem.inputs_of(batch) for batch in self.shorter])
+        examples.spare -= examples.free | examples.varying
+        examples.free |= examples.spare
         examples.short = shortened(problem.module, examples)
         if examples.varying:
             examples.others = [min(probes, key=size_of)]
@@ -148,27 +152,31 @@ def splits_differ_in_size(source: Source, model: nn.Module) -> bool:
     return len(shapes) > 1
 
 
+def batch_from(source: Source, model: nn.Module, items: list[Any], seed: int = 0) -> Batch:
+    seed_generators(seed)
+    own = copy.deepcopy(items)  # which a collate_fn may change
+    return batch_of(collated(own, source.collate_fn), model)
+
+
+def padded_cuts(source: Source, model: nn.Module, item: Any) -> list[Batch]:
+    """The item alone, and then each cut of it that the collate_fn pads beside the whole."""
+    found = [batch_from(source, model, [item])]
+    for cut in shorter_items(item):
+        with contextlib.suppress(Exception):
+            batch_from(source, model, [item, cut])
+            found.append(batch_from(source, model, [cut]))
+    return found
+
+
 def collated_data(source: Source, model: nn.Module, first: list[Any], probed: list[Any]) -> Data:
     """Where sizes vary, the first batch has the smallest sample, and the largest in each dimension."""
 
-    def batch(items: list[Any], seed: int = 0) -> Batch:
-        seed_generators(seed)
-        own = copy.deepcopy(items)  # which a collate_fn may change
-        return batch_of(collated(own, source.collate_fn), model)
-
-    def shorter() -> list[Batch]:
-        found = [batch(first[:1])]
-        for item in shorter_items(first[0]):
-            with contextlib.suppress(Exception):  # raised by a collate_fn that does not pad this size
-                batch([first[0], item])
-                found.append(batch([item]))
-        return found
-
+    batch = functools.partial(batch_from, source, model)
     has_evaluation, collates = source.eval is not None, source.collate_fn is not None
     probes = [batch([item]) for item in probed]
     tensors = [probe.tensors() for probe in probes]
     if not probes or not (axes := differing_axes([t for t in tensors if len(t) == len(tensors[0])])):
-        return Data(batch(first), has_evaluation, collates, shorter=shorter() if collates else [])
+        return Data(batch(first), has_evaluation, collates)
     numbers = [number for number, t in enumerate(tensors) if len(t) == len(tensors[0])]
     largest = [
         max(numbers, key=lambda number: tensors[number][place].shape[dim]) for place, dim in sorted(axes)
@@ -212,7 +220,9 @@ def python_data(source: Source, model: nn.Module, folder: Path, one_by_one: bool
             if source.collate_fn and needs_fewer_keys(stored, model, [*items, *probed]):
                 source.collate_fn = OnlyKeys(source.collate_fn, keys_of(model))
                 stored = store(source, folder)
-            return collated_data(stored, model, items[:1] * 2 if one_by_one else items, probed)
+            taken = collated_data(stored, model, items[:1] * 2 if one_by_one else items, probed)
+            shorter = padded_cuts(stored, model, items[0]) if source.collate_fn else []
+            return replace(taken, shorter=shorter, one_by_one=one_by_one)
         except Exception as error:
             raise TrainingError("\n".join(error_message(place, error).values())) from error
 

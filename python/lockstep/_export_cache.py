@@ -1,5 +1,6 @@
 """Exports a model unless a run folder has its archive already."""
 
+import contextlib
 import hashlib
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -17,7 +18,7 @@ from lockstep._precision import NARROW_TYPES, type_name
 from lockstep._problem import Problem
 from lockstep._trainable import in_mode, leaving_no_trace
 
-# Of a stored run whose archive has no type in its name: in float32, and with no real-valued axis left free.
+# Of a stored run whose archive has no type in its name: in float32, and with no spare axes.
 FIRST_TRACING = "first"
 
 
@@ -74,7 +75,7 @@ def graph_key(problem: Problem) -> str:
             log.lines += map(log.describe, outputs)
             del outputs
     shapes = {name: getattr(tensor, "shape", None) for name, tensor in state.items()}
-    axes = sorted(problem.examples.varying | problem.examples.free)
+    axes = sorted(problem.examples.varying | problem.examples.without_spare_axes().free)
     return hashlib.sha256(
         repr((FORMAT, torch.__version__, module.input_names, shapes, axes, log.lines)).encode()
     ).hexdigest()
@@ -105,9 +106,9 @@ def archive_in(
         )  # The run's graph must come out again, whatever the settings are now.
     else:
         tracing = type_name(autocast or torch.float32)
-    if tracing == FIRST_TRACING:
-        problem.examples.free -= problem.examples.padded
-    path = folder / f"model-{key[:12]}-{weights[:12]}-{tracing}.pt2"
+    examples = problem.examples.without_spare_axes() if tracing == FIRST_TRACING else problem.examples
+    rest = hashlib.sha256(repr((weights, sorted(examples.spare))).encode()).hexdigest()
+    path = folder / f"model-{key[:12]}-{rest[:12]}-{tracing}.pt2"
     if path.exists():
         return path
     if resumes and (earlier := next(folder.glob(f"model-{key[:12]}-*.pt2"), None)):
@@ -115,5 +116,10 @@ def archive_in(
     if not resumes:
         for stale in folder.glob("model-*.pt2"):
             stale.unlink()
-    write_archive(problem.module, problem.examples, path, trains, NARROW_TYPES.get(tracing), show_stage)
+    options = (path, trains, NARROW_TYPES.get(tracing), show_stage)
+    if examples.spare:
+        with contextlib.suppress(Exception):  # What fails without those axes too is raised again below.
+            write_archive(problem.module, examples, *options)
+            return path
+    write_archive(problem.module, examples.without_spare_axes() if examples.spare else examples, *options)
     return path

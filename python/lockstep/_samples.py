@@ -136,7 +136,8 @@ def tensor_of(column: Any, name: str) -> torch.Tensor:
     except (RuntimeError, TypeError, ValueError) as error:
         if isinstance(first, torch.Tensor | np.ndarray | list) and len({np.shape(row) for row in column}) > 1:
             raise DataError(
-                f"the samples' '{name}' differ in shape; resize them, or give a collate_fn that pads"
+                f"the samples' '{name}' differ in shape; resize them, give a collate_fn that pads, or "
+                "pass batch_size=1"
             ) from error
         raise DataError(
             f"'{name}' is a {type(first).__name__}, and not a tensor, an array or numbers"

@@ -1,7 +1,7 @@
 """The batches that a model is exported and checked with, and which of their dimensions vary."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ class Examples:
     batch: Tensors
     varying: set[Axis] = field(default_factory=set)
     free: set[Axis] = field(default_factory=set)  # these vary too, if the model lets them
-    padded: set[Axis] = field(default_factory=set)  # those among `free` that are of real-valued inputs
+    spare: set[Axis] = field(default_factory=set)  # those among `free` that the export can do without
     others: list[Tensors] = field(default_factory=list)  # batches of other sizes
     rows: list[Tensors] = field(default_factory=list)  # those of `batch`, each as if collated alone
     padding_is_untried: bool = False  # there is a collate_fn, but it has had nothing to pad
@@ -35,6 +35,9 @@ class Examples:
             return tensor.contiguous()
 
         return tuple(cut(place, tensor) for place, tensor in enumerate(self.batch))
+
+    def without_spare_axes(self) -> "Examples":
+        return replace(self, free=self.free - self.spare, spare=set(), short=None)
 
     def of_size_one(self) -> list[Tensors]:
         """Dimensions of one size are likely to belong together, as ids and their mask do."""

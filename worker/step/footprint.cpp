@@ -52,7 +52,8 @@ Error Footprint::out_of_memory(std::int64_t limit) const {
       {activations,
        "the activations take most: they shrink with --batch_size, or auto, under a fixed "
        "--global_batch_size; in "
-       "training also with --recompute, in evaluation with --eval_batch_size, and in an array with --fusion "
+       "training also with --recompute, in evaluation with --eval_batch_size or without the metrics that "
+       "keep its outputs, and in an array with --fusion "
        "off"},
   }};
   return failure("out of memory: a rank has {} (--memory_limit_mb), for {}{}; {}", size_text(limit), text(),
