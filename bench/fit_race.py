@@ -26,7 +26,6 @@ from bench.throughput import verdict
 TARGET = 1.5
 SIDES = {"fit": "fit", "eager": "Trainer", "compiled": "Trainer, compiled"}
 WORKS = {"full": "all weights, on texts of one length", "lora": "LoRA, on texts of uneven length"}
-RATES = {"full": 1e-4, "lora": 1e-3}
 QWEN = dict(
     vocab_size=151936, hidden_size=896, intermediate_size=4864, num_hidden_layers=24, num_attention_heads=14,
     num_key_value_heads=2, rms_norm_eps=1e-6, rope_theta=1e6, tie_word_embeddings=True,
@@ -43,12 +42,13 @@ class Size:
     tokens: int  # of the longest text
     batch: int  # for each rank
     steps: int  # of a round
+    rates: dict[str, float]  # by work; the loss must fall by much more than the gap that is allowed
 
 
 # A CPU only rehearses the race.
 SIZES = {
-    "cuda": Size("Qwen2.5-0.5B", QWEN, 1024, 8, 10),
-    "cpu": Size("a tiny Qwen2.5", QWEN | TINY, 48, 4, 2),
+    "cuda": Size("Qwen2.5-0.5B", QWEN, 1024, 8, 10, {"full": 1e-4, "lora": 1e-3}),
+    "cpu": Size("a tiny Qwen2.5", QWEN | TINY, 48, 4, 2, {"full": 1e-3, "lora": 1e-2}),
 }
 
 
@@ -106,8 +106,9 @@ def with_fit(race: Race) -> None:
     import lockstep
 
     settings: dict[str, Any] = dict(
-        optimizer="adamw", lr=RATES[race.work], weight_decay=0, clip_norm=1, epochs=1, shuffle=False,
-        batch_size=race.size.batch, mixed_precision_dtype="bfloat16", device=race.device, log_steps=1,
+        optimizer="adamw", lr=race.size.rates[race.work], weight_decay=0, clip_norm=1, epochs=1,
+        shuffle=False, batch_size=race.size.batch, mixed_precision_dtype="bfloat16", device=race.device,
+        log_steps=1,
     )  # fmt: skip
     lockstep.fit(
         race.model(), race.samples(), collate_fn=collator(), nproc=race.ranks, on_event=tell,
@@ -137,7 +138,7 @@ def with_trainer(race: Race, compiles: bool) -> None:
         bf16=True,
         torch_compile=compiles,
         optim="adamw_torch_fused",
-        learning_rate=RATES[race.work],
+        learning_rate=race.size.rates[race.work],
         lr_scheduler_type="constant",
         num_train_epochs=1,
         train_sampling_strategy="sequential",

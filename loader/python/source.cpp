@@ -147,7 +147,7 @@ PythonSource::Opened PythonSource::open(Split source, Split use) {
       {"ignores", demand_.ignores},
       {"any_target", demand_.any_target},
       {"shapes", demand_.shapes},
-      {"may_vary", demand_.may_vary && !(use == Split::kTrain && demand_.one_size_in_training)},
+      {"may_vary", demand_.may_vary && (use != Split::kTrain || !demand_.one_size_in_training)},
       {"probes_shapes", demand_.probes_shapes}};
   const nlohmann::json described = processes_.ask(request);
   own_target_ = described.at("own_target");

@@ -212,9 +212,11 @@ TrainingLoop::Outcome TrainingLoop::settle(bool draining) {
       members[index].frozen = is_divergence(result.faults[index]) || at_.members(index).has_diverged_step();
     if (!outcome.divergence && std::ranges::all_of(members, &StepRecord::Member::frozen))
       outcome.divergence = result;
-    if (outcome.divergence) retired_.reset();
     draining = draining || outcome.divergence || outcome.flags != ControlFlags{};
-    if (outcome.divergence) continue;
+    if (outcome.divergence) {
+      retired_.reset();
+      continue;
+    }
 
     freeze_diverged(result);
     log_overflows(result);
