@@ -11,7 +11,7 @@ import imported
 import lockstep
 import python_data
 from gpu.gpus import CAPTURED, EAGER, MEMORY, PRECISIONS, large_job
-from harness import Run
+from harness import Run, execute
 from task_cases import CASES, Case
 
 FULL_STEPS = dict(
@@ -266,6 +266,11 @@ def test_python_data_is_captured_unless_its_shapes_vary(source, gpu, tmp_path):
 def test_float32_products_use_tf32_only_when_asked(flags, switches, gpu, new_run):
     (log,) = gpu.attempt(new_run(train_steps=1, **flags)).expect(0).logs
     assert log.switches() == switches | {"cudnn_autotune", "cudnn_attention"}
+
+
+def test_the_version_names_cuda_in_a_form_that_the_doctor_takes():
+    execute(["trainer", "--version"]).expect(0, "CUDA")
+    assert re.search("^ok +host ", execute(["trainrun", "doctor", "-np", 1]).out, re.MULTILINE)
 
 
 def test_virtual_ranks_run_eagerly_and_exchange_pieces(gpu, new_run):

@@ -75,8 +75,8 @@ std::string answer(const CommandLine& command, const Registry& registry) {
     case CommandLine::Action::kList: return listing(registry);
     case CommandLine::Action::kPrintConfig: return to_yaml(command.configuration.values);
     default:
-      return fmt::format("trainer (Lockstep) {}{}\n", version(),
-                         cuda_version() > 0 ? fmt::format(" for CUDA {}", cuda_version()) : "");
+      return fmt::format("trainer (Lockstep{}) {}\n",
+                         cuda_version() > 0 ? fmt::format(" for CUDA {}", cuda_version()) : "", version());
   }
 }
 
