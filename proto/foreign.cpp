@@ -98,6 +98,13 @@ constexpr auto kAdvice = std::to_array<Advice>({
     {"trainer_type", "use --task_sampler"},
     {"task_sampler=annealing", "use annealed"},
 
+    // Hugging Face's Trainer.
+    {"bf16 fp16", "use --mixed_precision_dtype bfloat16 or float16"},
+    {"fsdp fsdp_* deepspeed", "every rank holds the whole model; --shard_update splits the optimizer"},
+    {"callbacks", "give lockstep.fit an on_event=, and see --early_stopping_patience"},
+    {"sampler batch_sampler",
+     "samples come in a seeded order; see --shuffle, or repeat some in the data set"},
+
     // Data.
     {"train_data validation_data input_path", "use --datadir, --global_batch_size and --validation_fraction"},
     {"dataset_type classes",

@@ -59,6 +59,8 @@ Prefetcher::Options prefetching(const Rank& rank, const FeederSettings& settings
 Feeder::Feeder(const Rank& rank, const FeederSettings& settings, const Dataset& dataset, SampleOrder order,
                Cursor start, std::int64_t batches)
     : rank_(rank),
+      // Agreeing takes an exchange in each step, which only beside Python costs nothing.
+      before_failing_(dataset.batching() ? settings.before_failing : nullptr),
       skip_bad_files_(settings.skip_bad_files),
       keeps_micro_batches_(settings.micro_batches.has_value()),
       expects_usual_shapes_(keeps_micro_batches_ && !dataset.shapes_vary()),
@@ -78,6 +80,23 @@ Feeder::Feeder(const Rank& rank, const FeederSettings& settings, const Dataset& 
     one_ = at::ones({}, at::TensorOptions(rank.device.where()).dtype(at::kLong));
 }
 
+std::vector<const HostBatch*> Feeder::take_batches() const {
+  std::vector<const HostBatch*> batches;
+  std::exception_ptr error;
+  try {
+    for (const Channel& channel : channels_) batches.push_back(&channel.prefetcher->next());
+  } catch (const Error&) {
+    error = std::current_exception();
+  }
+  if (before_failing_ && any_rank(rank_.host, error != nullptr)) {
+    before_failing_();
+    // The rank that has failed reports that and ends the job, so it never joins this exchange.
+    if (!error) any_rank(rank_.host, false);
+  }
+  if (error) std::rethrow_exception(error);
+  return batches;
+}
+
 std::vector<DeviceBatch> Feeder::next_slices() {
   // Taking a batch hands the last one's memory back to the loader.
   const auto is_idle = [](const Channel& channel) {
@@ -88,8 +107,9 @@ std::vector<DeviceBatch> Feeder::next_slices() {
   });
   std::vector<DeviceBatch> slices;
   std::vector<std::string> skipped;
+  const std::vector<const HostBatch*> batches = take_batches();
   for (Channel& channel : channels_) {
-    const HostBatch& batch = channel.prefetcher->next();
+    const HostBatch& batch = *batches[slices.size()];
     slices.push_back(is_ragged(fields_) ? upload_ragged(channel, batch) : upload(channel, batch));
     skipped.insert(skipped.end(), batch.skipped.begin(), batch.skipped.end());
   }

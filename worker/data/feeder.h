@@ -30,6 +30,8 @@ struct FeederSettings {
   std::int64_t pass_cost = 0;              // as in a RaggedRequest; read only with a BatchPlan
   int virtual_ranks = 0;
   bool drops_right_padding = false;  // as a Signature may allow
+  // If any rank's Python data fails, all ranks call this before that one throws.
+  std::function<void()> before_failing;
 };
 
 // A data set's batches, loaded ahead and brought to the device.
@@ -54,6 +56,7 @@ class Feeder {
     std::vector<std::unique_ptr<Uploader>> uploaders;
   };
 
+  std::vector<const HostBatch*> take_batches() const;
   std::int64_t count_skipped(const std::vector<std::string>& reasons, std::int64_t global_size);
   DeviceBatch upload(const Channel& channel, const HostBatch& batch) const;
   DeviceBatch upload_ragged(Channel& channel, const HostBatch& batch);
@@ -62,6 +65,7 @@ class Feeder {
   void check_trade(const HostBatch& batch) const;
 
   Rank rank_;
+  std::function<void()> before_failing_;
   bool skip_bad_files_;
   bool keeps_micro_batches_;
   bool expects_usual_shapes_;

@@ -40,8 +40,10 @@ std::optional<Manifest> open_with_weights(std::unique_ptr<Run>& run, const Confi
   };
   run = open_run_of(weights, configuration, job);
 
-  // A folder that is named for an evaluation is meant to hold the weights.
-  const bool expects_checkpoint = configuration.given("model_dir") && !run->context().mode().predicts;
+  // A folder that is named for an evaluation, or that a run has trained in, is meant to hold the weights.
+  const bool expects_checkpoint =
+      configuration.given("model_dir") &&
+      (!run->context().mode().predicts || any_rank(job.rank.host, fs::exists(RunFolder{folder}.params())));
   if (!checkpoint && given.empty() && (run->context().imported == nullptr || expects_checkpoint))
     throw AgreedError(ExitCode::kBadInput,
                       folder + " has no checkpoint to evaluate; see --model_dir and --init_checkpoint");

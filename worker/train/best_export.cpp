@@ -1,6 +1,7 @@
 #include "worker/train/best_export.h"
 
 #include "base/json.h"
+#include "base/log.h"
 #include "collectives/exchange.h"
 #include "proto/members.h"
 #include "proto/run_folder.h"
@@ -47,9 +48,14 @@ void export_if_best(const Context& context, ReplicatedState& weights, const RunS
   });
 }
 
-void forget_best(const Config& config) {
-  for (int member = 0, members = member_count(config); member < members; ++member)
-    fs::remove(info_file(config, member));
+void set_aside(const fs::path& exports) {
+  if (!fs::exists(exports)) return;
+  for (int number = 1;; ++number) {
+    const fs::path aside = fmt::format("{}-earlier-{}", exports.string(), number);
+    if (fs::exists(aside)) continue;
+    rename_durably(exports, aside);
+    return log::info("what {} held is kept as {}", exports.string(), aside.filename().string());
+  }
 }
 
 }  // namespace lockstep

@@ -9,7 +9,7 @@ namespace lockstep {
 void export_if_best(const Context& context, ReplicatedState& weights, const RunState& state,
                     const Evaluations& results);
 
-// For a run that starts afresh, whose first evaluation is its best so far.
-void forget_best(const Config& config);
+// Renames a folder of exports, if there is one, so that a start which did not make it can't overwrite it.
+void set_aside(const fs::path& exports);
 
 }  // namespace lockstep

@@ -27,6 +27,13 @@ void refuse_to_start_afresh(const fs::path& folder) {
       *earlier, host_name(), folder.string());
 }
 
+// lockstep.fit holds this lock for its whole call, and so also while no trainer runs. It tells its own
+// trainers the token that it has written there.
+bool belongs_to_another_call(const fs::path& folder) {
+  const fs::path file = folder / "fit" / ".lock";
+  return fs::exists(file) && try_read_file(file) != environment_value("LOCKSTEP_CALL") && !try_lock(file);
+}
+
 }  // namespace
 
 Descriptor lock_run_folder(const fs::path& folder, bool is_part) {
@@ -35,7 +42,8 @@ Descriptor lock_run_folder(const fs::path& folder, bool is_part) {
   if (!is_part) refuse_to_start_afresh(folder);
   make_folder(folder);
   for (const auto began = Clock::now();;) {
-    if (Descriptor lock = try_lock(RunFolder{folder}.lock())) return lock;
+    Descriptor lock = belongs_to_another_call(folder) ? Descriptor() : try_lock(RunFolder{folder}.lock());
+    if (lock) return lock;
     if (since(began) > kLockPatience) {
       // A file server keeps a lost host's lock for a while, so there another restart may succeed.
       throw Error(environment_value(kEarlierFirstHostVariable) ? ExitCode::kRankLost : ExitCode::kBadInput,

@@ -108,7 +108,10 @@ void TrainingLoop::train() {
       continue;
     }
     stopping = outcome.flags.stop;
-    if (!stopping && evaluation_due()) stopping = !evaluate_and_report();
+    if (!stopping && evaluation_due()) {
+      if (outcome.flags.save || checkpoint_due()) save();  // first, since an evaluation may fail or be killed
+      stopping = !evaluate_and_report();
+    }
     if (stopping || outcome.flags.save || checkpoint_due()) {
       save();
     } else if (checksum_due()) {
@@ -120,6 +123,7 @@ void TrainingLoop::train() {
 
 void TrainingLoop::go_to(const RunState& state) {
   at_ = state;
+  saved_step_.reset();
   while (at_.members_size() < plan_.members) at_.add_members();
   const Cursor cursor = plan_.order.usable(cursor_of(state));
   at_.set_epoch(cursor.epoch);
@@ -144,9 +148,10 @@ void TrainingLoop::open_streams() {
     for (Learner* learner : run_.task().learners()) learner->optimizer.freeze(member);
   }
   stepper_ = std::make_unique<Stepper>(context_.rank(), step_settings(context_), run_.task());
-  feeder_ = std::make_unique<Feeder>(context_.rank(), training_feeder_settings(context_),
-                                     run_.task().dataset(Split::kTrain), plan_.order, cursor_of(at_),
-                                     last_step_ - at_.step());
+  FeederSettings feeding = training_feeder_settings(context_);
+  feeding.before_failing = [this] { save_before_failing(); };
+  feeder_ = std::make_unique<Feeder>(context_.rank(), feeding, run_.task().dataset(Split::kTrain),
+                                     plan_.order, cursor_of(at_), last_step_ - at_.step());
 }
 
 void TrainingLoop::launch_step() {
@@ -292,8 +297,7 @@ std::optional<Evaluations> TrainingLoop::evaluate_or_save() {
     return evaluate(run_, config_.global_batch_size(), at_);
   } catch (const AgreedError&) {
     at_ = before;
-    save();
-    run_.state().finish_saves();
+    save_before_failing();
     throw;
   }
 }
@@ -302,6 +306,7 @@ std::optional<Evaluations> TrainingLoop::evaluate_or_save() {
 bool TrainingLoop::evaluate_and_report() {
   const std::optional<Evaluations> results = evaluate_or_save();
   if (!results) return false;
+  at_.set_evaluation_fingerprint(plan_.evaluation_fingerprint);
   // The evaluation at a run's end does not count, so that going on from there equals one long run.
   for (int member = 0; schedule_.observe && ends(config_.validation_interval()) && member < plan_.members;
        ++member) {
@@ -318,15 +323,23 @@ bool TrainingLoop::evaluate_and_report() {
 
 void TrainingLoop::save() {
   context_.activity.enter(Phase::kCheckpoint);
-  run_.state().verify(at_.step());
+  const bool is_new = std::exchange(saved_step_, at_.step()) != at_.step();
+  if (is_new) run_.state().verify(at_.step());
   if (claim_) claim_->check();
-  if (reporter_) reporter_->show(at_.step(), draw_pictures(run_.task()));
+  if (is_new && reporter_) reporter_->show(at_.step(), draw_pictures(run_.task()));
   at_.clear_rescued();
   at_.set_finished(finished());
-  run_.state().save(plan_.manifest(at_, context_.host.size()));
+  const Manifest manifest = plan_.manifest(at_, context_.host.size());
+  is_new ? run_.state().save(manifest) : run_.state().amend_save(manifest);
   start_log_->update(at_.step());
   last_save_ = Clock::now();
   if (reporter_) reporter_->restart_clock();
+}
+
+// On all ranks, which are sound although the job is about to fail.
+void TrainingLoop::save_before_failing() {
+  if (!settle(/*draining=*/true).divergence && at_.step() > 0) save();
+  run_.state().finish_saves();
 }
 
 // On one survivor, after a throw has cut the loop short. Returns whether it has written a checkpoint.

@@ -45,6 +45,7 @@ class TrainingLoop {
   bool evaluate_and_report();
   std::optional<Evaluations> evaluate_or_save();
   void save();
+  void save_before_failing();
   bool rescue();
 
   bool has_ended() const;
@@ -68,6 +69,7 @@ class TrainingLoop {
   std::optional<RunState> retired_;
   std::deque<StepRecord> latest_records_;  // as many as rank 0's log may be behind
   std::int64_t last_step_ = 0;
+  std::optional<std::int64_t> saved_step_;  // by this loop
   bool measured_ = false;
   Clock::time_point last_save_ = Clock::now();
   std::optional<Reporter> reporter_;  // on rank 0

@@ -1,22 +1,50 @@
 #include "worker/train/monitored_metric.h"
 
 #include <algorithm>
+#include <cctype>
 
+#include "base/error.h"
 #include "base/names.h"
 #include "base/text.h"
 
 namespace lockstep {
 namespace {
 
-// A task that was written for release 0.1 states no goal, and then the name decides.
-bool higher_is_better(const std::vector<Metric>& metrics, const std::string& name) {
-  const auto metric = std::ranges::find(metrics, name, &Metric::name);
-  if (metric != metrics.end() && metric->goal != Goal::kUnstated) return metric->goal == Goal::kHigher;
-  return std::ranges::none_of(split("loss error perplexity mse mae", " "),
-                              [&](const std::string& word) { return name.ends_with(word); });
+// Patterns of the words in a name.
+constexpr std::string_view kLowerIsBetter =
+    "*loss *error errors err *perplexity ppl *mse *mae mape smape rmsle msle wer cer ter der eer nll bpc bpb "
+    "fid "
+    "kid lpips ece brier distance hausdorff hd95 epe";
+constexpr std::string_view kHigherIsBetter =
+    "*accuracy acc top1 top5 *auc auroc auprc ap map f1 fbeta precision recall sensitivity specificity *iou "
+    "jaccard dice r2 pearson* spearman* correlation mcc kappa *bleu rouge* meteor chrf psnr ssim ndcg mrr "
+    "match em reward";
+
+bool has_any_word(std::string_view name, std::string_view patterns) {
+  std::string words = to_lower(name);
+  std::ranges::replace_if(words, [](unsigned char letter) { return std::isalnum(letter) == 0; }, ' ');
+  return std::ranges::any_of(split(words, " "), [&](const std::string& word) {
+    return std::ranges::any_of(split(patterns, " "),
+                               [&](const std::string& pattern) { return matches(word, pattern); });
+  });
+}
+
+bool higher_is_better(const std::vector<Metric>& tasks_own, const std::string& name) {
+  const auto metric = std::ranges::find(tasks_own, name, &Metric::name);
+  const bool is_tasks_own = metric != tasks_own.end();
+  const Goal goal = is_tasks_own && metric->goal != Goal::kUnstated ? metric->goal : goal_of_metric(name);
+  if (goal != Goal::kUnstated || is_tasks_own || name == "score") return goal != Goal::kLower;
+  throw bad_input(
+      "is '{}' better higher or lower? Unless it is misspelt, say which with --best_checkpoint_metric_comp",
+      name);
 }
 
 }  // namespace
+
+Goal goal_of_metric(std::string_view name) {
+  if (has_any_word(name, kLowerIsBetter)) return Goal::kLower;
+  return has_any_word(name, kHigherIsBetter) ? Goal::kHigher : Goal::kUnstated;
+}
 
 MonitoredMetric::MonitoredMetric(const TrainerConfig& config, Task& task)
     : metric_(config.best_checkpoint_eval_metric()),

@@ -8,6 +8,7 @@
 #include "base/names.h"
 #include "base/text.h"
 #include "proto/members.h"
+#include "worker/train/monitored_metric.h"
 
 namespace lockstep {
 namespace {
@@ -28,6 +29,19 @@ void refuse_other_data(const Config& config, const Manifest& stored, const std::
       "{} holds another run: the training data set is {} but was {}; choose a new --model_dir, or pass "
       "--allow_change data",
       config.trainer().model_dir(), fingerprint, stored.data_fingerprint());
+}
+
+// Scores of other data or metrics say nothing about these, so the last step is evaluated again.
+void forget_other_evaluations(RunPlan& plan) {
+  RunState& state = plan.start;
+  plan.compares_afresh = !plan.evaluation_fingerprint.empty() && !state.evaluation_fingerprint().empty() &&
+                         plan.evaluation_fingerprint != state.evaluation_fingerprint();
+  if (!plan.compares_afresh) return;
+  state.clear_evaluation_fingerprint();
+  state.clear_evaluated_step();
+  state.clear_best_accuracy();
+  state.clear_criterion();
+  for (RunState::Member& member : *state.mutable_members()) member.clear_stale_evaluations();
 }
 
 }  // namespace
@@ -62,6 +76,9 @@ RunPlan plan_run(const Context& context, const Task& task, const std::string& da
                .start = stored ? stored->state() : RunState(),
                .data_fingerprint = data_fingerprint,
                .model_fingerprint = context.model_fingerprint()};
+  if (context.mode().reads_evaluation_data())
+    plan.evaluation_fingerprint = fingerprint_of(task.dataset(Split::kEval));
+  forget_other_evaluations(plan);
   TrainerConfig& trainer = *plan.config.mutable_trainer();
   if (follows_run_length(trainer, context.registry) && trainer.decay_steps() == 0)
     trainer.set_decay_steps(schedule_epochs * plan.order.steps_per_epoch());
@@ -92,6 +109,15 @@ void resume_from(const Manifest& stored, Configuration& configuration) {
   // A default that depends on the device or the release must not change a run that is under way.
   configuration.earlier.mixed_precision = before.runtime().mixed_precision_dtype();
   if (!configuration.given("tf32")) find_setting("tf32").copy(before, configuration.values);
+  // Nor must a default delete the checkpoints that an earlier start was told to keep.
+  if (!configuration.given("max_to_keep")) find_setting("max_to_keep").copy(before, configuration.values);
+  // A metric whose direction would be asked for keeps the one that the run has gone by.
+  if (const std::string& metric = configuration.values.trainer().best_checkpoint_eval_metric();
+      !configuration.given("best_checkpoint_metric_comp") && goal_of_metric(metric) == Goal::kUnstated &&
+      stored.state().criterion().starts_with(metric + ", ")) {
+    configuration.values.mutable_trainer()->set_best_checkpoint_metric_comp(
+        stored.state().criterion().substr(metric.size() + 2));
+  }
   // In release 0.1, the imagenet preset had no schedule.
   if (before.task().experiment() != "imagenet" || before.trainer().warmup_epochs() > 0) return;
   TrainerConfig& trainer = *configuration.values.mutable_trainer();

@@ -33,6 +33,8 @@ struct RunPlan {
   int members;
   SampleOrder order;
   RunState start;
+  std::string evaluation_fingerprint;  // empty if the mode does not evaluate
+  bool compares_afresh = false;        // the stored scores are of another evaluation
   std::string data_fingerprint;
   std::string model_fingerprint;
   Platform platform;

@@ -286,6 +286,12 @@ void ReplicatedState::save(Manifest manifest) {
               std::move(manifest));
 }
 
+void ReplicatedState::amend_save(const Manifest& manifest) {
+  if (!writer_) return;  // as on every rank but the first
+  writer_->wait();
+  CheckpointStore(context_.config.trainer().model_dir()).commit(manifest, {}, /*keep=*/0);
+}
+
 bool ReplicatedState::save_alone(Manifest manifest) {
   const TrainerConfig& config = context_.config.trainer();
   if (!claim_ || !claim_->holds()) throw failure("{} does not have the run folder", host_name());

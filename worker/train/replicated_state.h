@@ -29,6 +29,8 @@ class ReplicatedState {
   void prepare_saves(const std::optional<FolderClaim>& claim);
   // Rank 0 starts a write.
   void save(Manifest manifest);
+  // For the step that was saved last, whose tensors are still the same: replaces only the run's state.
+  void amend_save(const Manifest& manifest);
   // Not collective: throws on rank 0 if a write has failed.
   void check_saves();
   // Returns when the last checkpoint is on disk.

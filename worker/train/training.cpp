@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "base/log.h"
+#include "base/names.h"
 #include "base/text.h"
 #include "collectives/exchange.h"
 #include "worker/checkpoint/watch.h"
@@ -14,6 +15,7 @@
 #include "worker/train/folder_lock.h"
 #include "worker/train/micro_batch.h"
 #include "worker/train/probe.h"
+#include "worker/train/provenance.h"
 
 namespace lockstep {
 namespace {
@@ -43,6 +45,31 @@ void refuse_unrepeatable_code(const Run& run) {
   throw AgreedError(
       ExitCode::kBadInput,
       "where the batches' shapes vary, --compile can't keep the bits that --virtual_ranks promises");
+}
+
+// Starting at step 0 beside them would look like a resume.
+void refuse_foreign_checkpoints(const RunFolder& folder) {
+  std::error_code missing;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder.root, missing)) {
+    const std::string name = entry.path().filename().string();
+    if (!matches(name, "checkpoint-[0-9]*") && !matches(name, "*.ckpt")) continue;
+    throw bad_input(
+        "{} holds another trainer's checkpoint, {}, which can't be resumed; choose a new --model_dir, and to "
+        "start from those weights, load them into the model or pass --init_checkpoint",
+        folder.root.string(), name);
+  }
+}
+
+// A start without a checkpoint sets the exports aside, and its restart would then read other first weights.
+void refuse_own_export_as_first_weights(const RunFolder& folder, const fs::path& given) {
+  if (given.empty()) return;
+  const fs::path place = fs::weakly_canonical(weights_file_at(given)).parent_path();
+  if (place != fs::weakly_canonical(folder.latest_export()) &&
+      place != fs::weakly_canonical(folder.best_export()))
+    return;
+  throw bad_input(
+      "--init_checkpoint is an export of this --model_dir, which the run would replace; choose a new "
+      "--model_dir");
 }
 
 void log_plan(const Run& run) {
@@ -108,6 +135,13 @@ ExitCode Training::run(const Configuration& given, const Options& options) {
   std::optional<Checkpoint> checkpoint = started ? find_checkpoint(job_.rank, folder) : std::nullopt;
   const std::optional<Manifest> stored = checkpoint ? std::optional(checkpoint->manifest) : std::nullopt;
   if (stored) resume_from(*stored, configuration);
+  if (!stored) {
+    on_first_rank(host, [&] {
+      refuse_foreign_checkpoints(folder);
+      if (fs::exists(folder.latest_export().parent_path()))
+        refuse_own_export_as_first_weights(folder, configuration.values.task().init_checkpoint());
+    });
+  }
   together(host, [&] { resolve_batches(configuration, stored, host.size()); });
 
   run_ = open_run(std::move(configuration), job_);
@@ -176,7 +210,10 @@ void Training::prepare_folder(const RunPlan& plan, bool resuming) const {
   const CheckpointStore store(folder.root);
   store.tidy(plan.start.step());
   if (plan.start.finished()) store.reopen(plan.start.step());
-  if (!resuming) forget_best(plan.config);
+  const std::string& criterion = plan.start.criterion();
+  if (!resuming) set_aside(folder.latest_export());
+  if (!resuming || plan.compares_afresh || (!criterion.empty() && criterion != run_->monitored().text()))
+    set_aside(folder.best_export());
   write_atomically(folder.params(), to_yaml(plan.config));
 }
 
