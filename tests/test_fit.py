@@ -169,8 +169,7 @@ def test_a_resume_traces_nothing_and_a_changed_model_is_noticed(monkeypatch):
     model, unbroken, data = network(), network(), Points(noise=True)
     unbroken.load_state_dict(model.state_dict())
     lockstep.fit(unbroken, data, model_dir="whole", epochs=4)
-    first = lockstep.fit(model, data, model_dir="run", epochs=2, log_steps=1)
-    execute(first.command).expect(0, "already finished")
+    lockstep.fit(model, data, model_dir="run", epochs=2, log_steps=1)
     with monkeypatch.context() as patch:
         patch.setattr(torch.export, "export", None)
         events = []
@@ -287,7 +286,11 @@ def test_a_wrong_call_is_refused_before_any_export(data, keywords, words, monkey
         ),
         (
             Points(),
-            dict(metrics=lambda *_: {"auc": 1}, best_checkpoint_eval_metric="acu"),
+            dict(
+                metrics=lambda *_: {"auc": 1},
+                best_checkpoint_eval_metric="acu",
+                best_checkpoint_metric_comp="higher",
+            ),
             "did you mean 'auc'",
         ),
     ],

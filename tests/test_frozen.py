@@ -175,11 +175,12 @@ def test_each_member_of_a_lora_array_is_peft_with_its_rate_and_alpha(tmp_path):
 
     assert model.peft_config["default"].lora_alpha == run.lora_alpha == alphas[run.member]
     assert model.eval()(input_ids=IDS, labels=IDS).loss.item() == pytest.approx(run.metrics["loss"], abs=1e-5)
-    kept = [
-        word
-        for word in run.command
-        if word.startswith(("--model=", "--data_source=", "--python=", "--task="))
-    ]
+    torch.save((TEXTS, TEXTS), data := tmp_path / "texts.pt")
+    (source := tmp_path / "texts.py").write_text(
+        f"import torch\ndef load(): return torch.load({str(data)!r})"
+    )
+    kept = [word for word in run.command if word.startswith(("--model=", "--python=", "--task="))]
+    kept.append(f"--data_source={source}:load")
     weights = tmp_path / f"export/latest/model-{run.member}.safetensors"
     command = ["trainer", *kept, "--experiment=plain", "--mode=eval", f"--init_checkpoint={weights}"]
     environment = {"PYTHONPATH": lockstep.__path__[0] + "/.."}

@@ -61,10 +61,10 @@ def assert_only_rounds(model, samples, run, before):
     ours = torch.cat([(p.float() - weights[name]).flatten() / RATE for name, p in trained(before).items()])
     assert losses_of(run) == pytest.approx([loss], rel=1e-2)
     assert rounding / 20 < (ours - exact).norm() < 2 * rounding
-    assert model.dtype == torch.bfloat16
+    assert_close(trained(model), {name: weights[name] for name in trained(model)}, 0)
 
 
-@pytest.mark.filterwarnings("ignore:rounding to the model", "ignore:a sample's loss depends")
+@pytest.mark.filterwarnings("ignore:a sample's loss depends")
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[] if name in USUAL else pytest.mark.large) for name in FAMILIES]
 )
@@ -149,7 +149,6 @@ def test_what_a_lora_layer_adds_stays_in_16_bits(with_test_trainer):
     assert set(gates) == {"BFloat16"}
 
 
-@pytest.mark.filterwarnings("ignore:rounding to the model")
 def test_a_16_bit_model_computes_in_its_type_where_that_is_fast_and_a_resume_keeps_the_choice(
     with_test_trainer,
 ):

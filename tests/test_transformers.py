@@ -128,7 +128,7 @@ def test_a_bfloat16_checkpoint_with_its_text_and_the_librarys_collator_goes_back
     model.save_pretrained("tuned")
     assert_close(run.weights(), expected.state_dict(), 1e-6)
     tuned = tf.AutoModelForCausalLM.from_pretrained("tuned").state_dict()
-    assert_close(tuned, {name: tensor.bfloat16() for name, tensor in run.weights().items()}, 0)
+    assert_close(tuned, run.weights(), 0)
 
     batch = pad(test)
     result, labels = expected(**batch), batch["labels"][:, 1:]
@@ -231,14 +231,6 @@ def test_first_weights_keep_a_tensor_whose_wrapped_name_is_like_an_ignored_one()
     save_file(wrapped | {"transformer.h.0.attn.bias": torch.ones(1)}, "wrapped.safetensors")
     weights = first_weights(FAMILIES["gpt2"], "wrapped.safetensors").train().weights()
     assert_close(weights, {name: tensor + 1 for name, tensor in saved.items()}, 1e-200)
-
-
-def test_an_update_that_16_bits_cannot_hold_is_warned_of():
-    family = FAMILIES["gpt2"]
-    with pytest.warns(UserWarning, match="rounding to the model's 16 bits changes the update"):
-        lockstep.fit(
-            family.make().bfloat16(), family.samples(BATCH), collate_fn=pad, **IN_ORDER | dict(lr=1e-5)
-        )
 
 
 def test_first_weights_come_from_an_old_file_of_a_model_without_a_head():

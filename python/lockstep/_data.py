@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import json
 import os
 import pickle
 import sys
@@ -15,6 +16,9 @@ import torch
 from torch import nn
 
 from lockstep._checks import shortened
+from lockstep._export_cache import digest_of
+from lockstep._fingerprints import data_digest, function_digest
+from lockstep._folders import DATA_FILE, SOURCE_FILE
 from lockstep._job import TrainingError, ask_trainer, flags_of
 from lockstep._problem import Batch, Problem, batch_of, parameters_of
 from lockstep._samples import (
@@ -33,8 +37,8 @@ from lockstep._samples import (
 from lockstep._shapes import axes_of, differing_axes
 from lockstep._worker import Source, error_message
 
+IMAGE_SETTINGS = ("image_size", "resize_size", "channels", "mean", "stddev", "exif_orientation")
 RECOLLATIONS = 8  # to see whether a collate_fn draws random numbers
-SOURCE_FILE = "lockstep_source.py"
 SOURCE_TEXT = '''"""The data of a lockstep.fit call, for --data_source."""
 
 import sys
@@ -60,6 +64,8 @@ class Data:
     collates_by_chance: bool = False
     shorter: list[Batch] = field(default_factory=list)  # one sample, and each cut of it that is padded
     one_by_one: bool = False
+    digest: str = ""  # of the training data, unless the trainer's own readers open it
+    collator_digest: str = ""
 
     def add_shapes_to(self, problem: Problem) -> None:
         examples = problem.examples
@@ -114,20 +120,25 @@ def store(source: Source, folder: Path) -> Source:
     """Returns a copy, as the data processes will get it. Fetching from that leaves the user's own alone."""
     import cloudpickle
 
-    (folder / "data.pt").unlink(missing_ok=True)  # an earlier copy may have it mapped
+    (folder / DATA_FILE).unlink(missing_ok=True)  # an earlier copy may have it mapped
     try:
         # Unlike pickle, it writes a tensor once however many views there are of it, and can map it again.
-        torch.save(vars(source), folder / "data.pt", cloudpickle, pickle.HIGHEST_PROTOCOL)
+        with open(folder / DATA_FILE, "wb", opener=functools.partial(os.open, mode=0o600)) as file:
+            torch.save(vars(source), file, cloudpickle, pickle.HIGHEST_PROTOCOL)
     except (pickle.PicklingError, TypeError) as error:
         raise DataError(
             f"the data can't be sent to other processes: {error}. "
             "Open files and connections in __getitem__, not in __init__"
         ) from error
+    except RuntimeError as error:  # PyTorch's writer hides why a write has failed.
+        if not isinstance(error.__context__, OSError):
+            raise
+        raise DataError(f"cannot write the data into {folder.parent}: {error.__context__.strerror}") from None
     search_path = [os.path.abspath(entry) for entry in sys.path]
     (folder / SOURCE_FILE).write_text(
         SOURCE_TEXT.format(search_path=search_path, dtype=torch.get_default_dtype()), "utf-8"
     )
-    return Source(**torch.load(folder / "data.pt", "cpu", weights_only=False, mmap=True))
+    return Source(**torch.load(folder / DATA_FILE, "cpu", weights_only=False, mmap=True))
 
 
 def probed_items(source: Source) -> list[Any]:
@@ -168,6 +179,18 @@ def padded_cuts(source: Source, model: nn.Module, item: Any) -> list[Batch]:
     return found
 
 
+def collator_digest(source: Source, model: nn.Module) -> str:
+    """Of one batch of several training samples. Empty if they can't be collated, or differ each time."""
+
+    def digest() -> str:
+        return digest_of(batch_from(source, model, probed_items(Source(source.train))).tensors())
+
+    with contextlib.suppress(Exception):
+        if source.collate_fn is not None and source.train is not None and (first := digest()) == digest():
+            return first
+    return ""
+
+
 def collated_data(source: Source, model: nn.Module, first: list[Any], probed: list[Any]) -> Data:
     """Where sizes vary, the first batch has the smallest sample, and the largest in each dimension."""
 
@@ -202,6 +225,10 @@ def python_data(source: Source, model: nn.Module, folder: Path, one_by_one: bool
             raise DataError("give both splits as data sets, or both as paths")
         if data is not None:
             check_dataset(data, role)
+    digest = ""
+    if source.train is not None:
+        digest = data_digest(source.train)
+        source.evaluation_digest = data_digest(source.eval) + function_digest(source.metrics)
     stored = store(source, folder)
     role, data = ("training", stored.train) if stored.train is not None else ("evaluation", stored.eval)
     assert data is not None
@@ -222,7 +249,13 @@ def python_data(source: Source, model: nn.Module, folder: Path, one_by_one: bool
                 stored = store(source, folder)
             taken = collated_data(stored, model, items[:1] * 2 if one_by_one else items, probed)
             shorter = padded_cuts(stored, model, items[0]) if source.collate_fn else []
-            return replace(taken, shorter=shorter, one_by_one=one_by_one)
+            return replace(
+                taken,
+                shorter=shorter,
+                one_by_one=one_by_one,
+                digest=digest,
+                collator_digest=collator_digest(stored, model),
+            )
         except Exception as error:
             raise TrainingError("\n".join(error_message(place, error).values())) from error
 
@@ -256,6 +289,17 @@ def path_settings(model: nn.Module, data: Any, eval_data: Any) -> dict[str, Any]
         "eval_files": None if eval_data is None else [os.path.abspath(eval_data)],
         "channels": 3 if in_colour else None,
     }
+
+
+def image_settings_of(folder: Path) -> dict[str, Any]:
+    """Those with which the run in `folder` read its images. The trainer would refuse a default as idle."""
+    manifests = sorted(folder.glob("**/checkpoints/step-*[0-9]/manifest.json"))
+    stored = json.loads(manifests[-1].read_text())["settings"] if manifests else {}
+    if stored.get("task.data_source", '""') != '""':
+        return {}
+    defaults = ask_trainer("--print_config", "--experiment=plain").splitlines()
+    settings = {name: stored[f"task.{name}"] for name in IMAGE_SETTINGS if f"task.{name}" in stored}
+    return {name: text for name, text in settings.items() if f"  {name}: {text}" not in defaults}
 
 
 def stored_data(settings: Mapping[str, Any], folder: Path, predicts: bool) -> Data:

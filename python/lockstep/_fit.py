@@ -7,7 +7,6 @@ import os
 import re
 import sys
 import tempfile
-import warnings
 from collections.abc import Callable, Iterator, Sized
 from pathlib import Path
 from typing import Any
@@ -15,12 +14,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from lockstep._data import SOURCE_FILE, Data, is_path, path_settings, python_data, stored_data
+from lockstep._data import Data, image_settings_of, is_path, path_settings, python_data, stored_data
 from lockstep._devices import on_the_cpu, release_memory
 from lockstep._export import preferring_the_cpu, unwrapped
 from lockstep._export_cache import archive_in, digest_of, graph_key
+from lockstep._folders import DATA_FILE, SOURCE_FILE, first_free, has_run, owning, scratch_in
 from lockstep._groups import with_patterns
+from lockstep._identity import Identity, weights_digest
 from lockstep._job import (
+    BAD_INPUT,
     TrainingError,
     ask_trainer,
     flags_of,
@@ -34,13 +36,13 @@ from lockstep._precision import expected_autocast
 from lockstep._problem import Problem, prediction_problem, problem_of
 from lockstep._run import Line, NewLines, Run
 from lockstep._samples import Collate, DataError, Samples
-from lockstep._trainable import Loss
+from lockstep._trainable import Loss, keeping_state
 from lockstep._transformers import as_reference
 from lockstep._worker import Metrics, Source
 
 PathLike = str | os.PathLike[str]
 LAUNCHER_SETTINGS = ("max_restarts", "min_np", "backoff", "grace")
-MOST_ROUNDING = 0.25  # of the update, without a warning
+UNFINISHED_FILE = "fit/interrupted"  # from the start of a call until it has returned the weights
 ARGUMENTS = ("model", "datadir", "dataroot", "data_source", "python")
 
 
@@ -66,6 +68,11 @@ class Call:
         for name in LAUNCHER_SETTINGS:
             if (value := settings.pop(name, None)) is not None:
                 self.launch += ["--" + name.replace("_", "-"), str(value)]
+
+        allowed = settings.pop("allow_change", None) or []
+        self.allowed_changes = set(allowed.split(",") if isinstance(allowed, str) else allowed)
+        # Only fit compares the weights.
+        settings["allow_change"] = sorted(self.allowed_changes - {"weights"}) or None
 
         self.predicts = source.train is None
         splits = (source.eval, None) if self.predicts else (source.train, source.eval)
@@ -95,18 +102,17 @@ class Call:
         sizes = (self.settings.get("batch_size"), self.settings.get("global_batch_size"))
         return python_data(self.source, self.model, scratch, one_by_one=1 in sizes)
 
-    def command(self, problem: Problem, digests: tuple[str, str], scratch: Path, folder: Path) -> list[str]:
+    def command(
+        self, problem: Problem, digests: tuple[str, str], scratch: Path, folder: Path, token: str
+    ) -> list[str]:
         own = folder / "fit"
-        own.mkdir(parents=True, exist_ok=True)
-        resumes = any(folder.glob("checkpoints/step-*")) or (folder / "search.json").exists()
-        if not self.predicts and "init_checkpoint" not in self.settings:
-            self.keep_base(own / "frozen.txt", resumes)
+        resumes = has_run(folder)
         autocast = expected_autocast(self.model, self.settings)
         archive = archive_in(own, problem, *digests, autocast, resumes=resumes, trains=not self.predicts)
         settings = {"task": problem.task} | self.settings | {"model": archive, "model_dir": folder}
-        launch = list(self.launch)
+        launch = [*self.launch, "-x", f"LOCKSTEP_CALL={token}"]
         if not self.from_files:
-            for name in ("data.pt", SOURCE_FILE):
+            for name in (DATA_FILE, SOURCE_FILE):
                 (scratch / name).replace(own / name)
             settings["data_source"] = f"{own / SOURCE_FILE}:load"
             home = Path(__file__).parents[1]
@@ -116,32 +122,24 @@ class Call:
             launch += ["-x", "PYTHONPATH=" + os.pathsep.join(dict.fromkeys(filter(None, search_path)))]
         return [program("trainrun"), *launch, program("trainer"), *flags_of(settings)]
 
-    def keep_base(self, record: Path, resumes: bool) -> None:
-        """A resume takes the run's frozen weights, which would then replace the model's."""
-        digest = digest_of(p for p in self.model.parameters() if not p.requires_grad)
-        if resumes and record.exists() and record.read_text() != digest:
-            raise TrainingError(
-                f"{record.parents[1]} has other frozen weights than this model; give another model_dir"
+    def refuse_another_run(self, folder: Path, identity: Identity) -> None:
+        """A resume takes all weights from the run, the frozen ones too, which then replace the model's."""
+        from_a_file = "init_checkpoint" in self.settings
+        record = folder / "fit/frozen.txt"
+        base = digest_of(p for p in self.model.parameters() if not p.requires_grad)
+        if not has_run(folder):
+            identity.store_in(folder)
+            record.write_text(base)
+        elif not from_a_file and record.exists() and record.read_text() != base:
+            raise TrainingError(f"{folder} has other frozen weights than this model; give another model_dir")
+        else:
+            identity.resume(
+                folder, self.model, self.allowed_changes | ({"weights"} if from_a_file else set())
             )
-        record.write_text(digest)
 
     def digests(self, problem: Problem) -> tuple[str, str]:
         """Of the graph, and of the weights."""
         return graph_key(problem), digest_of(self.model.state_dict().values())
-
-
-@contextlib.contextmanager
-def scratch_in(folder: Path) -> Iterator[Path]:
-    """On the run folder's file system, so that files can be moved there. A refused call leaves no folder."""
-    made = [path for path in (folder, *folder.parents) if not path.exists()]
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        with tempfile.TemporaryDirectory(dir=folder, prefix=".lockstep-") as name:
-            yield Path(name)
-    finally:
-        with contextlib.suppress(OSError):
-            for path in made:
-                path.rmdir()
 
 
 @contextlib.contextmanager
@@ -153,28 +151,26 @@ def as_training_errors() -> Iterator[None]:
 
 
 def load_back(model: nn.Module, weights: dict[str, torch.Tensor]) -> None:
-    lost = learnt = 0.0
-    for name, before in model.named_parameters():
-        if before.requires_grad and before.element_size() == 2:
-            learnt += (weights[name] - before.detach().cpu()).square().sum().item()
-            lost += (weights[name] - weights[name].to(before.dtype)).square().sum().item()
-    if lost > learnt * MOST_ROUNDING**2:
-        warnings.warn(
-            f"rounding to the model's 16 bits changes the update by {(lost / learnt) ** 0.5:.0%}. To keep it "
-            "whole, call model.float().load_state_dict(run.weights()), or load the model in float32",
-            stacklevel=3,
-        )
+    """Rounding to 16 bits would lose much of an update, and a model of two types would not run."""
+    if any(p.requires_grad and p.element_size() == 2 for p in model.parameters()):
+        model.float()
     model.load_state_dict(weights)
 
 
-def unnamed_folder(runs: Path, call: Call, problem: Problem, digests: tuple[str, str]) -> Path:
-    """A new one, unless this very call was interrupted."""
+def unnamed_folders(
+    runs: Path, call: Call, problem: Problem, digests: tuple[str, str], identity: Identity
+) -> Iterator[Path]:
+    """Those in which this very call was interrupted, and new ones."""
     train = call.source.train
     data = (digest_of(problem.examples.batch), len(train) if isinstance(train, Sized) else 0)
-    identity = hashlib.sha256(repr((digests, data, flags_of(call.settings))).encode()).hexdigest()[:6]
+    mark = hashlib.sha256(repr((digests, data, flags_of(call.settings))).encode()).hexdigest()[:6]
     name = re.sub(r"\W", "", type(call.model).__name__).lower()
-    folders = (runs / f"{name}-{identity}-{number}" for number in itertools.count(1))
-    return next(folder for folder in folders if not folder.exists() or (folder / "fit/interrupted").exists())
+    for folder in (runs / f"{name}-{mark}-{number}" for number in itertools.count(1)):
+        if not folder.exists() or (
+            (folder / UNFINISHED_FILE).exists()
+            and not identity.data_change_since(Identity.stored_in(folder) or identity)
+        ):
+            yield folder
 
 
 def fit(
@@ -201,6 +197,7 @@ def fit(
     `metrics(outputs, targets)` gets the whole evaluation set, and gives a dict of numbers.
     `on_event(line)` is called here with each new line of metrics.jsonl.
     `settings` are the trainer's, as in `lr=1e-3, epochs=3`. The same call with the same `model_dir` resumes.
+    With early stopping, `model` gets the best weights. One whose trained weights had 16 bits becomes float32.
 
     Raises TrainingError, or on Ctrl-C saves, stops and raises KeyboardInterrupt. `model` is then as it was.
     """
@@ -212,10 +209,13 @@ def fit(
     model = unwrapped(model)
     with_its_loss = nn.ModuleList([model, *([loss] if isinstance(loss, nn.Module) else [])])
 
-    def prepare() -> tuple[Path, list[str]]:
+    def prepare() -> tuple[Path, list[str], Identity, set[Path]]:
+        held.close()  # what a first attempt has taken
+        token = held.enter_context(owning(place)) if named else ""
         with (
             as_training_errors(),
             scratch_in(place) as scratch,
+            keeping_state(model),
             as_reference(model),
             contextlib.ExitStack() as while_exporting,
         ):
@@ -228,23 +228,37 @@ def fit(
                 if metrics is not None:
                     raise TrainingError("metrics need eval_data, or a validation_fraction")
                 call.settings.setdefault("mode", "train")
-            problem = problem_of(model, data.first_batch, loss, settings.get("task"), call.from_files)
+            with keeping_state(model):
+                problem = problem_of(model, data.first_batch, loss, settings.get("task"), call.from_files)
+            identity = Identity([weights_digest(model)], data.digest, data.collator_digest)
             data.add_shapes_to(problem)
-            digests = call.digests(problem)
-            folder = place if named else unnamed_folder(place, call, problem, digests)
-            return folder, call.command(problem, digests, scratch, folder)
+            digests, folder = call.digests(problem), place
+            if not named:
+                folder, token = first_free(unnamed_folders(place, call, problem, digests, identity), held)
+            archives = set(folder.glob("fit/*.pt2"))
+            call.refuse_another_run(folder, identity)
+            command = call.command(problem, digests, scratch, folder, token)
+            new_archives = set(folder.glob("fit/*.pt2")) - archives if has_run(folder) else set()
+            return folder, command, identity, new_archives
 
-    folder, command = preferring_the_cpu(with_its_loss, prepare)
-    with on_the_cpu(model):
-        release_memory()
-        run = train(folder, command, on_event)
-        load_back(model, run.weights())
+    with contextlib.ExitStack() as held:
+        folder, command, identity, new_archives = preferring_the_cpu(with_its_loss, prepare)
+        with on_the_cpu(model):
+            release_memory()
+            run = train(folder, command, on_event, new_archives)
+            load_back(model, run.weights(run.export))
+        identity.weights = list(dict.fromkeys([*identity.weights, weights_digest(model)]))
+        identity.store_in(folder)
+        (folder / UNFINISHED_FILE).unlink()
     if (alpha := run.lora_alpha) is not None:
         set_alpha(model, alpha)
     return run
 
 
-def train(folder: Path, command: list[str], on_event: Callable[[Line], object] | None) -> Run:
+def train(
+    folder: Path, command: list[str], on_event: Callable[[Line], object] | None, new_archives: set[Path]
+) -> Run:
+    """If the trainer refuses to resume, the `new_archives` that were made for that go again."""
     new_lines = NewLines(folder) if on_event else ()
 
     def report() -> None:
@@ -252,13 +266,19 @@ def train(folder: Path, command: list[str], on_event: Callable[[Line], object] |
             assert on_event is not None
             on_event(line)
 
+    unfinished, starts = folder / UNFINISHED_FILE, set(folder.glob("starts/*"))
+    added = new_archives | (set() if unfinished.exists() or not has_run(folder) else {unfinished})
+    unfinished.touch()
     try:
         run_job(command, report)
     except KeyboardInterrupt:
-        (folder / "fit/interrupted").touch()
         print(f"to go on, call it again with model_dir={str(folder)!r}", file=sys.stderr)
         raise
-    (folder / "fit/interrupted").unlink(missing_ok=True)
+    except TrainingError as error:
+        if error.exit_code == BAD_INPUT and set(folder.glob("starts/*")) == starts:
+            for path in added:
+                path.unlink()
+        raise
     return Run(folder, command)
 
 
@@ -275,7 +295,7 @@ def predict(
 
     They are one tensor, or a list where their sizes vary.
 
-    With a `model_dir`, the files stay in its subfolder predict/.
+    With a `model_dir`, the files stay in its subfolder predict/, and images are read as that run read them.
     """
     from safetensors.torch import load
 
@@ -284,16 +304,19 @@ def predict(
     # Other hosts don't have this one's temporary folder.
     across_hosts = hostfile is not None or "SLURM_JOB_ID" in os.environ
     place = named or ("runs" if across_hosts else tempfile.gettempdir())
-    with as_training_errors(), scratch_in(Path(place).absolute()) as scratch:
+    if named and is_path(data):
+        settings = image_settings_of(Path(named)) | settings
+    with as_training_errors(), scratch_in(Path(place).absolute()) as scratch, contextlib.ExitStack() as held:
         folder = Path(named, "predict").absolute() if named else scratch / "run"
+        token = held.enter_context(owning(folder))
         call = Call(model, Source(None, given, collate_fn), nproc, hostfile, settings | {"mode": "predict"})
 
         def prepare() -> list[str]:
-            with frozen(call.model), as_reference(call.model):
+            with frozen(call.model), keeping_state(call.model), as_reference(call.model):
                 taken = call.take_data(scratch)
                 problem = prediction_problem(call.model, taken.first_batch)
                 taken.add_shapes_to(problem)
-                return call.command(problem, call.digests(problem), scratch, folder)
+                return call.command(problem, call.digests(problem), scratch, folder, token)
 
         command = preferring_the_cpu(call.model, prepare)
         with on_the_cpu(call.model):

@@ -22,6 +22,7 @@ BAD_INPUT = 2
 POLL_SECONDS = 0.1
 # How torchrun, Accelerate, Open MPI, MPICH and srun tell a process how many there are of it.
 PROCESS_COUNTS = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+DATA_PROCESS_VARIABLE = "LOCKSTEP_DATA_PROCESS"
 STEP_LINE = re.compile(r"\S+ epoch \d+ +step (\d+)/(\d+) .* (loss.*?) +\d+ samples/s")
 OTHER_MESSAGE = re.compile(r"error: |warning: |\d\d:\d\d:\d\d |-{20}")
 
@@ -77,6 +78,11 @@ def ask_trainer(*flags: str) -> str:
 
 def refuse_other_launchers() -> None:
     """Each of a launcher's processes would start a whole job of its own."""
+    if DATA_PROCESS_VARIABLE in os.environ:
+        raise TrainingError(
+            "a module that the data comes from calls Lockstep when it is imported, which would start jobs "
+            "within jobs; put that call under if __name__ == '__main__':"
+        )
     for name in PROCESS_COUNTS:
         if (count := os.environ.get(name, "")).isdecimal() and int(count) > 1:
             raise TrainingError(

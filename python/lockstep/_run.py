@@ -51,7 +51,8 @@ class Run:
     command: the trainrun command line that it ran.
     history: the lines of metrics.jsonl; in a search, those of the best trial's last array.
     member: the best member of an array; otherwise None.
-    metrics: that member's last evaluation line; empty if nothing was evaluated.
+    export: which weights the model has got: "best" with early stopping, and otherwise "latest".
+    metrics: that member's evaluation line for those weights; empty if nothing was evaluated.
     """
 
     def __init__(self, path: Path, command: list[str]) -> None:
@@ -62,16 +63,31 @@ class Run:
         self.member: int | None = None
         if any("member" in line for line in self.history):
             self.member = best["member"] if best else self._best_member()
-        self.metrics = self._last("eval", self.member)
+        self.export, self.metrics = "latest", self._last("eval", self.member)
+        info = self._trained / f"export/best/info{self._suffix}.json"
+        if int(self._settings.get("trainer.early_stopping_patience", 0)) > 0 and info.exists():
+            self.export = "best"
+            self.metrics = (
+                self._last("eval", self.member, json.loads(info.read_text())["step"]) or self.metrics
+            )
+
+    @property
+    def _suffix(self) -> str:
+        return "" if self.member is None else f"-{self.member}"
+
+    @property
+    def _settings(self) -> dict[str, str]:
+        """All that the run had, by key and as in params.yaml."""
+        return self._manifest()["settings"]
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r}, {self.metrics})"
 
-    def _last(self, event: str, member: int | None) -> Line:
+    def _last(self, event: str, member: int | None, step: int | None = None) -> Line:
         lines = (
             line for line in reversed(self.history) if (line["event"], line.get("member")) == (event, member)
         )
-        return next(lines, {})
+        return next((line for line in lines if step in (None, line["step"])), {})
 
     def _manifest(self) -> Any:
         return json.loads(max(self._trained.glob("checkpoints/step-*[0-9]/manifest.json")).read_text())
@@ -94,7 +110,7 @@ class Run:
     @property
     def lora_alpha(self) -> float | None:
         """That of weights(), if the setting was given."""
-        alphas = json.loads(self._manifest()["settings"].get("task.lora_alpha", "[]"))
+        alphas = json.loads(self._settings.get("task.lora_alpha", "[]"))
         return (alphas[self.member or 0] if alphas else None) if isinstance(alphas, list) else alphas
 
     def weights(self, export: str = "latest") -> dict[str, torch.Tensor]:
@@ -102,8 +118,7 @@ class Run:
         from safetensors import safe_open
         from safetensors.torch import load_file
 
-        suffix = "" if self.member is None else f"-{self.member}"
-        path = self._trained / f"export/{export}/model{suffix}.safetensors"
+        path = self._trained / f"export/{export}/model{self._suffix}.safetensors"
         with safe_open(path, "pt") as file:
             frozen = file.metadata().get("lockstep.frozen")
         return load_file(path) | (load_file(self._trained / Path(frozen).name) if frozen else {})

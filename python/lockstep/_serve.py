@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 
+from lockstep._job import DATA_PROCESS_VARIABLE
 from lockstep._orphans import die_with
 from lockstep._samples import DataError, check_dataset, seed_generators
 from lockstep._worker import Message, Source, Worker, error_message
@@ -86,6 +87,7 @@ def ending_of(status: int) -> str:
 
 def main(name: str, rank: int, first: int, workers: int) -> None:
     die_with(rank, signal.SIGKILL)
+    os.environ[DATA_PROCESS_VARIABLE] = "1"
     # A scheduler sends these to every process of a job, and the rank needs its data until it has saved.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
         signal.signal(number, lambda *_: None)

@@ -135,6 +135,28 @@ def leaving_no_trace(module: nn.Module) -> Iterator[None]:
                 buffer.copy_(values)
 
 
+@contextlib.contextmanager
+def keeping_state(model: nn.Module) -> Iterator[None]:
+    """Undoes what trial passes do to counters, to reassigned buffers, and to max_norm's weights."""
+    parts = [part for part in model.modules() if not isinstance(part, nn.modules.lazy.LazyModuleMixin)]
+    kinds = bool | int | float | torch.Tensor | None
+    values = [
+        {name: value for name, value in vars(part).items() if isinstance(value, kinds)} for part in parts
+    ]
+    buffers = [dict(part._buffers) for part in parts]
+    tables = [
+        (part.weight, part.weight.detach().clone()) for part in parts if getattr(part, "max_norm", None)
+    ]
+    try:
+        yield
+    finally:
+        for part, own_values, own_buffers in zip(parts, values, buffers, strict=True):
+            vars(part).update(own_values)
+            part._buffers.update(own_buffers)
+        for weight, before in tables:
+            weight.detach().copy_(before)
+
+
 def with_rows(tensors: Sequence[torch.Tensor], rows: int) -> Tensors:
     """The examples' own rows, repeated as far as needed."""
     return tuple(t.detach()[torch.arange(rows, device=t.device) % len(t)] for t in tensors)

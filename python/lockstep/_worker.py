@@ -44,6 +44,7 @@ class Source:
     eval: Samples | None = None
     collate_fn: Collate | None = None
     metrics: Metrics | None = None
+    evaluation_digest: str = ""  # of all that `eval` holds and of `metrics`, if fit has them
 
 
 def error_message(place: str, error: BaseException) -> Message:
@@ -224,7 +225,7 @@ class Worker:
         return len(shapes) > 1
 
     def describe(self, request: Message) -> Message:
-        request = request | {"seed": None}
+        evaluates, request = request["seed"] is None, request | {"seed": None}
         data = getattr(self.source, request["split"])
         tensors, has_target = self.tensors(request, [0, 0])
         fields = [
@@ -271,6 +272,7 @@ class Worker:
             field["dtype"] == "int64" or (field["dtype"] == "uint8" and len(field["shape"]) < 2)
             for field in fields
         )
+        digests += [self.source.evaluation_digest.encode()] * evaluates
         return described | {"fingerprint": hashlib.sha256(b"".join(digests)).hexdigest()[:16]}
 
     def send(self, request: Message, ids: Sequence[int], items: list[Any] | None = None) -> list[torch.Size]:

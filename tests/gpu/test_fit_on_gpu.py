@@ -17,8 +17,6 @@ from hugging_face import FAMILIES, pad
 BATCH = 8
 IN_ORDER = dict(shuffle=False, global_batch_size=BATCH, lr=0.1, epochs=1, log_steps=1, device="cuda")
 
-pytestmark = pytest.mark.filterwarnings("ignore:rounding to the model")
-
 
 @pytest.fixture(autouse=True)
 def _on_the_gpu_in_a_new_folder(gpu, tmp_path, monkeypatch):

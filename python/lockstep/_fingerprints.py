@@ -1,0 +1,204 @@
+"""Digests of the data and functions that a call is given. They are equal in another process if those are."""
+
+import contextlib
+import dis
+import hashlib
+import inspect
+import marshal
+import os
+import random
+import types
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+PLAIN = (bool, int, float, complex, str, bytes, np.generic, os.PathLike, types.NoneType)
+# Their state moves on as they are used, and says nothing of the data.
+GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+# Objects of these libraries hold no samples, and change as they are used.
+TOOLS = ("logging", "tokenizers", "transformers")
+BYTES_AT_ONCE = 1 << 26
+MOST_MAPPED_BYTES = 1 << 30  # A larger memory map is known by its file's size and time.
+MOST_SETTINGS = 64  # A dict with more entries is taken for data.
+LONGEST_SETTING = 4096  # So is a longer text.
+
+
+def is_users(code: Any) -> bool:
+    """Whether a class or function goes to the data processes whole, and not by its name."""
+    return getattr(code, "__module__", "") == "__main__" or "<locals>" in getattr(code, "__qualname__", "")
+
+
+def named_by(function: types.FunctionType) -> Iterator[Any]:
+    """Its defaults, its closure, and the globals that it or a function within it names."""
+    yield from (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # raised by a cell that is still empty
+            yield cell.cell_contents
+    steps = [step for code in codes_in(function.__code__) for step in dis.get_instructions(code)]
+    assigned = {step.argval for step in steps if step.opname == "STORE_GLOBAL"}  # such as a counter
+    read = dict.fromkeys(step.argval for step in steps if step.opname == "LOAD_GLOBAL")
+    yield from (function.__globals__[name] for name in read if name in function.__globals__.keys() - assigned)
+
+
+def codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from codes_in(constant)
+
+
+class DataDigest:
+    """Of all tensors, arrays and collections that an object reaches, and of the files that those name.
+
+    A lone number or short text, in an attribute or a small dict, is left out. It is as likely a setting that
+    the data does not depend on, a temporary path or a counter.
+    """
+
+    def __init__(self) -> None:
+        self.digest = hashlib.sha256()
+        self.seen: dict[int, Any] = {}  # It keeps the objects, so that no id is used twice.
+
+    def add_text(self, value: Any) -> None:
+        self.digest.update(repr(value).encode(errors="backslashreplace"))
+
+    def add_file(self, path: Any) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            if os.path.isfile(path):
+                self.add_text((os.path.getsize(path), int(os.path.getmtime(path))))
+
+    def add_array(self, array: np.ndarray) -> None:
+        self.add_text((array.dtype.str, array.shape))
+        if isinstance(array, np.memmap) and array.filename and array.nbytes > MOST_MAPPED_BYTES:
+            self.add_file(array.filename)
+        elif array.dtype.hasobject or array.dtype.kind in "SU":
+            self.add_items(array.ravel().tolist())
+        elif array.size > 0:
+            rows = np.atleast_1d(array)
+            for piece in np.array_split(rows, min(len(rows), 1 + array.nbytes // BYTES_AT_ONCE)):
+                self.digest.update(np.ascontiguousarray(piece).reshape(-1).view("u1"))
+
+    def add_tensor(self, tensor: torch.Tensor) -> None:
+        if tensor.is_meta or tensor.layout != torch.strided:
+            return self.add_text(tensor.shape)
+        values = tensor.detach().cpu()
+        self.add_array(
+            (values.view(torch.int16) if values.dtype == torch.bfloat16 else values).numpy(force=True)
+        )
+
+    def add_items(self, items: Iterable[Any]) -> None:
+        if isinstance(items, list) and items and type(items[0]) in (int, float):
+            with contextlib.suppress(ValueError):  # Token ids are too many to take one at a time.
+                return self.digest.update(marshal.dumps(items, 2))
+        for item in items:
+            if not isinstance(item, PLAIN):
+                self.add_entries(item) if type(item) is dict else self.add(item)
+                continue
+            self.add_text(item)
+            if isinstance(item, os.PathLike) or (
+                isinstance(item, str) and os.path.splitext(item)[1][1:].isalnum()
+            ):
+                self.add_file(item)
+        self.digest.update(b";")
+
+    def add_entries(self, mapping: Mapping[Any, Any]) -> None:
+        self.add_items(part for entry in mapping.items() for part in entry)
+
+    def add_lone(self, value: Any) -> None:
+        if isinstance(value, str | bytes) and len(value) > LONGEST_SETTING:
+            self.digest.update(value if isinstance(value, bytes) else value.encode(errors="backslashreplace"))
+
+    def add_function(self, function: types.FunctionType) -> None:
+        for value in named_by(function) if is_users(function) else ():
+            self.add(value)
+
+    def add_object(self, value: Any) -> None:
+        with contextlib.suppress(TypeError, ValueError, BufferError):  # Arrow's tables end in buffers.
+            return self.digest.update(memoryview(value))
+        library = type(value).__module__.partition(".")[0]
+        if library in TOOLS and not isinstance(value, Mapping):
+            return
+        self.add(type(value))
+        if library == "datasets" and hasattr(value, "table"):  # which pickles only the path of its file
+            return self.add(value.table)
+        try:  # The pickled state leaves out what an object has only remembered.
+            _, arguments, state, items, entries = (*value.__reduce_ex__(4), None, None, None)[:5]
+        except Exception:  # What can't be pickled does not reach the data processes.
+            return
+        if isinstance(state, dict):
+            state = [part for name, part in state.items() if "cache" not in str(name).lower()]
+            parts = [*arguments, *state]
+        else:
+            parts = [*arguments, state]
+        for part in parts:
+            self.add(part)
+        self.add_items([*(items or ()), *(entries or ())])
+
+    def add(self, value: Any) -> None:
+        if isinstance(value, PLAIN):
+            return self.add_lone(value)
+        if isinstance(value, (*GENERATORS, types.ModuleType)):
+            return
+        if isinstance(value, torch.Tensor):
+            return self.add_tensor(value)
+        if isinstance(value, np.ndarray):
+            return self.add_array(value)
+        if isinstance(value, tuple):
+            return self.add_items(value)
+        if id(value) not in self.seen:
+            self.seen[id(value)] = value
+            self.add_once(value)
+
+    def add_once(self, value: Any) -> None:
+        if isinstance(value, list):
+            self.add_items(value)
+        elif isinstance(value, set | frozenset):
+            self.add_text(sorted(repr(item) for item in value if isinstance(item, PLAIN)))
+        elif isinstance(value, dict) and len(value) > MOST_SETTINGS:
+            self.add_entries(value)
+        elif isinstance(value, dict):
+            for part in value.values():
+                self.add(part)
+        elif isinstance(value, types.FunctionType):
+            self.add_function(value)
+        elif isinstance(value, types.MethodType):
+            self.add((value.__self__, value.__func__))
+        elif isinstance(value, type):
+            for base in filter(is_users, value.__mro__):
+                self.add(
+                    tuple(
+                        part
+                        for name, part in vars(base).items()
+                        if inspect.isfunction(part) or name[0] != "_"
+                    )
+                )
+        else:
+            self.add_object(value)
+
+
+class FunctionDigest(DataDigest):
+    """Also of the code of the functions that an object reaches, and of the lone values that those name."""
+
+    def add_lone(self, value: Any) -> None:
+        if not isinstance(value, os.PathLike) and not (isinstance(value, str) and os.sep in value):
+            self.add_text(value)
+
+    def add_function(self, function: types.FunctionType) -> None:
+        for code in codes_in(function.__code__):
+            self.add_text((code.co_code, code.co_names, [c for c in code.co_consts if isinstance(c, PLAIN)]))
+        for value in named_by(function):
+            if isinstance(value, PLAIN) or is_users(value):  # A list may be one that it appends to.
+                self.add(value)
+
+
+def data_digest(data: Any) -> str:
+    digest = DataDigest()
+    digest.add_items([data])  # so that a small dict of samples is not taken for settings
+    return digest.digest.hexdigest()
+
+
+def function_digest(function: Any) -> str:
+    digest = FunctionDigest()
+    digest.add(function)
+    return digest.digest.hexdigest()
