@@ -5,7 +5,6 @@ import json
 import os
 import signal
 import sys
-import weakref
 from pathlib import Path
 
 import nbclient
@@ -13,15 +12,15 @@ import nbformat
 import pytest
 import torch
 import torch.nn.functional as F
+from plain_loop import IN_ORDER, in_pytorch
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import lockstep
-from harness import DEVICE, Job, assert_close, execute, wait_for
+from harness import Job, assert_close, execute, wait_for
 from on_disk import put_images
 from python_data import CLASSES, FEATURES, Points
 
-IN_ORDER = dict(shuffle=False, global_batch_size=16, lr=0.1, epochs=2, log_steps=1, device=DEVICE)
 HELPER = {"PYTHONPATH": Path(lockstep.__file__).parents[1]}
 
 
@@ -32,16 +31,6 @@ def _in_a_new_folder(tmp_path, monkeypatch):
 
 def network(outputs=CLASSES):
     return nn.Sequential(nn.Linear(FEATURES, 8), nn.Tanh(), nn.Linear(8, outputs)).double()
-
-
-def in_pytorch(model, data, loss_of, collate_fn=None):
-    model = copy.deepcopy(model)
-    optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    for batch in list(DataLoader(data, 16, collate_fn=collate_fn)) * 2:
-        optimizer.zero_grad()
-        loss_of(model, batch).backward()
-        optimizer.step()
-    return model
 
 
 def cross_entropy(model, batch):
@@ -391,66 +380,3 @@ def test_data_that_moves_itself_off_the_cpu_is_refused():
 
     with pytest.raises(lockstep.TrainingError, match=r"is on meta.*Leave it on the CPU"):
         lockstep.fit(network(), Points(), collate_fn=collate)
-
-
-class Counted(nn.Module):
-    """Notes how many tokens each real forward pass had, and how many of its layers' results stayed alive."""
-
-    def __init__(self):
-        super().__init__()
-        self.embedding, self.layer = nn.Embedding(9, 9), nn.Linear(9, 9)
-
-    def forward(self, input_ids, labels):
-        hidden, results = self.embedding(input_ids), []
-        for _ in range(8):
-            hidden = self.layer(hidden).tanh()
-            results.append(weakref.ref(hidden))
-        if not torch.compiler.is_exporting():
-            PASSES.append((input_ids.shape.numel(), sum(result() is not None for result in results)))
-        return F.cross_entropy(hidden.flatten(0, 1), labels.flatten())
-
-
-PASSES = []
-
-
-def test_an_export_checks_long_texts_mostly_when_cut_and_keeps_no_activations(capsys):
-    def collate(items):
-        ids = nn.utils.rnn.pad_sequence(items, batch_first=True, padding_value=-100)
-        return {
-            "input_ids": ids.clamp(min=0),
-            "labels": ids.masked_fill(torch.arange(ids.shape[1]) < 900, -100),
-        }
-
-    data = [torch.randint(9, [length]) for length in (2000, 1000, 1500, 1200)]
-    lockstep.fit(Counted(), data, collate_fn=collate, **IN_ORDER)
-    tokens, alive = zip(*PASSES, strict=True)
-    assert sum(tokens) < 16 * 2000
-    assert alive.count(8) == 1  # only the check of the gradients needs them all
-    assert "exporting and checking the training graph" in capsys.readouterr().out
-
-
-class AtPosition(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.embedding = nn.Embedding(9, 2)
-
-    def forward(self, ids, positions):
-        return self.embedding(ids)[torch.arange(ids.shape[0]), positions]
-
-
-def test_a_position_beyond_the_cut_of_a_long_text_is_no_error():
-    def collate(items):
-        ids, positions = zip(*items, strict=True)
-        return (
-            nn.utils.rnn.pad_sequence(ids, batch_first=True),
-            torch.tensor(positions),
-            torch.tensor(positions) % 2,
-        )
-
-    data = [(torch.randint(9, [100]), 5), (torch.randint(9, [60]), 40)]
-    model = AtPosition().double()
-    expected = in_pytorch(
-        model, data, lambda model, batch: F.cross_entropy(model(*batch[:2]), batch[2]), collate
-    )
-    lockstep.fit(model, data, collate_fn=collate, loss=nn.CrossEntropyLoss(), **IN_ORDER)
-    assert_close(model.state_dict(), expected.state_dict())
