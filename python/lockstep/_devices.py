@@ -3,10 +3,14 @@
 import contextlib
 import ctypes
 import gc
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import torch
 from torch import nn
+
+Result = TypeVar("Result")
 
 
 def tensors_of(model: nn.Module) -> dict[str, torch.Tensor]:
@@ -41,6 +45,23 @@ def on_the_cpu(model: nn.Module) -> Iterator[None]:
         yield
     finally:
         move(model, homes)
+
+
+def preferring_the_cpu(model: nn.Module, work: Callable[[], Result]) -> Result:
+    """An export takes several times the weights' memory, and its trials may give the model an index that is
+    out of range, which a GPU does not survive. So only a model that can't run on the CPU stays on its GPU."""
+    if not is_on_a_gpu(model):
+        return work()
+    try:
+        with on_the_cpu(model):
+            return work()
+    except RuntimeError as error:
+        if not re.search("device|cuda", str(error), re.IGNORECASE):
+            raise
+    try:
+        return work()
+    finally:
+        release_memory()
 
 
 def release_memory() -> None:

@@ -3,13 +3,12 @@
 import contextlib
 import json
 import os
-import re
 import tempfile
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -17,7 +16,7 @@ from torch.export import ExportedProgram
 
 from lockstep._branches import AssertingChecks, asserting_sizes, naming_branches
 from lockstep._checks import check_batch_range, check_gradients, check_graph, differs_at_size_one, shortened
-from lockstep._devices import is_on_a_gpu, on_the_cpu, release_memory
+from lockstep._devices import preferring_the_cpu
 from lockstep._lora import scalings
 from lockstep._loss_checks import couples_samples, kind_of_loss
 from lockstep._padding import ignores_right_padding
@@ -51,8 +50,6 @@ from lockstep._transformers import (
     pretrained_parts,
     traceable_experts,
 )
-
-Result = TypeVar("Result")
 
 FORMAT = 1
 TRACED_ROWS = 2  # torch.export takes a size of 1 for a constant
@@ -99,23 +96,6 @@ def export(
             write_archive(module, examples, Path(path))
 
     preferring_the_cpu(module, write)
-
-
-def preferring_the_cpu(model: nn.Module, work: Callable[[], Result]) -> Result:
-    """An export takes several times the weights' memory, and its trials may give the model an index that is
-    out of range, which a GPU does not survive. So only a model that can't run on the CPU stays on its GPU."""
-    if not is_on_a_gpu(model):
-        return work()
-    try:
-        with on_the_cpu(model):
-            return work()
-    except (RuntimeError, NotImplementedError) as error:
-        if not re.search("device|cuda", str(error), re.IGNORECASE):
-            raise
-    try:
-        return work()
-    finally:
-        release_memory()
 
 
 def unwrapped(model: nn.Module) -> nn.Module:

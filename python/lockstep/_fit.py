@@ -15,8 +15,8 @@ import torch
 from torch import nn
 
 from lockstep._data import Data, image_settings_of, is_path, path_settings, python_data, stored_data
-from lockstep._devices import on_the_cpu, release_memory
-from lockstep._export import preferring_the_cpu, unwrapped
+from lockstep._devices import on_the_cpu, preferring_the_cpu, release_memory
+from lockstep._export import unwrapped
 from lockstep._export_cache import archive_in, digest_of, graph_key
 from lockstep._folders import DATA_FILE, SOURCE_FILE, first_free, has_run, owning, scratch_in
 from lockstep._groups import with_patterns
