@@ -10,7 +10,7 @@ void complete_and_validate(Configuration& configuration, const Config& preset);
 
 // Whether --model names a file rather than a built-in model.
 inline bool names_a_file(std::string_view model) {
-  return model.find_first_of("./") != std::string_view::npos;
+  return model.find_first_of("./") != std::string_view::npos && !model.ends_with('.');
 }
 
 }  // namespace lockstep

@@ -132,6 +132,7 @@ def test_a_bad_file_is_refused_once_by_line(text, words, tmp_path):
         ("--bach_size 3", "did you mean --batch_size"),
         ("--experiment mnsit", "did you mean 'mnist'"),
         ("--model resnet19", "did you mean 'resnet18'"),
+        ("--model mlp.", "did you mean 'mlp'"),
         ("--optimizer adma", "did you mean 'adam'"),
         ("--optimizer=", "--optimizer: unknown value ''"),
         ("--batch_size 0", "at least 1"),

@@ -17,12 +17,19 @@ struct Format {
   StoredData (*read)(const DataRequest&);
 };
 
+// One folder is no set of classes, so the list beside it is meant, whatever is wrong with that.
+bool holds_table_beside_images(const DataRequest& request) {
+  return fs::is_directory(request.path) && holds_table(request) && !folder_of(request.path, Split::kTrain) &&
+         list_folder(request.path).folders.size() == 1;
+}
+
 constexpr std::array kFormats{
     Format{holds_idx, read_idx},
     Format{holds_cifar, read_cifar},
     Format{holds_list, read_list},
     Format{holds_shards, read_shards},
     Format{holds_arrays, read_arrays},
+    Format{holds_table_beside_images, read_list},
     Format{holds_class_folders, read_class_folders},
     Format{holds_unsorted_images, read_unsorted_images},
     Format{holds_table, read_list},
