@@ -53,8 +53,8 @@ lockstep_layer(worker/data USES graph rank BATCH 10 SET_UP
     splits.cpp summary.cpp vocabulary_files.cpp)
 
 lockstep_layer(worker/checkpoint USES rank BATCH 8 SET_UP
-  SOURCES exports.cpp frozen_file.cpp store.cpp tensor_files.cpp watch.cpp writer.cpp
-  LIBRARIES nlohmann_json::nlohmann_json)
+  SOURCES exports.cpp frozen_file.cpp sealed_file.cpp store.cpp tensor_files.cpp watch.cpp writer.cpp
+  LIBRARIES nlohmann_json::nlohmann_json ZLIB::ZLIB)
 
 lockstep_layer(worker/report USES rank BATCH 8 SET_UP
   SOURCES console.cpp contact_sheet.cpp predictions.cpp ranking.cpp reporter.cpp start_log.cpp tensorboard.cpp

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,19 @@ if TYPE_CHECKING:
 
 Line = dict[str, Any]
 NO_CURVES = ("event", "step", "epoch", "member", "time", "rate", "count", "correct")
+SEAL_KEY = "lockstep.crc32"
+
+
+def passes_checksum(path: Path, digits: str) -> bool:
+    """worker/checkpoint/sealed_file.h describes it."""
+    with path.open("rb") as file:
+        header = (length := file.read(8)) + file.read(int.from_bytes(length, "little"))
+        crc = zlib.crc32(
+            header.replace(f'"{SEAL_KEY}":"{digits}"'.encode(), f'"{SEAL_KEY}":"00000000"'.encode())
+        )
+        while piece := file.read(1 << 20):
+            crc = zlib.crc32(piece, crc)
+    return f"{crc:08x}" == digits
 
 
 def lines_in(path: Path) -> list[Line]:
@@ -120,7 +134,9 @@ class Run:
 
         path = self._trained / f"export/{export}/model{self._suffix}.safetensors"
         with safe_open(path, "pt") as file:
-            frozen = file.metadata().get("lockstep.frozen")
+            frozen, seal = map(file.metadata().get, ("lockstep.frozen", SEAL_KEY))
+        if seal and not passes_checksum(path, seal):
+            raise ValueError(f"{path} fails its checksum; the call that trained it rebuilds it")
         return load_file(path) | (load_file(self._trained / Path(frozen).name) if frozen else {})
 
     def plot(self) -> "Figure":

@@ -1,6 +1,7 @@
 #include "worker/checkpoint/exports.h"
 
 #include "base/json.h"
+#include "worker/checkpoint/sealed_file.h"
 #include "worker/checkpoint/tensor_files.h"
 
 namespace lockstep {
@@ -18,9 +19,9 @@ void Export::write(const fs::path& folder) const {
   for (const TensorFile& file : files) {
     Metadata own = file.metadata;
     own.insert(all.begin(), all.end());
-    AtomicFile output(folder / file.name);
-    write_tensors(file.tensors, [&](std::string_view bytes) { output.write(bytes); }, own);
-    output.commit();
+    write_sealed(folder / file.name, own, [&](const ByteSink& sink, const Metadata& sealed) {
+      write_tensors(file.tensors, sink, sealed);
+    });
   }
 }
 

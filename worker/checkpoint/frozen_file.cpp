@@ -1,5 +1,7 @@
 #include "worker/checkpoint/frozen_file.h"
 
+#include "worker/checkpoint/sealed_file.h"
+
 namespace lockstep {
 namespace {
 
@@ -7,6 +9,8 @@ using FindFrozen = std::function<SharedBytes(const std::string& name)>;
 
 WholeWeights with_frozen(const SharedBytes& file, const std::string& source, const FindFrozen& find) {
   WholeWeights whole{arrays_in(file, source), read_metadata(file.view)};
+  check_seal(file.view, source);
+  whole.metadata.erase(kSealKey);
   if (const auto name = whole.metadata.extract(kFrozenKey); !name.empty())
     whole.arrays.merge(arrays_in(find(name.mapped()), name.mapped()));
   return whole;
@@ -54,9 +58,8 @@ WholeWeights WholeWeights::of(const Checkpoint& checkpoint, const std::string& n
 }
 
 void WholeWeights::write(const fs::path& file) const {
-  AtomicFile output(file);
-  write([&](std::string_view bytes) { output.write(bytes); });
-  output.commit();
+  write_sealed(file, metadata,
+               [&](const ByteSink& sink, const Metadata& sealed) { write_arrays(arrays, sink, sealed); });
 }
 
 }  // namespace lockstep
