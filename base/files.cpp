@@ -141,6 +141,11 @@ void read_in_pieces(const fs::path& path, const std::function<void()>& start,
   if (!with_retries(read)) throw ReadError(path, errno);
 }
 
+std::string size_and_time(const fs::path& path) {
+  struct stat status{};
+  return ::stat(path.c_str(), &status) == 0 ? fmt::format("{} {};", status.st_size, status.st_mtime) : "";
+}
+
 void write_atomically(const fs::path& path, std::string_view bytes, mode_t mode) {
   AtomicFile file(path, mode);
   file.write(bytes);
@@ -190,6 +195,11 @@ Descriptor try_lock(const fs::path& file) {
     throw failure("cannot lock {}: {}", file.string(), describe_errno());
   log::warn("cannot lock {}: {}; going on without the lock", file.string(), describe_errno());
   return descriptor;
+}
+
+bool is_locked(const fs::path& file) {
+  const Descriptor descriptor(::open(file.c_str(), O_RDONLY | O_CLOEXEC));
+  return descriptor && ::flock(descriptor.get(), LOCK_SH | LOCK_NB) != 0 && errno == EWOULDBLOCK;
 }
 
 Descriptor wait_for_lock(const fs::path& file, const std::function<void()>& while_waiting) {

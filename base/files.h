@@ -92,6 +92,9 @@ std::optional<std::string> try_read_file(const fs::path& path);
 void read_in_pieces(const fs::path& path, const std::function<void()>& start,
                     const std::function<void(std::string_view)>& take);
 
+// As text, in whole seconds, which is all that some copies keep. Empty for a file that is missing.
+std::string size_and_time(const fs::path& path);
+
 void write_atomically(const fs::path& path, std::string_view bytes, mode_t mode = 0666);
 void make_folder(const fs::path& folder);
 // Whether this process may write in the folder, or may make it.
@@ -106,7 +109,9 @@ void sync_folder(const fs::path& folder);
 // An exclusive lock that ends with the descriptor or the process. Empty when another process has it. On a
 // file system without locks, it warns and succeeds.
 Descriptor try_lock(const fs::path& file);
-// The same, when it is free. The holder must have deadlines of its own.
+// Whether another descriptor has that lock. It makes no file.
+bool is_locked(const fs::path& file);
+// The lock, when it is free. The holder must have deadlines of its own.
 Descriptor wait_for_lock(const fs::path& file, const std::function<void()>& while_waiting = {});
 
 template <typename T>

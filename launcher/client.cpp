@@ -165,14 +165,16 @@ std::string ask_first_rank(const RunFolder& folder, const JobHandle& job, const 
   return answer->body;
 }
 
-// Between two starts no rank answers, so only a long silence shows that a job without a daemon has ended.
-void wait_for_restart(const RunFolder& folder, const JobHandle& before, Seconds timeout) {
+// Between two starts no rank answers, so unless its trainrun `was_owner`, only a long silence shows that a
+// job has ended.
+void wait_for_restart(const RunFolder& folder, const JobHandle& before, bool was_owner, Seconds timeout) {
   Clock::time_point heard = Clock::now();
   const auto has_restarted = [&] {
     const JobHandle job = job_in(folder);
     const bool answers = any_answer(job.statuses(kAnswerTime));
-    if (answers || daemon_of(folder.root)) heard = Clock::now();
-    if (since(heard) > kRestartTime) throw not_running(folder);
+    const bool is_alive = answers || daemon_of(folder.root) || is_locked(folder.owner_lock());
+    if (is_alive) heard = Clock::now();
+    if (!is_alive && (was_owner || since(heard) > kRestartTime)) throw not_running(folder);
     // The token is written before the ranks, so either handle may have one start's beside another's.
     return answers && job.token != before.token &&
            job.cluster.ranks(0).pid() != before.cluster.ranks(0).pid();
@@ -182,11 +184,12 @@ void wait_for_restart(const RunFolder& folder, const JobHandle& before, Seconds 
 
 void request_resize(const RunFolder& folder, int ranks, Seconds timeout) {
   const JobHandle before = job_in(folder);
+  const bool has_owner = is_locked(folder.owner_lock());
   http::Request request{"POST", "/resize"};
   if (ranks > 0) request.query["ranks"] = std::to_string(ranks);
   const std::string answer = ask_first_rank(folder, before, request, kResizeTime + kAnswerTime);
   if (answer == kResizeUnsupervised) throw bad_input("only a job under trainrun can be resized");
-  if (answer == kResizeAccepted) wait_for_restart(folder, before, timeout);
+  if (answer == kResizeAccepted) wait_for_restart(folder, before, has_owner, timeout);
   const int now = job_in(folder).cluster.ranks_size();
   if (ranks > 0 && now != ranks)
     throw bad_input(

@@ -71,8 +71,10 @@ std::string Process::read(Seconds patience) {
 
 std::optional<int> Process::exit_code() {
   int status = 0;
-  if (!exit_code_ && ::waitpid(pid_, &status, WNOHANG) == pid_)
-    exit_code_ = WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
+  if (!exit_code_ && ::waitpid(pid_, &status, WNOHANG) == pid_) {
+    was_killed_ = WIFSIGNALED(status);
+    exit_code_ = was_killed_ ? 128 + WTERMSIG(status) : WEXITSTATUS(status);
+  }
   return exit_code_;
 }
 

@@ -28,6 +28,7 @@ class Process {
   std::string read(Seconds patience);
   // 128 plus the signal, for one that was killed.
   std::optional<int> exit_code();
+  bool was_killed() const { return was_killed_; }
   // Whether a signal has stopped it since the last call.
   bool was_stopped() const;
   void signal(int number);
@@ -36,6 +37,7 @@ class Process {
   pid_t pid_ = 0;
   Descriptor output_;
   std::optional<int> exit_code_;
+  bool was_killed_ = false;
 };
 
 struct Outcome {

@@ -6,11 +6,14 @@
 #include <algorithm>
 #include <cmath>
 #include <csignal>
+#include <cstring>
 
 #include "base/error.h"
 #include "base/log.h"
 #include "base/text.h"
+#include "launcher/loopback.h"
 #include "launcher/mpirun.h"
+#include "launcher/ownership.h"
 #include "launcher/plan.h"
 #include "launcher/resizer.h"
 #include "launcher/slurm.h"
@@ -42,9 +45,9 @@ bool is_final(int exit_code) {
 // A file with no name to clean up, which mpirun can open for as long as this process lives.
 class MemoryFile {
  public:
-  explicit MemoryFile(std::string_view text) : descriptor_(::memfd_create("hostfile", MFD_CLOEXEC)) {
+  explicit MemoryFile(std::string_view text) : descriptor_(::memfd_create("trainrun", MFD_CLOEXEC)) {
     if (::write(descriptor_.get(), text.data(), text.size()) != std::ssize(text))
-      throw failure("cannot make a hostfile: {}", describe_errno());
+      throw failure("cannot make a file for mpirun: {}", describe_errno());
   }
   std::string path() const { return fmt::format("/proc/{}/fd/{}", ::getpid(), descriptor_.get()); }
 
@@ -158,6 +161,8 @@ class Supervisor {
     if (!earlier_first_host_.empty())
       command.insert(command.begin() + 1,
                      {"-x", fmt::format("{}={}", kEarlierFirstHostVariable, earlier_first_host_)});
+    if (placement_.is_on_one_host() && is_local(placement_.host_names().front()))
+      command = with_preloaded(std::move(command), loopback_library_.path());
     auto mpirun = std::make_unique<Mpirun>(command);
     const int result = watch(*mpirun);
     // The next start need not wait while mpirun ends the ranks: it waits for their ports and lock itself.
@@ -185,6 +190,7 @@ class Supervisor {
       is_trainer_ = true;
       resizer_.limit_ranks(started->ranks());
     }
+    while (const auto locked = mpirun.take(LauncherEvent::FOLDER_LOCKED)) ownership_.take(locked->folder());
     stop_wanted_ = stop_wanted_ || mpirun.saw(LauncherEvent::STOP_WANTED);
     survivors_saved_ = survivors_saved_ || mpirun.saw(LauncherEvent::SURVIVORS_SAVED);
     return wrote;
@@ -216,9 +222,20 @@ class Supervisor {
     for (bool more = true; more;) more = follow(mpirun, Seconds(0));
     const int result = mpirun.exit_code().value_or(0);
     if (!is_trainer_) return result;
+    if (mpirun.was_killed() && result != 128 + SIGUSR1) return outlive(result - 128);
     // A trainer that USR1 could kill had not begun to train.
     if ((stop_asked_ || resizing_) && result == 128 + SIGUSR1) return code(ExitCode::kStopped);
     return result == 128 + SIGKILL ? code(ExitCode::kRankLost) : result;
+  }
+
+  // Ranks that have lost their mpirun save and stop by themselves, and their output is lost with it.
+  int outlive(int signal) {
+    log::error("mpirun died of signal {} ({}); the ranks on its host save and stop", signal,
+               ::strsignal(signal));
+    for (const auto began = Clock::now();
+         ownership_.is_in_use() && since(began) < options_.grace && interrupts_ < 2;)
+      take_signal(kTick);
+    return code(ExitCode::kRankLost);
   }
 
   static int end_now(Process& mpirun, int result) {
@@ -246,11 +263,13 @@ class Supervisor {
   }
 
   const LaunchOptions& options_;
+  Ownership ownership_;
   Resizer resizer_;
   std::string first_host_;          // rank 0's
   std::string earlier_first_host_;  // once it has moved
   bool is_trainer_;
   sigset_t signals_{};
+  MemoryFile loopback_library_{loopback_library()};
   Placement placement_;
   std::unique_ptr<Mpirun> ending_;  // the mpirun before
   Clock::time_point ending_since_;

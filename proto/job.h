@@ -23,6 +23,7 @@ constexpr std::string_view kResizeUnsupervised = "unsupervised";
 constexpr const char* kBasePortVariable = "LOCKSTEP_BASE_PORT";
 constexpr const char* kInterfaceVariable = "LOCKSTEP_NETWORK_INTERFACE";
 constexpr const char* kBindingVariable = "LOCKSTEP_BINDING";  // "share" or "keep"
+constexpr const char* kOwnerVariable = "LOCKSTEP_OWNER";      // the token in RunFolder::owner_lock()
 constexpr const char* kEarlierFirstHostVariable =
     "LOCKSTEP_EARLIER_FIRST_HOST";  // where rank 0 ran before a restart
 

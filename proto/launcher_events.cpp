@@ -13,21 +13,22 @@ namespace lockstep {
 namespace {
 
 constexpr std::string_view kEventPrefix = "\036lockstep ";  // ASCII's record separator, which no log line has
-constexpr std::size_t kLongestEvent = 1024;
+constexpr std::size_t kLongestEvent = 8192;                 // It may hold a path, in base 64.
 
 }  // namespace
 
-std::string event_line(LauncherEvent::Kind kind, int ranks) {
+std::string event_line(LauncherEvent::Kind kind, int ranks, const std::string& folder) {
   LauncherEvent event;
   event.set_kind(kind);
   event.set_ranks(ranks);
+  event.set_folder(folder);
   std::string json = to_json(event);
   std::erase(json, '\n');
   return fmt::format("{}{}\n", kEventPrefix, json);
 }
 
-void tell_launcher(LauncherEvent::Kind kind, int ranks) {
-  if (environment_value(kEventsVariable)) std::fputs(event_line(kind, ranks).c_str(), stderr);
+void tell_launcher(LauncherEvent::Kind kind, int ranks, const std::string& folder) {
+  if (environment_value(kEventsVariable)) std::fputs(event_line(kind, ranks, folder).c_str(), stderr);
 }
 
 std::string EventFilter::pass(std::string_view piece) {

@@ -13,8 +13,8 @@ namespace lockstep {
 constexpr const char* kEventsVariable = "LOCKSTEP_LAUNCHER_EVENTS";
 
 // One line, with its end.
-std::string event_line(LauncherEvent::Kind kind, int ranks = 0);
-void tell_launcher(LauncherEvent::Kind kind, int ranks = 0);
+std::string event_line(LauncherEvent::Kind kind, int ranks = 0, const std::string& folder = "");
+void tell_launcher(LauncherEvent::Kind kind, int ranks = 0, const std::string& folder = "");
 
 // Takes the events out of a stream that arrives in pieces.
 class EventFilter {

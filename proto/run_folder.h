@@ -20,6 +20,9 @@ struct RunFolder {
 
   fs::path params() const { return root / "params.yaml"; }
   fs::path lock() const { return root / ".lock"; }
+  // Held across restarts by trainrun, or by lockstep.fit for its whole call. It has the holder's token.
+  fs::path owner_lock() const { return root / ".owner"; }
+  fs::path sample_digests() const { return root / ".samples"; }
   fs::path checkpoints() const { return root / "checkpoints"; }
   fs::path latest_export() const { return root / "export" / "latest"; }
   fs::path best_export() const { return root / "export" / "best"; }

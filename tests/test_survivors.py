@@ -158,6 +158,16 @@ def test_a_size_that_the_trainer_refuses_does_not_end_the_job(new_run):
         job.finish().expect(75, "takes one rank, not 2", "goes on as it was")
 
 
+def test_a_resize_does_not_wait_for_a_job_that_has_ended_meanwhile(new_run):
+    run, env = new_run(train_steps=10**6), {"TEST_SLEEP": 1}
+    with Job(under("trainrun", run, 1, env), env) as job:
+        wait_for(lambda: run.lines("train"))
+        with Job(["trainrun", "resize", run.folder, 2]) as resize:
+            wait_for(lambda: b"going from 1 to 2 ranks" in os.pread(job.files[0].fileno(), 1 << 16, 0))
+            job.process.terminate()
+            resize.finish(timeout=30).expect(1, "the job is not running")
+
+
 def test_a_refused_hostfile_counts_once_the_ranks_fit_it(new_run, tmp_path):
     (hosts := tmp_path / "hosts").write_text("localhost:2")
     run, env = new_run(train_steps=10**6), {"TEST_SLEEP": 0.01}

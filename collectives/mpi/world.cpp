@@ -2,11 +2,13 @@
 
 #include <fmt/ranges.h>
 #include <mpi.h>
+#include <unistd.h>
 
 #include <array>
 #include <cstdlib>
 
 #include "base/error.h"
+#include "base/files.h"
 #include "base/log.h"
 #include "base/slurm.h"
 #include "base/text.h"
@@ -78,6 +80,17 @@ Error alone_in_mpi(const Launch& launch) {
       launch.launcher, launch.size, fmt::join(words, " "), kOpenMpiVersion > 0 ? "pmix" : "pmi2");
 }
 
+// The files in /dev/shm through which Open MPI's ranks on this host send each other messages.
+std::vector<fs::path> mapped_segments() {
+  std::vector<fs::path> segments;
+  for (const std::string& line : split(try_read_file("/proc/self/maps").value_or(""), "\n")) {
+    if (const auto at = line.find("/dev/shm/");
+        at != std::string::npos && line.find("_segment.", at) != std::string::npos)
+      segments.emplace_back(line.substr(at));
+  }
+  return segments;
+}
+
 }  // namespace
 
 std::optional<Launch> launch_from_environment() {
@@ -123,7 +136,10 @@ World::~World() = default;
 
 void World::leave() {
   if (window_) window_->close();
+  // Open MPI leaves these to mpirun, which may have been killed.
+  const std::vector<fs::path> segments = mapped_segments();
   MPI_Finalize();
+  for (const fs::path& segment : segments) ::unlink(segment.c_str());
 }
 
 }  // namespace lockstep

@@ -9,7 +9,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sized
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -44,6 +44,12 @@ PathLike = str | os.PathLike[str]
 LAUNCHER_SETTINGS = ("max_restarts", "min_np", "backoff", "grace")
 UNFINISHED_FILE = "fit/interrupted"  # from the start of a call until it has returned the weights
 ARGUMENTS = ("model", "datadir", "dataroot", "data_source", "python")
+
+
+class Launch(NamedTuple):
+    command: list[str]
+    token: str  # of the run folder's owner
+    new_archives: set[Path]  # They were exported for a resume, and go again if the trainer refuses that.
 
 
 class Call:
@@ -102,15 +108,13 @@ class Call:
         sizes = (self.settings.get("batch_size"), self.settings.get("global_batch_size"))
         return python_data(self.source, self.model, scratch, one_by_one=1 in sizes)
 
-    def command(
-        self, problem: Problem, digests: tuple[str, str], scratch: Path, folder: Path, token: str
-    ) -> list[str]:
+    def command(self, problem: Problem, digests: tuple[str, str], scratch: Path, folder: Path) -> list[str]:
         own = folder / "fit"
         resumes = has_run(folder)
         autocast = expected_autocast(self.model, self.settings)
         archive = archive_in(own, problem, *digests, autocast, resumes=resumes, trains=not self.predicts)
         settings = {"task": problem.task} | self.settings | {"model": archive, "model_dir": folder}
-        launch = [*self.launch, "-x", f"LOCKSTEP_CALL={token}"]
+        launch = list(self.launch)
         if not self.from_files:
             for name in (DATA_FILE, SOURCE_FILE):
                 (scratch / name).replace(own / name)
@@ -209,7 +213,7 @@ def fit(
     model = unwrapped(model)
     with_its_loss = nn.ModuleList([model, *([loss] if isinstance(loss, nn.Module) else [])])
 
-    def prepare() -> tuple[Path, list[str], Identity, set[Path]]:
+    def prepare() -> tuple[Path, Launch, Identity]:
         held.close()  # what a first attempt has taken
         token = held.enter_context(owning(place)) if named else ""
         with (
@@ -237,15 +241,15 @@ def fit(
                 folder, token = first_free(unnamed_folders(place, call, problem, digests, identity), held)
             archives = set(folder.glob("fit/*.pt2"))
             call.refuse_another_run(folder, identity)
-            command = call.command(problem, digests, scratch, folder, token)
+            command = call.command(problem, digests, scratch, folder)
             new_archives = set(folder.glob("fit/*.pt2")) - archives if has_run(folder) else set()
-            return folder, command, identity, new_archives
+            return folder, Launch(command, token, new_archives), identity
 
     with contextlib.ExitStack() as held:
-        folder, command, identity, new_archives = preferring_the_cpu(with_its_loss, prepare)
+        folder, launch, identity = preferring_the_cpu(with_its_loss, prepare)
         with on_the_cpu(model):
             release_memory()
-            run = train(folder, command, on_event, new_archives)
+            run = train(folder, launch, on_event)
             load_back(model, run.weights(run.export))
         identity.weights = list(dict.fromkeys([*identity.weights, weights_digest(model)]))
         identity.store_in(folder)
@@ -255,10 +259,7 @@ def fit(
     return run
 
 
-def train(
-    folder: Path, command: list[str], on_event: Callable[[Line], object] | None, new_archives: set[Path]
-) -> Run:
-    """If the trainer refuses to resume, the `new_archives` that were made for that go again."""
+def train(folder: Path, launch: Launch, on_event: Callable[[Line], object] | None) -> Run:
     new_lines = NewLines(folder) if on_event else ()
 
     def report() -> None:
@@ -267,10 +268,10 @@ def train(
             on_event(line)
 
     unfinished, starts = folder / UNFINISHED_FILE, set(folder.glob("starts/*"))
-    added = new_archives | (set() if unfinished.exists() or not has_run(folder) else {unfinished})
+    added = launch.new_archives | (set() if unfinished.exists() or not has_run(folder) else {unfinished})
     unfinished.touch()
     try:
-        run_job(command, report)
+        run_job(launch.command, launch.token, report)
     except KeyboardInterrupt:
         print(f"to go on, call it again with model_dir={str(folder)!r}", file=sys.stderr)
         raise
@@ -279,7 +280,7 @@ def train(
             for path in added:
                 path.unlink()
         raise
-    return Run(folder, command)
+    return Run(folder, launch.command)
 
 
 def predict(
@@ -316,12 +317,12 @@ def predict(
                 taken = call.take_data(scratch)
                 problem = prediction_problem(call.model, taken.first_batch)
                 taken.add_shapes_to(problem)
-                return call.command(problem, call.digests(problem), scratch, folder, token)
+                return call.command(problem, call.digests(problem), scratch, folder)
 
         command = preferring_the_cpu(call.model, prepare)
         with on_the_cpu(call.model):
             release_memory()
-            run_job(command)
+            run_job(command, token)
         stored = load((folder / "predictions.safetensors").read_bytes())
     if "shapes" not in stored:
         return stored["predictions"]

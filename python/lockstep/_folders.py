@@ -14,6 +14,7 @@ from pathlib import Path
 from lockstep._job import TrainingError
 
 DATA_FILE, SOURCE_FILE = "data.pt", "lockstep_source.py"
+OWNER_FILE = ".owner"  # as in proto/run_folder.h
 SCRATCH_PREFIX = ".lockstep-"
 PATIENCE_SECONDS = 3  # A job that was just stopped may take a moment to let go.
 
@@ -53,11 +54,11 @@ def made(folder: Path) -> Iterator[None]:
 
 
 def take_lock(folder: Path) -> int:
-    """Of fit/.lock, once no trainer has the folder either. worker/train/folder_lock.cpp is the other side."""
-    path, deadline = folder / "fit/.lock", time.monotonic() + PATIENCE_SECONDS
+    """Of the owner, once no trainer has the folder either. worker/train/folder_lock.cpp is the other side."""
+    path, deadline = folder / OWNER_FILE, time.monotonic() + PATIENCE_SECONDS
     while time.monotonic() < deadline:
         if not is_held(folder / ".lock"):
-            path.parent.mkdir(parents=True, exist_ok=True)
+            (folder / "fit").mkdir(parents=True, exist_ok=True)
             descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_CLOEXEC, 0o666)
             # The last owner deletes the file before it lets go.
             if try_lock(descriptor) and os.fstat(descriptor).st_nlink > 0:
@@ -80,8 +81,8 @@ def owning(folder: Path) -> Iterator[str]:
                 shutil.rmtree(leftover, ignore_errors=True)
             yield token
         finally:
-            for name in (DATA_FILE, SOURCE_FILE, ".lock"):
-                (own / name).unlink(missing_ok=True)
+            for path in (own / DATA_FILE, own / SOURCE_FILE, folder / OWNER_FILE):
+                path.unlink(missing_ok=True)
             os.close(descriptor)
 
 

@@ -139,7 +139,7 @@ class Console:
 
 
 class Job:
-    def __init__(self, command: Sequence[str]) -> None:
+    def __init__(self, command: Sequence[str], token: str) -> None:
         caller = os.getpid()
         # In a session of its own, a terminal's Ctrl-C reaches it once, through watch().
         self.process = subprocess.Popen(
@@ -147,6 +147,7 @@ class Job:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
+            env=os.environ | {"LOCKSTEP_OWNER": token},
             start_new_session=True,
             preexec_fn=lambda: die_with(caller, signal.SIGTERM),
         )
@@ -185,9 +186,9 @@ class Job:
                 self.follow(lambda: None)
 
 
-def run_job(command: Sequence[str], poll: Callable[[], None] = lambda: None) -> None:
-    """Whatever `poll` raises stops the job as an interrupt does."""
-    job = Job(command)
+def run_job(command: Sequence[str], token: str, poll: Callable[[], None] = lambda: None) -> None:
+    """`token` is the run folder's owner's. Whatever `poll` raises stops the job as an interrupt does."""
+    job = Job(command, token)
     with job.process, contextlib.closing(job.console):
         try:
             job.follow(poll)

@@ -62,7 +62,7 @@ void use_interface(const std::string& name) {
 
 std::unique_ptr<World> join_job(const JoinSettings& settings) {
   const Launch launch = launch_from_environment().value_or(Launch{});
-  // Even a frozen rank must not outlive the daemon that would have ended it.
+  // A rank that is still starting must not outlive the daemon that would have ended it.
   if (launch.launcher == "mpirun" || environment_value("MPI_LOCALNRANKS")) ::prctl(PR_SET_PDEATHSIG, SIGKILL);
   if (!settings.network_interface.empty()) use_interface(settings.network_interface);
   std::ofstream(marker_of(launch.rank)).close();

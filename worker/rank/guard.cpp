@@ -69,9 +69,26 @@ void wait_for_survivors(const std::string& briefing, int signal) {
   std::_Exit(128 + signal);
 }
 
+// A signal handler can reach nothing but a global.
+pid_t guarded_rank = 0;
+
+// A rank that mpirun had begun to end may be frozen, and must not keep the run folder from the next start.
+void on_death_of_mpirun(int /*number*/) {
+  sigset_t pending;
+  ::sigpending(&pending);
+  ::kill(guarded_rank, sigismember(&pending, SIGTERM) != 0 ? SIGKILL : SIGUSR1);
+}
+
 [[noreturn]] void guard(pid_t rank, const Descriptor& pipe) {
   step_aside();
+  sigset_t own;
+  sigemptyset(&own);
+  sigaddset(&own, SIGRTMIN);
+  ::sigprocmask(SIG_UNBLOCK, &own, nullptr);
   const std::string briefing = read_to_end(pipe);
+  // Until here the rank had nothing to save, and the signal ended both processes.
+  guarded_rank = rank;
+  ::signal(SIGRTMIN, on_death_of_mpirun);
   int status = 0;
   ::waitpid(rank, &status, 0);
   if (WIFEXITED(status)) std::_Exit(WEXITSTATUS(status));
@@ -80,6 +97,19 @@ void wait_for_survivors(const std::string& briefing, int signal) {
 }
 
 }  // namespace
+
+void prepare_to_outlive_mpirun() {
+  ::signal(SIGPIPE, SIG_IGN);  // The output goes through mpirun.
+  // Open MPI aborts a rank once PMIx reports that it has lost mpirun, which this puts off by that many
+  // seconds.
+  ::setenv("PMIX_MCA_pmix_event_caching_window", "600", 0);
+}
+
+// A rank that is frozen can't act on the signal. The kernel ends it with HUP, as in any orphaned process
+// group.
+void stop_when_mpirun_dies() {
+  if (::getppid() == first_parent()) ::prctl(PR_SET_PDEATHSIG, SIGUSR1);
+}
 
 void fork_guard() {
   std::error_code ignored;
@@ -94,7 +124,7 @@ void fork_guard() {
   sigset_t before;
   sigfillset(&all);
   ::sigprocmask(SIG_BLOCK, &all, &before);
-  ::prctl(PR_SET_PDEATHSIG, SIGKILL);
+  ::prctl(PR_SET_PDEATHSIG, SIGRTMIN);
   first_parent();  // the rank asks about the launcher's terminal and cores
   const pid_t parent = ::getpid();
   const pid_t child = ::fork();

@@ -6,6 +6,11 @@
 // the process that mpirun watches in its place: it passes a death on only when the survivors have ended.
 namespace lockstep {
 
+// If mpirun is killed, the rank saves and stops. The first of these comes before MPI starts. The second comes
+// after that, and does nothing under a guard, which asks the rank itself.
+void prepare_to_outlive_mpirun();
+void stop_when_mpirun_dies();
+
 // Returns in a child process, which is the rank from then on. Does nothing in a process that has started
 // threads, since they would stay behind.
 void fork_guard();

@@ -9,6 +9,7 @@
 #include "base/text.h"
 #include "base/time.h"
 #include "proto/job.h"
+#include "proto/launcher_events.h"
 #include "proto/run_folder.h"
 
 namespace lockstep {
@@ -27,11 +28,10 @@ void refuse_to_start_afresh(const fs::path& folder) {
       *earlier, host_name(), folder.string());
 }
 
-// lockstep.fit holds this lock for its whole call, and so also while no trainer runs. It tells its own
-// trainers the token that it has written there.
-bool belongs_to_another_call(const fs::path& folder) {
-  const fs::path file = folder / "fit" / ".lock";
-  return fs::exists(file) && try_read_file(file) != environment_value("LOCKSTEP_CALL") && !try_lock(file);
+// An owner tells its own trainers the token that it has written into its lock.
+bool has_another_owner(const fs::path& folder) {
+  const fs::path file = RunFolder{folder}.owner_lock();
+  return try_read_file(file) != environment_value(kOwnerVariable) && is_locked(file);
 }
 
 }  // namespace
@@ -42,7 +42,8 @@ Descriptor lock_run_folder(const fs::path& folder, bool is_part) {
   if (!is_part) refuse_to_start_afresh(folder);
   make_folder(folder);
   for (const auto began = Clock::now();;) {
-    Descriptor lock = belongs_to_another_call(folder) ? Descriptor() : try_lock(RunFolder{folder}.lock());
+    Descriptor lock = has_another_owner(folder) ? Descriptor() : try_lock(RunFolder{folder}.lock());
+    if (lock && !is_part) tell_launcher(LauncherEvent::FOLDER_LOCKED, 0, fs::absolute(folder).string());
     if (lock) return lock;
     if (since(began) > kLockPatience) {
       // A file server keeps a lost host's lock for a while, so there another restart may succeed.

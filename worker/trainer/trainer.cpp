@@ -105,12 +105,17 @@ ExitCode join_and_run(const Configuration& configuration, const std::exception_p
   Activity activity;
   const bool shared_memory = runtime.all_reduce_alg() == "auto" || runtime.all_reduce_alg() == "hierarchical";
   // mpirun makes each rank a process group's leader. The launcher's signals would kill a script in between.
-  if (const Launch launch = launch_from_environment().value_or(Launch{}); ::getpgrp() == ::getpid()) {
+  const Launch launch = launch_from_environment().value_or(Launch{});
+  const bool is_leader = ::getpgrp() == ::getpid();
+  const bool is_mpiruns_child = is_leader && launch.launcher == "mpirun";
+  if (is_mpiruns_child) prepare_to_outlive_mpirun();
+  if (is_leader) {
     const auto most_ranks = static_cast<int>(configuration.values.trainer().virtual_ranks());
     if (launch.rank == 0) tell_launcher(LauncherEvent::TRAINER_STARTED, most_ranks);
     if (launch.size > 1 && environment_value(kEventsVariable)) fork_guard();
   }
   const auto world = join_job({timeout, runtime.network_interface(), shared_memory});
+  if (is_mpiruns_child) stop_when_mpirun_dies();
   if (world->rank() != 0) log::set_threshold(log::Level::kWarning);
   const auto host = world->connect({timeout + kWatchdogHeadStart, activity.heartbeat()});
 
