@@ -8,6 +8,8 @@ namespace lockstep {
 namespace {
 
 constexpr std::int64_t kFingerprintBytes = std::int64_t{64} << 20;
+constexpr std::size_t kMostContentBytes = std::size_t{4} << 30;
+constexpr std::size_t kContentBlockBytes = std::size_t{1} << 20;
 
 }  // namespace
 
@@ -40,6 +42,13 @@ void Column::add_to(Checksum& checksum) const {
   }
 }
 
+void Column::add_contents(Checksum& checksum) const {
+  if (std::ssize(values.bytes) <= kFingerprintBytes) return;
+  const std::size_t stride = (((values.bytes.size() - 1) / kMostContentBytes) + 1) * kContentBlockBytes;
+  for (std::size_t at = 0; at < values.bytes.size(); at += stride)
+    checksum.add(values.bytes.substr(at, kContentBlockBytes));
+}
+
 Targets class_targets(std::vector<std::int32_t> labels, std::int64_t classes,
                       std::vector<std::string> names) {
   return {{"label", array_of(Element::kInt32, std::move(labels))}, classes, std::move(names)};
@@ -55,6 +64,10 @@ std::string ColumnDataset::fingerprint() const {
   Checksum checksum;
   for (const Column& column : columns_) column.add_to(checksum.add(bytes_of(std::span(column.values.shape))));
   return checksum.hex();
+}
+
+void ColumnDataset::add_contents(Checksum& checksum) const {
+  for (const Column& column : columns_) column.add_contents(checksum);
 }
 
 void ColumnDataset::read(SampleKey key, std::span<std::byte* const> places) const {

@@ -19,6 +19,8 @@ struct Column {
   void read(std::int64_t id, std::byte* place) const;
   // Of a column past 64 MiB, evenly spaced rows stand for the whole.
   void add_to(Checksum& checksum) const;
+  // All of such a column, or of one past 4 GiB that much of it, in evenly spaced blocks.
+  void add_contents(Checksum& checksum) const;
 };
 
 // What a model should learn to predict.
@@ -41,6 +43,7 @@ class ColumnDataset : public Dataset {
   std::int64_t size() const override { return columns_.front().size(); }
   std::vector<Field> fields() const override;
   std::string fingerprint() const override;
+  void add_contents(Checksum& checksum) const override;
   void read(SampleKey key, std::span<std::byte* const> places) const override;
 
  private:

@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "base/checksum.h"
 #include "base/error.h"
 
 namespace lockstep {
@@ -82,6 +83,9 @@ class Dataset {
   virtual std::vector<Field> fields() const = 0;
   // Equal on two hosts, or two starts, when the samples are.
   virtual std::string fingerprint() const = 0;
+  // What the fingerprint only samples or leaves out, such as the sizes and times of files. It may be slow,
+  // and may differ between hosts.
+  virtual void add_contents(Checksum& /*checksum*/) const {}
   // Whether read() is much more than a copy, and so deserves several threads.
   virtual bool decodes() const { return false; }
 

@@ -20,6 +20,7 @@ class Subset : public Dataset {
   std::vector<Field> typical_fields() const override { return whole_->typical_fields(); }
   bool shapes_vary() const override { return whole_->shapes_vary(); }
   bool decodes() const override { return whole_->decodes(); }
+  void add_contents(Checksum& checksum) const override { whole_->add_contents(checksum); }
   std::string fingerprint() const override {
     return Checksum().add(whole_->fingerprint()).add(bytes_of(std::span(ids_))).hex();
   }

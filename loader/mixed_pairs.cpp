@@ -38,6 +38,7 @@ class MixedPairs : public Dataset {
 
   std::int64_t size() const override { return samples_.size(); }
   std::string fingerprint() const override { return samples_.fingerprint(); }
+  void add_contents(Checksum& checksum) const override { samples_.add_contents(checksum); }
   bool decodes() const override { return samples_.decodes(); }
   std::optional<Batching> batching() const override { return samples_.batching(); }
   std::string file_of(std::int64_t id) const override { return samples_.file_of(id); }

@@ -27,6 +27,7 @@ struct Findings {
   std::set<fs::path> paths;              // the files and folders that they read from
   std::set<std::string> settings;        // that had a say
   std::optional<Classes> classes;        // of the training split, once it has been read
+  bool may_leave_coordinates = false;    // Images move, and a target of several numbers does not.
 
   // By folder, so that each is walked once.
   std::map<fs::path, std::shared_ptr<ImageFinder>> finders;

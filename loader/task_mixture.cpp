@@ -41,6 +41,10 @@ class Mixture : public Dataset {
     return checksum.hex();
   }
 
+  void add_contents(Checksum& checksum) const override {
+    for (const auto& set : sets_) set->add_contents(checksum);
+  }
+
   void read(SampleKey key, std::span<std::byte* const> places) const override {
     const std::size_t each = places.size() / parts_;
     for (std::size_t part = 0; part < parts_; ++part) {

@@ -39,6 +39,25 @@ def test_a_mask_moves_with_its_image(kind, moves, batch_of, masks_model):
     assert torch.equal((images > 128)[certain], targets.bool()[certain])
 
 
+@pytest.mark.parametrize("kind", ["uint8", "float32"])
+def test_padding_adds_no_class_to_a_mask(kind, batch_of, masks_model):
+    images, masks = np.full((COUNT, 1, 8, 8), 200, kind), np.ones((COUNT, 8, 8), np.uint8)
+    images, targets = batch_of(images, masks, model=masks_model, task="custom", crop_padding=3)
+    assert targets.unique().tolist() == [1]
+    assert images.unique().tolist() == [200]
+
+
+def test_a_preset_moves_no_image_away_from_its_coordinates(new_run, tmp_path):
+    put_arrays(tmp_path / "set", x=np.zeros((4, 6, 6, 3), np.uint8), y=np.zeros((4, 2)))
+    model = tmp_path / "points.pt2"
+    lockstep.export(nn.Sequential(nn.Flatten(), nn.Linear(108, 2)), torch.zeros(2, 3, 6, 6), model)
+    run = new_run(
+        experiment="cifar10", datadir=tmp_path / "set", model=model, task="regression", train_steps=1
+    )
+    run.attempt().expect(2, "coordinates", "--augment=false")
+    run.train(augment=False)
+
+
 @pytest.mark.parametrize("moves", MOVES, ids=str)
 @pytest.mark.parametrize("layout", ["NHW", "NCHW", "NHWC"])
 def test_real_numbers_move_as_bytes_do(layout, moves, batch_of):

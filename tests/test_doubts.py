@@ -6,6 +6,7 @@ import unicodedata
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from harness import Run, assert_close
 from on_disk import CLASSES, noise_png, put, put_arrays, put_images, put_list, put_shard, shard_members
@@ -75,6 +76,26 @@ def test_one_class_needs_num_classes(reader, folder):
     put_images(folder, "train/cat/{number}.png")
     reader().attempt().expect(2, "one class 'cat'", "--num_classes")
     assert targets_of(reader(num_classes=2)) == [0] * 12
+
+
+@pytest.mark.parametrize("suffix", ["png", "tif"])
+def test_16_bit_images_that_would_be_read_as_black(suffix, reader, folder):
+    def put_all(scale):
+        for number in range(12):
+            (place := folder / "train" / CLASSES[number % 3]).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(np.full((6, 6), (60 + number) * scale, "u2")).save(place / f"{number}.{suffix}")
+
+    put_all(1)
+    reader().attempt().expect(2, "16 bits but use 12 or fewer")
+    put_all(257)
+    assert sorted(reader().batches()[0][0].flatten(1)[:, 0].tolist()) == list(range(60, 72))
+
+
+@pytest.mark.parametrize("text", ["", "path\n" + "photos/0.png\n" * 3])
+def test_a_list_without_labels_is_blamed_and_not_the_folder_beside_it(text, reader, folder):
+    put_images(folder, "photos/{number}.png")
+    put(folder / "train.csv", text)
+    assert "one class" not in reader().attempt().expect(2, "train.csv").err
 
 
 def more_folders(folder):

@@ -34,13 +34,20 @@ Array frames_in(const fs::path& file) {
 class ArrayClips : public ImageSource {
  public:
   using Open = std::function<Array(std::int64_t clip)>;
+  using AddContents = std::function<void(Checksum&)>;
 
-  ArrayClips(std::int64_t clips, std::int64_t frames, Open open, std::string identity)
-      : clips_(clips), frames_(frames), open_(std::move(open)), identity_(std::move(identity)) {}
+  ArrayClips(std::int64_t clips, std::int64_t frames, Open open, std::string identity,
+             AddContents add_contents)
+      : clips_(clips),
+        frames_(frames),
+        open_(std::move(open)),
+        identity_(std::move(identity)),
+        add_contents_(std::move(add_contents)) {}
 
   std::int64_t size() const override { return clips_ * frames_; }
   bool decodes() const override { return true; }
   void add_to(Checksum& checksum) const override { checksum.add(identity_); }
+  void add_contents(Checksum& checksum) const override { add_contents_(checksum); }
 
   Patch read(std::int64_t id, const Framing& framing, Pixels& scratch) const override {
     const ImageArray clip(open_(id / frames_));
@@ -57,6 +64,7 @@ class ArrayClips : public ImageSource {
   std::int64_t frames_;
   Open open_;
   std::string identity_;
+  AddContents add_contents_;
 };
 
 StoredData read_stacked_clips(const DataRequest& request, std::int64_t frames) {
@@ -76,7 +84,11 @@ StoredData read_stacked_clips(const DataRequest& request, std::int64_t frames) {
   Checksum checksum;
   all.add_to(checksum);
   if (frames == 0) frames = all.values.shape[1];
-  return {std::make_shared<ArrayClips>(all.size(), frames, open, checksum.hex()), data.targets, {}, frames};
+  return {std::make_shared<ArrayClips>(all.size(), frames, open, checksum.hex(),
+                                       std::bind_front(&Column::add_contents, all)),
+          data.targets,
+          {},
+          frames};
 }
 
 // Collects the clips of class folders.
@@ -108,7 +120,11 @@ class ClipList {
     const auto open = [root = root_, files = arrays_](std::int64_t clip) {
       return frames_in(root / files[clip]);
     };
-    return {std::make_shared<ArrayClips>(clips_, frames_, open, fmt::format("{}", fmt::join(arrays_, "\n"))),
+    const auto add_contents = [root = root_, files = arrays_](Checksum& checksum) {
+      for (const std::string& file : files) checksum.add(size_and_time(root / file));
+    };
+    return {std::make_shared<ArrayClips>(clips_, frames_, open, fmt::format("{}", fmt::join(arrays_, "\n")),
+                                         add_contents),
             std::move(targets),
             {},
             frames_};

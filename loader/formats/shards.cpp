@@ -68,6 +68,9 @@ class Shards : public FileIndex {
                        shard_of(id).given.string());
   }
   void add_to(Checksum& checksum) const override { checksum.add(bytes_of(std::span(samples_))); }
+  void add_sizes_and_times(Checksum& checksum) const override {
+    for (const Shard& shard : shards_) checksum.add(size_and_time(shard.given));
+  }
 
  private:
   struct Shard {

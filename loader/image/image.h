@@ -19,6 +19,7 @@ struct ImageShape {
 struct ImageView {
   ImageShape shape;
   const std::uint8_t* pixels = nullptr;
+  bool had_16_bits = false;  // in the file that it was decoded from
 };
 
 using Pixels = std::vector<std::uint8_t>;

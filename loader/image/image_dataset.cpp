@@ -21,7 +21,8 @@ bool needs_no_resize(const Patch& patch, int side) {
 std::pair<Jitter, std::function<Window(ImageShape)>> Augmentation::draw(SampleKey key) const {
   Random random(Purpose::kAugmentation, {seed, key.epoch, key.id});
   const auto offset = [&] { return static_cast<int>(random.below((2 * padding) + 1)) - padding; };
-  const Jitter jitter{.dy = offset(), .dx = offset(), .mirror = flip && random.below(2) == 1};
+  const Jitter jitter{
+      .dy = offset(), .dx = offset(), .mirror = flip && random.below(2) == 1, .repeats_edge = repeats_edge};
   if (!random_crop) return {jitter, nullptr};
   return {jitter, [random, crop = *random_crop](ImageShape shape) {
             Random same_for_each_frame = random;
@@ -47,6 +48,11 @@ std::string ImageDataset::fingerprint() const {
   source_->add_to(checksum);
   targets_.add_to(checksum);
   return checksum.hex();
+}
+
+void ImageDataset::add_contents(Checksum& checksum) const {
+  source_->add_contents(checksum);
+  targets_.add_contents(checksum);
 }
 
 bool ImageDataset::decodes() const {
@@ -107,6 +113,7 @@ void ImageDataset::render(std::int64_t image, const Framing& framing, Jitter jit
 AugmentedArrays::AugmentedArrays(const std::vector<Column>& columns, Planes images,
                                  std::optional<Planes> targets, Augmentation augmentation)
     : ColumnDataset(columns), shape_(images.shape), augmentation_(augmentation) {
+  augmentation_.repeats_edge = targets.has_value();
   moving_.emplace_back(columns.front(), images, shape_.height, shape_.width);
   if (targets) moving_.emplace_back(columns.back(), *targets, targets->shape.height, targets->shape.width);
   others_.assign(columns.begin() + std::ssize(moving_), columns.end());

@@ -22,6 +22,8 @@ struct Augmentation {
   bool flip = false;
   std::optional<Crop> random_crop;  // instead of the centre crop
   Retouch retouch;                  // of bytes only
+  // Padding repeats the edge where a target covers the image, since no value of a target means "nothing".
+  bool repeats_edge = false;
 
   bool jitters() const { return padding > 0 || flip; }
   bool moves_pixels() const { return jitters() || random_crop || retouch.trivial_augment; }
@@ -53,6 +55,7 @@ class ImageDataset : public Dataset {
   std::int64_t size() const override { return targets_.size(); }
   std::vector<Field> fields() const override;
   std::string fingerprint() const override;
+  void add_contents(Checksum& checksum) const override;
   bool decodes() const override;
   void read(SampleKey key, std::span<std::byte* const> places) const override;
   std::string file_of(std::int64_t id) const override {

@@ -11,6 +11,8 @@ namespace {
 
 constexpr std::int64_t kMaxFileBytes = std::int64_t{1} << 30;
 constexpr std::size_t kPathBlockBytes = std::size_t{1} << 20;
+constexpr std::int64_t kRangeProbes = 16;
+constexpr std::uint8_t kBrightestOf12Bits = 16;  // in the upper 8 of 16 bits, after rounding
 
 class DecodedFiles : public ImageSource {
  public:
@@ -31,6 +33,26 @@ class DecodedFiles : public ImageSource {
     files_->add_to(checksum);
     if (decoding_.upright) checksum.add("upright");
     if (decoding_.cache_side > 0) checksum.add(fmt::format("shrunk to {}", decoding_.cache_side));
+  }
+
+  void add_contents(Checksum& checksum) const override { files_->add_sizes_and_times(checksum); }
+
+  bool loses_its_range() const override {
+    bool found = false;
+    Pixels storage;
+    for (std::int64_t probe = 0; probe < kRangeProbes && size() > 0; ++probe) {
+      const std::int64_t id = probe * size() / kRangeProbes;
+      try {
+        const ImageView image = decode(id, files_->open(id), {whole_image, 1}, storage).image;
+        if (!image.had_16_bits ||
+            std::ranges::max(std::span(image.pixels, image.shape.bytes())) > kBrightestOf12Bits)
+          return false;
+        found = true;
+      } catch (const Error&) {
+        continue;  // A bad file is reported when its turn comes.
+      }
+    }
+    return found;
   }
 
   Patch read(std::int64_t id, const Framing& framing, Pixels& scratch) const override {
@@ -86,6 +108,10 @@ FileIndex::Entry PathList::open(std::int64_t id) const {
 
 void PathList::add_to(Checksum& checksum) const {
   for (const std::vector<char>& block : blocks_) checksum.add(bytes_of(std::span(block)));
+}
+
+void PathList::add_sizes_and_times(Checksum& checksum) const {
+  for (const char* path : starts_) checksum.add(size_and_time(root_ / path));
 }
 
 std::unique_ptr<ImageSource> decode_files(std::unique_ptr<FileIndex> files, const Decoding& decoding,

@@ -26,6 +26,7 @@ class FileIndex {
   virtual std::string file_of(std::int64_t /*id*/) const { return {}; }
   // Without the images' content: reading it at each start would take as long as an epoch.
   virtual void add_to(Checksum& checksum) const = 0;
+  virtual void add_sizes_and_times(Checksum& checksum) const = 0;
 };
 
 // One file per image.
@@ -41,6 +42,7 @@ class PathList : public FileIndex {
   std::string describe(std::int64_t id) const override { return root_ / starts_[id]; }
   std::string file_of(std::int64_t id) const override { return (root_ / starts_[id]).lexically_normal(); }
   void add_to(Checksum& checksum) const override;
+  void add_sizes_and_times(Checksum& checksum) const override;
 
  private:
   fs::path root_;

@@ -104,7 +104,7 @@ void PixelColumn::resample(std::int64_t id, const Shot& shot, T* out) const {
         const T* below = from + (y.high * own.width * step);
         const T first = blend(above[x.low * step], above[x.high * step], x.share);
         const T second = blend(below[x.low * step], below[x.high * step], x.share);
-        out[to] = y.inside && x.inside ? blend(first, second, y.share) : T{0};
+        out[to] = shot.jitter.repeats_edge || (y.inside && x.inside) ? blend(first, second, y.share) : T{0};
         to += step;
       }
     }

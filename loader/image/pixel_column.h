@@ -29,7 +29,7 @@ struct Shot {
 };
 
 // A column of images, masks or other maps, whose rows can be cropped, resized and mirrored. Real numbers are
-// interpolated bilinearly, integers take the nearest pixel, and padding is 0.
+// interpolated bilinearly, and integers take the nearest pixel.
 class PixelColumn {
  public:
   PixelColumn(Column column, Planes planes, int height, int width)

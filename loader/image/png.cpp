@@ -42,6 +42,7 @@ ImageView decode_png(std::string_view bytes, Pixels& storage) {
   const bool coloured = (png_get_color_type(reader.png, reader.info) & PNG_COLOR_MASK_COLOR) != 0;
   const ImageShape shape = checked_shape(png_get_image_height(reader.png, reader.info),
                                          png_get_image_width(reader.png, reader.info), coloured ? 3 : 1);
+  const bool has_16_bits = png_get_bit_depth(reader.png, reader.info) == 16;
   png_set_expand(reader.png);
   png_set_strip_16(reader.png);
   png_set_strip_alpha(reader.png);
@@ -54,7 +55,7 @@ ImageView decode_png(std::string_view bytes, Pixels& storage) {
   std::vector<png_bytep> rows(shape.height);
   for (std::size_t y = 0; y < rows.size(); ++y) rows[y] = &storage[y * pitch];
   png_read_image(reader.png, rows.data());
-  return {shape, storage.data()};
+  return {shape, storage.data(), has_16_bits};
 }
 
 std::string encode_png(ImageView image) {

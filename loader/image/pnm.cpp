@@ -50,7 +50,7 @@ ImageView decode_pnm(std::string_view bytes, Pixels& storage) {
     const double share = static_cast<double>(std::min(value_at(i), white)) / static_cast<double>(white);
     storage[i] = std::lrint(255 * (bitmap ? 1 - share : share));
   }
-  return {shape, storage.data()};
+  return {shape, storage.data(), white > 0xff};
 }
 
 }  // namespace lockstep

@@ -16,6 +16,10 @@ class ImageSource {
   // The result points into the source or into `scratch`.
   virtual Patch read(std::int64_t id, const Framing& framing, Pixels& scratch) const = 0;
   virtual void add_to(Checksum& checksum) const = 0;
+  // As for a Dataset.
+  virtual void add_contents(Checksum& checksum) const = 0;
+  // Whether the images seem to have 16 bits, and values so small that the upper 8 say next to nothing.
+  virtual bool loses_its_range() const { return false; }
   virtual bool decodes() const { return false; }
   // Whether each image is a file, to which Decoding applies.
   virtual bool has_files() const { return false; }
@@ -34,6 +38,7 @@ class ImageArray : public ImageSource {
   ImageShape shape() const;
   Patch read(std::int64_t id, const Framing& framing, Pixels& scratch) const override;
   void add_to(Checksum& checksum) const override { images_.add_to(checksum); }
+  void add_contents(Checksum& checksum) const override { images_.add_contents(checksum); }
 
  private:
   Column images_;  // [N, H, W, C]

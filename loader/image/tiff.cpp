@@ -93,9 +93,12 @@ ImageView decode_tiff(std::string_view bytes, Pixels& storage) {
                                 /*stop_on_error=*/1) == 0)
     throw bad_input("its TIFF data can't be read: {}", stream.error);
   const auto* rgba = reinterpret_cast<const std::uint8_t*>(raster.data());
-  if (orientation == ORIENTATION_TOPLEFT) return without_alpha(shape, rgba, storage);
   Pixels stored;
-  return turn_upright(without_alpha(shape, rgba, stored), orientation, storage);
+  ImageView image = orientation == ORIENTATION_TOPLEFT
+                        ? without_alpha(shape, rgba, storage)
+                        : turn_upright(without_alpha(shape, rgba, stored), orientation, storage);
+  image.had_16_bits = tiff_field<std::uint16_t>(tiff.get(), TIFFTAG_BITSPERSAMPLE) == 16;
+  return image;
 }
 
 }  // namespace lockstep

@@ -32,9 +32,11 @@ void apply_jitter(ImageView image, Jitter jitter, std::uint8_t* out) {
     for (std::ptrdiff_t x = 0; x < width; ++x) {
       const std::ptrdiff_t row = y + jitter.dy;
       const std::ptrdiff_t column = (jitter.mirror ? width - 1 - x : x) + jitter.dx;
-      const bool inside = row >= 0 && row < height && column >= 0 && column < width;
+      const std::ptrdiff_t near_row = std::clamp<std::ptrdiff_t>(row, 0, height - 1);
+      const std::ptrdiff_t near_column = std::clamp<std::ptrdiff_t>(column, 0, width - 1);
+      const bool shown = jitter.repeats_edge || (near_row == row && near_column == column);
       for (std::ptrdiff_t c = 0; c < channels; ++c) {
-        *out++ = inside ? image.pixels[(((row * width) + column) * channels) + c] : 0;
+        *out++ = shown ? image.pixels[(((near_row * width) + near_column) * channels) + c] : 0;
       }
     }
   }

@@ -12,9 +12,10 @@ struct Jitter {
   int dy = 0;
   int dx = 0;
   bool mirror = false;
+  bool repeats_edge = false;  // outside the image, which is otherwise black
 };
 
-// out(y, x) = image(y + dy, x' + dx), where x' is x or its mirror image; black outside the image.
+// out(y, x) = image(y + dy, x' + dx), where x' is x or its mirror image.
 void apply_jitter(ImageView image, Jitter jitter, std::uint8_t* out);
 
 }  // namespace lockstep

@@ -86,6 +86,13 @@ std::string Shapes::fingerprint() const {
   return checksum.hex();
 }
 
+void Shapes::add_contents(Checksum& checksum) const {
+  for (const ShapeList::Entry& entry : list_.entries) {
+    checksum.add(size_and_time(list_.root / entry.points));
+    if (!options_.parts.empty()) checksum.add(size_and_time(list_.root / entry.parts));
+  }
+}
+
 Shapes::Loaded Shapes::load(std::int64_t id) const try {
   const ShapeList::Entry& entry = list_.entries[id];
   const fs::path file = list_.root / entry.points;

@@ -24,6 +24,7 @@ class Shapes : public Dataset {
   std::int64_t size() const override;
   std::vector<Field> fields() const override;
   std::string fingerprint() const override;
+  void add_contents(Checksum& checksum) const override;
   bool decodes() const override { return true; }
   void read(SampleKey key, std::span<std::byte* const> places) const override;
 

@@ -39,6 +39,10 @@ std::string TokenWindows::fingerprint() const {
   return checksum.hex();
 }
 
+void TokenWindows::add_contents(Checksum& checksum) const {
+  for (const Column& run : runs_) run.add_contents(checksum);
+}
+
 std::int64_t TokenWindows::token(const Column& run, std::int64_t at) const {
   std::int64_t id = 0;
   run.values.read_row(at, &id);

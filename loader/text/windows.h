@@ -26,6 +26,7 @@ class TokenWindows : public Dataset {
   std::int64_t size() const override { return first_windows_.back(); }
   std::vector<Field> fields() const override;
   std::string fingerprint() const override;
+  void add_contents(Checksum& checksum) const override;
   void read(SampleKey key, std::span<std::byte* const> places) const override;
 
  private:

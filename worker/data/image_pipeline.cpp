@@ -65,6 +65,12 @@ std::shared_ptr<const Dataset> ImagePipeline::open(const std::shared_ptr<const I
         "training clips have {} frames, but evaluation clips have {}; --num_frames takes as many from each",
         frames_, frames);
   frames_ = frames;
+  if (split == Split::kTrain && source->loses_its_range()) {
+    reading.doubt(
+        bad_input("the images have 16 bits but use 12 or fewer, so they would be nearly black in the 8 that "
+                  "are read; scale "
+                  "them to the whole range, or save them as an array, which keeps its values"));
+  }
   ImageDataset::Options options{shape_, settings_.resize_side};
   if (split == Split::kTrain) options.augmentation = settings_.augmentation;
   const bool suits = !source->decodes() && !options.augmentation.random_crop &&
@@ -78,11 +84,13 @@ std::shared_ptr<const Dataset> ImagePipeline::open(const std::shared_ptr<const I
     options.stored = array->shape();
     if (const auto planes = moving_target(targets, options.stored, options.augmentation, reading))
       options.moving_targets = resized_like_the_image(targets, *planes, options.stored);
+    options.augmentation.repeats_edge = options.moving_targets.has_value();
   }
 
   const auto dataset = std::make_shared<ImageDataset>(source, targets, options);
   Part& part = parts_[split];
   part.augmented = options.augmentation.jitters();
+  part.repeats_edge = options.augmentation.repeats_edge;
   if (!resident) return dataset;
   const at::Tensor images =
       at::empty({source->size(), shape_.height, shape_.width, shape_.channels}, at::kByte);
@@ -103,14 +111,15 @@ PixelColumn ImagePipeline::resized_like_the_image(const Column& targets, Planes 
   return {targets, planes, side, side};
 }
 
-// apply_jitter() for a whole batch. Positions outside an image are clamped onto its frame.
+// apply_jitter() for a whole batch. Positions outside an image are clamped onto its frame or its edge.
 at::Tensor ImagePipeline::gather(const Part& part, const at::Tensor& plans) const {
   if (!part.augmented) return part.resident.index_select(0, plans.select(1, 0));
   const Tensors plan = plans.split(1, 1);  // image, dy, dx, mirror; each [N, 1]
   const std::int64_t last = shape_.height + 1;
-  const at::Tensor rows = (framed_positions_ + plan[1]).clamp_(0, last);
-  const at::Tensor columns =
-      (at::where(plan[3].ne(0), last - framed_positions_, framed_positions_) + plan[2]).clamp_(0, last);
+  const std::int64_t inset = part.repeats_edge ? 1 : 0;
+  const at::Tensor rows = (framed_positions_ + plan[1]).clamp_(inset, last - inset);
+  const at::Tensor columns = (at::where(plan[3].ne(0), last - framed_positions_, framed_positions_) + plan[2])
+                                 .clamp_(inset, last - inset);
   return at::index(part.resident, c10::List<std::optional<at::Tensor>>(
                                       {plan[0].unsqueeze(2), rows.unsqueeze(2), columns.unsqueeze(1)}));
 }

@@ -47,6 +47,7 @@ class ImagePipeline {
  private:
   struct Part {
     bool augmented = false;
+    bool repeats_edge = false;
     at::Tensor resident;  // all images, when they live on the device; if augmented, in a black frame
   };
 

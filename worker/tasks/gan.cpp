@@ -28,6 +28,7 @@ class WithNoise : public Dataset {
 
   std::int64_t size() const override { return images_.size(); }
   std::string fingerprint() const override { return images_.fingerprint(); }
+  void add_contents(Checksum& checksum) const override { images_.add_contents(checksum); }
   bool decodes() const override { return images_.decodes(); }
   std::vector<Field> fields() const override {
     std::vector<Field> fields = images_.fields();

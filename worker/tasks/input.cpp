@@ -223,6 +223,8 @@ void Input::log_understanding(const std::optional<Targets>& targets) const {
   if (!planes_ || !datasets_.contains(Split::kTrain)) return;
   const bool moves = target_ && planes_over(target_->shape, planes_->shape);
   const bool values = target_ && !moves && classes_ == 0;
+  context_.findings->may_leave_coordinates =
+      values && !python_ && settings.augmentation.moves_pixels() && count_elements(target_->shape) > 1;
   log::info("augmentation: {}{}", describe_augmentation(settings.augmentation),
             !settings.augmentation.moves_pixels() ? ""
             : moves                               ? "; the target moves with its image"

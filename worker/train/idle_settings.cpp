@@ -1,6 +1,7 @@
 #include "worker/train/idle_settings.h"
 
 #include <algorithm>
+#include <array>
 
 #include "base/error.h"
 
@@ -47,10 +48,22 @@ void doubt_overridden(const Configuration& configuration, const Reading& reading
           "while there is an --lr; pass --lr= as well");
 }
 
+// Only the user can know that a target of several numbers does not say where something is.
+void doubt_unasked_augmentation(const Configuration& configuration, const Reading& reading) {
+  const std::array names{"augment", "crop_padding", "flip", "random_resized_crop", "trivial_augment"};
+  if (!reading.findings->may_leave_coordinates ||
+      std::ranges::any_of(names, [&](const char* name) { return configuration.given(name); }))
+    return;
+  reading.doubt(bad_input(
+      "the preset shifts or mirrors the images, but would not move targets that are coordinates; pass "
+      "--augment=false, or --augment if they are something else"));
+}
+
 }  // namespace
 
 void doubt_idle_settings(const Configuration& configuration, const Reading& reading) {
   doubt_unread(configuration, reading);
+  doubt_unasked_augmentation(configuration, reading);
   if (!configuration.is_trial) doubt_overridden(configuration, reading);
 }
 
