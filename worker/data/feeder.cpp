@@ -59,8 +59,8 @@ Prefetcher::Options prefetching(const Rank& rank, const FeederSettings& settings
 Feeder::Feeder(const Rank& rank, const FeederSettings& settings, const Dataset& dataset, SampleOrder order,
                Cursor start, std::int64_t batches)
     : rank_(rank),
-      // Agreeing takes an exchange in each step, which only beside Python costs nothing.
-      before_failing_(dataset.batching() ? settings.before_failing : nullptr),
+      // Agreeing takes an exchange in each step, which costs nothing beside Python or a decoder.
+      before_failing_(dataset.batching() || dataset.decodes() ? settings.before_failing : nullptr),
       skip_bad_files_(settings.skip_bad_files),
       keeps_micro_batches_(settings.micro_batches.has_value()),
       expects_usual_shapes_(keeps_micro_batches_ && !dataset.shapes_vary()),

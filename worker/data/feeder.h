@@ -30,7 +30,7 @@ struct FeederSettings {
   std::int64_t pass_cost = 0;              // as in a RaggedRequest; read only with a BatchPlan
   int virtual_ranks = 0;
   bool drops_right_padding = false;  // as a Signature may allow
-  // If any rank's Python data fails, all ranks call this before that one throws.
+  // If any rank fails to read a file or Python data, all ranks call this before that one throws.
   std::function<void()> before_failing;
 };
 

@@ -9,6 +9,7 @@
 #include "collectives/exchange.h"
 #include "loader/hold_out.h"
 #include "worker/device/autocast.h"
+#include "worker/tasks/settings.h"
 #include "worker/train/evaluation_batches.h"
 #include "worker/train/own_metrics.h"
 
@@ -74,20 +75,14 @@ void record_members(const TrainerConfig& config, const MonitoredMetric& monitore
   state.set_criterion(monitored.text());
 }
 
-}  // namespace
-
-at::Tensor evaluate_batch(const Context& context, Task& task, const DeviceBatch& batch, Split split) {
-  const c10::AutoGradMode no_grad(false);
-  const Autocast autocast(context.device.where().type(), context.config.runtime().mixed_precision_dtype());
-  return task.evaluate(batch.fields, split);
-}
-
-std::optional<Evaluations> evaluate(const Run& run, std::int64_t global_batch, RunState& state) {
+// Of all samples, if `samples` is 0.
+std::optional<Evaluations> evaluate_samples(const Run& run, std::int64_t samples, RunState& state,
+                                            const std::function<void()>& before_failing) {
   const Context& context = run.context();
   Task& task = run.task();
   context.activity.enter(Phase::kEvaluation);
   const TrainerConfig& config = context.config.trainer();
-  const auto part = shortened(task.dataset(Split::kEval), config.validation_steps() * global_batch);
+  const auto part = shortened(task.dataset(Split::kEval), samples);
   const Dataset& dataset = part ? *part : task.dataset(Split::kEval);
   Predictor* predictor = task.predictor();
   std::optional<OwnMetrics> own;
@@ -111,7 +106,8 @@ std::optional<Evaluations> evaluate(const Run& run, std::int64_t global_batch, R
     }
     if (own) own->gather(results);
   };
-  const auto skipped = for_each_evaluation_batch(run, dataset, {compute, collect});
+  const auto skipped = for_each_evaluation_batch(
+      run, dataset, {.compute = compute, .collect = collect, .before_failing = before_failing});
   if (!skipped) return std::nullopt;
 
   const std::size_t each = task.evaluation_sums();
@@ -127,6 +123,37 @@ std::optional<Evaluations> evaluate(const Run& run, std::int64_t global_batch, R
   if (own) own->add_to(results, state, run.monitored());
   record_members(config, run.monitored(), results, state);
   return results;
+}
+
+}  // namespace
+
+at::Tensor evaluate_batch(const Context& context, Task& task, const DeviceBatch& batch, Split split) {
+  const c10::AutoGradMode no_grad(false);
+  const Autocast autocast(context.device.where().type(), context.config.runtime().mixed_precision_dtype());
+  return task.evaluate(batch.fields, split);
+}
+
+std::optional<Evaluations> evaluate(const Run& run, std::int64_t global_batch, RunState& state,
+                                    const std::function<void()>& before_failing) {
+  return evaluate_samples(run, run.context().config.trainer().validation_steps() * global_batch, state,
+                          before_failing);
+}
+
+// A metric may be undefined for a few samples, as an AUC is for those of one class. So a failure on one batch
+// counts only if the whole evaluation repeats it.
+void try_own_metrics(const Run& run) {
+  const Predictor* predictor = run.task().predictor();
+  const Context& context = run.context();
+  if (predictor == nullptr || !predictor->has_own_metrics() || !context.mode().reads_evaluation_data())
+    return;
+  RunState unused;
+  try {
+    evaluate_samples(run, evaluation_rows(context) * context.slices().count, unused, {});
+  } catch (const AgreedError& error) {
+    // An untrained model may never predict a class, by whose count a precision then divides.
+    if (first_line(error).find("raised ZeroDivisionError") != std::string::npos) return;
+    evaluate(run, context.config.trainer().global_batch_size(), unused);
+  }
 }
 
 bool out_of_patience(const TrainerConfig& config, const RunState& state) {

@@ -9,8 +9,13 @@ namespace lockstep {
 
 // Evaluates each sample of the split once, shared between the ranks; validation_steps counts in
 // `global_batch`. Records in `state` the results of the members that have not diverged, and the best
-// accuracy. Empty if any rank was asked to stop. Collective.
-std::optional<Evaluations> evaluate(const Run& run, std::int64_t global_batch, RunState& state);
+// accuracy. Empty if any rank was asked to stop. All ranks call `before_failing` if any can't read a sample.
+// Collective.
+std::optional<Evaluations> evaluate(const Run& run, std::int64_t global_batch, RunState& state,
+                                    const std::function<void()>& before_failing = {});
+
+// Throws now what the user's metrics would raise at the first evaluation. Collective.
+void try_own_metrics(const Run& run);
 
 // Task::evaluate(), without gradients and in the run's precision.
 at::Tensor evaluate_batch(const Context& context, Task& task, const DeviceBatch& batch, Split split);

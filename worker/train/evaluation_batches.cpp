@@ -53,6 +53,7 @@ std::optional<std::int64_t> for_each_evaluation_batch(const Run& run, const Data
   const SampleOrder order{loaded.size(), batch_size};
   FeederSettings feeding = feeder_settings(context);
   feeding.virtual_ranks = context.virtual_ranks();
+  feeding.before_failing = pass.before_failing;
   Feeder feeder(context.rank(), feeding, loaded, order, {}, order.steps_per_epoch());
   for (std::int64_t i = 0; i < order.steps_per_epoch(); ++i) {
     if (any_rank(context.host, run.job().requests.stop_wanted())) return std::nullopt;

@@ -17,6 +17,7 @@ struct EvaluationPass {
   // After each global batch, with this rank's slices. It may issue collectives.
   std::function<void(std::vector<SliceResult>)> collect;
   bool one_by_one = false;
+  std::function<void()> before_failing;  // as for a Feeder
 };
 
 // Goes once through `dataset`, in order and shared between the ranks. Returns the number of bad files that

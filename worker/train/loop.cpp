@@ -294,7 +294,7 @@ std::optional<Evaluations> TrainingLoop::evaluate_or_save() {
                       (predictor != nullptr && predictor->has_own_metrics()));
   const RunState before = at_;
   try {
-    return evaluate(run_, config_.global_batch_size(), at_);
+    return evaluate(run_, config_.global_batch_size(), at_, [this] { save_before_failing(); });
   } catch (const AgreedError&) {
     at_ = before;
     save_before_failing();
