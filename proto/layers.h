@@ -37,7 +37,9 @@ struct Earlier {
   std::int64_t classes = 0;  // 0 if that was not stored
   std::vector<std::string> class_names;
   bool multi_label = false;
-  std::string mixed_precision;  // of the run that is resumed; otherwise empty
+  std::string mixed_precision;   // of the run that is resumed; otherwise empty
+  bool same_samples = false;     // The run is resumed, and its training data may not have changed.
+  bool records_samples = false;  // This start trains, and so will hold the run folder.
 };
 
 // The values that the layers add up to, and which of them the user chose.

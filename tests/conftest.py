@@ -26,6 +26,11 @@ def _seeded():
 
 
 @pytest.fixture
+def in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
 def data(tmp_path):
     return write_images(tmp_path / "data")
 

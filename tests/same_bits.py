@@ -25,7 +25,7 @@ FEATURES = {
     "adamw": (2, ADAM | dict(optimizer="adamw", weight_decay=0.1, lr_scheduler_type="step", step_size=1)),
     "adadelta": (1, dict(optimizer="adadelta", momentum=None, lr=1, dtype="float64")),
     "plain_sgd": (1, dict(momentum=0, lr_scheduler_type="staircase", lr_scheduler_divide_every_n_epochs=1)),
-    "frozen_and_averaged": (2, CONVOLUTIONS | dict(freeze="conv1.*", ema_decay=0.9)),
+    "frozen_and_averaged": (2, CONVOLUTIONS | dict(freeze="conv1.*", ema_decay=0.9, ema_warmup=False)),
     "sync_batchnorm": (3, CONVOLUTIONS | dict(sync_batchnorm=True, own_kernels=False, channels_last=False)),
     "fused_array": (2, ARRAY | dict(fusion="on", unfused="fc2")),
     "unfused_array": (2, ARRAY | dict(fusion="off")),
@@ -111,7 +111,7 @@ def test_search(tmp_path):
     compare(tmp_path, 2, small(tmp_path, **search, lr_scheduler_type="cosine"))
 
 
-@pytest.mark.parametrize("changes", [SHARDED | dict(dropout=0.2, ema_decay=0.9), ARRAY])
+@pytest.mark.parametrize("changes", [SHARDED | dict(dropout=0.2, ema_decay=0.9, ema_warmup=False), ARRAY])
 def test_resume_of_the_old_builds_checkpoint(changes, tmp_path):
     options = small(tmp_path, **changes)
     for name in ("old", "new"):

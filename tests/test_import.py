@@ -143,7 +143,7 @@ def test_an_imported_model_resumes_exactly_and_is_known_by_its_graph(new_run, pa
 def test_the_moving_average_is_what_is_evaluated_and_exported(new_run, data, path):
     model = zoo.Convolutional()
     lockstep.export(model, torch.randn(2, 1, 6, 6), path)
-    run = new_run(model=path, shuffle=False, ema_decay=0.8).train().train(mode="eval")
+    run = new_run(model=path, shuffle=False, ema_decay=0.8, ema_warmup=False).train().train(mode="eval")
     average, optimizer = copy.deepcopy(model.double()), sgd(model)
 
     def update(*_):

@@ -6,45 +6,23 @@ import logging
 import os
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
+from small_fit import X, Y, contents, fit, network
 from torch import nn
-from torch.utils.data import Dataset, TensorDataset
+from torch.utils.data import TensorDataset
 
 import lockstep
 from harness import Run, assert_close, execute
 from lockstep._fingerprints import data_digest, function_digest
 from on_disk import put_images
 
-SETTINGS = dict(global_batch_size=20, lr=0.1, epochs=1, shuffle=False, log_steps=1, nproc=1, device="cpu")
+pytestmark = pytest.mark.usefixtures("in_a_new_folder")
 HELPER = {"PYTHONPATH": Path(lockstep.__file__).parents[1]}
-X = torch.randn(200, 4, generator=torch.Generator().manual_seed(0))
-Y = (X[:, 0] > 0).long()
-
-
-@pytest.fixture(autouse=True)
-def _in_a_new_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def network(seed=0):
-    torch.manual_seed(seed)
-    return nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 2))
-
-
-def fit(model, data=None, eval_data=None, **settings):
-    return lockstep.fit(
-        model, data or TensorDataset(X, Y), eval_data, **SETTINGS | dict(model_dir="run") | settings
-    )
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
 def test_a_changed_call_is_refused_by_name_and_changes_nothing():
@@ -113,62 +91,39 @@ def test_other_evaluation_data_or_metrics_are_evaluated_and_the_old_best_is_kept
     assert len(list(Path("run/export").glob("best*"))) == 3
 
 
-def test_a_later_start_keeps_exports_and_checkpoints_that_it_did_not_make(new_run):
-    run = new_run(train_steps=None, epochs=8, max_to_keep=0).train()
-    run.train(epochs=9, max_to_keep=None)
-    assert len(run.checkpoints()) == 9
-    exports = set(contents(run.folder / "export").values())
-    (run.folder / "checkpoints").rename("elsewhere")
-    run.attempt(init_checkpoint=run.folder / "export/best").expect(2, "an export of this --model_dir")
-    assert exports < set(contents(run.train(epochs=1).folder / "export").values())
+def test_a_command_that_describes_a_shorter_run_or_another_batch_is_refused(new_run):
+    run = new_run(global_batch_size=None, batch_size=8, train_steps=None, epochs=3).train(2)
+    run.attempt(2, epochs=2).expect(2, "trained for 3 epochs, but --num_epochs is 2")
+    run.attempt(2, train_steps=20).expect(2, "trained for 21 steps")
+    run.attempt(2, batch_size=32).expect(2, "global batch of 16, but --batch_size 32 means one of 64")
+    for ranks, changes in [(1, {}), (1, dict(batch_size=16)), (2, dict(epochs=2, allow_change="num_epochs"))]:
+        run.attempt(ranks, **changes).expect(0, "already finished")
+
+
+def test_a_changed_branch_that_only_evaluation_takes_is_evaluated():
+    class Signed(nn.Module):
+        def __init__(self, sign):
+            super().__init__()
+            self.inner, self.sign = network(), sign
+
+        def forward(self, x):
+            return self.inner(x) if self.training else self.inner(x) * self.sign
+
+    first, second = (fit(Signed(sign), eval_data=TensorDataset(X, Y)).metrics for sign in (2, -2))
+    assert first["accuracy"] + second["accuracy"] == 100 < 2 * first["accuracy"]
+
+
+def test_the_float32_result_of_a_16_bit_model_resumes():
+    data = TensorDataset(X, Y)
+    expected = fit(network()[1].bfloat16(), data, epochs=2, model_dir="whole").weights()
+    fit(model := network()[1].bfloat16(), data)
+    assert_close(fit(model, data, epochs=2).weights(), expected, 0)
 
 
 def test_another_trainers_checkpoints_are_refused(new_run):
     run = new_run()
     (run.folder / "checkpoint-6").mkdir(parents=True)
     run.attempt().expect(2, "another trainer's checkpoint, checkpoint-6", "--init_checkpoint")
-
-
-class Flaky(Dataset):
-    """While the file `outage` exists, one late sample raises, or takes its process down."""
-
-    def __init__(self, dies):
-        self.outage, self.dies = os.path.abspath("outage"), dies
-
-    def __len__(self):
-        return len(X)
-
-    def __getitem__(self, index):
-        if index == 175 and os.path.exists(self.outage):
-            os._exit(1) if self.dies else int("the file server is away")
-        return X[index], Y[index]
-
-
-@pytest.mark.parametrize(("dies", "ranks"), [(False, 1), (False, 2), (True, 2)])
-def test_healthy_ranks_save_when_the_data_fails_and_the_same_call_goes_on(dies, ranks):
-    expected = fit(network(), Flaky(dies), nproc=ranks).weights()
-    Path("outage").touch()
-    with pytest.raises(lockstep.TrainingError, match=f"rank {ranks - 1} on .* step 8: .*sample 175"):
-        fit(network(), Flaky(dies), nproc=ranks, model_dir=None)
-    Path("outage").unlink()
-    steps = []
-    run = fit(
-        network(), Flaky(dies), nproc=ranks, model_dir=None, on_event=lambda line: steps.append(line["step"])
-    )
-    assert steps == [9, 10]
-    assert_close(run.weights(), expected, 0)
-
-
-def test_a_due_checkpoint_is_there_before_its_evaluation_ends():
-    folder = Path("run/checkpoints").absolute()
-
-    def metrics(*_):
-        deadline = time.monotonic() + 20
-        while not any(folder.glob("step-*")) and time.monotonic() < deadline:
-            time.sleep(0.05)
-        return {"saved": len(list(folder.glob("step-*")))}
-
-    assert fit(network(), eval_data=TensorDataset(X, Y), metrics=metrics).metrics["saved"] == 1
 
 
 @pytest.mark.parametrize(("name", "best"), [("val_wer", min), ("macro/F1", max)])

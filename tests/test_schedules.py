@@ -153,7 +153,7 @@ def test_refusals(flags, words, new_run):
 def test_the_average_warms_up_as_timms_does(model, new_run, data, tmp_path):
     from timm.utils import ModelEmaV3
 
-    run = new_run(ema_decay=0.8, ema_warmup=True, **oracle.starting_from(model, tmp_path))
+    run = new_run(ema_decay=0.8, **oracle.starting_from(model, tmp_path))
     run.train(2, {"TEST_REPLAY": -1}, train_steps=9).train(3)
     optimizer = optim.SGD(model.parameters(), 0.05, 0.9)
     average, steps = ModelEmaV3(model, 0.8, use_warmup=True), iter(range(1, 21))
@@ -163,7 +163,11 @@ def test_the_average_warms_up_as_timms_does(model, new_run, data, tmp_path):
     assert_close(run.weights(), average.module.state_dict())
 
 
-def test_an_average_that_cannot_catch_up_warns(new_run):
-    assert "still 82% the first weights" in new_run(ema_decay=0.99).attempt(2).expect(0).err
-    assert new_run(ema_decay=0.99, ema_warmup=True).attempt().expect(0).err == ""
-    assert new_run(ema_decay=0.8).attempt().expect(0).err == ""
+def test_an_average_that_would_be_mostly_the_first_weights_is_refused(new_run):
+    new_run(ema_decay=0.99, ema_warmup=False).attempt(2).expect(2, "still be 82% the first weights")
+    assert new_run(ema_decay=0.99).attempt().expect(0).err == ""
+
+
+def test_a_run_without_the_averages_warm_up_resumes_without_it(new_run):
+    resumed = new_run(ema_decay=0.8).train(train_steps=9, ema_warmup=False).train()
+    assert_close(resumed.weights(), new_run(ema_decay=0.8, ema_warmup=False).train().weights(), 0)

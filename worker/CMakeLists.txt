@@ -80,9 +80,10 @@ lockstep_layer(worker/tasks USES models step BATCH 10 SET_UP
     regression.cpp settings.cpp sources.cpp tag_scores.cpp tagger.cpp)
 
 lockstep_layer(worker/train USES checkpoint import report tasks BATCH 8 SET_UP
-  SOURCES agreement.cpp best_export.cpp evaluation.cpp evaluation_batches.cpp first_weights.cpp folder_lock.cpp
-    idle_settings.cpp loop.cpp micro_batch.cpp monitored_metric.cpp own_metrics.cpp plan.cpp platform.cpp
-    probe.cpp provenance.cpp replicated_state.cpp run.cpp training.cpp
+  SOURCES agreement.cpp best_export.cpp evaluation.cpp evaluation_batches.cpp export_repair.cpp
+    first_weights.cpp folder_lock.cpp idle_settings.cpp loop.cpp micro_batch.cpp monitored_metric.cpp
+    own_metrics.cpp plan.cpp platform.cpp probe.cpp provenance.cpp replicated_state.cpp run.cpp
+    training.cpp
   LIBRARIES nlohmann_json::nlohmann_json)
 
 lockstep_layer(worker/modes USES train BATCH 7 SET_UP

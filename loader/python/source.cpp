@@ -32,9 +32,11 @@ class PythonSource::Samples : public Dataset {
         request_(std::move(request)),
         size_(described.at("size")),
         fingerprint_(described.at("fingerprint")),
+        contents_(described.at("contents")),
         tokens_(described.at("tokens")),
         looks_even_(described.at("looks_even")) {
     request_["fields"] = described.at("fields");
+    request_["record"] = described.at("record");
     std::ranges::transform(described.at("fields"), std::back_inserter(fields_), field_from);
     typical_ = batch_from(described.at("first")).fields;
   }
@@ -44,6 +46,7 @@ class PythonSource::Samples : public Dataset {
   std::vector<Field> typical_fields() const override { return typical_; }
   bool shapes_vary() const override { return is_ragged(fields_) && !looks_even_; }
   std::string fingerprint() const override { return fingerprint_; }
+  void add_contents(Checksum& checksum) const override { checksum.add(contents_); }
   std::optional<Batching> batching() const override {
     return Batching{source_->workers_, source_->collates_, tokens_ ? kTradingRanks : 1};
   }
@@ -122,6 +125,7 @@ class PythonSource::Samples : public Dataset {
   nlohmann::json request_;
   std::int64_t size_;
   std::string fingerprint_;
+  std::string contents_;
   bool tokens_;
   bool looks_even_;
   std::vector<Field> fields_;
@@ -148,6 +152,8 @@ PythonSource::Opened PythonSource::open(Split source, Split use) {
       {"any_target", demand_.any_target},
       {"shapes", demand_.shapes},
       {"may_vary", demand_.may_vary && (use != Split::kTrain || !demand_.one_size_in_training)},
+      {"run_folder", demand_.run_folder},
+      {"same_samples", demand_.same_samples},
       {"probes_shapes", demand_.probes_shapes}};
   const nlohmann::json described = processes_.ask(request);
   own_target_ = described.at("own_target");

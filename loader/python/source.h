@@ -24,6 +24,8 @@ class PythonSource : public std::enable_shared_from_this<PythonSource> {
     bool may_vary = false;       // so fields are ragged where those have a -1
     bool probes_shapes = false;  // or else ragged fields are taken to vary, without a look at a few samples
     bool one_size_in_training = false;  // as mixing needs
+    std::string run_folder;             // in which training samples are recorded; empty if they are not
+    bool same_samples = false;          // They must equal those of the record.
   };
 
   struct Opened {

@@ -17,7 +17,6 @@ from torch import nn
 
 from lockstep._checks import shortened
 from lockstep._export_cache import digest_of
-from lockstep._fingerprints import data_digest, function_digest
 from lockstep._folders import DATA_FILE, SOURCE_FILE
 from lockstep._job import TrainingError, ask_trainer, flags_of
 from lockstep._problem import Batch, Problem, batch_of, parameters_of
@@ -225,10 +224,7 @@ def python_data(source: Source, model: nn.Module, folder: Path, one_by_one: bool
             raise DataError("give both splits as data sets, or both as paths")
         if data is not None:
             check_dataset(data, role)
-    digest = ""
-    if source.train is not None:
-        digest = data_digest(source.train)
-        source.evaluation_digest = data_digest(source.eval) + function_digest(source.metrics)
+    source.take_digests()
     stored = store(source, folder)
     role, data = ("training", stored.train) if stored.train is not None else ("evaluation", stored.eval)
     assert data is not None
@@ -253,7 +249,7 @@ def python_data(source: Source, model: nn.Module, folder: Path, one_by_one: bool
                 taken,
                 shorter=shorter,
                 one_by_one=one_by_one,
-                digest=digest,
+                digest=source.training_digest,
                 collator_digest=collator_digest(stored, model),
             )
         except Exception as error:

@@ -63,9 +63,9 @@ def keeping_generators() -> Iterator[None]:
         np.random.set_state(numpy)
 
 
-def probed_ids(size: int) -> list[int]:
+def probed_ids(size: int, probes: int = PROBES) -> list[int]:
     """The samples that stand for a data set: for its shapes, and in its fingerprint."""
-    return sorted({(size - 1) * probe // (PROBES - 1) for probe in range(PROBES)})
+    return sorted({(size - 1) * probe // (probes - 1) for probe in range(probes)})
 
 
 def is_empty(item: Any) -> bool:

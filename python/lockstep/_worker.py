@@ -14,7 +14,9 @@ from typing import Any
 
 import torch
 
+from lockstep._fingerprints import data_digest, function_digest
 from lockstep._grouping import deal, in_runs, length_of
+from lockstep._sample_record import SampleRecord, is_opaque
 from lockstep._samples import (
     IGNORED,
     Collate,
@@ -35,6 +37,7 @@ Metrics = Callable[[Any, Any], Mapping[str, Any]]
 
 WHEREABOUTS = struct.Struct("4q")  # as in loader/python/processes.cpp
 IDLE, COLLATING = -1, -2
+EVALUATION_PROBES = 128
 OWN_KEYS = ("event", "step", "member", "time", "loss", "count")  # of an evaluation's line
 
 
@@ -44,7 +47,14 @@ class Source:
     eval: Samples | None = None
     collate_fn: Collate | None = None
     metrics: Metrics | None = None
-    evaluation_digest: str = ""  # of all that `eval` holds and of `metrics`, if fit has them
+    training_digest: str = ""  # of all that `train` holds
+    evaluation_digest: str = ""  # of all that `eval` holds, and of `metrics`
+
+    def take_digests(self) -> None:
+        """This comes before any sample is fetched, which may leave traces in a data set."""
+        if self.train is not None and not self.training_digest:
+            self.training_digest = data_digest(self.train)
+            self.evaluation_digest = data_digest(self.eval) + function_digest(self.metrics)
 
 
 def error_message(place: str, error: BaseException) -> Message:
@@ -165,10 +175,19 @@ class Worker:
     def fetch(self, request: Message, ids: Sequence[int]) -> list[Any]:
         split, items = request["split"], []
         data = getattr(self.source, split)
-        for index in ids:
-            self.move_to(index, split)
-            seed_generators(*seed_key(request), index)
-            items.append(data[index])
+        with (
+            SampleRecord(request["run_folder"], data).noting(
+                request["seed"], request["epoch"], request["same_samples"]
+            )
+            if request.get("record")
+            else contextlib.nullcontext()
+        ) as note:
+            for index in ids:
+                self.move_to(index, split)
+                seed_generators(*seed_key(request), index)
+                items.append(data[index])
+                if note:
+                    note(index, items[-1])
         return items
 
     def collate(self, request: Message, ids: Sequence[int], items: list[Any] | None = None) -> Columns:
@@ -206,10 +225,10 @@ class Worker:
     def parts(self, _: Message) -> Message:
         return {name: part is not None for name, part in vars(self.source).items()}
 
-    def digest(self, request: Message, index: int) -> bytes:
+    def digest(self, request: Message, ids: Sequence[int]) -> bytes:
         """A sample that raises is reported when its turn comes, by the rank that meets it."""
         try:
-            tensors, _ = self.tensors(request, [index, index])
+            tensors, _ = self.tensors(request, ids)
         except Exception:
             return b""
         return hashlib.sha256(
@@ -223,6 +242,22 @@ class Worker:
             with contextlib.suppress(Exception):
                 shapes.add(tuple(tensor.shape for _, tensor in self.tensors(request, [index])[0]))
         return len(shapes) > 1
+
+    def contents(self, request: Message, evaluates: bool, repeats: bool) -> str:
+        """What the fingerprint leaves out: all that a split holds, and how the collate_fn mixes samples."""
+        source, data = self.source, getattr(self.source, request["split"])
+        batches = [probed_ids(len(data))] * (source.collate_fn is not None)
+        if evaluates and is_opaque(data):  # No record is kept of these samples.
+            batches += [[index] for index in probed_ids(len(data), EVALUATION_PROBES)]
+        if not request["run_folder"] or not repeats:
+            batches = []
+        held = source.evaluation_digest if evaluates else source.training_digest
+        return held + "".join(self.digest(request, ids).hex() for ids in batches)
+
+    def check_record(self, record: SampleRecord) -> None:
+        for index, entry in record.entries_to_check():
+            self.move_to(index, "train")
+            record.refuse_change(index, entry)
 
     def describe(self, request: Message) -> Message:
         evaluates, request = request["seed"] is None, request | {"seed": None}
@@ -259,8 +294,8 @@ class Worker:
             described["origin"] = f"a {type(data).__name__} with the keys {', '.join(batch)}"
 
         ids = probed_ids(len(data))
-        digests = [self.digest(request, index) for index in ids]
-        if digests != [self.digest(request, index) for index in ids]:
+        digests = [self.digest(request, [index, index]) for index in ids]
+        if digests != [self.digest(request, [index, index]) for index in ids]:
             digests = []
             described["warning"] = (
                 f"a sample of the {type(data).__name__} differs each time, though Python's, NumPy's and "
@@ -272,7 +307,10 @@ class Worker:
             field["dtype"] == "int64" or (field["dtype"] == "uint8" and len(field["shape"]) < 2)
             for field in fields
         )
-        digests += [self.source.evaluation_digest.encode()] * evaluates
+        records = bool(digests and request["run_folder"]) and not evaluates and is_opaque(data)
+        if records and request["same_samples"]:
+            self.check_record(SampleRecord(request["run_folder"], data))
+        described |= {"record": records, "contents": self.contents(request, evaluates, repeats=bool(digests))}
         return described | {"fingerprint": hashlib.sha256(b"".join(digests)).hexdigest()[:16]}
 
     def send(self, request: Message, ids: Sequence[int], items: list[Any] | None = None) -> list[torch.Size]:

@@ -127,7 +127,7 @@ struct Signature {
   std::vector<IoSpec> inputs;
   bool returns_loss = false;  // as its first output, a mean over the batch
   std::optional<IoSpec> prediction;
-  std::string fingerprint;  // of the graphs, and not of the weights
+  std::string fingerprint;  // of the training graph, and not of the weights
   LossForm loss_form = LossForm::kMean;
   bool may_couple_samples = false;  // its results may depend on which samples share a forward pass
   // Its training loss needs no attention_mask for texts that are padded on the right, and unlabelled there.
@@ -135,6 +135,7 @@ struct Signature {
   std::string stored_type;  // of most of its weights, as in "bfloat16"; empty if the exporter did not say
   CheckpointNames checkpoint_names;
   std::map<std::string, Adapter> adapters;  // by module
+  std::string evaluation_fingerprint;
 };
 
 // Two graphs over one set of tensors.

@@ -199,7 +199,7 @@ Element weight_type_of(const StoredTensors& weights, const Archive& archive) {
 }
 
 // Without the names of files and classes, which change when the same model is exported elsewhere.
-std::string fingerprint_of(const Model& model) {
+std::string fingerprint_of(const Model& model, const Graph& graph) {
   Checksum checksum;
   for (const TensorSpec& spec : model.tensors) {
     checksum.add(spec.name).add(bytes_of(std::span(spec.shape))).add(bytes_of(std::span(&spec.role, 1)));
@@ -211,7 +211,7 @@ std::string fingerprint_of(const Model& model) {
     if constexpr (std::is_same_v<T, Shape> || std::is_same_v<T, std::string>)
       checksum.add(bytes_of(std::span(value)));
   };
-  for (const Node& node : model.training.nodes) {
+  for (const Node& node : graph.nodes) {
     checksum.add(node.op);
     for (const Argument& argument : node.arguments) std::visit(add, argument);
     for (const Value input : node.inputs()) add(input);
@@ -311,7 +311,8 @@ Model read_model(const Archive& archive) {
   // This kernel, which a decomposed graph calls directly, misreads a tensor whose last stride is not 1.
   model.needs_default_strides |= std::ranges::count(model.training.nodes, kCpuAttention, &Node::op) > 0;
   if (model.signature) {
-    model.signature->fingerprint = fingerprint_of(model);
+    model.signature->fingerprint = fingerprint_of(model, model.training);
+    model.signature->evaluation_fingerprint = fingerprint_of(model, model.evaluation);
     add_extras(*model.signature, extras);
   }
   return model;

@@ -64,6 +64,10 @@ std::shared_ptr<const Dataset> without(const std::vector<std::int64_t>& skipped,
 
 PythonSource::Demand demand_of(const Context& context) {
   PythonSource::Demand demand{.inputs = {""}, .seed = context.config.trainer().seed(), .ignores = true};
+  if (context.earlier != nullptr && context.earlier->records_samples) {
+    demand.run_folder = fs::absolute(context.config.trainer().model_dir());
+    demand.same_samples = context.earlier->same_samples;
+  }
   const Signature* model = context.signature();
   if (model == nullptr) return demand;
   demand.inputs.clear();

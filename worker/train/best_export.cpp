@@ -9,11 +9,6 @@
 namespace lockstep {
 namespace {
 
-fs::path info_file(const Config& config, int member) {
-  return RunFolder{config.trainer().model_dir()}.best_export() /
-         member_file("info.json", member, member_count(config));
-}
-
 bool beats_stored(const fs::path& file, const std::string& criterion, const RunState::Member& member) {
   auto stored = parse_json_or_null(fs::exists(file) ? read_file(file) : "");
   if (!stored.is_object() || stored["criterion"] != criterion || !stored["score"].is_number()) return true;
@@ -25,12 +20,17 @@ bool beats_stored(const fs::path& file, const std::string& criterion, const RunS
 
 }  // namespace
 
-void export_if_best(const Context& context, ReplicatedState& weights, const RunState& state,
+fs::path best_info_file(const Config& config, int member) {
+  return RunFolder{config.trainer().model_dir()}.best_export() /
+         member_file("info.json", member, member_count(config));
+}
+
+void export_if_best(const Context& context, ReplicatedState& weights, RunState& state,
                     const Evaluations& results) {
   context.activity.enter(Phase::kCheckpoint);
   on_first_rank(context.host, [&] {
     for (int member = 0; member < std::ssize(results); ++member) {
-      const fs::path file = info_file(context.config, member);
+      const fs::path file = best_info_file(context.config, member);
       const double score = results[member].score;
       if (!state.members(member).has_score() || !beats_stored(file, state.criterion(), state.members(member)))
         continue;
@@ -46,6 +46,11 @@ void export_if_best(const Context& context, ReplicatedState& weights, const RunS
       write_atomically(file, dump_json(info, 2) + "\n");
     }
   });
+  // Any rank may be the one that writes the next checkpoint.
+  for (int member = 0; member < std::ssize(results); ++member) {
+    const auto info = context.host.rank() == 0 ? try_read_file(best_info_file(context.config, member)) : "";
+    state.mutable_members(member)->set_best_info(broadcast_text(context.host, info.value_or("")));
+  }
 }
 
 void set_aside(const fs::path& exports) {

@@ -4,9 +4,12 @@
 
 #include <algorithm>
 
+#include "base/checksum.h"
 #include "base/error.h"
 #include "base/names.h"
 #include "base/text.h"
+#include "collectives/exchange.h"
+#include "proto/job.h"
 #include "proto/members.h"
 #include "worker/train/monitored_metric.h"
 
@@ -21,27 +24,40 @@ bool change_is_allowed(const Config& config, const Setting& setting) {
   });
 }
 
-void refuse_other_data(const Config& config, const Manifest& stored, const std::string& fingerprint) {
-  if (fingerprint == stored.data_fingerprint() ||
-      std::ranges::count(config.trainer().allow_change(), "data") > 0)
-    return;
-  throw bad_input(
-      "{} holds another run: the training data set is {} but was {}; choose a new --model_dir, or pass "
-      "--allow_change data",
-      config.trainer().model_dir(), fingerprint, stored.data_fingerprint());
+bool data_may_change(const Config& config) {
+  return std::ranges::count(config.trainer().allow_change(), "data") > 0;
+}
+
+// A restart on another host may read a copy of the files, whose times are its own.
+bool has_moved() { return environment_value(kEarlierFirstHostVariable).has_value(); }
+
+void refuse_other_data(const RunPlan& plan, const Manifest& stored) {
+  const auto refuse = [&](std::string_view change) {
+    throw bad_input("{} holds another run: {}; choose a new --model_dir, or pass --allow_change data",
+                    plan.config.trainer().model_dir(), change);
+  };
+  if (data_may_change(plan.config)) return;
+  if (plan.data_fingerprint != stored.data_fingerprint())
+    refuse(fmt::format("the training data set is {} but was {}", plan.data_fingerprint,
+                       stored.data_fingerprint()));
+  if (!stored.data_contents().empty() && plan.data_contents != stored.data_contents() && !has_moved())
+    refuse("the training data has changed, in its values or in the size or time of a file");
 }
 
 // Scores of other data or metrics say nothing about these, so the last step is evaluated again.
 void forget_other_evaluations(RunPlan& plan) {
   RunState& state = plan.start;
   plan.compares_afresh = !plan.evaluation_fingerprint.empty() && !state.evaluation_fingerprint().empty() &&
-                         plan.evaluation_fingerprint != state.evaluation_fingerprint();
+                         plan.evaluation_fingerprint != state.evaluation_fingerprint() && !has_moved();
   if (!plan.compares_afresh) return;
   state.clear_evaluation_fingerprint();
   state.clear_evaluated_step();
   state.clear_best_accuracy();
   state.clear_criterion();
-  for (RunState::Member& member : *state.mutable_members()) member.clear_stale_evaluations();
+  for (RunState::Member& member : *state.mutable_members()) {
+    member.clear_stale_evaluations();
+    member.clear_best_info();
+  }
 }
 
 }  // namespace
@@ -56,6 +72,7 @@ Manifest RunPlan::manifest(const RunState& state, int ranks) const {
   manifest.set_ranks(ranks);
   manifest.set_members(members);
   manifest.set_data_fingerprint(data_fingerprint);
+  manifest.set_data_contents(data_contents);
   manifest.set_model_fingerprint(model_fingerprint);
   const auto texts = to_texts(config);
   manifest.mutable_settings()->insert(texts.begin(), texts.end());
@@ -68,23 +85,38 @@ bool follows_run_length(const TrainerConfig& config, const Registry& registry) {
          std::ranges::max(config.warmup_ratio()) > 0;
 }
 
+DataContents contents_of_data(const Context& context, const Task& task) {
+  const auto of = [&](Split split) {
+    Checksum checksum;
+    on_first_rank(context.host, [&] { task.dataset(split).add_contents(checksum); });
+    return broadcast_text(context.host, checksum.hex());
+  };
+  return {of(Split::kTrain), context.mode().reads_evaluation_data() ? of(Split::kEval) : ""};
+}
+
 RunPlan plan_run(const Context& context, const Task& task, const std::string& data_fingerprint,
-                 const std::optional<Manifest>& stored, std::int64_t schedule_epochs) {
+                 const DataContents& contents, const std::optional<Manifest>& stored,
+                 std::int64_t schedule_epochs) {
   RunPlan plan{.config = context.config,
                .members = member_count(context.config),
                .order = training_order(context.config, task.dataset(Split::kTrain)),
                .start = stored ? stored->state() : RunState(),
                .data_fingerprint = data_fingerprint,
+               .data_contents = contents.training,
                .model_fingerprint = context.model_fingerprint()};
-  if (context.mode().reads_evaluation_data())
-    plan.evaluation_fingerprint = fingerprint_of(task.dataset(Split::kEval));
+  if (context.mode().reads_evaluation_data()) {
+    const Signature* model = context.signature();
+    plan.evaluation_fingerprint =
+        fmt::format("{} {} {}", fingerprint_of(task.dataset(Split::kEval)), contents.evaluation,
+                    model != nullptr ? model->evaluation_fingerprint : "");
+  }
   forget_other_evaluations(plan);
   TrainerConfig& trainer = *plan.config.mutable_trainer();
   if (follows_run_length(trainer, context.registry) && trainer.decay_steps() == 0)
     trainer.set_decay_steps(schedule_epochs * plan.order.steps_per_epoch());
   if (stored) {
     refuse_changes(plan.config, plan.model_fingerprint, *stored, About::TRAINING);
-    refuse_other_data(plan.config, *stored, data_fingerprint);
+    refuse_other_data(plan, *stored);
   }
   return plan;
 }
@@ -103,12 +135,19 @@ SampleOrder training_order(const Config& config, const Dataset& dataset) {
   return order;
 }
 
+void begin_afresh(Configuration& configuration) {
+  TrainerConfig& trainer = *configuration.values.mutable_trainer();
+  if (trainer.ema_decay() > 0 && !configuration.given("ema_warmup")) trainer.set_ema_warmup(true);
+}
+
 void resume_from(const Manifest& stored, Configuration& configuration) {
   configuration.earlier.resumes = true;
+  configuration.earlier.same_samples = !data_may_change(configuration.values);
   const Config before = stored_config(stored);
   // A default that depends on the device or the release must not change a run that is under way.
   configuration.earlier.mixed_precision = before.runtime().mixed_precision_dtype();
   if (!configuration.given("tf32")) find_setting("tf32").copy(before, configuration.values);
+  if (!configuration.given("ema_warmup")) find_setting("ema_warmup").copy(before, configuration.values);
   // Nor must a default delete the checkpoints that an earlier start was told to keep.
   if (!configuration.given("max_to_keep")) find_setting("max_to_keep").copy(before, configuration.values);
   // A metric whose direction would be asked for keeps the one that the run has gone by.
@@ -180,6 +219,40 @@ void refuse_changes(const Config& config, const std::string& model_fingerprint, 
   if (names.empty()) return;
   throw bad_input("{} holds another run: {}; choose a new --model_dir, or pass --allow_change {}",
                   config.trainer().model_dir(), fmt::join(changes, ", "), fmt::join(names, ","));
+}
+
+void refuse_shorter_run(const RunPlan& plan) {
+  const TrainerConfig& config = plan.config.trainer();
+  const Cursor at = cursor_of(plan.start);
+  const bool in_steps = config.train_steps() > 0;
+  const Setting& length = find_setting(in_steps ? "train_steps" : "num_epochs");
+  const std::int64_t begun = in_steps ? plan.start.step() : at.epoch + (at.position > 0 ? 1 : 0);
+  if (begun <= (in_steps ? config.train_steps() : config.num_epochs()) ||
+      change_is_allowed(plan.config, length))
+    return;
+  throw AgreedError(
+      ExitCode::kBadInput,
+      fmt::format(
+          "{} holds a longer run: it has trained for {}, but --{} is {}; choose a new --model_dir, or "
+          "pass --allow_change {} to end it where it is",
+          config.model_dir(), count_of(begun, in_steps ? "step" : "epoch"), length.flag(),
+          length.text(plan.config), length.flag()));
+}
+
+void refuse_other_batch(const Configuration& given, const Manifest& stored, int ranks) {
+  const TrainerConfig& config = given.values.trainer();
+  const TrainerConfig before = stored_config(stored).trainer();
+  const std::int64_t meant = config.batch_size() * config.accumulation_steps() *
+                             (config.virtual_ranks() > 0 ? config.virtual_ranks() : ranks);
+  if (!given.given("batch_size") || config.auto_batch_size() || config.global_batch_size() > 0 ||
+      config.batch_size() == before.batch_size() || meant == before.global_batch_size())
+    return;
+  throw AgreedError(
+      ExitCode::kBadInput,
+      fmt::format(
+          "{} holds another run: it has finished with a global batch of {}, but --batch_size {} means "
+          "one of {}; choose a new --model_dir",
+          config.model_dir(), before.global_batch_size(), config.batch_size(), meant));
 }
 
 std::int64_t last_step(const TrainerConfig& config, const SampleOrder& order, const RunState& state) {

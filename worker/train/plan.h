@@ -13,6 +13,9 @@
 // From the configuration, the rank count and the checkpoint to the run that will take place.
 namespace lockstep {
 
+// Gives a new run the defaults that a stored one may not have had.
+void begin_afresh(Configuration& configuration);
+
 // Marks the run as resumed, and keeps what its preset gave it when it began.
 void resume_from(const Manifest& stored, Configuration& configuration);
 
@@ -36,6 +39,7 @@ struct RunPlan {
   std::string evaluation_fingerprint;  // empty if the mode does not evaluate
   bool compares_afresh = false;        // the stored scores are of another evaluation
   std::string data_fingerprint;
+  std::string data_contents;
   std::string model_fingerprint;
   Platform platform;
 
@@ -45,10 +49,24 @@ struct RunPlan {
 // Whether the rate does, and so reads decay_steps.
 bool follows_run_length(const TrainerConfig& config, const Registry& registry);
 
+// Dataset::add_contents() of each split, as rank 0 finds it.
+struct DataContents {
+  std::string training;
+  std::string evaluation;
+};
+// Collective.
+DataContents contents_of_data(const Context& context, const Task& task);
+
 // Throws bad input if `stored` is another run's. Unless `schedule_epochs` is 0, the rate's schedule takes the
 // run to be that long.
 RunPlan plan_run(const Context& context, const Task& task, const std::string& data_fingerprint,
-                 const std::optional<Manifest>& stored, std::int64_t schedule_epochs);
+                 const DataContents& contents, const std::optional<Manifest>& stored,
+                 std::int64_t schedule_epochs);
+
+// Either command would be given the result of a run that it does not describe. All ranks throw alike.
+void refuse_shorter_run(const RunPlan& plan);
+// This is for a finished run. One that goes on keeps its global batch, and takes batch_size as a limit.
+void refuse_other_batch(const Configuration& given, const Manifest& stored, int ranks);
 
 SampleOrder training_order(const Config& config, const Dataset& dataset);
 

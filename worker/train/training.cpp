@@ -12,6 +12,7 @@
 #include "worker/train/best_export.h"
 #include "worker/train/evaluation.h"
 #include "worker/train/evaluation_batches.h"
+#include "worker/train/export_repair.h"
 #include "worker/train/folder_lock.h"
 #include "worker/train/micro_batch.h"
 #include "worker/train/probe.h"
@@ -106,16 +107,17 @@ void log_plan(const Run& run) {
   }
 }
 
-void warn_of_a_lagging_average(const RunPlan& plan) {
-  constexpr double kMostOfTheFirstWeights = 0.05;
+void refuse_lagging_average(const RunPlan& plan) {
   const TrainerConfig& trainer = plan.config.trainer();
   const std::int64_t steps = last_step(trainer, plan.order, plan.start);
   const double share = std::pow(trainer.ema_decay(), steps);
-  if (trainer.ema_warmup() || share <= kMostOfTheFirstWeights) return;
-  log::warn(
-      "after the run's {}, the moving average is still {:.0f}% the first weights, and it is what is "
-      "evaluated and exported; pass --ema_warmup, or a lower --ema_decay",
-      count_of(steps, "step"), 100 * share);
+  if (trainer.ema_warmup() || share <= 0.5) return;
+  throw AgreedError(
+      ExitCode::kBadInput,
+      fmt::format(
+          "after the run's {}, the moving average would still be {:.0f}% the first weights; leave out "
+          "--ema_warmup=false, or lower --ema_decay",
+          count_of(steps, "step"), 100 * share));
 }
 
 }  // namespace
@@ -134,7 +136,8 @@ ExitCode Training::run(const Configuration& given, const Options& options) {
   if (started) lock(folder, options.is_part);
   std::optional<Checkpoint> checkpoint = started ? find_checkpoint(job_.rank, folder) : std::nullopt;
   const std::optional<Manifest> stored = checkpoint ? std::optional(checkpoint->manifest) : std::nullopt;
-  if (stored) resume_from(*stored, configuration);
+  stored ? resume_from(*stored, configuration) : begin_afresh(configuration);
+  configuration.earlier.records_samples = true;
   if (!stored) {
     on_first_rank(host, [&] {
       refuse_foreign_checkpoints(folder);
@@ -147,16 +150,18 @@ ExitCode Training::run(const Configuration& given, const Options& options) {
   run_ = open_run(std::move(configuration), job_);
   const std::string data = fingerprint_of(run_->task().dataset(Split::kTrain));
   check_same_on_all_ranks(host, "training data of " + data);
+  const DataContents contents = contents_of_data(run_->context(), run_->task());
   const Platform platform = platform_of_job(run_->context());
   const auto make_loop = [&] {
     loop_.reset();
     together(host, [&] {
-      RunPlan plan = plan_run(run_->context(), run_->task(), data, stored, options.schedule_epochs);
+      RunPlan plan = plan_run(run_->context(), run_->task(), data, contents, stored, options.schedule_epochs);
       plan.platform = platform;
       loop_ = std::make_unique<TrainingLoop>(*run_, std::move(plan));
     });
   };
   make_loop();
+  if (!stored && !options.is_part) refuse_lagging_average(loop_->plan());
   if (!started) {
     lock(folder, options.is_part);
     if (has_started()) {  // a trainer that was ending has saved meanwhile
@@ -165,13 +170,18 @@ ExitCode Training::run(const Configuration& given, const Options& options) {
       return run(given, options);
     }
   }
+  if (stored && !options.is_part) refuse_shorter_run(loop_->plan());
   if (loop_->finished()) {
+    if (!options.is_part) refuse_other_batch(given, *stored, host.size());
+    repair_latest_export(*run_, state());
+    repair_best_export(*run_, state());
     log::info("{} is already finished; raise {} to go on", folder.root.string(),
               out_of_patience(loop_->plan().config.trainer(), state()) ? "--early_stopping_patience"
                                                                        : "--num_epochs or --train_steps");
     return loop_->conclude();
   }
 
+  if (stored) repair_best_export(*run_, state());
   run_->state().load(std::exchange(checkpoint, std::nullopt));
   if (run_->context().config.trainer().auto_batch_size()) {
     fit_micro_batch(*run_, stored);
@@ -184,10 +194,10 @@ ExitCode Training::run(const Configuration& given, const Options& options) {
     refuse_unlabelled(*run_, Split::kTrain);
     if (run_->context().mode().reads_evaluation_data()) refuse_unlabelled(*run_, Split::kEval);
   }
+  if (!stored || plan.compares_afresh) try_own_metrics(*run_);
   on_first_rank(host, [&] {
     prepare_folder(plan, stored.has_value());
     if (!options.is_part) job_.publish();
-    if (!options.is_part) warn_of_a_lagging_average(plan);
     warn_of_other_bits(plan.config, platform, stored);
   });
   log_plan(*run_);
@@ -214,6 +224,10 @@ void Training::prepare_folder(const RunPlan& plan, bool resuming) const {
   if (!resuming) set_aside(folder.latest_export());
   if (!resuming || plan.compares_afresh || (!criterion.empty() && criterion != run_->monitored().text()))
     set_aside(folder.best_export());
+  if (!plan.config.task().data_source().empty()) {
+    if (!run_->configuration().earlier.same_samples) fs::remove(folder.sample_digests());
+    OutputFile::append_to(folder.sample_digests());  // Data processes write only where they find it.
+  }
   write_atomically(folder.params(), to_yaml(plan.config));
 }
 
