@@ -165,7 +165,7 @@ def test_a_resize_does_not_wait_for_a_job_that_has_ended_meanwhile(new_run):
         with Job(["trainrun", "resize", run.folder, 2]) as resize:
             wait_for(lambda: b"going from 1 to 2 ranks" in os.pread(job.files[0].fileno(), 1 << 16, 0))
             job.process.terminate()
-            resize.finish(timeout=30).expect(1, "the job is not running")
+            resize.finish(timeout=30).expect(69, "the job is not running")
 
 
 def test_a_refused_hostfile_counts_once_the_ranks_fit_it(new_run, tmp_path):
