@@ -191,6 +191,8 @@ void CheckpointStore::commit(Manifest manifest, Draft& draft, std::int64_t keep)
   if (fs::exists(target)) {
     Manifest stored = read_manifest(target);
     *stored.mutable_state() = manifest.state();
+    if (const auto size = manifest.settings().find("trainer.batch_size"); size != manifest.settings().end())
+      (*stored.mutable_settings())[size->first] = size->second;  // A later start is compared with this one.
     write_atomically(target / kManifestFile, seal_manifest(stored));
     return;
   }
@@ -200,15 +202,16 @@ void CheckpointStore::commit(Manifest manifest, Draft& draft, std::int64_t keep)
   const fs::path& scratch = draft.finish(manifest);
   write_atomically(scratch / kManifestFile, seal_manifest(manifest));
   rename_durably(scratch, target);
-  prune(keep);
+  prune(keep, manifest.state());
 }
 
 // What can't go now goes after a later checkpoint. On NFS, a file that some reader has open is enough.
-void CheckpointStore::prune(std::int64_t keep) const {
+void CheckpointStore::prune(std::int64_t keep, const RunState& state) const {
   try {
     for (auto folders = checkpoints_in(folder_.parent_path()); keep > 0 && std::ssize(folders) > keep;
          folders.erase(folders.begin())) {
-      const fs::path& old = folders.begin()->second;
+      const auto& [step, old] = *folders.begin();
+      if (std::ranges::count(state.members(), step, &RunState::Member::kept_step) > 0) continue;
       make_folder(folder_ / kPruned);
       remove_quietly(folder_ / kPruned / old.filename());
       rename_durably(old, folder_ / kPruned / old.filename());

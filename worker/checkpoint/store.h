@@ -74,13 +74,13 @@ class CheckpointStore {
   void tidy(std::int64_t step) const;
   // Takes back that the run ended at `step`.
   void reopen(std::int64_t step) const;
-  // Then deletes all but the newest `keep`, unless that is 0. For a step that is already there the tensors
-  // can't have changed, so only the state in its manifest is replaced.
+  // Then deletes all but the newest `keep`, unless that is 0, and any member's kept_step. For a step that is
+  // already there the tensors can't have changed, so only the state in its manifest is replaced.
   void commit(Manifest manifest, Draft& draft, std::int64_t keep) const;
   void commit(Manifest manifest, const std::vector<File>& files, std::int64_t keep) const;
 
  private:
-  void prune(std::int64_t keep) const;
+  void prune(std::int64_t keep, const RunState& state) const;
 
   fs::path folder_;
 };

@@ -25,6 +25,12 @@ fs::path best_info_file(const Config& config, int member) {
          member_file("info.json", member, member_count(config));
 }
 
+std::optional<std::int64_t> step_in(const std::string& info) {
+  auto parsed = parse_json_or_null(info);
+  if (!parsed.is_object() || !parsed["step"].is_number_integer()) return std::nullopt;
+  return parsed["step"].get<std::int64_t>();
+}
+
 void export_if_best(const Context& context, ReplicatedState& weights, RunState& state,
                     const Evaluations& results) {
   context.activity.enter(Phase::kCheckpoint);
@@ -49,7 +55,10 @@ void export_if_best(const Context& context, ReplicatedState& weights, RunState& 
   // Any rank may be the one that writes the next checkpoint.
   for (int member = 0; member < std::ssize(results); ++member) {
     const auto info = context.host.rank() == 0 ? try_read_file(best_info_file(context.config, member)) : "";
-    state.mutable_members(member)->set_best_info(broadcast_text(context.host, info.value_or("")));
+    RunState::Member& record = *state.mutable_members(member);
+    record.set_best_info(broadcast_text(context.host, info.value_or("")));
+    const bool stops_early = context.config.trainer().early_stopping_patience() > 0;
+    record.set_kept_step(stops_early ? step_in(record.best_info()).value_or(0) : 0);
   }
 }
 

@@ -5,6 +5,8 @@
 namespace lockstep {
 
 fs::path best_info_file(const Config& config, int member);
+// The step that the text of such a file names, unless it is damaged.
+std::optional<std::int64_t> step_in(const std::string& info);
 
 // Writes export/best for each member whose evaluation beats the one that the folder's info.json tells of.
 // That file serves a restart and a separate evaluation job alike, and `state` gets a copy. Collective.

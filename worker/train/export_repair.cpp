@@ -1,6 +1,5 @@
 #include "worker/train/export_repair.h"
 
-#include "base/json.h"
 #include "base/log.h"
 #include "collectives/exchange.h"
 #include "proto/members.h"
@@ -12,16 +11,24 @@ namespace lockstep {
 namespace {
 
 // A file that can't be read just now may well be sound, so that error is passed on.
-bool is_sound_export(const fs::path& file) {
+bool finds_no_damage(const std::function<void()>& read) {
   try {
-    if (!fs::exists(file)) return false;
-    WholeWeights::of(file);
+    read();
     return true;
   } catch (const ReadError&) {
     throw;
   } catch (const Error&) {
     return false;
   }
+}
+
+bool is_sound_export(const fs::path& file) {
+  return fs::exists(file) && finds_no_damage([&] { WholeWeights::of(file); });
+}
+
+bool has_sound_checkpoint(const fs::path& folder, std::int64_t step) {
+  return checkpoints_in(folder).contains(step) &&
+         finds_no_damage([&] { CheckpointStore(folder).read(step); });
 }
 
 // Whether `question`, which rank 0 answers for all, holds.
@@ -45,19 +52,13 @@ void rebuild_export(Run& run, const fs::path& file, int member, std::int64_t ste
   });
 }
 
-std::optional<std::int64_t> step_in(const std::string& info) {
-  auto parsed = parse_json_or_null(info);
-  if (!parsed.is_object() || !parsed["step"].is_number_integer()) return std::nullopt;
-  return parsed["step"].get<std::int64_t>();
-}
-
 void give_up_best(const Run& run, const fs::path& file, int member, std::int64_t step) {
   const Config& config = run.context().config;
   const std::string loss =
       fmt::format("{} is missing or damaged, and no checkpoint of its step {} is left", file.string(), step);
   if (config.trainer().early_stopping_patience() > 0)
     throw bad_input("{}; restore it, or choose a new --model_dir", loss);
-  log::warn("{}; the next evaluation counts as the best", loss);
+  log::warn("{}; the comparison starts afresh", loss);
   set_aside(file);
   fs::remove(best_info_file(config, member));
 }
@@ -89,7 +90,7 @@ void repair_best_export(Run& run, const RunState& state) {
       if (!step) return false;
       const bool is_sound = is_sound_export(file);
       if (is_sound && has_info) return false;
-      if (checkpoints_in(run.folder().root).contains(*step)) return true;
+      if (has_sound_checkpoint(run.folder().root, *step)) return true;
       is_sound ? write_atomically(info_file, info) : give_up_best(run, file, member, *step);
       return false;
     };
