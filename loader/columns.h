@@ -19,7 +19,7 @@ struct Column {
   void read(std::int64_t id, std::byte* place) const;
   // Of a column past 64 MiB, evenly spaced rows stand for the whole.
   void add_to(Checksum& checksum) const;
-  // All of such a column, or of one past 4 GiB that much of it, in evenly spaced blocks.
+  // Adds what add_to() leaves out. Of a column larger than 4 GiB, it adds 4 GiB in evenly spaced blocks.
   void add_contents(Checksum& checksum) const;
 };
 

@@ -61,7 +61,7 @@ def test_a_damaged_export_is_never_loaded(new_run):
 
 
 def test_fit_hands_back_the_best_weights_from_the_checkpoints_or_says_that_they_are_gone():
-    settings = dict(eval_data=TensorDataset(X, 1 - Y), early_stopping_patience=2, epochs=20)
+    settings = dict(eval_data=TensorDataset(X, 1 - Y), early_stopping_patience=3, epochs=20, max_to_keep=2)
     fit(best := network(), **settings)
     shutil.rmtree("run/export")
     run = fit(again := network(), **settings)
@@ -70,6 +70,31 @@ def test_fit_hands_back_the_best_weights_from_the_checkpoints_or_says_that_they_
     shutil.rmtree(f"run/checkpoints/step-{run.metrics['step']:08}")
     with pytest.raises(lockstep.TrainingError, match="no checkpoint of its step"):
         fit(network(), **settings)
+
+
+def test_a_damaged_best_export_and_checkpoint_do_not_stop_a_resume(new_run):
+    run = new_run(best_checkpoint_eval_metric="loss", best_checkpoint_metric_comp="higher").train()
+    step = json.loads((run.folder / "export/best/info.json").read_text())["step"]
+    for folder in ("export/best", f"checkpoints/step-{step:08}"):
+        os.truncate(run.folder / folder / "model.safetensors", 50)
+    run.attempt(train_steps=21).expect(0, "the comparison starts afresh")
+    assert_close(run.weights(export="best"), run.weights(), 0)
+
+
+def test_a_call_that_only_made_the_last_evaluation_can_be_repeated():
+    outage = Path("outage").absolute()
+
+    def metrics(outputs, _):
+        return {"ratio": 1 / (len(outputs) < len(X) or not outage.exists())}
+
+    settings = dict(eval_data=TensorDataset(X, Y), metrics=metrics, global_batch_size=None)
+    outage.touch()
+    with pytest.raises(lockstep.TrainingError, match="ZeroDivisionError"):
+        fit(network(), batch_size=20, **settings)
+    outage.unlink()
+    assert (
+        fit(network(), batch_size=10, **settings).metrics == fit(network(), batch_size=10, **settings).metrics
+    )
 
 
 def test_an_export_with_a_frozen_part_is_rebuilt_whole():
@@ -147,7 +172,8 @@ def test_metrics_that_need_all_samples_or_a_trained_model_pass_their_trial():
 
     def precision(outputs, targets):
         chosen = targets[outputs.argmax(1) == 1].tolist()
-        return {"precision": sum(chosen) / len(chosen)}
+        sureness = outputs.softmax(1).amax(1)
+        return {"precision": sum(chosen) / len(chosen), "least_sure": sureness[sureness > 0.6].min()}
 
     assert fit(network(), eval_data=TensorDataset(X, Y), metrics=needs_all).metrics["rows"] == len(X)
     nn.init.zeros_((model := network())[1].weight)

@@ -22,7 +22,7 @@ struct Augmentation {
   bool flip = false;
   std::optional<Crop> random_crop;  // instead of the centre crop
   Retouch retouch;                  // of bytes only
-  // Padding repeats the edge where a target covers the image, since no value of a target means "nothing".
+  // Padding repeats the edge where a target covers the image, since a mask has no value for padding.
   bool repeats_edge = false;
 
   bool jitters() const { return padding > 0 || flip; }

@@ -1,6 +1,8 @@
 #include "loader/image/image_files.h"
 
 #include <algorithm>
+#include <array>
+#include <future>
 #include <optional>
 
 #include "loader/image/cache.h"
@@ -111,7 +113,16 @@ void PathList::add_to(Checksum& checksum) const {
 }
 
 void PathList::add_sizes_and_times(Checksum& checksum) const {
-  for (const char* path : starts_) checksum.add(size_and_time(root_ / path));
+  // A file server answers each question late, but many at once.
+  constexpr std::size_t kThreads = 16;
+  const auto of_share = [this](std::size_t share) {
+    Checksum own;
+    for (std::size_t i = share; i < starts_.size(); i += kThreads) own.add(size_and_time(root_ / starts_[i]));
+    return own.hex();
+  };
+  std::array<std::future<std::string>, kThreads> shares;
+  for (std::size_t i = 0; i < kThreads; ++i) shares.at(i) = std::async(std::launch::async, of_share, i);
+  for (auto& share : shares) checksum.add(share.get());
 }
 
 std::unique_ptr<ImageSource> decode_files(std::unique_ptr<FileIndex> files, const Decoding& decoding,

@@ -154,6 +154,7 @@ PythonSource::Opened PythonSource::open(Split source, Split use) {
       {"may_vary", demand_.may_vary && (use != Split::kTrain || !demand_.one_size_in_training)},
       {"run_folder", demand_.run_folder},
       {"same_samples", demand_.same_samples},
+      {"takes_digests", demand_.takes_digests},
       {"probes_shapes", demand_.probes_shapes}};
   const nlohmann::json described = processes_.ask(request);
   own_target_ = described.at("own_target");

@@ -26,6 +26,7 @@ class PythonSource : public std::enable_shared_from_this<PythonSource> {
     bool one_size_in_training = false;  // as mixing needs
     std::string run_folder;             // in which training samples are recorded; empty if they are not
     bool same_samples = false;          // They must equal those of the record.
+    bool takes_digests = false;         // Only rank 0 of a start that trains needs those of all the data.
   };
 
   struct Opened {

@@ -1,5 +1,6 @@
 """Digests of the data and functions that a call is given. They are equal in another process if those are."""
 
+import argparse
 import contextlib
 import dis
 import hashlib
@@ -7,8 +8,12 @@ import inspect
 import marshal
 import os
 import random
+import sys
+import sysconfig
 import types
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,15 +24,35 @@ PLAIN = (bool, int, float, complex, str, bytes, np.generic, os.PathLike, types.N
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 # Objects of these libraries hold no samples, and change as they are used.
 TOOLS = ("logging", "tokenizers", "transformers")
+# A function may take its settings from these.
+HOLDERS = (dict, list, tuple, set, np.ndarray, torch.Tensor, argparse.Namespace, types.SimpleNamespace)
 BYTES_AT_ONCE = 1 << 26
 MOST_MAPPED_BYTES = 1 << 30  # A larger memory map is known by its file's size and time.
-MOST_SETTINGS = 64  # A dict with more entries is taken for data.
+MOST_SETTINGS = 64  # A list or dict with more entries is taken for data.
 LONGEST_SETTING = 4096  # So is a longer text.
 
 
 def is_users(code: Any) -> bool:
     """Whether a class or function goes to the data processes whole, and not by its name."""
     return getattr(code, "__module__", "") == "__main__" or "<locals>" in getattr(code, "__qualname__", "")
+
+
+def is_in_project(code: Any) -> bool:
+    """Whether a module, or that of a class or function, is a file of the user's and not an installed one."""
+    module = code if inspect.ismodule(code) else sys.modules.get(getattr(code, "__module__", None) or "")
+    path = Path(getattr(module, "__file__", None) or "")
+    is_installed = path.is_relative_to(sysconfig.get_path("stdlib")) or any(
+        part.endswith("-packages") for part in path.parts
+    )
+    return path.is_file() and not is_installed
+
+
+def is_cache(name: Any, value: Any) -> bool:
+    """Whether an attribute fills as samples are fetched. One that is whole from the start is data."""
+    is_whole = isinstance(value, torch.Tensor | np.ndarray) or (
+        isinstance(value, list) and not any(item is None for item in value)
+    )
+    return "cache" in str(name).lower() and not is_whole
 
 
 def named_by(function: types.FunctionType) -> Iterator[Any]:
@@ -53,12 +78,13 @@ class DataDigest:
     """Of all tensors, arrays and collections that an object reaches, and of the files that those name.
 
     A lone number or short text, in an attribute or a small dict, is left out. It is as likely a setting that
-    the data does not depend on, a temporary path or a counter.
+    the data does not depend on, a temporary path or a counter. Within a row of a long list, it counts.
     """
 
     def __init__(self) -> None:
-        self.digest = hashlib.sha256()
+        self.digest: Any = hashlib.sha256()
         self.seen: dict[int, Any] = {}  # It keeps the objects, so that no id is used twice.
+        self.in_rows = False
 
     def add_text(self, value: Any) -> None:
         self.digest.update(repr(value).encode(errors="backslashreplace"))
@@ -73,7 +99,9 @@ class DataDigest:
         if isinstance(array, np.memmap) and array.filename and array.nbytes > MOST_MAPPED_BYTES:
             self.add_file(array.filename)
         elif array.dtype.hasobject or array.dtype.kind in "SU":
-            self.add_items(array.ravel().tolist())
+            self.add_rows(array.ravel().tolist())
+        elif array.size > 0 and array.flags.c_contiguous:
+            self.digest.update(array.reshape(-1).view("u1"))
         elif array.size > 0:
             rows = np.atleast_1d(array)
             for piece in np.array_split(rows, min(len(rows), 1 + array.nbytes // BYTES_AT_ONCE)):
@@ -102,11 +130,18 @@ class DataDigest:
                 self.add_file(item)
         self.digest.update(b";")
 
+    def add_rows(self, rows: Iterable[Any]) -> None:
+        before, self.in_rows = self.in_rows, True
+        self.add_items(rows)
+        self.in_rows = before
+
     def add_entries(self, mapping: Mapping[Any, Any]) -> None:
         self.add_items(part for entry in mapping.items() for part in entry)
 
     def add_lone(self, value: Any) -> None:
-        if isinstance(value, str | bytes) and len(value) > LONGEST_SETTING:
+        if self.in_rows:
+            self.add_items([value])
+        elif isinstance(value, str | bytes) and len(value) > LONGEST_SETTING:
             self.digest.update(value if isinstance(value, bytes) else value.encode(errors="backslashreplace"))
 
     def add_function(self, function: types.FunctionType) -> None:
@@ -121,13 +156,14 @@ class DataDigest:
             return
         self.add(type(value))
         if library == "datasets" and hasattr(value, "table"):  # which pickles only the path of its file
-            return self.add(value.table)
+            is_large_file = hasattr(value, "path") and value.table.nbytes > MOST_MAPPED_BYTES
+            return self.add_file(value.path) if is_large_file else self.add(value.table)
         try:  # The pickled state leaves out what an object has only remembered.
             _, arguments, state, items, entries = (*value.__reduce_ex__(4), None, None, None)[:5]
         except Exception:  # What can't be pickled does not reach the data processes.
             return
         if isinstance(state, dict):
-            state = [part for name, part in state.items() if "cache" not in str(name).lower()]
+            state = [part for name, part in state.items() if not is_cache(name, part)]
             parts = [*arguments, *state]
         else:
             parts = [*arguments, state]
@@ -145,18 +181,18 @@ class DataDigest:
         if isinstance(value, np.ndarray):
             return self.add_array(value)
         if isinstance(value, tuple):
-            return self.add_items(value)
+            return self.add_rows(value) if len(value) > MOST_SETTINGS else self.add_items(value)
         if id(value) not in self.seen:
             self.seen[id(value)] = value
             self.add_once(value)
 
     def add_once(self, value: Any) -> None:
         if isinstance(value, list):
-            self.add_items(value)
+            self.add_rows(value) if len(value) > MOST_SETTINGS else self.add_items(value)
         elif isinstance(value, set | frozenset):
             self.add_text(sorted(repr(item) for item in value if isinstance(item, PLAIN)))
         elif isinstance(value, dict) and len(value) > MOST_SETTINGS:
-            self.add_entries(value)
+            self.add_rows(part for entry in value.items() for part in entry)
         elif isinstance(value, dict):
             for part in value.values():
                 self.add(part)
@@ -165,6 +201,7 @@ class DataDigest:
         elif isinstance(value, types.MethodType):
             self.add((value.__self__, value.__func__))
         elif isinstance(value, type):
+            before, self.in_rows = self.in_rows, False  # What its methods name is no part of a row.
             for base in filter(is_users, value.__mro__):
                 self.add(
                     tuple(
@@ -173,6 +210,7 @@ class DataDigest:
                         if inspect.isfunction(part) or name[0] != "_"
                     )
                 )
+            self.in_rows = before
         else:
             self.add_object(value)
 
@@ -187,18 +225,63 @@ class FunctionDigest(DataDigest):
     def add_function(self, function: types.FunctionType) -> None:
         for code in codes_in(function.__code__):
             self.add_text((code.co_code, code.co_names, [c for c in code.co_consts if isinstance(c, PLAIN)]))
+        names = [name for code in codes_in(function.__code__) for name in code.co_names]
         for value in named_by(function):
-            if isinstance(value, PLAIN) or is_users(value):  # A list may be one that it appends to.
+            if isinstance(value, list) and "append" in names:
+                continue  # It may be a log of the function's results.
+            if inspect.ismodule(value) and is_in_project(value):
+                self.add(tuple(vars(value)[name] for name in names if name in vars(value)))
+            elif isinstance(value, PLAIN + HOLDERS) or is_users(value) or is_in_project(value):
                 self.add(value)
 
 
-def data_digest(data: Any) -> str:
-    digest = DataDigest()
-    digest.add_items([data])  # so that a small dict of samples is not taken for settings
-    return digest.digest.hexdigest()
+class StagedDataDigest(DataDigest):
+    """For data that is made anew at each start, so that its files may have another folder and time."""
+
+    def add_file(self, path: Any) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            if os.path.isfile(path):
+                self.add_text(os.path.getsize(path))
+
+    def add_text(self, value: Any) -> None:
+        is_path = isinstance(value, os.PathLike) or (isinstance(value, str) and os.path.isabs(value))
+        super().add_text(os.path.basename(value) if is_path else value)
+
+
+class Crc32:
+    value = 0
+
+    def update(self, data: Any) -> None:
+        self.value = zlib.crc32(data, self.value)
+
+
+class SampleDigest(StagedDataDigest):
+    """Every number in a sample counts, and its class does not. A CRC keeps it quick."""
+
+    def __init__(self) -> None:
+        self.digest, self.seen, self.in_rows = Crc32(), {}, True
+
+    def add_once(self, value: Any) -> None:
+        if not isinstance(value, type):
+            super().add_once(value)
+
+
+def sample_digest(fields: list[Any]) -> int:
+    digest = SampleDigest()
+    digest.add_items(fields)
+    return int(digest.digest.value)
+
+
+def data_digest(data: Any, staged: bool = False) -> str:
+    digest = StagedDataDigest() if staged else DataDigest()
+    if isinstance(data, list | tuple):
+        digest.add_rows(data)
+    else:
+        digest.add_items([data])  # so that a small dict of samples is not taken for settings
+    return str(digest.digest.hexdigest())
 
 
 def function_digest(function: Any) -> str:
     digest = FunctionDigest()
     digest.add(function)
-    return digest.digest.hexdigest()
+    return str(digest.digest.hexdigest())

@@ -20,7 +20,7 @@ from lockstep._export import unwrapped
 from lockstep._export_cache import archive_in, digest_of, graph_key
 from lockstep._folders import DATA_FILE, SOURCE_FILE, first_free, has_run, owning, scratch_in
 from lockstep._groups import with_patterns
-from lockstep._identity import Identity, weights_digest
+from lockstep._identity import CHANGING_FILE, Identity, weights_digest
 from lockstep._job import (
     BAD_INPUT,
     TrainingError,
@@ -49,7 +49,7 @@ ARGUMENTS = ("model", "datadir", "dataroot", "data_source", "python")
 class Launch(NamedTuple):
     command: list[str]
     token: str  # of the run folder's owner
-    new_archives: set[Path]  # They were exported for a resume, and go again if the trainer refuses that.
+    new_files: set[Path]  # They were made for a resume, and go again if the trainer refuses that.
 
 
 class Call:
@@ -239,11 +239,11 @@ def fit(
             digests, folder = call.digests(problem), place
             if not named:
                 folder, token = first_free(unnamed_folders(place, call, problem, digests, identity), held)
-            archives = set(folder.glob("fit/*.pt2"))
+            before = {*folder.glob("fit/*.pt2"), *folder.glob(CHANGING_FILE)}
             call.refuse_another_run(folder, identity)
             command = call.command(problem, digests, scratch, folder)
-            new_archives = set(folder.glob("fit/*.pt2")) - archives if has_run(folder) else set()
-            return folder, Launch(command, token, new_archives), identity
+            new_files = {*folder.glob("fit/*.pt2"), *folder.glob(CHANGING_FILE)} - before
+            return folder, Launch(command, token, new_files if has_run(folder) else set()), identity
 
     with contextlib.ExitStack() as held:
         folder, launch, identity = preferring_the_cpu(with_its_loss, prepare)
@@ -253,6 +253,7 @@ def fit(
             load_back(model, run.weights(run.export))
         identity.weights = list(dict.fromkeys([*identity.weights, weights_digest(model)]))
         identity.store_in(folder)
+        (folder / CHANGING_FILE).unlink(missing_ok=True)
         (folder / UNFINISHED_FILE).unlink()
     if (alpha := run.lora_alpha) is not None:
         set_alpha(model, alpha)
@@ -268,7 +269,7 @@ def train(folder: Path, launch: Launch, on_event: Callable[[Line], object] | Non
             on_event(line)
 
     unfinished, starts = folder / UNFINISHED_FILE, set(folder.glob("starts/*"))
-    added = launch.new_archives | (set() if unfinished.exists() or not has_run(folder) else {unfinished})
+    added = launch.new_files | (set() if unfinished.exists() or not has_run(folder) else {unfinished})
     unfinished.touch()
     try:
         run_job(launch.command, launch.token, report)

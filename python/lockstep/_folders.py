@@ -54,7 +54,7 @@ def made(folder: Path) -> Iterator[None]:
 
 
 def take_lock(folder: Path) -> int:
-    """Of the owner, once no trainer has the folder either. worker/train/folder_lock.cpp is the other side."""
+    """Takes .owner, once no trainer has the folder either. The other side is worker/train/folder_lock.cpp."""
     path, deadline = folder / OWNER_FILE, time.monotonic() + PATIENCE_SECONDS
     while time.monotonic() < deadline:
         if not is_held(folder / ".lock"):

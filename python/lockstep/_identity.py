@@ -15,6 +15,8 @@ from lockstep._run import Run
 from lockstep._transformers import NARROW_VALUES
 
 IDENTITY_FILE = "fit/identity.json"
+# A call that changes the data leaves this until it returns. Meanwhile only the trainer compares the data.
+CHANGING_FILE = "fit/changing-data"
 
 
 def changing_state(model: nn.Module) -> dict[str, torch.Tensor]:
@@ -71,7 +73,8 @@ class Identity:
         """Refuses the run in `folder` unless it is this one, whose weights it then takes over."""
         if (earlier := Identity.stored_in(folder)) is None:
             return
-        if "data" not in allowed and (change := self.data_change_since(earlier)):
+        change = None if (folder / CHANGING_FILE).exists() else self.data_change_since(earlier)
+        if change and "data" not in allowed:
             raise TrainingError(
                 f"{folder} holds another run: {change}; choose a new model_dir, or pass allow_change='data'"
             )
@@ -85,4 +88,6 @@ class Identity:
                 "began with nor its result; choose a new model_dir. To go on from the run's own weights, "
                 "seed the model as before, or pass allow_change='weights'"
             )
+        if change:
+            (folder / CHANGING_FILE).touch()
         self.weights = list(dict.fromkeys([*earlier.weights, *self.weights]))

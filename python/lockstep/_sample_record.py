@@ -5,31 +5,39 @@ A data set that reads a database or builds its own paths shows its samples only 
 
 import contextlib
 import os
+import random
 import struct
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch.utils.data import TensorDataset
 
-from lockstep._fingerprints import data_digest
+from lockstep._fingerprints import sample_digest
 from lockstep._samples import DataError, Samples, keeping_generators, seed_generators
 
 RECORD_FILE = ".samples"  # as in proto/run_folder.h
-ENTRY = struct.Struct("<qII8s")
+PARTS = 4  # Each has a digest, so that a label is still checked beside an input that never repeats.
+ENTRY = struct.Struct(f"<qII{PARTS}I")
 MOST_ENTRIES = 1 << 20  # A larger data set has one for every few samples.
 FEWEST_CHECKS, SECONDS_OF_CHECKS = 64, 1  # at the start of a resume
-MOST_REFETCHES, SECONDS_OF_REFETCHES = 1000, 2
+MOST_REFETCHES, SECONDS_OF_REFETCHES = 1000, 10
 
 
 class Entry(NamedTuple):
     seed: int
     epoch: int
     start: int  # a mark of the start that wrote it; 0 for a sample that was never read
-    digest: bytes
+    digests: list[int]
+
+    @staticmethod
+    def unpacked(stored: bytes) -> "Entry":
+        seed, epoch, start, *digests = ENTRY.unpack(stored.ljust(ENTRY.size, b"\0"))
+        return Entry(seed, epoch, start, digests)
 
 
 def is_opaque(data: Samples) -> bool:
@@ -37,71 +45,92 @@ def is_opaque(data: Samples) -> bool:
     return type(data) not in (list, tuple, TensorDataset)
 
 
-def digest_of_sample(sample: Any) -> bytes:
-    return bytes.fromhex(data_digest(sample))[:8]
+def remembers_draws(data: Samples) -> bool:
+    """Whether it caches a randomly transformed sample, which then depends on when it was first fetched."""
+
+    def draws_after_fetch() -> tuple[float, ...]:
+        seed_generators()
+        with contextlib.suppress(Exception):  # It is reported when its turn comes.
+            data[len(data) * 3 // 7]  # The user may have looked at the first or the last.
+        return random.random(), np.random.random(), torch.rand(()).item()
+
+    return draws_after_fetch() != draws_after_fetch()
+
+
+def digests_of(sample: Any) -> list[int]:
+    """A sample with more than PARTS fields has several in one digest."""
+    if isinstance(sample, Mapping):
+        fields = [sample[key] for key in sorted(sample, key=str)]
+    else:
+        fields = list(sample) if isinstance(sample, tuple | list) else [sample]
+    return [sample_digest(fields[part::PARTS]) if part < len(fields) else 0 for part in range(PARTS)]
+
+
+def differing(first: list[int], second: list[int]) -> set[int]:
+    return {part for part in range(PARTS) if first[part] != second[part]}
 
 
 class SampleRecord:
     """All data processes that see the run folder share the file. Entries stand alone, and need no lock."""
 
-    def __init__(self, folder: str, data: Samples) -> None:
-        self.path, self.data = Path(folder, RECORD_FILE), data
+    def __init__(self, folder: str, data: Samples, must_match: bool) -> None:
+        self.path, self.data, self.must_match = Path(folder, RECORD_FILE), data, must_match
         self.stride = -(-len(data) // MOST_ENTRIES)
+        self.noted = bytearray(MOST_ENTRIES)
+        self.random_parts: set[int] = set()  # They draw from a generator of the data set's own.
+        self.descriptor: int | None = None
+        self.start = 0
 
-    def digest_now(self, index: int, entry: Entry) -> bytes:
+    def refetched(self, index: int, entry: Entry) -> list[int]:
         seed_generators(entry.seed, entry.epoch, index)
-        return digest_of_sample(self.data[index])
+        return digests_of(self.data[index])
 
     def refuse_change(self, index: int, entry: Entry) -> None:
-        """A sample that draws from a generator of its own also differs, but not in the same way each time."""
+        """A random part also differs from the entry, but not in the same way each time."""
         with keeping_generators():
-            if (now := self.digest_now(index, entry)) == entry.digest:
-                return
-            deadline = time.monotonic() + SECONDS_OF_REFETCHES
+            now, deadline = self.refetched(index, entry), time.monotonic() + SECONDS_OF_REFETCHES
             for _ in range(MOST_REFETCHES):
-                if self.digest_now(index, entry) != now:
+                if differing(now, entry.digests) <= self.random_parts:
                     return
                 if time.monotonic() > deadline:
                     break
+                self.random_parts |= differing(now, self.refetched(index, entry))
         raise DataError(
             f"it has changed since the run in {self.path.parent} read it; choose a new model_dir, or pass "
             "allow_change='data'"
         )
 
     def entries_to_check(self) -> Iterator[tuple[int, Entry]]:
-        """With their indices, in an order of this process's own, for as long as a start can spare."""
-        stored = self.path.read_bytes() if self.path.exists() else b""
-        slots = np.random.default_rng().permutation(len(stored) // ENTRY.size)
+        """Gives entries with their indices in a random order, for as long as a start can spare."""
+        stored = self.path.read_bytes() if self.must_match and self.path.exists() else b""
         deadline, checks = time.monotonic() + SECONDS_OF_CHECKS, 0
-        for slot in map(int, slots):
-            entry = Entry(*ENTRY.unpack_from(stored, slot * ENTRY.size))
+        for slot in map(int, np.random.default_rng().permutation(len(stored) // ENTRY.size)):
+            entry = Entry.unpacked(stored[slot * ENTRY.size : (slot + 1) * ENTRY.size])
             if entry.start and slot * self.stride < len(self.data):
                 yield slot * self.stride, entry
                 checks += 1
                 if checks >= FEWEST_CHECKS and time.monotonic() > deadline:
                     return
 
-    @contextlib.contextmanager
-    def noting(self, seed: int, epoch: int, checks: bool) -> Iterator[Callable[[int, Any], None]]:
-        """Gives a function to call with each index and sample. It acts once for a sample in each start."""
+    def is_open(self) -> bool:
+        """Rank 0 makes the file once the run is accepted, and other hosts may never see it."""
+        if self.descriptor is None and self.path.exists():
+            self.descriptor = os.open(self.path, os.O_RDWR)
+            self.start = zlib.crc32(self.path.with_name(".lock").read_bytes()) or 1  # of this start's token
+        return self.descriptor is not None
 
-        def note(index: int, sample: Any) -> None:
-            slot, rest = divmod(index, self.stride)
-            if rest:
-                return
-            stored = os.pread(file.fileno(), ENTRY.size, slot * ENTRY.size)
-            entry = Entry(*ENTRY.unpack(stored.ljust(ENTRY.size, b"\0")))
-            if entry.start == start:
-                return
-            digest = digest_of_sample(sample)
-            if checks and entry.start and entry.digest != digest:
-                self.refuse_change(index, entry)
-            with contextlib.suppress(OSError):  # The next checkpoint reports a full disk.
-                os.pwrite(file.fileno(), ENTRY.pack(seed, epoch, start, digest), slot * ENTRY.size)
-
-        if not self.path.exists():  # This host does not have the run folder.
-            yield lambda *_: None
+    def note(self, index: int, sample: Any, seed: int, epoch: int) -> None:
+        """Checks and records a sample, once in each start."""
+        slot, rest = divmod(index, self.stride)
+        if rest or self.noted[slot]:
             return
-        start = zlib.crc32(self.path.with_name(".lock").read_bytes()) or 1  # Each start writes a new token.
-        with self.path.open("r+b", buffering=0) as file:
-            yield note
+        assert self.descriptor is not None
+        self.noted[slot] = True
+        entry = Entry.unpacked(os.pread(self.descriptor, ENTRY.size, slot * ENTRY.size))
+        if entry.start == self.start:
+            return
+        digests = digests_of(sample)
+        if self.must_match and entry.start and differing(digests, entry.digests) - self.random_parts:
+            self.refuse_change(index, entry)
+        with contextlib.suppress(OSError):  # The next checkpoint reports a full disk.
+            os.pwrite(self.descriptor, ENTRY.pack(seed, epoch, self.start, *digests), slot * ENTRY.size)

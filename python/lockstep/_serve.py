@@ -58,7 +58,6 @@ def load(name: str) -> Source:
     for role, data in (("training", source.train), ("evaluation", source.eval)):
         if data is not None:
             check_dataset(data, role)
-    source.take_digests()
     return source
 
 

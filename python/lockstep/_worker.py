@@ -16,7 +16,7 @@ import torch
 
 from lockstep._fingerprints import data_digest, function_digest
 from lockstep._grouping import deal, in_runs, length_of
-from lockstep._sample_record import SampleRecord, is_opaque
+from lockstep._sample_record import SampleRecord, is_opaque, remembers_draws
 from lockstep._samples import (
     IGNORED,
     Collate,
@@ -50,11 +50,24 @@ class Source:
     training_digest: str = ""  # of all that `train` holds
     evaluation_digest: str = ""  # of all that `eval` holds, and of `metrics`
 
-    def take_digests(self) -> None:
-        """This comes before any sample is fetched, which may leave traces in a data set."""
+    def take_digests(self, staged: bool = False) -> None:
+        """This comes before any sample is fetched, which may leave traces in a data set.
+
+        A data_source's function may stage its files at each start. Its collate_fn is known by its code, while
+        fit compares what one makes.
+        """
         if self.train is not None and not self.training_digest:
-            self.training_digest = data_digest(self.train)
-            self.evaluation_digest = data_digest(self.eval) + function_digest(self.metrics)
+            collator = function_digest(self.collate_fn) if staged else ""
+            self.training_digest = data_digest(self.train, staged) + collator
+            self.evaluation_digest = data_digest(self.eval, staged) + function_digest(self.metrics)
+
+
+def confident(results: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """An untrained model may never predict some class, or be sure of none, which a metric need not allow for.
+
+    A slip in the metric also fails on these random outputs, which have neither flaw.
+    """
+    return {name: 10 * torch.randn_like(t) if t.is_floating_point() else t for name, t in results.items()}
 
 
 def error_message(place: str, error: BaseException) -> Message:
@@ -148,6 +161,7 @@ class Worker:
         self.whereabouts = mmap.mmap(memory, WHEREABOUTS.size)
         self.pid, self.fetches, self.sample = os.getpid(), 0, IDLE
         self.full_items: dict[str, Any] = {}
+        self.record: SampleRecord | None = None
         self.batch: Sequence[int] = [0]  # the last that was collated
         self.move_to(IDLE)
 
@@ -172,22 +186,23 @@ class Worker:
         ids = self.batch
         return f"the batch of samples {', '.join(map(str, ids[:16]))}{', ...' * (len(ids) > 16)} of {data}"
 
+    def record_for(self, request: Message) -> SampleRecord:
+        if self.record is None:
+            assert self.source.train is not None
+            self.record = SampleRecord(request["run_folder"], self.source.train, request["same_samples"])
+        return self.record
+
     def fetch(self, request: Message, ids: Sequence[int]) -> list[Any]:
         split, items = request["split"], []
         data = getattr(self.source, split)
-        with (
-            SampleRecord(request["run_folder"], data).noting(
-                request["seed"], request["epoch"], request["same_samples"]
-            )
-            if request.get("record")
-            else contextlib.nullcontext()
-        ) as note:
-            for index in ids:
-                self.move_to(index, split)
-                seed_generators(*seed_key(request), index)
-                items.append(data[index])
-                if note:
-                    note(index, items[-1])
+        record = self.record_for(request) if request.get("record") else None
+        notes = record is not None and record.is_open()
+        for index in ids:
+            self.move_to(index, split)
+            seed_generators(*seed_key(request), index)
+            items.append(data[index])
+            if record and notes:
+                record.note(index, items[-1], request["seed"], request["epoch"])
         return items
 
     def collate(self, request: Message, ids: Sequence[int], items: list[Any] | None = None) -> Columns:
@@ -244,15 +259,13 @@ class Worker:
         return len(shapes) > 1
 
     def contents(self, request: Message, evaluates: bool, repeats: bool) -> str:
-        """What the fingerprint leaves out: all that a split holds, and how the collate_fn mixes samples."""
-        source, data = self.source, getattr(self.source, request["split"])
-        batches = [probed_ids(len(data))] * (source.collate_fn is not None)
-        if evaluates and is_opaque(data):  # No record is kept of these samples.
-            batches += [[index] for index in probed_ids(len(data), EVALUATION_PROBES)]
-        if not request["run_folder"] or not repeats:
-            batches = []
-        held = source.evaluation_digest if evaluates else source.training_digest
-        return held + "".join(self.digest(request, ids).hex() for ids in batches)
+        """A digest of what the fingerprint leaves out."""
+        if not evaluates:
+            return self.source.training_digest
+        data = getattr(self.source, request["split"])
+        is_probed = request["takes_digests"] and repeats and is_opaque(data)  # Its samples have no record.
+        ids = probed_ids(len(data), EVALUATION_PROBES) if is_probed else []
+        return self.source.evaluation_digest + "".join(self.digest(request, [index]).hex() for index in ids)
 
     def check_record(self, record: SampleRecord) -> None:
         for index, entry in record.entries_to_check():
@@ -261,7 +274,12 @@ class Worker:
 
     def describe(self, request: Message) -> Message:
         evaluates, request = request["seed"] is None, request | {"seed": None}
+        if request["takes_digests"]:
+            self.source.take_digests(staged=True)
         data = getattr(self.source, request["split"])
+        records = (
+            bool(request["run_folder"]) and not evaluates and is_opaque(data) and not remembers_draws(data)
+        )
         tensors, has_target = self.tensors(request, [0, 0])
         fields = [
             {
@@ -307,9 +325,8 @@ class Worker:
             field["dtype"] == "int64" or (field["dtype"] == "uint8" and len(field["shape"]) < 2)
             for field in fields
         )
-        records = bool(digests and request["run_folder"]) and not evaluates and is_opaque(data)
-        if records and request["same_samples"]:
-            self.check_record(SampleRecord(request["run_folder"], data))
+        if records:
+            self.check_record(self.record_for(request))
         described |= {"record": records, "contents": self.contents(request, evaluates, repeats=bool(digests))}
         return described | {"fingerprint": hashlib.sha256(b"".join(digests)).hexdigest()[:16]}
 
@@ -354,7 +371,12 @@ class Worker:
                 getattr(torch, dtype)
             )
         seed_generators()
-        values = self.source.metrics(joined(results, "outputs"), joined(results, "targets"))
+        try:
+            values = self.source.metrics(joined(results, "outputs"), joined(results, "targets"))
+        except Exception:
+            if "untrained" not in results:
+                raise
+            values = self.source.metrics(joined(confident(results), "outputs"), joined(results, "targets"))
         if not isinstance(values, Mapping):
             raise DataError(f"it must return a dict of numbers, and not a {type(values).__name__}")
         for name in values:

@@ -67,6 +67,7 @@ PythonSource::Demand demand_of(const Context& context) {
   if (context.earlier != nullptr && context.earlier->records_samples) {
     demand.run_folder = fs::absolute(context.config.trainer().model_dir());
     demand.same_samples = context.earlier->same_samples;
+    demand.takes_digests = context.host.rank() == 0;
   }
   const Signature* model = context.signature();
   if (model == nullptr) return demand;

@@ -75,9 +75,9 @@ void record_members(const TrainerConfig& config, const MonitoredMetric& monitore
   state.set_criterion(monitored.text());
 }
 
-// Of all samples, if `samples` is 0.
-std::optional<Evaluations> evaluate_samples(const Run& run, std::int64_t samples, RunState& state,
-                                            const std::function<void()>& before_failing) {
+// It evaluates all samples if `samples` is 0.
+std::optional<Evaluations> evaluate_samples(const Run& run, std::int64_t samples, bool is_trial,
+                                            RunState& state, const std::function<void()>& before_failing) {
   const Context& context = run.context();
   Task& task = run.task();
   context.activity.enter(Phase::kEvaluation);
@@ -86,7 +86,7 @@ std::optional<Evaluations> evaluate_samples(const Run& run, std::int64_t samples
   const Dataset& dataset = part ? *part : task.dataset(Split::kEval);
   Predictor* predictor = task.predictor();
   std::optional<OwnMetrics> own;
-  if (predictor != nullptr && predictor->has_own_metrics()) own.emplace(context.host, *predictor);
+  if (predictor != nullptr && predictor->has_own_metrics()) own.emplace(context.host, *predictor, is_trial);
 
   Tensors totals(context.slices().own.size);
   // The sums come last, behind what is kept.
@@ -135,7 +135,7 @@ at::Tensor evaluate_batch(const Context& context, Task& task, const DeviceBatch&
 
 std::optional<Evaluations> evaluate(const Run& run, std::int64_t global_batch, RunState& state,
                                     const std::function<void()>& before_failing) {
-  return evaluate_samples(run, run.context().config.trainer().validation_steps() * global_batch, state,
+  return evaluate_samples(run, run.context().config.trainer().validation_steps() * global_batch, false, state,
                           before_failing);
 }
 
@@ -148,11 +148,10 @@ void try_own_metrics(const Run& run) {
     return;
   RunState unused;
   try {
-    evaluate_samples(run, evaluation_rows(context) * context.slices().count, unused, {});
-  } catch (const AgreedError& error) {
-    // An untrained model may never predict a class, by whose count a precision then divides.
-    if (first_line(error).find("raised ZeroDivisionError") != std::string::npos) return;
-    evaluate(run, context.config.trainer().global_batch_size(), unused);
+    evaluate_samples(run, evaluation_rows(context) * context.slices().count, true, unused, {});
+  } catch (const AgreedError&) {
+    const TrainerConfig& config = context.config.trainer();
+    evaluate_samples(run, config.validation_steps() * config.global_batch_size(), true, unused, {});
   }
 }
 

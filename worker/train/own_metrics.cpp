@@ -1,6 +1,7 @@
 #include "worker/train/own_metrics.h"
 
 #include <ATen/ops/cat.h>
+#include <ATen/ops/zeros.h>
 #include <fmt/ranges.h>
 
 #include <algorithm>
@@ -37,6 +38,7 @@ std::vector<Metric> OwnMetrics::of_member(std::size_t member, std::size_t member
     NamedTensors results;
     add_batches(results, "outputs", std::exchange(batches_[member], {}));
     if (batches_.size() > members) add_batches(results, "targets", batches_.back());
+    if (is_trial_) results.push_back({"untrained", at::zeros({1})});
     metrics = predictor_.own_metrics(serialised(results));
     std::ranges::transform(metrics, std::back_inserter(names), &Metric::name);
   });

@@ -11,7 +11,9 @@ namespace lockstep {
 // collective.
 class OwnMetrics {
  public:
-  OwnMetrics(Communicator& host, Predictor& predictor) : host_(host), predictor_(predictor) {}
+  // In a trial before training, the function may refuse the untrained model's outputs if it takes others.
+  OwnMetrics(Communicator& host, Predictor& predictor, bool is_trial)
+      : host_(host), predictor_(predictor), is_trial_(is_trial) {}
 
   // What Predictor::evaluate_keeping() kept of this rank's slices.
   void gather(const std::vector<SliceResult>& kept);
@@ -23,6 +25,7 @@ class OwnMetrics {
 
   Communicator& host_;
   Predictor& predictor_;
+  bool is_trial_;
   std::vector<Tensors> batches_;  // by member, and then of the targets
 };
 
