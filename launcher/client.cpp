@@ -165,8 +165,8 @@ std::string ask_first_rank(const RunFolder& folder, const JobHandle& job, const 
   return answer->body;
 }
 
-// Between two starts no rank answers, so unless its trainrun `was_owner`, only a long silence shows that a
-// job has ended.
+// Between two starts no rank answers, so only a long silence shows that a job has ended. If its trainrun has
+// held the folder's lock, a free lock shows that at once.
 void wait_for_restart(const RunFolder& folder, const JobHandle& before, bool was_owner, Seconds timeout) {
   Clock::time_point heard = Clock::now();
   const auto has_restarted = [&] {

@@ -16,7 +16,7 @@ class Ownership {
   Ownership& operator=(const Ownership&) = delete;
   ~Ownership();
 
-  // Of a folder that the job's rank 0 has locked. It does nothing if this host does not have that folder.
+  // Takes a folder that the job's rank 0 has locked, unless this host does not have it.
   void take(const fs::path& folder);
   // Whether a rank still has its own lock on any of them.
   bool is_in_use() const;

@@ -59,7 +59,7 @@ Prefetcher::Options prefetching(const Rank& rank, const FeederSettings& settings
 Feeder::Feeder(const Rank& rank, const FeederSettings& settings, const Dataset& dataset, SampleOrder order,
                Cursor start, std::int64_t batches)
     : rank_(rank),
-      // Agreeing takes an exchange in each step, which costs nothing beside Python or a decoder.
+      // Agreeing takes an exchange in each step, so only data that can fail midway pays for it.
       before_failing_(dataset.batching() || dataset.decodes() ? settings.before_failing : nullptr),
       skip_bad_files_(settings.skip_bad_files),
       keeps_micro_batches_(settings.micro_batches.has_value()),

@@ -63,9 +63,10 @@ RunPlan plan_run(const Context& context, const Task& task, const std::string& da
                  const DataContents& contents, const std::optional<Manifest>& stored,
                  std::int64_t schedule_epochs);
 
-// Either command would be given the result of a run that it does not describe. All ranks throw alike.
+// Refuses a command with fewer steps or epochs than the run has behind it. All ranks throw alike.
 void refuse_shorter_run(const RunPlan& plan);
-// This is for a finished run. One that goes on keeps its global batch, and takes batch_size as a limit.
+// Refuses a batch_size that means another global batch than a finished run had. A run that goes on keeps its
+// global batch, and takes batch_size as a limit.
 void refuse_other_batch(const Configuration& given, const Manifest& stored, int ranks);
 
 SampleOrder training_order(const Config& config, const Dataset& dataset);

@@ -107,17 +107,20 @@ void log_plan(const Run& run) {
   }
 }
 
-void refuse_lagging_average(const RunPlan& plan) {
+// A run that is under way can't change its average any more, so it only gets the warning.
+void check_lag_of_average(const RunPlan& plan, bool resumes) {
+  constexpr double kWarnedShare = 0.05;
+  constexpr double kRefusedShare = 0.5;
   const TrainerConfig& trainer = plan.config.trainer();
   const std::int64_t steps = last_step(trainer, plan.order, plan.start);
   const double share = std::pow(trainer.ema_decay(), steps);
-  if (trainer.ema_warmup() || share <= 0.5) return;
-  throw AgreedError(
-      ExitCode::kBadInput,
-      fmt::format(
-          "after the run's {}, the moving average would still be {:.0f}% the first weights; leave out "
-          "--ema_warmup=false, or lower --ema_decay",
-          count_of(steps, "step"), 100 * share));
+  if (trainer.ema_warmup() || share <= kWarnedShare) return;
+  const std::string lag =
+      fmt::format("after the run's {}, the moving average would still be {:.0f}% the first weights",
+                  count_of(steps, "step"), 100 * share);
+  if (share > kRefusedShare && !resumes)
+    throw bad_input("{}; leave out --ema_warmup=false, or lower --ema_decay", lag);
+  log::warn("{}", lag);
 }
 
 }  // namespace
@@ -161,7 +164,7 @@ ExitCode Training::run(const Configuration& given, const Options& options) {
     });
   };
   make_loop();
-  if (!stored && !options.is_part) refuse_lagging_average(loop_->plan());
+  if (!options.is_part) on_first_rank(host, [&] { check_lag_of_average(loop_->plan(), stored.has_value()); });
   if (!started) {
     lock(folder, options.is_part);
     if (has_started()) {  // a trainer that was ending has saved meanwhile
