@@ -31,8 +31,9 @@ QWEN = dict(
     num_key_value_heads=2, rms_norm_eps=1e-6, rope_theta=1e6, tie_word_embeddings=True,
 )  # fmt: skip
 TINY = dict(
-    vocab_size=2048, hidden_size=128, intermediate_size=256, num_hidden_layers=1, num_attention_heads=4
-)
+    vocab_size=2048, hidden_size=128, intermediate_size=256, num_hidden_layers=1, num_attention_heads=4,
+    initializer_range=0.04,  # An adapter can learn little through a frozen head of smaller weights.
+)  # fmt: skip
 
 
 @dataclass(frozen=True)

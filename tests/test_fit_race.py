@@ -16,5 +16,5 @@ def test_all_sides_run_and_learn_the_same():
         r"^  (fit|Trainer|Trainer, compiled) +\d+ +\d+ MB +\d+ s +(\S+) to +(\S+)", output, re.MULTILINE
     )
     assert [side for side, *_ in rows] == ["fit", "Trainer", "Trainer, compiled"] * 2
-    assert all(float(last) < 0.95 * float(first) for _, first, last in rows)
+    assert all(float(last) < 0.93 * float(first) for _, first, last in rows)
     assert output.count("the losses agree") == 2
