@@ -73,6 +73,23 @@ void refuse_own_export_as_first_weights(const RunFolder& folder, const fs::path&
       "--model_dir");
 }
 
+void refuse_folder_for_new_run(const RunFolder& folder, const Config& config) {
+  refuse_foreign_checkpoints(folder);
+  if (fs::exists(folder.latest_export().parent_path()))
+    refuse_own_export_as_first_weights(folder, config.task().init_checkpoint());
+}
+
+// These would otherwise show only in the middle of training, or at its first evaluation.
+void refuse_what_would_fail_later(const Run& run, const RunPlan& plan, bool resumes) {
+  refuse_single_value_batch_norm(run, plan);
+  refuse_unrepeatable_code(run);
+  if (!resumes && run.task().may_lack_labels()) {
+    refuse_unlabelled(run, Split::kTrain);
+    if (run.context().mode().reads_evaluation_data()) refuse_unlabelled(run, Split::kEval);
+  }
+  if (!resumes || plan.compares_afresh) try_own_metrics(run);
+}
+
 void log_plan(const Run& run) {
   const Context& context = run.context();
   const TrainerConfig& trainer = context.config.trainer();
@@ -141,13 +158,7 @@ ExitCode Training::run(const Configuration& given, const Options& options) {
   const std::optional<Manifest> stored = checkpoint ? std::optional(checkpoint->manifest) : std::nullopt;
   stored ? resume_from(*stored, configuration) : begin_afresh(configuration);
   configuration.earlier.records_samples = true;
-  if (!stored) {
-    on_first_rank(host, [&] {
-      refuse_foreign_checkpoints(folder);
-      if (fs::exists(folder.latest_export().parent_path()))
-        refuse_own_export_as_first_weights(folder, configuration.values.task().init_checkpoint());
-    });
-  }
+  if (!stored) on_first_rank(host, [&] { refuse_folder_for_new_run(folder, configuration.values); });
   together(host, [&] { resolve_batches(configuration, stored, host.size()); });
 
   run_ = open_run(std::move(configuration), job_);
@@ -173,16 +184,11 @@ ExitCode Training::run(const Configuration& given, const Options& options) {
       return run(given, options);
     }
   }
-  if (stored && !options.is_part) refuse_shorter_run(loop_->plan());
-  if (loop_->finished()) {
-    if (!options.is_part) refuse_other_batch(given, *stored, host.size());
-    repair_latest_export(*run_, state());
-    repair_best_export(*run_, state());
-    log::info("{} is already finished; raise {} to go on", folder.root.string(),
-              out_of_patience(loop_->plan().config.trainer(), state()) ? "--early_stopping_patience"
-                                                                       : "--num_epochs or --train_steps");
-    return loop_->conclude();
+  if (stored && !options.is_part) {
+    refuse_shorter_run(loop_->plan());
+    if (loop_->finished()) refuse_other_batch(given, *stored, host.size());
   }
+  if (loop_->finished()) return conclude_finished_run();
 
   if (stored) repair_best_export(*run_, state());
   run_->state().load(std::exchange(checkpoint, std::nullopt));
@@ -191,13 +197,7 @@ ExitCode Training::run(const Configuration& given, const Options& options) {
     make_loop();
   }
   const RunPlan& plan = loop_->plan();
-  refuse_single_value_batch_norm(*run_, plan);
-  refuse_unrepeatable_code(*run_);
-  if (!stored && run_->task().may_lack_labels()) {
-    refuse_unlabelled(*run_, Split::kTrain);
-    if (run_->context().mode().reads_evaluation_data()) refuse_unlabelled(*run_, Split::kEval);
-  }
-  if (!stored || plan.compares_afresh) try_own_metrics(*run_);
+  refuse_what_would_fail_later(*run_, plan, stored.has_value());
   on_first_rank(host, [&] {
     prepare_folder(plan, stored.has_value());
     if (!options.is_part) job_.publish();
@@ -207,6 +207,15 @@ ExitCode Training::run(const Configuration& given, const Options& options) {
   if (stored)
     log::info("resuming from step {}, saved by {}", plan.start.step(), count_of(stored->ranks(), "rank"));
   return loop_->run();
+}
+
+ExitCode Training::conclude_finished_run() {
+  repair_latest_export(*run_, state());
+  repair_best_export(*run_, state());
+  log::info("{} is already finished; raise {} to go on", run_->folder().root.string(),
+            out_of_patience(loop_->plan().config.trainer(), state()) ? "--early_stopping_patience"
+                                                                     : "--num_epochs or --train_steps");
+  return loop_->conclude();
 }
 
 void Training::lock(const RunFolder& folder, bool is_part) {

@@ -20,6 +20,7 @@ class Training {
   const RunState& state() const { return loop_->state(); }
 
  private:
+  ExitCode conclude_finished_run();
   void lock(const RunFolder& folder, bool is_part);
   void prepare_folder(const RunPlan& plan, bool resuming) const;
 
