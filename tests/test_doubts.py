@@ -185,7 +185,7 @@ def test_rows_that_are_not_a_class_for_each_image(reader, folder):
 def test_a_run_that_has_begun_goes_on_with_a_warning(reader, folder):
     put_images(folder, "train/{name}/{number}.png")
     run = reader().train()
-    more_folders(folder)
+    put_images(folder, "extra/{name}/{number}.png", 6, 12)
     run.attempt(train_steps=2).expect(0, "would be left out", "goes on as it began")
 
 

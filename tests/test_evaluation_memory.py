@@ -73,7 +73,7 @@ def test_so_is_a_built_in_one():
 
 def test_an_evaluation_that_runs_out_of_memory_keeps_the_training_and_a_smaller_batch_ends_it():
     model, data = Bigrams(), texts()
-    expected = lockstep.fit(copy.deepcopy(model), data, **SETTINGS).weights()
+    expected = lockstep.fit(copy.deepcopy(model), data, **SETTINGS | dict(epochs=2)).weights()
 
     def fit(**settings):
         return lockstep.fit(
@@ -86,10 +86,13 @@ def test_an_evaluation_that_runs_out_of_memory_keeps_the_training_and_a_smaller_
         )
 
     with pytest.raises(lockstep.TrainingError, match=r"out of memory.*--eval_batch_size"):
-        fit()
-    assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step-00000001"]
-    run = fit(eval_batch_size=1, memory_limit_mb=400)
-    assert "resuming from step 1" in (run.path / "logs/trainer.log").read_text()
+        fit()  # The trial of the metrics shows it before training, but a resume makes none.
+    fit(eval_batch_size=1, memory_limit_mb=400)
+    with pytest.raises(lockstep.TrainingError, match=r"out of memory.*--eval_batch_size"):
+        fit(epochs=2)
+    assert Path("run/checkpoints/step-00000002").exists()
+    run = fit(epochs=2, eval_batch_size=1, memory_limit_mb=400)
+    assert "resuming from step 2" in (run.path / "logs/trainer.log").read_text()
     assert run.metrics["rows"] == BATCH
     assert_close(run.weights(), expected, 0)
 

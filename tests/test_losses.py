@@ -195,7 +195,7 @@ def test_a_step_without_a_label_changes_nothing_and_warns():
     labels[BATCH : 2 * BATCH] = -100
     export_quietly(model, (ids, labels))
     options = dict(momentum=0.9, weight_decay=0.1)
-    run = run_on(ids, labels, ema_decay=0.5, **options)
+    run = run_on(ids, labels, ema_decay=0.5, ema_warmup=False, **options)
     run.attempt(2).expect(0, "step 2: no sample of the global batch has a label")
     first, last = (
         in_pytorch(model, ids, labels, skip=skip, **options)[0].state_dict() for skip in ([1, 2], [1])

@@ -26,7 +26,7 @@ TEST(EventFilter, TakesOutEventsWhereverTheStreamIsCut) {
 TEST(EventFilter, LosesNoOtherText) {
   for (const std::string& text :
        std::vector<std::string>{"rank 1; last collective: #3\n", "\036lockstep {\n", "\036lock", "\036\036\n",
-                                "\036lockstep " + std::string(5000, 'x')}) {
+                                "\036lockstep " + std::string(10000, 'x')}) {
     EventFilter filter;
     const std::string passed = filter.pass(text);
     EXPECT_EQ(passed + filter.held(), text);
