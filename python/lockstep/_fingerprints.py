@@ -12,7 +12,7 @@ import sys
 import sysconfig
 import types
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -135,6 +135,9 @@ class DataDigest:
         self.add_items(rows)
         self.in_rows = before
 
+    def add_sequence(self, items: Sequence[Any]) -> None:
+        self.add_rows(items) if len(items) > MOST_SETTINGS else self.add_items(items)
+
     def add_entries(self, mapping: Mapping[Any, Any]) -> None:
         self.add_items(part for entry in mapping.items() for part in entry)
 
@@ -181,14 +184,14 @@ class DataDigest:
         if isinstance(value, np.ndarray):
             return self.add_array(value)
         if isinstance(value, tuple):
-            return self.add_rows(value) if len(value) > MOST_SETTINGS else self.add_items(value)
+            return self.add_sequence(value)
         if id(value) not in self.seen:
             self.seen[id(value)] = value
             self.add_once(value)
 
     def add_once(self, value: Any) -> None:
         if isinstance(value, list):
-            self.add_rows(value) if len(value) > MOST_SETTINGS else self.add_items(value)
+            self.add_sequence(value)
         elif isinstance(value, set | frozenset):
             self.add_text(sorted(repr(item) for item in value if isinstance(item, PLAIN)))
         elif isinstance(value, dict) and len(value) > MOST_SETTINGS:

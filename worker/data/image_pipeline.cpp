@@ -66,10 +66,9 @@ std::shared_ptr<const Dataset> ImagePipeline::open(const std::shared_ptr<const I
         frames_, frames);
   frames_ = frames;
   if (split == Split::kTrain && source->loses_its_range()) {
-    reading.doubt(
-        bad_input("the images have 16 bits but use 12 or fewer, so they would be nearly black in the 8 that "
-                  "are read; scale "
-                  "them to the whole range, or save them as an array, which keeps its values"));
+    reading.doubt(bad_input(
+        "the images have 16 bits but use 12 or fewer, so they would be nearly black in the 8 that "
+        "are read; scale them to the whole range, or save them as an array, which keeps its values"));
   }
   ImageDataset::Options options{shape_, settings_.resize_side};
   if (split == Split::kTrain) options.augmentation = settings_.augmentation;

@@ -57,15 +57,19 @@ void wait_for_survivors(const std::string& briefing, int signal) {
     std::this_thread::sleep_for(kSurvivorsInterval);
 }
 
+void unblock(int signal) {
+  sigset_t own;
+  sigemptyset(&own);
+  sigaddset(&own, signal);
+  ::sigprocmask(SIG_UNBLOCK, &own, nullptr);
+}
+
 [[noreturn]] void die_of(int signal) {
   const rlimit no_core{};  // the rank has left its own
   ::setrlimit(RLIMIT_CORE, &no_core);
   ::signal(signal, SIG_DFL);
   ::raise(signal);
-  sigset_t own;
-  sigemptyset(&own);
-  sigaddset(&own, signal);
-  ::sigprocmask(SIG_UNBLOCK, &own, nullptr);
+  unblock(signal);
   std::_Exit(128 + signal);
 }
 
@@ -81,10 +85,7 @@ void on_death_of_mpirun(int /*number*/) {
 
 [[noreturn]] void guard(pid_t rank, const Descriptor& pipe) {
   step_aside();
-  sigset_t own;
-  sigemptyset(&own);
-  sigaddset(&own, SIGRTMIN);
-  ::sigprocmask(SIG_UNBLOCK, &own, nullptr);
+  unblock(SIGRTMIN);
   const std::string briefing = read_to_end(pipe);
   // Until here the rank had nothing to save, and the signal ended both processes.
   guarded_rank = rank;
