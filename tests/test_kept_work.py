@@ -132,6 +132,17 @@ def test_healthy_ranks_save_when_the_data_fails_and_the_same_call_goes_on(dies, 
     assert_close(run.weights(), expected, 0)
 
 
+def test_healthy_ranks_save_when_a_sample_hangs():
+    class Hanging(TensorDataset):
+        def __getitem__(self, index):
+            time.sleep(100 * (index == 175))
+            return super().__getitem__(index)
+
+    with pytest.raises(lockstep.TrainingError, match="sample 175"):
+        fit(network(), Hanging(X, Y), nproc=2, collective_timeout=8)
+    assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step-00000008"]
+
+
 def test_a_due_checkpoint_is_there_before_its_evaluation_ends():
     folder = Path("run/checkpoints").absolute()
 
