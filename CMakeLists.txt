@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.26)
-project(Lockstep VERSION 0.1.0 LANGUAGES C CXX)
+project(Lockstep VERSION 0.2.0 LANGUAGES C CXX)
 
 option(LOCKSTEP_CUDA "Build the CUDA device and the NCCL back end" OFF)
 option(LOCKSTEP_TESTS "Build the tests" ON)

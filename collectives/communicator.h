@@ -110,7 +110,6 @@ class Communicator {
   virtual void abort() = 0;
 
   Heartbeat& heartbeat() const { return deadline_.heartbeat; }
-  Heartbeat& pulse() const { return heartbeat(); }  // release 0.1's name
 
  private:
   void begin(std::string_view name, const Collective& collective, Stream stream);

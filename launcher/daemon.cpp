@@ -65,7 +65,7 @@ std::optional<Daemon> daemon_of(const fs::path& run_folder) {
   const Descriptor lock(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
   struct flock region = whole_file();
   if (::fcntl(lock.get(), F_GETLK, &region) != 0 || region.l_type == F_UNLCK) return std::nullopt;
-  // Release 0.1 left the file empty. Its ranks can be asked, as another host's are.
+  // A process number means something only on the host that the file names.
   const bool is_here = region.l_pid > 0 && try_read_file(path) == host_name();
   return Daemon{is_here ? std::optional(region.l_pid) : std::nullopt};
 }

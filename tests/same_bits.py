@@ -47,18 +47,11 @@ def bits(folder):
     found = {}
     for path in folder.rglob("*.safetensors"):
         for name, tensor in load_file(path).items():
-            values = tensor.float() if name.endswith(".step") else tensor  # release 0.1 stored integers
-            found[str(path.relative_to(folder)), name] = values.numpy().tobytes()
+            found[str(path.relative_to(folder)), name] = tensor.numpy().tobytes()
     for path in folder.rglob("metrics.jsonl"):
         run = Run(path.parent)
         for number, line in enumerate(run.lines("train") + run.lines("eval")):
             found[str(path.relative_to(folder)), number] = line | {"time": 0, "rate": 0}
-    # Release 0.1 gave a tie in accuracy to the earlier step, and not to the lower loss.
-    results = [
-        (line.get("member"), line["accuracy"]) for line in Run(folder).lines("eval") if "accuracy" in line
-    ]
-    if len(set(results)) < len(results):
-        found = {key: value for key, value in found.items() if not key[0].startswith("export/best")}
     assert any("optimizer" in file for file, _ in found)
     return found
 
@@ -82,8 +75,6 @@ def small(folder, **changes):
 @pytest.mark.parametrize("preset", PRESETS)
 def test_preset(preset, tmp_path):
     sizes = dict(generated_samples=4, generated_eval_samples=2, batch_size=2, train_steps=2)
-    if preset == "imagenet":  # it had no schedule in release 0.1
-        sizes |= dict(lr_scheduler_type="constant", warmup_steps=0)
     compare(tmp_path, 1, dict(experiment=preset, fake_data=True, **sizes))
 
 

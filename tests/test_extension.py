@@ -1,6 +1,5 @@
 """Outside projects, built against an installed Lockstep."""
 
-import json
 import re
 import shutil
 from pathlib import Path
@@ -14,7 +13,6 @@ import oracle
 from harness import Run, assert_close, execute, flags_of, mpirun
 
 EXAMPLE = Path(__file__).parent.parent / "examples/extension"
-FIXTURES = Path(__file__).parent / "fixtures"
 BUILD = Path(shutil.which("trainer")).parent.parent
 
 
@@ -47,22 +45,9 @@ def build(project, installed, folder):
     execute(["cmake", "--build", folder], timeout=600).expect(0)
 
 
-def test_every_header_of_the_first_release_is_still_there(installed, tmp_path):
-    project = FIXTURES / "api-0.1"
-    build(project, installed, tmp_path)
-    run = Run(
-        tmp_path / "run", task="doubled", model="mlp", generated_samples=64, train_steps=2, device="cpu"
-    )
-    execute([tmp_path / "api", *flags_of(run.options)]).expect(0)
-    best = json.loads((run.folder / "export/best/info.json").read_text())
-    assert best["criterion"] == "error, lower"
-    assert (run.folder / "export/latest/note.txt").read_text() == "kept"
-
-
-@pytest.mark.parametrize("project", [EXAMPLE, FIXTURES / "extension-0.1"], ids=["current", "0.1"])
-def test_an_outside_project_adds_a_model_a_task_and_a_data_set(project, installed, tmp_path):
-    assert sum(len(path.read_text().splitlines()) for path in project.iterdir()) < 100
-    build(project, installed, tmp_path / "build")
+def test_an_outside_project_adds_a_model_a_task_and_a_data_set(installed, tmp_path):
+    assert sum(len(path.read_text().splitlines()) for path in EXAMPLE.iterdir()) < 100
+    build(EXAMPLE, installed, tmp_path / "build")
     model = Gated().double()
     run = Run(
         tmp_path / "run",

@@ -73,7 +73,7 @@ void check_fits(const Run& run, const Manifest& stored) {
         find_setting(name).copy(stored_config(stored), config);
     }
     refuse_changes(config, context.model_fingerprint(), stored, About::MODEL);
-    if (stored.companions_fingerprint() == fingerprint_of(run.task().companions())) return;
+    if (stored.companions_fingerprint() == fingerprint_of(run.task().assets())) return;
     throw bad_input(
         "{} was trained with another vocabulary or other classes; give the training run's data and flags",
         run.folder().root.string());

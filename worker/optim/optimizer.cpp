@@ -136,7 +136,7 @@ const at::Tensor& Optimizer::measure_gradients() {
 }
 
 void Optimizer::step(const at::Tensor& labelled) {
-  const GradientReducer::Sums& sums = reducer_.sums();
+  const StepSums& sums = reducer_.sums();
   const at::Tensor& squares = clips_ ? measure_gradients() : block_squares_;
   state_.begin_update();
   rank_.device.kernels().decide({.dtype = dtype_of(sums.gradients),
@@ -177,7 +177,7 @@ bool Optimizer::exchanges_within_update() const {
 
 void Optimizer::update(std::size_t group, Rule rule) const {
   const Pass& pass = passes_[group];
-  const GradientReducer::Sums& sums = reducer_.sums();
+  const StepSums& sums = reducer_.sums();
   const auto state = [&](std::size_t i) {
     return i < pass.state.size() ? state_.kinds()[i].data_ptr() : nullptr;
   };

@@ -18,8 +18,6 @@ struct ReducerSettings {
 // of the StepSums goes with the last bucket.
 class GradientReducer {
  public:
-  using Sums = StepSums;
-
   GradientReducer(const ParameterStore& store, const Rank& rank, const ReducerSettings& settings);
   GradientReducer(const GradientReducer&) = delete;
   GradientReducer& operator=(const GradientReducer&) = delete;
@@ -39,7 +37,7 @@ class GradientReducer {
   void abandon();
 
   // What finish() leaves, the same on every rank.
-  const Sums& sums() const { return sums_; }
+  const StepSums& sums() const { return sums_; }
   const Buckets& buckets() const { return buckets_; }
 
  private:
@@ -54,7 +52,7 @@ class GradientReducer {
   Rank rank_;
   bool overlap_;
   Buckets buckets_;
-  Sums sums_;
+  StepSums sums_;
   GradientViews views_;
   ParameterStore::Flats before_;  // the buffers and counters at begin()
   at::Tensor buffer_members_;     // of each element, in an array

@@ -68,7 +68,6 @@ class Activity {
   };
 
   Heartbeat& heartbeat() { return heartbeat_; }
-  Heartbeat& pulse() { return heartbeat_; }  // release 0.1's name
 
   // Ends the phase before.
   void enter(Phase phase);

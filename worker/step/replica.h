@@ -73,15 +73,6 @@ class Replica : public ParameterStore {
   // All memory that must be the same on every rank, but for frozen().
   Tensors flat_buffers() const;
 
-  // Release 0.1's names.
-  const std::vector<Slot>& buffer_slots() const { return slots(kBuffers); }
-  const std::vector<Slot>& counter_slots() const { return slots(kCounters); }
-  int groups() const { return vmap_chunks(); }
-  std::vector<Tensors> lend(int chunk, const Tensors& inputs, Feed feed = Feed::kShared) {
-    return forward_frozen(chunk, inputs, feed);
-  }
-  NamedTensors hidden_state(int member) const { return extra_state(member); }
-
  private:
   // What each of the threads that run side by side has for itself. The vectors are by chunk.
   struct Thread {

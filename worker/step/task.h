@@ -96,8 +96,6 @@ class Task {
   virtual bool multi_label() const { return false; }
   virtual std::vector<std::string> class_names() const { return {}; }
   virtual Assets assets() const { return {}; }
-  // Release 0.1's name. The trainer calls this one, so a task may override either.
-  virtual Assets companions() const { return assets(); }
 };
 
 }  // namespace lockstep

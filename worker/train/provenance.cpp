@@ -201,7 +201,7 @@ void Provenance::check(const Task& task) const {
   if (!names.empty() && !class_names.empty() && !std::ranges::equal(names, class_names, alike))
     throw bad_input("the weights are for the classes {}, but the data has {}", some_of(class_names, 6),
                     some_of(names, 6));
-  for (const auto& [name, text] : task.companions()) {
+  for (const auto& [name, text] : task.assets()) {
     if (!settings.empty() && fs::exists(assets / name) && read_file(assets / name) != text)
       throw bad_input("the weights were trained with another vocabulary or other classes: see {}",
                       (assets / name).string());

@@ -39,7 +39,7 @@ ReplicatedState::ReplicatedState(const Context& context, Task& task)
     : context_(context),
       learners_(task.learners()),
       members_(member_count(context.config)),
-      without_weights_{{}, task.class_names(), task.companions(), provenance_of(context.config, task)} {}
+      without_weights_{{}, task.class_names(), task.assets(), provenance_of(context.config, task)} {}
 
 NamedTensors ReplicatedState::of_all(const Selection& tensors) const {
   NamedTensors all;

@@ -37,15 +37,6 @@ void keep_freed_memory() {
   ::mallopt(M_TRIM_THRESHOLD, INT_MAX);
 }
 
-// A registry that was not copied from built_ins() may lack the tables that no run can do without.
-Registry with_essentials(Registry registry) {
-  const Registry usual = built_ins();
-  if (registry.optimizers.empty()) registry.optimizers = usual.optimizers;
-  if (registry.schedules.empty()) registry.schedules = usual.schedules;
-  if (registry.modes.empty()) registry.modes = usual.modes;
-  return registry;
-}
-
 std::string listing(const Registry& registry) {
   std::string text;
   const auto add = [&](std::string_view title, const auto& entries) {
@@ -138,9 +129,8 @@ ExitCode join_and_run(const Configuration& configuration, const std::exception_p
 
 }  // namespace
 
-int run_trainer(const std::vector<std::string>& arguments, const Registry& given) {
+int run_trainer(const std::vector<std::string>& arguments, const Registry& registry) {
   keep_freed_memory();
-  const Registry registry = with_essentials(given);
   const Launch launch = launch_from_environment().value_or(Launch{});
   try {
     CommandLine command;

@@ -11,6 +11,6 @@ Registry built_ins();
 
 // The whole of `trainer`, for a program that adds models or tasks of its own. Returns the exit code. It
 // starts and ends MPI, so a process calls it once.
-int run_trainer(const std::vector<std::string>& arguments, const Registry& given);
+int run_trainer(const std::vector<std::string>& arguments, const Registry& registry);
 
 }  // namespace lockstep

@@ -1,9 +1,0 @@
-#pragma once
-
-#include "base/heartbeat.h"
-
-namespace lockstep {
-
-using Pulse = Heartbeat;
-
-}  // namespace lockstep

@@ -1,4 +1,0 @@
-#pragma once
-
-#include "base/pulse.h"
-#include_next "collectives/communicator.h"

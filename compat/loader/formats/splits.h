@@ -1,4 +1,0 @@
-#pragma once
-
-#include_next "loader/formats/splits.h"
-#include "loader/text/files.h"

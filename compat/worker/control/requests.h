@@ -1,9 +1,0 @@
-#pragma once
-
-#include "worker/rank/requests.h"
-
-namespace lockstep {
-
-using Wishes = ControlFlags;
-
-}  // namespace lockstep

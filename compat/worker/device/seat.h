@@ -1,9 +1,0 @@
-#pragma once
-
-#include "worker/rank/resources.h"
-
-namespace lockstep {
-
-using Seat = RankResources;
-
-}  // namespace lockstep

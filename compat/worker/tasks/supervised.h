@@ -1,4 +1,0 @@
-#pragma once
-
-#include_next "worker/tasks/supervised.h"
-#include "worker/tasks/task.h"
