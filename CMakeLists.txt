@@ -21,6 +21,7 @@ include(Layers)
 
 add_subdirectory(base)
 add_subdirectory(proto)
+add_subdirectory(job)
 add_subdirectory(loader)
 add_subdirectory(collectives)
 add_subdirectory(worker)

@@ -14,7 +14,7 @@ foreach(layer IN LISTS layers ITEMS messages)
 endforeach()
 set_target_properties(lockstep_worker PROPERTIES EXPORT_NAME worker)
 install(TARGETS lockstep_worker EXPORT Lockstep)
-install(DIRECTORY base collectives loader proto worker "${PROJECT_BINARY_DIR}/generated/proto"
+install(DIRECTORY base collectives job loader proto worker "${PROJECT_BINARY_DIR}/generated/proto"
   DESTINATION "${header_dir}" FILES_MATCHING PATTERN "*.h")
 install(EXPORT Lockstep NAMESPACE Lockstep:: FILE LockstepTargets.cmake DESTINATION "${package_dir}")
 

@@ -1,4 +1,4 @@
-lockstep_layer(launcher USES proto BATCH 5 SET_UP
+lockstep_layer(launcher USES job BATCH 5 SET_UP
   SOURCES client.cpp daemon.cpp hostfile.cpp mpirun.cpp options.cpp ownership.cpp placement.cpp plan.cpp
     process.cpp remote.cpp resizer.cpp slurm.cpp supervisor.cpp report/chart.cpp report/html.cpp
     report/report.cpp report/run_record.cpp

@@ -9,12 +9,12 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "job/handle.h"
+#include "job/manifest.h"
+#include "job/run_folder.h"
 #include "launcher/daemon.h"
 #include "launcher/report/report.h"
-#include "proto/job.h"
 #include "proto/json.h"
-#include "proto/manifest.h"
-#include "proto/run_folder.h"
 
 namespace lockstep {
 namespace {

@@ -9,10 +9,10 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/network.h"
+#include "job/run_folder.h"
 #include "launcher/process.h"
 #include "launcher/supervisor.h"
 #include "proto/command_line.h"
-#include "proto/run_folder.h"
 
 namespace lockstep {
 namespace {

@@ -7,8 +7,8 @@
 
 #include "base/error.h"
 #include "base/text.h"
-#include "proto/job.h"
-#include "proto/launcher_events.h"
+#include "job/events.h"
+#include "job/handle.h"
 
 namespace lockstep {
 namespace {

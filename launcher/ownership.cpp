@@ -8,8 +8,8 @@
 #include "base/network.h"
 #include "base/text.h"
 #include "base/time.h"
-#include "proto/job.h"
-#include "proto/run_folder.h"
+#include "job/handle.h"
+#include "job/run_folder.h"
 
 namespace lockstep {
 

@@ -8,9 +8,9 @@
 #include "base/log.h"
 #include "base/network.h"
 #include "base/text.h"
+#include "job/handle.h"
 #include "launcher/mpirun.h"
 #include "launcher/slurm.h"
-#include "proto/job.h"
 #include "proto/json.h"
 
 namespace lockstep {

@@ -11,14 +11,14 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/text.h"
+#include "job/events.h"
+#include "job/handle.h"
 #include "launcher/loopback.h"
 #include "launcher/mpirun.h"
 #include "launcher/ownership.h"
 #include "launcher/plan.h"
 #include "launcher/resizer.h"
 #include "launcher/slurm.h"
-#include "proto/job.h"
-#include "proto/launcher_events.h"
 
 namespace lockstep {
 namespace {

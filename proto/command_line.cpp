@@ -9,8 +9,8 @@
 #include "base/error.h"
 #include "base/names.h"
 #include "base/text.h"
+#include "job/handle.h"
 #include "proto/foreign.h"
-#include "proto/job.h"
 
 namespace lockstep {
 namespace {

@@ -9,7 +9,6 @@
 #include "proto/foreign.h"
 #include "proto/param_groups.h"
 #include "proto/presets.h"
-#include "proto/run_folder.h"
 #include "proto/validate.h"
 #include "proto/yaml.h"
 
@@ -217,8 +216,7 @@ Configuration resolve_layers(const Layer& given, Choices choices) {
   return configuration;
 }
 
-Config read_params(const std::filesystem::path& run_folder) {
-  const std::filesystem::path file = RunFolder{run_folder}.params();
+Config read_config(const std::filesystem::path& file) {
   Config config = default_config();
   for (const Assignment& assignment : parse_document(read_text_file(file), file.string()))
     apply(assignment, config);
@@ -235,7 +233,8 @@ Config from_texts(const std::map<std::string, std::string>& texts) {
   Config config = default_config();
   for (const Setting& setting : all_settings()) {
     if (const auto found = texts.find(setting.key()); found != texts.end()) {
-      for (const Assignment& assignment : parse_document(setting.key() + ": " + found->second, kManifestFile))
+      for (const Assignment& assignment :
+           parse_document(setting.key() + ": " + found->second, "the manifest"))
         apply(assignment, config);
     }
   }

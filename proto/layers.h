@@ -64,8 +64,9 @@ struct Configuration {
 // Defaults, then the preset that is named, then what is `given`, in order. Validates the result.
 Configuration resolve_layers(const Layer& given, Choices choices);
 
-// A run folder's params.yaml, as it stands.
-Config read_params(const std::filesystem::path& run_folder);
+// Reads a file that lists every setting, such as a run's params.yaml. No preset applies, and nothing is
+// validated.
+Config read_config(const std::filesystem::path& file);
 
 // To and from a manifest. A setting that is newer than the manifest takes its default.
 std::map<std::string, std::string> to_texts(const Config& config);

@@ -48,7 +48,7 @@ def test_the_layers_have_no_cycle_and_the_manual_has_them_all():
         path.name for path in (ROOT / "worker").iterdir() if path.is_dir()
     }
     manual = (ROOT / "docs/architecture.md").read_text()
-    below = {"collectives", "loader", "proto"}
+    below = {"collectives", "job", "loader", "proto"}
     for name, uses in declared:  # CMake itself lets static libraries form a cycle
         assert set(uses.split()) <= below
         assert re.search(rf"^ *{name} .*→ {', '.join(uses.split())}$", manual, re.M)

@@ -5,10 +5,10 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/text.h"
+#include "job/run_folder.h"
 #include "proto/json.h"
 #include "proto/layers.h"
 #include "proto/members.h"
-#include "proto/run_folder.h"
 
 namespace lockstep {
 namespace {
@@ -35,7 +35,7 @@ RunRecord::RunRecord(const fs::path& folder) {
   if (!fs::exists(run.params()))
     throw bad_input("{} has no params.yaml; give the --model_dir of a run that has started", folder.string());
   params = read_text_file(run.params());
-  config = read_params(folder);
+  config = read_config(RunFolder{folder}.params());
   const std::string& mode = config.trainer().mode();
   if (mode == "tune" || mode == "continuous_train_and_eval")
     throw bad_input("{} holds several runs; name one, as in {}", folder.string(),

@@ -14,7 +14,7 @@ from pathlib import Path
 from lockstep._job import TrainingError
 
 DATA_FILE, SOURCE_FILE = "data.pt", "lockstep_source.py"
-OWNER_FILE = ".owner"  # as in proto/run_folder.h
+OWNER_FILE = ".owner"  # as in job/run_folder.h
 SCRATCH_PREFIX = ".lockstep-"
 PATIENCE_SECONDS = 3  # A job that was just stopped may take a moment to let go.
 

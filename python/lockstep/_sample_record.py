@@ -20,7 +20,7 @@ from torch.utils.data import TensorDataset
 from lockstep._fingerprints import sample_digest
 from lockstep._samples import DataError, Samples, keeping_generators, seed_generators
 
-RECORD_FILE = ".samples"  # as in proto/run_folder.h
+RECORD_FILE = ".samples"  # as in job/run_folder.h
 PARTS = 4  # Each has a digest, so that a label is still checked beside an input that never repeats.
 ENTRY = struct.Struct(f"<qII{PARTS}I")
 MOST_ENTRIES = 1 << 20  # A larger data set has one for every few samples.

@@ -8,6 +8,7 @@
 #include "base/names.h"
 #include "base/safetensors.h"
 #include "base/text.h"
+#include "job/manifest.h"
 #include "launcher/hostfile.h"
 #include "loader/formats/formats.h"
 #include "loader/formats/npy.h"
@@ -17,7 +18,6 @@
 #include "loader/text/token_file.h"
 #include "proto/json.h"
 #include "proto/layers.h"
-#include "proto/manifest.h"
 #include "unit/scratch.h"
 #include "worker/import/import.h"
 

@@ -6,7 +6,7 @@
 #include <map>
 
 #include "base/slurm.h"
-#include "proto/launcher_events.h"
+#include "job/events.h"
 #include "worker/rank/survey.h"
 
 namespace lockstep {

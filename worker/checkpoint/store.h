@@ -8,8 +8,8 @@
 
 #include "base/checksum.h"
 #include "base/input_file.h"
-#include "proto/manifest.h"
-#include "proto/run_folder.h"
+#include "job/manifest.h"
+#include "job/run_folder.h"
 
 namespace lockstep {
 

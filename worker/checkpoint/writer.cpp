@@ -6,7 +6,7 @@
 #include <deque>
 
 #include "base/error.h"
-#include "proto/run_folder.h"
+#include "job/run_folder.h"
 #include "worker/checkpoint/tensor_files.h"
 
 namespace lockstep {

@@ -1,7 +1,7 @@
 #include "worker/data/vocabulary_files.h"
 
 #include "base/text.h"
-#include "proto/manifest.h"
+#include "job/manifest.h"
 
 namespace lockstep {
 

@@ -2,8 +2,8 @@
 
 #include <optional>
 
+#include "job/run_folder.h"
 #include "loader/text/vocabulary.h"
-#include "proto/run_folder.h"
 
 namespace lockstep {
 

@@ -13,7 +13,7 @@
 #include "base/files.h"
 #include "base/text.h"
 #include "collectives/exchange.h"
-#include "proto/job.h"
+#include "job/handle.h"
 
 namespace lockstep {
 namespace {

@@ -5,7 +5,7 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "collectives/exchange.h"
-#include "proto/run_folder.h"
+#include "job/run_folder.h"
 #include "worker/checkpoint/exports.h"
 #include "worker/checkpoint/frozen_file.h"
 #include "worker/checkpoint/watch.h"
@@ -68,7 +68,7 @@ ExitCode ContinuousFinetuning::run() {
 }
 
 void ContinuousFinetuning::refuse_another_source() const {
-  const std::string before = read_params(folder_).task().init_checkpoint();
+  const std::string before = read_config(RunFolder{folder_}.params()).task().init_checkpoint();
   std::error_code ignored;
   if (before == watched_ || fs::equivalent(before, watched_, ignored) ||
       std::ranges::count(configuration_.values.trainer().allow_change(), "init_checkpoint") > 0)

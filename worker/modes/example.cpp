@@ -1,7 +1,7 @@
 #include "base/log.h"
 #include "collectives/exchange.h"
+#include "job/run_folder.h"
 #include "loader/formats/splits.h"
-#include "proto/run_folder.h"
 #include "worker/checkpoint/tensor_files.h"
 #include "worker/data/pictures.h"
 #include "worker/modes/modes.h"

@@ -12,8 +12,8 @@
 #include "base/files.h"
 #include "base/text.h"
 #include "collectives/exchange.h"
+#include "job/events.h"
 #include "proto/json.h"
-#include "proto/launcher_events.h"
 #include "worker/rank/readings.h"
 
 namespace lockstep {

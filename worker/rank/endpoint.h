@@ -5,8 +5,8 @@
 #include <stop_token>
 
 #include "collectives/communicator.h"
-#include "proto/job.h"
-#include "proto/run_folder.h"
+#include "job/handle.h"
+#include "job/run_folder.h"
 #include "worker/rank/activity.h"
 #include "worker/rank/requests.h"
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "proto/job.h"
+#include "job/handle.h"
 
 // mpirun kills all ranks within half a second of one's death, which is too soon to save. A rank's guard is
 // the process that mpirun watches in its place: it passes a death on only when the survivors have ended.

@@ -5,7 +5,7 @@
 #include "base/files.h"
 #include "base/log.h"
 #include "collectives/exchange.h"
-#include "proto/job.h"
+#include "job/handle.h"
 #include "worker/rank/readings.h"
 
 namespace lockstep {

@@ -5,7 +5,7 @@
 
 #include "base/alarm.h"
 #include "base/log.h"
-#include "proto/launcher_events.h"
+#include "job/events.h"
 #include "worker/rank/readings.h"
 
 namespace lockstep {

@@ -10,8 +10,8 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "base/text.h"
+#include "job/run_folder.h"
 #include "proto/members.h"
-#include "proto/run_folder.h"
 
 namespace lockstep {
 namespace {

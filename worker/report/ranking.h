@@ -1,7 +1,7 @@
 #pragma once
 
+#include "job/manifest.h"
 #include "proto/config.pb.h"
-#include "proto/manifest.h"
 
 namespace lockstep {
 

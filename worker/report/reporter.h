@@ -4,8 +4,8 @@
 
 #include "base/files.h"
 #include "base/time.h"
-#include "proto/manifest.h"
-#include "proto/run_folder.h"
+#include "job/manifest.h"
+#include "job/run_folder.h"
 #include "worker/core/metrics.h"
 #include "worker/report/console.h"
 #include "worker/report/tensorboard.h"

@@ -2,8 +2,8 @@
 
 #include "base/time.h"
 #include "collectives/exchange.h"
+#include "job/run_folder.h"
 #include "proto/json.h"
-#include "proto/run_folder.h"
 
 namespace lockstep {
 

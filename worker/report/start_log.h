@@ -1,8 +1,8 @@
 #pragma once
 
 #include "base/files.h"
+#include "job/run_folder.h"
 #include "proto/control.pb.h"
-#include "proto/run_folder.h"
 #include "worker/rank/rank.h"
 
 namespace lockstep {

@@ -3,8 +3,8 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "collectives/exchange.h"
+#include "job/run_folder.h"
 #include "proto/members.h"
-#include "proto/run_folder.h"
 
 namespace lockstep {
 namespace {

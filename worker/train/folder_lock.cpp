@@ -8,9 +8,9 @@
 #include "base/network.h"
 #include "base/text.h"
 #include "base/time.h"
-#include "proto/job.h"
-#include "proto/launcher_events.h"
-#include "proto/run_folder.h"
+#include "job/events.h"
+#include "job/handle.h"
+#include "job/run_folder.h"
 
 namespace lockstep {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "base/files.h"
-#include "proto/run_folder.h"
+#include "job/run_folder.h"
 
 namespace lockstep {
 

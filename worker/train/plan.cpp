@@ -9,7 +9,7 @@
 #include "base/names.h"
 #include "base/text.h"
 #include "collectives/exchange.h"
-#include "proto/job.h"
+#include "job/handle.h"
 #include "proto/members.h"
 #include "worker/train/monitored_metric.h"
 

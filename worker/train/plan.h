@@ -3,9 +3,9 @@
 #include <optional>
 #include <string>
 
+#include "job/manifest.h"
 #include "loader/sample_order.h"
 #include "proto/layers.h"
-#include "proto/manifest.h"
 #include "worker/step/task.h"
 #include "worker/tasks/context.h"
 #include "worker/train/platform.h"

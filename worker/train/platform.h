@@ -3,7 +3,7 @@
 #include <map>
 #include <string>
 
-#include "proto/manifest.h"
+#include "job/manifest.h"
 #include "worker/tasks/context.h"
 
 // What decides a run's bits, and yet may change when it resumes.

@@ -9,9 +9,9 @@
 #include "base/text.h"
 #include "base/unicode.h"
 #include "collectives/exchange.h"
-#include "proto/manifest.h"
+#include "job/manifest.h"
+#include "job/run_folder.h"
 #include "proto/members.h"
-#include "proto/run_folder.h"
 #include "proto/validate.h"
 
 namespace lockstep {
@@ -123,9 +123,9 @@ Provenance Provenance::of(const fs::path& weights) {
     const Manifest manifest = open_manifest(read_file(folder / kManifestFile));
     found.settings = {manifest.settings().begin(), manifest.settings().end()};
   } else if (folder == run.latest_export() || folder == run.best_export()) {
-    if (fs::exists(run.params())) found.settings = to_texts(read_params(run.root));
+    if (fs::exists(run.params())) found.settings = to_texts(read_config(run.params()));
   } else if (folder.filename() == "best" && fs::exists(RunFolder{folder}.params())) {
-    found.settings = to_texts(read_params(folder));
+    found.settings = to_texts(read_config(RunFolder{folder}.params()));
   }
   keep_own_alpha(found.settings, weights.filename());
   return found;

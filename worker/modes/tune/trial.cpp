@@ -7,8 +7,8 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "job/run_folder.h"
 #include "proto/members.h"
-#include "proto/run_folder.h"
 #include "proto/validate.h"
 #include "worker/checkpoint/frozen_file.h"
 

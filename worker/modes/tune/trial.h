@@ -3,8 +3,8 @@
 #include <span>
 
 #include "base/files.h"
+#include "job/manifest.h"
 #include "proto/layers.h"
-#include "proto/manifest.h"
 
 namespace lockstep {
 

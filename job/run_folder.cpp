@@ -1,4 +1,4 @@
-#include "proto/run_folder.h"
+#include "job/run_folder.h"
 
 #include <fmt/format.h>
 

@@ -1,4 +1,4 @@
-#include "proto/launcher_events.h"
+#include "job/events.h"
 
 #include <fmt/format.h>
 

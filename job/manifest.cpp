@@ -1,4 +1,4 @@
-#include "proto/manifest.h"
+#include "job/manifest.h"
 
 #include <cmath>
 
@@ -6,8 +6,8 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "base/text.h"
+#include "job/run_folder.h"
 #include "proto/json.h"
-#include "proto/run_folder.h"
 
 namespace lockstep {
 namespace {

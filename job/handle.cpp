@@ -1,4 +1,4 @@
-#include "proto/job.h"
+#include "job/handle.h"
 
 #include <fmt/ranges.h>
 
