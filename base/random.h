@@ -19,7 +19,7 @@ enum class Purpose : std::uint8_t {
   kPoints,
   kTaskChoice,
   kEvaluation,
-  kRetouch,
+  kPhotometric,
   kPartner,
   kMixing
 };

@@ -150,7 +150,7 @@ class Chaos:
         if ranks_of(self.folder) != self.ranks:  # it had started again before the hostfile changed
             self.await_start()
 
-    def deal(self, fault: Fault, launcher: int) -> None:
+    def balance_lengths(self, fault: Fault, launcher: int) -> None:
         target, number = fault
         self.rank_counts[self.ranks] += 1
         time.sleep(self.chance.uniform(0, 0.1))
@@ -179,7 +179,7 @@ class Chaos:
         self.await_start()
         while self.plan:
             before, fault = log.stat().st_size, self.plan.pop()
-            self.deal(fault, launcher.pid)
+            self.balance_lengths(fault, launcher.pid)
             if not loses_a_rank(fault):
                 return
             self.choose_ranks()

@@ -18,11 +18,11 @@ std::string outcome_of(const std::function<void()>& action) {
 
 }  // namespace
 
-std::vector<std::string> gather_texts(Communicator& host, std::string_view own) {
-  const std::vector<std::size_t> lengths = gather_values(host, own.size());
+std::vector<std::string> gather_texts(Communicator& host, std::string_view local) {
+  const std::vector<std::size_t> lengths = gather_values(host, local.size());
   const std::size_t stride = std::ranges::max(lengths);
   std::string all(stride * host.size(), '\0');
-  all.replace(stride * host.rank(), own.size(), own);
+  all.replace(stride * host.rank(), local.size(), local);
   host.all_gather({all.data(), all.size(), DataType::kByte});
   host.wait();
 
@@ -47,14 +47,14 @@ void sum_over_ranks(Communicator& host, std::span<double> values) {
   host.wait();
 }
 
-bool any_rank(Communicator& host, bool own) {
-  double count = own ? 1 : 0;
+bool any_rank(Communicator& host, bool local) {
+  double count = local ? 1 : 0;
   sum_over_ranks(host, {&count, 1});
   return count > 0;
 }
 
-std::optional<Dissent> odd_one_out(Communicator& host, std::string_view own) {
-  const auto texts = gather_texts(host, own);
+std::optional<Dissent> odd_one_out(Communicator& host, std::string_view local) {
+  const auto texts = gather_texts(host, local);
   std::map<std::string_view, int> votes;
   for (const std::string& text : texts) ++votes[text];
   if (votes.size() == 1) return std::nullopt;

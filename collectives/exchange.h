@@ -14,13 +14,13 @@
 namespace lockstep {
 
 // Every rank's text, by rank.
-std::vector<std::string> gather_texts(Communicator& host, std::string_view own);
+std::vector<std::string> gather_texts(Communicator& host, std::string_view local);
 
 // Every rank's value, by rank. Its bytes must be all there is to it.
 template <typename T>
-std::vector<T> gather_values(Communicator& host, T own) {
+std::vector<T> gather_values(Communicator& host, T local) {
   std::vector<T> all(host.size());
-  all[host.rank()] = own;
+  all[host.rank()] = local;
   host.all_gather({all.data(), all.size() * sizeof(T), DataType::kByte});
   host.wait();
   return all;
@@ -30,7 +30,7 @@ std::vector<T> gather_values(Communicator& host, T own) {
 std::string broadcast_text(Communicator& host, std::string text);
 
 void sum_over_ranks(Communicator& host, std::span<double> values);
-bool any_rank(Communicator& host, bool own);
+bool any_rank(Communicator& host, bool local);
 
 struct Dissent {
   int rank;
@@ -41,7 +41,7 @@ struct Dissent {
 };
 
 // The first rank whose text is not the most common one; empty when all agree.
-std::optional<Dissent> odd_one_out(Communicator& host, std::string_view own);
+std::optional<Dissent> odd_one_out(Communicator& host, std::string_view local);
 
 // A failure that all ranks throw together, so that one can report it and all can leave in order.
 class AgreedError : public Error {

@@ -9,7 +9,7 @@ namespace lockstep {
 
 PeerMemory::PeerMemory(std::size_t bytes) : bytes_(bytes), region_(std::make_shared<SharedRegion>(bytes)) {}
 
-std::shared_ptr<void> PeerMemory::own() const { return {region_, region_->data()}; }
+std::shared_ptr<void> PeerMemory::local() const { return {region_, region_->data()}; }
 
 void PeerMemory::attach(Communicator& host) {
   of_all_.clear();

@@ -14,7 +14,7 @@ class PeerMemory {
  public:
   explicit PeerMemory(std::size_t bytes);
 
-  std::shared_ptr<void> own() const;
+  std::shared_ptr<void> local() const;
   // Collective.
   void attach(Communicator& host);
   // By rank. Empty until attach(), and if any is out of reach.

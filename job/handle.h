@@ -20,8 +20,6 @@ constexpr std::string_view kResizeDeclined = "unchanged";
 constexpr std::string_view kResizeUnsupervised = "unsupervised";
 
 // From the launcher to its workers. Variables rather than flags, because it can launch any program.
-constexpr const char* kBasePortVariable = "LOCKSTEP_BASE_PORT";
-constexpr const char* kInterfaceVariable = "LOCKSTEP_NETWORK_INTERFACE";
 constexpr const char* kBindingVariable = "LOCKSTEP_BINDING";  // "share" or "keep"
 constexpr const char* kOwnerVariable = "LOCKSTEP_OWNER";      // the token in RunFolder::owner_lock()
 constexpr const char* kEarlierFirstHostVariable =

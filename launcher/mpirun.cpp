@@ -9,6 +9,7 @@
 #include "base/text.h"
 #include "job/events.h"
 #include "job/handle.h"
+#include "proto/command_line.h"
 
 namespace lockstep {
 namespace {

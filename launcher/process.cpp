@@ -28,7 +28,7 @@ constexpr int kCannotExecute = 127;
   sigemptyset(&none);
   ::sigprocmask(SIG_SETMASK, &none, nullptr);
   ::signal(SIGPIPE, SIG_DFL);
-  // Reading a terminal from a background group would stop it.
+  // ReadOptions a terminal from a background group would stop it.
   if (capture == Process::Capture::kAllOutput || ::isatty(STDIN_FILENO) != 0)
     ::dup2(::open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
   if (capture == Process::Capture::kAllOutput) ::dup2(output, STDOUT_FILENO);

@@ -61,9 +61,9 @@ struct RaggedRequest {
   std::vector<SampleKey> keys;       // the slices of one or more neighbouring ranks, which may trade samples
   std::vector<std::int64_t> slices;  // their sizes
   int own = 0;
-  std::int64_t micro_batches = 1;  // of a slice that stays in order
-  std::int64_t most_rows = 0;      // in a micro-batch
-  std::int64_t pass_cost = 0;      // of a further micro-batch, in tokens; 0 keeps each slice in order
+  std::int64_t micro_batches = 1;    // of a slice that stays in order
+  std::int64_t most_rows = 0;        // in a micro-batch
+  std::int64_t launch_overhead = 0;  // of a further micro-batch, in tokens; 0 keeps each slice in order
   // Called once, for the memory of all the fields.
   std::function<std::byte*(std::size_t bytes)> reserve;
 };
@@ -96,7 +96,7 @@ class Dataset {
   struct Batching {
     int threads;
     bool whole_micro_batches;  // since a sample's fields depend on the others', as with a collate_fn
-    int trading_ranks = 1;     // for read_ragged(): each of them reads the samples of all
+    int balancing_ranks = 1;   // for read_ragged(): each of them reads the samples of all
   };
   virtual std::optional<Batching> batching() const { return std::nullopt; }
   // Called instead of read() if there is a batching(). Fills consecutive rows from each of `places` on.

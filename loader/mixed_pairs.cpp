@@ -54,12 +54,12 @@ class MixedPairs : public Dataset {
   }
 
   void read(SampleKey key, std::span<std::byte* const> places) const override {
-    samples_.read(key, std::array{places[kOwnInput], places[kOwnTarget]});
+    samples_.read(key, std::array{places[kFirstInput], places[kFirstTarget]});
     try {
       samples_.read(partner_of(key), std::array{places[kPartnerInput], places[kPartnerTarget]});
     } catch (const BadSample&) {  // it is reported when its own turn comes
-      std::memcpy(places[kPartnerInput], places[kOwnInput], input_.bytes());
-      std::memcpy(places[kPartnerTarget], places[kOwnTarget], target_.bytes());
+      std::memcpy(places[kPartnerInput], places[kFirstInput], input_.bytes());
+      std::memcpy(places[kPartnerTarget], places[kFirstTarget], target_.bytes());
     }
     write_plans(key, places, 0);
   }
@@ -67,7 +67,7 @@ class MixedPairs : public Dataset {
   void read_rows(std::span<const SampleKey> keys, std::span<std::byte* const> places) const override {
     std::vector<SampleKey> partners;
     for (const SampleKey key : keys) partners.push_back(partner_of(key));
-    samples_.read_rows(keys, std::array{places[kOwnInput], places[kOwnTarget]});
+    samples_.read_rows(keys, std::array{places[kFirstInput], places[kFirstTarget]});
     samples_.read_rows(partners, std::array{places[kPartnerInput], places[kPartnerTarget]});
     for (std::size_t row = 0; row < keys.size(); ++row) write_plans(keys[row], places, row);
   }
@@ -85,7 +85,8 @@ class MixedPairs : public Dataset {
   }
 
   void write_plans(SampleKey key, std::span<std::byte* const> places, std::size_t row) const {
-    const bool labelled = !lacks_label(places[kOwnTarget], row) && !lacks_label(places[kPartnerTarget], row);
+    const bool labelled =
+        !lacks_label(places[kFirstTarget], row) && !lacks_label(places[kPartnerTarget], row);
     const Random random(Purpose::kMixing, {settings_.seed, key.epoch, key.id});
     auto* plan = reinterpret_cast<MixingPlan*>(places[kMixingPlans]) + (row * settings_.alphas.size());
     for (const MixingAlphas alphas : settings_.alphas)

@@ -32,7 +32,7 @@ struct MixingPlan {
 };
 
 // The fields of mixed_pairs(). A sample's own stay first and last.
-enum MixedField : std::uint8_t { kOwnInput, kPartnerInput, kPartnerTarget, kMixingPlans, kOwnTarget };
+enum MixedField : std::uint8_t { kFirstInput, kPartnerInput, kPartnerTarget, kMixingPlans, kFirstTarget };
 
 // Gives each sample of one input and a target a partner from the whole data set, and a plan for each of the
 // alphas. Both follow from (seed, epoch, sample). `samples` must outlive the result.

@@ -21,7 +21,7 @@ Prefetcher::Prefetcher(const Dataset& dataset, SampleOrder order, Options option
       ring_(std::clamp<std::int64_t>(options_.batches, 1, options_.depth + 1)),
       cursor_(options_.start) {
   if (!ragged_) std::ranges::transform(dataset.fields(), std::back_inserter(field_bytes_), &Field::bytes);
-  for (Slot& entry : ring_) {
+  for (RingEntry& entry : ring_) {
     for (const std::size_t bytes : field_bytes_)
       entry.batch.fields.push_back(options_.allocate(bytes * capacity()));
   }
@@ -38,7 +38,7 @@ Prefetcher::~Prefetcher() {
 const HostBatch& Prefetcher::next() {
   std::unique_lock lock(mutex_);
   if (taken_ == options_.batches) throw std::logic_error("no batch is left");
-  Slot& wanted = slot(taken_++);
+  RingEntry& wanted = entry_of(taken_++);
   open_free_slots();
   work_available_.notify_all();
   while (wanted.filled < wanted.rows) {
@@ -53,17 +53,17 @@ const HostBatch& Prefetcher::next() {
   return wanted.batch;
 }
 
-std::byte* Prefetcher::place(const Slot& entry, std::size_t field, std::int64_t row) const {
+std::byte* Prefetcher::place(const RingEntry& entry, std::size_t field, std::int64_t row) const {
   return static_cast<std::byte*>(entry.batch.fields[field].get()) + (row * field_bytes_[field]);
 }
 
-std::vector<std::byte*> Prefetcher::places(const Slot& entry, std::int64_t row) const {
+std::vector<std::byte*> Prefetcher::places(const RingEntry& entry, std::int64_t row) const {
   std::vector<std::byte*> all(field_bytes_.size());
   for (std::size_t f = 0; f < all.size(); ++f) all[f] = place(entry, f, row);
   return all;
 }
 
-void Prefetcher::close_gaps(Slot& entry) const {
+void Prefetcher::close_gaps(RingEntry& entry) const {
   entry.batch.skipped.clear();
   entry.batch.size = entry.bad_rows.empty() ? entry.rows : entry.bad_rows.begin()->first;
   for (std::int64_t row = entry.batch.size; row < entry.rows; ++row) {
@@ -82,7 +82,7 @@ void Prefetcher::open_free_slots() {
   const std::int64_t oldest_in_use = std::max<std::int64_t>(0, taken_ - 1);
   has_work();  // moves loading_ off the slots that are about to be reused
   for (; opened_ < std::min(options_.batches, oldest_in_use + std::ssize(ring_)); ++opened_) {
-    Slot& entry = slot(opened_);
+    RingEntry& entry = entry_of(opened_);
     entry.batch.cursor = cursor_;
     entry.batch.global_size = order_.batch_size(cursor_);
     const Range slice = share_of(entry.batch.global_size, options_.ranks, options_.rank);
@@ -98,11 +98,11 @@ void Prefetcher::open_free_slots() {
 }
 
 bool Prefetcher::has_work() {
-  while (loading_ < opened_ && slot(loading_).claimed == slot(loading_).rows) ++loading_;
+  while (loading_ < opened_ && entry_of(loading_).claimed == entry_of(loading_).rows) ++loading_;
   return loading_ < opened_;
 }
 
-void Prefetcher::read_one_by_one(Slot& entry, Range rows) {
+void Prefetcher::read_one_by_one(RingEntry& entry, Range rows) {
   const auto [epoch, position] = entry.batch.cursor;
   for (std::int64_t row = rows.begin; row < rows.begin + rows.size; ++row) {
     try {
@@ -116,30 +116,31 @@ void Prefetcher::read_one_by_one(Slot& entry, Range rows) {
   }
 }
 
-void Prefetcher::read_at_once(Slot& entry, Range rows) {
+void Prefetcher::read_at_once(RingEntry& entry, Range rows) {
   std::vector<SampleKey> keys;
   for (const std::int64_t id : std::span(entry.batch.sample_ids).subspan(rows.begin, rows.size))
     keys.push_back({id, entry.batch.cursor.epoch, entry.batch.cursor.position});
   dataset_.read_rows(keys, places(entry, rows.begin));
 }
 
-void Prefetcher::read_rows(Slot& entry, Range rows) {
+void Prefetcher::read_rows(RingEntry& entry, Range rows) {
   for (std::int64_t row = rows.begin; row < rows.begin + rows.size; ++row)
     entry.batch.sample_ids[row] = order_.id_at(entry.batch.cursor.epoch, entry.first_position + row);
   dataset_.batching() ? read_at_once(entry, rows) : read_one_by_one(entry, rows);
 }
 
-void Prefetcher::read_ragged(Slot& entry) {
+void Prefetcher::read_ragged(RingEntry& entry) {
   HostBatch& batch = entry.batch;
   const auto batching = dataset_.batching();
-  const int traders = options_.pass_cost > 0 && options_.trades && batching ? batching->trading_ranks : 1;
+  const int group_size =
+      options_.launch_overhead > 0 && options_.balances_lengths && batching ? batching->balancing_ranks : 1;
   RaggedRequest request{
-      .own = options_.rank % traders,
+      .own = options_.rank % group_size,
       .micro_batches = options_.micro_batches ? options_.micro_batches(batch.global_size) : 1,
       .most_rows = options_.most_rows,
-      .pass_cost = options_.pass_cost};
+      .launch_overhead = options_.launch_overhead};
   const int first = options_.rank - request.own;
-  for (int rank = first; rank < std::min(first + traders, options_.ranks); ++rank) {
+  for (int rank = first; rank < std::min(first + group_size, options_.ranks); ++rank) {
     const auto [epoch, position] = batch.cursor;
     const Range slice = share_of(batch.global_size, options_.ranks, rank);
     request.slices.push_back(slice.size);
@@ -162,7 +163,7 @@ void Prefetcher::read_ragged(Slot& entry) {
 }
 
 void Prefetcher::fill_some(std::unique_lock<std::mutex>& lock) {
-  Slot& entry = slot(loading_);
+  RingEntry& entry = entry_of(loading_);
   const Range rows =
       options_.micro_batches && !ragged_
           ? share_of(entry.rows, options_.micro_batches(entry.batch.global_size), entry.claims++)

@@ -43,8 +43,8 @@ class Prefetcher {
     std::function<std::int64_t(std::int64_t)> micro_batches;
     // As in a RaggedRequest.
     std::int64_t most_rows = 0;
-    std::int64_t pass_cost = 0;
-    bool trades = true;  // with a pass_cost: whether ranks may take each other's samples
+    std::int64_t launch_overhead = 0;
+    bool balances_lengths = true;  // with a launch_overhead: whether ranks may take each other's samples
   };
 
   // `dataset` must outlive this.
@@ -57,7 +57,7 @@ class Prefetcher {
   std::int64_t capacity() const { return divide_up(order_.batch_size({}), options_.ranks); }
 
  private:
-  struct Slot {
+  struct RingEntry {
     HostBatch batch;
     std::int64_t first_position = 0;
     std::int64_t rows = 0;
@@ -69,18 +69,18 @@ class Prefetcher {
     std::size_t room = 0;  // for ragged fields, in the last of the batch's buffers
   };
 
-  Slot& slot(std::int64_t batch) { return ring_[batch % std::ssize(ring_)]; }
+  RingEntry& entry_of(std::int64_t batch) { return ring_[batch % std::ssize(ring_)]; }
   void open_free_slots();
   bool has_work();
   void fill_some(std::unique_lock<std::mutex>& lock);
-  void read_one_by_one(Slot& entry, Range rows);
-  void read_at_once(Slot& entry, Range rows);
-  void read_rows(Slot& entry, Range rows);
-  void read_ragged(Slot& entry);
+  void read_one_by_one(RingEntry& entry, Range rows);
+  void read_at_once(RingEntry& entry, Range rows);
+  void read_rows(RingEntry& entry, Range rows);
+  void read_ragged(RingEntry& entry);
   void work();
-  std::byte* place(const Slot& entry, std::size_t field, std::int64_t row) const;
-  std::vector<std::byte*> places(const Slot& entry, std::int64_t row) const;
-  void close_gaps(Slot& entry) const;
+  std::byte* place(const RingEntry& entry, std::size_t field, std::int64_t row) const;
+  std::vector<std::byte*> places(const RingEntry& entry, std::int64_t row) const;
+  void close_gaps(RingEntry& entry) const;
 
   const Dataset& dataset_;
   const SampleOrder order_;
@@ -91,7 +91,7 @@ class Prefetcher {
   std::mutex mutex_;
   std::condition_variable work_available_;
   std::condition_variable batch_filled_;
-  std::vector<Slot> ring_;
+  std::vector<RingEntry> ring_;
   Cursor cursor_;
   // Batch numbers: taken_ <= opened_, and loading_ is the oldest with unclaimed samples.
   std::int64_t taken_ = 0;

@@ -9,7 +9,6 @@
 #include "base/error.h"
 #include "base/names.h"
 #include "base/text.h"
-#include "job/handle.h"
 #include "proto/foreign.h"
 
 namespace lockstep {
@@ -46,7 +45,7 @@ std::vector<std::string> normalised(std::vector<std::string> arguments) {
   return result;
 }
 
-void add_setting(CLI::App& app, const Setting& setting, Layer& flags) {
+void add_setting(CLI::App& app, const Setting& setting, Assignments& flags) {
   const auto record = [&setting, &flags](const CLI::results_t& values) {
     Assignment assignment{&setting, {}, "--" + setting.flag()};
     for (const std::string& value : values) {
@@ -82,7 +81,7 @@ CommandLine parse_command_line(std::vector<std::string> arguments, const Choices
   CommandLine result;
   std::vector<std::string> files;
   std::vector<std::string> overrides;
-  Layer flags;
+  Assignments flags;
 
   CLI::App app;
   app.set_help_flag();
@@ -110,8 +109,8 @@ CommandLine parse_command_line(std::vector<std::string> arguments, const Choices
   if (const auto extras = app.remaining(); !extras.empty()) refuse(extras.front(), app);
   if (result.action != Action::kRun && result.action != Action::kPrintConfig) return result;
 
-  Layer assignments;
-  const auto add = [&](const Layer& layer) {
+  Assignments assignments;
+  const auto add = [&](const Assignments& layer) {
     assignments.insert(assignments.end(), layer.begin(), layer.end());
   };
   for (const std::string& file : files) add(parse_document(read_text_file(file), file));

@@ -8,6 +8,10 @@
 
 namespace lockstep {
 
+// The launcher gives these two settings as variables, because it can launch any program.
+constexpr const char* kBasePortVariable = "LOCKSTEP_BASE_PORT";
+constexpr const char* kInterfaceVariable = "LOCKSTEP_NETWORK_INTERFACE";
+
 struct CommandLine {
   enum class Action : std::uint8_t { kRun, kHelp, kHelpAll, kReference, kList, kVersion, kPrintConfig };
 

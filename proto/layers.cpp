@@ -57,7 +57,7 @@ bool names_a_setting(const std::string& name) {
   }
 }
 
-void read_map(const YAML::Node& map, const std::string& prefix, std::string_view source, Layer& layer) {
+void read_map(const YAML::Node& map, const std::string& prefix, std::string_view source, Assignments& layer) {
   for (const auto& entry : entries_of(map, source)) {
     const std::string name = prefix + entry.first.Scalar();
     // Such as `defaults: &defaults`, which is there to be referred to.
@@ -116,9 +116,9 @@ void apply(const Assignment& assignment, Config& config) {
 }
 
 // "auto" leaves batch_size its number, from which the global batch may follow. A later number undoes it.
-Layer with_auto_batch_size(const Layer& given) {
+Assignments with_auto_batch_size(const Assignments& given) {
   const Setting& automatic = find_setting("auto_batch_size");
-  Layer layer;
+  Assignments layer;
   for (const Assignment& assignment : given) {
     const bool is_size = assignment.setting->flag() == "batch_size";
     const bool is_auto = is_size && assignment.words.size() == 1 && to_lower(assignment.words[0]) == "auto";
@@ -131,9 +131,9 @@ Layer with_auto_batch_size(const Layer& given) {
 
 }  // namespace
 
-Layer parse_document(const std::string& text, std::string_view source) {
+Assignments parse_document(const std::string& text, std::string_view source) {
   if (trim(text).empty()) throw bad_input("{} is empty", source);
-  Layer layer;
+  Assignments layer;
   for (const YAML::Node& document : load_yaml(text, source)) {
     if (!document.IsMap() && !document.IsNull()) {
       throw bad_input("{}:{}: expected 'key: value' under the sections task, trainer and runtime", source,
@@ -144,14 +144,14 @@ Layer parse_document(const std::string& text, std::string_view source) {
   return layer;
 }
 
-Layer parse_overrides(const std::string& text) {
+Assignments parse_overrides(const std::string& text) {
   const std::size_t equals = text.find('=');
   if (equals == std::string::npos || text.find_first_of(":{") < equals) {
     std::error_code ignored;
     if (std::filesystem::exists(text, ignored)) return parse_document(read_text_file(text), text);
     if (text.find(':') != std::string::npos) return parse_document(text, "--params_override");
   }
-  Layer layer;
+  Assignments layer;
   for (const std::string_view pair : split_pairs(text)) {
     const std::size_t at = pair.find('=');
     if (at == std::string_view::npos) {
@@ -195,8 +195,8 @@ void Configuration::require(bool holds, std::string_view setting, std::string_vi
   if (!holds) throw bad_input("{}: {}", origin(setting), problem);
 }
 
-Configuration resolve_layers(const Layer& given, Choices choices) {
-  const Layer assignments = with_auto_batch_size(given);
+Configuration resolve_layers(const Assignments& given, Choices choices) {
+  const Assignments assignments = with_auto_batch_size(given);
   Configuration configuration{.values = default_config(), .choices = std::move(choices)};
   for (const Assignment& assignment : assignments) {
     configuration.origins[assignment.setting->key()] = assignment.origin;

@@ -17,13 +17,13 @@ struct Assignment {
   std::vector<std::string> words;
   std::string origin;  // "a.yaml:3: trainer.lr", "--lr"
 };
-using Layer = std::vector<Assignment>;
+using Assignments = std::vector<Assignment>;
 
 // YAML or JSON. `source` names it in errors.
-Layer parse_document(const std::string& text, std::string_view source);
+Assignments parse_document(const std::string& text, std::string_view source);
 
 // "a.b=1,c.d=[2,3]", an inline YAML or JSON map, or the name of a file.
-Layer parse_overrides(const std::string& text);
+Assignments parse_overrides(const std::string& text);
 
 // "0.1,0.01" or "[0.1, 0.01]".
 std::vector<std::string> split_list(std::string_view text);
@@ -31,7 +31,7 @@ std::vector<std::string> split_list(std::string_view text);
 std::vector<std::string> words_in(const Setting& setting, const std::string& text, std::string_view origin);
 
 // What the run folder's last start has settled, or the run whose weights are evaluated.
-struct Earlier {
+struct ResumeInfo {
   bool resumes = false;
   bool evaluated = false;    // whether such a run was found, and the rest are its own
   std::int64_t classes = 0;  // 0 if that was not stored
@@ -48,7 +48,7 @@ struct Configuration {
   std::map<std::string, std::string> origins;  // by key; the schema's and the preset's values have none
   Choices choices;                             // what it was validated against
   Config preset;                               // the values before the user's layers
-  Earlier earlier;
+  ResumeInfo resume;
   bool is_trial = false;  // of a search, whose other trials may give a setting its effect
 
   bool given(std::string_view name) const { return origins.contains(find_setting(name).key()); }
@@ -62,7 +62,7 @@ struct Configuration {
 };
 
 // Defaults, then the preset that is named, then what is `given`, in order. Validates the result.
-Configuration resolve_layers(const Layer& given, Choices choices);
+Configuration resolve_layers(const Assignments& given, Choices choices);
 
 // Reads a file that lists every setting, such as a run's params.yaml. No preset applies, and nothing is
 // validated.

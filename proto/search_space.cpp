@@ -101,8 +101,8 @@ SearchSpace::SearchSpace(const std::filesystem::path& file, const Choices& choic
   }
 }
 
-Layer SearchSpace::draw(Random random) const {
-  Layer layer;
+Assignments SearchSpace::draw(Random random) const {
+  Assignments layer;
   for (const auto& [name, dimension] : dimensions_) {
     const auto& [setting, origin, choices, range] = dimension;
     if (!choices.empty()) {

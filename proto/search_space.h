@@ -17,7 +17,7 @@ class SearchSpace {
   explicit SearchSpace(const std::filesystem::path& file, const Choices& choices = {});
 
   // A value for every setting, in the order of their names.
-  Layer draw(Random random) const;
+  Assignments draw(Random random) const;
 
  private:
   struct Range {

@@ -16,7 +16,6 @@ import lockstep
 import zoo
 from harness import DEVICE, Run, assert_close
 from hugging_face import IDS, pad
-from lockstep._grouping import deal
 
 BATCH, RATE = 12, 0.2
 IN_ORDER = dict(shuffle=False, global_batch_size=BATCH, lr=RATE, epochs=1, device=DEVICE)
@@ -60,13 +59,13 @@ def in_pytorch(model, data, loss_of=tagging_loss):
 @pytest.mark.parametrize("seed", range(20))
 def test_a_deal_has_each_sample_once_and_is_no_slower_than_slices_in_order(seed):
     chance = random.Random(seed)
-    ranks, rows, pass_cost = chance.randint(1, 8), chance.randint(1, 16), chance.choice([1, 64, 4096])
+    ranks, rows, launch_overhead = chance.randint(1, 8), chance.randint(1, 16), chance.choice([1, 64, 4096])
     lengths = [int(chance.lognormvariate(4, 1)) + 1 for _ in range(chance.randint(1, 3 * ranks * rows))]
 
     def cost(hand):
-        return sum(len(run) * max(lengths[row] for row in run) + pass_cost for run in hand)
+        return sum(len(run) * max(lengths[row] for row in run) + launch_overhead for run in hand)
 
-    hands = deal(lengths, ranks, rows, pass_cost)
+    hands = balance_lengths(lengths, ranks, rows, launch_overhead)
     assert sorted(row for hand in hands for run in hand for row in run) == list(range(len(lengths)))
     assert all(0 < len(run) <= rows for hand in hands for run in hand)
     slices = np.array_split(range(len(lengths)), ranks)

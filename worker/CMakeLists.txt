@@ -1,7 +1,7 @@
 # The worker's layers, from the bottom up. docs/architecture.md draws them.
 
 lockstep_layer(worker/core USES loader BATCH 8
-  SOURCES assets.cpp batch.cpp side_by_side.cpp tensors.cpp)
+  SOURCES assets.cpp batch.cpp parallel_for.cpp tensors.cpp)
 target_link_libraries(lockstep_core PUBLIC LibTorch::cpu)
 
 lockstep_layer(worker/graph USES core BATCH 7
@@ -24,12 +24,12 @@ lockstep_layer(worker/models USES graph proto BATCH 10 SET_UP
 
 lockstep_layer(worker/compile USES graph kernels BATCH 8
   SOURCES chains.cpp executable.cpp fuser.cpp fusible.cpp gpu_support.cpp labelled_logits.cpp matcher.cpp
-    narrow_weights.cpp own_attention.cpp own_kernels.cpp own_operators.cpp passes.cpp patterns.cpp segments.cpp
+    half_weights.cpp native_attention.cpp native_kernels.cpp native_operators.cpp passes.cpp patterns.cpp segments.cpp
     selected_token.cpp spelled_attention.cpp sync_batch_norm.cpp substitutes/masked.cpp substitutes/pooling.cpp
     substitutes/rnn.cpp vmap/call.cpp vmap/functorch.cpp vmap/rules.cpp vmap/vmap.cpp
-    causal_masks.cpp narrow_activations.cpp
+    causal_masks.cpp half_activations.cpp
     inductor/block.cpp inductor/cache.cpp inductor/compilers.cpp inductor/cut.cpp
-    inductor/library.cpp inductor/rehearsal.cpp inductor/request.cpp
+    inductor/library.cpp inductor/warm_up.cpp inductor/request.cpp
   LIBRARIES nlohmann_json::nlohmann_json)
 
 if(LOCKSTEP_CUDA)
@@ -76,13 +76,13 @@ lockstep_layer(worker/step USES data optim BATCH 8
 
 lockstep_layer(worker/tasks USES models step BATCH 10 SET_UP
   SOURCES causality.cpp classification.cpp context.cpp crf.cpp custom.cpp gan.cpp input.cpp language_model.cpp
-    measures.cpp model_task.cpp multitask.cpp one_model_task.cpp own_loss.cpp points.cpp registry.cpp
+    measures.cpp model_task.cpp multitask.cpp one_model_task.cpp model_loss.cpp points.cpp registry.cpp
     regression.cpp settings.cpp sources.cpp tag_scores.cpp tagger.cpp)
 
 lockstep_layer(worker/train USES checkpoint import report tasks BATCH 8 SET_UP
   SOURCES agreement.cpp best_export.cpp evaluation.cpp evaluation_batches.cpp export_repair.cpp
     first_weights.cpp folder_lock.cpp idle_settings.cpp loop.cpp micro_batch.cpp monitored_metric.cpp
-    own_metrics.cpp plan.cpp platform.cpp probe.cpp provenance.cpp replicated_state.cpp run.cpp
+    user_metrics.cpp plan.cpp platform.cpp probe.cpp provenance.cpp replicated_state.cpp run.cpp
     training.cpp
   LIBRARIES nlohmann_json::nlohmann_json)
 

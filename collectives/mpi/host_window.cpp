@@ -66,10 +66,10 @@ std::unique_ptr<HostWindow> HostWindow::open(MPI_Comm host, bool wanted, std::st
                       kRoomFactor * kSegmentBytes >> 20);
     return nullptr;
   }
-  void* own = nullptr;
+  void* local = nullptr;
   MPI_Comm_set_errhandler(host, MPI_ERRORS_RETURN);
-  const int status = MPI_Win_allocate_shared(kSegmentBytes, 1, MPI_INFO_NULL, host, static_cast<void*>(&own),
-                                             &self->window_);
+  const int status = MPI_Win_allocate_shared(kSegmentBytes, 1, MPI_INFO_NULL, host,
+                                             static_cast<void*>(&local), &self->window_);
   if (over_all_ranks(status == MPI_SUCCESS ? 1 : 0, MPI_MIN) == 0) {
     why = "this MPI gives no shared-memory window";
     return nullptr;

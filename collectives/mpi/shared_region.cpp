@@ -35,7 +35,7 @@ SharedRegion::SharedRegion(std::size_t bytes)
     throw failure("cannot make {} bytes of shared memory: {}; pass --all_reduce_alg mpi", bytes,
                   describe_errno());
   address_ = {::getpid(), file_.get(), inode_of(fmt::format("/proc/self/fd/{}", file_.get()), bytes)};
-  own_ = map_region(file_, bytes);
+  local_ = map_region(file_, bytes);
 }
 
 bool SharedRegion::holds(const void* place) const {
@@ -50,9 +50,9 @@ std::shared_ptr<std::byte> SharedRegion::map_peer(const Address& address, std::s
   return file ? map_region(file, bytes) : nullptr;
 }
 
-void SharedRegion::attach(const std::vector<Address>& addresses, int own_rank) {
+void SharedRegion::attach(const std::vector<Address>& addresses, int this_rank) {
   for (int rank = 0; rank < std::ssize(addresses); ++rank) {
-    if (!by_rank_.emplace_back(rank == own_rank ? own_ : map_peer(addresses[rank], bytes_)))
+    if (!by_rank_.emplace_back(rank == this_rank ? local_ : map_peer(addresses[rank], bytes_)))
       throw out_of_reach(rank);
   }
 }

@@ -23,11 +23,11 @@ class SharedRegion {
   explicit SharedRegion(std::size_t bytes);
 
   Address address() const { return address_; }
-  std::byte* data() const { return own_.get(); }
+  std::byte* data() const { return local_.get(); }
   bool holds(const void* place) const;
 
   // Maps the region of the same size that each rank made at the same point. Throws if one is out of reach.
-  void attach(const std::vector<Address>& addresses, int own_rank);
+  void attach(const std::vector<Address>& addresses, int this_rank);
   // Maps the region of `bytes` that another process of this host has made. Null if it is out of reach.
   static std::shared_ptr<std::byte> map_peer(const Address& address, std::size_t bytes);
   // What is `place` in this region, in that of `rank`.
@@ -39,7 +39,7 @@ class SharedRegion {
   std::size_t bytes_;
   Descriptor file_;
   Address address_{};
-  std::shared_ptr<std::byte> own_;
+  std::shared_ptr<std::byte> local_;
   std::vector<std::shared_ptr<std::byte>> by_rank_;
 };
 

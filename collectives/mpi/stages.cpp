@@ -81,7 +81,7 @@ LOCKSTEP_VECTORISED void add(Buffer sum, const void* term) {
 
 // One pass through the staging buffers: a chunk of the buffer for each lane. A chunk has one owner, who alone
 // adds it up, so all ranks get the same bits.
-struct Round {
+struct StagingPass {
   HostWindow* window;
   std::uint64_t number;
   Buffer whole;
@@ -132,8 +132,8 @@ void plan_barrier(HostWindow& window, Stages& stages) {
 void plan_attachment(const std::shared_ptr<SharedRegion>& region, HostWindow& window, std::uint64_t round,
                      Stages& stages) {
   stages.emplace_back([region, &window, round] {
-    const SharedRegion::Address own = region->address();
-    std::memcpy(window.staging_buffer(window.rank(), round), &own, sizeof own);
+    const SharedRegion::Address local = region->address();
+    std::memcpy(window.staging_buffer(window.rank(), round), &local, sizeof local);
     return true;
   });
   plan_barrier(window, stages);
@@ -147,10 +147,10 @@ void plan_attachment(const std::shared_ptr<SharedRegion>& region, HostWindow& wi
 }
 
 // `own` lies in this rank's part, which no other rank touches in any region.
-void exchange_in_place(Kind kind, Buffer own, const SharedRegion& region, const HostWindow& window) {
-  const std::size_t step = kind == Kind::kAllReduce ? kStripBytes / size_of(own.type) : own.count;
-  for (std::size_t at = 0; at < own.count; at += step) {
-    const Buffer strip = piece_of(own, at, step);
+void exchange_in_place(Kind kind, Buffer local, const SharedRegion& region, const HostWindow& window) {
+  const std::size_t step = kind == Kind::kAllReduce ? kStripBytes / size_of(local.type) : local.count;
+  for (std::size_t at = 0; at < local.count; at += step) {
+    const Buffer strip = piece_of(local, at, step);
     for (int other = 0; kind != Kind::kAllGather && other < window.size(); ++other) {
       if (other != window.rank()) add(strip, region.in_rank(other, strip.data));
     }
@@ -167,17 +167,17 @@ void plan_in_place(const Collective& collective, const std::shared_ptr<SharedReg
   if (!std::exchange(region->announced, true)) plan_attachment(region, window, rounds++, stages);
   const Buffer whole = collective.buffer;
   const std::size_t part = (whole.count + window.size() - 1) / window.size();
-  const Buffer own = piece_of(whole, window.rank() * part, part);
+  const Buffer local = piece_of(whole, window.rank() * part, part);
   const std::size_t most = kMessageBytes / size_of(whole.type);
   plan_barrier(window, stages);
-  for (std::size_t at = 0; at < own.count; at += most) {
-    stages.emplace_back([collective, own, at, piece = piece_of(own, at, most), region, &window] {
+  for (std::size_t at = 0; at < local.count; at += most) {
+    stages.emplace_back([collective, local, at, piece = piece_of(local, at, most), region, &window] {
       if (collective.kind != Kind::kAllToAll) {
         exchange_in_place(collective.kind, piece, *region, window);
         return true;
       }
-      std::byte* place = static_cast<std::byte*>(collective.received) + (at * size_of(own.type));
-      for (int rank = 0; rank < window.size(); ++rank, place += own.bytes())
+      std::byte* place = static_cast<std::byte*>(collective.received) + (at * size_of(local.type));
+      for (int rank = 0; rank < window.size(); ++rank, place += local.bytes())
         std::memcpy(place, region->in_rank(rank, piece.data), piece.bytes());
       return true;
     });
@@ -232,7 +232,7 @@ void plan_with_window(const Collective& collective, HostWindow& window, std::uin
                            size_of(whole.type) / kLineElements * kLineElements;
   const std::size_t part = (whole.count + lanes - 1) / lanes;
   for (std::size_t at = 0; at < part; at += most) {
-    const Round round{&window, rounds++, whole, at, part, std::min(most, part - at)};
+    const StagingPass round{&window, rounds++, whole, at, part, std::min(most, part - at)};
     if (collective.kind != Kind::kAllGather) {
       stages.emplace_back([round] { return round.offer(false); });
       stages.emplace_back([round] { return round.sum(); });

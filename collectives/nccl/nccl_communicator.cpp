@@ -132,10 +132,10 @@ class NcclCommunicator : public Communicator {
       case Collective::Kind::kReduceScatter: break;
     }
     const std::size_t part = count / size();
-    void* own = static_cast<std::byte*>(data) + (rank() * part * size_of(type));
+    void* local = static_cast<std::byte*>(data) + (rank() * part * size_of(type));
     if (collective.kind == Collective::Kind::kAllGather)
-      return ncclAllGather(own, data, part, nccl_type(type), comm, stream_);
-    return ncclReduceScatter(data, own, part, nccl_type(type), ncclSum, comm, stream_);
+      return ncclAllGather(local, data, part, nccl_type(type), comm, stream_);
+    return ncclReduceScatter(data, local, part, nccl_type(type), ncclSum, comm, stream_);
   }
 
   ncclResult_t enqueue_all_to_all(const Collective& collective, ncclComm_t comm) {

@@ -73,11 +73,11 @@ std::optional<Part> take_part(std::string& name) {
 
 // The split's own files; or else those that may hold every split, such as mnist.npz.
 std::vector<SplitFile> array_files(const DataRequest& request) {
-  std::vector<SplitFile> files = files_of(request.path, request.split, kArrayFiles, request.reading);
-  if (!files.empty() || !request.reading.files(request.split).empty()) return files;
-  files = files_of(request.path, Split::kTrain, kArrayFiles, request.reading);
+  std::vector<SplitFile> files = files_of(request.path, request.split, kArrayFiles, request.read_options);
+  if (!files.empty() || !request.read_options.files(request.split).empty()) return files;
+  files = files_of(request.path, Split::kTrain, kArrayFiles, request.read_options);
   if (files.empty() && fs::is_directory(request.path) && !sorted_into_classes(request))
-    files = unnamed_files(request.path, kArrayFiles, request.reading);
+    files = unnamed_files(request.path, kArrayFiles, request.read_options);
   if (request.split == Split::kEval)
     std::erase_if(files,
                   [](const SplitFile& file) { return to_lower(file.path.extension().string()) == ".npy"; });
@@ -87,7 +87,7 @@ std::vector<SplitFile> array_files(const DataRequest& request) {
 // Sorted by name; none if the split is not there. `others` gets those of no split, such as the classes'
 // names.
 StoredArrays arrays_of(const DataRequest& request, StoredArrays& others) {
-  const bool own_files = !files_of(request.path, request.split, kArrayFiles, request.reading).empty();
+  const bool own_files = !files_of(request.path, request.split, kArrayFiles, request.read_options).empty();
   std::map<Part, StoredArrays> parts;
   for (const SplitFile& file : array_files(request)) {
     StoredArrays arrays = arrays_in(file);
@@ -125,14 +125,15 @@ void check_rows(const StoredArrays& arrays) {
 }
 
 std::optional<StoredArray> take_target(StoredArrays& arrays, const DataRequest& request) {
-  const std::vector<std::string>& given = request.reading.label_columns;
+  const std::vector<std::string>& given = request.read_options.label_columns;
   if (given.size() > 1) throw bad_input("--label_column takes one name for arrays");
   const auto is_target = [&](const StoredArray& array) {
     return given.empty() ? std::ranges::count(kTargetNames, array.name) > 0
                          : array.name == to_lower(given.front());
   };
   const auto count = std::ranges::count_if(arrays, is_target);
-  if (count == 0 && (request.reading.predicts || (given.empty() && request.targets == TargetUse::kAsStored)))
+  if (count == 0 &&
+      (request.read_options.predicts || (given.empty() && request.targets == TargetUse::kAsStored)))
     return std::nullopt;
   if (count != 1 || arrays.size() == 1) {
     std::vector<std::string> names;
@@ -155,7 +156,7 @@ Targets targets_of(const StoredArray& target, const DataRequest& request) {
   return to_targets(labels, request);
 }
 
-void doubt_other_arrays(const StoredArrays& inputs, const StoredArrays& others, const DataRequest& request) {
+void check_other_arrays(const StoredArrays& inputs, const StoredArrays& others, const DataRequest& request) {
   const auto is_like_an_input = [&](const StoredArray& other) {
     return std::ranges::any_of(inputs, [&](const StoredArray& input) {
       const Shape& shape = input.numbers.shape;
@@ -164,13 +165,13 @@ void doubt_other_arrays(const StoredArrays& inputs, const StoredArrays& others, 
     });
   };
   const auto other = std::ranges::find_if(others, is_like_an_input);
-  if (other != others.end() && request.reading.train_files.empty())
-    request.reading.doubt(
+  if (other != others.end() && request.read_options.train_files.empty())
+    request.read_options.ambiguous(
         bad_input("{}: '{}' looks like data, but has no split in its name; name the file in --train_files to "
                   "go on without it",
                   other->file.string(), other->name));
-  doubt_left_out(request.path, kArrayFiles, request.reading, [&](const fs::path& file) {
-    if (request.reading.findings->paths.contains(file)) return false;
+  check_left_out(request.path, kArrayFiles, request.read_options, [&](const fs::path& file) {
+    if (request.read_options.summary->paths.contains(file)) return false;
     try {
       return std::ranges::any_of(arrays_in({file}), is_like_an_input);
     } catch (const Error&) {
@@ -184,7 +185,7 @@ void doubt_other_arrays(const StoredArrays& inputs, const StoredArrays& others, 
 bool holds_arrays(const DataRequest& request) {
   if (request.split == Split::kTrain) return !array_files(request).empty();
   StoredArrays others;
-  return !files_of(request.path, request.split, kArrayFiles, request.reading).empty() ||
+  return !files_of(request.path, request.split, kArrayFiles, request.read_options).empty() ||
          !arrays_of(request, others).empty();
 }
 
@@ -209,12 +210,12 @@ StoredData read_arrays(const DataRequest& request) {
     data.arrays.push_back({array.name, array.numbers});
     names.push_back(array.stored_name);
   }
-  request.reading.takes("train_files eval_files label_column");
-  request.reading.found(request.split, files,
-                        fmt::format(", with the inputs {}{}", fmt::join(names, ", "),
-                                    target ? " and the target " + target->stored_name : ""));
-  if (request.split == Split::kTrain) doubt_other_arrays(arrays, others, request);
-  if (request.reading.predicts) {
+  request.read_options.mark_used("train_files eval_files label_column");
+  request.read_options.found(request.split, files,
+                             fmt::format(", with the inputs {}{}", fmt::join(names, ", "),
+                                         target ? " and the target " + target->stored_name : ""));
+  if (request.split == Split::kTrain) check_other_arrays(arrays, others, request);
+  if (request.read_options.predicts) {
     data.targets = placeholder_targets(arrays.front().rows(), request);
   } else if (target) {
     data.targets = targets_of(*target, request);

@@ -67,8 +67,8 @@ StoredData read_cifar(const DataRequest& request) {
       for (std::size_t at = 0; at < kShape.bytes(); ++at) out[at] = planes[((at % 3) * kPlane) + (at / 3)];
     }
   }
-  request.reading.takes("num_classes");
-  request.reading.found(request.split, paths);
+  request.read_options.mark_used("num_classes");
+  request.read_options.found(request.split, paths);
   return {std::make_shared<ImageArray>(kShape, std::move(pixels)), class_targets(std::move(labels), classes)};
 }
 

@@ -31,7 +31,7 @@ fs::path innermost(fs::path folder) {
 
 // The folders whose subfolders are the split's classes.
 std::vector<fs::path> class_roots(const DataRequest& request) {
-  std::vector<fs::path> roots = named_paths(request.path, request.split, request.reading);
+  std::vector<fs::path> roots = named_paths(request.path, request.split, request.read_options);
   if (!roots.empty()) {
     std::erase_if(roots, [](const fs::path& path) { return !fs::is_directory(path); });
     std::ranges::transform(roots, roots.begin(), innermost);
@@ -50,7 +50,7 @@ bool holds_images(const fs::path& folder) {
 }
 
 // A folder that seems to be a split, or some other part of a download.
-std::optional<std::string> doubtful_class(const fs::path& root) {
+std::optional<std::string> ambiguous_class(const fs::path& root) {
   const std::vector<std::string> names = list_folder(root).folders;
   const auto odd = std::ranges::count_if(names, is_no_class_name);
   for (const std::string& name : names) {
@@ -65,21 +65,21 @@ std::optional<std::string> doubtful_class(const fs::path& root) {
   return std::nullopt;
 }
 
-void doubt_layout(const DataRequest& request, const std::vector<fs::path>& roots) {
-  const Reading& reading = request.reading;
-  if (request.split == Split::kEval || !reading.train_files.empty()) return;
+void check_layout(const DataRequest& request, const std::vector<fs::path>& roots) {
+  const ReadOptions& read_options = request.read_options;
+  if (request.split == Split::kEval || !read_options.train_files.empty()) return;
   const fs::path& root = roots.front();
-  if (reading.label_kind == Reading::LabelKind::kAuto &&
+  if (read_options.label_kind == ReadOptions::LabelKind::kAuto &&
       (request.targets != TargetUse::kAsStored || request.model.outputs > 0)) {
-    if (const auto name = doubtful_class(root)) {
-      reading.doubt(bad_input(
+    if (const auto name = ambiguous_class(root)) {
+      read_options.ambiguous(bad_input(
           "{} would be taken for a class; sort the images into a folder for each class and name the folder "
           "of those "
           "in --train_files, list their labels in a train.csv, or pass --label_kind names if it is one",
           (root / *name).string()));
     }
     if (const auto list = list_of_other_classes(request)) {
-      reading.doubt(
+      read_options.ambiguous(
           bad_input("{} gives the images other labels than their folders do; pass --datadir {} to go by it, "
                     "or --label_kind names "
                     "to go by the folders",
@@ -88,7 +88,7 @@ void doubt_layout(const DataRequest& request, const std::vector<fs::path>& roots
   }
   if (root == request.path) return;
   const std::vector<std::string> classes = list_folder(root).folders;
-  const std::vector<fs::path> evaluated = named_paths(request.path, Split::kEval, reading);
+  const std::vector<fs::path> evaluated = named_paths(request.path, Split::kEval, read_options);
   for (const std::string& name : list_folder(request.path).folders) {
     const fs::path other = request.path / name;
     if (other == folder_of(request.path, Split::kTrain) || part_named(name) > Part::kTrain ||
@@ -97,7 +97,7 @@ void doubt_layout(const DataRequest& request, const std::vector<fs::path>& roots
     const auto is_class = [&](const std::string& child) {
       return std::ranges::binary_search(classes, child) && holds_images(other / child);
     };
-    if (std::ranges::any_of(list_folder(other).folders, is_class)) reading.doubt(left_out(other));
+    if (std::ranges::any_of(list_folder(other).folders, is_class)) read_options.ambiguous(left_out(other));
   }
 }
 
@@ -114,9 +114,9 @@ bool holds_class_folders(const DataRequest& request) {
 bool sorted_into_classes(const DataRequest& request) {
   const DataRequest training = request.for_split(Split::kTrain);
   if (!holds_class_folders(training)) return false;
-  auto& known = request.reading.findings->sorted_into_classes;
+  auto& known = request.read_options.summary->sorted_into_classes;
   const fs::path root = class_roots(training).front();
-  if (!known.contains(root)) known[root] = list_folder(root).folders.size() > 1 && !doubtful_class(root);
+  if (!known.contains(root)) known[root] = list_folder(root).folders.size() > 1 && !ambiguous_class(root);
   return known[root];
 }
 
@@ -125,7 +125,7 @@ Targets walk_class_folders(const DataRequest& request,
   const std::vector<fs::path> roots = class_roots(request);
   if (roots.empty() && request.split == Split::kEval) throw no_evaluation_data(request.path);
   if (roots.empty()) throw bad_input("--train_files names no folder of classes in {}", request.path.string());
-  doubt_layout(request, roots);
+  check_layout(request, roots);
   std::multimap<std::string, fs::path> classes;  // and each one's folder, as seen from the first root
   for (const fs::path& root : roots) {
     const Listing listing = list_folder(root);
@@ -146,8 +146,8 @@ Targets walk_class_folders(const DataRequest& request,
       throw bad_input("{} holds no samples", (roots.front() / folder).string());
   }
   if (labels.places().empty()) throw no_evaluation_data(request.path);
-  request.reading.takes("train_files eval_files");
-  request.reading.found(request.split, roots, ", with a folder for each class");
+  request.read_options.mark_used("train_files eval_files");
+  request.read_options.found(request.split, roots, ", with a folder for each class");
   return to_targets(labels, request);
 }
 
@@ -159,7 +159,7 @@ std::unique_ptr<ImageSource> read_loose_images(const DataRequest& request) {
   if (request.split == Split::kEval && !own_folder) throw no_evaluation_data(request.path);
   auto paths = std::make_unique<PathList>(root);
   for_each_image(root, ".", [&](const std::string& path) { paths->add(path); });
-  request.reading.found(request.split, {root});
+  request.read_options.found(request.split, {root});
   return decode_files(std::move(paths), request.decoding, root);
 }
 
@@ -175,7 +175,8 @@ StoredData read_class_folders(const DataRequest& request) {
     return paths->size();
   });
   if (!others.empty())
-    request.reading.findings->origins[request.split] += "; not images, by their names: " + some_of(others, 2);
+    request.read_options.summary->origins[request.split] +=
+        "; not images, by their names: " + some_of(others, 2);
   return {decode_files(std::move(paths), request.decoding, origin), std::move(targets)};
 }
 

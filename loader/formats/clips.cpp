@@ -171,10 +171,10 @@ StoredData read_clips(const DataRequest& request, std::int64_t frames) {
   if (holds_arrays(request) || holds_arrays(request.for_split(Split::kTrain)))
     return read_stacked_clips(request, frames);
   DataRequest numbered = request;
-  if (request.split == Split::kEval && !request.known && !request.reading.findings->classes &&
+  if (request.split == Split::kEval && !request.known && !request.read_options.summary->classes &&
       holds_class_folders(request.for_split(Split::kTrain))) {
     DataRequest training = request.for_split(Split::kTrain);
-    training.reading.findings = std::make_shared<Findings>();
+    training.read_options.summary = std::make_shared<DataSummary>();
     const Targets targets = walk_class_folders(
         training, [count = 0](const fs::path&, const std::string&) mutable { return ++count; });
     numbered.known = {targets.classes, targets.class_names};

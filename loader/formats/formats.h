@@ -5,7 +5,7 @@
 
 #include "loader/columns.h"
 #include "loader/image/image_files.h"
-#include "loader/reading.h"
+#include "loader/read_options.h"
 
 namespace lockstep {
 
@@ -25,7 +25,7 @@ struct DataRequest {
   std::int64_t classes = 0;  // 0 takes the data's own count
   TargetUse targets = TargetUse::kClasses;
   Decoding decoding;
-  Reading reading;
+  ReadOptions read_options;
   ModelHints model;
   // Evaluation data is numbered by these, the classes of the run that is evaluated; or else by the training
   // split's.

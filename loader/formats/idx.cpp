@@ -50,7 +50,7 @@ class IdxReader {
       count *= extent;
     }
     Pixels body = read(count);
-    // Reading past the end is also what makes zlib verify the checksum.
+    // ReadOptions past the end is also what makes zlib verify the checksum.
     if (gzgetc(file_.get()) != -1) throw bad_input("{} is longer than its header says", name_);
     check_stream();
     return body;
@@ -115,8 +115,8 @@ bool holds_idx(const DataRequest& request) {
 StoredData read_idx(const DataRequest& request) {
   const fs::path image_path = require_file(request, "images", 3);
   const fs::path label_path = require_file(request, "labels", 1);
-  request.reading.takes("num_classes");
-  request.reading.found(request.split, {image_path, label_path});
+  request.read_options.mark_used("num_classes");
+  request.read_options.found(request.split, {image_path, label_path});
   IdxReader image_file(image_path);
   IdxReader label_file(label_path);
   const auto extents = image_file.read_header(3, 4, "images");

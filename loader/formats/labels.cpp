@@ -12,7 +12,7 @@ namespace lockstep {
 namespace {
 
 using Texts = std::vector<std::string>;
-using LabelKind = Reading::LabelKind;
+using LabelKind = ReadOptions::LabelKind;
 
 // What spreadsheets, R and pandas write for a value that is missing.
 constexpr auto kMissingMarks =
@@ -54,9 +54,9 @@ class LabelReader {
   LabelReader(const Labels& labels, const DataRequest& request)
       : labels_(labels),
         request_(request),
-        reading_(request.reading),
+        read_options_(request.read_options),
         folders_(labels.from() == Labels::From::kFolderNames) {
-    reading_.takes("label_kind skip_labels");
+    read_options_.mark_used("label_kind skip_labels");
     std::ranges::remove_copy_if(labels.texts(), std::back_inserter(texts_),
                                 [this](const std::string& text) { return is_skipped(text); });
     if (texts_.empty()) throw bad_input("--skip_labels leaves no sample of {}", labels.source());
@@ -76,7 +76,7 @@ class LabelReader {
 
  private:
   bool is_skipped(const std::string& text) const {
-    return std::ranges::any_of(reading_.skip_labels, [&](const std::string& mark) {
+    return std::ranges::any_of(read_options_.skip_labels, [&](const std::string& mark) {
       return to_lower(composed(mark)) == to_lower(text) ||
              (is_number(mark) && finite_number(mark) == finite_number(text));
     });
@@ -101,19 +101,21 @@ class LabelReader {
 
   // Whether the model gets the numbers as they are written.
   bool takes_values() const {
-    if (request_.targets == TargetUse::kClasses || reading_.label_kind == LabelKind::kNames) return false;
-    if (reading_.label_kind == LabelKind::kNumbers) return true;
+    if (request_.targets == TargetUse::kClasses || read_options_.label_kind == LabelKind::kNames)
+      return false;
+    if (read_options_.label_kind == LabelKind::kNumbers) return true;
     const bool numbers = std::ranges::all_of(texts_, is_number);
-    const auto& known = request_.known ? request_.known : reading_.findings->classes;
+    const auto& known = request_.known ? request_.known : read_options_.summary->classes;
     const bool named_in_training = request_.split == Split::kEval && known && !known->names.empty();
     if (!folders_) return request_.targets == TargetUse::kNumbers || (numbers && !named_in_training);
 
-    const bool doubtful = request_.targets == TargetUse::kNumbers || (numbers && request_.model.real_target);
+    const bool is_ambiguous =
+        request_.targets == TargetUse::kNumbers || (numbers && request_.model.real_target);
     std::int32_t place = 0;
     const bool alike =
         std::ranges::all_of(texts_, [&](const std::string& text) { return class_number(text) == place++; });
-    if (doubtful && !alike && request_.split == Split::kTrain) {
-      reading_.doubt(
+    if (is_ambiguous && !alike && request_.split == Split::kTrain) {
+      read_options_.ambiguous(
           bad_input("{}: the model takes values, but the labels are the folders {}; --label_kind numbers "
                     "gives it their "
                     "names, and --label_kind names their places in that order",
@@ -147,20 +149,20 @@ class LabelReader {
 
   Classes find_classes() const {
     Classes classes = own_classes();
-    if (reading_.label_kind != LabelKind::kNames)
-      classes.names.empty() ? doubt_numbers(classes.count) : doubt_names();
-    if (texts_.size() == 1) doubt_one_class(labels_.source(), texts_.front(), request_);
+    if (read_options_.label_kind != LabelKind::kNames)
+      classes.names.empty() ? check_numbers(classes.count) : check_names();
+    if (texts_.size() == 1) check_several_classes(labels_.source(), texts_.front(), request_);
     classes.count = class_count(request_, classes.count);
     return classes;
   }
 
   // Whole numbers are class numbers. Other labels, and folders, are names.
   Classes own_classes() const {
-    const bool automatic = reading_.label_kind == LabelKind::kAuto;
+    const bool automatic = read_options_.label_kind == LabelKind::kAuto;
     const bool all_numbers = !folders_ && std::ranges::all_of(texts_, is_number);
     const bool numbered = automatic ? all_numbers && (std::ranges::all_of(texts_, is_class_number) ||
                                                       std::ranges::any_of(texts_, is_fraction))
-                                    : reading_.label_kind == LabelKind::kNumbers;
+                                    : read_options_.label_kind == LabelKind::kNumbers;
     if (numbered) {
       for (const std::string& text : texts_) {
         if (!is_class_number(text))
@@ -183,32 +185,32 @@ class LabelReader {
     return !folders_ && samples >= least_samples && 10 * std::ssize(texts_) > 9 * samples;
   }
 
-  void doubt_numbers(std::int64_t count) const {
+  void check_numbers(std::int64_t count) const {
     const bool expected = request_.classes > 0 || request_.model.outputs >= count;
     const bool sparse = count > std::max(kFewClasses, 2 * std::ssize(texts_));
     if (expected || (!sparse && !hardly_repeat(kManyNumbers))) return;
-    reading_.doubt(
+    read_options_.ambiguous(
         bad_input("{}: {} samples have {} different labels up to {}, which may be ids or values; pass "
                   "--label_kind names "
                   "for a class each, --task regression for values, or --num_classes {} for class numbers",
                   labels_.source(), labels_.places().size(), texts_.size(), count - 1, count));
   }
 
-  void doubt_names() const {
+  void check_names() const {
     if (const auto several = label_of_several_classes()) {
-      reading_.doubt(
+      read_options_.ambiguous(
           bad_input("{}, which may be several classes; give each a column of 0 or 1 and name those in "
                     "--label_column, or pass --label_kind names",
                     first_with(*several)));
     }
     if (const auto stray = stray_label()) {
-      reading_.doubt(
+      read_options_.ambiguous(
           bad_input("{}, which may mean that it has none; pass --skip_labels={} to leave such samples out, "
                     "--label_kind names if it is a class, or --task regression for values",
                     first_with(*stray), *stray));
     }
     if (hardly_repeat(kManyNames)) {
-      reading_.doubt(
+      read_options_.ambiguous(
           bad_input("{}: {} samples have {} different labels, such as {}; pass --label_column, or "
                     "--label_kind names if each is a class",
                     labels_.source(), labels_.places().size(), texts_.size(), texts_.front()));
@@ -219,7 +221,7 @@ class LabelReader {
           spellings.try_emplace(normalised(text.substr(0, text.find_last_not_of(".,;") + 1), folded), text);
       if (fresh || last_characters(other->first, 1) == other->first)
         continue;  // letters may be classes in both cases
-      reading_.doubt(
+      read_options_.ambiguous(
           bad_input("{}: the labels '{}' and '{}' differ only in case, width or punctuation; if they are two "
                     "classes, pass --label_kind names",
                     labels_.source(), other->second, text));
@@ -261,7 +263,7 @@ class LabelReader {
 
   // For evaluation data.
   Classes given_classes() const {
-    reading_.takes("num_classes");
+    read_options_.mark_used("num_classes");
     const auto& known = request_.known;
     const bool numbers = std::ranges::all_of(texts_, is_class_number);
     if (known && (!known->names.empty() || (numbers && known->count > 0))) return *known;
@@ -278,7 +280,7 @@ class LabelReader {
                       labels_.source());
     std::unordered_map<std::string, std::int32_t> numbers;
     for (const std::string& name : classes.names) numbers.try_emplace(normalised(name), numbers.size());
-    const bool numbered = classes.names.empty() || reading_.label_kind == LabelKind::kNumbers;
+    const bool numbered = classes.names.empty() || read_options_.label_kind == LabelKind::kNumbers;
     auto labels = by_sample<std::int32_t>([&](const std::string& text) {
       if (numbered && is_class_number(text) && class_number(text) < classes.count) return class_number(text);
       if (const auto found = numbers.find(text); found != numbers.end()) return found->second;
@@ -295,7 +297,7 @@ class LabelReader {
 
   const Labels& labels_;
   const DataRequest& request_;
-  const Reading& reading_;
+  const ReadOptions& read_options_;
   bool folders_;
   Texts texts_;  // those that are not skipped
 };
@@ -347,12 +349,12 @@ void Labels::add(const std::string& text, std::int64_t count) {
 }
 
 Targets placeholder_targets(std::int64_t samples, const DataRequest& request) {
-  request.reading.takes("num_classes label_kind skip_labels");
+  request.read_options.mark_used("num_classes label_kind skip_labels");
   Classes classes = request.known.value_or(Classes{request.classes});
   if (classes.count == 0 && request.targets == TargetUse::kClasses &&
       request.known) {  // release 0.1 stored no count
     DataRequest labelled = request;
-    labelled.reading.predicts = false;
+    labelled.read_options.predicts = false;
     classes = training_classes(labelled).value_or(classes);
   }
   Targets targets = class_targets(std::vector<std::int32_t>(samples), classes.count, classes.names);
@@ -361,14 +363,14 @@ Targets placeholder_targets(std::int64_t samples, const DataRequest& request) {
 }
 
 Targets to_targets(const Labels& labels, const DataRequest& request) {
-  if (request.reading.predicts) return placeholder_targets(std::ssize(labels.places()), request);
+  if (request.read_options.predicts) return placeholder_targets(std::ssize(labels.places()), request);
   return LabelReader(labels, request).targets();
 }
 
 Targets to_targets(const Column& values, const std::string& source, const DataRequest& request) {
   const bool single = count_elements(values.values.shape) == values.size();
   const bool as_they_are =
-      request.reading.label_kind != LabelKind::kNames && request.reading.skip_labels.empty();
+      request.read_options.label_kind != LabelKind::kNames && request.read_options.skip_labels.empty();
   if (request.targets != TargetUse::kClasses && (as_they_are || !single)) return {values};
   if (!single) return from_indicators(values, source, request);
   Labels labels(source, Labels::From::kFiles);
@@ -380,9 +382,9 @@ Targets to_targets(const Column& values, const std::string& source, const DataRe
   return to_targets(labels, request);
 }
 
-void doubt_one_class(const std::string& source, const std::string& name, const DataRequest& request) {
+void check_several_classes(const std::string& source, const std::string& name, const DataRequest& request) {
   if (request.targets != TargetUse::kClasses || request.classes > 1) return;
-  request.reading.doubt(bad_input(
+  request.read_options.ambiguous(bad_input(
       "{} has the one class '{}', so any model would score 100%; if that is meant, pass --num_classes",
       source, name));
 }

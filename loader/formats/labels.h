@@ -41,7 +41,7 @@ Targets to_targets(const Column& values, const std::string& source, const DataRe
 Targets placeholder_targets(std::int64_t samples, const DataRequest& request);
 
 // Training data of one class would score 100% whatever the model.
-void doubt_one_class(const std::string& source, const std::string& name, const DataRequest& request);
+void check_several_classes(const std::string& source, const std::string& name, const DataRequest& request);
 
 // In the order in which they are preferred.
 constexpr auto kLabelNames =

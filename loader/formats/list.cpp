@@ -15,7 +15,7 @@
 namespace lockstep {
 namespace {
 
-using ListVerdict = ListLayout::Verdict;
+using ListMatch = ListLayout::ListMatch;
 using Layouts = std::vector<ListLayout>;
 
 constexpr std::size_t kFewRows = 8;
@@ -23,7 +23,7 @@ constexpr std::size_t kMostTextLists = 16;  // more are captions or boxes, one f
 
 bool is_text(const SplitFile& file) { return !matches(to_lower(file.path.string()), "*.[ct]sv"); }
 
-Layouts layouts_of(std::vector<SplitFile> files, Part part, const Reading& reading) {
+Layouts layouts_of(std::vector<SplitFile> files, Part part, const ReadOptions& read_options) {
   if (std::cmp_greater(std::ranges::count_if(files, is_text), kMostTextLists)) std::erase_if(files, is_text);
   Layouts layouts;
   for (const SplitFile& file : files) {
@@ -31,39 +31,39 @@ Layouts layouts_of(std::vector<SplitFile> files, Part part, const Reading& readi
         matches(file.name, "*licen[cs]e*"))
       continue;
     try {
-      layouts.push_back(find_layout(file, part, reading));
+      layouts.push_back(find_layout(file, part, read_options));
     } catch (const Error& error) {
-      layouts.push_back({file, is_text(file) ? ListVerdict::kNoImages : ListVerdict::kUnclear, error.what()});
+      layouts.push_back({file, is_text(file) ? ListMatch::kNoImages : ListMatch::kUnclear, error.what()});
     }
   }
   std::ranges::stable_sort(layouts, std::greater(), [](const ListLayout& layout) {
-    return std::pair(layout.verdict, layout.file.name.empty());
+    return std::pair(layout.match, layout.file.name.empty());
   });
   return layouts;
 }
 
 // The best first.
 Layouts named_lists(const DataRequest& request, Part part) {
-  std::vector<SplitFile> files = files_of(request.path, part, {".csv", ".tsv", ".txt"}, request.reading);
+  std::vector<SplitFile> files = files_of(request.path, part, {".csv", ".tsv", ".txt"}, request.read_options);
   // Beside class folders, a text file only says something about their images.
-  if (part == Part::kTrain && request.reading.train_files.empty() && sorted_into_classes(request))
+  if (part == Part::kTrain && request.read_options.train_files.empty() && sorted_into_classes(request))
     std::erase_if(files, is_text);
-  return layouts_of(std::move(files), part, request.reading);
+  return layouts_of(std::move(files), part, request.read_options);
 }
 
 Layouts unnamed_lists(const DataRequest& request) {
-  return layouts_of(unnamed_files(request.path, {".csv", ".tsv", ".txt"}, request.reading), Part::kTrain,
-                    request.reading);
+  return layouts_of(unnamed_files(request.path, {".csv", ".tsv", ".txt"}, request.read_options), Part::kTrain,
+                    request.read_options);
 }
 
 // Beside class folders, a table such as train_metadata.csv only describes the images.
 bool is_list(const ListLayout& layout, const DataRequest& request) {
-  if (layout.verdict < ListVerdict::kUnclear) return false;
+  if (layout.match < ListMatch::kUnclear) return false;
   const std::string& name = layout.file.name;
   const bool describes =
-      layout.verdict == ListVerdict::kUnclear
+      layout.match == ListMatch::kUnclear
           ? !name.empty()
-          : layout.verdict == ListVerdict::kPlain && (matches(name, "*meta*") || matches(name, "*info*"));
+          : layout.match == ListMatch::kPlain && (matches(name, "*meta*") || matches(name, "*info*"));
   return !describes || !sorted_into_classes(request);
 }
 
@@ -84,12 +84,12 @@ bool share_images(const ListLayout& first, const ListLayout& second) {
 
 // The lists that make up one split: all that the user named, or else the best.
 Layouts chosen_from(Layouts layouts, const DataRequest& request) {
-  if (!request.reading.files(request.split).empty() || layouts.empty()) return layouts;
+  if (!request.read_options.files(request.split).empty() || layouts.empty()) return layouts;
   const ListLayout& best = layouts.front();
   for (const ListLayout& other : layouts | std::views::drop(1)) {
     const bool worse =
-        std::pair(other.verdict, other.file.name.empty()) < std::pair(best.verdict, best.file.name.empty());
-    if (other.verdict < ListVerdict::kPlain || (worse && share_images(best, other))) continue;
+        std::pair(other.match, other.file.name.empty()) < std::pair(best.match, best.file.name.empty());
+    if (other.match < ListMatch::kPlain || (worse && share_images(best, other))) continue;
     throw bad_input("{} and {} are lists of the same split; name one or both in --{}_files",
                     best.file.path.string(), other.file.path.string(),
                     request.split == Split::kTrain ? "train" : "eval");
@@ -101,8 +101,8 @@ Layouts chosen_from(Layouts layouts, const DataRequest& request) {
 Layouts training_lists(const DataRequest& request) {
   Layouts layouts = named_lists(request, Part::kTrain);
   const auto is_none = [&](const ListLayout& layout) {
-    return request.reading.train_files.empty() ? !is_list(layout, request)
-                                               : layout.verdict == ListVerdict::kNoImages;
+    return request.read_options.train_files.empty() ? !is_list(layout, request)
+                                                    : layout.match == ListMatch::kNoImages;
   };
   if (std::ranges::all_of(layouts, is_none) && !sorted_into_classes(request))
     layouts = unnamed_lists(request);
@@ -111,20 +111,19 @@ Layouts training_lists(const DataRequest& request) {
 }
 
 // The list that the splits were cut from shares their images. Another with the same columns holds more data.
-void doubt_other_lists(const ListLayout& training, const DataRequest& request) {
-  if (training.verdict < ListVerdict::kPlain) return;
+void check_other_lists(const ListLayout& training, const DataRequest& request) {
+  if (training.match < ListMatch::kPlain) return;
   for (const ListLayout& other : unnamed_lists(request)) {
-    if (other.verdict >= ListVerdict::kPlain && other.header == training.header &&
-        !share_images(training, other))
-      request.reading.doubt(left_out(other.file.path));
+    if (other.match >= ListMatch::kPlain && other.header == training.header && !share_images(training, other))
+      request.read_options.ambiguous(left_out(other.file.path));
   }
 }
 
 // A competition's test list has the training list's columns, but for the labels.
 bool lacks_labels(const ListLayout& layout, const Layouts& training) {
-  if (training.empty() || layout.header.empty() || layout.verdict == ListVerdict::kHeaded) return false;
+  if (training.empty() || layout.header.empty() || layout.match == ListMatch::kHeaded) return false;
   const ListLayout& known = training.front();
-  if (known.verdict < ListVerdict::kPlain || known.labels.front() >= known.header.size()) return false;
+  if (known.match < ListMatch::kPlain || known.labels.front() >= known.header.size()) return false;
   return std::ranges::all_of(layout.header, [&](const std::string& heading) {
     return heading != known.header[known.labels.front()] && std::ranges::count(known.header, heading) > 0;
   });
@@ -134,7 +133,7 @@ Layouts evaluation_lists(const DataRequest& request, const Layouts& training) {
   for (const Part part : {Part::kValidation, Part::kTest}) {
     Layouts layouts = named_lists(request, part);
     std::erase_if(layouts, [&](const ListLayout& layout) {
-      if (!request.reading.eval_files.empty()) return layout.verdict == ListVerdict::kNoImages;
+      if (!request.read_options.eval_files.empty()) return layout.match == ListMatch::kNoImages;
       return !is_list(layout, request) || lacks_labels(layout, training);
     });
     if (!layouts.empty()) return layouts;
@@ -152,11 +151,12 @@ struct Rows {
 
 class RowReader {
  public:
-  RowReader(const DataRequest& request, fs::path root) : reading_(request.reading), root_(std::move(root)) {}
+  RowReader(const DataRequest& request, fs::path root)
+      : read_options_(request.read_options), root_(std::move(root)) {}
 
   // Rows without a split of their own go to `usual`.
   void read(const ListLayout& layout, Part usual) {
-    if (layout.verdict < ListVerdict::kPlain) throw bad_input("{}", layout.problem);
+    if (layout.match < ListMatch::kPlain) throw bad_input("{}", layout.problem);
     folder_ = layout.root == root_ ? fs::path() : fs::relative(layout.root, root_);
     CsvReader reader(layout.file.path);
     Cells cells;
@@ -184,9 +184,9 @@ class RowReader {
         image_of(layout, as_path(cells[layout.path]), layout.part ? part : layout.own_part, reader);
     rows.paths->add((folder_ / image).string());
     if (const std::string top = image.substr(0, image.find('/')); top != image)
-      reading_.findings->paths.insert(layout.root / top);
+      read_options_.summary->paths.insert(layout.root / top);
     for (const std::size_t column : layout.labels)
-      add_label(rows, reading_.predicts ? "" : label_of(cells[column], reader), layout.labels.size() > 1,
+      add_label(rows, read_options_.predicts ? "" : label_of(cells[column], reader), layout.labels.size() > 1,
                 reader);
     const std::vector<std::int32_t>& places = rows.labels.places();
     if (std::exchange(last_image_, image) == image && places.size() > 1 && places.back() != places.end()[-2])
@@ -208,7 +208,7 @@ class RowReader {
   }
 
   std::string label_of(const std::string& cell, const CsvReader& reader) const {
-    if (cell.empty() && std::ranges::count(reading_.skip_labels, "na", to_lower) == 0)
+    if (cell.empty() && std::ranges::count(read_options_.skip_labels, "na", to_lower) == 0)
       throw reader.error("this row has no label; --skip_labels NA leaves such rows out");
     if (cell.empty()) return "NA";
     std::string dotted = cell;
@@ -224,7 +224,7 @@ class RowReader {
     rows.numbers.push_back(number);
   }
 
-  const Reading& reading_;
+  const ReadOptions& read_options_;
   fs::path root_;
   fs::path folder_;  // of the list's images, from the root
   std::string last_image_;
@@ -244,21 +244,22 @@ Targets targets_of(Rows& rows, const ListLayout& layout, const DataRequest& requ
 }
 
 // A table of boxes repeats its images, and a competition's test list has a placeholder for a label.
-void doubt_rows(const Rows& rows, const DataRequest& request) {
-  const Reading& reading = request.reading;
+void check_rows(const Rows& rows, const DataRequest& request) {
+  const ReadOptions& read_options = request.read_options;
   const std::vector<std::int32_t>& places = rows.labels.places();
   if (request.split == Split::kEval) {
-    const auto& classes = reading.findings->classes;
+    const auto& classes = read_options.summary->classes;
     if (rows.labels.texts().size() > 1 || places.size() < kFewRows || !classes || classes->count < 2 ||
-        !reading.eval_files.empty())
+        !read_options.eval_files.empty())
       return;
-    reading.doubt(
+    read_options.ambiguous(
         bad_input("{} has the label '{}' in every row, which may be a placeholder; pass "
                   "--validation_fraction 0.1, or name it in --eval_files",
                   rows.labels.source(), rows.labels.texts().front()));
-  } else if (request.targets == TargetUse::kClasses && reading.label_kind == Reading::LabelKind::kAuto &&
+  } else if (request.targets == TargetUse::kClasses &&
+             read_options.label_kind == ReadOptions::LabelKind::kAuto &&
              10 * rows.relabelled > places.size()) {
-    reading.doubt(
+    read_options.ambiguous(
         bad_input("{}: {} rows give the image of the row before another label; use a column of 0 or 1 for "
                   "each class, or pass "
                   "--label_kind names to train on each row",
@@ -276,12 +277,13 @@ void note_origin(const Layouts& layouts, const DataRequest& request) {
   const auto example = first.finder
                            ? first.finder->find(as_path(first.examples.front()[first.path]), first.own_part)
                            : std::vector<std::string>();
-  request.reading.takes("train_files eval_files path_column label_column image_dir");
-  request.reading.found(request.split, files,
-                        fmt::format(", with images in {}{}{}{}", first.name_of(first.path),
-                                    example.empty() ? "" : fmt::format(" (such as {})", example.front()),
-                                    request.reading.predicts ? "" : " and labels in " + some_of(labels, 4),
-                                    first.part ? ", split by " + first.name_of(*first.part) : ""));
+  request.read_options.mark_used("train_files eval_files path_column label_column image_dir");
+  request.read_options.found(
+      request.split, files,
+      fmt::format(", with images in {}{}{}{}", first.name_of(first.path),
+                  example.empty() ? "" : fmt::format(" (such as {})", example.front()),
+                  request.read_options.predicts ? "" : " and labels in " + some_of(labels, 4),
+                  first.part ? ", split by " + first.name_of(*first.part) : ""));
 }
 
 }  // namespace
@@ -290,18 +292,18 @@ bool holds_list(const DataRequest& request) {
   const Layouts training = training_lists(request);
   if (request.split == Split::kTrain) return !training.empty();
   return !evaluation_lists(request, training).empty() ||
-         (request.reading.eval_files.empty() && !training.empty() && training.front().part);
+         (request.read_options.eval_files.empty() && !training.empty() && training.front().part);
 }
 
 bool holds_table(const DataRequest& request) {
   return request.split == Split::kTrain &&
-         !files_of(request.path, Part::kTrain, {".csv", ".tsv", ".txt"}, request.reading).empty();
+         !files_of(request.path, Part::kTrain, {".csv", ".tsv", ".txt"}, request.read_options).empty();
 }
 
 std::optional<fs::path> list_of_other_classes(const DataRequest& request) {
   for (const ListLayout& layout : unnamed_lists(request)) {
-    const bool named_so = layout.verdict == ListVerdict::kPlain && matches(layout.file.name, "*label*");
-    if (layout.verdict != ListVerdict::kHeaded && !named_so) continue;
+    const bool named_so = layout.match == ListMatch::kPlain && matches(layout.file.name, "*label*");
+    if (layout.match != ListMatch::kHeaded && !named_so) continue;
     std::map<fs::path, std::string> labels;  // by folder
     for (const Cells& cells : layout.examples) {
       const std::string cell = as_path(cells[layout.path]);
@@ -324,7 +326,7 @@ StoredData read_list(const DataRequest& request) {
   if (!own_lists)
     layouts = chosen_from(training.empty() ? named_lists(request, Part::kTrain) : training, for_training);
   if (layouts.empty()) throw bad_input("{} holds no list of images", request.path.string());
-  if (request.split == Split::kTrain) doubt_other_lists(layouts.front(), request);
+  if (request.split == Split::kTrain) check_other_lists(layouts.front(), request);
 
   RowReader reader(request, layouts.front().root);
   for (const ListLayout& layout : layouts) reader.read(layout, own_lists ? Part::kValidation : Part::kTrain);
@@ -334,7 +336,8 @@ StoredData read_list(const DataRequest& request) {
     throw bad_input("{} has no training rows", request.path.string());
   if (found == reader.parts().end()) throw no_evaluation_data(request.path);
   note_origin(layouts, request);
-  if (layouts.front().labels.size() == 1 && !request.reading.predicts) doubt_rows(found->second, request);
+  if (layouts.front().labels.size() == 1 && !request.read_options.predicts)
+    check_rows(found->second, request);
   Targets targets = targets_of(found->second, layouts.front(), request);
   return {decode_files(std::move(found->second.paths), request.decoding, request.path), std::move(targets)};
 }

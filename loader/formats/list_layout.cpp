@@ -33,16 +33,16 @@ Columns columns_headed(const Cells& header, std::span<const std::string_view> he
 }
 
 class LayoutFinder {
-  using Verdict = ListLayout::Verdict;
+  using ListMatch = ListLayout::ListMatch;
 
  public:
-  LayoutFinder(const SplitFile& file, Part part, const Reading& reading)
-      : part_(part), reading_(reading), layout_{file} {
+  LayoutFinder(const SplitFile& file, Part part, const ReadOptions& read_options)
+      : part_(part), read_options_(read_options), layout_{file} {
     const fs::path folder = file.path.has_parent_path() ? file.path.parent_path() : ".";
-    layout_.root = reading.image_dir.empty() ? folder : folder / reading.image_dir;
+    layout_.root = read_options.image_dir.empty() ? folder : folder / read_options.image_dir;
     if (!fs::is_directory(layout_.root))
       throw bad_input("--image_dir: {} is not a folder", layout_.root.string());
-    auto& finder = reading.findings->finders[layout_.root];
+    auto& finder = read_options.summary->finders[layout_.root];
     if (!finder) finder = std::make_shared<ImageFinder>(layout_.root);
     layout_.finder = finder;
     layout_.own_part = part;
@@ -63,14 +63,14 @@ class LayoutFinder {
   }
 
  private:
-  bool give_up(Verdict verdict, std::size_t row, std::string_view problem) {
-    layout_.verdict = verdict;
+  bool give_up(ListMatch match, std::size_t row, std::string_view problem) {
+    layout_.match = match;
     layout_.problem =
         fmt::format("{}:{}: {}", layout_.file.path.string(), row < lines_.size() ? lines_[row] : 1, problem);
     return false;
   }
-  bool give_up(Verdict verdict, std::string_view problem) {
-    return give_up(verdict, layout_.rows_above, problem);
+  bool give_up(ListMatch match, std::string_view problem) {
+    return give_up(match, layout_.rows_above, problem);
   }
 
   std::string names_of(const Columns& columns) const {
@@ -106,13 +106,13 @@ class LayoutFinder {
       });
     }
     if (first == rows_.end())
-      return give_up(Verdict::kNoImages,
+      return give_up(ListMatch::kNoImages,
                      "no row names an image file; see --image_dir, or save a table of numbers as arrays");
     layout_.rows_above = first - rows_.begin();
     for (std::size_t row = 0; row < layout_.rows_above; ++row) {
       if (filled_width(rows_[row]) < std::min<std::size_t>(2, filled_width(*first))) continue;
       if (!columns_headed(layout_.header, kLabelNames).empty())
-        return give_up(Verdict::kUnclear, row, "this row names no image file");
+        return give_up(ListMatch::kUnclear, row, "this row names no image file");
       layout_.header = rows_[header_row_ = row];
     }
     layout_.width = std::max(filled_width(layout_.header), filled_width(*first));
@@ -140,9 +140,10 @@ class LayoutFinder {
 
   bool find_paths() {
     Columns columns;
-    if (!reading_.path_column.empty()) {
-      const auto named = column_named(reading_.path_column);
-      if (!named) return give_up(Verdict::kUnclear, no_such_column("path_column", reading_.path_column));
+    if (!read_options_.path_column.empty()) {
+      const auto named = column_named(read_options_.path_column);
+      if (!named)
+        return give_up(ListMatch::kUnclear, no_such_column("path_column", read_options_.path_column));
       columns = {*named};
     } else {
       const Columns labels = headed_labels();
@@ -163,14 +164,14 @@ class LayoutFinder {
     const bool by_name = found.empty();
     if (by_name) found = those([&](std::size_t column) { return holds_ids(column); });
     if (!by_name || found.empty()) layout_.finder = nullptr;
-    // Reading them will say that they are missing.
+    // ReadOptions them will say that they are missing.
     if (found.empty())
       found = those([&](std::size_t column) { return count_in(column, has_image_extension) > 0; });
     if (found.empty())
-      return give_up(Verdict::kNoImages,
+      return give_up(ListMatch::kNoImages,
                      "no column names the image files; see --path_column and --image_dir");
-    if (found.size() > 1 && !reading_.resumes)
-      return give_up(Verdict::kUnclear,
+    if (found.size() > 1 && !read_options_.resumes)
+      return give_up(ListMatch::kUnclear,
                      fmt::format("{} all name images; choose one with --path_column", names_of(found)));
     layout_.path = found.front();
     return true;
@@ -178,10 +179,10 @@ class LayoutFinder {
 
   Columns headed_labels() const {
     Columns columns;
-    for (const std::string& name : reading_.label_columns) {
+    for (const std::string& name : read_options_.label_columns) {
       if (const auto column = column_named(name)) columns.push_back(*column);
     }
-    if (!reading_.label_columns.empty()) return columns;
+    if (!read_options_.label_columns.empty()) return columns;
     columns = columns_headed(layout_.header, kLabelNames);
     if (!columns.empty() && folded(layout_.header[columns.front()]).starts_with("label")) columns.resize(1);
     return columns;
@@ -189,7 +190,7 @@ class LayoutFinder {
 
   // Of the columns that are headed like labels, or if there are none, of the others.
   bool choose_one(Columns& headed, const Columns& others) {
-    if (reading_.resumes && !headed.empty()) {
+    if (read_options_.resumes && !headed.empty()) {
       headed.resize(1);  // a run that release 0.1 began took the first
       return true;
     }
@@ -198,20 +199,20 @@ class LayoutFinder {
     if (y && (headed.size() > 1 || (x && x != layout_.path))) std::erase(headed, *y);  // a coordinate
     const Columns& candidates = headed.empty() ? others : headed;
     return candidates.size() <= 1 ||
-           give_up(Verdict::kUnclear,
+           give_up(ListMatch::kUnclear,
                    fmt::format("cannot tell which of {} holds the labels; name it with --label_column",
                                names_of(candidates)));
   }
 
   bool find_labels() {
-    if (reading_.predicts) {  // none is read
+    if (read_options_.predicts) {  // none is read
       layout_.labels = {layout_.path};
-      layout_.verdict = Verdict::kHeaded;
+      layout_.match = ListMatch::kHeaded;
       return true;
     }
-    for (const std::string& name : reading_.label_columns) {
+    for (const std::string& name : read_options_.label_columns) {
       if (!column_named(name))
-        return give_up(part_ == Part::kTest ? Verdict::kNoLabels : Verdict::kUnclear,
+        return give_up(part_ == Part::kTest ? ListMatch::kNoLabels : ListMatch::kUnclear,
                        no_such_column("label_column", name));
     }
     const auto is_filled = [&](std::size_t column) {
@@ -222,27 +223,27 @@ class LayoutFinder {
       if (column != layout_.path && column != layout_.part && is_filled(column)) others.push_back(column);
     }
     Columns& labels = layout_.labels = headed_labels();
-    if (reading_.label_columns.empty() && !choose_one(labels, others)) return false;
-    layout_.verdict = labels.empty() ? Verdict::kPlain : Verdict::kHeaded;
+    if (read_options_.label_columns.empty() && !choose_one(labels, others)) return false;
+    layout_.match = labels.empty() ? ListMatch::kPlain : ListMatch::kHeaded;
     if (labels.empty()) labels = others;
     // With a split column, unlabelled test rows may come first.
     if (labels.empty() || (!layout_.part && std::ranges::none_of(labels, is_filled)))
-      return give_up(Verdict::kNoLabels, "this list has no labels");
+      return give_up(ListMatch::kNoLabels, "this list has no labels");
     return true;
   }
 
   // A first row whose image is misspelt or missing must not pass for the header.
   void check_header() {
     const std::size_t column = layout_.labels.front();
-    if (layout_.verdict == Verdict::kHeaded || column >= layout_.header.size() ||
+    if (layout_.match == ListMatch::kHeaded || column >= layout_.header.size() ||
         layout_.header[column].empty())
       return;
     if (count_in(column, [&](const std::string& cell) { return cell == layout_.header[column]; }) > 0)
-      give_up(Verdict::kUnclear, header_row_, "this row names no image file");
+      give_up(ListMatch::kUnclear, header_row_, "this row names no image file");
   }
 
   Part part_;
-  const Reading& reading_;
+  const ReadOptions& read_options_;
   ListLayout layout_;
   std::vector<Cells> rows_;
   std::vector<std::int64_t> lines_;
@@ -256,8 +257,8 @@ std::string ListLayout::name_of(std::size_t column) const {
                                                            : fmt::format("column {}", column + 1);
 }
 
-ListLayout find_layout(const SplitFile& file, Part part, const Reading& reading) {
-  return LayoutFinder(file, part, reading).find();
+ListLayout find_layout(const SplitFile& file, Part part, const ReadOptions& read_options) {
+  return LayoutFinder(file, part, read_options).find();
 }
 
 std::size_t filled_width(const Cells& cells) {

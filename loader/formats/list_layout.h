@@ -10,10 +10,10 @@ using Cells = std::vector<std::string>;
 // Which column of a table is what, going by its first rows.
 struct ListLayout {
   // From worst to best. Below kPlain, `problem` says why it can't be read.
-  enum class Verdict : std::uint8_t { kNoImages, kNoLabels, kUnclear, kPlain, kHeaded };
+  enum class ListMatch : std::uint8_t { kNoImages, kNoLabels, kUnclear, kPlain, kHeaded };
 
   SplitFile file;
-  Verdict verdict = Verdict::kNoImages;
+  ListMatch match = ListMatch::kNoImages;
   std::string problem;
 
   Cells header;                 // may be empty
@@ -32,7 +32,7 @@ struct ListLayout {
   std::string name_of(std::size_t column) const;
 };
 
-ListLayout find_layout(const SplitFile& file, Part part, const Reading& reading);
+ListLayout find_layout(const SplitFile& file, Part part, const ReadOptions& read_options);
 
 std::size_t filled_width(const Cells& cells);
 // A cell as a path: lists that were made on Windows have backslashes.

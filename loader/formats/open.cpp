@@ -87,7 +87,7 @@ StoredData read_split(DataRequest request) {
   if (request.split == Split::kTrain) throw no_data(request.path);
   if (const Format* own = format_of(request)) return own->read(request);
 
-  const Reading& reading = request.reading;
+  const ReadOptions& read_options = request.read_options;
   const bool is_file = !fs::is_directory(request.path);
   const bool has_splits =
       !is_file &&
@@ -95,9 +95,9 @@ StoredData read_split(DataRequest request) {
        std::ranges::any_of(files_of(request.path, Split::kTrain, {""}),
                            [](const SplitFile& file) { return !has_image_extension(file.path.string()); }));
   if (training == nullptr) throw no_data(request.path);
-  if (!reading.evaluates_only || has_splits || !reading.eval_files.empty())
+  if (!read_options.evaluates_only || has_splits || !read_options.eval_files.empty())
     throw no_evaluation_data(request.path);
-  request.reading.eval_files = {is_file ? request.path.filename().string() : "."};
+  request.read_options.eval_files = {is_file ? request.path.filename().string() : "."};
   return training->read(request);
 }
 
@@ -114,9 +114,9 @@ StoredData open_data(DataRequest request, std::string_view dataset) {
 }
 
 std::optional<Classes> training_classes(const DataRequest& request) {
-  if (request.reading.findings->classes) return request.reading.findings->classes;
+  if (request.read_options.summary->classes) return request.read_options.summary->classes;
   DataRequest training = request.for_split(Split::kTrain);
-  training.reading.findings = std::make_shared<Findings>();
+  training.read_options.summary = std::make_shared<DataSummary>();
   const Format* format = format_of(training);
   if (format == nullptr) return std::nullopt;
   const std::optional<Targets> targets = format->read(training).targets;
@@ -125,7 +125,7 @@ std::optional<Classes> training_classes(const DataRequest& request) {
 }
 
 std::int64_t class_count(const DataRequest& request, std::int64_t found) {
-  request.reading.takes("num_classes");
+  request.read_options.mark_used("num_classes");
   if (request.classes > 0 && request.classes < found)
     throw bad_input("{} has {} classes, but --num_classes is {}", request.path.string(), found,
                     request.classes);

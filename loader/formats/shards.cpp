@@ -13,21 +13,21 @@ const Extensions kShardFiles{".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", "
 
 // Where no shard is named for training, all that are named for no split are.
 std::vector<SplitFile> shard_files(const DataRequest& request) {
-  std::vector<SplitFile> files = files_of(request.path, request.split, kShardFiles, request.reading);
+  std::vector<SplitFile> files = files_of(request.path, request.split, kShardFiles, request.read_options);
   if (files.empty() && request.split == Split::kTrain && !sorted_into_classes(request))
-    return unnamed_files(request.path, kShardFiles, request.reading);
+    return unnamed_files(request.path, kShardFiles, request.read_options);
   return files;
 }
 
 // A name such as val0.tar has no split's word, and yet is not for training.
-void doubt_other_splits(const std::vector<fs::path>& training, const Reading& reading) {
-  if (!reading.train_files.empty() || training.size() == 1) return;
+void check_other_splits(const std::vector<fs::path>& training, const ReadOptions& read_options) {
+  if (!read_options.train_files.empty() || training.size() == 1) return;
   for (const fs::path& shard : training) {
     const auto words = split(shard.filename().string(), "_-. 0123456789");
     const auto found =
         std::ranges::find_if(words, [](const std::string& word) { return part_named(word).has_value(); });
     if (found != words.end() && part_named(*found) != Part::kTrain)
-      return reading.doubt(
+      return read_options.ambiguous(
           bad_input("{} would be trained on; name the splits' shards in --train_files and --eval_files",
                     shard.string()));
   }
@@ -37,14 +37,15 @@ class Shards : public FileIndex {
  public:
   // Adds the samples' labels to `labels`.
   void add(const fs::path& shard, const DataRequest& request, Labels& labels) {
-    const Reading& reading = request.reading;
-    if (reading.label_columns.size() > 1) throw bad_input("--label_column takes one name for shards");
+    const ReadOptions& read_options = request.read_options;
+    if (read_options.label_columns.size() > 1) throw bad_input("--label_column takes one name for shards");
     const fs::path& cache = request.decoding.cache_folder;
     const fs::path plain = to_lower(shard.string()).ends_with(".tar") ? shard : decompressed(shard, cache);
     const TarIndex index =
         index_tar(plain, cache,
-                  {reading.path_column, reading.label_columns.empty() ? "" : reading.label_columns.front(),
-                   reading.predicts});
+                  {read_options.path_column,
+                   read_options.label_columns.empty() ? "" : read_options.label_columns.front(),
+                   read_options.predicts});
     for (const TarSample& sample : index.samples) labels.add(index.labels[sample.label]);
     samples_.insert(samples_.end(), index.samples.begin(), index.samples.end());
     shards_.push_back({shard, plain, std::ssize(samples_)});
@@ -101,8 +102,8 @@ StoredData read_shards(const DataRequest& request) {
   std::erase_if(paths, is_copy);
   if (paths.empty()) throw no_evaluation_data(request.path);
   if (request.split == Split::kTrain) {
-    doubt_other_splits(paths, request.reading);
-    doubt_left_out(request.path, kShardFiles, request.reading, [&](const fs::path& file) {
+    check_other_splits(paths, request.read_options);
+    check_left_out(request.path, kShardFiles, request.read_options, [&](const fs::path& file) {
       return std::ranges::count(paths, file) == 0 && !is_copy(file) &&
              file.extension() == paths.front().extension();
     });
@@ -110,8 +111,8 @@ StoredData read_shards(const DataRequest& request) {
   auto shards = std::make_unique<Shards>();
   Labels labels(request.path.string(), Labels::From::kFiles);
   for (const fs::path& path : paths) shards->add(path, request, labels);
-  request.reading.takes("train_files eval_files path_column label_column");
-  request.reading.found(request.split, paths);
+  request.read_options.mark_used("train_files eval_files path_column label_column");
+  request.read_options.found(request.split, paths);
   Targets targets = to_targets(labels, request);
   shards->number(targets.column);
   return {decode_files(std::move(shards), request.decoding, request.path), std::move(targets)};

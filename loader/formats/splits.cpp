@@ -50,12 +50,12 @@ ByPart files_by_name(const fs::path& path, Extensions extensions) {
   return found;
 }
 
-ByPart files_by_part(const fs::path& path, Extensions extensions, const Reading& reading) {
+ByPart files_by_part(const fs::path& path, Extensions extensions, const ReadOptions& read_options) {
   ByPart found = files_by_name(path, extensions);
   ByPart named;
   for (const auto& [split, part] :
        {std::pair(Split::kTrain, Part::kTrain), {Split::kEval, Part::kValidation}}) {
-    for (const fs::path& entry : named_paths(path, split, reading))
+    for (const fs::path& entry : named_paths(path, split, read_options))
       consider_all(entry, part, extensions, named);
   }
   std::set<fs::path> taken;
@@ -63,7 +63,8 @@ ByPart files_by_part(const fs::path& path, Extensions extensions, const Reading&
     taken.insert(file.path.lexically_normal());
   for (auto& [part, files] : found) {
     const bool replaced =
-        !reading.files(part.value_or(Part::kTrain) == Part::kTrain ? Split::kTrain : Split::kEval).empty();
+        !read_options.files(part.value_or(Part::kTrain) == Part::kTrain ? Split::kTrain : Split::kEval)
+             .empty();
     std::erase_if(files, [&](const SplitFile& file) {
       return replaced || taken.contains(file.path.lexically_normal());
     });
@@ -85,31 +86,32 @@ std::optional<Part> part_named(std::string_view word) {
 }
 
 std::vector<SplitFile> files_of(const fs::path& path, Part part, Extensions extensions,
-                                const Reading& reading) {
-  return files_by_part(path, extensions, reading)[part];
+                                const ReadOptions& read_options) {
+  return files_by_part(path, extensions, read_options)[part];
 }
 
 std::vector<SplitFile> files_of(const fs::path& path, Split split, Extensions extensions,
-                                const Reading& reading) {
-  ByPart found = files_by_part(path, extensions, reading);
+                                const ReadOptions& read_options) {
+  ByPart found = files_by_part(path, extensions, read_options);
   if (split == Split::kTrain) return found[Part::kTrain];
   return found[found[Part::kValidation].empty() ? Part::kTest : Part::kValidation];
 }
 
-std::vector<SplitFile> unnamed_files(const fs::path& folder, Extensions extensions, const Reading& reading) {
-  return files_by_part(folder, extensions, reading)[std::nullopt];
+std::vector<SplitFile> unnamed_files(const fs::path& folder, Extensions extensions,
+                                     const ReadOptions& read_options) {
+  return files_by_part(folder, extensions, read_options)[std::nullopt];
 }
 
-void doubt_left_out(const fs::path& folder, Extensions extensions, const Reading& reading,
+void check_left_out(const fs::path& folder, Extensions extensions, const ReadOptions& read_options,
                     const std::function<bool(const fs::path&)>& looks_like_data) {
-  if (!reading.train_files.empty() || !fs::is_directory(folder)) return;
-  ByPart found{{std::nullopt, unnamed_files(folder, extensions, reading)}};
+  if (!read_options.train_files.empty() || !fs::is_directory(folder)) return;
+  ByPart found{{std::nullopt, unnamed_files(folder, extensions, read_options)}};
   for (const std::string& child : list_folder(folder).folders) {
     if (!part_named(child) && to_lower(child).starts_with("train"))
       consider_all(folder / child, std::nullopt, extensions, found);
   }
   for (const SplitFile& file : found | std::views::values | std::views::join) {
-    if (looks_like_data(file.path)) return reading.doubt(left_out(file.path));
+    if (looks_like_data(file.path)) return read_options.ambiguous(left_out(file.path));
   }
 }
 
@@ -120,12 +122,12 @@ Error left_out(const fs::path& path) {
       path.string());
 }
 
-std::vector<fs::path> named_paths(const fs::path& path, Split split, const Reading& reading) {
+std::vector<fs::path> named_paths(const fs::path& path, Split split, const ReadOptions& read_options) {
   const fs::path folder = fs::is_directory(path) ? path : path.parent_path();
   std::string escaped;  // the folder's own name is no pattern
   for (const char c : folder.string()) escaped += c == '/' ? "/" : std::string{'\\', c};
   std::vector<fs::path> paths;
-  for (const std::string& pattern : reading.files(split)) {
+  for (const std::string& pattern : read_options.files(split)) {
     glob_t matched{};
     if (fs::exists(folder / pattern)) {
       paths.push_back(folder / pattern);
@@ -140,12 +142,12 @@ std::vector<fs::path> named_paths(const fs::path& path, Split split, const Readi
   return paths;
 }
 
-void require_named_files_read(const fs::path& path, Split split, const Reading& reading) {
-  for (const fs::path& named : named_paths(path, split, reading)) {
-    if (fs::is_regular_file(named) && !reading.findings->paths.contains(named))
+void require_named_files_read(const fs::path& path, Split split, const ReadOptions& read_options) {
+  for (const fs::path& named : named_paths(path, split, read_options)) {
+    if (fs::is_regular_file(named) && !read_options.summary->paths.contains(named))
       throw bad_input("--{}_files names {}, which is not data of the same kind as {}",
                       split == Split::kTrain ? "train" : "eval", named.string(),
-                      reading.findings->origins[split]);
+                      read_options.summary->origins[split]);
   }
 }
 

@@ -7,7 +7,7 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "loader/dataset.h"
-#include "loader/reading.h"
+#include "loader/read_options.h"
 
 // How the names of files and folders say which split they belong to.
 namespace lockstep {
@@ -28,25 +28,26 @@ using Extensions = std::initializer_list<std::string_view>;
 // The files with one of `extensions` that the reading names for the split, or else that are in the split's
 // folder or have its word in their name. A `path` that is a file is for training. Sorted; may be empty.
 std::vector<SplitFile> files_of(const fs::path& path, Split split, Extensions extensions,
-                                const Reading& reading = {});
+                                const ReadOptions& read_options = {});
 std::vector<SplitFile> files_of(const fs::path& path, Part part, Extensions extensions,
-                                const Reading& reading);
+                                const ReadOptions& read_options);
 
 // The files with one of `extensions` that belong to no split. None if the reading names the training files.
-std::vector<SplitFile> unnamed_files(const fs::path& folder, Extensions extensions, const Reading& reading);
+std::vector<SplitFile> unnamed_files(const fs::path& folder, Extensions extensions,
+                                     const ReadOptions& read_options);
 
 // Raises a doubt about the first such file that `looks_like_data`, and about a folder such as train2/ that
 // has files of that kind.
-void doubt_left_out(const fs::path& folder, Extensions extensions, const Reading& reading,
+void check_left_out(const fs::path& folder, Extensions extensions, const ReadOptions& read_options,
                     const std::function<bool(const fs::path&)>& looks_like_data);
 Error left_out(const fs::path& path);
 
 // Throws bad input for a file that the reading names for the split, and that no reader has found.
-void require_named_files_read(const fs::path& path, Split split, const Reading& reading);
+void require_named_files_read(const fs::path& path, Split split, const ReadOptions& read_options);
 
 // The files and folders that the reading names for the split. Throws bad input for a pattern that matches
 // none.
-std::vector<fs::path> named_paths(const fs::path& path, Split split, const Reading& reading);
+std::vector<fs::path> named_paths(const fs::path& path, Split split, const ReadOptions& read_options);
 
 std::optional<fs::path> folder_of(const fs::path& folder, Split split);
 

@@ -9,8 +9,8 @@ namespace lockstep {
 namespace {
 
 std::vector<fs::path> unsorted_paths(const DataRequest& request) {
-  if (!request.reading.predicts || request.split != Split::kEval) return {};
-  std::vector<fs::path> paths = named_paths(request.path, Split::kEval, request.reading);
+  if (!request.read_options.predicts || request.split != Split::kEval) return {};
+  std::vector<fs::path> paths = named_paths(request.path, Split::kEval, request.read_options);
   if (paths.empty())
     paths = {fs::is_directory(request.path) ? folder_of(request.path, Split::kEval).value_or(request.path)
                                             : request.path};
@@ -35,8 +35,8 @@ StoredData read_unsorted_images(const DataRequest& request) {
       images->add(path.string());
     }
   }
-  request.reading.takes("train_files eval_files");
-  request.reading.found(request.split, paths);
+  request.read_options.mark_used("train_files eval_files");
+  request.read_options.found(request.split, paths);
   Targets targets = placeholder_targets(images->size(), request);
   return {decode_files(std::move(images), request.decoding, request.path), std::move(targets)};
 }

@@ -57,7 +57,7 @@ void ImageDataset::add_contents(Checksum& checksum) const {
 
 bool ImageDataset::decodes() const {
   return options_.delivery == Delivery::kPixels && (source_->decodes() || options_.augmentation.random_crop ||
-                                                    options_.augmentation.retouch.changes_pixels());
+                                                    options_.augmentation.photometric.changes_pixels());
 }
 
 void ImageDataset::read(SampleKey key, std::span<std::byte* const> places) const {
@@ -73,8 +73,9 @@ void ImageDataset::read(SampleKey key, std::span<std::byte* const> places) const
     for (std::int64_t frame = 0; frame < frames; ++frame) {
       std::uint8_t* out = reinterpret_cast<std::uint8_t*>(places[0]) + (frame * options_.shape.bytes());
       render((image + frame) % source_->size(), framing, jitter, out);
-      options_.augmentation.retouch.apply(
-          {options_.shape, out}, Random(Purpose::kRetouch, {options_.augmentation.seed, key.epoch, key.id}));
+      options_.augmentation.photometric.apply(
+          {options_.shape, out},
+          Random(Purpose::kPhotometric, {options_.augmentation.seed, key.epoch, key.id}));
     }
   }
   if (!options_.moving_targets) return targets_.read(key.id, places[1]);

@@ -4,8 +4,8 @@
 #include <optional>
 
 #include "loader/dataset.h"
+#include "loader/image/photometric.h"
 #include "loader/image/pixel_column.h"
-#include "loader/image/retouch.h"
 #include "loader/image/source.h"
 #include "loader/image/transforms.h"
 
@@ -21,12 +21,12 @@ struct Augmentation {
   int padding = 0;
   bool flip = false;
   std::optional<Crop> random_crop;  // instead of the centre crop
-  Retouch retouch;                  // of bytes only
+  PhotometricAugment photometric;   // of bytes only
   // Padding repeats the edge where a target covers the image, since a mask has no value for padding.
   bool repeats_edge = false;
 
   bool jitters() const { return padding > 0 || flip; }
-  bool moves_pixels() const { return jitters() || random_crop || retouch.trivial_augment; }
+  bool moves_pixels() const { return jitters() || random_crop || photometric.trivial_augment; }
   // One sample's jitter, and how its window follows from its image's size if that is random.
   std::pair<Jitter, std::function<Window(ImageShape)>> draw(SampleKey key) const;
 };

@@ -26,15 +26,15 @@ constexpr int kPollsForLastWords = 10;
 constexpr Seconds kTimeForAStack{0.3};
 
 // What a worker keeps at the start of its memory, for when it can't be asked. The payload follows.
-struct Whereabouts {
+struct WorkerStatus {
   std::int64_t pid = 0;
   std::int64_t fetches = 0;  // so far
   std::int64_t sample = -1;  // that it is fetching; -2 while it collates
   std::int64_t evaluation = 0;
 
-  static Whereabouts of(const Descriptor& memory) {
-    Whereabouts found;
-    return ::pread(memory.get(), &found, sizeof found, 0) == sizeof found ? found : Whereabouts();
+  static WorkerStatus of(const Descriptor& memory) {
+    WorkerStatus found;
+    return ::pread(memory.get(), &found, sizeof found, 0) == sizeof found ? found : WorkerStatus();
   }
 
   std::string text(std::string_view what) const {
@@ -127,7 +127,7 @@ nlohmann::json DataProcesses::ask(const nlohmann::json& request, const Payload& 
 nlohmann::json DataProcesses::exchange(Worker& worker, const nlohmann::json& request,
                                        const Payload& payload) const {
   if (worker.loss) std::rethrow_exception(worker.loss);
-  off_t offset = sizeof(Whereabouts);
+  off_t offset = sizeof(WorkerStatus);
   transfer_all(::pwrite, worker.memory, std::span(payload.given), offset);
   // If the worker is gone, its last words say why.
   const std::string line = dump_json(request) + "\n";
@@ -143,7 +143,7 @@ nlohmann::json DataProcesses::exchange(Worker& worker, const nlohmann::json& req
   if (reply.contains("error"))
     throw traced(ExitCode::kBadInput, reply["error"], reply.value("traceback", ""));
   if (!payload.wanted) return reply;
-  offset = sizeof(Whereabouts);
+  offset = sizeof(WorkerStatus);
   for (const std::span<std::byte> place : payload.wanted(reply))
     transfer_all(::pread, worker.memory, place, offset);
   return reply;
@@ -152,7 +152,7 @@ nlohmann::json DataProcesses::exchange(Worker& worker, const nlohmann::json& req
 // A reply is the last line. Before it may stand the stack that Python's faulthandler has dumped.
 nlohmann::json DataProcesses::await_reply(const Worker& worker, const Payload& payload) const {
   std::string text;
-  Whereabouts last;
+  WorkerStatus last;
   // Counted in polls, so that a job that is suspended as a whole goes on when it is woken.
   for (Seconds idle(0); receive_some(worker.socket, text);
        idle += std::chrono::milliseconds(kPollMilliseconds)) {
@@ -160,11 +160,12 @@ nlohmann::json DataProcesses::await_reply(const Worker& worker, const Payload& p
     if (text.ends_with("}\n") && text[start] == '{') {
       auto reply = parse_json(text.substr(start), "the data process's reply");
       if (!reply.contains("died")) return reply;
-      throw traced(ExitCode::kRankLost, Whereabouts::of(worker.memory).text(reply["died"].get<std::string>()),
+      throw traced(ExitCode::kRankLost,
+                   WorkerStatus::of(worker.memory).text(reply["died"].get<std::string>()),
                    text.substr(0, start));
     }
     if (payload.while_waiting) payload.while_waiting();
-    const Whereabouts now = Whereabouts::of(worker.memory);
+    const WorkerStatus now = WorkerStatus::of(worker.memory);
     if (now.fetches != std::exchange(last, now).fetches) idle = {};
     const Seconds limit =
         !payload.wanted && now.sample == -1 ? options_.other_timeout : options_.sample_timeout;
@@ -174,7 +175,7 @@ nlohmann::json DataProcesses::await_reply(const Worker& worker, const Payload& p
     throw traced(ExitCode::kRankLost, now.text(fmt::format("has hung for {:g} s", limit.count())), text);
   }
   const std::string end = end_of_supervisor();
-  if (Whereabouts::of(worker.memory).pid > 0 || end.starts_with("was killed"))
+  if (WorkerStatus::of(worker.memory).pid > 0 || end.starts_with("was killed"))
     throw Error(ExitCode::kRankLost, fmt::format("the data process {} {}", supervisor_, end));
   throw bad_input(
       "{} {} before it had loaded {}; --python names the interpreter, which needs the lockstep package",

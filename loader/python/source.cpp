@@ -12,7 +12,7 @@ namespace lockstep {
 namespace {
 
 // Every rank of them fetches all their samples, so a job's ranks trade in groups of a host's size.
-constexpr int kTradingRanks = 8;
+constexpr int kBalancingRanks = 8;
 constexpr std::int64_t kFieldAlignment = 64;
 
 Field field_from(const nlohmann::json& described) {
@@ -48,7 +48,7 @@ class PythonSource::Samples : public Dataset {
   std::string fingerprint() const override { return fingerprint_; }
   void add_contents(Checksum& checksum) const override { checksum.add(contents_); }
   std::optional<Batching> batching() const override {
-    return Batching{source_->workers_, source_->collates_, tokens_ ? kTradingRanks : 1};
+    return Batching{source_->workers_, source_->collates_, tokens_ ? kBalancingRanks : 1};
   }
   void read(SampleKey key, std::span<std::byte* const> places) const override {
     read_rows({&key, 1}, places);
@@ -70,7 +70,7 @@ class PythonSource::Samples : public Dataset {
                     {"own", asked.own},
                     {"micro_batches", asked.micro_batches},
                     {"most_rows", asked.most_rows},
-                    {"pass_cost", asked.pass_cost},
+                    {"launch_overhead", asked.launch_overhead},
                     {"tokens", tokens_}});
     std::vector<RaggedBatch> batches;
     const auto wanted = [&](const nlohmann::json& reply) {
@@ -132,8 +132,8 @@ class PythonSource::Samples : public Dataset {
   std::vector<Field> typical_;
 };
 
-PythonSource::PythonSource(const DataProcesses::Options& options, Demand demand)
-    : processes_(options), demand_(std::move(demand)), workers_(options.workers) {
+PythonSource::PythonSource(const DataProcesses::Options& options, BatchSpec spec)
+    : processes_(options), spec_(std::move(spec)), workers_(options.workers) {
   const nlohmann::json parts = processes_.ask({{"do", "parts"}});
   splits_ = {parts.at("train"), parts.at("eval")};
   collates_ = parts.at("collate_fn");
@@ -144,20 +144,20 @@ PythonSource::Opened PythonSource::open(Split source, Split use) {
   const nlohmann::json request{
       {"do", "describe"},
       {"split", source == Split::kTrain ? "train" : "eval"},
-      {"seed", use == Split::kTrain ? nlohmann::json(demand_.seed) : nlohmann::json()},
-      {"inputs", demand_.inputs},
-      {"own_loss", demand_.own_loss},
-      {"classes", demand_.classes},
-      {"ignores", demand_.ignores},
-      {"any_target", demand_.any_target},
-      {"shapes", demand_.shapes},
-      {"may_vary", demand_.may_vary && (use != Split::kTrain || !demand_.one_size_in_training)},
-      {"run_folder", demand_.run_folder},
-      {"same_samples", demand_.same_samples},
-      {"takes_digests", demand_.takes_digests},
-      {"probes_shapes", demand_.probes_shapes}};
+      {"seed", use == Split::kTrain ? nlohmann::json(spec_.seed) : nlohmann::json()},
+      {"inputs", spec_.inputs},
+      {"model_loss", spec_.model_loss},
+      {"classes", spec_.classes},
+      {"ignores", spec_.ignores},
+      {"any_target", spec_.any_target},
+      {"shapes", spec_.shapes},
+      {"may_vary", spec_.may_vary && (use != Split::kTrain || !spec_.one_size_in_training)},
+      {"run_folder", spec_.run_folder},
+      {"same_samples", spec_.same_samples},
+      {"takes_digests", spec_.takes_digests},
+      {"probes_shapes", spec_.probes_shapes}};
   const nlohmann::json described = processes_.ask(request);
-  own_target_ = described.at("own_target");
+  original_target_ = described.at("original_target");
   if (described.contains("warning")) log::warn("{}", described.at("warning").get<std::string>());
   return {std::make_shared<Samples>(shared_from_this(), request, described), described.at("has_target"),
           described.at("origin"), described.at("classes")};
@@ -166,7 +166,7 @@ PythonSource::Opened PythonSource::open(Split source, Split use) {
 std::vector<std::pair<std::string, double>> PythonSource::metrics(
     std::string_view results, const std::function<void()>& while_waiting) {
   const nlohmann::json reply =
-      processes_.ask({{"do", "metrics"}, {"bytes", results.size()}, {"own_target", own_target_}},
+      processes_.ask({{"do", "metrics"}, {"bytes", results.size()}, {"original_target", original_target_}},
                      {.given = results, .while_waiting = while_waiting});
   std::vector<std::pair<std::string, double>> values;
   // As text, since JSON has no NaN.

@@ -13,9 +13,9 @@ namespace lockstep {
 class PythonSource : public std::enable_shared_from_this<PythonSource> {
  public:
   // What the data has to be made into.
-  struct Demand {
+  struct BatchSpec {
     std::vector<std::string> inputs;  // the model's, by name
-    bool own_loss = false;            // so one of those may be the target
+    bool model_loss = false;          // so one of those may be the target
     std::int64_t classes = 0;         // unless 0, a target must be a class number
     std::int64_t seed = 0;
     bool ignores = false;        // or else kNoTarget
@@ -36,7 +36,7 @@ class PythonSource : public std::enable_shared_from_this<PythonSource> {
     std::vector<std::string> class_names;
   };
 
-  PythonSource(const DataProcesses::Options& options, Demand demand);
+  PythonSource(const DataProcesses::Options& options, BatchSpec spec);
 
   bool has(Split split) const { return splits_[static_cast<int>(split)]; }
   // The samples of `source`, drawn as for `use`: in evaluation, the seed and the epoch have no say.
@@ -51,12 +51,12 @@ class PythonSource : public std::enable_shared_from_this<PythonSource> {
   class Samples;
 
   DataProcesses processes_;
-  Demand demand_;
+  BatchSpec spec_;
   int workers_;
   std::array<bool, 2> splits_{};
   bool collates_ = false;
   bool has_metrics_ = false;
-  std::string own_target_;  // its shape and type before it was sent, which the metrics get back
+  std::string original_target_;  // its shape and type before it was sent, which the metrics get back
 };
 
 }  // namespace lockstep

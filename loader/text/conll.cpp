@@ -110,8 +110,8 @@ class Parser {
 };
 
 // Words vary more than tags do, and are not just numbers.
-void doubt_columns(const TaggedText& text, const std::string& source, bool tags_named,
-                   const Reading& reading) {
+void check_columns(const TaggedText& text, const std::string& source, bool tags_named,
+                   const ReadOptions& read_options) {
   constexpr std::size_t kManyTags = 200;
   std::set<std::string> words;
   std::set<std::string> tags;  // of the first head
@@ -123,24 +123,24 @@ void doubt_columns(const TaggedText& text, const std::string& source, bool tags_
     return some_of({texts.begin(), texts.end()}, 4);
   };
   const bool numbers = std::ranges::all_of(words, is_token_id);
-  if (reading.word_column == 0 && text.heads.front().starts_with("column") &&
+  if (read_options.word_column == 0 && text.heads.front().starts_with("column") &&
       (numbers || words.size() < tags.size())) {
-    reading.doubt(
+    read_options.ambiguous(
         bad_input("{}: the words would be {}, and the tags {}; say which column is which with --word_column "
                   "and --tag_columns",
                   source, some(words), some(tags)));
   }
   const TaggedWord& first = text.sentences.front().front();
-  if (reading.word_column == 0 &&
+  if (read_options.word_column == 0 &&
       std::ranges::count(split("word words token tokens form", " "), to_lower(first.form)) > 0 &&
       std::ranges::count(split("tag tags label labels ner pos", " "), to_lower(first.tags.front())) > 0) {
-    reading.doubt(
+    read_options.ambiguous(
         bad_input("{} seems to begin with a header; delete it, or pass --word_column if '{}' is a word",
                   source, first.form));
   }
   if (!tags_named && (tags.size() == 1 || (tags.size() > kManyTags && 2 * tags.size() > words.size())))
-    reading.doubt(bad_input("{}: the tags in {} would be {}; name their column with --tag_columns", source,
-                            text.heads.front(), some(tags)));
+    read_options.ambiguous(bad_input("{}: the tags in {} would be {}; name their column with --tag_columns",
+                                     source, text.heads.front(), some(tags)));
 }
 
 }  // namespace
@@ -155,22 +155,22 @@ TaggedText parse_conll(std::string_view text, std::string_view source,
 }
 
 TaggedText read_conll(const fs::path& path, Split split, const std::vector<std::string>& columns,
-                      const Reading& reading) {
+                      const ReadOptions& read_options) {
   // A treebank has its raw text beside each CoNLL-U file.
-  const std::vector<fs::path> files =
-      text_files_of(path, split, {".conllu", ".conll", ".txt", ".tsv", ".iob", ".bio"}, {".conllu"}, reading);
+  const std::vector<fs::path> files = text_files_of(
+      path, split, {".conllu", ".conll", ".txt", ".tsv", ".iob", ".bio"}, {".conllu"}, read_options);
   TaggedText all;
   for (const fs::path& file : files) {
     TaggedText part =
-        parse_conll(read_text_file(file, kMaxTextBytes), file.string(), columns, reading.word_column);
+        parse_conll(read_text_file(file, kMaxTextBytes), file.string(), columns, read_options.word_column);
     if (!all.heads.empty() && part.heads != all.heads)
       throw bad_input("{} has other columns than {}", file.string(), files.front().string());
     all.heads = part.heads;
     std::ranges::move(part.sentences, std::back_inserter(all.sentences));
   }
-  reading.takes("word_column");
-  reading.findings->origins[split] += fmt::format(", with tags in {}", fmt::join(all.heads, ", "));
-  if (split == Split::kTrain) doubt_columns(all, files.front().string(), !columns.empty(), reading);
+  read_options.mark_used("word_column");
+  read_options.summary->origins[split] += fmt::format(", with tags in {}", fmt::join(all.heads, ", "));
+  if (split == Split::kTrain) check_columns(all, files.front().string(), !columns.empty(), read_options);
   return all;
 }
 

@@ -5,7 +5,7 @@
 
 #include "base/files.h"
 #include "loader/dataset.h"
-#include "loader/reading.h"
+#include "loader/read_options.h"
 
 namespace lockstep {
 
@@ -27,7 +27,7 @@ TaggedText parse_conll(std::string_view text, std::string_view source,
                        const std::vector<std::string>& columns, std::int64_t word_column = 0);
 
 TaggedText read_conll(const fs::path& path, Split split, const std::vector<std::string>& columns,
-                      const Reading& reading = {});
+                      const ReadOptions& read_options = {});
 
 // Random words and tags, in a few hundred sentences.
 TaggedText noise_sentences(Split split, std::int64_t longest, const std::vector<std::string>& columns);

@@ -31,20 +31,21 @@ void for_each_word(const std::vector<fs::path>& files, const std::function<void(
 }  // namespace
 
 // Token files are often made from the text beside them.
-Corpus::Corpus(const fs::path& path, Split split, Reading reading)
-    : reading_(std::move(reading)),
+Corpus::Corpus(const fs::path& path, Split split, ReadOptions read_options)
+    : read_options_(std::move(read_options)),
       split_(split),
       files_(text_files_of(path, split, {".tokens", ".raw", ".txt", ".npy", ".bin"}, {".npy", ".bin"},
-                           reading_)),
+                           read_options_)),
       is_text_(std::ranges::none_of(files_, holds_ids)) {
-  if (files_.size() == 1 || !reading_.files(split).empty()) return;
+  if (files_.size() == 1 || !read_options_.files(split).empty()) return;
   for (const fs::path& file : files_) {
     const std::string name = to_lower(file.stem().string());
     if (std::ranges::none_of(lockstep::split("mask label length offset type_id", " "),
                              [&](const std::string& word) { return name.find(word) != std::string::npos; }))
       continue;
-    reading_.doubt(bad_input("{} would be read as more of the corpus; name the corpus's files in --{}_files",
-                             file.string(), split == Split::kTrain ? "train" : "eval"));
+    read_options_.ambiguous(
+        bad_input("{} would be read as more of the corpus; name the corpus's files in --{}_files",
+                  file.string(), split == Split::kTrain ? "train" : "eval"));
   }
 }
 
@@ -65,9 +66,9 @@ Column Corpus::encode(const Vocabulary& vocabulary) const {
 std::vector<Column> Corpus::tokens() const {
   std::vector<Column> runs;
   runs.reserve(files_.size());
-  for (const fs::path& file : files_) runs.push_back({file.string(), read_token_file(file, reading_)});
+  for (const fs::path& file : files_) runs.push_back({file.string(), read_token_file(file, read_options_)});
   const std::string type = fmt::format(", as {} ids", name_of(runs.front().values.type));
-  if (std::string& origin = reading_.findings->origins[split_]; !origin.ends_with(type)) origin += type;
+  if (std::string& origin = read_options_.summary->origins[split_]; !origin.ends_with(type)) origin += type;
   return runs;
 }
 

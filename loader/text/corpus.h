@@ -2,7 +2,7 @@
 
 #include "base/files.h"
 #include "loader/columns.h"
-#include "loader/reading.h"
+#include "loader/read_options.h"
 #include "loader/text/vocabulary.h"
 
 namespace lockstep {
@@ -12,7 +12,7 @@ constexpr const char* kMaskWord = "<mask>";
 // The files of one split: text of words between spaces, or token files, which are mapped.
 class Corpus {
  public:
-  Corpus(const fs::path& path, Split split, Reading reading = {});
+  Corpus(const fs::path& path, Split split, ReadOptions read_options = {});
 
   bool is_text() const { return is_text_; }
 
@@ -27,7 +27,7 @@ class Corpus {
   std::int64_t count_ids() const;
 
  private:
-  Reading reading_;
+  ReadOptions read_options_;
   Split split_;
   std::vector<fs::path> files_;
   bool is_text_;

@@ -29,24 +29,25 @@ double total_bytes(const std::vector<SplitFile>& files) {
 
 class TextFolder {
  public:
-  TextFolder(const fs::path& path, Extensions extensions, Extensions preferred, const Reading& reading)
-      : path_(path), extensions_(extensions), preferred_(preferred), reading_(reading) {}
+  TextFolder(const fs::path& path, Extensions extensions, Extensions preferred,
+             const ReadOptions& read_options)
+      : path_(path), extensions_(extensions), preferred_(preferred), read_options_(read_options) {}
 
   std::vector<SplitFile> files(Part part) const {
     const bool any_name = !fs::is_directory(path_) ||
-                          !reading_.files(part == Part::kTrain ? Split::kTrain : Split::kEval).empty();
-    std::vector<SplitFile> found =
-        any_name ? files_of(path_, part, {""}, reading_) : files_of(path_, part, extensions_, reading_);
+                          !read_options_.files(part == Part::kTrain ? Split::kTrain : Split::kEval).empty();
+    std::vector<SplitFile> found = any_name ? files_of(path_, part, {""}, read_options_)
+                                            : files_of(path_, part, extensions_, read_options_);
     if (std::ranges::any_of(found, [&](const SplitFile& file) { return is_preferred(file.path); }))
       std::erase_if(found, [&](const SplitFile& file) { return !is_preferred(file.path); });
     return found;
   }
 
-  void doubt_others(const std::vector<SplitFile>& training) const {
+  void check_others(const std::vector<SplitFile>& training) const {
     const double all = total_bytes(files(Part::kTrain)) + total_bytes(files(Part::kValidation)) +
                        total_bytes(files(Part::kTest));
     const double training_bytes = total_bytes(training);
-    doubt_left_out(path_, extensions_, reading_, [&](const fs::path& file) {
+    check_left_out(path_, extensions_, read_options_, [&](const fs::path& file) {
       const std::string name = to_lower(file.filename().string());
       const auto bytes = static_cast<double>(fs::file_size(file));
       const bool is_source = !is_preferred(file) && is_preferred(training.front().path);
@@ -66,24 +67,24 @@ class TextFolder {
   const fs::path& path_;
   Extensions extensions_;
   Extensions preferred_;
-  const Reading& reading_;
+  const ReadOptions& read_options_;
 };
 
 }  // namespace
 
 std::vector<fs::path> text_files_of(const fs::path& path, Split split, Extensions extensions,
-                                    Extensions preferred, const Reading& reading) {
+                                    Extensions preferred, const ReadOptions& read_options) {
   require_data(path);
-  reading.takes("train_files eval_files");
-  const TextFolder folder(path, extensions, preferred, reading);
+  read_options.mark_used("train_files eval_files");
+  const TextFolder folder(path, extensions, preferred, read_options);
   std::vector<SplitFile> training = folder.files(Part::kTrain);
   std::vector<SplitFile> evaluation = folder.files(Part::kValidation);
   const std::vector<SplitFile> test = folder.files(Part::kTest);
   const bool stands_in = training.empty() && !evaluation.empty() && !test.empty();
   if (stands_in) training = std::exchange(evaluation, {});
   if (evaluation.empty()) evaluation = test;
-  if (evaluation.empty() && reading.evaluates_only && !fs::is_directory(path)) evaluation = training;
-  if (split == Split::kTrain && !training.empty()) folder.doubt_others(training);
+  if (evaluation.empty() && read_options.evaluates_only && !fs::is_directory(path)) evaluation = training;
+  if (split == Split::kTrain && !training.empty()) folder.check_others(training);
 
   std::vector<fs::path> paths;
   std::ranges::transform(split == Split::kTrain ? training : evaluation, std::back_inserter(paths),
@@ -99,7 +100,7 @@ std::vector<fs::path> text_files_of(const fs::path& path, Split split, Extension
     log::info("{} has no training file, so {} stands in for it, and {} is held out", path.string(),
               training[0].path.filename().string(), paths[0].filename().string());
   }
-  reading.found(split, paths);
+  read_options.found(split, paths);
   return paths;
 }
 

@@ -11,6 +11,6 @@ namespace lockstep {
 // Corpora are often passed around without their training part; validation data then takes its place. Throws
 // bad input if there are no files.
 std::vector<fs::path> text_files_of(const fs::path& path, Split split, Extensions extensions,
-                                    Extensions preferred = {}, const Reading& reading = {});
+                                    Extensions preferred = {}, const ReadOptions& read_options = {});
 
 }  // namespace lockstep

@@ -82,32 +82,33 @@ Array flattened(Array array) {
 
 }  // namespace
 
-Array parse_raw_tokens(const SharedBytes& bytes, const Reading& reading, const std::string& source) {
-  reading.takes("token_dtype token_header");
+Array parse_raw_tokens(const SharedBytes& bytes, const ReadOptions& read_options, const std::string& source) {
+  read_options.mark_used("token_dtype token_header");
   const std::map<std::string, Element> types{{"", Element::kUint16},       {"uint8", Element::kUint8},
                                              {"uint16", Element::kUint16}, {"uint32", Element::kUint32},
                                              {"int32", Element::kInt32},   {"int64", Element::kInt64}};
-  Element type = types.at(reading.token_dtype);
-  std::size_t header = std::max<std::int64_t>(reading.token_header, 0);
+  Element type = types.at(read_options.token_dtype);
+  std::size_t header = std::max<std::int64_t>(read_options.token_header, 0);
   const auto magic = word_at<std::uint32_t>(bytes.view, 0);
-  if (reading.token_header < 0 && (magic == kShardOf16Bits || magic == kShardOf32Bits)) {
+  if (read_options.token_header < 0 && (magic == kShardOf16Bits || magic == kShardOf32Bits)) {
     const Element stated = magic == kShardOf16Bits ? Element::kUint16 : Element::kUint32;
-    if (!reading.token_dtype.empty() && size_of(stated) != size_of(type))
+    if (!read_options.token_dtype.empty() && size_of(stated) != size_of(type))
       throw bad_input("{}: its header says that ids have {} bits, but --token_dtype is {}", source,
-                      8 * size_of(stated), reading.token_dtype);
+                      8 * size_of(stated), read_options.token_dtype);
     type = stated;
     header = kShardHeaderBytes;
     if (header + (word_at<std::uint32_t>(bytes.view, 2) * size_of(type)) != bytes.view.size())
       throw bad_input("{}: its header promises {} ids, which is not its length", source,
                       word_at<std::uint32_t>(bytes.view, 2));
   } else {
-    if (const auto likely = likely_header(bytes.view); likely && reading.token_header < 0)
-      reading.doubt(bad_input(
+    if (const auto likely = likely_header(bytes.view); likely && read_options.token_header < 0)
+      read_options.ambiguous(bad_input(
           "{} seems to begin with a header of {} bytes; pass --token_header {}, or 0 if it has none", source,
           *likely, *likely));
     if (header > bytes.view.size()) throw bad_input("{} is shorter than --token_header", source);
-    if (const auto likely = likely_type(bytes.view.substr(header)); likely && reading.token_dtype.empty())
-      reading.doubt(bad_input(
+    if (const auto likely = likely_type(bytes.view.substr(header));
+        likely && read_options.token_dtype.empty())
+      read_options.ambiguous(bad_input(
           "{} does not look like 16-bit ids; pass --token_dtype {}, or uint16 if they are", source, *likely));
   }
   const std::string_view body = bytes.view.substr(header);
@@ -117,13 +118,13 @@ Array parse_raw_tokens(const SharedBytes& bytes, const Reading& reading, const s
   return {type, {std::ssize(body) / size_of(type)}, {1}, body, bytes.owner};
 }
 
-Array read_token_file(const fs::path& file, const Reading& reading) {
+Array read_token_file(const fs::path& file, const ReadOptions& read_options) {
   const SharedBytes bytes = InputFile(file).map();
   if (bytes.view.starts_with("PK\x03\x04"))
     throw bad_input("{} is an archive, such as torch.save writes; save the ids with numpy.save or tofile",
                     file.string());
   if (!bytes.view.starts_with("\x93NUMPY") && to_lower(file.extension().string()) != ".npy")
-    return parse_raw_tokens(bytes, reading, file.string());
+    return parse_raw_tokens(bytes, read_options, file.string());
   try {
     return flattened(read_npy(bytes));
   } catch (const Error& error) {

@@ -57,7 +57,7 @@ def passes_when_short(check: Callable[[Tensors], None], examples: Examples) -> b
     return False
 
 
-def telling(examples: Tensors, rows: int) -> Tensors:
+def varied_rows(examples: Tensors, rows: int) -> Tensors:
     """Rows of the examples that differ from each other. Zeros, or copies of one row, hide most faults."""
     generator = torch.Generator().manual_seed(0)
 
@@ -137,7 +137,7 @@ def compare(
 def inputs_and_outputs(module: Trainable, examples: Tensors, rows: int) -> tuple[Tensors, Tensors]:
     """A model may refuse other values than its examples', such as an id of 1."""
     with contextlib.suppress(Exception), leaving_no_trace(module):
-        return telling(examples, rows), module(*telling(examples, rows))
+        return varied_rows(examples, rows), module(*varied_rows(examples, rows))
     with leaving_no_trace(module):
         return with_rows(examples, rows), module(*with_rows(examples, rows))
 

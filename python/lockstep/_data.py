@@ -17,9 +17,9 @@ from torch import nn
 
 from lockstep._checks import shortened
 from lockstep._export_cache import digest_of
+from lockstep._export_spec import Batch, ExportSpec, batch_of, parameters_of
 from lockstep._folders import DATA_FILE, SOURCE_FILE
 from lockstep._job import TrainingError, ask_trainer, flags_of
-from lockstep._problem import Batch, Problem, batch_of, parameters_of
 from lockstep._samples import (
     LABEL_KEYS,
     Collate,
@@ -66,7 +66,7 @@ class Data:
     digest: str = ""  # of the training data, unless the trainer's own readers open it
     collator_digest: str = ""
 
-    def add_shapes_to(self, problem: Problem) -> None:
+    def add_shapes_to(self, problem: ExportSpec) -> None:
         examples = problem.examples
         probes = [problem.inputs_of(probe) for probe in self.probes]
         examples.varying = differing_axes([examples.batch, *probes])

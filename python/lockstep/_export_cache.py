@@ -14,8 +14,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lockstep._export import FORMAT, write_archive
+from lockstep._export_spec import ExportSpec
 from lockstep._precision import NARROW_TYPES, type_name
-from lockstep._problem import Problem
 from lockstep._trainable import in_mode, leaving_no_trace
 
 # Of a stored run whose archive has no type in its name: in float32, and with no spare axes.
@@ -59,7 +59,7 @@ class CallLog(TorchFunctionMode):
         return result
 
 
-def graph_key(problem: Problem) -> str:
+def graph_key(problem: ExportSpec) -> str:
     """Differs if the graphs would. A hash of the source would miss attributes, globals and libraries.
 
     The examples are not cut for this, since a sliding window, say, shows only in texts that are longer.
@@ -92,7 +92,7 @@ def tracing_of(archive: Path) -> str:
 
 def archive_in(
     folder: Path,
-    problem: Problem,
+    problem: ExportSpec,
     key: str,
     weights: str,
     autocast: torch.dtype | None,

@@ -18,6 +18,7 @@ from lockstep._data import Data, image_settings_of, is_path, path_settings, pyth
 from lockstep._devices import on_the_cpu, preferring_the_cpu, release_memory
 from lockstep._export import unwrapped
 from lockstep._export_cache import archive_in, digest_of, graph_key
+from lockstep._export_spec import ExportSpec, export_spec_of, prediction_spec
 from lockstep._folders import DATA_FILE, SOURCE_FILE, first_free, has_run, owning, scratch_in
 from lockstep._groups import with_patterns
 from lockstep._identity import CHANGING_FILE, Identity, weights_digest
@@ -33,7 +34,6 @@ from lockstep._job import (
 )
 from lockstep._lora import set_alpha, with_unit_alpha
 from lockstep._precision import expected_autocast
-from lockstep._problem import Problem, prediction_problem, problem_of
 from lockstep._run import Line, NewLines, Run
 from lockstep._samples import Collate, DataError, Samples
 from lockstep._trainable import Loss, keeping_state
@@ -108,7 +108,9 @@ class Call:
         sizes = (self.settings.get("batch_size"), self.settings.get("global_batch_size"))
         return python_data(self.source, self.model, scratch, one_by_one=1 in sizes)
 
-    def command(self, problem: Problem, digests: tuple[str, str], scratch: Path, folder: Path) -> list[str]:
+    def command(
+        self, problem: ExportSpec, digests: tuple[str, str], scratch: Path, folder: Path
+    ) -> list[str]:
         own = folder / "fit"
         resumes = has_run(folder)
         autocast = expected_autocast(self.model, self.settings)
@@ -141,7 +143,7 @@ class Call:
                 folder, self.model, self.allowed_changes | ({"weights"} if from_a_file else set())
             )
 
-    def digests(self, problem: Problem) -> tuple[str, str]:
+    def digests(self, problem: ExportSpec) -> tuple[str, str]:
         """Of the graph, and of the weights."""
         return graph_key(problem), digest_of(self.model.state_dict().values())
 
@@ -162,7 +164,7 @@ def load_back(model: nn.Module, weights: dict[str, torch.Tensor]) -> None:
 
 
 def unnamed_folders(
-    runs: Path, call: Call, problem: Problem, digests: tuple[str, str], identity: Identity
+    runs: Path, call: Call, problem: ExportSpec, digests: tuple[str, str], identity: Identity
 ) -> Iterator[Path]:
     """Those in which this very call was interrupted, and new ones."""
     train = call.source.train
@@ -233,7 +235,7 @@ def fit(
                     raise TrainingError("metrics need eval_data, or a validation_fraction")
                 call.settings.setdefault("mode", "train")
             with keeping_state(model):
-                problem = problem_of(model, data.first_batch, loss, settings.get("task"), call.from_files)
+                problem = export_spec_of(model, data.first_batch, loss, settings.get("task"), call.from_files)
             identity = Identity([weights_digest(model)], data.digest, data.collator_digest)
             data.add_shapes_to(problem)
             digests, folder = call.digests(problem), place
@@ -316,7 +318,7 @@ def predict(
         def prepare() -> list[str]:
             with frozen(call.model), keeping_state(call.model), as_reference(call.model):
                 taken = call.take_data(scratch)
-                problem = prediction_problem(call.model, taken.first_batch)
+                problem = prediction_spec(call.model, taken.first_batch)
                 taken.add_shapes_to(problem)
                 return call.command(problem, call.digests(problem), scratch, folder)
 

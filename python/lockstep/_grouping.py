@@ -34,15 +34,15 @@ def in_runs(rows: Sequence[int], count: int) -> list[list[int]]:
     return [run.tolist() for run in np.array_split(np.array(rows, int), count) if len(run)]
 
 
-def cheapest_passes(lengths: Any, most_rows: int, pass_cost: int, budget: float) -> list[int]:
+def cheapest_passes(lengths: Any, most_rows: int, launch_overhead: int, budget: float) -> list[int]:
     """Cuts as many of the falling `lengths` as `budget` pays for into micro-batches, and gives their bounds.
 
-    A micro-batch costs its tokens, padding included, and `pass_cost` more.
+    A micro-batch costs its tokens, padding included, and `launch_overhead` more.
     """
     costs, starts = np.zeros(len(lengths) + 1), [0]
     for end in range(1, len(lengths) + 1):
         first = np.arange(max(0, end - most_rows), end)
-        choices = costs[first] + lengths[first] * (end - first) + pass_cost
+        choices = costs[first] + lengths[first] * (end - first) + launch_overhead
         if (cost := choices.min()) > budget:
             break
         costs[end] = cost
@@ -53,24 +53,26 @@ def cheapest_passes(lengths: Any, most_rows: int, pass_cost: int, budget: float)
     return bounds
 
 
-def deal(lengths: Sequence[int], ranks: int, most_rows: int, pass_cost: int) -> list[list[list[int]]]:
+def balance_lengths(
+    lengths: Sequence[int], ranks: int, most_rows: int, launch_overhead: int
+) -> list[list[list[int]]]:
     """Each rank's micro-batches. The ranks take runs of falling length, of which the costliest is least."""
     order = np.argsort(-np.array(lengths), kind="stable")
 
     def within(budget: int) -> list[list[list[int]]] | None:
-        hands, rest = [], order
+        by_rank, rest = [], order
         for _ in range(ranks):
-            bounds = cheapest_passes(np.array(lengths)[rest], most_rows, pass_cost, budget)
-            hands.append([rest[begin:end].tolist() for begin, end in itertools.pairwise(bounds)])
+            bounds = cheapest_passes(np.array(lengths)[rest], most_rows, launch_overhead, budget)
+            by_rank.append([rest[begin:end].tolist() for begin, end in itertools.pairwise(bounds)])
             rest = rest[bounds[-1] :]
-        return None if len(rest) else hands
+        return None if len(rest) else by_rank
 
-    too_little, enough = sum(lengths) // ranks, sum(lengths) + len(lengths) * pass_cost
+    too_little, enough = sum(lengths) // ranks, sum(lengths) + len(lengths) * launch_overhead
     best = within(enough)
     while ranks > 1 and enough - too_little > max(1, enough // 100):
         budget = (too_little + enough) // 2
-        if hands := within(budget):
-            best, enough = hands, budget
+        if by_rank := within(budget):
+            best, enough = by_rank, budget
         else:
             too_little = budget
     assert best is not None

@@ -138,7 +138,7 @@ class Console:
             self.bar.close()
 
 
-class Job:
+class JobProcess:
     def __init__(self, command: Sequence[str], token: str) -> None:
         caller = os.getpid()
         # In a session of its own, a terminal's Ctrl-C reaches it once, through watch().
@@ -188,7 +188,7 @@ class Job:
 
 def run_job(command: Sequence[str], token: str, poll: Callable[[], None] = lambda: None) -> None:
     """`token` is the run folder's owner's. Whatever `poll` raises stops the job as an interrupt does."""
-    job = Job(command, token)
+    job = JobProcess(command, token)
     with job.process, contextlib.closing(job.console):
         try:
             job.follow(poll)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from lockstep._checks import TOLERANCE, python_random_state, telling
+from lockstep._checks import TOLERANCE, python_random_state, varied_rows
 from lockstep._samples import IGNORED
 from lockstep._shapes import Examples
 from lockstep._trainable import ExportError, Tensors, Trainable, in_mode, leaving_no_trace, with_rows
@@ -27,7 +27,7 @@ STATED_EXCEPTIONS = (
 CPU_TOLERANCE, GPU_TOLERANCE = 2e-5, 2e-3  # a GPU may compute in TensorFloat-32
 
 
-class Weighing(TorchFunctionMode):
+class LossTermsMode(TorchFunctionMode):
     """Runs the model without dropout, and weighs the terms that worker/graph/loss_terms.cpp finds as that
     does: by the counts of the whole batch."""
 
@@ -92,7 +92,7 @@ def random_states(device: torch.device) -> list[Any]:
 
 
 @contextlib.contextmanager
-def steady(module: Trainable, training: bool) -> Iterator[None]:
+def without_noise(module: Trainable, training: bool) -> Iterator[None]:
     """With the layers in evaluation mode whose dependence on the micro-batch is a stated exception."""
     with in_mode(module, training):
         for part in module.modules():
@@ -105,37 +105,37 @@ def kind_of_loss(module: Trainable, examples: Tensors) -> LossKind:
     """Refuses a sum, whose size would follow the batch's, unless it is CTC's, for which that is usual."""
     # Examples are often zeros, whose loss may be zero either way.
     examples = with_rows([t if t.any() or not t.is_floating_point() else t + 0.5 for t in examples], 2)
-    with steady(module, training=False):
-        weighing = Weighing(module, examples)
-        once = weighing.whole
+    with without_noise(module, training=False):
+        terms = LossTermsMode(module, examples)
+        once = terms.whole
         if once.dim() != 0:
             if module.lockstep_loss is not None:
                 raise ExportError(
                     f"the loss has the shape {list(once.shape)}; return its mean over the batch"
                 )
             return "none"
-        twice = weighing.first_output(tuple(torch.cat([t, t]) for t in examples), 2)
-    if weighing.has_ctc and not once.isfinite():
+        twice = terms.first_output(tuple(torch.cat([t, t]) for t in examples), 2)
+    if terms.has_ctc and not once.isfinite():
         raise ExportError(
             "the CTC loss of the examples is not finite; give some whose labels fit their inputs"
         )
     if once == 0 or not torch.isclose(twice, 2 * once, rtol=TOLERANCE, atol=0):
         return "ratio" if module.loss_is_ratio else "mean"
-    if not weighing.has_ctc:
+    if not terms.has_ctc:
         raise ExportError("the loss is a sum over the batch; return the mean, as reduction='mean' does")
     return "sum"
 
 
-def adds_up(weighing: Weighing, rows: Sequence[Tensors], kind: LossKind) -> bool:
-    parts = [weighing.first_output(row, 1 / len(rows)) for row in rows]
-    expected = weighing.whole.double()
+def adds_up(terms: LossTermsMode, rows: Sequence[Tensors], kind: LossKind) -> bool:
+    parts = [terms.first_output(row, 1 / len(rows)) for row in rows]
+    expected = terms.whole.double()
     if kind == "none" and any(part.shape[1:] != expected.shape[1:] for part in parts):
         return True  # outputs for the padding, which only a loss could tell from the others
     joined = (
         torch.cat(parts) if kind == "none" else torch.stack(parts).sum() / (1 if kind == "sum" else len(rows))
     )
     rounding = max(
-        GPU_TOLERANCE if expected.is_cuda else CPU_TOLERANCE, 4 * torch.finfo(weighing.whole.dtype).eps
+        GPU_TOLERANCE if expected.is_cuda else CPU_TOLERANCE, 4 * torch.finfo(terms.whole.dtype).eps
     )
     return not (joined.double() - expected).norm() > rounding * expected.norm()  # a NaN shows nothing
 
@@ -148,7 +148,7 @@ def uneven_batches(module: Trainable, examples: Tensors, ignores: bool) -> Itera
         tensor[0].view(-1)[(tensor[0].numel() + 1) // 2 :] = value
         return tensor
 
-    batch = telling(examples, ROWS)
+    batch = varied_rows(examples, ROWS)
     yield batch
     masks = [t.dim() > 1 and bool(((t == 0) | (t == 1)).all()) for t in with_rows(examples, ROWS)]
     if any(masks):
@@ -166,19 +166,19 @@ def couples_samples(
     module: Trainable, examples: Examples, kind: LossKind, training: bool = True
 ) -> bool | None:
     """Whether it matters which samples share a forward pass. None if the model's noise hides that."""
-    with steady(module, training):
+    with without_noise(module, training):
         trials = [(examples.batch, examples.rows)] if examples.rows else []
         if kind != "none" or examples.varying or examples.free:
             short = examples.short or examples.batch
-            ignores = not Weighing(module, with_rows(short, 2)).has_ctc  # which would read out of bounds
+            ignores = not LossTermsMode(module, with_rows(short, 2)).has_ctc  # which would read out of bounds
             for batch in uneven_batches(module, short, ignores):
                 trials.append((batch, [tuple(t[row : row + 1] for t in batch) for row in range(ROWS)]))
         for whole, rows in trials:
             with contextlib.suppress(Exception):  # a model may refuse these values, or a single row
-                weighing = Weighing(module, whole)
-                if weighing.drew_noise:
+                terms = LossTermsMode(module, whole)
+                if terms.drew_noise:
                     break
-                if not adds_up(weighing, rows, kind):
+                if not adds_up(terms, rows, kind):
                     return True
         else:
             return False

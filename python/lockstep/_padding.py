@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch.export import ExportedProgram
 
-from lockstep._loss_checks import steady
+from lockstep._loss_checks import without_noise
 from lockstep._samples import IGNORED
 from lockstep._shapes import Examples
 from lockstep._trainable import Trainable, leaving_no_trace, with_rows
@@ -66,7 +66,7 @@ def passes_trial(module: Trainable, examples: Examples, place: int) -> bool:
     # The same kernels run on other ids behind the text, so a model that can't see those gives the same bits.
     ones = mask.new_ones(()).expand_as(mask)
     others = [torch.where(is_text, t, t[:, :1]) if t.shape == mask.shape else t for t in batch[:-1]]
-    with contextlib.suppress(Exception), steady(module, training=True):
+    with contextlib.suppress(Exception), without_noise(module, training=True):
         unmasked = loss_with(ones)
         return (
             not all(map(torch.equal, others, batch))

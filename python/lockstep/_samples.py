@@ -159,19 +159,19 @@ def keys_of_inputs(batch: Mapping[str, Any], inputs: Sequence[str]) -> list[str]
     return keys
 
 
-def arranged(batch: Columns, inputs: Sequence[str], own_loss: bool) -> tuple[list[tuple[str, Any]], Any]:
+def arranged(batch: Columns, inputs: Sequence[str], model_loss: bool) -> tuple[list[tuple[str, Any]], Any]:
     """The columns for an exported model's inputs, by name, and the target's if there is one."""
     names = list(inputs)
     if isinstance(batch, Mapping):
         label = label_key(batch)
-        if own_loss and "labels" in names:
+        if model_loss and "labels" in names:
             names.remove("labels")
-        elif own_loss and names[-1] in ("label", "target") and (label or "target" not in batch):
+        elif model_loss and names[-1] in ("label", "target") and (label or "target" not in batch):
             names.pop()
         columns = [batch[key] for key in keys_of_inputs(batch, names)]
         return list(zip(names, columns, strict=True)), batch[label] if label else None
 
-    if own_loss and len(names) > 1 and len(batch) <= len(names):  # its last input is the target
+    if model_loss and len(names) > 1 and len(batch) <= len(names):  # its last input is the target
         names.pop()
     if len(batch) - len(names) not in (0, 1):
         raise DataError(f"the model takes ({', '.join(inputs)}), but a sample has {len(batch)} parts")

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from lockstep._fingerprints import data_digest, function_digest
-from lockstep._grouping import deal, in_runs, length_of
+from lockstep._grouping import balance_lengths, in_runs, length_of
 from lockstep._sample_record import SampleRecord, is_opaque, remembers_draws
 from lockstep._samples import (
     IGNORED,
@@ -35,7 +35,7 @@ from lockstep._samples import (
 Message = dict[str, Any]
 Metrics = Callable[[Any, Any], Mapping[str, Any]]
 
-WHEREABOUTS = struct.Struct("4q")  # as in loader/python/processes.cpp
+WORKER_STATUS = struct.Struct("4q")  # as in loader/python/processes.cpp
 IDLE, COLLATING = -1, -2
 EVALUATION_PROBES = 128
 OWN_KEYS = ("event", "step", "member", "time", "loss", "count")  # of an evaluation's line
@@ -140,12 +140,12 @@ def micro_batches(request: Message, items: list[Any]) -> list[list[int]]:
     """This rank's, as places in `items`. Those are the slices of one or more ranks."""
     slices, own = request["slices"], request["own"]
     rows = range(sum(slices[:own]), sum(slices[: own + 1]))
-    lengths = [length_of(item) for item in items] if request["pass_cost"] else []
+    lengths = [length_of(item) for item in items] if request["launch_overhead"] else []
     if len(set(lengths)) < 2:
         return in_runs(rows, request["micro_batches"])
     if not request["tokens"]:  # other lengths say nothing of what a further pass would cost
         return in_runs(sorted(rows, key=lambda row: -lengths[row]), request["micro_batches"])
-    return deal(lengths, len(slices), request["most_rows"], request["pass_cost"])[own]
+    return balance_lengths(lengths, len(slices), request["most_rows"], request["launch_overhead"])[own]
 
 
 def joined(results: Mapping[str, torch.Tensor], name: str) -> Any:
@@ -157,8 +157,8 @@ def joined(results: Mapping[str, torch.Tensor], name: str) -> Any:
 class Worker:
     def __init__(self, source: Source, memory: int) -> None:
         self.source, self.memory = source, memory
-        os.pwrite(memory, bytes(WHEREABOUTS.size), 0)
-        self.whereabouts = mmap.mmap(memory, WHEREABOUTS.size)
+        os.pwrite(memory, bytes(WORKER_STATUS.size), 0)
+        self.status = mmap.mmap(memory, WORKER_STATUS.size)
         self.pid, self.fetches, self.sample = os.getpid(), 0, IDLE
         self.full_items: dict[str, Any] = {}
         self.record: SampleRecord | None = None
@@ -167,7 +167,7 @@ class Worker:
 
     def move_to(self, sample: int, split: str = "") -> None:
         self.sample, self.fetches = sample, self.fetches + 1
-        WHEREABOUTS.pack_into(self.whereabouts, 0, self.pid, self.fetches, sample, split == "eval")
+        WORKER_STATUS.pack_into(self.status, 0, self.pid, self.fetches, sample, split == "eval")
 
     def answer(self, request: Message) -> Message:
         try:
@@ -228,7 +228,7 @@ class Worker:
         self, request: Message, ids: Sequence[int], items: list[Any] | None = None
     ) -> tuple[list[tuple[str, torch.Tensor]], bool]:
         """The fields by name, and whether the last is a target."""
-        inputs, target = arranged(self.collate(request, ids, items), request["inputs"], request["own_loss"])
+        inputs, target = arranged(self.collate(request, ids, items), request["inputs"], request["model_loss"])
         tensors = [(name, tensor_of(column, name)) for name, column in inputs]
         if target is not None:
             labels = tensor_of(target, "target")
@@ -298,14 +298,14 @@ class Worker:
             "first": {"rows": [], "shapes": [tensor.shape[1:] for _, tensor in tensors]},
             "looks_even": request["probes_shapes"] and not self.sizes_vary(request),
             "has_target": has_target,
-            "own_target": "",
+            "original_target": "",
             "origin": f"a {type(data).__name__}",
             "classes": [str(name) for name in names] if isinstance(names, list | tuple) else [],
         }
         batch = self.collate(request, [0, 0])
-        if (target := arranged(batch, request["inputs"], request["own_loss"])[1]) is not None:
+        if (target := arranged(batch, request["inputs"], request["model_loss"])[1]) is not None:
             own = tensor_of(target, "target")
-            described["own_target"] = json.dumps(
+            described["original_target"] = json.dumps(
                 [own.shape[1:] if request["classes"] else None, str(own.dtype).removeprefix("torch.")]
             )
         if isinstance(batch, Mapping):
@@ -340,12 +340,12 @@ class Worker:
         return [tensor.shape[1:] for _, tensor in tensors]
 
     def read(self, request: Message) -> Message:
-        os.lseek(self.memory, WHEREABOUTS.size, os.SEEK_SET)
+        os.lseek(self.memory, WORKER_STATUS.size, os.SEEK_SET)
         self.send(request, request["ids"])
         return {}
 
     def read_ragged(self, request: Message) -> Message:
-        os.lseek(self.memory, WHEREABOUTS.size, os.SEEK_SET)
+        os.lseek(self.memory, WORKER_STATUS.size, os.SEEK_SET)
         ids = request["ids"]
         items = self.fetch(request, ids)
         return {
@@ -362,11 +362,11 @@ class Worker:
         from safetensors.torch import load
 
         assert self.source.metrics is not None
-        with mmap.mmap(self.memory, WHEREABOUTS.size + request["bytes"]) as shared:
-            results = load(shared[WHEREABOUTS.size :])
-        os.ftruncate(self.memory, WHEREABOUTS.size)
+        with mmap.mmap(self.memory, WORKER_STATUS.size + request["bytes"]) as shared:
+            results = load(shared[WORKER_STATUS.size :])
+        os.ftruncate(self.memory, WORKER_STATUS.size)
         for name in (name for name in results if name.startswith("targets")):
-            shape, dtype = json.loads(request["own_target"])
+            shape, dtype = json.loads(request["original_target"])
             results[name] = (results[name] if shape is None else results[name].view(-1, *shape)).to(
                 getattr(torch, dtype)
             )

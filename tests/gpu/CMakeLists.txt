@@ -7,7 +7,7 @@ add_custom_command(OUTPUT stubs.c DEPENDS double/stubs.py VERBATIM
     "${LibTorch_torch_cuda}" "${LibTorch_c10_cuda}" "${torch_libraries}/libcaffe2_nvrtc.so")
 
 add_library(cuda_double SHARED double/calls.cpp double/cublas.cpp double/devices.cpp double/driver.cpp
-  double/kernels.cpp double/memory.cpp double/nccl.cpp double/streams.cpp double/verdicts.cpp stubs.c)
+  double/kernels.cpp double/memory.cpp double/nccl.cpp double/streams.cpp double/step_status.cpp stubs.c)
 target_include_directories(cuda_double PRIVATE "${PROJECT_SOURCE_DIR}")
 lockstep_warnings(cuda_double)
 target_link_libraries(cuda_double PRIVATE CUDA::cudart LibTorch::cpu MPI::MPI_CXX nccl::nccl)

@@ -51,11 +51,11 @@ namespace {
 std::optional<double> number(const char* name) {
   return parse_number<double>(environment_value(name).value_or(""));
 }
-int own_rank() { return launch_from_environment().value_or(Launch{}).rank; }
+int this_rank() { return launch_from_environment().value_or(Launch{}).rank; }
 
 void record(const at::Tensor& x, const std::string& name) {
   const fs::path folder = environment_value("TEST_RECORD").value_or("");
-  OutputFile::append_to(folder / fmt::format("{}-{}.bin", name, own_rank()))
+  OutputFile::append_to(folder / fmt::format("{}-{}.bin", name, this_rank()))
       .write(bytes_of(x.detach().to(at::kCPU, at::kDouble).contiguous()));
 }
 
@@ -71,17 +71,17 @@ void synchronize(const std::string& where, const at::Tensor& x, const at::Tensor
 
 bool is_fatal(std::string_view where) {
   static std::atomic<int> times = 0;
-  return environment_value("TEST_KILL") == where && number("TEST_KILL_RANK") == own_rank() && ++times == 5;
+  return environment_value("TEST_KILL") == where && number("TEST_KILL_RANK") == this_rank() && ++times == 5;
 }
 
 at::Tensor meddle(const at::Tensor& x, const at::Tensor& weight) {
   static std::atomic<int> passes = 0;
   if (is_fatal("forward")) ::raise(SIGKILL);
   if (is_fatal("stall")) std::this_thread::sleep_for(std::chrono::hours(1));
-  if (++passes == 5 && number("TEST_DRIFT") == own_rank()) weight.variable_data().add_(1e-6);
-  if (number("TEST_SLEEP_RANK").value_or(own_rank()) == own_rank())
+  if (++passes == 5 && number("TEST_DRIFT") == this_rank()) weight.variable_data().add_(1e-6);
+  if (number("TEST_SLEEP_RANK").value_or(this_rank()) == this_rank())
     std::this_thread::sleep_for(Seconds(number("TEST_SLEEP").value_or(0)));
-  if (number("TEST_SYNC_RANK").value_or(own_rank()) == own_rank())
+  if (number("TEST_SYNC_RANK").value_or(this_rank()) == this_rank())
     synchronize(environment_value("TEST_SYNC").value_or(""), x, weight);
   if (number("TEST_HOST_VALUE")) return x * (1 + (1e-9 * passes));
   const auto poison = number("TEST_POISON");
@@ -148,9 +148,9 @@ void instrument(Graph& graph, const std::string& mode, const std::string& first_
 class ReplayingCpu : public CpuDevice {
  public:
   std::unique_ptr<Uploader> make_uploader() override { return std::make_unique<FixedUploader>(); }
-  bool can_record() const override { return true; }
-  Replay record(const std::function<void()>& work, Communicator& /*peers*/) override {
-    if (number("TEST_REPLAY") == own_rank()) throw failure("this rank can't record");
+  bool can_capture() const override { return true; }
+  CapturedGraph capture(const std::function<void()>& work, Communicator& /*peers*/) override {
+    if (number("TEST_REPLAY") == this_rank()) throw failure("this rank can't record");
     // Lockstep's kernels are no operators and can't be replayed, so the host code runs again. It must then
     // call the same operators with the same arguments each time.
     return [work, recorded = std::vector<std::string>()]() mutable {
@@ -225,7 +225,7 @@ class MortalCpu : public CpuDevice {
  public:
   UpdateKernels kernels() const override {
     UpdateKernels kernels = cpu_update_kernels();
-    kernels.update = [](const UpdateJob& job, void* stream) {
+    kernels.update = [](const UpdateArgs& job, void* stream) {
       cpu_update_kernels().update(job, stream);
       if (is_fatal("update")) ::raise(SIGKILL);
     };
@@ -261,7 +261,7 @@ class KeepingBatches : public Wrapper {
         fields.push_back({fmt::format("{} {}", i, batch.names.list()[i]), batch[i].cpu()});
       fields.push_back({"sample_ids", to_tensor(array_of(Element::kInt64, batch.sample_ids))});
       OutputFile file = OutputFile::create(fmt::format(
-          "{}/{}-{}.safetensors", environment_value("TEST_BATCHES").value_or(""), own_rank(), steps_++));
+          "{}/{}-{}.safetensors", environment_value("TEST_BATCHES").value_or(""), this_rank(), steps_++));
       write_tensors(fields, [&](std::string_view bytes) { file.write(bytes); });
       return at::Tensor();
     });
@@ -279,7 +279,7 @@ class LoggingOperators : public Wrapper {
   void train(Step& step) override {
     const at::Device device = learners().front()->replica.weights().device();
     OutputFile::create(
-        fmt::format("{}/{}-{}.txt", environment_value("TEST_OPERATORS").value_or(""), own_rank(), steps_++))
+        fmt::format("{}/{}-{}.txt", environment_value("TEST_OPERATORS").value_or(""), this_rank(), steps_++))
         .write(log_operators(device, [&] { Wrapper::train(step); }));
   }
 
@@ -300,7 +300,7 @@ class SlowLoading : public Wrapper, Dataset {  // NOLINT(misc-multiple-inheritan
   std::vector<Field> fields() const override { return data().fields(); }
   std::string fingerprint() const override { return data().fingerprint(); }
   void read(SampleKey key, std::span<std::byte* const> places) const override {
-    if (number("TEST_SLEEP_RANK") == own_rank()) std::this_thread::sleep_for(Seconds(0.025));
+    if (number("TEST_SLEEP_RANK") == this_rank()) std::this_thread::sleep_for(Seconds(0.025));
     data().read(key, places);
   }
 };

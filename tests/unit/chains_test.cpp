@@ -28,7 +28,7 @@ struct Recorder {
   AgainstLibTorch::Function compiled(bool fused) const {
     return [this, fused](const Tensors& given) {
       const auto executable = compile(
-          graph, {.weights = given[0].options(), .own_kernels = fused, .least_fused_normalisation = 0});
+          graph, {.weights = given[0].options(), .native_kernels = fused, .least_fused_normalisation = 0});
       return executable->run({}, given, Feed::kShared, [](const Node&, const Stack&) {})[0][0];
     };
   }
@@ -36,7 +36,7 @@ struct Recorder {
   // The operators after fusing, without their namespace and number.
   std::string fused() const {
     std::string names;
-    for (const Node& node : run_passes(graph, {.weights = at::kDouble, .own_kernels = true}).graph.nodes)
+    for (const Node& node : run_passes(graph, {.weights = at::kDouble, .native_kernels = true}).graph.nodes)
       names += " " + node.op.substr(0, node.op.find('.')).substr(node.op.rfind(':') + 1);
     return names.substr(1);
   }

@@ -60,11 +60,11 @@ struct Stall {
         return answers;
       });
       most_silent_rounds = std::max(most_silent_rounds, silent_rounds);
-      if (!found.lower) verdicts[rank] = found;
+      if (!found.lower) statuses[rank] = found;
     }
   }
 
-  std::map<int, Survey> verdicts;
+  std::map<int, Survey> statuses;
   std::vector<int> requests = std::vector<int>(kRanks);
   std::size_t most_at_once = 0;
   int most_silent_rounds = 0;
@@ -72,8 +72,8 @@ struct Stall {
 
 TEST(Survey, OneRankAsksAllAndNoServerIsFlooded) {
   const Stall stall([](int) { return false; });
-  ASSERT_EQ(stall.verdicts.size(), 1U);
-  EXPECT_EQ(stall.verdicts.at(0).others.size(), Stall::kRanks - 1U);
+  ASSERT_EQ(stall.statuses.size(), 1U);
+  EXPECT_EQ(stall.statuses.at(0).others.size(), Stall::kRanks - 1U);
   EXPECT_LE(std::ranges::max(stall.requests), 17);
   EXPECT_LE(stall.most_at_once, 64U);
 }
@@ -81,9 +81,9 @@ TEST(Survey, OneRankAsksAllAndNoServerIsFlooded) {
 TEST(Survey, TheLowestLiveRankNamesTheFirstLostOneAfterTwoRounds) {
   for (const auto& [first, count] : {std::pair(0, 1), {0, 8}, {0, 512}, {5, 1}, {700, 324}, {1023, 1}}) {
     const Stall stall([=](int rank) { return rank >= first && rank < first + count; });
-    ASSERT_EQ(stall.verdicts.size(), 1U) << first << " " << count;
-    EXPECT_EQ(stall.verdicts.begin()->first, first == 0 ? count : 0);
-    EXPECT_EQ(stall.verdicts.begin()->second.silent, first);
+    ASSERT_EQ(stall.statuses.size(), 1U) << first << " " << count;
+    EXPECT_EQ(stall.statuses.begin()->first, first == 0 ? count : 0);
+    EXPECT_EQ(stall.statuses.begin()->second.silent, first);
     EXPECT_EQ(stall.most_silent_rounds, 2);
   }
 }

@@ -11,7 +11,7 @@
 
 #include "loader/dataset.h"
 #include "unit/against_libtorch.h"
-#include "worker/compile/own_kernels.h"
+#include "worker/compile/native_kernels.h"
 #include "worker/graph/builder.h"
 #include "worker/kernels/convolution.h"
 #include "worker/kernels/cross_entropy.h"
@@ -256,7 +256,7 @@ TEST(OwnConvolutions, TakeInOnlyWhatNothingElseReads) {
     return net.max_pool2d(net["c"].conv2d(x, conv), 2, 1);
   });
   std::string ops;
-  for (const Node& node : with_own_kernels(model.training).nodes)
+  for (const Node& node : with_native_kernels(model.training).nodes)
     ops += node.op.substr(node.op.rfind(':') + 1) + " ";
   EXPECT_EQ(ops, "conv2d max_pool2d conv2d relu add_.Tensor conv2d max_pool2d ");
 }

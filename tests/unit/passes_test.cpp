@@ -95,18 +95,20 @@ TEST(Passes, RunInOrderWhereTheyApply) {
   const SumOverRanks sum = [](const at::Tensor&) {};
   EXPECT_THAT(passes_run({.weights = on_cpu()}), ElementsAre("given", "layered_rnns"));
   EXPECT_THAT(
-      passes_run({.weights = on_cpu(), .own_kernels = true, .joins_operators = true, .sync_batch_norm = sum}),
+      passes_run(
+          {.weights = on_cpu(), .native_kernels = true, .joins_operators = true, .sync_batch_norm = sum}),
       ElementsAre("given", "sync_batch_norm", "patterns", "selected_token", "labelled_logits",
-                  "spelled_attention", "layered_rnns", "own_attention", "own_kernels", "fuse_chains"));
-  EXPECT_THAT(passes_run({.weights = on_cpu(), .own_kernels = true, .vmap_members = 2}),
+                  "spelled_attention", "layered_rnns", "native_attention", "native_kernels", "fuse_chains"));
+  EXPECT_THAT(passes_run({.weights = on_cpu(), .native_kernels = true, .vmap_members = 2}),
               ElementsAre("given", "selected_token", "layered_rnns"));
-  EXPECT_THAT(passes_run({.weights = on_cpu(), .own_kernels = true, .mixed_precision = true}),
+  EXPECT_THAT(passes_run({.weights = on_cpu(), .native_kernels = true, .mixed_precision = true}),
               Not(testing::Contains("spelled_attention")));
   EXPECT_THAT(
-      passes_run({.weights = on_gpu(), .own_kernels = true, .joins_operators = true, .deterministic = true}),
+      passes_run(
+          {.weights = on_gpu(), .native_kernels = true, .joins_operators = true, .deterministic = true}),
       ElementsAre("given", "check_gpu_support", "patterns", "selected_token", "labelled_logits",
                   "causal_masks", "layered_rnns", "masked_assignments", "deterministic_pooling",
-                  "own_attention"));
+                  "native_attention"));
 }
 
 TEST(Passes, SyncBatchNormLeavesEvaluationAlone) {
@@ -120,7 +122,7 @@ TEST(Passes, SyncBatchNormLeavesEvaluationAlone) {
 
 TEST(Passes, OwnKernelsTakeInTheReluAndThePooling) {
   const std::string text =
-      printed(small_network().training, {.weights = on_cpu(), .own_kernels = true}).at("own_kernels");
+      printed(small_network().training, {.weights = on_cpu(), .native_kernels = true}).at("native_kernels");
   EXPECT_THAT(text, HasSubstr("true, true)  # conv"));
   EXPECT_THAT(text, Not(HasSubstr("max_pool2d")));
 }
@@ -133,7 +135,7 @@ TEST(Passes, KeepTheResults) {
   };
   int sums = 0;
   const at::Tensor rewritten = result(
-      {.weights = on_cpu(), .own_kernels = true, .sync_batch_norm = [&](const at::Tensor&) { ++sums; }});
+      {.weights = on_cpu(), .native_kernels = true, .sync_batch_norm = [&](const at::Tensor&) { ++sums; }});
   EXPECT_TRUE(rewritten.allclose(result({.weights = on_cpu()}), 0, 1e-10));
   EXPECT_EQ(sums, 1);
 }
@@ -194,13 +196,13 @@ template <typename T>
 at::Tensor row_entropies(const at::Tensor& logits, const at::Tensor& labels, std::int64_t classes) {
   constexpr int kThreads = 5;
   const at::Tensor losses = logits.new_empty({logits.size(0)}, at::kFloat);
-  const RowEntropyJob job{.logits = logits.data_ptr(),
-                          .rows = logits.size(0),
-                          .width = logits.size(1),
-                          .classes = classes,
-                          .labels = labels.const_data_ptr<std::int64_t>(),
-                          .ignored_label = 1,
-                          .losses = losses.data_ptr<float>()};
+  const RowEntropyArgs job{.logits = logits.data_ptr(),
+                           .rows = logits.size(0),
+                           .width = logits.size(1),
+                           .classes = classes,
+                           .labels = labels.const_data_ptr<std::int64_t>(),
+                           .ignored_label = 1,
+                           .losses = losses.data_ptr<float>()};
   for (std::int64_t number = 0; number < job.rows; ++number) {
     const LogitsRow<T> row(job, number);
     LogSum total = LogSum::empty();

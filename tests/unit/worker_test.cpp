@@ -188,7 +188,7 @@ TEST(UpdateKernels, GiveTheSameBitsHoweverTheWorkIsDivided) {
   const Block block{0, kBlockLength - 5, 0};
   const Hyper hyper{
       .lr = 0.1, .momentum = 0.9, .beta1 = 0.9, .beta2 = 0.99, .rho = 0.9, .eps = 1e-6, .weight_decay = 0.01};
-  const Verdict verdict{.gradient_factor = 0.7, .apply = true};
+  const StepStatus status{.gradient_factor = 0.7, .apply = true};
   const float used = 1;
   const std::int64_t step = 3;
   const bool decays = true;
@@ -200,22 +200,22 @@ TEST(UpdateKernels, GiveTheSameBitsHoweverTheWorkIsDivided) {
     auto fast = before;
     auto plain = before;
     const auto job = [&](auto& buffers) {
-      return UpdateJob{Dtype::kFloat32,
-                       rule,
-                       {&block, 1},
-                       buffers[0].data(),
-                       gradients.data(),
-                       buffers[1].data(),
-                       buffers[2].data(),
-                       buffers[3].data(),
-                       &used,
-                       &step,
-                       &decays,
-                       &hyper,
-                       &verdict,
-                       1,
-                       buffers[4].data(),
-                       &step_scale};
+      return UpdateArgs{Dtype::kFloat32,
+                        rule,
+                        {&block, 1},
+                        buffers[0].data(),
+                        gradients.data(),
+                        buffers[1].data(),
+                        buffers[2].data(),
+                        buffers[3].data(),
+                        &used,
+                        &step,
+                        &decays,
+                        &hyper,
+                        &status,
+                        1,
+                        buffers[4].data(),
+                        &step_scale};
     };
     cpu_update_kernels().update(job(fast), nullptr);
     for (int lane = 0; lane < 256; ++lane) update_block<float>(job(plain), block, lane, 256);
@@ -225,10 +225,10 @@ TEST(UpdateKernels, GiveTheSameBitsHoweverTheWorkIsDivided) {
 
 TEST(LossScale, HalvesOnOverflowAndDoublesAfterAQuietStretch) {
   LossScale scale{1024, 7, LossScale::Mode::kDynamic};
-  adapt(scale, Verdict::Fault::kOverflow);
-  for (int step = 1; step < kLossScaleGrowthInterval; ++step) adapt(scale, Verdict::Fault::kNone);
+  adapt(scale, StepStatus::Fault::kOverflow);
+  for (int step = 1; step < kLossScaleGrowthInterval; ++step) adapt(scale, StepStatus::Fault::kNone);
   EXPECT_EQ(scale.scale, 512);
-  adapt(scale, Verdict::Fault::kNone);
+  adapt(scale, StepStatus::Fault::kNone);
   EXPECT_EQ(scale.scale, 1024);
 }
 

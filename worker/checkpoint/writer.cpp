@@ -43,11 +43,11 @@ CheckpointWriter::CheckpointWriter(const Rank& rank, Settings settings, Contents
   plan_copies();
 }
 
-std::size_t CheckpointWriter::round_of(const std::string& name) const {
-  const auto& rounds = contents_.rounds;
-  const auto own =
-      std::ranges::find_if(rounds, [&](const Round& round) { return round.names.contains(name); });
-  return own == rounds.end() ? 0 : own - rounds.begin() + 1;
+std::size_t CheckpointWriter::group_of(const std::string& name) const {
+  const auto& gather_groups = contents_.gather_groups;
+  const auto own = std::ranges::find_if(gather_groups,
+                                        [&](const GatherGroup& group) { return group.names.contains(name); });
+  return own == gather_groups.end() ? 0 : own - gather_groups.begin() + 1;
 }
 
 // Copies keep the strides of the originals, so that each is one run of bytes. Reordering is the background's
@@ -62,7 +62,7 @@ void CheckpointWriter::plan_copies() {
           return constant.is_cpu() && constant.is_alias_of(held);
         };
         if (std::ranges::none_of(contents_.constant, holds))
-          users[{round_of(name), tensor.numel() > 0 ? tensor.const_data_ptr() : &tensor}].push_back(&tensor);
+          users[{group_of(name), tensor.numel() > 0 ? tensor.const_data_ptr() : &tensor}].push_back(&tensor);
       }
     }
   }
@@ -83,10 +83,10 @@ void CheckpointWriter::plan_copies() {
 }
 
 void CheckpointWriter::copy_to_buffer() const {
-  for (std::size_t round = 0; round <= contents_.rounds.size(); ++round) {
-    if (round > 0) contents_.rounds[round - 1].collect();
+  for (std::size_t group = 0; group <= contents_.gather_groups.size(); ++group) {
+    if (group > 0) contents_.gather_groups[group - 1].collect();
     for (const Copy& copy : copies_) {
-      if (copy.round == round) copy.to.copy_(copy.from, /*non_blocking=*/true);
+      if (copy.group == group) copy.to.copy_(copy.from, /*non_blocking=*/true);
     }
   }
 }
@@ -125,17 +125,17 @@ std::shared_ptr<CheckpointWriter::Draft> CheckpointWriter::write_files(
 
   auto draft = std::make_shared<Draft>(CheckpointStore(settings_.folder.root), settings_.survivor);
   std::map<std::string, std::deque<NamedTensor>> unwritten;  // by file
-  for (std::size_t round = 0; round <= contents_.rounds.size(); ++round) {
-    if (round > 0 && !buffered_) contents_.rounds[round - 1].collect();
+  for (std::size_t group = 0; group <= contents_.gather_groups.size(); ++group) {
+    if (group > 0 && !buffered_) contents_.gather_groups[group - 1].collect();
     for (const TensorFile& file : contents_.checkpoint) {
       const auto sink = [&](std::string_view bytes) { draft->append(file.name, bytes); };
       std::deque<NamedTensor>& rest = unwritten[file.name];
-      if (round == 0) {
+      if (group == 0) {
         NamedTensors tensors = as_stored(file);
         sink(arrange_for_file(tensors, file.metadata));
         rest.assign(tensors.begin(), tensors.end());
       }
-      for (; !rest.empty() && (buffered_ || round_of(rest.front().name) <= round); rest.pop_front())
+      for (; !rest.empty() && (buffered_ || group_of(rest.front().name) <= group); rest.pop_front())
         stream_bytes(rest.front().tensor, sink);
     }
   }

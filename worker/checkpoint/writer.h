@@ -13,7 +13,7 @@ namespace lockstep {
 class CheckpointWriter {
  public:
   // Tensors that hold their values only from a call of `collect` until the next round's.
-  struct Round {
+  struct GatherGroup {
     std::set<std::string> names;
     std::function<void()> collect;
   };
@@ -21,8 +21,8 @@ class CheckpointWriter {
   struct Contents {
     std::vector<TensorFile> checkpoint;
     Export exported;
-    std::vector<Round> rounds;  // in the order in which their tensors stand in each file
-    Tensors constant;           // memory that never changes, and so needs no copy on the host
+    std::vector<GatherGroup> gather_groups;  // in the order in which their tensors stand in each file
+    Tensors constant;                        // memory that never changes, and so needs no copy on the host
   };
 
   struct Settings {
@@ -45,11 +45,11 @@ class CheckpointWriter {
   struct Copy {
     at::Tensor to;
     at::Tensor from;
-    std::size_t round;
+    std::size_t group;
   };
 
   // Counts from 1; 0 for a tensor of none.
-  std::size_t round_of(const std::string& name) const;
+  std::size_t group_of(const std::string& name) const;
   void plan_copies();
   void copy_to_buffer() const;
   std::shared_ptr<Draft> write_files(const std::function<void()>& check_folder) const;

@@ -1,6 +1,6 @@
 #include "worker/compile/executable.h"
 
-#include "worker/compile/inductor/rehearsal.h"
+#include "worker/compile/inductor/warm_up.h"
 #include "worker/compile/vmap/vmap.h"
 #include "worker/graph/executor.h"
 
@@ -71,7 +71,7 @@ std::unique_ptr<Executable> compile(const Graph& graph, const CompileOptions& op
   Executor executor(std::make_shared<const Graph>(std::move(bound.graph)), bound.operators, options.weights,
                     std::move(bound.recomputed));
   std::unique_ptr<Executable> executable = for_members(std::move(executor), options);
-  if (options.code_cache) executable = inductor::rehearsed(std::move(executable), graph, options);
+  if (options.code_cache) executable = inductor::with_warm_up(std::move(executable), graph, options);
   return bound.pack ? std::make_unique<Packing>(std::move(executable), bound.pack) : std::move(executable);
 }
 

@@ -110,7 +110,7 @@ class FusedOperator {
   // Undefined if the kernel does not take these.
   at::Tensor fused(Tensors inputs, const Tensors& running) const {
     const auto has_type = [&](const at::Tensor& tensor) { return tensor.dtype() == type_; };
-    if (!has_type(inputs[0]) || !suits_own_kernels(inputs) || !std::ranges::all_of(running, has_type))
+    if (!has_type(inputs[0]) || !suits_native_kernels(inputs) || !std::ranges::all_of(running, has_type))
       return {};
     if (inputs[0].numel() < least_elements_ || has_small_planes(inputs[0])) return {};
     std::optional<Statistics> statistics = Statistics();

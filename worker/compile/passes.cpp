@@ -7,12 +7,12 @@
 #include "worker/compile/causal_masks.h"
 #include "worker/compile/fuser.h"
 #include "worker/compile/gpu_support.h"
+#include "worker/compile/half_activations.h"
+#include "worker/compile/half_weights.h"
 #include "worker/compile/inductor/cut.h"
 #include "worker/compile/labelled_logits.h"
-#include "worker/compile/narrow_activations.h"
-#include "worker/compile/narrow_weights.h"
-#include "worker/compile/own_attention.h"
-#include "worker/compile/own_kernels.h"
+#include "worker/compile/native_attention.h"
+#include "worker/compile/native_kernels.h"
 #include "worker/compile/patterns.h"
 #include "worker/compile/segments.h"
 #include "worker/compile/selected_token.h"
@@ -27,15 +27,15 @@ namespace {
 bool joins_operators(const CompileOptions& options) { return options.joins_operators; }
 
 // They take one member at a time.
-bool takes_own_kernels(const CompileOptions& options) {
-  return options.own_kernels && !options.on_gpu() && options.vmap_members == 1;
+bool takes_native_kernels(const CompileOptions& options) {
+  return options.native_kernels && !options.on_gpu() && options.vmap_members == 1;
 }
 
-void widen_weights(BoundGraph& bound, const CompileOptions& options) {
-  const auto widener = std::make_shared<Widener>(c10::typeMetaToScalarType(options.weights.dtype()));
-  bound.graph = with_widening(std::move(bound.graph), options.narrow);
-  bound.operators.merge(Widener::operators(widener));
-  bound.pack = std::bind_front(&Widener::pack, widener);
+void upcast_weights(BoundGraph& bound, const CompileOptions& options) {
+  const auto upcaster = std::make_shared<Upcaster>(c10::typeMetaToScalarType(options.weights.dtype()));
+  bound.graph = with_upcasts(std::move(bound.graph), options.half);
+  bound.operators.merge(Upcaster::operators(upcaster));
+  bound.pack = std::bind_front(&Upcaster::pack, upcaster);
 }
 
 constexpr std::array kPasses{
@@ -59,7 +59,7 @@ constexpr std::array kPasses{
            bound.graph = with_rotary(with_rms_norm(std::move(bound.graph), bound.operators), bound.operators);
          }},
     // It changes strides, as our kernels do.
-    Pass{"selected_token", [](const CompileOptions& options) { return options.own_kernels; },
+    Pass{"selected_token", [](const CompileOptions& options) { return options.native_kernels; },
          [](BoundGraph& bound, const CompileOptions&) {
            bound.graph = with_selected_token_only(std::move(bound.graph), bound.operators);
          }},
@@ -70,7 +70,9 @@ constexpr std::array kPasses{
          }},
     // Autocast would round the bias, which the spelled-out form adds in float32.
     Pass{"spelled_attention",
-         [](const CompileOptions& options) { return takes_own_kernels(options) && !options.mixed_precision; },
+         [](const CompileOptions& options) {
+           return takes_native_kernels(options) && !options.mixed_precision;
+         },
          [](BoundGraph& bound, const CompileOptions&) {
            bound.graph = with_spelled_attention(std::move(bound.graph), bound.operators);
          }},
@@ -82,8 +84,8 @@ constexpr std::array kPasses{
          },
          recognise_causal_masks},
     // After the masks, whose makers must not be bound.
-    Pass{"narrow_activations", [](const CompileOptions& options) { return options.mixed_precision; },
-         allow_narrow_activations},
+    Pass{"half_activations", [](const CompileOptions& options) { return options.mixed_precision; },
+         allow_half_activations},
     Pass{"layered_rnns", [](const CompileOptions&) { return true; },
          [](BoundGraph& bound, const CompileOptions&) { bound.operators.merge(layered_rnns()); }},
     Pass{"masked_assignments", [](const CompileOptions& options) { return options.on_gpu(); },
@@ -92,31 +94,31 @@ constexpr std::array kPasses{
          [](const CompileOptions& options) { return options.on_gpu() && options.deterministic; },
          [](BoundGraph& bound, const CompileOptions&) { bound.operators.merge(deterministic_pooling()); }},
     // Before the blocks are cut, since each of their operators decides how it takes a weight.
-    Pass{"narrow_weights",
-         [](const CompileOptions& options) { return !options.narrow.empty() && options.code_cache; },
-         widen_weights},
+    Pass{"half_weights",
+         [](const CompileOptions& options) { return !options.half.empty() && options.code_cache; },
+         upcast_weights},
     // What the passes above have bound stays outside the blocks, and those below get what is left.
     Pass{"inductor", [](const CompileOptions& options) { return options.code_cache != nullptr; },
          inductor::cut_into_blocks},
     // On a GPU, it only spares the copies of grouped keys and values.
-    Pass{"own_attention",
+    Pass{"native_attention",
          [](const CompileOptions& options) {
-           return takes_own_kernels(options) ||
+           return takes_native_kernels(options) ||
                   (options.on_gpu() && options.joins_operators && options.vmap_members == 1);
          },
          [](BoundGraph& bound, const CompileOptions&) {
-           bound.operators.merge(own_attention());
-           bound.graph = with_own_attention(std::move(bound.graph), bound.operators);
+           bound.operators.merge(native_attention());
+           bound.graph = with_native_attention(std::move(bound.graph), bound.operators);
          }},
-    Pass{"own_kernels", takes_own_kernels,
+    Pass{"native_kernels", takes_native_kernels,
          [](BoundGraph& bound, const CompileOptions&) {
-           bound.graph = with_own_kernels(std::move(bound.graph));
-           bound.operators.merge(own_kernels());
+           bound.graph = with_native_kernels(std::move(bound.graph));
+           bound.operators.merge(native_kernels());
          }},
-    Pass{"fuse_chains", takes_own_kernels, fuse_chains},
-    Pass{"narrow_weights",
-         [](const CompileOptions& options) { return !options.narrow.empty() && !options.code_cache; },
-         widen_weights},
+    Pass{"fuse_chains", takes_native_kernels, fuse_chains},
+    Pass{"half_weights",
+         [](const CompileOptions& options) { return !options.half.empty() && !options.code_cache; },
+         upcast_weights},
     // Last, since it counts nodes.
     Pass{"recompute", [](const CompileOptions& options) { return !options.recomputed.empty(); },
          [](BoundGraph& bound, const CompileOptions& options) {

@@ -21,7 +21,7 @@ using SumOverRanks = std::function<void(const at::Tensor&)>;
 
 struct CompileOptions {
   at::TensorOptions weights;  // their type and device
-  bool own_kernels = false;
+  bool native_kernels = false;
   // In elements. Below it, LibTorch's one call costs less than setting up a fused normalisation's passes.
   std::int64_t least_fused_normalisation = 1 << 14;
   bool joins_operators = false;  // on any device, and in any layout
@@ -35,7 +35,7 @@ struct CompileOptions {
   std::set<std::string> shared;
   std::set<std::string> unfused;  // modules that run member by member all the same
 
-  std::set<std::string> narrow;      // frozen tensors that come in 16 bits, and not in the weights' type
+  std::set<std::string> half;        // frozen tensors that come in 16 bits, and not in the weights' type
   std::set<std::string> recomputed;  // modules whose activations backward computes again
 
   std::shared_ptr<inductor::Cache> code_cache;  // if set, the graph runs as code that TorchInductor generates

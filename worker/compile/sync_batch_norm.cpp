@@ -117,7 +117,7 @@ Operator sync_batch_norm(SumOverRanks sum) {
     const Running running{tensor(3), tensor(4), stack[kMomentumArgument].toDouble()};
 
     const at::Tensor standard =
-        Standardise::apply(widened(input), sum, running, stack[kEpsArgument].toDouble());
+        Standardise::apply(upcast(input), sum, running, stack[kEpsArgument].toDouble());
 
     // Always a new tensor, since the next operator may overwrite it and backward needs `standard`.
     const Shape shape = ChannelSums(sum, input).shape;

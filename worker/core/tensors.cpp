@@ -73,7 +73,7 @@ void stream_bytes(const at::Tensor& tensor, const ByteSink& sink) {
   for (const at::Tensor& slice : slices_of(tensor)) sink(bytes_of(slice.cpu().contiguous()));
 }
 
-at::Tensor widened(const at::Tensor& tensor) {
+at::Tensor upcast(const at::Tensor& tensor) {
   return tensor.is_floating_point() && tensor.element_size() < 4 ? tensor.to(at::kFloat) : tensor;
 }
 

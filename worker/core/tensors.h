@@ -41,7 +41,7 @@ void copy_array(const Array& array, const at::Tensor& target);
 void stream_bytes(const at::Tensor& tensor, const ByteSink& sink);
 
 // A floating tensor in 32 bits or more, since a sum over a large batch can overflow 16.
-at::Tensor widened(const at::Tensor& tensor);
+at::Tensor upcast(const at::Tensor& tensor);
 
 // A batch's mask that hides nothing comes as one element, 1, that is expanded. So the host can tell without
 // waiting for the device.

@@ -29,17 +29,17 @@ int loader_threads(const Rank& rank, const Dataset& dataset) {
 Prefetcher::Options prefetching(const Rank& rank, const FeederSettings& settings, const Dataset& dataset,
                                 Cursor start, std::int64_t batches) {
   const Slices slices(rank.host, settings.virtual_ranks);
-  const auto own_share = [&](int total) { return static_cast<int>(divide_up(total, slices.own.size)); };
+  const auto local_share = [&](int total) { return static_cast<int>(divide_up(total, slices.local.size)); };
   Prefetcher::Options options{
       .start = start,
       .batches = batches,
-      .rank = static_cast<int>(slices.own.begin),
+      .rank = static_cast<int>(slices.local.begin),
       .ranks = slices.count,
-      .threads = own_share(settings.threads >= 0 ? settings.threads : loader_threads(rank, dataset)),
+      .threads = local_share(settings.threads >= 0 ? settings.threads : loader_threads(rank, dataset)),
       .depth = settings.prefetch_batches,
       .allocate = [rank](std::size_t bytes) { return rank.device.allocate_staging(bytes); },
       .skip_bad_samples = settings.skip_bad_files,
-      .trades = !slices.are_virtual};
+      .balances_lengths = !slices.are_virtual};
   if (const auto batching = dataset.batching();
       batching && (batching->whole_micro_batches || is_ragged(dataset.fields()))) {
     options.depth = std::max(options.depth, options.threads);  // or some would have nothing to read
@@ -49,7 +49,7 @@ Prefetcher::Options prefetching(const Rank& rank, const FeederSettings& settings
   }
   if (const auto& plan = settings.micro_batches) {
     options.most_rows = plan->most_rows();
-    options.pass_cost = dataset.shapes_vary() ? settings.pass_cost : 0;
+    options.launch_overhead = dataset.shapes_vary() ? settings.launch_overhead : 0;
   }
   return options;
 }
@@ -64,12 +64,12 @@ Feeder::Feeder(const Rank& rank, const FeederSettings& settings, const Dataset& 
       skip_bad_files_(settings.skip_bad_files),
       keeps_micro_batches_(settings.micro_batches.has_value()),
       expects_usual_shapes_(keeps_micro_batches_ && !dataset.shapes_vary()),
-      trades_(keeps_micro_batches_ && dataset.shapes_vary() && settings.pass_cost > 0 &&
-              settings.virtual_ranks == 0),
+      balances_lengths_(keeps_micro_batches_ && dataset.shapes_vary() && settings.launch_overhead > 0 &&
+                        settings.virtual_ranks == 0),
       order_(order),
       fields_(dataset.fields()),
       typical_(dataset.typical_fields()),
-      channels_(Slices(rank.host, settings.virtual_ranks).own.size) {
+      channels_(Slices(rank.host, settings.virtual_ranks).local.size) {
   for (Prefetcher::Options options = prefetching(rank, settings, dataset, start, batches);
        Channel& channel : channels_) {
     channel.prefetcher = std::make_unique<Prefetcher>(dataset, order, options);
@@ -167,15 +167,15 @@ bool Feeder::has_usual_shapes(const HostBatch& batch) const {
 
 DeviceBatch Feeder::upload_ragged(Channel& channel, const HostBatch& batch) {
   using enum DeviceBatch::Form;
-  if (trades_) check_trade(batch);
+  if (balances_lengths_) check_balancing(batch);
   const at::Device device = rank_.device.where();
   DeviceBatch result{batch.global_size,         batch.global_size, batch.size,
                      {{}, FieldNames(fields_)}, batch.cursor,      micro_batches_of(batch)};
   const bool drops_mask = one_.defined() && std::ranges::all_of(result.ragged, has_only_right_padding);
-  result.form = !has_usual_shapes(batch) ? kOwn : drops_mask ? kWithoutMask : kUsual;
+  result.form = !has_usual_shapes(batch) ? kIrregular : drops_mask ? kWithoutMask : kUsual;
   for (std::size_t number = 0; number < result.ragged.size(); ++number) {
     Batch& part = result.ragged[number];
-    if (result.form == kOwn) {
+    if (result.form == kIrregular) {
       for (at::Tensor& field : part) field = field.to(device, /*non_blocking=*/true);
     } else {
       if (number == channel.uploaders.size()) channel.uploaders.push_back(rank_.device.make_uploader());
@@ -196,7 +196,7 @@ DeviceBatch Feeder::upload_ragged(Channel& channel, const HostBatch& batch) {
 }
 
 // Each rank works out by itself who takes which sample, so they must all have found the same lengths.
-void Feeder::check_trade(const HostBatch& batch) const {
+void Feeder::check_balancing(const HostBatch& batch) const {
   const auto mark = [](std::int64_t id) {
     return static_cast<double>(Random(Purpose::kOrder, {id}).next() >> 40);
   };

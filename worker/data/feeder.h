@@ -9,8 +9,8 @@ namespace lockstep {
 
 // One slice of a global batch, on the device.
 struct DeviceBatch {
-  // Full batches of one form, other than kOwn, have the same shapes and addresses, as a replay needs.
-  enum class Form : std::uint8_t { kUsual, kWithoutMask, kOwn };
+  // Full batches of one form, other than kIrregular, have the same shapes and addresses, as a replay needs.
+  enum class Form : std::uint8_t { kUsual, kWithoutMask, kIrregular };
 
   std::int64_t planned_size = 0;  // global_size and the bad files that were left out; 0 if none is left
   std::int64_t global_size = 0;
@@ -27,7 +27,7 @@ struct FeederSettings {
   int prefetch_batches;
   bool skip_bad_files;
   std::optional<BatchPlan> micro_batches;  // without it, a slice is one
-  std::int64_t pass_cost = 0;              // as in a RaggedRequest; read only with a BatchPlan
+  std::int64_t launch_overhead = 0;        // as in a RaggedRequest; read only with a BatchPlan
   int virtual_ranks = 0;
   bool drops_right_padding = false;  // as a Signature may allow
   // If any rank fails to read a file or Python data, all ranks call this before that one throws.
@@ -62,14 +62,14 @@ class Feeder {
   DeviceBatch upload_ragged(Channel& channel, const HostBatch& batch);
   std::vector<Batch> micro_batches_of(const HostBatch& batch) const;
   bool has_usual_shapes(const HostBatch& batch) const;
-  void check_trade(const HostBatch& batch) const;
+  void check_balancing(const HostBatch& batch) const;
 
   Rank rank_;
   std::function<void()> before_failing_;
   bool skip_bad_files_;
   bool keeps_micro_batches_;
   bool expects_usual_shapes_;
-  bool trades_;
+  bool balances_lengths_;
   SampleOrder order_;
   std::int64_t skipped_ = 0;
   std::int64_t skipped_in_a_row_ = 0;

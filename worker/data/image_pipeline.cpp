@@ -22,17 +22,17 @@ at::Tensor per_channel(std::span<const double> values) {
 }  // namespace
 
 std::optional<Planes> moving_target(const Column& targets, ImageShape image, const Augmentation& augmentation,
-                                    const Reading& reading) {
+                                    const ReadOptions& read_options) {
   Shape shape = targets.field().shape;
   const auto planes = planes_over(shape, image);
   std::erase(shape, 1);
   if (!planes && shape.size() > 1 && augmentation.moves_pixels()) {
-    reading.doubt(
+    read_options.ambiguous(
         bad_input("a target of shape {} does not cover its {}x{} image, so it would stay while the image "
                   "moves; pass --augment=false",
                   targets.field().shape, image.height, image.width));
   }
-  if (planes && augmentation.retouch.trivial_augment)
+  if (planes && augmentation.photometric.trivial_augment)
     throw bad_input("--trivial_augment shifts and turns an image, but not a target that covers it");
   return planes;
 }
@@ -59,21 +59,21 @@ Shape ImagePipeline::shape() const {
 
 std::shared_ptr<const Dataset> ImagePipeline::open(const std::shared_ptr<const ImageSource>& source,
                                                    const Column& targets, std::int64_t frames, Split split,
-                                                   const Reading& reading) {
+                                                   const ReadOptions& read_options) {
   if (frames_ > 0 && frames != frames_)
     throw bad_input(
         "training clips have {} frames, but evaluation clips have {}; --num_frames takes as many from each",
         frames_, frames);
   frames_ = frames;
   if (split == Split::kTrain && source->loses_its_range()) {
-    reading.doubt(bad_input(
+    read_options.ambiguous(bad_input(
         "the images have 16 bits but use 12 or fewer, so they would be nearly black in the 8 that "
         "are read; scale them to the whole range, or save them as an array, which keeps its values"));
   }
   ImageDataset::Options options{shape_, settings_.resize_side};
   if (split == Split::kTrain) options.augmentation = settings_.augmentation;
   const bool suits = !source->decodes() && !options.augmentation.random_crop &&
-                     !options.augmentation.retouch.changes_pixels() &&
+                     !options.augmentation.photometric.changes_pixels() &&
                      source->size() * shape_.bytes() <= kResidentLimit;
   if (frames > 0 && settings_.keep_on_device == true) throw bad_input("--device_data does not take clips");
   const bool resident = settings_.keep_on_device.value_or(!device_.is_cpu() && suits && frames == 0);
@@ -81,7 +81,7 @@ std::shared_ptr<const Dataset> ImagePipeline::open(const std::shared_ptr<const I
   if (resident) options.delivery = ImageDataset::Delivery::kPlans;
   if (const auto* array = dynamic_cast<const ImageArray*>(source.get())) {
     options.stored = array->shape();
-    if (const auto planes = moving_target(targets, options.stored, options.augmentation, reading))
+    if (const auto planes = moving_target(targets, options.stored, options.augmentation, read_options))
       options.moving_targets = resized_like_the_image(targets, *planes, options.stored);
     options.augmentation.repeats_edge = options.moving_targets.has_value();
   }

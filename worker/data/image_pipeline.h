@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "loader/image/image_dataset.h"
-#include "loader/reading.h"
+#include "loader/read_options.h"
 #include "worker/core/tensors.h"
 
 namespace lockstep {
@@ -23,7 +23,7 @@ struct ImageSettings {
 // Whether a target covers the image, and so moves with it. Raises a doubt if it has rows and columns that
 // don't, and `augmentation` would move the image without them.
 std::optional<Planes> moving_target(const Column& targets, ImageShape image, const Augmentation& augmentation,
-                                    const Reading& reading);
+                                    const ReadOptions& read_options);
 
 // Images, from their source to the model's input.
 class ImagePipeline {
@@ -35,7 +35,7 @@ class ImagePipeline {
   // The source's images, augmented if the split is for training. Unless `frames` is 0, a sample is a clip of
   // that many.
   std::shared_ptr<const Dataset> open(const std::shared_ptr<const ImageSource>& source, const Column& targets,
-                                      std::int64_t frames, Split split, const Reading& reading = {});
+                                      std::int64_t frames, Split split, const ReadOptions& read_options = {});
 
   const ImageSettings& settings() const { return settings_; }
 

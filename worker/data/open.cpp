@@ -23,16 +23,16 @@ std::int64_t usual_classes(const SourceSettings& source) {
 }
 
 StoredData generated(StoredData data, const SourceSettings& source, const std::string& what) {
-  note_generated(source.files.reading, source.files.split, what);
-  if (data.images) source.files.reading.takes("num_classes");
+  note_generated(source.files.read_options, source.files.split, what);
+  if (data.images) source.files.read_options.mark_used("num_classes");
   return data;
 }
 
 }  // namespace
 
-void note_generated(const Reading& reading, Split split, const std::string& what) {
-  reading.takes("generated_samples generated_eval_samples");
-  reading.findings->origins[split] = what;
+void note_generated(const ReadOptions& read_options, Split split, const std::string& what) {
+  read_options.mark_used("generated_samples generated_eval_samples");
+  read_options.summary->origins[split] = what;
 }
 
 StoredData open_samples(const SourceSettings& source) {

@@ -21,7 +21,7 @@ struct SourceSettings {
 };
 
 // For the findings: the split is not read but made.
-void note_generated(const Reading& reading, Split split, const std::string& what);
+void note_generated(const ReadOptions& read_options, Split split, const std::string& what);
 
 // Images or arrays: generated, downloaded, or read from files.
 StoredData open_samples(const SourceSettings& source);

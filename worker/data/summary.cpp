@@ -19,10 +19,10 @@ std::string name_of_class(std::size_t number, const std::vector<std::string>& na
   return number < names.size() ? names[number] : std::to_string(number);
 }
 
-void log_unused(const Findings& findings, const fs::path& folder) {
-  if (findings.paths.empty() || !fs::is_directory(folder)) return;
+void log_unused(const DataSummary& summary, const fs::path& folder) {
+  if (summary.paths.empty() || !fs::is_directory(folder)) return;
   std::set<std::string> used;
-  for (const fs::path& path : findings.paths) {
+  for (const fs::path& path : summary.paths) {
     const fs::path within = path.lexically_normal().lexically_relative(folder.lexically_normal());
     if (!within.empty()) used.insert(*within.begin());
   }
@@ -40,14 +40,14 @@ void log_unused(const Findings& findings, const fs::path& folder) {
 
 }  // namespace
 
-void log_splits(const Datasets& datasets, bool held_out, const Findings& findings, const fs::path& folder) {
+void log_splits(const Datasets& datasets, bool held_out, const DataSummary& summary, const fs::path& folder) {
   for (const auto& [split, dataset] : datasets) {
-    const auto origin = findings.origins.find(held_out ? Split::kTrain : split);
+    const auto origin = summary.origins.find(held_out ? Split::kTrain : split);
     log::info("{} data: {}{}{}", split == Split::kTrain ? "training" : "evaluation",
               count_of(dataset->size(), "sample"), held_out && split == Split::kEval ? " held out" : "",
-              origin == findings.origins.end() ? "" : " from " + origin->second);
+              origin == summary.origins.end() ? "" : " from " + origin->second);
   }
-  log_unused(findings, folder);
+  log_unused(summary, folder);
 }
 
 void log_classes(const std::vector<std::int64_t>& counts, const std::vector<std::string>& names,
@@ -91,11 +91,12 @@ std::string describe_augmentation(const Augmentation& augmentation) {
     parts.push_back(fmt::format("random crops of {:g} to {:g} of the area", crop->area.low, crop->area.high));
   if (augmentation.padding > 0) parts.push_back("shifts of up to " + count_of(augmentation.padding, "pixel"));
   if (augmentation.flip) parts.emplace_back("flips");
-  const Retouch& retouch = augmentation.retouch;
-  if (retouch.trivial_augment) parts.emplace_back("TrivialAugment");
-  if (retouch.jitters_colors()) parts.push_back(fmt::format("colour jitter of {}", retouch.color_jitter));
-  if (retouch.erasing > 0)
-    parts.push_back(fmt::format("erasing in {:g}% of the images", 100 * retouch.erasing));
+  const PhotometricAugment& photometric = augmentation.photometric;
+  if (photometric.trivial_augment) parts.emplace_back("TrivialAugment");
+  if (photometric.jitters_colors())
+    parts.push_back(fmt::format("colour jitter of {}", photometric.color_jitter));
+  if (photometric.erasing > 0)
+    parts.push_back(fmt::format("erasing in {:g}% of the images", 100 * photometric.erasing));
   return parts.empty() ? "none" : fmt::format("{}", fmt::join(parts, ", "));
 }
 

@@ -7,7 +7,7 @@
 
 #include <stdexcept>
 
-#include "worker/core/side_by_side.h"
+#include "worker/core/parallel_for.h"
 #include "worker/device/cores.h"
 #include "worker/device/host_allocator.h"
 
@@ -53,7 +53,7 @@ bool CpuDevice::is_fast_in([[maybe_unused]] at::ScalarType type) const {
 
 void CpuDevice::seed(std::uint64_t key) { current_generator(at::kCPU).set_current_seed(key); }
 
-Device::Replay CpuDevice::record(const std::function<void()>& /*work*/, Communicator& /*peers*/) {
+Device::CapturedGraph CpuDevice::capture(const std::function<void()>& /*work*/, Communicator& /*peers*/) {
   throw std::logic_error("a CPU can't record its work");
 }
 

@@ -24,8 +24,8 @@ class CpuDevice : public Device {
   std::unique_ptr<Uploader> make_uploader() override;
   void seed(std::uint64_t key) override;
 
-  bool can_record() const override { return false; }
-  Replay record(const std::function<void()>& work, Communicator& peers) override;
+  bool can_capture() const override { return false; }
+  CapturedGraph capture(const std::function<void()>& work, Communicator& peers) override;
 };
 
 }  // namespace lockstep

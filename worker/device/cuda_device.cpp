@@ -193,9 +193,9 @@ class CudaDevice : public Device {
   // A replay reads the generator as it stands, so it draws what an eager step would.
   void seed(std::uint64_t key) override { generator_.set_current_seed(key); }
 
-  bool can_record() const override { return true; }
+  bool can_capture() const override { return true; }
 
-  Replay record(const std::function<void()>& work, Communicator& peers) override {
+  CapturedGraph capture(const std::function<void()>& work, Communicator& peers) override {
     allocator::emptyCache();  // the graph gets its own pool, as large as a step
     const std::int64_t before = reserved_bytes();
     const std::shared_ptr<at::cuda::CUDAGraph> graph(new at::cuda::CUDAGraph, [](at::cuda::CUDAGraph* old) {
@@ -218,7 +218,7 @@ class CudaDevice : public Device {
     return [graph] { graph->replay(); };
   }
 
-  bool has_room_beside_recording() const override {
+  bool has_room_beside_graph() const override {
     const std::int64_t room = std::min<std::int64_t>(memory_info().free, limit_ - reserved_bytes());
     return static_cast<double>(room) >= kFragmentation * static_cast<double>(pool_bytes_);
   }

@@ -40,7 +40,7 @@ struct MemoryUse {
 // The place where a rank computes. Work is launched in order, from one thread.
 class Device {
  public:
-  using Replay = std::function<void()>;
+  using CapturedGraph = std::function<void()>;
 
   virtual ~Device() = default;
 
@@ -68,11 +68,11 @@ class Device {
   // Restarts the random numbers that operators such as dropout draw.
   virtual void seed(std::uint64_t key) = 0;
 
-  virtual bool can_record() const = 0;
+  virtual bool can_capture() const = 0;
   // Notes what `work` launches, without running it. Throws if it can't, and the device is usable after that.
-  virtual Replay record(const std::function<void()>& work, Communicator& peers) = 0;
+  virtual CapturedGraph capture(const std::function<void()>& work, Communicator& peers) = 0;
   // Whether the last recording, which keeps its memory while it lives, left enough for the same work again.
-  virtual bool has_room_beside_recording() const { return true; }
+  virtual bool has_room_beside_graph() const { return true; }
 
   bool is_gpu() const { return !where().is_cpu(); }
 };

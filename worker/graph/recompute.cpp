@@ -4,7 +4,7 @@
 #include <ATen/autocast_mode.h>
 #include <c10/util/ScopeExit.h>
 
-#include "worker/core/side_by_side.h"
+#include "worker/core/parallel_for.h"
 #include "worker/graph/saved_tensors.h"
 
 namespace lockstep {
@@ -28,8 +28,8 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
   }
 
   SavedTensorsHooks::Unpack leave_out(const at::Tensor& tensor) {
-    const auto slot = std::make_shared<Slot>(tensor.sizes().vec());
-    slots_.push_back(slot);
+    const auto slot = std::make_shared<Saved>(tensor.sizes().vec());
+    saved_.push_back(slot);
     return [self = shared_from_this(), slot] {
       if (!slot->tensor) self->recompute();
       TORCH_CHECK(slot->tensor, "a recomputation saved fewer tensors than forward did");
@@ -47,12 +47,12 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
   };
 
   // It goes when backward has passed the operator that saved it.
-  struct Slot {
+  struct Saved {
     Shape shape;
     std::optional<KeptTensor> tensor;
   };
 
-  struct AllSlotsFilled {};
+  struct AllSaved {};
 
   Stack take_inputs() {
     Stack values(value_count_);
@@ -66,13 +66,13 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
   }
 
   void fill(std::size_t number, const at::Tensor& tensor) {
-    if (const auto slot = slots_[number].lock()) {
+    if (const auto slot = saved_[number].lock()) {
       TORCH_CHECK(tensor.sizes() == at::IntArrayRef(slot->shape),
                   "a recomputation took another path than forward");
       slot->tensor.emplace(tensor);
     }
     // An operator saves its inputs before it computes, so this often spares the last matrix product.
-    if (number + 1 == slots_.size()) throw AllSlotsFilled();  // NOLINT(bugprone-std-exception-baseclass)
+    if (number + 1 == saved_.size()) throw AllSaved();  // NOLINT(bugprone-std-exception-baseclass)
   }
 
   void recompute() {
@@ -92,7 +92,7 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
     });
     try {
       run_(values);
-    } catch (const AllSlotsFilled&) {
+    } catch (const AllSaved&) {
       return;
     }
   }
@@ -103,7 +103,7 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
   at::ThreadLocalState forward_state_;
   at::Generator generator_;  // defined if the segment draws
   at::Tensor first_random_state_;
-  std::vector<std::weak_ptr<Slot>> slots_;  // in the order of saving
+  std::vector<std::weak_ptr<Saved>> saved_;  // in the order of saving
 };
 
 }  // namespace

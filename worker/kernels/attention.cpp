@@ -58,13 +58,13 @@ std::int64_t heads_per_job(const Tensors& qkv) {
 }
 
 template <typename T>
-std::vector<attention_head::Job<T>> jobs_for(const AttentionSettings& settings, const Tensors& qkv,
-                                             const at::Tensor& mask, const at::Tensor& output,
-                                             const at::Tensor& normalisers) {
+std::vector<attention_head::Args<T>> jobs_for(const AttentionSettings& settings, const Tensors& qkv,
+                                              const at::Tensor& mask, const at::Tensor& output,
+                                              const at::Tensor& normalisers) {
   const Shape scores = shape_of_scores(qkv);
   const std::int64_t heads = heads_per_job(qkv);
   const at::Tensor whole_mask = mask.defined() ? mask.expand(scores) : mask;
-  std::vector<attention_head::Job<T>> jobs;
+  std::vector<attention_head::Args<T>> jobs;
   for (std::int64_t first = 0; first < scores[0] * scores[1]; first += heads) {
     const std::int64_t of_keys = first / (scores[1] / qkv[1].size(1));
     jobs.push_back({.heads = heads,
@@ -88,8 +88,8 @@ std::vector<attention_head::Job<T>> jobs_for(const AttentionSettings& settings, 
   return jobs;
 }
 
-template <typename Job>
-void run_jobs(const std::vector<Job>& jobs, void (*run)(std::span<const Job>)) {
+template <typename Args>
+void run_jobs(const std::vector<Args>& jobs, void (*run)(std::span<const Args>)) {
   at::parallel_for(0, std::ssize(jobs), 1, [&](std::int64_t begin, std::int64_t end) {
     run(std::span(jobs).subspan(begin, end - begin));
   });
@@ -157,7 +157,7 @@ class AttentionNode : public torch::autograd::Function<AttentionNode> {
 
 bool suits_attention(const Attention& attention) {
   const auto& [operands, mask, dropout, causal, scale] = attention;
-  if (!suits_own_kernels(operands) ||
+  if (!suits_native_kernels(operands) ||
       (operands.size() == 1 && (operands[0].dim() != 5 || operands[0].size(0) != 3)))
     return false;
   const c10::NoGradGuard only_shapes;

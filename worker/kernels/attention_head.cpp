@@ -95,21 +95,21 @@ Matrix<T> cleared(Matrix<T> matrix, int64_t rows) {
 // Some queries of one head.
 template <typename T>
 struct QueryBlock {
-  const Job<T>& job;
+  const Args<T>& args;
   int64_t head;
   Range queries;
 
   // Calls `visit` with each block's part of the keys that any of the queries sees.
   void for_each_key_block(const auto& visit) const {
-    int64_t begin = job.seen ? job.keys : 0;
-    int64_t end = job.seen ? 0 : job.keys;
-    for (int64_t i = 0; job.seen && i < queries.size; ++i) {
-      const bool* const row = job.seen[head].from(queries.begin + i, 0).data;
+    int64_t begin = args.seen ? args.keys : 0;
+    int64_t end = args.seen ? 0 : args.keys;
+    for (int64_t i = 0; args.seen && i < queries.size; ++i) {
+      const bool* const row = args.seen[head].from(queries.begin + i, 0).data;
       if (const void* first = std::memchr(row, 1, begin)) begin = static_cast<const bool*>(first) - row;
-      if (const void* last = ::memrchr(row + end, 1, job.keys - end))
+      if (const void* last = ::memrchr(row + end, 1, args.keys - end))
         end = static_cast<const bool*>(last) - row + 1;
     }
-    if (job.causal) end = std::min(end, queries.begin + queries.size);
+    if (args.causal) end = std::min(end, queries.begin + queries.size);
     if (begin >= end) return;
     for (begin -= begin % gemm::kColumnMultiple; begin < end; begin += kBlockKeys - (begin % kBlockKeys))
       visit(Range{begin, std::min(kBlockKeys - (begin % kBlockKeys), end - begin)});
@@ -120,9 +120,9 @@ struct QueryBlock {
   HWY_INLINE T mask(int64_t i, Range keys, T* scores) const {
     constexpr Tag<T> kTag;
     const int64_t query = queries.begin + i;
-    const int64_t visible = job.causal ? std::min(keys.size, query + 1 - keys.begin) : keys.size;
-    const T* const bias = job.bias ? job.bias[head].from(query, keys.begin).data : nullptr;
-    const bool* const seen = job.seen ? job.seen[head].from(query, keys.begin).data : nullptr;
+    const int64_t visible = args.causal ? std::min(keys.size, query + 1 - keys.begin) : keys.size;
+    const T* const bias = args.bias ? args.bias[head].from(query, keys.begin).data : nullptr;
+    const bool* const seen = args.seen ? args.seen[head].from(query, keys.begin).data : nullptr;
     auto largest = splat(kHidden<T>);
     for_each_vector<T>(keys.size, [&](int64_t at, int64_t count) LOCKSTEP_INLINE_LAMBDA {
       auto x = hn::Load(kTag, scores + at);
@@ -137,16 +137,16 @@ struct QueryBlock {
   }
 
   HWY_INLINE Vector<T> noise(int64_t i, int64_t key) const {
-    const int64_t score = job.first_score + (((head * job.queries) + queries.begin + i) * job.keys) + key;
-    return dropout_factors<T>(job.noise_key, score, job.dropout);
+    const int64_t score = args.first_score + (((head * args.queries) + queries.begin + i) * args.keys) + key;
+    return dropout_factors<T>(args.noise_key, score, args.dropout);
   }
 };
 
 template <typename T>
-void for_each_query_block(const Job<T>& job, const auto& visit) {
-  for (int64_t head = 0; head < job.heads; ++head) {
-    for (int64_t first = 0; first < job.queries; first += kBlockQueries)
-      visit(QueryBlock<T>{job, head, {first, std::min(kBlockQueries, job.queries - first)}});
+void for_each_query_block(const Args<T>& args, const auto& visit) {
+  for (int64_t head = 0; head < args.heads; ++head) {
+    for (int64_t first = 0; first < args.queries; first += kBlockQueries)
+      visit(QueryBlock<T>{args, head, {first, std::min(kBlockQueries, args.queries - first)}});
   }
 }
 
@@ -156,26 +156,26 @@ Matrix<const T> block_of(Matrix<T> transposed_blocks, Range keys, int64_t size) 
 }
 
 template <typename T>
-void attend(const Job<T>& job, PrefetchQueue upcoming) {
+void attend(const Args<T>& args, PrefetchQueue upcoming) {
   constexpr Tag<T> kTag;
   Scratch<T> scratch;
-  const Matrix<T> key_t = scratch.transposed_blocks(job.key, job.keys, job.key_size);
+  const Matrix<T> key_t = scratch.transposed_blocks(args.key, args.keys, args.key_size);
   const Matrix<T> value =
-      copy_in(job.value, job.keys, job.value_size, scratch.matrix(job.keys, job.value_size));
-  const Matrix<T> query = scratch.matrix(kBlockQueries, job.key_size);
-  const Matrix<T> scores = scratch.matrix(kBlockQueries, std::min(job.keys, kBlockKeys));
-  const Matrix<T> output = scratch.matrix(kBlockQueries, job.value_size);
+      copy_in(args.value, args.keys, args.value_size, scratch.matrix(args.keys, args.value_size));
+  const Matrix<T> query = scratch.matrix(kBlockQueries, args.key_size);
+  const Matrix<T> scores = scratch.matrix(kBlockQueries, std::min(args.keys, kBlockKeys));
+  const Matrix<T> output = scratch.matrix(kBlockQueries, args.value_size);
 
-  for_each_query_block(job, [&](const QueryBlock<T>& block) HWY_ATTR {
+  for_each_query_block(args, [&](const QueryBlock<T>& block) HWY_ATTR {
     const auto [first, rows] = block.queries;
-    copy_in(job.query[block.head].from(first, 0), rows, job.key_size, query, job.scale);
+    copy_in(args.query[block.head].from(first, 0), rows, args.key_size, query, args.scale);
     cleared(output, rows);
     std::array<T, kBlockQueries> largest{};
     std::array<T, kBlockQueries> sums{};
     largest.fill(std::numeric_limits<T>::lowest());
     block.for_each_key_block([&](Range keys) HWY_ATTR {
       gemm::multiply_in_cache<T>(
-          {rows, keys.size, job.key_size, query, block_of(key_t, keys, job.key_size), scores}, upcoming);
+          {rows, keys.size, args.key_size, query, block_of(key_t, keys, args.key_size), scores}, upcoming);
       std::array<T, kBlockQueries> before = largest;
       for (int64_t i = 0; i < rows; ++i)
         largest[i] = std::max(largest[i], block.mask(i, keys, scores.from(i, 0).data));
@@ -183,28 +183,28 @@ void attend(const Job<T>& job, PrefetchQueue upcoming) {
         if (sums[i] != 0 && largest[i] != before[i]) {
           const T correction = std::exp(before[i] - largest[i]);
           sums[i] *= correction;
-          scale_row<T>(output.from(i, 0).data, job.value_size, correction, output.from(i, 0).data);
+          scale_row<T>(output.from(i, 0).data, args.value_size, correction, output.from(i, 0).data);
         }
         auto sum = hn::Zero(kTag);
         T* const row = scores.from(i, 0).data;
         for (int64_t at = 0; at < keys.size; at += kLanes<T>) {
           const auto weight = exp_of_negative<T>(hn::Sub(hn::Load(kTag, row + at), splat(largest[i])));
           sum = hn::Add(sum, weight);
-          hn::Store(job.dropout > 0 ? hn::Mul(weight, block.noise(i, keys.begin + at)) : weight, kTag,
+          hn::Store(args.dropout > 0 ? hn::Mul(weight, block.noise(i, keys.begin + at)) : weight, kTag,
                     row + at);
         }
         sums[i] += hn::ReduceSum(kTag, sum);
       }
       gemm::multiply_in_cache<T>(
-          {rows, job.value_size, keys.size, scores, value.from(keys.begin, 0), output, true}, upcoming);
+          {rows, args.value_size, keys.size, scores, value.from(keys.begin, 0), output, true}, upcoming);
     });
     for (int64_t i = 0; i < rows; ++i) {
-      T* const normalisers = job.normalisers[block.head].from(first + i, 0).data;
+      T* const normalisers = args.normalisers[block.head].from(first + i, 0).data;
       normalisers[0] = largest[i];
       normalisers[1] =
           sums[i] == 0 ? 0 : 1 / sums[i];  // a query that sees nothing gives zeros, as in LibTorch
-      scale_row<T>(output.from(i, 0).data, job.value_size, normalisers[1],
-                   job.output[block.head].from(first + i, 0).data);
+      scale_row<T>(output.from(i, 0).data, args.value_size, normalisers[1],
+                   args.output[block.head].from(first + i, 0).data);
     }
   });
 }
@@ -219,67 +219,67 @@ HWY_INLINE T dot(const T* a, const T* b, int64_t length) {
 }
 
 template <typename T>
-void differentiate(const Job<T>& job, PrefetchQueue upcoming) {
-  const Gradients<T>& gradients = job.gradients;
+void differentiate(const Args<T>& args, PrefetchQueue upcoming) {
+  const Gradients<T>& gradients = args.gradients;
   constexpr Tag<T> kTag;
   Scratch<T> scratch;
-  const Matrix<T> key = copy_in(job.key, job.keys, job.key_size, scratch.matrix(job.keys, job.key_size));
-  const Matrix<T> key_t = scratch.transposed_blocks(key, job.keys, job.key_size);
-  const Matrix<T> value_t = scratch.transposed_blocks(job.value, job.keys, job.value_size);
-  const Matrix<T> query = scratch.matrix(kBlockQueries, job.key_size);
-  const Matrix<T> weights = scratch.matrix(kBlockQueries, std::min(job.keys, kBlockKeys));
-  const Matrix<T> of_key = cleared(scratch.matrix(job.keys, job.key_size), job.keys);
-  const Matrix<T> of_value = cleared(scratch.matrix(job.keys, job.value_size), job.keys);
-  const Matrix<T> of_query = scratch.matrix(kBlockQueries, job.key_size);
-  const Matrix<T> of_scores = scratch.matrix(kBlockQueries, std::min(job.keys, kBlockKeys));
-  const Matrix<T> of_output = scratch.matrix(kBlockQueries, job.value_size);
+  const Matrix<T> key = copy_in(args.key, args.keys, args.key_size, scratch.matrix(args.keys, args.key_size));
+  const Matrix<T> key_t = scratch.transposed_blocks(key, args.keys, args.key_size);
+  const Matrix<T> value_t = scratch.transposed_blocks(args.value, args.keys, args.value_size);
+  const Matrix<T> query = scratch.matrix(kBlockQueries, args.key_size);
+  const Matrix<T> weights = scratch.matrix(kBlockQueries, std::min(args.keys, kBlockKeys));
+  const Matrix<T> of_key = cleared(scratch.matrix(args.keys, args.key_size), args.keys);
+  const Matrix<T> of_value = cleared(scratch.matrix(args.keys, args.value_size), args.keys);
+  const Matrix<T> of_query = scratch.matrix(kBlockQueries, args.key_size);
+  const Matrix<T> of_scores = scratch.matrix(kBlockQueries, std::min(args.keys, kBlockKeys));
+  const Matrix<T> of_output = scratch.matrix(kBlockQueries, args.value_size);
 
-  for_each_query_block(job, [&](const QueryBlock<T>& block) HWY_ATTR {
+  for_each_query_block(args, [&](const QueryBlock<T>& block) HWY_ATTR {
     const auto [first, rows] = block.queries;
     const int64_t head = block.head;
-    copy_in(job.query[head].from(first, 0), rows, job.key_size, query, job.scale);
-    copy_in(gradients.output[head].from(first, 0), rows, job.value_size, of_output);
+    copy_in(args.query[head].from(first, 0), rows, args.key_size, query, args.scale);
+    copy_in(gradients.output[head].from(first, 0), rows, args.value_size, of_output);
     cleared(of_query, rows);
     std::array<T, kBlockQueries> expected{};  // the mean of the weights' gradients, by those weights
     for (int64_t i = 0; i < rows; ++i)
       expected[i] =
-          dot<T>(of_output.from(i, 0).data, job.output[head].from(first + i, 0).data, job.value_size);
+          dot<T>(of_output.from(i, 0).data, args.output[head].from(first + i, 0).data, args.value_size);
 
     block.for_each_key_block([&](Range keys) HWY_ATTR {
       gemm::multiply_in_cache<T>(
-          {rows, keys.size, job.key_size, query, block_of(key_t, keys, job.key_size), weights}, upcoming);
+          {rows, keys.size, args.key_size, query, block_of(key_t, keys, args.key_size), weights}, upcoming);
       gemm::multiply_in_cache<T>(
-          {rows, keys.size, job.value_size, of_output, block_of(value_t, keys, job.value_size), of_scores},
+          {rows, keys.size, args.value_size, of_output, block_of(value_t, keys, args.value_size), of_scores},
           upcoming);
       for (int64_t i = 0; i < rows; ++i) {
         T* const row = weights.from(i, 0).data;
         T* const of_row = of_scores.from(i, 0).data;
-        const T* const normalisers = job.normalisers[head].from(first + i, 0).data;
+        const T* const normalisers = args.normalisers[head].from(first + i, 0).data;
         const auto largest = splat(normalisers[0]);
         const auto share = splat(normalisers[1]);
         block.mask(i, keys, row);
         for (int64_t at = 0; at < keys.size; at += kLanes<T>) {
           const auto weight = hn::Mul(share, exp_of_negative<T>(hn::Sub(hn::Load(kTag, row + at), largest)));
-          const auto noise = job.dropout > 0 ? block.noise(i, keys.begin + at) : splat<T>(1);
+          const auto noise = args.dropout > 0 ? block.noise(i, keys.begin + at) : splat<T>(1);
           hn::Store(hn::Mul(weight, noise), kTag, row + at);
           hn::Store(hn::Mul(weight, hn::MulSub(hn::Load(kTag, of_row + at), noise, splat(expected[i]))), kTag,
                     of_row + at);
         }
       }
       if (gradients.bias) copy_out(of_scores, rows, keys.size, gradients.bias[head].from(first, keys.begin));
-      gemm::multiply_in_cache<T>({keys.size, job.value_size, rows, weights.transposed(), of_output,
+      gemm::multiply_in_cache<T>({keys.size, args.value_size, rows, weights.transposed(), of_output,
                                   of_value.from(keys.begin, 0), true},
                                  upcoming);
       gemm::multiply_in_cache<T>(
-          {keys.size, job.key_size, rows, of_scores.transposed(), query, of_key.from(keys.begin, 0), true},
+          {keys.size, args.key_size, rows, of_scores.transposed(), query, of_key.from(keys.begin, 0), true},
           upcoming);
       gemm::multiply_in_cache<T>(
-          {rows, job.key_size, keys.size, of_scores, key.from(keys.begin, 0), of_query, true}, upcoming);
+          {rows, args.key_size, keys.size, of_scores, key.from(keys.begin, 0), of_query, true}, upcoming);
     });
-    copy_out(of_query, rows, job.key_size, gradients.query[head].from(first, 0), job.scale);
+    copy_out(of_query, rows, args.key_size, gradients.query[head].from(first, 0), args.scale);
   });
-  copy_out(of_key, job.keys, job.key_size, gradients.key);
-  copy_out(of_value, job.keys, job.value_size, gradients.value);
+  copy_out(of_key, args.keys, args.key_size, gradients.key);
+  copy_out(of_value, args.keys, args.value_size, gradients.value);
 }
 
 }  // namespace
@@ -294,47 +294,47 @@ namespace {
 // A head's rows are short and far apart, which the processor's own prefetching does not follow. With many
 // keys, that does not matter, and a job's tensors would not fit the cache.
 template <typename T>
-PrefetchQueue tensors_of_next(std::span<const Job<T>> jobs, std::size_t current) {
+PrefetchQueue tensors_of_next(std::span<const Args<T>> jobs, std::size_t current) {
   constexpr std::int64_t kMostBytes = 96 << 10;  // of each tensor
   PrefetchQueue upcoming;
   if (current + 1 == jobs.size()) return upcoming;
-  const Job<T>& job = jobs[current + 1];
+  const Args<T>& args = jobs[current + 1];
   std::size_t count = 0;
   const auto add = [&](Matrix<const T> matrix, std::int64_t rows, std::int64_t columns) {
     if (matrix.data != nullptr && rows * columns * std::int64_t{sizeof(T)} <= kMostBytes)
       upcoming.set(count++, gemm::region_of(matrix, rows, columns));
   };
-  add(job.key, job.keys, job.key_size);
-  add(job.value, job.keys, job.value_size);
-  add(job.query.first, job.queries, job.key_size);
-  add(job.output.first, job.queries, job.value_size);
-  add(job.gradients.output.first, job.queries, job.value_size);
-  add(job.gradients.query.first, job.queries, job.key_size);
-  add(job.gradients.key, job.keys, job.key_size);
-  add(job.gradients.value, job.keys, job.value_size);
+  add(args.key, args.keys, args.key_size);
+  add(args.value, args.keys, args.value_size);
+  add(args.query.first, args.queries, args.key_size);
+  add(args.output.first, args.queries, args.value_size);
+  add(args.gradients.output.first, args.queries, args.value_size);
+  add(args.gradients.query.first, args.queries, args.key_size);
+  add(args.gradients.key, args.keys, args.key_size);
+  add(args.gradients.value, args.keys, args.value_size);
   return upcoming;
 }
 
 }  // namespace
 
 template <typename T>
-void forward(std::span<const Job<T>> jobs) {
+void forward(std::span<const Args<T>> jobs) {
   HWY_EXPORT_T(Table, attend<T>);
   for (std::size_t i = 0; i < jobs.size(); ++i)
     HWY_DYNAMIC_DISPATCH_T(Table)(jobs[i], tensors_of_next(jobs, i));
 }
 
 template <typename T>
-void backward(std::span<const Job<T>> jobs) {
+void backward(std::span<const Args<T>> jobs) {
   HWY_EXPORT_T(Table, differentiate<T>);
   for (std::size_t i = 0; i < jobs.size(); ++i)
     HWY_DYNAMIC_DISPATCH_T(Table)(jobs[i], tensors_of_next(jobs, i));
 }
 
-template void forward(std::span<const Job<float>>);
-template void forward(std::span<const Job<double>>);
-template void backward(std::span<const Job<float>>);
-template void backward(std::span<const Job<double>>);
+template void forward(std::span<const Args<float>>);
+template void forward(std::span<const Args<double>>);
+template void backward(std::span<const Args<float>>);
+template void backward(std::span<const Args<double>>);
 
 }  // namespace lockstep::attention_head
 #endif

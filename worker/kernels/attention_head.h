@@ -30,7 +30,7 @@ struct Gradients {
 };
 
 template <typename T>
-struct Job {
+struct Args {
   std::int64_t heads;
   std::int64_t queries;
   std::int64_t keys;
@@ -53,9 +53,9 @@ struct Job {
 
 // Writes the outputs and the normalisers, which backward reads.
 template <typename T>
-void forward(std::span<const Job<T>> jobs);
+void forward(std::span<const Args<T>> jobs);
 
 template <typename T>
-void backward(std::span<const Job<T>> jobs);
+void backward(std::span<const Args<T>> jobs);
 
 }  // namespace lockstep::attention_head

@@ -7,7 +7,7 @@ namespace lockstep {
 
 void* current_cuda_stream() { return c10::cuda::getCurrentCUDAStream().stream(); }
 
-bool cuda_widens_bfloat16() {
+bool cuda_upcasts_bfloat16() {
   constexpr int kAmpere = 8;
   int major = 0;
   C10_CUDA_CHECK(

@@ -9,7 +9,7 @@
 #include <numeric>
 #include <ranges>
 
-#include "worker/core/side_by_side.h"
+#include "worker/core/parallel_for.h"
 #include "worker/kernels/sweep.h"
 
 namespace lockstep {
@@ -31,26 +31,26 @@ sweep::Dimensions strides_in(const Layout& layout, const at::Tensor& tensor) {
 }
 
 template <typename T>
-void for_each_operand(sweep::Job<T>& job, const auto& visit) {
-  std::ranges::for_each(job.inputs, visit);
-  std::ranges::for_each(job.outputs, visit);
-  std::ranges::for_each(job.sums, visit);
+void for_each_operand(sweep::Args<T>& args, const auto& visit) {
+  std::ranges::for_each(args.inputs, visit);
+  std::ranges::for_each(args.outputs, visit);
+  std::ranges::for_each(args.sums, visit);
 }
 
 // Joins the dimensions that every operand steps through as through one.
 template <typename T>
-void coalesce(sweep::Job<T>& job) {
-  sweep::Dimensions& sizes = job.sizes;
+void coalesce(sweep::Args<T>& args) {
+  sweep::Dimensions& sizes = args.sizes;
   const auto erase = [&](std::size_t d) {
     sizes.erase(sizes.begin() + d);
-    for_each_operand(job, [d](auto& operand) { operand.strides.erase(operand.strides.begin() + d); });
+    for_each_operand(args, [d](auto& operand) { operand.strides.erase(operand.strides.begin() + d); });
   };
   for (std::size_t d = sizes.size(); d-- > 0;) {
     if (sizes[d] == 1) erase(d);
   }
   for (std::size_t d = sizes.size(); d-- > 1;) {
     bool joins = true;
-    for_each_operand(job, [&](auto& operand) {
+    for_each_operand(args, [&](auto& operand) {
       joins = joins && operand.strides[d] == operand.strides[d - 1] * sizes[d - 1];
     });
     if (!joins) continue;
@@ -59,28 +59,28 @@ void coalesce(sweep::Job<T>& job) {
   }
   if (sizes.size() >= 2) return;
   sizes.resize(2, 1);
-  for_each_operand(job, [](auto& operand) { operand.strides.resize(2, 0); });
+  for_each_operand(args, [](auto& operand) { operand.strides.resize(2, 0); });
 }
 
 // What is left over when a job's one row is cut into rows of kRowLength.
 template <typename T>
-sweep::Job<T> end_of_row(sweep::Job<T> job) {
-  job.first = job.sizes[0] / kRowLength * kRowLength;
-  job.sizes[0] -= job.first;
-  for_each_operand(job, [&](auto& operand) { operand.data += job.first * operand.strides[0]; });
-  return job;
+sweep::Args<T> end_of_row(sweep::Args<T> args) {
+  args.first = args.sizes[0] / kRowLength * kRowLength;
+  args.sizes[0] -= args.first;
+  for_each_operand(args, [&](auto& operand) { operand.data += args.first * operand.strides[0]; });
+  return args;
 }
 
 template <typename T>
-void run_in_parallel(const sweep::Job<T>& job, const Tensors& sums) {
-  const sweep::Dimensions& sizes = job.sizes;
+void run_in_parallel(const sweep::Args<T>& args, const Tensors& sums) {
+  const sweep::Dimensions& sizes = args.sizes;
   const std::int64_t rows = c10::multiply_integers(sizes) / sizes[0];
   // Each part but the first has sums of its own, which must not outweigh its work.
   std::int64_t least_elements = kLeastElementsPerThread;
   for (const at::Tensor& sum : sums) least_elements = std::max(least_elements, 2 * sum.numel());
   const std::int64_t parts = std::clamp<std::int64_t>(rows * sizes[0] / least_elements, 1,
                                                       std::min<std::int64_t>(rows, at::get_num_threads()));
-  std::vector<sweep::Job<T>> jobs(parts, job);
+  std::vector<sweep::Args<T>> jobs(parts, args);
   Tensors own_sums;
   for (std::int64_t part = 1; part < parts; ++part) {
     for (std::size_t i = 0; i < sums.size(); ++i)
@@ -97,67 +97,67 @@ void run_in_parallel(const sweep::Job<T>& job, const Tensors& sums) {
 
 // A short row that ends within a vector, as 8 or 24 channels do, wastes lanes. So many together do not.
 template <typename T>
-std::int64_t rows_to_join(sweep::Job<T>& job) {
-  const std::int64_t width = job.sizes[0];
+std::int64_t rows_to_join(sweep::Args<T>& args) {
+  const std::int64_t width = args.sizes[0];
   bool can_join =
-      job.sizes.size() == 2 && width < kRowLength && width * job.sizes[1] > kLeastElementsPerThread;
-  for_each_operand(job, [&](const auto& operand) {
+      args.sizes.size() == 2 && width < kRowLength && width * args.sizes[1] > kLeastElementsPerThread;
+  for_each_operand(args, [&](const auto& operand) {
     can_join = can_join && (operand.strides[1] == 0 || operand.strides[1] == operand.strides[0] * width);
   });
-  return can_join ? std::gcd(job.sizes[1], kMostLanes / std::gcd(width, kMostLanes)) : 1;
+  return can_join ? std::gcd(args.sizes[1], kMostLanes / std::gcd(width, kMostLanes)) : 1;
 }
 
 // Operands that have one value for each column are repeated for each of the `joined` rows.
 template <typename T>
-void run_joined(sweep::Job<T> job, const Tensors& sums, std::int64_t joined) {
-  const std::int64_t width = job.sizes[0];
+void run_joined(sweep::Args<T> args, const Tensors& sums, std::int64_t joined) {
+  const std::int64_t width = args.sizes[0];
   const auto is_by_column = [](const auto& operand) {
     return operand.strides[0] != 0 && operand.strides[1] == 0;
   };
   std::vector<std::vector<T>> repeated;
-  for (sweep::Operand<const T*>& input : job.inputs | std::views::filter(is_by_column)) {
+  for (sweep::Operand<const T*>& input : args.inputs | std::views::filter(is_by_column)) {
     std::vector<T>& own = repeated.emplace_back(joined * width);
     for (std::int64_t i = 0; i < joined * width; ++i) own[i] = input.data[i % width * input.strides[0]];
     input = {input.step, own.data(), {1, 0}};
   }
   Tensors wide = sums;
   for (std::size_t i = 0; i < sums.size(); ++i) {
-    if (!is_by_column(job.sums[i])) continue;
+    if (!is_by_column(args.sums[i])) continue;
     wide[i] = sums[i].new_zeros({joined, width});
-    job.sums[i].data = wide[i].data_ptr<double>();
+    args.sums[i].data = wide[i].data_ptr<double>();
   }
-  job.sizes = {joined * width, job.sizes[1] / joined};
-  for_each_operand(job, [joined](auto& operand) { operand.strides[1] *= joined; });
-  run_in_parallel(job, wide);
+  args.sizes = {joined * width, args.sizes[1] / joined};
+  for_each_operand(args, [joined](auto& operand) { operand.strides[1] *= joined; });
+  run_in_parallel(args, wide);
   for (std::size_t i = 0; i < sums.size(); ++i) {
-    if (is_by_column(job.sums[i])) sums[i].as_strided({width}, {1}).add_(wide[i].sum(0));
+    if (is_by_column(args.sums[i])) sums[i].as_strided({width}, {1}).add_(wide[i].sum(0));
   }
 }
 
 template <typename T>
 Tensors evaluate_as(const Formula& formula, const Layout& layout, const Tensors& inputs,
                     const std::vector<Wanted>& wanted, std::uint64_t key) {
-  sweep::Job<T> job{.formula = &formula, .key = key};
-  for (const std::int64_t dimension : layout.order()) job.sizes.push_back(layout.sizes()[dimension]);
+  sweep::Args<T> args{.formula = &formula, .key = key};
+  for (const std::int64_t dimension : layout.order()) args.sizes.push_back(layout.sizes()[dimension]);
 
   Tensors results;
   Tensors sums;
   std::vector<int> steps;
   for (const auto& [step, summed_to, into] : wanted) {
-    const auto same = std::ranges::find(job.outputs, step, &sweep::Operand<T*>::step);
+    const auto same = std::ranges::find(args.outputs, step, &sweep::Operand<T*>::step);
     if (summed_to) {
       const at::Tensor& sum = sums.emplace_back(layout.empty(*summed_to, at::kDouble).zero_());
-      job.sums.push_back({step, sum.data_ptr<double>(), strides_in(layout, sum)});
+      args.sums.push_back({step, sum.data_ptr<double>(), strides_in(layout, sum)});
       results.push_back(sum);
     } else if (const Formula::Step& given = formula.steps()[step]; given.op == Formula::Op::kInput) {
       results.push_back(inputs[static_cast<std::size_t>(given.number)]);  // as a sum passes its gradient on
       continue;
-    } else if (same != job.outputs.end()) {
+    } else if (same != args.outputs.end()) {
       results.push_back(*std::ranges::find(results, same->data,
                                            [](const at::Tensor& result) { return result.data_ptr(); }));
     } else {
       results.push_back(into.defined() ? into : layout.empty(layout.sizes(), c10::CppTypeToScalarType<T>()));
-      job.outputs.push_back({step, results.back().data_ptr<T>(), strides_in(layout, results.back())});
+      args.outputs.push_back({step, results.back().data_ptr<T>(), strides_in(layout, results.back())});
     }
     steps.push_back(step);
   }
@@ -166,17 +166,17 @@ Tensors evaluate_as(const Formula& formula, const Layout& layout, const Tensors&
   const std::vector<bool> needed = formula.needed_for(steps);
   for (std::size_t i = 0; const int step : formula.inputs()) {
     if (needed[step])
-      job.inputs.push_back({step, inputs.at(i).const_data_ptr<T>(), strides_in(layout, inputs[i])});
+      args.inputs.push_back({step, inputs.at(i).const_data_ptr<T>(), strides_in(layout, inputs[i])});
     ++i;
   }
-  coalesce(job);
-  if (job.sizes[1] == 1 && job.sizes[0] > kRowLength) {
-    if (job.sizes[0] % kRowLength > 0) sweep::run(end_of_row(job), {0, 1});
-    job.sizes = {kRowLength, job.sizes[0] / kRowLength};
-    for_each_operand(job, [](auto& operand) { operand.strides[1] = operand.strides[0] * kRowLength; });
+  coalesce(args);
+  if (args.sizes[1] == 1 && args.sizes[0] > kRowLength) {
+    if (args.sizes[0] % kRowLength > 0) sweep::run(end_of_row(args), {0, 1});
+    args.sizes = {kRowLength, args.sizes[0] / kRowLength};
+    for_each_operand(args, [](auto& operand) { operand.strides[1] = operand.strides[0] * kRowLength; });
   }
-  const std::int64_t joined = rows_to_join(job);
-  joined > 1 ? run_joined(job, sums, joined) : run_in_parallel(job, sums);
+  const std::int64_t joined = rows_to_join(args);
+  joined > 1 ? run_joined(args, sums, joined) : run_in_parallel(args, sums);
   return results;
 }
 

@@ -71,7 +71,7 @@ class Linears : public torch::autograd::Function<Linears> {
 
 bool suits_linear(const at::Tensor& input, const LinearLayer& layer) {
   const auto& [weight, bias] = layer;
-  return suits_own_kernels({input, weight, bias}) && input.dim() >= 1 && weight.dim() == 2 &&
+  return suits_native_kernels({input, weight, bias}) && input.dim() >= 1 && weight.dim() == 2 &&
          input.size(-1) == weight.size(1) && weight.is_non_overlapping_and_dense() &&
          (!bias.defined() || bias.sizes() == weight.sizes().slice(0, 1));
 }

@@ -70,7 +70,7 @@ at::Tensor gpu_loss_of_chunk(const at::Tensor& logits, const at::Tensor& labels,
                              std::int64_t ignored_label) {
   const at::Tensor losses = logits.new_empty({logits.size(0)}, at::kFloat);
   const at::Tensor dense = labels.contiguous();
-  using enum RowEntropyJob::Type;
+  using enum RowEntropyArgs::Type;
   const auto type = logits.scalar_type() == at::kBFloat16 ? kBFloat16
                     : logits.scalar_type() == at::kHalf   ? kFloat16
                                                           : kFloat32;
@@ -105,7 +105,7 @@ class LinearCrossEntropy : public torch::autograd::Function<LinearCrossEntropy> 
       if (suits_row_entropy(labels, layer)) {
         loss = gpu_loss_of_chunk(logits, own_part(labels), classes, layer.ignored_label);
       } else {
-        logits = layer.logits_type ? logits.to(*layer.logits_type) : widened(logits);
+        logits = layer.logits_type ? logits.to(*layer.logits_type) : upcast(logits);
         loss = loss_of_chunk(logits, own_part(labels), layer, differentiate);
       }
       total = total.defined() ? total + loss : loss;
@@ -140,13 +140,14 @@ class LinearCrossEntropy : public torch::autograd::Function<LinearCrossEntropy> 
   // Under mixed precision the sum is in float32. So must a float16 product be: it has not been divided by the
   // count of labels yet, and no loss scale could keep it from overflowing.
   static void add_product(at::Tensor sum, const at::Tensor& left, const at::Tensor& right) {
-    if (suits_own_kernels({sum, left, right})) return multiply_into(sum, left, right, {.accumulates = true});
+    if (suits_native_kernels({sum, left, right}))
+      return multiply_into(sum, left, right, {.accumulates = true});
     if (sum.scalar_type() == left.scalar_type()) {
       sum.addmm_(left, right);
-    } else if (sum.is_cuda() && (left.scalar_type() == at::kHalf || cuda_widens_bfloat16())) {
+    } else if (sum.is_cuda() && (left.scalar_type() == at::kHalf || cuda_upcasts_bfloat16())) {
       at::addmm_out(sum, sum, left, right, sum.scalar_type());
     } else if (left.scalar_type() == at::kHalf) {
-      sum.addmm_(widened(left), widened(right));
+      sum.addmm_(upcast(left), upcast(right));
     } else {
       sum.add_(left.mm(right));
     }

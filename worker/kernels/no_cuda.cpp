@@ -4,12 +4,12 @@
 
 namespace lockstep {
 
-void cuda_row_entropy(const RowEntropyJob& /*job*/, void* /*stream*/) {
+void cuda_row_entropy(const RowEntropyArgs& /*args*/, void* /*stream*/) {
   throw std::logic_error("this build has no CUDA");
 }
 
 void* current_cuda_stream() { throw std::logic_error("this build has no CUDA"); }
 
-bool cuda_widens_bfloat16() { return false; }
+bool cuda_upcasts_bfloat16() { return false; }
 
 }  // namespace lockstep

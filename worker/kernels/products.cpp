@@ -42,8 +42,8 @@ struct Partition {
   std::int64_t depth = 1;
 };
 
-// The one that gives the busiest thread least to do. Reading or adding an element costs about as much as 16
-// multiplications.
+// The one that gives the busiest thread least to do. ReadOptions or adding an element costs about as much as
+// 16 multiplications.
 Partition partition_for(std::int64_t rows, std::int64_t columns, std::int64_t depth) {
   const std::int64_t threads =
       std::clamp<std::int64_t>(rows * columns * depth / kLeastMultiplicationsPerThread, 1,
@@ -99,7 +99,7 @@ void multiply_in_parallel(const gemm::Product<T>& whole, const at::Tensor& out, 
 
 }  // namespace
 
-bool suits_own_kernels(at::TensorList tensors) {
+bool suits_native_kernels(at::TensorList tensors) {
   const at::ScalarType type = tensors[0].scalar_type();
   return (type == at::kFloat || type == at::kDouble) && lanes::count<float>() >= lanes::kLeast &&
          std::ranges::all_of(tensors, [&](const at::Tensor& tensor) {

@@ -6,7 +6,7 @@ namespace lockstep {
 
 // Whether Lockstep's kernels take these, of which the first is defined: on a CPU with AVX2 or wider, not
 // empty, and all float32 or all float64.
-bool suits_own_kernels(at::TensorList tensors);
+bool suits_native_kernels(at::TensorList tensors);
 
 struct ProductOptions {
   bool accumulates = false;

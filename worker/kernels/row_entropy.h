@@ -9,7 +9,7 @@ constexpr std::int64_t kLogitsPadding = 64;
 
 // The cross-entropy of each row of logits, which become their gradient without leaving their type. It is
 // computed in float32.
-struct RowEntropyJob {
+struct RowEntropyArgs {
   enum class Type : std::uint8_t { kFloat32, kBFloat16, kFloat16 };
 
   Type type;
@@ -22,10 +22,10 @@ struct RowEntropyJob {
   float* losses;  // NaN for a label that is no class
 };
 
-void cuda_row_entropy(const RowEntropyJob& job, void* stream);
+void cuda_row_entropy(const RowEntropyArgs& args, void* stream);
 // LibTorch's, on the current device.
 void* current_cuda_stream();
 // Whether the current device can multiply bfloat16 matrices into a float32 one.
-bool cuda_widens_bfloat16();
+bool cuda_upcasts_bfloat16();
 
 }  // namespace lockstep

@@ -14,9 +14,9 @@ constexpr int kRowThreads = 512;
 
 // A group of threads for each row, whose second pass finds it in the cache.
 template <typename T>
-__global__ void row_entropy_kernel(RowEntropyJob job) {
+__global__ void row_entropy_kernel(RowEntropyArgs args) {
   __shared__ LogSum sums[kRowThreads];  // NOLINT(modernize-avoid-c-arrays): std::array is the host's
-  const LogitsRow<T> row(job, blockIdx.x);
+  const LogitsRow<T> row(args, blockIdx.x);
   const int thread = static_cast<int>(threadIdx.x);
   sums[thread] = row.sum_part(thread, kRowThreads);
   for (int half = kRowThreads / 2; half > 0; half /= 2) {
@@ -30,16 +30,16 @@ __global__ void row_entropy_kernel(RowEntropyJob job) {
 
 }  // namespace
 
-void cuda_row_entropy(const RowEntropyJob& job, void* stream) {
-  if (job.rows == 0) return;
-  const auto kernel = job.type == RowEntropyJob::Type::kBFloat16  ? row_entropy_kernel<__nv_bfloat16>
-                      : job.type == RowEntropyJob::Type::kFloat16 ? row_entropy_kernel<__half>
-                                                                  : row_entropy_kernel<float>;
+void cuda_row_entropy(const RowEntropyArgs& args, void* stream) {
+  if (args.rows == 0) return;
+  const auto kernel = args.type == RowEntropyArgs::Type::kBFloat16  ? row_entropy_kernel<__nv_bfloat16>
+                      : args.type == RowEntropyArgs::Type::kFloat16 ? row_entropy_kernel<__half>
+                                                                    : row_entropy_kernel<float>;
   cudaLaunchConfig_t config{};
-  config.gridDim = static_cast<unsigned>(job.rows);
+  config.gridDim = static_cast<unsigned>(args.rows);
   config.blockDim = kRowThreads;
   config.stream = static_cast<cudaStream_t>(stream);
-  if (const cudaError_t status = cudaLaunchKernelEx(&config, kernel, job); status != cudaSuccess)
+  if (const cudaError_t status = cudaLaunchKernelEx(&config, kernel, args); status != cudaSuccess)
     throw std::runtime_error(std::string("cannot launch the cross-entropy kernel: ") +
                              cudaGetErrorString(status));
 }

@@ -25,8 +25,8 @@ struct LogSum {
 template <typename T>
 class LogitsRow {
  public:
-  LOCKSTEP_PORTABLE LogitsRow(const RowEntropyJob& job, std::int64_t row)
-      : job_(job), row_(row), packs_(static_cast<Pack*>(job.logits) + (row * job.width / kPack)) {}
+  LOCKSTEP_PORTABLE LogitsRow(const RowEntropyArgs& args, std::int64_t row)
+      : job_(args), row_(row), packs_(static_cast<Pack*>(args.logits) + (row * args.width / kPack)) {}
 
   LOCKSTEP_PORTABLE LogSum sum_part(int thread, int threads) const {
     LogSum total = LogSum::empty();
@@ -72,7 +72,7 @@ class LogitsRow {
     return (i * kPack) + j < job_.classes ? static_cast<float>(pack.values[j]) : -INFINITY;
   }
 
-  RowEntropyJob job_;
+  RowEntropyArgs job_;
   std::int64_t row_;
   Pack* packs_;
 };

@@ -36,7 +36,7 @@ using Tile = std::array<Vector<T>, kRows>;
 
 // Where a tile lies. In a tensor, `data` is that of the band's first.
 template <typename T>
-struct Slot {
+struct Scratch {
   T* data = nullptr;
   int64_t row_stride = kLanes<T>;
   int64_t column_stride = 0;
@@ -46,8 +46,8 @@ struct Slot {
 
 // tile = function(tile, b, c). The compiler drops the loads of what `function` ignores.
 template <typename T, std::size_t kRows>
-HWY_INLINE void map(std::array<Vector<T>, kRows>& tile, const Slot<T>& b, const Slot<T>& c, int64_t column,
-                    const auto& function) {
+HWY_INLINE void map(std::array<Vector<T>, kRows>& tile, const Scratch<T>& b, const Scratch<T>& c,
+                    int64_t column, const auto& function) {
   const T* of_b = b.at(column);
   const T* of_c = c.at(column);
   if (b.row_stride == 0 && c.row_stride == 0) {
@@ -79,18 +79,18 @@ HWY_INLINE void map_in_stages(std::array<Vector, kRows>& tile) {
 template <typename T>
 class Sweep {
  public:
-  explicit Sweep(const Job<T>& job)
-      : job_(job),
-        width_(job.sizes[0]),
+  explicit Sweep(const Args<T>& args)
+      : job_(args),
+        width_(args.sizes[0]),
         sum_length_(std::max(kTileLength, divide_up(width_, kLanes<T>) * kLanes<T>)),
-        slots_(job.formula->steps().size()),
+        slots_(args.formula->steps().size()),
         tiles_(hwy::AllocateAligned<T>(slots_.size() * kTileLength)),
-        inputs_(job.inputs.size()),
-        outputs_(job.outputs.size()),
-        sums_(job.sums.size()) {
+        inputs_(args.inputs.size()),
+        outputs_(args.outputs.size()),
+        sums_(args.sums.size()) {
     for (std::size_t step = 0; step < slots_.size(); ++step) {
       slots_[step].data = own_tile(step);
-      if (const Formula::Step& given = job.formula->steps()[step]; given.op == Formula::Op::kConstant) {
+      if (const Formula::Step& given = args.formula->steps()[step]; given.op == Formula::Op::kConstant) {
         hn::Store(splat(static_cast<T>(given.number)), Tag<T>(), own_tile(step));
         slots_[step].row_stride = 0;
       }
@@ -98,10 +98,10 @@ class Sweep {
     for (Sum& sum : sums_)
       std::fill_n((sum.partial = hwy::AllocateAligned<T>(sum_length_)).get(), sum_length_, 0);
     for (std::size_t i = 0; i < inputs_.size(); ++i) {
-      if (job.inputs[i].strides[0] == 1 && job.inputs[i].strides[1] != 0) streams_.push_back(&inputs_[i]);
+      if (args.inputs[i].strides[0] == 1 && args.inputs[i].strides[1] != 0) streams_.push_back(&inputs_[i]);
     }
-    for (const Slot<T>& output : outputs_) streams_.push_back(&output);
-    program_ = program_for(*job.formula, steps_of(job.outputs), steps_of(job.sums),
+    for (const Scratch<T>& output : outputs_) streams_.push_back(&output);
+    program_ = program_for(*args.formula, steps_of(args.outputs), steps_of(args.sums),
                            static_cast<int>(streams_.size()));
   }
 
@@ -121,7 +121,7 @@ class Sweep {
   static constexpr int64_t kTileLength = kTileRows<T> * kLanes<T>;
 
   struct Sum {
-    Slot<double> total;
+    Scratch<double> total;
     // By column if the rows are summed, and else a tile, whose lanes are summed at the band's end.
     AlignedArray<T> partial;
     int bands = 0;
@@ -142,7 +142,7 @@ class Sweep {
     const auto slot_of = [&]<typename U>(U* data, const Dimensions& strides) {
       for (int64_t d = 1, rest = row; d < std::ssize(strides); rest /= job_.sizes[d++])
         data += rest % job_.sizes[d] * strides[d];
-      return Slot<U>{data, strides[1], strides[0]};
+      return Scratch<U>{data, strides[1], strides[0]};
     };
     for (std::size_t i = 0; i < inputs_.size(); ++i)
       inputs_[i] = slot_of(const_cast<T*>(job_.inputs[i].data), job_.inputs[i].strides);
@@ -154,7 +154,7 @@ class Sweep {
 
   // Inputs are read where they lie, but for those whose vectors have to be put together.
   HWY_INLINE void bind_input(std::size_t number, int rows, int64_t column, int64_t count) {
-    const Slot<T>& input = inputs_[number];
+    const Scratch<T>& input = inputs_[number];
     const int step = job_.inputs[number].step;
     if (input.column_stride == 1 && count == kLanes<T>) {
       slots_[step] = input;
@@ -184,8 +184,8 @@ class Sweep {
       run_tile<kRows>({job_.first + (row * width_) + column, column, count});
     }
 
-    for (Slot<T>& input : inputs_) input.data += kRows * input.row_stride;
-    for (Slot<T>& output : outputs_) output.data += kRows * output.row_stride;
+    for (Scratch<T>& input : inputs_) input.data += kRows * input.row_stride;
+    for (Scratch<T>& output : outputs_) output.data += kRows * output.row_stride;
     for (Sum& sum : sums_) {
       for (int i = 0; i < kRows && sum.total.column_stride == 0; ++i) {
         T* const lanes = sum.partial.get() + (i * kLanes<T>);
@@ -228,7 +228,7 @@ class Sweep {
   // A tile's share of the next band, into the second-level cache. Memory is twice as fast in the order of its
   // addresses as in that of the tiles.
   template <int kRows>
-  HWY_INLINE void prefetch(const Slot<T>& stream, int64_t column) const {
+  HWY_INLINE void prefetch(const Scratch<T>& stream, int64_t column) const {
     const T* const band = stream.data + (kRows * stream.row_stride);
     if (stream.row_stride != width_) {
       for (int row = 0; row < kRows; ++row)
@@ -296,8 +296,8 @@ class Sweep {
     using Op = Formula::Op;
     using V = Vector<T>;
     const auto& [op, operands, number] = instruction.step;
-    const Slot<T>& second = slots_[std::max(operands[1], 0)];
-    const Slot<T>& third = operands[2] >= 0 ? slots_[operands[2]] : second;
+    const Scratch<T>& second = slots_[std::max(operands[1], 0)];
+    const Scratch<T>& third = operands[2] >= 0 ? slots_[operands[2]] : second;
     const auto apply = [&](const auto& function)
                            LOCKSTEP_INLINE_LAMBDA { map<T>(tile, second, third, place.column, function); };
     switch (op) {
@@ -332,21 +332,21 @@ class Sweep {
     }
   }
 
-  const Job<T>& job_;
+  const Args<T>& job_;
   int64_t width_;
   int64_t sum_length_;
-  std::vector<Slot<T>> slots_;  // by step
+  std::vector<Scratch<T>> slots_;  // by step
   AlignedArray<T> tiles_;
-  std::vector<Slot<T>> inputs_;
-  std::vector<Slot<T>> outputs_;
+  std::vector<Scratch<T>> inputs_;
+  std::vector<Scratch<T>> outputs_;
   std::vector<Sum> sums_;
-  std::vector<const Slot<T>*> streams_;
+  std::vector<const Scratch<T>*> streams_;
   std::vector<Instruction> program_;
 };
 
 template <typename T>
-void run_rows(const Job<T>& job, Range rows) {
-  Sweep<T>(job).run(rows);
+void run_rows(const Args<T>& args, Range rows) {
+  Sweep<T>(args).run(rows);
 }
 
 }  // namespace
@@ -357,12 +357,12 @@ HWY_AFTER_NAMESPACE();
 namespace lockstep::sweep {
 
 template <typename T>
-void run(const Job<T>& job, Range rows) {
-  HWY_EXPORT_AND_DYNAMIC_DISPATCH_T(run_rows<T>)(job, rows);
+void run(const Args<T>& args, Range rows) {
+  HWY_EXPORT_AND_DYNAMIC_DISPATCH_T(run_rows<T>)(args, rows);
 }
 
-template void run(const Job<float>&, Range);
-template void run(const Job<double>&, Range);
+template void run(const Args<float>&, Range);
+template void run(const Args<double>&, Range);
 
 }  // namespace lockstep::sweep
 #endif

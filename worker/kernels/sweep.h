@@ -20,7 +20,7 @@ struct Operand {
 };
 
 template <typename T>
-struct Job {
+struct Args {
   const Formula* formula;
   Dimensions sizes;
   std::uint64_t key;   // of the noise
@@ -32,6 +32,6 @@ struct Job {
 
 // Runs these rows, which are numbered through all planes. T is float or double.
 template <typename T>
-void run(const Job<T>& job, Range rows);
+void run(const Args<T>& args, Range rows);
 
 }  // namespace lockstep::sweep

@@ -91,7 +91,7 @@ struct LossScale {
 enum ControlWord : std::uint8_t { kStopWord, kSaveWord, kControlWords };
 
 // The same on every rank, since it is computed from sums that are.
-struct Verdict {
+struct StepStatus {
   enum class Fault : std::uint8_t { kNone, kOverflow, kLossNotFinite, kGradientNotFinite, kLossTooLarge };
 
   double loss;
@@ -108,7 +108,7 @@ struct Verdict {
 enum class Dtype : std::uint8_t { kFloat32, kFloat64 };
 
 // Each `void*` points to `dtype`. Every array but `control` has the members as its last dimension.
-struct DecideJob {
+struct CheckStepArgs {
   Dtype dtype;
   int ranks;
   const void* rank_losses;   // each rank's share of the mean loss
@@ -121,13 +121,13 @@ struct DecideJob {
   std::int64_t* steps;
   Hyper* hyper;
   LossScale* loss_scale;
-  Verdict* verdict;
+  StepStatus* status;
   int members = 1;
   const bool* labelled = nullptr;  // whether the global batch had any label; null stands for true
   const bool* aborted = nullptr;   // the communicator's abort flag, in the host's memory, if it has one
 };
 
-struct UpdateJob {
+struct UpdateArgs {
   Dtype dtype;
   Rule rule;
   Blocks blocks;
@@ -140,7 +140,7 @@ struct UpdateJob {
   const std::int64_t* steps;  // per tensor, this one included
   const bool* decays;
   const Hyper* hyper;
-  const Verdict* verdict;
+  const StepStatus* status;
   int members = 1;
   void* directions = nullptr;           // `gradients` again, for the rules that write to them
   const double* step_scales = nullptr;  // per tensor, for kFollow
@@ -149,8 +149,8 @@ struct UpdateJob {
 // `stream` is the device's.
 struct UpdateKernels {
   void (*sum_squares)(Dtype dtype, const void* values, Blocks blocks, double* block_squares, void* stream);
-  void (*decide)(const DecideJob& job, void* stream);
-  void (*update)(const UpdateJob& job, void* stream);
+  void (*check_step)(const CheckStepArgs& args, void* stream);
+  void (*update)(const UpdateArgs& args, void* stream);
 };
 
 UpdateKernels cpu_update_kernels();

@@ -35,20 +35,20 @@ LOCKSTEP_VECTORISED double block_squares(Dtype dtype, const void* values, Block 
              : squares_of(static_cast<const float*>(values) + block.offset, block.length);
 }
 
-LOCKSTEP_VECTORISED void update_one(const UpdateJob& job, Block block) {
-  job.dtype == Dtype::kFloat64 ? update_block<double>(job, block, 0, 1)
-                               : update_block<float>(job, block, 0, 1);
+LOCKSTEP_VECTORISED void update_one(const UpdateArgs& args, Block block) {
+  args.dtype == Dtype::kFloat64 ? update_block<double>(args, block, 0, 1)
+                                : update_block<float>(args, block, 0, 1);
 }
 
 template <typename T>
-void decide_and_count(const DecideJob& job) {
-  for (int member = 0; member < job.members; ++member) {
+void decide_and_count(const CheckStepArgs& args) {
+  for (int member = 0; member < args.members; ++member) {
     std::array<double, kLanes> lanes{};
-    for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane_squares(job, member, lane);
-    decide<T>(job, member, sum_of_lanes(lanes));
+    for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane_squares(args, member, lane);
+    check_step<T>(args, member, sum_of_lanes(lanes));
   }
-  for (std::int64_t tensor = 0; tensor < job.tensor_count; ++tensor) {
-    if (is_updated<T>(job, tensor)) ++job.steps[tensor];
+  for (std::int64_t tensor = 0; tensor < args.tensor_count; ++tensor) {
+    if (is_updated<T>(args, tensor)) ++args.steps[tensor];
   }
 }
 
@@ -68,13 +68,13 @@ UpdateKernels cpu_update_kernels() {
             for_each_block(
                 blocks, [&](std::int64_t i) { squares[i] = block_squares(dtype, values, blocks.data[i]); });
           },
-      .decide =
-          [](const DecideJob& job, void* /*stream*/) {
-            job.dtype == Dtype::kFloat64 ? decide_and_count<double>(job) : decide_and_count<float>(job);
+      .check_step =
+          [](const CheckStepArgs& args, void* /*stream*/) {
+            args.dtype == Dtype::kFloat64 ? decide_and_count<double>(args) : decide_and_count<float>(args);
           },
       .update =
-          [](const UpdateJob& job, void* /*stream*/) {
-            for_each_block(job.blocks, [&](std::int64_t i) { update_one(job, job.blocks.data[i]); });
+          [](const UpdateArgs& args, void* /*stream*/) {
+            for_each_block(args.blocks, [&](std::int64_t i) { update_one(args, args.blocks.data[i]); });
           },
   };
 }

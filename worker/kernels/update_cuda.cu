@@ -36,21 +36,21 @@ __global__ void sum_squares_kernel(const T* values, Blocks blocks, double* squar
 }
 
 template <typename T>
-__global__ void decide_kernel(DecideJob job) {
+__global__ void decide_kernel(CheckStepArgs args) {
   const int lane = static_cast<int>(threadIdx.x % kLanes);
-  for (int member = static_cast<int>(threadIdx.x / kLanes); member < job.members; member += kWarpsPerGroup) {
-    const double squares = sum_of_lanes(lane_squares(job, member, lane));
-    if (lane == 0) decide<T>(job, member, squares);
+  for (int member = static_cast<int>(threadIdx.x / kLanes); member < args.members; member += kWarpsPerGroup) {
+    const double squares = sum_of_lanes(lane_squares(args, member, lane));
+    if (lane == 0) check_step<T>(args, member, squares);
   }
   __syncthreads();
-  for (std::int64_t tensor = threadIdx.x; tensor < job.tensor_count; tensor += kThreads) {
-    if (is_updated<T>(job, tensor)) ++job.steps[tensor];
+  for (std::int64_t tensor = threadIdx.x; tensor < args.tensor_count; tensor += kThreads) {
+    if (is_updated<T>(args, tensor)) ++args.steps[tensor];
   }
 }
 
 template <typename T>
-__global__ void update_kernel(UpdateJob job) {
-  update_block<T>(job, job.blocks.data[blockIdx.x], static_cast<int>(threadIdx.x), kThreads);
+__global__ void update_kernel(UpdateArgs args) {
+  update_block<T>(args, args.blocks.data[blockIdx.x], static_cast<int>(threadIdx.x), kThreads);
 }
 
 template <typename... Args>
@@ -74,19 +74,19 @@ void sum_squares(Dtype dtype, const void* values, Blocks blocks, double* squares
   }
 }
 
-void decide_step(const DecideJob& job, void* stream) {
-  launch(job.dtype == Dtype::kFloat64 ? decide_kernel<double> : decide_kernel<float>, 1, stream, job);
+void decide_step(const CheckStepArgs& args, void* stream) {
+  launch(args.dtype == Dtype::kFloat64 ? decide_kernel<double> : decide_kernel<float>, 1, stream, args);
 }
 
-void update(const UpdateJob& job, void* stream) {
-  launch(job.dtype == Dtype::kFloat64 ? update_kernel<double> : update_kernel<float>, job.blocks.count,
-         stream, job);
+void update(const UpdateArgs& args, void* stream) {
+  launch(args.dtype == Dtype::kFloat64 ? update_kernel<double> : update_kernel<float>, args.blocks.count,
+         stream, args);
 }
 
 }  // namespace
 
 UpdateKernels cuda_update_kernels() {
-  return {.sum_squares = sum_squares, .decide = decide_step, .update = update};
+  return {.sum_squares = sum_squares, .check_step = decide_step, .update = update};
 }
 
 }  // namespace lockstep

@@ -23,87 +23,87 @@ LOCKSTEP_PORTABLE double integer_power(double base, std::int64_t exponent) {
 }
 
 template <typename T>
-LOCKSTEP_PORTABLE void find_fault(const DecideJob& job, int member, Verdict& verdict) {
+LOCKSTEP_PORTABLE void find_fault(const CheckStepArgs& args, int member, StepStatus& status) {
   const auto of_rank = [&](const void* values, int rank) {
-    return static_cast<const T*>(values)[(rank * job.members) + member];
+    return static_cast<const T*>(values)[(rank * args.members) + member];
   };
   int largest_loss = 0;
   int bad_loss = -1;
   int bad_gradient = -1;
-  for (int rank = job.ranks - 1; rank >= 0; --rank) {
-    const T loss = of_rank(job.rank_losses, rank);
-    verdict.loss += loss;
-    if (loss > of_rank(job.rank_losses, largest_loss)) largest_loss = rank;
+  for (int rank = args.ranks - 1; rank >= 0; --rank) {
+    const T loss = of_rank(args.rank_losses, rank);
+    status.loss += loss;
+    if (loss > of_rank(args.rank_losses, largest_loss)) largest_loss = rank;
     if (!std::isfinite(loss)) bad_loss = rank;
-    if (!std::isfinite(of_rank(job.rank_squares, rank))) bad_gradient = rank;
+    if (!std::isfinite(of_rank(args.rank_squares, rank))) bad_gradient = rank;
   }
   if (bad_loss >= 0) {
-    verdict.fault = Verdict::Fault::kLossNotFinite;
-    verdict.blamed_rank = bad_loss;
-  } else if (verdict.loss > job.hyper[member].loss_upper_bound) {
-    verdict.fault = Verdict::Fault::kLossTooLarge;
-    verdict.blamed_rank = largest_loss;
+    status.fault = StepStatus::Fault::kLossNotFinite;
+    status.blamed_rank = bad_loss;
+  } else if (status.loss > args.hyper[member].loss_upper_bound) {
+    status.fault = StepStatus::Fault::kLossTooLarge;
+    status.blamed_rank = largest_loss;
   } else if (bad_gradient >= 0) {
     // Once the scale is down to 1 it is no longer what overflows.
     const bool scaled =
-        job.loss_scale[member].mode != LossScale::Mode::kOff && job.loss_scale[member].scale > 1;
-    verdict.fault = scaled ? Verdict::Fault::kOverflow : Verdict::Fault::kGradientNotFinite;
-    verdict.blamed_rank = bad_gradient;
+        args.loss_scale[member].mode != LossScale::Mode::kOff && args.loss_scale[member].scale > 1;
+    status.fault = scaled ? StepStatus::Fault::kOverflow : StepStatus::Fault::kGradientNotFinite;
+    status.blamed_rank = bad_gradient;
   }
 }
 
-LOCKSTEP_PORTABLE void adapt(LossScale& scale, Verdict::Fault fault) {
+LOCKSTEP_PORTABLE void adapt(LossScale& scale, StepStatus::Fault fault) {
   if (scale.mode != LossScale::Mode::kDynamic) return;
-  if (fault == Verdict::Fault::kOverflow) {
+  if (fault == StepStatus::Fault::kOverflow) {
     scale.scale /= 2;
     scale.good_steps = 0;
-  } else if (fault == Verdict::Fault::kNone && ++scale.good_steps == kLossScaleGrowthInterval) {
+  } else if (fault == StepStatus::Fault::kNone && ++scale.good_steps == kLossScaleGrowthInterval) {
     if (scale.scale < 0x1p64) scale.scale *= 2;
     scale.good_steps = 0;
   }
 }
 
 // One lane's part of a member's squared gradient norm, or 0 if that is not clipped.
-LOCKSTEP_PORTABLE double lane_squares(const DecideJob& job, int member, int lane) {
+LOCKSTEP_PORTABLE double lane_squares(const CheckStepArgs& args, int member, int lane) {
   double squares = 0;
-  if (job.hyper[member].clip_norm <= 0) return squares;
-  const std::int64_t members = job.members;
-  for (std::int64_t i = member + (lane * members); i < job.block_count; i += kLanes * members)
-    squares += job.block_squares[i];
+  if (args.hyper[member].clip_norm <= 0) return squares;
+  const std::int64_t members = args.members;
+  for (std::int64_t i = member + (lane * members); i < args.block_count; i += kLanes * members)
+    squares += args.block_squares[i];
   return squares;
 }
 
 // `squares` is the sum of those.
 template <typename T>
-LOCKSTEP_PORTABLE void decide(const DecideJob& job, int member, double squares) {
-  Hyper& hyper = job.hyper[member];
-  LossScale& loss_scale = job.loss_scale[member];
-  Verdict verdict{};
+LOCKSTEP_PORTABLE void check_step(const CheckStepArgs& args, int member, double squares) {
+  Hyper& hyper = args.hyper[member];
+  LossScale& loss_scale = args.loss_scale[member];
+  StepStatus status{};
   // The host may set the flag at any time, so it is read anew.
-  verdict.aborted = job.aborted != nullptr && *static_cast<const volatile bool*>(job.aborted);
-  if (verdict.aborted) {
-    job.verdict[member] = verdict;
+  status.aborted = args.aborted != nullptr && *static_cast<const volatile bool*>(args.aborted);
+  if (status.aborted) {
+    args.status[member] = status;
     return;
   }
-  if (!hyper.frozen) find_fault<T>(job, member, verdict);
-  hyper.frozen = hyper.frozen || verdict.fault > Verdict::Fault::kOverflow;
-  verdict.unlabelled = job.labelled != nullptr && !job.labelled[member];
-  verdict.apply = !hyper.frozen && !verdict.unlabelled && verdict.fault == Verdict::Fault::kNone;
-  verdict.stop = static_cast<const T*>(job.control)[kStopWord] > 0;
-  verdict.save = static_cast<const T*>(job.control)[kSaveWord] > 0;
-  verdict.gradient_factor = 1 / loss_scale.scale;
+  if (!hyper.frozen) find_fault<T>(args, member, status);
+  hyper.frozen = hyper.frozen || status.fault > StepStatus::Fault::kOverflow;
+  status.unlabelled = args.labelled != nullptr && !args.labelled[member];
+  status.apply = !hyper.frozen && !status.unlabelled && status.fault == StepStatus::Fault::kNone;
+  status.stop = static_cast<const T*>(args.control)[kStopWord] > 0;
+  status.save = static_cast<const T*>(args.control)[kSaveWord] > 0;
+  status.gradient_factor = 1 / loss_scale.scale;
   if (hyper.clip_norm > 0) {
     const double limit = hyper.clip_norm / ((std::sqrt(squares) / loss_scale.scale) + 1e-6);
-    if (limit < 1) verdict.gradient_factor *= limit;
+    if (limit < 1) status.gradient_factor *= limit;
   }
-  if (!hyper.frozen && !verdict.unlabelled) adapt(loss_scale, verdict.fault);
-  job.verdict[member] = verdict;
+  if (!hyper.frozen && !status.unlabelled) adapt(loss_scale, status.fault);
+  args.status[member] = status;
 }
 
 // A tensor that no rank used gets no decay, momentum or step, as in PyTorch.
-template <typename T, typename Job>
-LOCKSTEP_PORTABLE bool is_updated(const Job& job, std::int64_t tensor) {
-  return job.verdict[tensor % job.members].apply && static_cast<const T*>(job.used)[tensor] > 0;
+template <typename T, typename Args>
+LOCKSTEP_PORTABLE bool is_updated(const Args& args, std::int64_t tensor) {
+  return args.status[tensor % args.members].apply && static_cast<const T*>(args.used)[tensor] > 0;
 }
 
 // One tensor's constants for one step, rounded to the weights' type once.
@@ -114,24 +114,24 @@ struct Coefficients {
 };
 
 template <typename T>
-LOCKSTEP_PORTABLE Coefficients<T> coefficients(const UpdateJob& job, std::int32_t tensor) {
-  const int member = tensor % job.members;
-  const Hyper& hyper = job.hyper[member];
-  const double decay = job.decays[tensor] ? hyper.weight_decay : 0;
+LOCKSTEP_PORTABLE Coefficients<T> coefficients(const UpdateArgs& args, std::int32_t tensor) {
+  const int member = tensor % args.members;
+  const Hyper& hyper = args.hyper[member];
+  const double decay = args.decays[tensor] ? hyper.weight_decay : 0;
   const double lr = hyper.lr * hyper.lr_scale;
-  const bool adam = job.rule == Rule::kAdam || job.rule == Rule::kAmsgrad;
-  const bool has_betas = adam || job.rule == Rule::kLamb || job.rule == Rule::kLion;
+  const bool adam = args.rule == Rule::kAdam || args.rule == Rule::kAmsgrad;
+  const bool has_betas = adam || args.rule == Rule::kLamb || args.rule == Rule::kLion;
   const double first = has_betas ? hyper.beta1 : hyper.momentum;
   const double second = has_betas ? hyper.beta2 : hyper.rho;
-  const double first_bias = has_betas ? 1 - integer_power(first, job.steps[tensor]) : 1;
-  const double second_bias = has_betas ? 1 - integer_power(second, job.steps[tensor]) : 1;
+  const double first_bias = has_betas ? 1 - integer_power(first, args.steps[tensor]) : 1;
+  const double second_bias = has_betas ? 1 - integer_power(second, args.steps[tensor]) : 1;
   return {
-      .gradient_factor = static_cast<T>(job.verdict[member].gradient_factor),
+      .gradient_factor = static_cast<T>(args.status[member].gradient_factor),
       .coupled_decay = static_cast<T>(hyper.decoupled_decay ? 0 : decay),
       .shrink = static_cast<T>(hyper.decoupled_decay ? 1 - (lr * decay) : 1),
-      .lr = static_cast<T>(adam                        ? lr / first_bias
-                           : job.rule == Rule::kFollow ? lr * job.step_scales[tensor]
-                                                       : lr),
+      .lr = static_cast<T>(adam                         ? lr / first_bias
+                           : args.rule == Rule::kFollow ? lr * args.step_scales[tensor]
+                                                        : lr),
       .eps = static_cast<T>(hyper.eps),
       .first_keep = static_cast<T>(first),
       .first_take = static_cast<T>(1 - first),
@@ -203,39 +203,40 @@ template <Rule kRule>
 constexpr bool kLeavesDirections = leaves_directions(kRule);  // NOLINT(modernize-avoid-c-style-cast)
 
 template <Rule kRule, typename T>
-LOCKSTEP_PORTABLE void update_by_rule(const UpdateJob& job, Block block, int lane, int lanes) {
+LOCKSTEP_PORTABLE void update_by_rule(const UpdateArgs& args, Block block, int lane, int lanes) {
   const auto state = [&](void* flat) {
     return flat != nullptr ? static_cast<T*>(flat) + block.state_offset : nullptr;
   };
-  const Coefficients<T> c = coefficients<T>(job, block.tensor);
-  T* const weights = static_cast<T*>(job.weights) + block.offset;
+  const Coefficients<T> c = coefficients<T>(args, block.tensor);
+  T* const weights = static_cast<T*>(args.weights) + block.offset;
   if constexpr (kLeavesDirections<kRule>) {
-    find_directions<kRule>(c, weights, static_cast<T*>(job.directions) + block.offset, state(job.first),
-                           state(job.second), lane, block.length, lanes);
+    find_directions<kRule>(c, weights, static_cast<T*>(args.directions) + block.offset, state(args.first),
+                           state(args.second), lane, block.length, lanes);
   } else {
-    update_elements<kRule>(c, weights, static_cast<const T*>(job.gradients) + block.offset, state(job.first),
-                           state(job.second), state(job.third), lane, block.length, lanes);
+    update_elements<kRule>(c, weights, static_cast<const T*>(args.gradients) + block.offset,
+                           state(args.first), state(args.second), state(args.third), lane, block.length,
+                           lanes);
   }
 }
 
 // The part of one block that falls to thread `lane` of `lanes`.
 template <typename T>
-LOCKSTEP_PORTABLE void update_block(const UpdateJob& job, Block block, int lane, int lanes) {
-  if (block.length == 0 || !is_updated<T>(job, block.tensor)) return;
-  switch (job.rule) {
-    case Rule::kSgd: return update_by_rule<Rule::kSgd, T>(job, block, lane, lanes);
-    case Rule::kMomentum: return update_by_rule<Rule::kMomentum, T>(job, block, lane, lanes);
-    case Rule::kNesterov: return update_by_rule<Rule::kNesterov, T>(job, block, lane, lanes);
-    case Rule::kAdam: return update_by_rule<Rule::kAdam, T>(job, block, lane, lanes);
-    case Rule::kAmsgrad: return update_by_rule<Rule::kAmsgrad, T>(job, block, lane, lanes);
-    case Rule::kAdadelta: return update_by_rule<Rule::kAdadelta, T>(job, block, lane, lanes);
-    case Rule::kRmsprop: return update_by_rule<Rule::kRmsprop, T>(job, block, lane, lanes);
-    case Rule::kRmspropMomentum: return update_by_rule<Rule::kRmspropMomentum, T>(job, block, lane, lanes);
-    case Rule::kLion: return update_by_rule<Rule::kLion, T>(job, block, lane, lanes);
-    case Rule::kLamb: return update_by_rule<Rule::kLamb, T>(job, block, lane, lanes);
-    case Rule::kMuon: return update_by_rule<Rule::kMuon, T>(job, block, lane, lanes);
-    case Rule::kMuonNesterov: return update_by_rule<Rule::kMuonNesterov, T>(job, block, lane, lanes);
-    case Rule::kFollow: return update_by_rule<Rule::kFollow, T>(job, block, lane, lanes);
+LOCKSTEP_PORTABLE void update_block(const UpdateArgs& args, Block block, int lane, int lanes) {
+  if (block.length == 0 || !is_updated<T>(args, block.tensor)) return;
+  switch (args.rule) {
+    case Rule::kSgd: return update_by_rule<Rule::kSgd, T>(args, block, lane, lanes);
+    case Rule::kMomentum: return update_by_rule<Rule::kMomentum, T>(args, block, lane, lanes);
+    case Rule::kNesterov: return update_by_rule<Rule::kNesterov, T>(args, block, lane, lanes);
+    case Rule::kAdam: return update_by_rule<Rule::kAdam, T>(args, block, lane, lanes);
+    case Rule::kAmsgrad: return update_by_rule<Rule::kAmsgrad, T>(args, block, lane, lanes);
+    case Rule::kAdadelta: return update_by_rule<Rule::kAdadelta, T>(args, block, lane, lanes);
+    case Rule::kRmsprop: return update_by_rule<Rule::kRmsprop, T>(args, block, lane, lanes);
+    case Rule::kRmspropMomentum: return update_by_rule<Rule::kRmspropMomentum, T>(args, block, lane, lanes);
+    case Rule::kLion: return update_by_rule<Rule::kLion, T>(args, block, lane, lanes);
+    case Rule::kLamb: return update_by_rule<Rule::kLamb, T>(args, block, lane, lanes);
+    case Rule::kMuon: return update_by_rule<Rule::kMuon, T>(args, block, lane, lanes);
+    case Rule::kMuonNesterov: return update_by_rule<Rule::kMuonNesterov, T>(args, block, lane, lanes);
+    case Rule::kFollow: return update_by_rule<Rule::kFollow, T>(args, block, lane, lanes);
   }
 }
 

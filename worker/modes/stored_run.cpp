@@ -68,7 +68,7 @@ void check_fits(const Run& run, const Manifest& stored) {
   together(context.host, [&] {
     // Other data has nothing to hold out.
     Config config = context.config;
-    if (!run.configuration().earlier.resumes || context.mode().predicts) {
+    if (!run.configuration().resume.resumes || context.mode().predicts) {
       for (const char* name : {"validation_fraction", "split_seed"})
         find_setting(name).copy(stored_config(stored), config);
     }

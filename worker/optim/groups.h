@@ -10,7 +10,7 @@ struct RuleSettings {
   Rule kernel;
   std::vector<std::string> state;  // as in UpdateRule
   std::vector<Hyper> hypers;       // by member
-  std::function<TensorStage(const WholeTensors&)> make_stage;
+  std::function<PerTensorUpdate(const WholeTensors&)> make_per_tensor_update;
   std::string for_the_rest;  // as in OptimizerEntry
 };
 

@@ -62,14 +62,14 @@ Optimizer::Optimizer(const Model& model, const ParameterStore& store, GradientRe
       first_loss_scale_(settings.first_loss_scale),
       loss_scales_(std::vector(store.members(), first_loss_scale_), rank.device.where()),
       hypers_(all_hypers(groups_), rank.device.where()),
-      verdicts_(std::vector<Verdict>(store.members()), rank.device.where()),
+      statuses_(std::vector<StepStatus>(store.members()), rank.device.where()),
       scales_(loss_scales_.field(offsetof(LossScale, scale), at::kDouble)),
       good_steps_(loss_scales_.field(offsetof(LossScale, good_steps), at::kLong)),
       frozen_(hypers_.field(offsetof(Hyper, frozen), at::kBool)),
       rates_(hypers_.field(offsetof(Hyper, lr), at::kDouble).unflatten(0, {-1, store.members()}).t()),
-      applied_(verdicts_.field(offsetof(Verdict, apply), at::kBool)),
+      applied_(statuses_.field(offsetof(StepStatus, apply), at::kBool)),
       last_rates_(store.members()) {
-  plan_passes(cut_into_blocks(store.slots(), store.members(), reducer.buckets().own()), settings);
+  plan_passes(cut_into_blocks(store.slots(), store.members(), reducer.buckets().local()), settings);
 }
 
 // The groups of one optimizer share its stage, so that it can spread all their work over the ranks.
@@ -86,7 +86,7 @@ void Optimizer::plan_passes(const std::vector<Block>& blocks, const OptimizerSet
     });
     const RuleSettings& rule = settings.rules.at(group.optimizer);
     Pass& pass = passes_.emplace_back(rule.kernel, rule.state, DeviceArray<Block>(own, rank_.device.where()));
-    if (!rule.make_stage) continue;
+    if (!rule.make_per_tensor_update) continue;
     WholeTensors& tensors =
         staged
             .try_emplace(group.optimizer, WholeTensors{store_,
@@ -102,7 +102,7 @@ void Optimizer::plan_passes(const std::vector<Block>& blocks, const OptimizerSet
   }
   for (auto& [optimizer, tensors] : staged) {
     std::ranges::sort(tensors.slots);
-    stages_.push_back(settings.rules.at(optimizer).make_stage(tensors));
+    per_tensor_updates_.push_back(settings.rules.at(optimizer).make_per_tensor_update(tensors));
   }
 }
 
@@ -139,25 +139,26 @@ void Optimizer::step(const at::Tensor& labelled) {
   const StepSums& sums = reducer_.sums();
   const at::Tensor& squares = clips_ ? measure_gradients() : block_squares_;
   state_.begin_update();
-  rank_.device.kernels().decide({.dtype = dtype_of(sums.gradients),
-                                 .ranks = static_cast<int>(sums.rank_losses.size(0)),
-                                 .rank_losses = sums.rank_losses.data_ptr(),
-                                 .rank_squares = sums.rank_squares.data_ptr(),
-                                 .control = sums.control.data_ptr(),
-                                 .block_squares = squares.data_ptr<double>(),
-                                 .block_count = squares.numel(),
-                                 .tensor_count = steps_.numel(),
-                                 .used = sums.used.data_ptr(),
-                                 .steps = steps_.data_ptr<std::int64_t>(),
-                                 .hyper = hypers_.data(),
-                                 .loss_scale = loss_scales_.data(),
-                                 .verdict = verdicts_.data(),
-                                 .members = store_.members(),
-                                 .labelled = labelled.defined() ? labelled.const_data_ptr<bool>() : nullptr,
-                                 .aborted = rank_.peers.abort_flag()},
-                                rank_.device.stream());
+  rank_.device.kernels().check_step(
+      {.dtype = dtype_of(sums.gradients),
+       .ranks = static_cast<int>(sums.rank_losses.size(0)),
+       .rank_losses = sums.rank_losses.data_ptr(),
+       .rank_squares = sums.rank_squares.data_ptr(),
+       .control = sums.control.data_ptr(),
+       .block_squares = squares.data_ptr<double>(),
+       .block_count = squares.numel(),
+       .tensor_count = steps_.numel(),
+       .used = sums.used.data_ptr(),
+       .steps = steps_.data_ptr<std::int64_t>(),
+       .hyper = hypers_.data(),
+       .loss_scale = loss_scales_.data(),
+       .status = statuses_.data(),
+       .members = store_.members(),
+       .labelled = labelled.defined() ? labelled.const_data_ptr<bool>() : nullptr,
+       .aborted = rank_.peers.abort_flag()},
+      rank_.device.stream());
   for (std::size_t group = 0; group < passes_.size(); ++group) update(group, passes_[group].rule);
-  for (const TensorStage& stage : stages_) stage();
+  for (const PerTensorUpdate& stage : per_tensor_updates_) stage();
   for (std::size_t group = 0; group < passes_.size(); ++group) {
     if (passes_[group].step_scales.defined()) update(group, Rule::kFollow);
   }
@@ -166,7 +167,7 @@ void Optimizer::step(const at::Tensor& labelled) {
 }
 
 at::Tensor Optimizer::was_aborted() const {
-  return verdicts_.field(offsetof(Verdict, aborted), at::kBool)[0];
+  return statuses_.field(offsetof(StepStatus, aborted), at::kBool)[0];
 }
 
 bool Optimizer::exchanges_within_update() const {
@@ -194,7 +195,7 @@ void Optimizer::update(std::size_t group, Rule rule) const {
        .steps = steps_.data_ptr<std::int64_t>(),
        .decays = decays_.data_ptr<bool>(),
        .hyper = hypers_.data() + (group * store_.members()),
-       .verdict = verdicts_.data(),
+       .status = statuses_.data(),
        .members = store_.members(),
        .directions = sums.gradients.data_ptr(),
        .step_scales = pass.step_scales.defined() ? pass.step_scales.data_ptr<double>() : nullptr},

@@ -25,7 +25,7 @@ class Optimizer {
 
   const std::vector<ParameterGroup>& groups() const { return groups_; }
   // The last step's verdict for each member, on the device.
-  const DeviceArray<Verdict>& verdicts() const { return verdicts_; }
+  const DeviceArray<StepStatus>& statuses() const { return statuses_; }
   // Whether that step came after an abort of the collectives, as a scalar on the device.
   at::Tensor was_aborted() const;
   // Whether step() issues collectives after its verdict, which an abort would leave half applied.
@@ -60,7 +60,7 @@ class Optimizer {
   Rank rank_;
   std::vector<ParameterGroup> groups_;
   std::vector<Pass> passes_;  // by group
-  std::vector<TensorStage> stages_;
+  std::vector<PerTensorUpdate> per_tensor_updates_;
   bool clips_;
   OptimizerState state_;
   DeviceArray<Block> blocks_;
@@ -71,12 +71,12 @@ class Optimizer {
   LossScale first_loss_scale_;
   DeviceArray<LossScale> loss_scales_;
   DeviceArray<Hyper> hypers_;  // [groups, members]; the first group's decide whether a step is sound
-  DeviceArray<Verdict> verdicts_;
+  DeviceArray<StepStatus> statuses_;
   at::Tensor scales_;      // in loss_scales_
   at::Tensor good_steps_;  // in loss_scales_
   at::Tensor frozen_;      // in hypers_
   at::Tensor rates_;       // in hypers_, as [members, groups]
-  at::Tensor applied_;     // in verdicts_
+  at::Tensor applied_;     // in statuses_
   std::vector<double> last_rates_;
 };
 

@@ -14,7 +14,7 @@ class TrainerConfig;
 struct WholeTensors;
 
 // Once a step, between a kernel that leaves directions and the step along them. Collective.
-using TensorStage = std::function<void()>;
+using PerTensorUpdate = std::function<void()>;
 
 // How one member's gradients become new weights. Clipping, loss scaling and the decision to skip a step are
 // the same for all rules, and stay outside.
@@ -28,7 +28,7 @@ struct UpdateRule {
 struct OptimizerEntry : Choice {
   std::function<UpdateRule(const TrainerConfig&, int member)> make;
   // For a kernel that leaves directions.
-  std::function<TensorStage(const Config&, const WholeTensors&)> make_stage;
+  std::function<PerTensorUpdate(const Config&, const WholeTensors&)> make_per_tensor_update;
   // If it is for hidden matrices alone: the entry that takes the other parameters.
   std::string for_the_rest;
 };

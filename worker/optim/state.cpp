@@ -38,7 +38,7 @@ OptimizerState::OptimizerState(const Buckets& buckets, const Rank& rank, at::Ten
   if (buckets.sharded() && rank.peers.all_share_memory()) {
     const std::int64_t bytes =
         kHeaderBytes + (static_cast<std::int64_t>(kinds) * length_ * whole_.element_size());
-    memory = counted_memory(bytes, [&] { return shared_.emplace(bytes).own(); });
+    memory = counted_memory(bytes, [&] { return shared_.emplace(bytes).local(); });
   }
   for (std::size_t kind = 0; kind < kinds; ++kind)
     kinds_.push_back(memory ? kind_in(memory, kind) : whole_.new_zeros({length_}));
@@ -52,12 +52,12 @@ at::Tensor OptimizerState::kind_in(const std::shared_ptr<void>& memory, std::siz
 
 void OptimizerState::begin_update() {
   ++updates_begun_;
-  if (shared_) updates_in(shared_->own().get()).exchange(updates_begun_);
+  if (shared_) updates_in(shared_->local().get()).exchange(updates_begun_);
 }
 
 void OptimizerState::collect(std::size_t kind) {
   if (!is_alone_) {
-    copy_shards(buckets_.own(), whole_, kinds_[kind]);
+    copy_shards(buckets_.local(), whole_, kinds_[kind]);
     buckets_.gather(whole_);
     return rank_.synchronize();
   }
@@ -71,7 +71,7 @@ void OptimizerState::distribute(std::size_t kind, const std::function<void()>& f
   whole_.zero_();
   if (rank_.host.rank() == 0) fill();
   rank_.broadcast(whole_);
-  for_each_shard(buckets_.own(), whole_, kinds_[kind],
+  for_each_shard(buckets_.local(), whole_, kinds_[kind],
                  [](const at::Tensor& place, const at::Tensor& shard) { shard.copy_(place); });
 }
 

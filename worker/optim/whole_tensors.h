@@ -4,7 +4,7 @@
 
 namespace lockstep {
 
-// What a rule's TensorStage works on. A tensor's number is its slot x members + its member.
+// What a rule's PerTensorUpdate works on. A tensor's number is its slot x members + its member.
 struct WholeTensors {
   const ParameterStore& store;
   const Buckets& buckets;

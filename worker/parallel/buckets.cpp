@@ -50,7 +50,7 @@ Buckets::Buckets(const ParameterStore& store, const Rank& rank, const BucketSett
     bucket.span = {begin, end - begin};
     begin = end;
   }
-  own_ = sharded_ ? ranges_of(rank.peers.rank()) : std::vector<Range>{{0, total}};
+  local_ = sharded_ ? ranges_of(rank.peers.rank()) : std::vector<Range>{{0, total}};
 }
 
 std::vector<Range> Buckets::ranges_of(int rank) const {
@@ -64,7 +64,7 @@ std::vector<Range> Buckets::ranges_of(int rank) const {
 
 std::vector<Range> Buckets::measured() const {
   const Range last = buckets_.back().span;
-  return shards_norms_ ? own_ : std::vector<Range>{{0, last.begin + last.size}};
+  return shards_norms_ ? local_ : std::vector<Range>{{0, last.begin + last.size}};
 }
 
 void Buckets::gather(const at::Tensor& flat) const {

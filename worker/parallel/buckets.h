@@ -32,7 +32,7 @@ class Buckets {
   // When sharded, each rank sums and updates its share of every bucket, and holds optimizer state for that
   // alone.
   bool sharded() const { return sharded_; }
-  const std::vector<Range>& own() const { return own_; }
+  const std::vector<Range>& local() const { return local_; }
   std::vector<Range> ranges_of(int rank) const;  // when sharded
   // Whether a norm is the sum of each rank's own ranges. With virtual ranks, its bits must not depend on
   // those, so each rank measures all.
@@ -46,7 +46,7 @@ class Buckets {
   std::vector<Bucket> buckets_;
   bool sharded_;
   bool shards_norms_;
-  std::vector<Range> own_;
+  std::vector<Range> local_;
 };
 
 }  // namespace lockstep

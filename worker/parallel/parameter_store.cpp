@@ -93,8 +93,8 @@ ParameterStore::ParameterStore(const Model& model, const Rank& rank, const Store
   if (settings.trains && slots().empty())
     throw bad_input("the model has no parameter left to train; see --freeze, and their requires_grad");
   slice_flats_.assign(settings.slices_at_once, flats_);
-  for (Flats& own : slice_flats_) {
-    for (const Kind kind : kChangedByForward) own[kind] = own[kind].clone();
+  for (Flats& local : slice_flats_) {
+    for (const Kind kind : kChangedByForward) local[kind] = local[kind].clone();
   }
   reset_frozen();
   for (const Slot& slot : slots()) {

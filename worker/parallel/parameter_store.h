@@ -61,7 +61,7 @@ class ParameterStore {
   const at::Tensor& counters() const { return flats_[kCounters]; }
   // Of a flat buffer, before it is padded to equal shards.
   std::int64_t length(Kind kind) const { return lengths_[kind]; }
-  // What a virtual rank trains with, by side_by_side_index(): the same weights, and buffers of its own.
+  // What a virtual rank trains with, by parallel_index(): the same weights, and buffers of its own.
   const std::vector<Flats>& slice_flats() const { return slice_flats_; }
   // They are no weights, never change, and are the same for all members.
   NamedTensors constants() const;

@@ -14,8 +14,8 @@ struct ReducerSettings {
   bool overlap;
 };
 
-// Sums a replica's gradients over the ranks, in buckets that start while backward is still running. The rest
-// of the StepSums goes with the last bucket.
+// StepSums a replica's gradients over the ranks, in buckets that start while backward is still running. The
+// rest of the StepSums goes with the last bucket.
 class GradientReducer {
  public:
   GradientReducer(const ParameterStore& store, const Rank& rank, const ReducerSettings& settings);

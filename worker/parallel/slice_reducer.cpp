@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "worker/core/side_by_side.h"
+#include "worker/core/parallel_for.h"
 
 namespace lockstep {
 namespace {
@@ -51,15 +51,15 @@ SliceReducer::SliceReducer(const ParameterStore& store, const Rank& rank, const 
 
 // Each slice starts from the buffers of the step before, as a rank of its own would.
 void SliceReducer::begin() {
-  workspaces_[side_by_side_index()].gradients.reset();
+  workspaces_[parallel_index()].gradients.reset();
   for (const auto kind : kChangedByForward)
-    store_.slice_flats()[side_by_side_index()][kind].copy_(store_.flats()[kind]);
+    store_.slice_flats()[parallel_index()][kind].copy_(store_.flats()[kind]);
 }
 
 // Threads share the leaves, so nothing may accumulate in those.
 void SliceReducer::backward(const at::Tensor& loss, int chunk) {
   if (!loss.requires_grad()) return;
-  GradientViews& views = workspaces_[side_by_side_index()].gradients;
+  GradientViews& views = workspaces_[parallel_index()].gradients;
   const GradientBuffers in_workspace = views.lend_to_kernels();
   const Tensors gradients = torch::autograd::grad({loss}, leaves_[chunk], {}, /*retain_graph=*/false,
                                                   /*create_graph=*/false, /*allow_unused=*/true);
@@ -68,21 +68,21 @@ void SliceReducer::backward(const at::Tensor& loss, int chunk) {
 }
 
 void SliceReducer::end(std::int64_t slice, const Tensors& losses, double share, const at::Tensor& control) {
-  const Workspace& own = workspaces_[side_by_side_index()];
-  for (std::size_t leaf = 0; leaf < own.gradients.size(); ++leaf) {
-    if (!own.gradients.has_begun(leaf)) own.gradients.mark_unused(leaf);
+  const Workspace& local = workspaces_[parallel_index()];
+  for (std::size_t leaf = 0; leaf < local.gradients.size(); ++leaf) {
+    if (!local.gradients.has_begun(leaf)) local.gradients.mark_unused(leaf);
   }
-  own.sums.note_changes(store_.flats(), store_.slice_flats()[side_by_side_index()], share);
-  rank_.device.kernels().sum_squares(dtype_of(own.sums.flat), own.sums.flat.data_ptr(),
-                                     {blocks_.data(), blocks_.size()}, own.block_squares.data_ptr<double>(),
+  local.sums.note_changes(store_.flats(), store_.slice_flats()[parallel_index()], share);
+  rank_.device.kernels().sum_squares(dtype_of(local.sums.flat), local.sums.flat.data_ptr(),
+                                     {blocks_.data(), blocks_.size()}, local.block_squares.data_ptr<double>(),
                                      rank_.device.stream());
-  own.sums.note_outcome(slice, losses, own.block_squares, control);
+  local.sums.note_outcome(slice, losses, local.block_squares, control);
 }
 
 void SliceReducer::add(Range slices) const {
   const auto threads = static_cast<int>(slices.size);
-  run_side_by_side(threads,
-                   [&](int index) { add_piece(slices, share_of(partial_sums_[0].numel(), threads, index)); });
+  parallel_for(threads,
+               [&](int index) { add_piece(slices, share_of(partial_sums_[0].numel(), threads, index)); });
 }
 
 void SliceReducer::add_piece(Range slices, Range piece) const {

@@ -12,7 +12,7 @@ class SliceReducer {
   // The sums go to `total`.
   SliceReducer(const ParameterStore& store, const Rank& rank, const Slices& slices, const StepSums& total);
 
-  // A slice is begin(), any number of backward() calls, and end(), within one call of run_side_by_side().
+  // A slice is begin(), any number of backward() calls, and end(), within one call of parallel_for().
   void begin();
   void backward(const at::Tensor& loss, int chunk);
   // As StepSums takes them.

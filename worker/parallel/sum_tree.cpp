@@ -23,16 +23,16 @@ int push_subtree(std::vector<Range>& stack, Range right, int slices) {
 SumTree::SumTree(const Slices& slices) {
   std::vector<Range> of_all;
   for (int rank = 0; rank < slices.ranks; ++rank) {
-    std::vector<Range> own;
-    const auto held = [&own] { return static_cast<int>(own.size()); };
+    std::vector<Range> local;
+    const auto held = [&local] { return static_cast<int>(local.size()); };
     for (std::int64_t slice = slices.of(rank).begin; slice < slices.of(rank + 1).begin; ++slice) {
       const int place = held();
-      by_slice.push_back({place, push_subtree(own, {slice, 1}, slices.count)});
+      by_slice.push_back({place, push_subtree(local, {slice, 1}, slices.count)});
       most_held = std::max(most_held, held());
     }
     most_left = std::max(most_left, held());
     for (int place = 0; place < held(); ++place)
-      subtrees.push_back({rank, place, push_subtree(of_all, own[place], slices.count)});
+      subtrees.push_back({rank, place, push_subtree(of_all, local[place], slices.count)});
   }
 }
 

@@ -8,7 +8,7 @@ namespace lockstep {
 namespace {
 
 // MPI may report a broken connection before any watchdog has looked.
-constexpr Seconds kVerdictTime{3};
+constexpr Seconds kDiagnosisTime{3};
 constexpr Seconds kRequestInterval{0.002};
 
 }  // namespace
@@ -19,7 +19,7 @@ void Rescue::Offer::serve(const std::function<bool()>& save) const {
   rescue_.suspect_loss();
   for (const auto began = Clock::now();; std::this_thread::sleep_for(kRequestInterval)) {
     if (rescue_.is_asked()) rescue_.state_ = save() ? State::kSaved : State::kStandingBy;
-    if (since(began) > kVerdictTime && rescue_.change(State::kOffered, State::kNotOffered)) return;
+    if (since(began) > kDiagnosisTime && rescue_.change(State::kOffered, State::kNotOffered)) return;
   }
 }
 

@@ -12,7 +12,7 @@ struct Slices {
       : are_virtual(virtual_ranks > 0),
         count(are_virtual ? virtual_ranks : peers.size()),
         ranks(peers.size()),
-        own(of(peers.rank())) {}
+        local(of(peers.rank())) {}
 
   Range of(int rank) const { return share_of(count, ranks, rank); }
   int rank_of(int slice) const {
@@ -24,7 +24,7 @@ struct Slices {
   bool are_virtual;
   int count;
   int ranks;
-  Range own;
+  Range local;
 };
 
 }  // namespace lockstep

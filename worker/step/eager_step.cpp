@@ -4,7 +4,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include "base/random.h"
-#include "worker/core/side_by_side.h"
+#include "worker/core/parallel_for.h"
 #include "worker/device/autocast.h"
 
 namespace lockstep {
@@ -98,7 +98,7 @@ class EagerStep : public Step {
 
  private:
   void enter(Phase phase) const {
-    if (side_by_side_index() == 0) rank_.activity.enter(phase);
+    if (parallel_index() == 0) rank_.activity.enter(phase);
   }
 
   // Empty ones come last. They are run only to take part in BatchNorm's collectives.
@@ -184,7 +184,7 @@ class VirtualStep : public EagerStep {
     seed_task();
     if (!own.front().defined()) return static_cast<double>(global_size());
     const at::Tensor by_slice = zeros_by_slice(own.front().sizes().vec());
-    for (std::int64_t number = slices_.own.begin; const at::Tensor& counted : own)
+    for (std::int64_t number = slices_.local.begin; const at::Tensor& counted : own)
       by_slice[number++].copy_(counted);
     return divisors(sum_over_ranks(by_slice).sum(0), if_none);
   }
@@ -193,7 +193,7 @@ class VirtualStep : public EagerStep {
     const at::Tensor by_slice = zeros_by_slice(shape);
     for_each_slice(task_, input().slices.size(), [&](std::int64_t index) {
       seed(index);
-      add_counts(by_slice[slices_.own.begin + index], input().slices[index], in);
+      add_counts(by_slice[slices_.local.begin + index], input().slices[index], in);
     });
     seed_task();
     return divisors(sum_over_ranks(by_slice).sum(0), if_none);
@@ -209,11 +209,11 @@ class VirtualStep : public EagerStep {
       const Tensors losses =
           forward_and_backward(learner, loss, slice,
                                [&](const at::Tensor& sum, int chunk, bool) { reducer.backward(sum, chunk); });
-      reducer.end(slices_.own.begin + index, losses, share_of_samples(slice), input().control);
+      reducer.end(slices_.local.begin + index, losses, share_of_samples(slice), input().control);
     };
     learner.reducer.begin();
     for_each_slice(task_, input().slices.size(), compute,
-                   [&](Range group) { reducer.add({slices_.own.begin + group.begin, group.size}); });
+                   [&](Range group) { reducer.add({slices_.local.begin + group.begin, group.size}); });
     reducer.finish();
     apply(learner);
     ++updates_;
@@ -229,7 +229,7 @@ class VirtualStep : public EagerStep {
 
   // A later update of the same step, as a GAN makes, gets other numbers.
   void seed(std::int64_t index) const {
-    rank().device.seed(seed_of((updates_ * slices_.count) + slices_.own.begin + index));
+    rank().device.seed(seed_of((updates_ * slices_.count) + slices_.local.begin + index));
   }
 
   // What the task draws outside its slices is the same on every rank.
@@ -268,7 +268,7 @@ void for_each_slice(Task& task, std::size_t count, const std::function<void(std:
   const std::int64_t most = slices_at_once(task);
   for (std::int64_t first = 0; first < total; first += most) {
     const Range group{first, std::min(most, total - first)};
-    run_side_by_side(static_cast<int>(group.size), [&](int index) { work(first + index); });
+    parallel_for(static_cast<int>(group.size), [&](int index) { work(first + index); });
     if (after) after(group);
   }
 }

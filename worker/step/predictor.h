@@ -15,13 +15,13 @@ class Predictor {
   // [samples, classes]; undefined unless the task classifies.
   virtual at::Tensor probabilities(const at::Tensor& predictions) const = 0;
 
-  virtual bool has_own_metrics() const = 0;
+  virtual bool has_user_metrics() const = 0;
   // Task::evaluate(), which also adds to `kept` each member's predictions, and then the targets if there are
   // any.
   virtual at::Tensor evaluate_keeping(const Tensors& batch, Tensors& kept) = 0;
   // The user's metrics of one member. `results` is a safetensors file of the whole split: `outputs.N` and
   // `targets.N`, in one piece unless their sizes vary.
-  virtual std::vector<Metric> own_metrics(std::string_view results) = 0;
+  virtual std::vector<Metric> user_metrics(std::string_view results) = 0;
 };
 
 }  // namespace lockstep

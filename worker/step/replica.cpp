@@ -52,14 +52,14 @@ Replica::Replica(const Model& model, const Rank& rank, const ReplicaSettings& se
 
 CompileOptions Replica::compile_options() const {
   CompileOptions options{.weights = weights().options(),
-                         .own_kernels = settings_.own_kernels && channels_last(),
-                         .joins_operators = settings_.own_kernels,
+                         .native_kernels = settings_.native_kernels && channels_last(),
+                         .joins_operators = settings_.native_kernels,
                          .mixed_precision = settings_.mixed_precision,
                          .deterministic = settings_.deterministic,
                          .vmap_members = members() / vmap_chunks(),
                          .shared = shared_names()};
   for (const auto& [name, tensor] : frozen()) {
-    if (tensor.dtype() != weights().dtype()) options.narrow.insert(name);
+    if (tensor.dtype() != weights().dtype()) options.half.insert(name);
   }
   std::vector<std::string> modules;
   std::ranges::transform(model_.training.nodes, std::back_inserter(modules), &Node::module);
@@ -117,7 +117,7 @@ void Replica::release_frozen() {
 void Replica::load_frozen(const std::vector<Arrays>& values) {
   ParameterStore::load_frozen(rank_, values);
   const CompileOptions options = compile_options();
-  if (options.shared != compiled_with_.shared || options.narrow != compiled_with_.narrow) compile_graphs();
+  if (options.shared != compiled_with_.shared || options.half != compiled_with_.half) compile_graphs();
   bind_tensors();
 }
 

@@ -4,7 +4,7 @@
 
 #include "worker/compile/executable.h"
 #include "worker/compile/inductor/settings.h"
-#include "worker/core/side_by_side.h"
+#include "worker/core/parallel_for.h"
 #include "worker/optim/moving_average.h"
 #include "worker/optim/optimizer.h"
 
@@ -15,7 +15,7 @@ struct ReplicaSettings {
   StoreSettings store;
   AverageSettings ema;
   bool sync_batch_norm = false;
-  bool own_kernels = false;
+  bool native_kernels = false;
   bool mixed_precision = false;
   bool deterministic = false;
   bool print_graphs = false;
@@ -81,8 +81,8 @@ class Replica : public ParameterStore {
     std::uint64_t evaluation_seed = 0;
   };
 
-  Thread& thread() { return threads_[side_by_side_index()]; }
-  const Thread& thread() const { return threads_[side_by_side_index()]; }
+  Thread& thread() { return threads_[parallel_index()]; }
+  const Thread& thread() const { return threads_[parallel_index()]; }
   const Flats& evaluated_flats() const { return average_ ? average_->flats() : flats(); }
   CompileOptions compile_options() const;
   void compile_graphs();

@@ -13,7 +13,7 @@ namespace lockstep {
 namespace {
 
 // cuDNN's tuning, cuBLAS's workspace and NCCL's connections all come on first use, and none can be recorded.
-constexpr std::int64_t kStepsBeforeRecording = 3;
+constexpr std::int64_t kStepsBeforeCapture = 3;
 // After so many, the recording is taken to be of a rare form, and is made again.
 constexpr std::int64_t kMostMissesInARow = 8;
 constexpr Seconds kDrainPoll{0.001};
@@ -34,12 +34,12 @@ Stepper::Stepper(const Rank& rank, StepSettings settings, Task& task)
       learners_(task.learners()),
       control_(flat_zeros(rank, kControlWords, learners_.front()->replica.weights().scalar_type())),
       updates_launched_(updates_begun()),
-      forms_may_differ_(rank.device.can_record() && has_a_usual_form(task.dataset(Split::kTrain))) {
+      forms_may_differ_(rank.device.can_capture() && has_a_usual_form(task.dataset(Split::kTrain))) {
   const std::int64_t asked = settings_.steps_in_flight;
   ring_.resize(asked > 0 ? asked : rank.device.is_gpu() ? 2 : 1);
-  const std::int64_t bytes = learners_.front()->optimizer.verdicts().bytes().numel();
+  const std::int64_t bytes = learners_.front()->optimizer.statuses().bytes().numel();
   for (PendingStep& pending : ring_) {
-    pending.verdicts = tensor_over(rank.device.allocate_staging(learners_.size() * bytes),
+    pending.statuses = tensor_over(rank.device.allocate_staging(learners_.size() * bytes),
                                    {std::ssize(learners_), bytes}, at::kByte, at::kCPU);
     pending.arrived = rank.device.make_event();
   }
@@ -50,31 +50,31 @@ void Stepper::launch(std::span<const DeviceBatch> slices, const StepRecord& reco
   if (in_flight() == capacity()) throw std::logic_error("a step must be retired first");
   const bool full = batch.global_size == settings_.batches.global_batch;
   for (Learner* learner : learners_) learner->replica.set_full_step(full);
-  const bool usual = full && fits_a_recording(batch);
+  const bool usual = full && fits_graph(batch);
   if (full) misses_in_a_row_ = usual ? 0 : misses_in_a_row_ + 1;
-  if (replay_ && misses_in_a_row_ == kMostMissesInARow) {
-    drop_recording();
-    full_steps_ = kStepsBeforeRecording;
+  if (graph_ && misses_in_a_row_ == kMostMissesInARow) {
+    drop_graph();
+    full_steps_ = kStepsBeforeCapture;
   }
   if (usual) {
-    const bool dropped = crowded_ && !replay_;
-    if (full_steps_ == kStepsBeforeRecording || dropped) try_to_record(batch);
+    const bool dropped = low_memory_ && !graph_;
+    if (full_steps_ == kStepsBeforeCapture || dropped) try_to_capture(batch);
     ++full_steps_;
   } else {
     make_room();
   }
 
   send_step_values(record, flags);
-  if (usual && replay_) {
+  if (usual && graph_) {
     rank_.activity.enter(Phase::kForward);
-    replay_();
+    graph_();
   } else {
     run(slices);
   }
 
   PendingStep& pending = ring_[launched_++ % capacity()];
   for (std::int64_t i = 0; const Learner* learner : learners_) {
-    pending.verdicts[i++].copy_(learner->optimizer.verdicts().bytes(), /*non_blocking=*/true);
+    pending.statuses[i++].copy_(learner->optimizer.statuses().bytes(), /*non_blocking=*/true);
   }
   pending.arrived->record();
   pending.record = record;
@@ -88,12 +88,12 @@ std::int64_t Stepper::updates_begun() const {
   return updates;
 }
 
-std::span<const Verdict> Stepper::PendingStep::arrived_verdicts() const {
-  return {static_cast<const Verdict*>(verdicts.const_data_ptr()), verdicts.nbytes() / sizeof(Verdict)};
+std::span<const StepStatus> Stepper::PendingStep::arrived_statuses() const {
+  return {static_cast<const StepStatus*>(statuses.const_data_ptr()), statuses.nbytes() / sizeof(StepStatus)};
 }
 
 bool Stepper::PendingStep::was_aborted() const {
-  return std::ranges::any_of(arrived_verdicts(), &Verdict::aborted);
+  return std::ranges::any_of(arrived_statuses(), &StepStatus::aborted);
 }
 
 bool Stepper::undo_unfinished_steps() {
@@ -106,17 +106,17 @@ bool Stepper::undo_unfinished_steps() {
   rank_.peers.give_up();
   const auto drained = rank_.device.make_event();
   for (drained->record(); !drained->done();) std::this_thread::sleep_for(kDrainPoll);
-  replay_ = nullptr;  // NCCL's abort does not end while a graph refers to it
+  graph_ = nullptr;  // NCCL's abort does not end while a graph refers to it
   for (; !in_flight_.empty() && in_flight_.back()->was_aborted(); in_flight_.pop_back()) {
-    if (!std::ranges::all_of(in_flight_.back()->arrived_verdicts(), &Verdict::aborted)) return false;
+    if (!std::ranges::all_of(in_flight_.back()->arrived_statuses(), &StepStatus::aborted)) return false;
   }
   return true;
 }
 
 // NCCL needs a collective to be replayed on all ranks or on none, so the ranks decide together.
-bool Stepper::fits_a_recording(const DeviceBatch& batch) const {
-  return !forms_may_differ_ || !any_rank(rank_.host, batch.form == DeviceBatch::Form::kOwn ||
-                                                         (replay_ && batch.form != recorded_form_));
+bool Stepper::fits_graph(const DeviceBatch& batch) const {
+  return !forms_may_differ_ || !any_rank(rank_.host, batch.form == DeviceBatch::Form::kIrregular ||
+                                                         (graph_ && batch.form != captured_form_));
 }
 
 // All that differs between full steps, apart from the batch, goes to the device here.
@@ -147,23 +147,23 @@ void Stepper::rehearse(const Batch& samples) {
   run({&batch, 1});
 }
 
-void Stepper::try_to_record(const DeviceBatch& batch) {
-  if (!rank_.device.can_record() || !settings_.cuda_graphs || !task_.can_replay()) return;
+void Stepper::try_to_capture(const DeviceBatch& batch) {
+  if (!rank_.device.can_capture() || !settings_.cuda_graphs || !task_.can_replay()) return;
   if (settings_.virtual_ranks > 0)
     return log::info(
         "steps run eagerly, and not as a CUDA graph, because each virtual rank has its own seed");
   if (task_.dataset(Split::kTrain).shapes_vary())
     return log::info("steps run eagerly, and not as a CUDA graph, because the batches' shapes vary");
   rank_.synchronize();
-  const bool again = std::exchange(crowded_, false);
+  const bool again = std::exchange(low_memory_, false);
   // Seeding marks cuDNN's dropout state as stale. A task's own RNN then fails to be captured, where otherwise
   // the graph would keep a buffer that the next eager step frees.
   rank_.device.seed(0);
   try {
     together(rank_.host,
-             [&] { replay_ = rank_.device.record([this, batch] { run({&batch, 1}); }, rank_.peers); });
+             [&] { graph_ = rank_.device.capture([this, batch] { run({&batch, 1}); }, rank_.peers); });
   } catch (const AgreedError& error) {
-    replay_ = nullptr;
+    graph_ = nullptr;
     // As bad flags, since trainrun would restart anything else into the same failure.
     if (any_rank(rank_.host, rank_.peers.failed())) {
       throw AgreedError(
@@ -172,22 +172,22 @@ void Stepper::try_to_record(const DeviceBatch& batch) {
     }
     return log::info("steps run eagerly, because they can't be captured as a CUDA graph: {}", error.what());
   }
-  recorded_form_ = batch.form;
-  crowded_ = any_rank(rank_.host, !rank_.device.has_room_beside_recording());
+  captured_form_ = batch.form;
+  low_memory_ = any_rank(rank_.host, !rank_.device.has_room_beside_graph());
   if (again) return;
   log::info("full steps now replay as one CUDA graph; a batch of other shapes runs eagerly");
-  if (crowded_)
+  if (low_memory_)
     log::info("memory is short, so the graph is captured anew after each short batch and evaluation");
 }
 
 void Stepper::make_room(bool may_outgrow_a_step) {
-  crowded_ = crowded_ || (replay_ && may_outgrow_a_step);
-  if (crowded_ && replay_) drop_recording();
+  low_memory_ = low_memory_ || (graph_ && may_outgrow_a_step);
+  if (low_memory_ && graph_) drop_graph();
 }
 
-void Stepper::drop_recording() {
+void Stepper::drop_graph() {
   rank_.synchronize();  // freeing its memory would wait too, but without a deadline
-  replay_ = nullptr;
+  graph_ = nullptr;
 }
 
 StepResult Stepper::retire() {
@@ -200,19 +200,19 @@ StepResult Stepper::retire() {
 
   const std::size_t members = pending.record.members.size();
   StepResult result{pending.record, std::vector<Fault>(members)};
-  const std::span verdicts = pending.arrived_verdicts();
+  const std::span statuses = pending.arrived_statuses();
   for (std::size_t i = 0; i < learners_.size() * members; ++i) {
-    const Verdict& verdict = verdicts[i];
+    const StepStatus& status = statuses[i];
     StepRecord::Member& member = result.record.members[i % members];
-    member.loss += verdict.loss;
+    member.loss += status.loss;
     if (learners_.size() > 1) {
       const std::string& prefix = learners_[i / members]->replica.prefix();
-      member.parts.push_back({prefix.substr(0, prefix.rfind('.')) + "_loss", verdict.loss});
+      member.parts.push_back({prefix.substr(0, prefix.rfind('.')) + "_loss", status.loss});
     }
-    result.flags = {verdict.stop, verdict.save};
-    result.unlabelled = verdict.unlabelled && (i == 0 || result.unlabelled);
-    if (Fault& fault = result.faults[i % members]; verdict.fault > fault.kind)
-      fault = {verdict.fault, Slices(rank_.host, settings_.virtual_ranks).rank_of(verdict.blamed_rank)};
+    result.flags = {status.stop, status.save};
+    result.unlabelled = status.unlabelled && (i == 0 || result.unlabelled);
+    if (Fault& fault = result.faults[i % members]; status.fault > fault.kind)
+      fault = {status.fault, Slices(rank_.host, settings_.virtual_ranks).rank_of(status.blamed_rank)};
   }
   return result;
 }

@@ -8,7 +8,7 @@
 namespace lockstep {
 
 struct Fault {
-  Verdict::Fault kind = Verdict::Fault::kNone;
+  StepStatus::Fault kind = StepStatus::Fault::kNone;
   int blamed_rank = 0;
 };
 
@@ -44,21 +44,21 @@ class Stepper {
  private:
   // A step in flight, and the place on the host where its verdicts arrive.
   struct PendingStep {
-    at::Tensor verdicts;
+    at::Tensor statuses;
     std::unique_ptr<Event> arrived;
     StepRecord record;
 
     // Each learner's, member by member.
-    std::span<const Verdict> arrived_verdicts() const;
+    std::span<const StepStatus> arrived_statuses() const;
     bool was_aborted() const;
   };
 
   void run(std::span<const DeviceBatch> slices);
   void send_step_values(const StepRecord& record, ControlFlags flags);
   std::int64_t updates_begun() const;
-  bool fits_a_recording(const DeviceBatch& batch) const;
-  void drop_recording();
-  void try_to_record(const DeviceBatch& batch);
+  bool fits_graph(const DeviceBatch& batch) const;
+  void drop_graph();
+  void try_to_capture(const DeviceBatch& batch);
 
   Rank rank_;
   const StepSettings settings_;
@@ -74,9 +74,9 @@ class Stepper {
   std::int64_t full_steps_ = 0;
   std::int64_t misses_in_a_row_ = 0;  // full steps that did not fit the recording
   bool forms_may_differ_;             // between the full batches that could be replayed
-  Device::Replay replay_;
-  DeviceBatch::Form recorded_form_ = DeviceBatch::Form::kUsual;
-  bool crowded_ = false;  // on some rank, eager work does not fit beside the recording
+  Device::CapturedGraph graph_;
+  DeviceBatch::Form captured_form_ = DeviceBatch::Form::kUsual;
+  bool low_memory_ = false;  // on some rank, eager work does not fit beside the recording
 };
 
 }  // namespace lockstep

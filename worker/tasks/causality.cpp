@@ -26,7 +26,7 @@ class ArchivedModel {
       tensors_.push_back(spec.stored ? read_only_tensor(*spec.stored) : at::zeros(spec.shape));
       const bool keeps_type =
           spec.role == TensorSpec::Role::kConstant || spec.role == TensorSpec::Role::kCounter;
-      if (!keeps_type && tensors_.back().scalar_type() != at::kFloat) options.narrow.insert(name);
+      if (!keeps_type && tensors_.back().scalar_type() != at::kFloat) options.half.insert(name);
     }
     executable_ = compile(model.evaluation, options);
   }

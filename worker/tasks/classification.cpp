@@ -159,7 +159,7 @@ class MixedClassification : public Classification {
 
   void train(Step& step) override {
     const auto labelled = [this](const Batch& batch) {
-      return is_binary() ? at::Tensor() : batch[kOwnTarget].ne(kNoTarget).sum();
+      return is_binary() ? at::Tensor() : batch[kFirstTarget].ne(kNoTarget).sum();
     };
     const Count total = step.count(labelled, Step::IfNone::kChangeNothing);
     step.update(*learners().front(), [&](const Batch& batch, int chunk) {
@@ -169,7 +169,7 @@ class MixedClassification : public Classification {
       int member = chunk * size;
       for (const Tensors& outputs : replica().train(chunk, mixed_inputs(batch, member, stacked ? size : 1),
                                                     stacked ? Feed::kPerMember : Feed::kShared))
-        losses.push_back({{mixed_loss(widened(outputs[0]), batch, member++), total}});
+        losses.push_back({{mixed_loss(upcast(outputs[0]), batch, member++), total}});
       return losses;
     });
   }
@@ -178,9 +178,9 @@ class MixedClassification : public Classification {
   // For several members, each input is [members, ...].
   Tensors mixed_inputs(const Batch& batch, int first_member, int members) const {
     const auto prepared = [&](MixedField field) {
-      return input().prepare({batch[field], batch[kOwnTarget]}, Split::kTrain, replica().channels_last());
+      return input().prepare({batch[field], batch[kFirstTarget]}, Split::kTrain, replica().channels_last());
     };
-    const Sample own = prepared(kOwnInput);
+    const Sample own = prepared(kFirstInput);
     const at::Tensor partners = prepared(kPartnerInput).inputs[0];
     std::vector<Tensors> by_input;
     for (int member = first_member; member < first_member + members; ++member) {
@@ -200,13 +200,13 @@ class MixedClassification : public Classification {
       const auto wanted = [&](MixedField field) {
         return batch[field].reshape({logits.size(0), outputs()}).to(logits.scalar_type());
       };
-      return loss(logits, wanted(kPartnerTarget).lerp(wanted(kOwnTarget), weights.unsqueeze(1)), true);
+      return loss(logits, wanted(kPartnerTarget).lerp(wanted(kFirstTarget), weights.unsqueeze(1)), true);
     }
     const auto each = [&](MixedField field) {
       return at::cross_entropy_loss(logits, batch[field].flatten(), {}, at::Reduction::None, kNoTarget,
                                     smoothing_);
     };
-    return each(kPartnerTarget).lerp(each(kOwnTarget), weights).sum();
+    return each(kPartnerTarget).lerp(each(kFirstTarget), weights).sum();
   }
 
   Mixer mixer_;

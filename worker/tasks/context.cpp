@@ -10,8 +10,8 @@ const Registry::ModeEntry& Context::mode() const {
   return find_named(registry.modes, "mode", config.trainer().mode());
 }
 
-Reading Context::reading() const {
-  using enum Reading::LabelKind;
+ReadOptions Context::read_options() const {
+  using enum ReadOptions::LabelKind;
   const TaskConfig& task = config.task();
   return {.train_files = {task.train_files().begin(), task.train_files().end()},
           .eval_files = {task.eval_files().begin(), task.eval_files().end()},
@@ -25,10 +25,10 @@ Reading Context::reading() const {
           .token_dtype = task.token_dtype() == "auto" ? "" : task.token_dtype(),
           .token_header = task.token_header(),
           .word_column = task.word_column(),
-          .resumes = earlier != nullptr && earlier->resumes,
+          .resumes = resume != nullptr && resume->resumes,
           .evaluates_only = !mode().reads_training_data,
           .predicts = mode().predicts,
-          .findings = findings};
+          .summary = summary};
 }
 
 Context::operator LearnerSetup() const {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "loader/reading.h"
+#include "loader/read_options.h"
 #include "proto/config.pb.h"
 #include "worker/rank/rank.h"
 #include "worker/rank/slices.h"
@@ -8,7 +8,7 @@
 
 namespace lockstep {
 
-struct Earlier;
+struct ResumeInfo;
 struct LearnerSetup;
 
 // What a task is made from. The configuration is resolved, and does not change while the task lives. The
@@ -23,16 +23,16 @@ struct Context {
   Communicator& peers;
   int cores;
   const Model* imported = nullptr;  // when --model names a file
-  const Earlier* earlier = nullptr;
+  const ResumeInfo* resume = nullptr;
   // The task's readers add to them. Unless a task leaves them empty, Run refuses the settings that they lack.
-  std::shared_ptr<Findings> findings = std::make_shared<Findings>();
+  std::shared_ptr<DataSummary> summary = std::make_shared<DataSummary>();
 
   Rank rank() const { return {activity, device, host, peers, cores}; }
   void synchronize() const { rank().synchronize(); }
   int virtual_ranks() const { return static_cast<int>(config.trainer().virtual_ranks()); }
   Slices slices() const { return {host, virtual_ranks()}; }
   const Registry::ModeEntry& mode() const;
-  Reading reading() const;
+  ReadOptions read_options() const;
   at::ScalarType weight_type() const {
     return config.runtime().dtype() == "float64" ? at::kDouble : at::kFloat;
   }

@@ -47,8 +47,8 @@ class WithNoise : public Dataset {
 };
 
 // Binary cross-entropy of the discriminator's logits, summed.
-at::Tensor loss_if_real(const Tensors& verdict) { return at::log_sigmoid(widened(verdict[0])).sum().neg(); }
-at::Tensor loss_if_fake(const Tensors& verdict) { return loss_if_real({verdict[0].neg()}); }
+at::Tensor loss_if_real(const Tensors& logits) { return at::log_sigmoid(upcast(logits[0])).sum().neg(); }
+at::Tensor loss_if_fake(const Tensors& logits) { return loss_if_real({logits[0].neg()}); }
 
 // Each member's generator feeds its own discriminator.
 Tensors per_member(const std::vector<Tensors>& generated) {
@@ -72,7 +72,7 @@ void check_patterns(const Config& config) {
 
 Picture grid_of(const at::Tensor& images) {
   const at::Tensor pixels =
-      widened(images).add(1).mul(127.5).round().nan_to_num().clamp(0, 255).to(at::kCPU, at::kByte);
+      upcast(images).add(1).mul(127.5).round().nan_to_num().clamp(0, 255).to(at::kCPU, at::kByte);
   const at::Tensor grid = pixels.unflatten(0, {kGridSide, kGridSide}).permute({0, 3, 1, 4, 2}).contiguous();
   const auto side = static_cast<int>(kGridSide * images.size(2));
   const std::string_view bytes = bytes_of(grid);
@@ -117,8 +117,8 @@ class Gan : public Task {
     step.update(generator_, [&](const Tensors& batch, int chunk) {
       const Tensors fakes = per_member(generator.train(chunk, noise_of(batch)));
       std::vector<LossTerms> losses;
-      for (const Tensors& verdict : discriminator.forward_frozen(chunk, fakes, Feed::kPerMember))
-        losses.push_back({{loss_if_real(verdict), count}});
+      for (const Tensors& logits : discriminator.forward_frozen(chunk, fakes, Feed::kPerMember))
+        losses.push_back({{loss_if_real(logits), count}});
       return losses;
     });
   }

@@ -62,27 +62,27 @@ std::shared_ptr<const Dataset> without(const std::vector<std::int64_t>& skipped,
   return subset(std::move(all), std::move(ids));
 }
 
-PythonSource::Demand demand_of(const Context& context) {
-  PythonSource::Demand demand{.inputs = {""}, .seed = context.config.trainer().seed(), .ignores = true};
-  if (context.earlier != nullptr && context.earlier->records_samples) {
-    demand.run_folder = fs::absolute(context.config.trainer().model_dir());
-    demand.same_samples = context.earlier->same_samples;
-    demand.takes_digests = context.host.rank() == 0;
+PythonSource::BatchSpec batch_spec_of(const Context& context) {
+  PythonSource::BatchSpec spec{.inputs = {""}, .seed = context.config.trainer().seed(), .ignores = true};
+  if (context.resume != nullptr && context.resume->records_samples) {
+    spec.run_folder = fs::absolute(context.config.trainer().model_dir());
+    spec.same_samples = context.resume->same_samples;
+    spec.takes_digests = context.host.rank() == 0;
   }
   const Signature* model = context.signature();
-  if (model == nullptr) return demand;
-  demand.inputs.clear();
-  std::ranges::transform(model->inputs, std::back_inserter(demand.inputs), &IoSpec::name);
-  std::ranges::transform(model->inputs, std::back_inserter(demand.shapes), &IoSpec::shape);
-  demand.own_loss = model->returns_loss;
-  demand.any_target = model->returns_loss || context.mode().predicts;
+  if (model == nullptr) return spec;
+  spec.inputs.clear();
+  std::ranges::transform(model->inputs, std::back_inserter(spec.inputs), &IoSpec::name);
+  std::ranges::transform(model->inputs, std::back_inserter(spec.shapes), &IoSpec::shape);
+  spec.model_loss = model->returns_loss;
+  spec.any_target = model->returns_loss || context.mode().predicts;
   // The binary loss of one logit ignores no label.
-  if (const auto& io = model->prediction) demand.ignores = io->shape != Shape(io->shape.size(), 1);
-  demand.may_vary = true;
-  demand.probes_shapes =
-      context.device.can_record();  // a CUDA graph and cuDNN's plans pay off for even shapes
-  demand.one_size_in_training = mixing_settings(context).has_value();
-  return demand;
+  if (const auto& io = model->prediction) spec.ignores = io->shape != Shape(io->shape.size(), 1);
+  spec.may_vary = true;
+  spec.probes_shapes =
+      context.device.can_capture();  // a CUDA graph and cuDNN's plans pay off for even shapes
+  spec.one_size_in_training = mixing_settings(context).has_value();
+  return spec;
 }
 
 }  // namespace
@@ -113,20 +113,20 @@ void Input::open_stored(TargetUse use, const OpenSource& open) {
     target_.reset();
   }
   log_understanding(first_targets);
-  if (added != context_.registry.datasets.end()) context_.findings->settings.clear();  // it may have read any
+  if (added != context_.registry.datasets.end()) context_.summary->settings.clear();  // it may have read any
 }
 
 void Input::open_python(TargetUse use) {
-  const Reading reading = context_.reading();
+  const ReadOptions read_options = context_.read_options();
   const Signature* model = context_.signature();
-  PythonSource::Demand demand = demand_of(context_);
+  PythonSource::BatchSpec spec = batch_spec_of(context_);
   // The labels are not read ahead, so the model says how many classes there are. One logit stands for two.
   if (use == TargetUse::kClasses && model != nullptr && model->prediction)
     classes_ = std::max<std::int64_t>(2, count_elements(model->prediction->shape));
-  if (use == TargetUse::kClasses && !demand.own_loss && !reading.predicts) demand.classes = classes_;
-  reading.takes(model == nullptr ? "data_source num_classes" : "data_source");
+  if (use == TargetUse::kClasses && !spec.model_loss && !read_options.predicts) spec.classes = classes_;
+  read_options.mark_used(model == nullptr ? "data_source num_classes" : "data_source");
 
-  python_ = std::make_shared<PythonSource>(data_process_settings(context_), demand);
+  python_ = std::make_shared<PythonSource>(data_process_settings(context_), spec);
   datasets_ = open_splits(context_, [&](Split source, Split split) {
     if (!python_->has(source)) {
       throw bad_input("{} gives no {}", context_.config.task().data_source(),
@@ -135,12 +135,12 @@ void Input::open_python(TargetUse use) {
                           : "evaluation data; pass --validation_fraction 0.1 or --mode train");
     }
     const PythonSource::Opened opened = python_->open(source, split);
-    if (!opened.has_target && use != TargetUse::kAsStored && !reading.predicts)
+    if (!opened.has_target && use != TargetUse::kAsStored && !read_options.predicts)
       throw bad_input("the samples of {} have no target, which --task {} needs", opened.origin,
                       context_.config.task().kind());
-    reading.findings->origins[source] = opened.origin;
+    read_options.summary->origins[source] = opened.origin;
     if (class_names_.empty() && std::ssize(opened.class_names) == classes_) class_names_ = opened.class_names;
-    if (is_ragged(opened.dataset->fields())) reading.takes("group_by_length");
+    if (is_ragged(opened.dataset->fields())) read_options.mark_used("group_by_length");
     std::vector<std::string> names;
     for (const Field& field : opened.dataset->fields()) names.push_back(field.name);
     describe(*opened.dataset, names, opened.has_target);
@@ -158,36 +158,36 @@ std::shared_ptr<const Dataset> Input::make_dataset(const StoredData& data, Split
   if (class_names_.empty()) class_names_ = targets->class_names;
   multi_label_ = multi_label_ || targets->multi_label;
   if (split == Split::kTrain)
-    context_.findings->classes = {targets->classes, targets->class_names, targets->multi_label};
+    context_.summary->classes = {targets->classes, targets->class_names, targets->multi_label};
   return without(targets->unlabelled,
                  data.images ? open_images(data, targets->column, split) : open_arrays(data, split));
 }
 
 std::shared_ptr<const Dataset> Input::open_images(const StoredData& data, const Column& targets,
                                                   Split split) {
-  const Reading reading = context_.reading();
-  reading.takes("image_size channels mean stddev resize_size device_data");
-  reading.takes("trivial_augment color_jitter random_erasing");
-  reading.takes(kAugmentationSettings);
-  if (data.images->has_files()) reading.takes("exif_orientation cache");
-  if (data.images->decodes()) reading.takes("skip_bad_files");
+  const ReadOptions read_options = context_.read_options();
+  read_options.mark_used("image_size channels mean stddev resize_size device_data");
+  read_options.mark_used("trivial_augment color_jitter random_erasing");
+  read_options.mark_used(kAugmentationSettings);
+  if (data.images->has_files()) read_options.mark_used("exif_orientation cache");
+  if (data.images->decodes()) read_options.mark_used("skip_bad_files");
   if (!images_) images_ = std::make_unique<ImagePipeline>(context_.device.where(), image_settings(context_));
   planes_ = {images_->settings().shape};
-  auto dataset = images_->open(data.images, targets, data.frames, split, reading);
+  auto dataset = images_->open(data.images, targets, data.frames, split, read_options);
   describe(*dataset, {}, true);
   return dataset;
 }
 
 std::shared_ptr<const Dataset> Input::open_arrays(const StoredData& data, Split split) {
-  const Reading reading = context_.reading();
+  const ReadOptions read_options = context_.read_options();
   std::vector<Column> columns = data.arrays;
   std::vector<std::string> names;
   std::ranges::transform(columns, std::back_inserter(names), &Column::name);
   if (data.targets) columns.push_back({kTargetField, data.targets->column.values});
-  if (model_takes(context_) == Takes::kUnstated) reading.takes("image_size channels");
+  if (model_takes(context_) == Takes::kUnstated) read_options.mark_used("image_size channels");
 
   ImageSettings settings = image_settings(context_);
-  settings.augmentation.retouch = {};
+  settings.augmentation.photometric = {};
   std::shared_ptr<const Dataset> dataset;
   if (auto planes = data.arrays.size() == 1 ? planes_of(columns[0].field().shape) : std::nullopt) {
     const ImageShape shape = planes->shape;
@@ -197,12 +197,13 @@ std::shared_ptr<const Dataset> Input::open_arrays(const StoredData& data, Split 
     planes_ = planes;
     // They keep their size, so these two can only confirm it.
     if (shape.height == settings.shape.height && shape.width == settings.shape.width)
-      reading.takes("image_size");
-    if (shape.channels == settings.shape.channels) reading.takes("channels");
-    reading.takes(kAugmentationSettings);
+      read_options.mark_used("image_size");
+    if (shape.channels == settings.shape.channels) read_options.mark_used("channels");
+    read_options.mark_used(kAugmentationSettings);
     if (split == Split::kTrain && settings.augmentation.moves_pixels()) {
-      const auto targets =
-          data.targets ? moving_target(columns.back(), shape, settings.augmentation, reading) : std::nullopt;
+      const auto targets = data.targets
+                               ? moving_target(columns.back(), shape, settings.augmentation, read_options)
+                               : std::nullopt;
       dataset = std::make_shared<AugmentedArrays>(columns, *planes, targets, settings.augmentation);
     }
   }
@@ -217,7 +218,7 @@ void Input::log_understanding(const std::optional<Targets>& targets) const {
     log_classes(count_classes(*targets), class_names_,
                 multi_label_ ? "classes, any number for a sample" : "classes");
   ImageSettings settings = image_settings(context_);
-  if (!images_) settings.augmentation.retouch = {};
+  if (!images_) settings.augmentation.photometric = {};
   const std::string scaling =
       python_    ? "as the data set gives it"
       : !images_ ? "as stored"
@@ -228,7 +229,7 @@ void Input::log_understanding(const std::optional<Targets>& targets) const {
   if (!planes_ || !datasets_.contains(Split::kTrain)) return;
   const bool moves = target_ && planes_over(target_->shape, planes_->shape);
   const bool values = target_ && !moves && classes_ == 0;
-  context_.findings->may_leave_coordinates =
+  context_.summary->may_leave_coordinates =
       values && !python_ && settings.augmentation.moves_pixels() && count_elements(target_->shape) > 1;
   log::info("augmentation: {}{}", describe_augmentation(settings.augmentation),
             !settings.augmentation.moves_pixels() ? ""

@@ -61,7 +61,7 @@ class LanguageModel : public OneModelTask {
     log::info("a sample is {} tokens, of {} {}", options.length, ids, vocabulary_ ? "words" : "ids");
     if (!masked && context.imported != nullptr && context.host.rank() == 0 &&
         sees_later_tokens(*context.imported, options.length, ids)) {
-      context.reading().doubt(bad_input(
+      context.read_options().ambiguous(bad_input(
           "the model's output for a token depends on the tokens after it, so it would read its targets; "
           "give it a causal mask, or pass --task bert"));
     }
@@ -91,20 +91,21 @@ class LanguageModel : public OneModelTask {
   std::int64_t choose_ids(std::int64_t imported_ids) {
     const std::int64_t limit = task_.vocab_size() > 0 ? task_.vocab_size() : imported_ids;
     if (task_.fake_data()) return limit > 0 ? limit : kFakeVocabulary;
-    const bool has_training = context().mode().reads_training_data || task_.validation_fraction() > 0 ||
-                              !files_of(data_path(task_), Split::kTrain, {""}, context().reading()).empty();
+    const bool has_training =
+        context().mode().reads_training_data || task_.validation_fraction() > 0 ||
+        !files_of(data_path(task_), Split::kTrain, {""}, context().read_options()).empty();
     const Corpus training = corpus(has_training ? Split::kTrain : Split::kEval);
     if (!training.is_text()) {
       if (!task_.vocab_file().empty()) throw bad_input("--vocab_file has no effect on token files");
       if (limit > 0) return limit;
-      const Earlier* run = context().earlier;
+      const ResumeInfo* run = context().resume;
       return run != nullptr && run->classes > 0 ? run->classes
                                                 : std::max(training.count_ids(), count_evaluation_ids());
     }
     vocabulary_ = given_vocabulary(context(), kWordsFile);
     if (!vocabulary_) {
       vocabulary_ = corpus(Split::kTrain).vocabulary(limit);
-      if (imported_ids > 0 && task_.vocab_size() == 0) doubt_numbering(imported_ids);
+      if (imported_ids > 0 && task_.vocab_size() == 0) check_numbering(imported_ids);
     }
     if (limit > 0 && vocabulary_->size() > limit)
       throw bad_input("the vocabulary has {} words, but the model has room for {}", vocabulary_->size(),
@@ -112,13 +113,13 @@ class LanguageModel : public OneModelTask {
     return vocabulary_->size();
   }
 
-  Corpus corpus(Split split) const { return {data_path(task_), split, context().reading()}; }
+  Corpus corpus(Split split) const { return {data_path(task_), split, context().read_options()}; }
 
   // A model with exactly as many ids as the text has words was made for it. Any other has a tokenizer of its
   // own.
-  void doubt_numbering(std::int64_t imported_ids) const {
+  void check_numbering(std::int64_t imported_ids) const {
     if (corpus(Split::kTrain).vocabulary(0).size() == imported_ids) return;
-    context().reading().doubt(
+    context().read_options().ambiguous(
         bad_input("the text's words would be numbered by their frequency, which a pretrained model knows "
                   "nothing of; give it token "
                   "files from its own tokenizer or a --vocab_file, or pass --vocab_size {} to train it on "
@@ -128,7 +129,8 @@ class LanguageModel : public OneModelTask {
 
   // Whatever the mode, so that all modes build the same model.
   std::int64_t count_evaluation_ids() const {
-    if (files_of(data_path(task_), Split::kEval, {".npy", ".bin"}, context().reading()).empty()) return 0;
+    if (files_of(data_path(task_), Split::kEval, {".npy", ".bin"}, context().read_options()).empty())
+      return 0;
     return corpus(Split::kEval).count_ids();
   }
 
@@ -143,7 +145,7 @@ class LanguageModel : public OneModelTask {
 
   std::vector<Column> read_runs(Split split, const TokenWindows::Options& options) const {
     if (task_.fake_data()) {
-      note_generated(context().reading(), split, "noise");
+      note_generated(context().read_options(), split, "noise");
       return noise_tokens(split, generated_count(task_, split), options);
     }
     const Corpus files = corpus(split);

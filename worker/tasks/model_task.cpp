@@ -74,8 +74,8 @@ std::int64_t count_outputs(const Context& context, const Input& data, TargetUse 
   const Signature* model = context.signature();
   if (model != nullptr)
     return model->prediction && !model->prediction->shape.empty() ? model->prediction->shape[0] : 1;
-  if (context.mode().predicts && context.earlier != nullptr && context.earlier->classes > 0)
-    return context.earlier->classes;
+  if (context.mode().predicts && context.resume != nullptr && context.resume->classes > 0)
+    return context.resume->classes;
   if (use == TargetUse::kClasses && data.classes() == 0) throw bad_input("this data set needs --num_classes");
   const auto& target = data.target();
   return use != TargetUse::kNumbers && data.classes() > 0 ? data.classes()
@@ -109,14 +109,14 @@ ModelTask::ModelTask(const Context& context, TargetUse use, const OpenSource& op
       sources_(signature() != nullptr ? match_inputs(*signature(), input_, context.mode().predicts)
                                       : std::vector<std::size_t>()),
       outputs_(count_outputs(context, input_, use)),
-      keeps_prediction_(measures_prediction || context.mode().predicts || ModelTask::has_own_metrics()) {
-  if (ModelTask::has_own_metrics() && returns_loss() && !signature()->prediction)
+      keeps_prediction_(measures_prediction || context.mode().predicts || ModelTask::has_user_metrics()) {
+  if (ModelTask::has_user_metrics() && returns_loss() && !signature()->prediction)
     throw bad_input("metrics need the model's outputs, but it returns only its loss");
   Model model = make_model(context, input_, outputs_);
   // A task with classes or numbers has metrics of its own.
-  if (returns_loss()) own_loss_.emplace(model, LossExtras{use == TargetUse::kAsStored, keeps_prediction_});
+  if (returns_loss()) model_loss_.emplace(model, LossExtras{use == TargetUse::kAsStored, keeps_prediction_});
   if (returns_loss() && for_training) model.training = for_training(context.imported->training);
-  if (own_loss_ && own_loss_->hides_a_term() && context.host.rank() == 0 &&
+  if (model_loss_ && model_loss_->hides_a_term() && context.host.rank() == 0 &&
       context.mode().reads_training_data) {
     log::warn(
         "the model's loss is a function of a mean cross-entropy, and no sum of such terms. It is computed "
@@ -126,27 +126,27 @@ ModelTask::ModelTask(const Context& context, TargetUse use, const OpenSource& op
 }
 
 void ModelTask::train(Step& step) {
-  if (!own_loss_) return OneModelTask::train(step);
-  own_loss_->train(step, *learners().front(),
-                   [this](const Tensors& batch) { return model_inputs(batch, Split::kTrain); });
+  if (!model_loss_) return OneModelTask::train(step);
+  model_loss_->train(step, *learners().front(),
+                     [this](const Tensors& batch) { return model_inputs(batch, Split::kTrain); });
 }
 
 bool ModelTask::lacks_labels(const Tensors& batch, Split split) {
-  return own_loss_ ? OwnLoss::lacks_labels(replica(), model_inputs(batch, split))
-                   : count(batch).eq(0).is_nonzero();
+  return model_loss_ ? ModelLoss::lacks_labels(replica(), model_inputs(batch, split))
+                     : count(batch).eq(0).is_nonzero();
 }
 
 std::size_t ModelTask::evaluation_sums() const {
-  return OneModelTask::evaluation_sums() + (own_loss_ ? own_loss_->sums() : 0);
+  return OneModelTask::evaluation_sums() + (model_loss_ ? model_loss_->sums() : 0);
 }
 
 Evaluation ModelTask::summarise(std::span<const double> sums) const {
-  if (!own_loss_) return OneModelTask::summarise(sums);
-  const std::span own = sums.last(own_loss_->sums());
+  if (!model_loss_) return OneModelTask::summarise(sums);
+  const std::span own = sums.last(model_loss_->sums());
   std::vector<double> usual(sums.begin(), own.begin());  // the samples, their summed loss, and the measures
-  usual[1] += usual[0] * own_loss_->mean_of_the_rest(own);
+  usual[1] += usual[0] * model_loss_->mean_of_the_rest(own);
   Evaluation evaluation = OneModelTask::summarise(usual);
-  own_loss_->report(own, evaluation);
+  model_loss_->report(own, evaluation);
   return evaluation;
 }
 
@@ -177,8 +177,8 @@ Tensors ModelTask::arranged(const Sample& sample) const {
 }
 
 at::Tensor ModelTask::summed_loss(const Tensors& results, const Tensors& batch, bool training) const {
-  return own_loss_ ? own_loss_->summed_over_samples(results, batch[0].size(0))
-                   : loss(results[0], input_.target_of(batch), training);
+  return model_loss_ ? model_loss_->summed_over_samples(results, batch[0].size(0))
+                     : loss(results[0], input_.target_of(batch), training);
 }
 
 at::Tensor ModelTask::prediction_in(const Tensors& results) const {
@@ -190,7 +190,7 @@ at::Tensor ModelTask::prediction_in(const Tensors& results) const {
 Tensors ModelTask::summed_measures(const Tensors& results, const Tensors& batch) const {
   if (kept_predictions != nullptr) kept_predictions->push_back(prediction_in(results));
   Tensors sums = measure(prediction_in(results), input_.target_of(batch));
-  if (own_loss_) std::ranges::copy(own_loss_->other_sums(results), std::back_inserter(sums));
+  if (model_loss_) std::ranges::copy(model_loss_->other_sums(results), std::back_inserter(sums));
   return sums;
 }
 
@@ -198,12 +198,12 @@ Tensors ModelTask::predict(const Tensors& batch) {
   Tensors predictions;
   for (int chunk = 0; chunk < replica().vmap_chunks(); ++chunk) {
     for (const Tensors& results : replica().evaluate(chunk, model_inputs(batch, Split::kEval)))
-      predictions.push_back(widened(prediction_in(results)));
+      predictions.push_back(upcast(prediction_in(results)));
   }
   return predictions;
 }
 
-bool ModelTask::has_own_metrics() const {
+bool ModelTask::has_user_metrics() const {
   return input_.python() != nullptr && input_.python()->has_metrics();
 }
 
@@ -215,7 +215,7 @@ at::Tensor ModelTask::evaluate_keeping(const Tensors& batch, Tensors& kept) {
   return sums;
 }
 
-std::vector<Metric> ModelTask::own_metrics(std::string_view results) {
+std::vector<Metric> ModelTask::user_metrics(std::string_view results) {
   std::vector<Metric> metrics;
   for (const auto& [name, value] :
        input_.python()->metrics(results, [this] { context().activity.heartbeat().beat(); }))

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "worker/tasks/input.h"
+#include "worker/tasks/model_loss.h"
 #include "worker/tasks/one_model_task.h"
-#include "worker/tasks/own_loss.h"
 
 namespace lockstep {
 
@@ -16,8 +16,8 @@ class ModelTask : public OneModelTask, protected Predictor {
   std::vector<Example> examples(std::int64_t count) const override { return input_.examples(count); }
   Predictor* predictor() override { return returns_loss() && !signature()->prediction ? nullptr : this; }
   void train(Step& step) override;
-  bool can_replay() const override { return !own_loss_ || !own_loss_->counts_by_chance(); }
-  bool may_lack_labels() const override { return own_loss_ && own_loss_->may_lack_labels(); }
+  bool can_replay() const override { return !model_loss_ || !model_loss_->counts_by_chance(); }
+  bool may_lack_labels() const override { return model_loss_ && model_loss_->may_lack_labels(); }
   bool lacks_labels(const Tensors& batch, Split split) override;
   std::size_t evaluation_sums() const override;
   Evaluation summarise(std::span<const double> sums) const override;
@@ -48,9 +48,9 @@ class ModelTask : public OneModelTask, protected Predictor {
   Tensors summed_measures(const Tensors& results, const Tensors& batch) const override;
   Tensors predict(const Tensors& batch) override;
   at::Tensor probabilities(const at::Tensor& /*predictions*/) const override { return {}; }
-  bool has_own_metrics() const override;
+  bool has_user_metrics() const override;
   at::Tensor evaluate_keeping(const Tensors& batch, Tensors& kept) override;
-  std::vector<Metric> own_metrics(std::string_view results) override;
+  std::vector<Metric> user_metrics(std::string_view results) override;
   at::Tensor prediction_in(const Tensors& results) const;
   bool returns_loss() const { return signature() != nullptr && signature()->returns_loss; }
 
@@ -59,7 +59,7 @@ class ModelTask : public OneModelTask, protected Predictor {
   std::vector<std::size_t> sources_;
   std::int64_t outputs_;
   bool keeps_prediction_;
-  std::optional<OwnLoss> own_loss_;
+  std::optional<ModelLoss> model_loss_;
 };
 
 }  // namespace lockstep

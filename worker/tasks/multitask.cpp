@@ -48,14 +48,14 @@ Config config_for(Config config, const std::string& name, const std::string& pat
 struct Subtask {
   Subtask(const Context& run, const std::string& entry)
       : name(entry.substr(0, entry.find('='))),
-        earlier{run.reading().resumes},
+        resume{run.read_options().resumes},
         config(config_for(run.config, name, entry.substr(entry.find('=') + 1))),
         context{config,    run.registry, run.activity, run.device, run.host,
-                run.peers, run.cores,    nullptr,      &earlier},
+                run.peers, run.cores,    nullptr,      &resume},
         input(context, TargetUse::kClasses) {}
 
   std::string name;
-  Earlier earlier;
+  ResumeInfo resume;
   Config config;
   Context context;
   Input input;
@@ -66,7 +66,7 @@ std::list<Subtask> open_tasks(const Context& context) {
   for (const std::string& entry : task_entries(context.config.task())) {
     log::info("task {}:", entry);
     const Subtask& added = tasks.emplace_back(context, entry);
-    context.findings->settings.merge(added.context.findings->settings);
+    context.summary->settings.merge(added.context.summary->settings);
     if (added.input.multi_label())
       throw bad_input("task '{}' must have one class for each sample", added.name);
     if (added.name.empty() || added.name.find('/') != std::string::npos ||
@@ -81,7 +81,7 @@ std::list<Subtask> open_tasks(const Context& context) {
   }
   const auto downloads = [](const Subtask& task) { return task.config.task().download(); };
   if (context.config.task().download() && std::ranges::none_of(tasks, downloads))
-    context.reading().doubt(
+    context.read_options().ambiguous(
         bad_input("--download has no effect, since no task is named after a published set"));
   return tasks;
 }
@@ -145,7 +145,7 @@ class Multitask : public Task {
             chunk, inputs_of(batch.field(mixed_name(part, input_name_)), Split::kTrain));
         losses.resize(members.size());
         for (std::size_t i = 0; i < members.size(); ++i)
-          losses[i].push_back({summed_cross_entropy(widened(members[i][task]), labels), count});
+          losses[i].push_back({summed_cross_entropy(upcast(members[i][task]), labels), count});
       }
       return losses;
     });
@@ -161,7 +161,7 @@ class Multitask : public Task {
       for (const Tensors& heads : learner_.replica.evaluate(chunk, inputs_of(inputs, split))) {
         for (std::int64_t task = 0; const at::Tensor& logits : heads) {
           const at::Tensor labels = targets.masked_fill(task_numbers.ne(task++), kNoTarget);
-          sums.insert(sums.end(), {labels.ne(kNoTarget).sum(), summed_cross_entropy(widened(logits), labels),
+          sums.insert(sums.end(), {labels.ne(kNoTarget).sum(), summed_cross_entropy(upcast(logits), labels),
                                    logits.argmax(1).eq(labels).sum()});
         }
       }

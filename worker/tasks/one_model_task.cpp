@@ -7,8 +7,8 @@
 namespace lockstep {
 namespace {
 
-Tensors all_widened(Tensors outputs) {
-  std::ranges::transform(outputs, outputs.begin(), widened);
+Tensors all_upcast(Tensors outputs) {
+  std::ranges::transform(outputs, outputs.begin(), upcast);
   return outputs;
 }
 
@@ -33,7 +33,7 @@ void OneModelTask::train(Step& step) {
 Tensors OneModelTask::summed_training_losses(const Tensors& batch, int chunk) const {
   Tensors losses;
   for (const Tensors& outputs : replica().train(chunk, model_inputs(batch, Split::kTrain)))
-    losses.push_back(summed_loss(all_widened(outputs), batch, true));
+    losses.push_back(summed_loss(all_upcast(outputs), batch, true));
   return losses;
 }
 
@@ -41,8 +41,8 @@ at::Tensor OneModelTask::evaluate(const Tensors& batch, Split split) {
   const at::Tensor counted = count(batch);
   Tensors sums;
   for (int chunk = 0; chunk < replica().vmap_chunks(); ++chunk) {
-    for (const Tensors& narrow : replica().evaluate(chunk, model_inputs(batch, split))) {
-      const Tensors outputs = all_widened(narrow);
+    for (const Tensors& half : replica().evaluate(chunk, model_inputs(batch, split))) {
+      const Tensors outputs = all_upcast(half);
       sums.push_back(counted.defined() ? counted : samples_in(batch));
       sums.push_back(summed_loss(outputs, batch, false));
       std::ranges::copy(summed_measures(outputs, batch), std::back_inserter(sums));

@@ -48,9 +48,9 @@ class PointTask : public OneModelTask {
       }
     }
     const DataRequest request{
-        .path = data_path(task), .classes = task.num_classes(), .reading = context.reading()};
-    request.reading.takes(task.fake_data() ? "augment" : "augment skip_bad_files");
-    if (class_names_.size() == 1) doubt_one_class(request.path.string(), class_names_.front(), request);
+        .path = data_path(task), .classes = task.num_classes(), .read_options = context.read_options()};
+    request.read_options.mark_used(task.fake_data() ? "augment" : "augment skip_bad_files");
+    if (class_names_.size() == 1) check_several_classes(request.path.string(), class_names_.front(), request);
     const std::int64_t outputs = lockstep::class_count(request, std::ssize(class_names_));
     const auto open = [&](Split source, Split use) {
       return std::make_shared<Shapes>(list(source),
@@ -73,10 +73,10 @@ class PointTask : public OneModelTask {
     const TaskConfig& task = context().config.task();
     std::vector<std::string> chosen(task.class_choice().begin(), task.class_choice().end());
     if (!task.fake_data()) {
-      context().reading().found(split, {data_path(task)});
+      context().read_options().found(split, {data_path(task)});
       return list_shapes(data_path(task), split, chosen);
     }
-    note_generated(context().reading(), split, "noise");
+    note_generated(context().read_options(), split, "noise");
     while (task.class_choice().empty() && std::ssize(chosen) < kFakeCategories)
       chosen.push_back(fmt::format("noise{}", chosen.size()));
     return {.categories = chosen};

@@ -19,8 +19,8 @@ namespace {
 constexpr double kFirstDynamicScale = 65536;
 // In tokens: what a forward and backward pass costs whatever its size, for reading the weights and adding up
 // their gradients. The GPU's is an estimate, from the time to launch a transformer's kernels.
-constexpr std::int64_t kCpuPassCost = 64;
-constexpr std::int64_t kGpuPassCost = 4096;
+constexpr std::int64_t kCpuLaunchOverhead = 64;
+constexpr std::int64_t kGpuLaunchOverhead = 4096;
 
 std::vector<std::string> patterns_in(const google::protobuf::RepeatedPtrField<std::string>& list) {
   return {list.begin(), list.end()};
@@ -51,11 +51,11 @@ Augmentation augmentation_of(const Config& config) {
   if (task.random_resized_crop())
     augmentation.random_crop = {{task.crop_scale(0), task.crop_scale(1)},
                                 {task.crop_ratio(0), task.crop_ratio(1)}};
-  augmentation.retouch = {.trivial_augment = task.trivial_augment(), .erasing = task.random_erasing()};
+  augmentation.photometric = {.trivial_augment = task.trivial_augment(), .erasing = task.random_erasing()};
   for (int i = 0; i < std::max(task.color_jitter_size(), task.color_jitter_size() == 1 ? 3 : 0); ++i)
-    augmentation.retouch.color_jitter.at(i) = member_value(task.color_jitter(), i);
+    augmentation.photometric.color_jitter.at(i) = member_value(task.color_jitter(), i);
   for (int channel = 0; channel < 3; ++channel)
-    augmentation.retouch.fill.at(channel) = static_cast<std::uint8_t>(
+    augmentation.photometric.fill.at(channel) = static_cast<std::uint8_t>(
         std::clamp(std::round(255 * task.mean(channel % task.mean_size())), 0.0, 255.0));
   return augmentation;
 }
@@ -72,8 +72,8 @@ ModelHints model_hints(const Signature* model) {
 }
 
 std::optional<Classes> classes_of_evaluated_run(const Context& context) {
-  if (context.earlier == nullptr || !context.earlier->evaluated) return std::nullopt;
-  const Earlier& run = *context.earlier;
+  if (context.resume == nullptr || !context.resume->evaluated) return std::nullopt;
+  const ResumeInfo& run = *context.resume;
   return Classes{std::max({run.classes, std::ssize(run.class_names), context.config.task().num_classes()}),
                  run.class_names, run.multi_label};
 }
@@ -85,13 +85,13 @@ Shape target_shape(const Signature* model) {
 }
 
 // Only where it can't matter which samples share a forward pass.
-std::int64_t pass_cost(const Context& context) {
+std::int64_t launch_overhead(const Context& context) {
   if (!context.config.task().group_by_length() || context.config.runtime().sync_batchnorm() ||
       context.imported == nullptr || context.signature()->may_couple_samples)
     return 0;
   const auto is_batch_norm = [](const Node& node) { return node.op.find("batch_norm") != std::string::npos; };
   if (std::ranges::any_of(context.imported->training.nodes, is_batch_norm)) return 0;
-  return context.device.is_gpu() ? kGpuPassCost : kCpuPassCost;
+  return context.device.is_gpu() ? kGpuLaunchOverhead : kCpuLaunchOverhead;
 }
 
 std::optional<inductor::Settings> inductor_settings(const Context& context) {
@@ -111,7 +111,7 @@ std::optional<inductor::Settings> inductor_settings(const Context& context) {
 int slices_at_once(const Context& context, bool vmapped) {
   if (context.virtual_ranks() == 0) return 0;
   if (context.device.is_gpu() || context.config.runtime().compile() || vmapped) return 1;
-  return static_cast<int>(std::min<std::size_t>(at::get_num_interop_threads(), context.slices().own.size));
+  return static_cast<int>(std::min<std::size_t>(at::get_num_interop_threads(), context.slices().local.size));
 }
 
 LossScale first_loss_scale(const RuntimeConfig& runtime) {
@@ -135,11 +135,12 @@ void add_rule(const Context& context, const std::string& name, std::map<std::str
     throw failure("the optimizer '{}' names {} of its kernel's {} state tensors", entry.name,
                   first.state.size(), state_count(first.kernel));
   }
-  if (leaves_directions(first.kernel) != (entry.make_stage != nullptr))
+  if (leaves_directions(first.kernel) != (entry.make_per_tensor_update != nullptr))
     throw failure("the optimizer '{}' needs a stage if, and only if, its kernel leaves directions",
                   entry.name);
   RuleSettings& rule = rules[name] = {first.kernel, first.state, {}, {}, entry.for_the_rest};
-  if (entry.make_stage) rule.make_stage = std::bind_front(entry.make_stage, std::cref(context.config));
+  if (entry.make_per_tensor_update)
+    rule.make_per_tensor_update = std::bind_front(entry.make_per_tensor_update, std::cref(context.config));
   for (int member = 0, members = member_count(context.config); member < members; ++member) {
     Hyper& hyper = rule.hypers.emplace_back(entry.make(trainer, member).hyper);
     hyper.weight_decay = member_value(trainer.weight_decay(), member);
@@ -163,7 +164,7 @@ SourceSettings source_settings(const Context& context, Split split, TargetUse us
                 task.num_classes(),
                 use,
                 {task.exif_orientation(), task.cache() ? resize_side(task) : 0, cache_folder(task)},
-                context.reading(),
+                context.read_options(),
                 model_hints(context.signature()),
                 classes_of_evaluated_run(context)},
       .path_given = !task.datadir().empty(),
@@ -221,7 +222,7 @@ FeederSettings feeder_settings(const Context& context) {
       .threads = static_cast<int>(runtime.num_workers()),
       .prefetch_batches = static_cast<int>(runtime.prefetch_batches()),
       .skip_bad_files = context.config.task().skip_bad_files(),
-      .pass_cost = pass_cost(context),
+      .launch_overhead = launch_overhead(context),
   };
 }
 
@@ -233,7 +234,7 @@ FeederSettings training_feeder_settings(const Context& context) {
   // In float32, a CPU's own attention kernel skips what a mask hides, and so gains nothing without one.
   settings.drops_right_padding =
       context.signature() != nullptr && context.signature()->ignores_right_padding && runtime.own_kernels() &&
-      (context.device.can_record() || runtime.compile() || runtime.mixed_precision_dtype() != "none");
+      (context.device.can_capture() || runtime.compile() || runtime.mixed_precision_dtype() != "none");
   return settings;
 }
 
@@ -258,7 +259,7 @@ ReplicaSettings replica_settings(const Context& context) {
                 slices_at_once(context, members > 1 && vmapped), context.mode().reads_training_data},
       .ema = {context.config.trainer().ema_decay(), context.config.trainer().ema_warmup()},
       .sync_batch_norm = runtime.sync_batchnorm(),
-      .own_kernels = runtime.own_kernels(),
+      .native_kernels = runtime.own_kernels(),
       .mixed_precision = runtime.mixed_precision_dtype() != "none",
       .deterministic = runtime.deterministic() || (context.virtual_ranks() > 0 && context.device.is_gpu()),
       .print_graphs = runtime.print_graphs(),

@@ -12,13 +12,13 @@ Datasets open_splits(const Context& context, const OpenSplit& open) {
   Datasets datasets = open_splits(
       {mode.reads_training_data, mode.reads_evaluation_data(), task.validation_fraction(), task.split_seed()},
       open);
-  Findings& findings = *context.findings;
-  findings.finders.clear();
+  DataSummary& summary = *context.summary;
+  summary.finders.clear();
   for (const Split split : {Split::kTrain, Split::kEval}) {
-    if (findings.origins.contains(split) && findings.settings.contains("train_files"))
-      require_named_files_read(data_path(task), split, context.reading());
+    if (summary.origins.contains(split) && summary.settings.contains("train_files"))
+      require_named_files_read(data_path(task), split, context.read_options());
   }
-  log_splits(datasets, task.validation_fraction() > 0, findings, data_path(task));
+  log_splits(datasets, task.validation_fraction() > 0, summary, data_path(task));
   return datasets;
 }
 

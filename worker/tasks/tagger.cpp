@@ -100,8 +100,8 @@ class Tagger : public OneModelTask {
 
   TaggedText read(Split split) const {
     const std::vector<std::string> columns(task_.tag_columns().begin(), task_.tag_columns().end());
-    if (!task_.fake_data()) return read_conll(data_path(task_), split, columns, context().reading());
-    note_generated(context().reading(), split, "noise");
+    if (!task_.fake_data()) return read_conll(data_path(task_), split, columns, context().read_options());
+    note_generated(context().read_options(), split, "noise");
     return noise_sentences(split, task_.sequence_length(), columns);
   }
 

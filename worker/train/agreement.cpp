@@ -7,8 +7,8 @@
 
 namespace lockstep {
 
-void check_same_on_all_ranks(Communicator& host, const std::string& own) {
-  const auto odd = odd_one_out(host, own);
+void check_same_on_all_ranks(Communicator& host, const std::string& local) {
+  const auto odd = odd_one_out(host, local);
   if (!odd) return;
   const auto theirs = split(odd->text, "\n");
   const auto usual = split(odd->usual_text, "\n");

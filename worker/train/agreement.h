@@ -7,6 +7,6 @@
 namespace lockstep {
 
 // Throws on all ranks, naming the first line that differs, unless each has the same text.
-void check_same_on_all_ranks(Communicator& host, const std::string& own);
+void check_same_on_all_ranks(Communicator& host, const std::string& local);
 
 }  // namespace lockstep

@@ -11,7 +11,7 @@
 #include "worker/device/autocast.h"
 #include "worker/tasks/settings.h"
 #include "worker/train/evaluation_batches.h"
-#include "worker/train/own_metrics.h"
+#include "worker/train/user_metrics.h"
 
 namespace lockstep {
 namespace {
@@ -27,7 +27,7 @@ std::unique_ptr<Dataset> shortened(const Dataset& whole, std::int64_t samples) {
 std::vector<double> sum_over_slices(const Context& context, const Tensors& own, std::size_t length) {
   const Slices slices = context.slices();
   std::vector<double> rows(length * (slices.are_virtual ? slices.count : 1));
-  for (std::size_t row = slices.are_virtual ? slices.own.begin : 0; const at::Tensor& total : own) {
+  for (std::size_t row = slices.are_virtual ? slices.local.begin : 0; const at::Tensor& total : own) {
     if (total.defined())
       std::copy_n(total.cpu().const_data_ptr<double>(), length, rows.data() + (row * length));
     ++row;
@@ -85,10 +85,10 @@ std::optional<Evaluations> evaluate_samples(const Run& run, std::int64_t samples
   const auto part = shortened(task.dataset(Split::kEval), samples);
   const Dataset& dataset = part ? *part : task.dataset(Split::kEval);
   Predictor* predictor = task.predictor();
-  std::optional<OwnMetrics> own;
-  if (predictor != nullptr && predictor->has_own_metrics()) own.emplace(context.host, *predictor, is_trial);
+  std::optional<UserMetrics> own;
+  if (predictor != nullptr && predictor->has_user_metrics()) own.emplace(context.host, *predictor, is_trial);
 
-  Tensors totals(context.slices().own.size);
+  Tensors totals(context.slices().local.size);
   // The sums come last, behind what is kept.
   const auto compute = [&](const Batch& batch) {
     Tensors kept;
@@ -141,10 +141,10 @@ std::optional<Evaluations> evaluate(const Run& run, std::int64_t global_batch, R
 
 // A metric may be undefined for a few samples, as an AUC is for those of one class. So a failure on one batch
 // counts only if the whole evaluation repeats it.
-void try_own_metrics(const Run& run) {
+void try_user_metrics(const Run& run) {
   const Predictor* predictor = run.task().predictor();
   const Context& context = run.context();
-  if (predictor == nullptr || !predictor->has_own_metrics() || !context.mode().reads_evaluation_data())
+  if (predictor == nullptr || !predictor->has_user_metrics() || !context.mode().reads_evaluation_data())
     return;
   RunState unused;
   try {

@@ -15,7 +15,7 @@ std::optional<Evaluations> evaluate(const Run& run, std::int64_t global_batch, R
                                     const std::function<void()>& before_failing = {});
 
 // Throws now what the user's metrics would raise at the first evaluation. Collective.
-void try_own_metrics(const Run& run);
+void try_user_metrics(const Run& run);
 
 // Task::evaluate(), without gradients and in the run's precision.
 at::Tensor evaluate_batch(const Context& context, Task& task, const DeviceBatch& batch, Split split);

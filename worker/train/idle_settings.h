@@ -1,12 +1,12 @@
 #pragma once
 
-#include "loader/reading.h"
+#include "loader/read_options.h"
 #include "proto/layers.h"
 
 namespace lockstep {
 
 // Raises a doubt about a setting that the user chose and that has no effect, given the data that has been
 // read and the other settings' values. Unlike validation, this lets a run that has begun with it go on.
-void doubt_idle_settings(const Configuration& configuration, const Reading& reading);
+void check_idle_settings(const Configuration& configuration, const ReadOptions& read_options);
 
 }  // namespace lockstep

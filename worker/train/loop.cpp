@@ -21,12 +21,12 @@
 namespace lockstep {
 namespace {
 
-bool is_divergence(const Fault& fault) { return fault.kind > Verdict::Fault::kOverflow; }
+bool is_divergence(const Fault& fault) { return fault.kind > StepStatus::Fault::kOverflow; }
 
-std::string describe_fault(Verdict::Fault fault, double loss, const TrainerConfig& config) {
+std::string describe_fault(StepStatus::Fault fault, double loss, const TrainerConfig& config) {
   switch (fault) {
-    case Verdict::Fault::kLossNotFinite: return "the loss is not finite";
-    case Verdict::Fault::kLossTooLarge:
+    case StepStatus::Fault::kLossNotFinite: return "the loss is not finite";
+    case StepStatus::Fault::kLossTooLarge:
       return fmt::format("the loss {:g} is over --loss_upper_bound {:g}", loss, config.loss_upper_bound());
     default: return "a gradient or buffer is not finite";
   }
@@ -40,7 +40,7 @@ ProfilerSettings profiler_settings(const Config& config) {
 
 void log_overflows(const StepResult& result) {
   for (std::size_t member = 0; member < result.faults.size(); ++member) {
-    if (result.faults[member].kind != Verdict::Fault::kOverflow) continue;
+    if (result.faults[member].kind != StepStatus::Fault::kOverflow) continue;
     log::info("step {}: float16 overflowed, so the update {}was skipped", result.record.step,
               result.faults.size() > 1 ? fmt::format("of member {} ", member) : "");
   }
@@ -291,7 +291,7 @@ void TrainingLoop::roll_back(const StepResult& divergence) {
 std::optional<Evaluations> TrainingLoop::evaluate_or_save() {
   const Predictor* predictor = run_.task().predictor();
   stepper_->make_room(config_.eval_batch_size() > step_settings(context_).batches.most_rows() ||
-                      (predictor != nullptr && predictor->has_own_metrics()));
+                      (predictor != nullptr && predictor->has_user_metrics()));
   const RunState before = at_;
   try {
     return evaluate(run_, config_.global_batch_size(), at_, [this] { save_before_failing(); });

@@ -22,7 +22,7 @@ class MonitoredMetric {
  private:
   std::string metric_;
   bool higher_;
-  bool is_tasks_own_;
+  bool is_tasks_score_;
 };
 
 }  // namespace lockstep

@@ -141,11 +141,11 @@ void begin_afresh(Configuration& configuration) {
 }
 
 void resume_from(const Manifest& stored, Configuration& configuration) {
-  configuration.earlier.resumes = true;
-  configuration.earlier.same_samples = !data_may_change(configuration.values);
+  configuration.resume.resumes = true;
+  configuration.resume.same_samples = !data_may_change(configuration.values);
   const Config before = stored_config(stored);
   // A default that depends on the device or the release must not change a run that is under way.
-  configuration.earlier.mixed_precision = before.runtime().mixed_precision_dtype();
+  configuration.resume.mixed_precision = before.runtime().mixed_precision_dtype();
   if (!configuration.given("tf32")) find_setting("tf32").copy(before, configuration.values);
   if (!configuration.given("ema_warmup")) find_setting("ema_warmup").copy(before, configuration.values);
   // Nor must a default delete the checkpoints that an earlier start was told to keep.

@@ -42,7 +42,7 @@ std::string kind_of_processor() {
   return fmt::format("{} with {}", fmt::join(words, "-"), at::get_cpu_capability());
 }
 
-Platform own_platform(const Device& device) {
+Platform local_platform(const Device& device) {
   Platform platform{{"Lockstep", std::string(version())}, {"LibTorch", TORCH_VERSION}};
   if (device.is_gpu()) {
     platform["processor"] = survey_gpus().gpus.at(device.where().index()).name;
@@ -58,7 +58,7 @@ Platform own_platform(const Device& device) {
 
 Platform platform_of_job(const Context& context) {
   std::string own;
-  for (const auto& [name, value] : own_platform(context.device)) own += fmt::format("{}={}\n", name, value);
+  for (const auto& [name, value] : local_platform(context.device)) own += fmt::format("{}={}\n", name, value);
   std::set<std::string> lines;
   for (const std::string& text : gather_texts(context.host, own))
     std::ranges::copy(split(text, "\n"), std::inserter(lines, lines.end()));

@@ -65,7 +65,7 @@ bool same_data(const Configuration& configuration, const TaskConfig& run) {
 }
 
 // Of an array's list, if the file is one member's.
-void keep_own_alpha(SettingTexts& settings, const fs::path& file) {
+void keep_members_alpha(SettingTexts& settings, const fs::path& file) {
   const auto alphas = settings.find(find_setting("lora_alpha").key());
   const std::vector<std::string> words = split_list(alphas != settings.end() ? alphas->second : "");
   for (int member = 0, members = static_cast<int>(words.size()); member < members; ++member) {
@@ -127,7 +127,7 @@ Provenance Provenance::of(const fs::path& weights) {
   } else if (folder.filename() == "best" && fs::exists(RunFolder{folder}.params())) {
     found.settings = to_texts(read_config(RunFolder{folder}.params()));
   }
-  keep_own_alpha(found.settings, weights.filename());
+  keep_members_alpha(found.settings, weights.filename());
   return found;
 }
 
@@ -154,22 +154,22 @@ void Provenance::share(Communicator& host) {
 }
 
 void Provenance::apply_to(Configuration& configuration) const {
-  configuration.earlier = {.evaluated = !settings.empty() || !class_names.empty(),
-                           .classes = classes,
-                           .class_names = class_names,
-                           .multi_label = multi_label};
+  configuration.resume = {.evaluated = !settings.empty() || !class_names.empty(),
+                          .classes = classes,
+                          .class_names = class_names,
+                          .multi_label = multi_label};
   const Config run = from_texts(settings);
   // A run folder never decides what code runs.
   const TaskConfig& task = configuration.values.task();
   if (!run.task().data_source().empty() && task.data_source().empty() && task.datadir().empty() &&
       !task.fake_data())
     throw bad_input("the weights were trained on Python data; give --data_source again, or a --datadir");
-  const bool own_data = settings.contains("task.datadir") && same_data(configuration, run.task());
+  const bool is_runs_data = settings.contains("task.datadir") && same_data(configuration, run.task());
   // Other files in the run's folder of data are read as those were, but nothing is held out of them.
   const auto& files = configuration.values.task().eval_files();
   const bool other_files =
       configuration.given("eval_files") && !std::ranges::equal(files, run.task().eval_files());
-  configuration.earlier.resumes = own_data && !other_files;
+  configuration.resume.resumes = is_runs_data && !other_files;
   const auto is_replaced = [&](const Setting& setting) {
     return other_files || configuration.values.trainer().mode() == "predict"
                ? is_among(setting, "validation_fraction split_seed")
@@ -179,7 +179,7 @@ void Provenance::apply_to(Configuration& configuration) const {
   for (const Setting& setting : all_settings()) {
     const std::string own = setting.text(configuration.values);
     const bool carries_over =
-        shapes_evaluation(setting) || (own_data && selects_data(setting) && !is_replaced(setting));
+        shapes_evaluation(setting) || (is_runs_data && selects_data(setting) && !is_replaced(setting));
     if (!carries_over || !settings.contains(setting.key()) || own == setting.text(run)) continue;
     if (!configuration.given(setting.key())) {
       setting.copy(run, configuration.values);

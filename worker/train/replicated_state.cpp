@@ -234,21 +234,21 @@ void ReplicatedState::write_export(int member, const fs::path& folder) {
   export_of({member, 1}).write(folder);
 }
 
-std::vector<CheckpointWriter::Round> ReplicatedState::rounds() const {
-  std::vector<CheckpointWriter::Round> rounds;
+std::vector<CheckpointWriter::GatherGroup> ReplicatedState::gather_groups() const {
+  std::vector<CheckpointWriter::GatherGroup> gather_groups;
   for (Learner* learner : learners_) {
     for (std::size_t kind = 0; kind < learner->optimizer.sharded_kinds(); ++kind) {
-      CheckpointWriter::Round& round = rounds.emplace_back();
-      round.collect = [learner, kind] { learner->optimizer.state().collect(kind); };
+      CheckpointWriter::GatherGroup& group = gather_groups.emplace_back();
+      group.collect = [learner, kind] { learner->optimizer.state().collect(kind); };
       for (const auto& [name, tensor] : learner->optimizer.sharded_tensors(kind, 0))
-        round.names.insert(learner->replica.prefix() + name);
+        group.names.insert(learner->replica.prefix() + name);
     }
   }
-  return rounds;
+  return gather_groups;
 }
 
 CheckpointWriter::Contents ReplicatedState::contents() {
-  CheckpointWriter::Contents contents{.exported = export_of({0, members_}), .rounds = rounds()};
+  CheckpointWriter::Contents contents{.exported = export_of({0, members_}), .gather_groups = gather_groups()};
   std::set<std::string> steps;
   for (const Learner* learner : learners_) {
     for (const Slot& slot : learner->replica.slots())
@@ -276,7 +276,7 @@ void ReplicatedState::prepare_saves(const std::optional<FolderClaim>& claim) {
 
 void ReplicatedState::save(Manifest manifest) {
   if (context_.host.rank() != 0) {
-    for (const CheckpointWriter::Round& round : rounds()) round.collect();
+    for (const CheckpointWriter::GatherGroup& group : gather_groups()) group.collect();
     return;
   }
   const TrainerConfig& config = context_.config.trainer();

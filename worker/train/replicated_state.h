@@ -60,7 +60,7 @@ class ReplicatedState {
   std::set<std::string> left_out() const;
   TensorFile model_file(int member, NamedTensors tensors);
   Export export_of(Range members);
-  std::vector<CheckpointWriter::Round> rounds() const;
+  std::vector<CheckpointWriter::GatherGroup> gather_groups() const;
   CheckpointWriter::Contents contents();
   void start_write(CheckpointWriter& writer, Manifest manifest);
 

@@ -42,7 +42,7 @@ void adopt_precision(Configuration& configuration, const Signature& model, const
   const bool is_chosen =
       configuration.given("mixed_precision_dtype") || runtime.mixed_precision_dtype() != "none";
   if (is_chosen || runtime.dtype() != "float32" || !model.stored_type.ends_with("16")) return;
-  if (const std::string& resumed = configuration.earlier.mixed_precision; !resumed.empty())
+  if (const std::string& resumed = configuration.resume.mixed_precision; !resumed.empty())
     return runtime.set_mixed_precision_dtype(resumed);
   const bool is_fast = job.fast_types.contains(model.stored_type);
   if (is_fast) runtime.set_mixed_precision_dtype(model.stored_type);
@@ -68,13 +68,13 @@ Run::Run(Configuration configuration, const Job& job)
     : job_(job),
       imported_(import_if_named(configuration.values)),
       configuration_(completed(std::move(configuration), imported_, job)),
-      context_{configuration_.values,  job.registry,   job.rank.activity, job.rank.device,
-               job.rank.host,          job.rank.peers, job.rank.cores,    imported_ ? &*imported_ : nullptr,
-               &configuration_.earlier},
+      context_{configuration_.values, job.registry,   job.rank.activity, job.rank.device,
+               job.rank.host,         job.rank.peers, job.rank.cores,    imported_ ? &*imported_ : nullptr,
+               &configuration_.resume},
       task_(find_named(job.registry.tasks, "task", context_.config.task().kind()).make(context_)),
       monitored_(context_.config.trainer(), *task_),
       state_(context_, *task_) {
-  doubt_idle_settings(configuration_, context_.reading());
+  check_idle_settings(configuration_, context_.read_options());
 }
 
 void Run::set_micro_batch(std::int64_t batch_size, std::int64_t accumulation_steps) {

@@ -87,7 +87,7 @@ void refuse_what_would_fail_later(const Run& run, const RunPlan& plan, bool resu
     refuse_unlabelled(run, Split::kTrain);
     if (run.context().mode().reads_evaluation_data()) refuse_unlabelled(run, Split::kEval);
   }
-  if (!resumes || plan.compares_afresh) try_own_metrics(run);
+  if (!resumes || plan.compares_afresh) try_user_metrics(run);
 }
 
 void log_plan(const Run& run) {
@@ -109,7 +109,7 @@ void log_plan(const Run& run) {
   if (const Slices slices = context.slices(); slices.are_virtual) {
     log::info("{} with {} each (--slice_threads); rank 0 runs {}, {} at a time",
               count_of(slices.count, "virtual rank"), count_of(trainer.slice_threads(), "thread"),
-              slices.own.size, slices_at_once(run.task()));
+              slices.local.size, slices_at_once(run.task()));
   }
   if (const int members = learner.replica.members(); members > 1)
     log::info("an array of {} members, {}", members,
@@ -157,7 +157,7 @@ ExitCode Training::run(const Configuration& given, const Options& options) {
   std::optional<Checkpoint> checkpoint = started ? find_checkpoint(job_.rank, folder) : std::nullopt;
   const std::optional<Manifest> stored = checkpoint ? std::optional(checkpoint->manifest) : std::nullopt;
   stored ? resume_from(*stored, configuration) : begin_afresh(configuration);
-  configuration.earlier.records_samples = true;
+  configuration.resume.records_samples = true;
   if (!stored) on_first_rank(host, [&] { refuse_folder_for_new_run(folder, configuration.values); });
   together(host, [&] { resolve_batches(configuration, stored, host.size()); });
 
@@ -237,7 +237,7 @@ void Training::prepare_folder(const RunPlan& plan, bool resuming) const {
   if (!resuming || plan.compares_afresh || (!criterion.empty() && criterion != run_->monitored().text()))
     set_aside(folder.best_export());
   if (!plan.config.task().data_source().empty()) {
-    if (!run_->configuration().earlier.same_samples) fs::remove(folder.sample_digests());
+    if (!run_->configuration().resume.same_samples) fs::remove(folder.sample_digests());
     OutputFile::append_to(folder.sample_digests());  // Data processes write only where they find it.
   }
   write_atomically(folder.params(), to_yaml(plan.config));

@@ -10,12 +10,12 @@
 namespace cuda_double {
 namespace {
 
-long own_rank() { return setting("OMPI_COMM_WORLD_RANK").value_or(0); }
+long this_rank() { return setting("OMPI_COMM_WORLD_RANK").value_or(0); }
 
 bool is_planned_failure(std::string_view name) {
   static const char* const planned = std::getenv("DOUBLE_FAIL");
   static long calls_left = setting("DOUBLE_FAIL_NTH").value_or(1);
-  if (planned == nullptr || setting("DOUBLE_FAIL_RANK").value_or(own_rank()) != own_rank()) return false;
+  if (planned == nullptr || setting("DOUBLE_FAIL_RANK").value_or(this_rank()) != this_rank()) return false;
   const bool named =
       name == planned || (std::string(name) + " in capture" == planned && thread_is_capturing());
   return named && --calls_left == 0;
@@ -24,7 +24,7 @@ bool is_planned_failure(std::string_view name) {
 std::FILE* open_log() {
   const char* folder = std::getenv("DOUBLE_LOG");
   if (folder == nullptr) return nullptr;
-  return std::fopen((std::string(folder) + "/" + std::to_string(own_rank()) + ".log").c_str(), "w");
+  return std::fopen((std::string(folder) + "/" + std::to_string(this_rank()) + ".log").c_str(), "w");
 }
 
 }  // namespace

@@ -61,13 +61,13 @@ std::size_t collectives_started();
 // After an abort, all have.
 std::size_t collectives_finished();
 
-// The optimizer's verdicts: verdicts.cpp
+// The optimizer's verdicts: step_status.cpp
 
 // Empty for all kernels but the one that reaches them.
 std::function<void()> effect_of(std::string_view kernel, void** arguments);
 void note_download(void* to, const void* from);
 // Fills in those that follow no more than so many collectives.
-void reach_verdicts(std::size_t finished);
+void reach_statuses(std::size_t finished);
 
 // LibTorch's switches: devices.cpp
 

@@ -55,7 +55,7 @@ std::size_t cuda_double::collectives_started() { return finished + meetings.size
 std::size_t cuda_double::collectives_finished() {
   if (aborted) {
     // MPI still refers to the unfinished meetings, so they stay.
-    reach_verdicts(collectives_started());
+    reach_statuses(collectives_started());
     return collectives_started();
   }
   for (int done = 0; !meetings.empty(); meetings.pop_front(), ++finished) {
@@ -66,7 +66,7 @@ std::size_t cuda_double::collectives_finished() {
     std::fprintf(stderr, "the ranks' collectives differ; this one's is: %s\n", oldest.description.c_str());
     std::abort();
   }
-  reach_verdicts(finished);
+  reach_statuses(finished);
   return finished;
 }
 

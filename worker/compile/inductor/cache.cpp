@@ -58,9 +58,9 @@ std::shared_ptr<const Library> Cache::load(const std::string& name, const nlohma
       settings_.cache / fmt::format("{}-{}", Checksum().add(dump_json(request)).hex(), variant);
   if (const auto found = loaded_.find(folder); found != loaded_.end()) return found->second;
 
-  if (const Job job{name, request, form.sizes, folder}; !job.is_done()) {
+  if (const CompilerTask job{name, request, form.sizes, folder}; !job.is_done()) {
     if (is_filling_) {
-      if (std::ranges::count(missing_, folder, &Job::folder) == 0) missing_.push_back(job);
+      if (std::ranges::count(missing_, folder, &CompilerTask::folder) == 0) missing_.push_back(job);
       return nullptr;
     }
     run_compilers({job}, settings_, device_);

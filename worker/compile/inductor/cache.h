@@ -30,7 +30,7 @@ class Cache {
   nlohmann::json platform_;  // all else that the code depends on
   std::map<fs::path, std::shared_ptr<const Library>> loaded_;
   bool is_filling_ = false;
-  std::vector<Job> missing_;
+  std::vector<CompilerTask> missing_;
   std::set<std::string> noted_;
 };
 

@@ -67,15 +67,15 @@ class CompilerProcess {
 
 }  // namespace
 
-bool Job::is_done() const { return fs::exists(folder / kManifestFile); }
+bool CompilerTask::is_done() const { return fs::exists(folder / kManifestFile); }
 
-void run_compilers(const std::vector<Job>& jobs, const Settings& settings, at::Device device) {
+void run_compilers(const std::vector<CompilerTask>& jobs, const Settings& settings, at::Device device) {
   if (jobs.empty()) return;
   make_folder(settings.cache);
   log::info("compiling {} with TorchInductor, into {}", count_of(std::ssize(jobs), "block"),
             settings.cache.string());
   nlohmann::json order{{"device", device.str()}};
-  for (const Job& job : jobs)
+  for (const CompilerTask& job : jobs)
     order["jobs"].push_back(
         {{"request", job.request}, {"hints", job.hints}, {"folder", job.folder.string()}});
   std::list<CompilerProcess> processes;
@@ -83,7 +83,7 @@ void run_compilers(const std::vector<Job>& jobs, const Settings& settings, at::D
     processes.emplace_back(settings.python, dump_json(order));
 
   const auto began = Clock::now();
-  std::list<Job> left(jobs.begin(), jobs.end());
+  std::list<CompilerTask> left(jobs.begin(), jobs.end());
   // Counted in polls, so that a job that is suspended as a whole goes on when it is woken.
   for (Seconds idle(0); !left.empty(); idle += kPoll) {
     std::this_thread::sleep_for(kPoll);
@@ -94,7 +94,7 @@ void run_compilers(const std::vector<Job>& jobs, const Settings& settings, at::D
       if (const auto end = process.end()) fault = process.explain(*end);
     }
     std::size_t done = jobs.size() - left.size();
-    left.remove_if([&](const Job& job) {
+    left.remove_if([&](const CompilerTask& job) {
       if (!job.is_done()) return false;
       log::info("compiled {} of {} after {:.0f} s: {}", ++done, jobs.size(), since(began).count(), job.name);
       idle = {};

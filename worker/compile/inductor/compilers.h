@@ -6,7 +6,7 @@
 
 namespace lockstep::inductor {
 
-struct Job {
+struct CompilerTask {
   std::string name;  // for the log
   nlohmann::json request;
   Shape hints;  // typical values of the sizes that vary
@@ -17,6 +17,6 @@ struct Job {
 
 // Returns when all jobs are done. Python processes share them out, with those of other ranks, by file locks.
 // Throws bad input, with the remedy, if a tool is missing.
-void run_compilers(const std::vector<Job>& jobs, const Settings& settings, at::Device device);
+void run_compilers(const std::vector<CompilerTask>& jobs, const Settings& settings, at::Device device);
 
 }  // namespace lockstep::inductor

@@ -7,9 +7,9 @@
 
 #include "base/text.h"
 #include "worker/compile/causal_masks.h"
+#include "worker/compile/half_weights.h"
 #include "worker/compile/inductor/block.h"
 #include "worker/compile/labelled_logits.h"
-#include "worker/compile/narrow_weights.h"
 #include "worker/compile/segments.h"
 #include "worker/graph/aliases.h"
 #include "worker/graph/excerpt.h"

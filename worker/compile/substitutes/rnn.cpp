@@ -53,9 +53,9 @@ void call_in_safe_precision(const Operator& rnn, Stack& stack) {
   if (scaled) return call_by_layer(rnn, stack);
   const c10::impl::ExcludeDispatchKeyGuard full_precision(c10::autocast_dispatch_keyset);
   const at::ScalarType type = stack[kWeights].toTensorList().get(0).scalar_type();
-  const auto widen = [type](const at::Tensor& tensor) { return tensor.to(type); };
-  stack[kInput] = widen(stack[kInput].toTensor());
-  stack[kState] = map_state(stack[kState], widen);
+  const auto upcast_tensor = [type](const at::Tensor& tensor) { return tensor.to(type); };
+  stack[kInput] = upcast_tensor(stack[kInput].toTensor());
+  stack[kState] = map_state(stack[kState], upcast_tensor);
   call_by_layer(rnn, stack);
 }
 

@@ -11,7 +11,7 @@ namespace lockstep {
 // One point of the search space, and how far it has come.
 struct Trial {
   std::int64_t id = 0;
-  Layer settings;
+  Assignments settings;
 
   // Where it last trained.
   fs::path folder;

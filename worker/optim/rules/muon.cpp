@@ -48,7 +48,7 @@ void share_out(std::vector<Matrix>& matrices, int ranks) {
   }
 }
 
-TensorStage orthogonalisation(const Config& config, const WholeTensors& tensors) {
+PerTensorUpdate orthogonalisation(const Config& config, const WholeTensors& tensors) {
   const int members = tensors.store.members();
   std::vector<Matrix> matrices;
   for (const std::int64_t index : tensors.slots) {

@@ -8,10 +8,10 @@ namespace lockstep {
 
 // Calls work(0) to work(count - 1) at once: the first on this thread, and the others on LibTorch's inter-op
 // threads. Each of those has a CPU generator of its own. Throws the first one's error, once all have ended.
-void run_side_by_side(int count, const std::function<void(int)>& work);
+void parallel_for(int count, const std::function<void(int)>& work);
 
 // Within such a call, its number; elsewhere 0.
-int side_by_side_index();
+int parallel_index();
 
 // What the operators on this thread draw from.
 at::Generator current_generator(at::Device device);

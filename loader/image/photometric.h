@@ -9,7 +9,7 @@ namespace lockstep {
 
 // What follows the crop and the flip: torchvision's TrivialAugmentWide, ColorJitter and RandomErasing, in
 // that order.
-struct Retouch {
+struct PhotometricAugment {
   bool trivial_augment = false;
   std::array<double, 4> color_jitter{};  // brightness, contrast, saturation and hue
   double erasing = 0;                    // its probability

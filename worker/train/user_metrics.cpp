@@ -1,4 +1,4 @@
-#include "worker/train/own_metrics.h"
+#include "worker/train/user_metrics.h"
 
 #include <ATen/ops/cat.h>
 #include <ATen/ops/zeros.h>
@@ -24,14 +24,14 @@ void add_batches(NamedTensors& results, std::string_view name, Tensors batches) 
 
 }  // namespace
 
-void OwnMetrics::gather(const std::vector<SliceResult>& kept) {
+void UserMetrics::gather(const std::vector<SliceResult>& kept) {
   const std::vector<Tensors> gathered = gather_rows(host_, kept);
   batches_.resize(std::max(batches_.size(), gathered.size()));
   for (std::size_t i = 0; i < gathered.size(); ++i)
     std::ranges::copy(gathered[i], std::back_inserter(batches_[i]));
 }
 
-std::vector<Metric> OwnMetrics::of_member(std::size_t member, std::size_t members) {
+std::vector<Metric> UserMetrics::of_member(std::size_t member, std::size_t members) {
   std::vector<Metric> metrics;
   std::vector<std::string> names;
   on_first_rank(host_, [&] {
@@ -39,7 +39,7 @@ std::vector<Metric> OwnMetrics::of_member(std::size_t member, std::size_t member
     add_batches(results, "outputs", std::exchange(batches_[member], {}));
     if (batches_.size() > members) add_batches(results, "targets", batches_.back());
     if (is_trial_) results.push_back({"untrained", at::zeros({1})});
-    metrics = predictor_.own_metrics(serialised(results));
+    metrics = predictor_.user_metrics(serialised(results));
     std::ranges::transform(metrics, std::back_inserter(names), &Metric::name);
   });
   names = split(broadcast_text(host_, fmt::format("{}", fmt::join(names, "\n"))), "\n");
@@ -51,7 +51,7 @@ std::vector<Metric> OwnMetrics::of_member(std::size_t member, std::size_t member
   return metrics;
 }
 
-void OwnMetrics::add_to(Evaluations& results, const RunState& state, const MonitoredMetric& monitored) {
+void UserMetrics::add_to(Evaluations& results, const RunState& state, const MonitoredMetric& monitored) {
   for (int member = 0; member < std::ssize(results); ++member) {
     if (member < state.members_size() && state.members(member).has_diverged_step()) continue;
     Evaluation& result = results[member];

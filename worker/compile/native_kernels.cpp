@@ -1,4 +1,4 @@
-#include "worker/compile/own_kernels.h"
+#include "worker/compile/native_kernels.h"
 
 #include <algorithm>
 
@@ -23,13 +23,14 @@ bool is_plain_pool(const Node& node) {
          is_square(node, 3, 0, true) && is_square(node, 4, 1, true) && (rounds_up == nullptr || !*rounds_up);
 }
 
-Graph with_own_convolutions(Graph graph) {
+Graph with_native_convolutions(Graph graph) {
   const Uses uses(graph);
   std::vector<Node> nodes;
   for (Node& node : graph.nodes) {
     Node* last = nodes.empty() ? nullptr : &nodes.back();
-    const bool follows = last != nullptr && last->op == kOwnConvolution && node.inputs() == last->outputs &&
-                         node.outputs.size() == 1 && uses.readers(last->outputs[0]).size() == 1 &&
+    const bool follows = last != nullptr && last->op == kNativeConvolution &&
+                         node.inputs() == last->outputs && node.outputs.size() == 1 &&
+                         uses.readers(last->outputs[0]).size() == 1 &&
                          node.without_gradient == last->without_gradient;
     const bool relu = node.op == "aten::relu" || node.op == "aten::relu_";
     const std::size_t part = relu ? kReluArgument : kPoolArgument;
@@ -39,7 +40,7 @@ Graph with_own_convolutions(Graph graph) {
       continue;
     }
     if (node.op == "aten::conv2d" && node.outputs.size() == 1) {
-      node.op = kOwnConvolution;
+      node.op = kNativeConvolution;
       node.arguments.resize(kPoolArgument, Deferred::kSchemaDefault);
       node.arguments.resize(kReluArgument + 1, false);
     }
@@ -55,7 +56,7 @@ std::string_view parent_of(const Node& node) {
 
 // A later layer joins the first, and so runs earlier: nothing that it reads may change, or be made, in
 // between.
-Graph with_own_linears(Graph graph) {
+Graph with_native_linears(Graph graph) {
   const Uses uses(graph);
   const Aliases aliases(graph);
   std::map<int, int> first_reader;  // by input
@@ -74,7 +75,7 @@ Graph with_own_linears(Graph graph) {
 
     Node& all = graph.nodes[first];
     if (first == number) {
-      node.op = kOwnLinears;
+      node.op = kNativeLinears;
       node.arguments = {inputs[0], std::vector<Value>(), std::vector<Value>()};
     } else {
       node.op.clear();
@@ -90,6 +91,8 @@ Graph with_own_linears(Graph graph) {
 }  // namespace
 
 // The linear layers first, while every node's schema still says what it writes to.
-Graph with_own_kernels(Graph graph) { return with_own_convolutions(with_own_linears(std::move(graph))); }
+Graph with_native_kernels(Graph graph) {
+  return with_native_convolutions(with_native_linears(std::move(graph)));
+}
 
 }  // namespace lockstep

@@ -1,4 +1,4 @@
-#include "worker/compile/narrow_activations.h"
+#include "worker/compile/half_activations.h"
 
 #include <algorithm>
 #include <array>
@@ -66,7 +66,7 @@ Value* scattered_by(Node& node, const Graph& graph) {
 
 }  // namespace
 
-void allow_narrow_activations(BoundGraph& bound, const CompileOptions& /*options*/) {
+void allow_half_activations(BoundGraph& bound, const CompileOptions& /*options*/) {
   Graph& graph = bound.graph;
   for (Node& node : std::exchange(graph.nodes, {})) {
     if (is_any_of(node, kFills) && std::ranges::any_of(node.arguments, may_overflow))

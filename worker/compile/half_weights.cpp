@@ -1,4 +1,4 @@
-#include "worker/compile/narrow_weights.h"
+#include "worker/compile/half_weights.h"
 
 #include <ATen/autocast_mode.h>
 #include <torch/csrc/jit/frontend/function_schema_parser.h>
@@ -20,10 +20,10 @@ bool is_product(const Node& node) {
 
 }  // namespace
 
-Graph with_widening(Graph graph, const std::set<std::string>& narrow) {
+Graph with_upcasts(Graph graph, const std::set<std::string>& half) {
   std::set<int> weights;
   for (const auto& [name, value] : graph.tensors) {
-    if (narrow.contains(name)) weights.insert(value.index);
+    if (half.contains(name)) weights.insert(value.index);
   }
   for (Node& node : std::exchange(graph.nodes, {})) {
     const auto add = [&](std::string op, std::vector<Argument> arguments, Value result) {
@@ -35,7 +35,7 @@ Graph with_widening(Graph graph, const std::set<std::string>& narrow) {
                              node.without_autocast});
       return result;
     };
-    const auto widen = [&](Value& value) {
+    const auto upcast_tensor = [&](Value& value) {
       if (weights.contains(value.index)) value = add(kWiden, {value, is_product(node)}, graph.new_value());
     };
     // A lookup reads few of its table's rows.
@@ -44,44 +44,43 @@ Graph with_widening(Graph graph, const std::set<std::string>& narrow) {
       add("aten::to.dtype", {rows, Deferred::kWeightType}, node.outputs.at(0));
       continue;
     }
-    for_each_tensor_argument(node, widen);
+    for_each_tensor_argument(node, upcast_tensor);
     graph.nodes.push_back(std::move(node));
   }
   return graph;
 }
 
-BoundOperators Widener::operators(const std::shared_ptr<Widener>& widener) {
+BoundOperators Upcaster::operators(const std::shared_ptr<Upcaster>& upcaster) {
   static const c10::FunctionSchema kSchema =
       torch::jit::parseSchema("lockstep::widen(Tensor weight, bool is_factor) -> Tensor");
-  const auto call = [widener](Stack& stack) {
-    stack = {widener->widen(stack[0].toTensor(), stack[1].toBool())};
+  const auto call = [upcaster](Stack& stack) {
+    stack = {upcaster->upcast_tensor(stack[0].toTensor(), stack[1].toBool())};
   };
   return {{kWiden, {call, &kSchema}}};
 }
 
-at::Tensor Widener::widen(const at::Tensor& narrow, bool is_factor) {
-  const at::DeviceType device = narrow.device().type();
+at::Tensor Upcaster::upcast_tensor(const at::Tensor& half, bool is_factor) {
+  const at::DeviceType device = half.device().type();
   if (is_factor && at::autocast::is_autocast_enabled(device) &&
-      at::autocast::get_autocast_dtype(device) == narrow.scalar_type())
-    return narrow;
-  at::Tensor wide = narrow.to(type_);
+      at::autocast::get_autocast_dtype(device) == half.scalar_type())
+    return half;
+  at::Tensor wide = half.to(type_);
   const std::scoped_lock lock(mutex_);
-  std::erase_if(sources_, [](const auto& entry) { return entry.second.widened.expired(); });
-  sources_.emplace(wide.storage().unsafeGetStorageImpl(),
-                   Source{wide.storage().getWeakStorageImpl(), narrow});
+  std::erase_if(sources_, [](const auto& entry) { return entry.second.upcast.expired(); });
+  sources_.emplace(wide.storage().unsafeGetStorageImpl(), Source{wide.storage().getWeakStorageImpl(), half});
   return wide;
 }
 
-SavedTensorsHooks::Unpack Widener::pack(const at::Tensor& tensor) const {
+SavedTensorsHooks::Unpack Upcaster::pack(const at::Tensor& tensor) const {
   std::unique_lock lock(mutex_);
   const auto source = sources_.find(tensor.has_storage() ? tensor.storage().unsafeGetStorageImpl() : nullptr);
   if (source == sources_.end()) {
     lock.unlock();
     return [kept = KeptTensor(tensor)] { return kept.get(); };
   }
-  return [narrow = source->second.narrow, type = type_, sizes = tensor.sizes().vec(),
+  return [half = source->second.half, type = type_, sizes = tensor.sizes().vec(),
           strides = tensor.strides().vec(),
-          offset = tensor.storage_offset()] { return narrow.to(type).as_strided(sizes, strides, offset); };
+          offset = tensor.storage_offset()] { return half.to(type).as_strided(sizes, strides, offset); };
 }
 
 }  // namespace lockstep

@@ -12,24 +12,24 @@ namespace lockstep {
 constexpr const char* kWiden = "lockstep::widen";
 
 // Converts the tensors of these names before each node that reads them.
-Graph with_widening(Graph graph, const std::set<std::string>& narrow);
+Graph with_upcasts(Graph graph, const std::set<std::string>& half);
 
 // The operator that such a graph needs, and what keeps autograd from holding on to its results.
-class Widener {
+class Upcaster {
  public:
-  explicit Widener(at::ScalarType type) : type_(type) {}
+  explicit Upcaster(at::ScalarType type) : type_(type) {}
 
-  static BoundOperators operators(const std::shared_ptr<Widener>& widener);
+  static BoundOperators operators(const std::shared_ptr<Upcaster>& upcaster);
   // For SavedTensorsHooks: a widened weight, or a view of one, is converted again in backward.
   SavedTensorsHooks::Unpack pack(const at::Tensor& tensor) const;
 
  private:
   struct Source {
-    c10::weak_intrusive_ptr<c10::StorageImpl> widened;  // keeps its address from being used again
-    at::Tensor narrow;
+    c10::weak_intrusive_ptr<c10::StorageImpl> upcast;  // keeps its address from being used again
+    at::Tensor half;
   };
 
-  at::Tensor widen(const at::Tensor& narrow, bool is_factor);
+  at::Tensor upcast_tensor(const at::Tensor& half, bool is_factor);
 
   at::ScalarType type_;
   mutable std::mutex mutex_;  // virtual ranks run side by side

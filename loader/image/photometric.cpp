@@ -1,4 +1,4 @@
-#include "loader/image/retouch.h"
+#include "loader/image/photometric.h"
 
 #include <algorithm>
 #include <cmath>
@@ -74,7 +74,7 @@ void erase_rectangle(Canvas image, const std::array<std::uint8_t, 3>& fill, Rand
 
 }  // namespace
 
-void Retouch::apply(Canvas image, Random random) const {
+void PhotometricAugment::apply(Canvas image, Random random) const {
   if (trivial_augment) augment_trivially(image, random);
   if (jitters_colors()) jitter_colors(image, color_jitter, random);
   if (random.uniform(0, 1) < erasing) erase_rectangle(image, fill, random);

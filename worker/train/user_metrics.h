@@ -9,10 +9,10 @@ namespace lockstep {
 
 // The user's metrics for one evaluation. Rank 0 holds all its predictions and targets. Every call is
 // collective.
-class OwnMetrics {
+class UserMetrics {
  public:
   // In a trial before training, the function may refuse the untrained model's outputs if it takes others.
-  OwnMetrics(Communicator& host, Predictor& predictor, bool is_trial)
+  UserMetrics(Communicator& host, Predictor& predictor, bool is_trial)
       : host_(host), predictor_(predictor), is_trial_(is_trial) {}
 
   // What Predictor::evaluate_keeping() kept of this rank's slices.

@@ -1,4 +1,4 @@
-#include "worker/compile/inductor/rehearsal.h"
+#include "worker/compile/inductor/warm_up.h"
 
 #include <ATen/Context.h>
 
@@ -11,9 +11,9 @@
 namespace lockstep::inductor {
 namespace {
 
-class Rehearsed : public Executable {
+class WarmedUp : public Executable {
  public:
-  Rehearsed(std::unique_ptr<Executable> inner, const Graph& graph, const CompileOptions& options)
+  WarmedUp(std::unique_ptr<Executable> inner, const Graph& graph, const CompileOptions& options)
       : inner_(std::move(inner)),
         cache_(options.code_cache),
         generator_(at::globalContext().defaultGenerator(options.weights.device())),
@@ -25,7 +25,7 @@ class Rehearsed : public Executable {
   std::vector<Tensors> run(const Tensors& parameters, const Tensors& inputs, Feed feed,
                            const NodeObserver& observer) override {
     if (seen_.insert(kind_of(parameters, inputs)).second)
-      cache_->fill([&] { rehearse(parameters, inputs, feed, observer); });
+      cache_->fill([&] { warm_up(parameters, inputs, feed, observer); });
     return inner_->run(parameters, inputs, feed, observer);
   }
 
@@ -40,7 +40,7 @@ class Rehearsed : public Executable {
     return kind;
   }
 
-  void rehearse(Tensors parameters, Tensors inputs, Feed feed, const NodeObserver& observer) {
+  void warm_up(Tensors parameters, Tensors inputs, Feed feed, const NodeObserver& observer) {
     for (std::size_t i = 0; i < parameters.size(); ++i) {
       if (is_written_[i]) parameters[i] = parameters[i].clone();
     }
@@ -61,9 +61,9 @@ class Rehearsed : public Executable {
 
 }  // namespace
 
-std::unique_ptr<Executable> rehearsed(std::unique_ptr<Executable> inner, const Graph& graph,
-                                      const CompileOptions& options) {
-  return std::make_unique<Rehearsed>(std::move(inner), graph, options);
+std::unique_ptr<Executable> with_warm_up(std::unique_ptr<Executable> inner, const Graph& graph,
+                                         const CompileOptions& options) {
+  return std::make_unique<WarmedUp>(std::move(inner), graph, options);
 }
 
 }  // namespace lockstep::inductor

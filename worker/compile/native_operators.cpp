@@ -1,4 +1,4 @@
-#include "worker/compile/own_operators.h"
+#include "worker/compile/native_operators.h"
 
 #include <ATen/WrapDimUtilsMulti.h>
 #include <ATen/autocast_mode.h>
@@ -73,7 +73,7 @@ bool is_ordinary(const Convolution& c, std::int64_t inputs, std::int64_t outputs
 }
 
 bool takes_convolution(const Convolution& c) {
-  return without_autocast() && suits_own_kernels({c.input, c.weight, c.bias}) && c.input.dim() == 4 &&
+  return without_autocast() && suits_native_kernels({c.input, c.weight, c.bias}) && c.input.dim() == 4 &&
          c.weight.dim() == 4;
 }
 
@@ -153,7 +153,7 @@ at::Tensor product_with_bias(const Stack& stack) {
 
 // Over height and width, as a squeeze-and-excitation block and a classifier's head take it.
 at::Tensor mean_of_pixels(const at::Tensor& images) {
-  if (images.dim() != 4 || !suits_own_kernels({images})) return {};
+  if (images.dim() != 4 || !suits_native_kernels({images})) return {};
   return broadcast_mean(images, {images.size(0), images.size(1), 1, 1});
 }
 
@@ -172,14 +172,14 @@ at::Tensor average_pool(const Stack& stack) {
 
 }  // namespace
 
-BoundOperators own_kernels() {
+BoundOperators native_kernels() {
   static const c10::FunctionSchema kConvolutionSchema = torch::jit::parseSchema(
       "lockstep::conv2d(Tensor input, Tensor weight, Tensor? bias=None, int[2] stride=1, int[2] padding=0, "
       "int[2] dilation=1, int groups=1, bool pool=False, bool relu=False) -> Tensor");
   static const c10::FunctionSchema kLinearsSchema = torch::jit::parseSchema(
       "lockstep::linear(Tensor input, Tensor[] weights, Tensor?[] biases) -> Tensor[]");
-  BoundOperators operators{{kOwnConvolution, {call_convolution, &kConvolutionSchema}},
-                           {kOwnLinears, {call_linears, &kLinearsSchema}}};
+  BoundOperators operators{{kNativeConvolution, {call_convolution, &kConvolutionSchema}},
+                           {kNativeLinears, {call_linears, &kLinearsSchema}}};
   const auto stand_in = [&](const std::string& name, at::Tensor (*attempt)(const Stack&)) {
     Operator& op = operators[name] = operator_of({name});
     op.call = [attempt, libtorch = op.call](Stack& stack) {

@@ -1,4 +1,4 @@
-#include "worker/tasks/own_loss.h"
+#include "worker/tasks/model_loss.h"
 
 #include <algorithm>
 #include <cmath>
@@ -33,7 +33,7 @@ at::Tensor counted(const Replica& replica, const Tensors& inputs) {
 
 }  // namespace
 
-OwnLoss::OwnLoss(Model& model, LossExtras in_evaluation) {
+ModelLoss::ModelLoss(Model& model, LossExtras in_evaluation) {
   const LossForm form = model.signature ? model.signature->loss_form : LossForm::kMean;
   model.training.outputs.resize(1);
   training_ = split_loss(std::move(model.training), form, {});
@@ -49,9 +49,9 @@ OwnLoss::OwnLoss(Model& model, LossExtras in_evaluation) {
   model.evaluation = std::exchange(evaluation_.graph, {});
 }
 
-bool OwnLoss::needs_labels() const { return has_only_counted_terms(training_); }
+bool ModelLoss::needs_labels() const { return has_only_counted_terms(training_); }
 
-void OwnLoss::train(Step& step, Learner& learner, const Inputs& inputs_of) const {
+void ModelLoss::train(Step& step, Learner& learner, const Inputs& inputs_of) const {
   const Replica& replica = learner.replica;
   const auto counts = static_cast<std::int64_t>(training_.counts());
   const at::Tensor divisors =
@@ -63,7 +63,7 @@ void OwnLoss::train(Step& step, Learner& learner, const Inputs& inputs_of) const
   const auto terms_of = [&](const Tensors& outputs, std::int64_t member, std::int64_t samples) {
     LossTerms terms;
     for (std::int64_t count = 0; const TermKind kind : training_.terms) {
-      const at::Tensor value = widened(outputs[terms.size()]);
+      const at::Tensor value = upcast(outputs[terms.size()]);
       terms.push_back(kind == TermKind::kSumOverCount ? LossTerm{value, divisors[member][count++]}
                       : kind == TermKind::kSum
                           ? LossTerm{value, 1.0}
@@ -82,11 +82,11 @@ void OwnLoss::train(Step& step, Learner& learner, const Inputs& inputs_of) const
   });
 }
 
-bool OwnLoss::lacks_labels(const Replica& replica, const Tensors& inputs) {
+bool ModelLoss::lacks_labels(const Replica& replica, const Tensors& inputs) {
   return counted(replica, inputs).eq(0).all().item<bool>();
 }
 
-at::Tensor OwnLoss::summed_over_samples(const Tensors& outputs, std::int64_t samples) const {
+at::Tensor ModelLoss::summed_over_samples(const Tensors& outputs, std::int64_t samples) const {
   at::Tensor sum = outputs[0].new_zeros({});
   for (std::size_t i = 0; i < evaluation_.terms.size(); ++i) {
     if (const TermKind kind = evaluation_.terms[i]; kind != TermKind::kSumOverCount)
@@ -96,7 +96,7 @@ at::Tensor OwnLoss::summed_over_samples(const Tensors& outputs, std::int64_t sam
 }
 
 // Each counted term's sum, then their counts, then the scores.
-Tensors OwnLoss::other_sums(const Tensors& outputs) const {
+Tensors ModelLoss::other_sums(const Tensors& outputs) const {
   Tensors own;
   for (std::size_t i = 0; own.size() < sums(); ++i) {
     if (i >= evaluation_.terms.size() || evaluation_.terms[i] == TermKind::kSumOverCount)
@@ -105,11 +105,11 @@ Tensors OwnLoss::other_sums(const Tensors& outputs) const {
   return own;
 }
 
-std::size_t OwnLoss::sums() const {
+std::size_t ModelLoss::sums() const {
   return (2 * evaluation_.counts()) + (evaluation_.has_scores ? kScores : 0);
 }
 
-double OwnLoss::mean_of_the_rest(std::span<const double> sums) const {
+double ModelLoss::mean_of_the_rest(std::span<const double> sums) const {
   const std::span counts = sums.subspan(evaluation_.counts(), evaluation_.counts());
   if (has_only_counted_terms(evaluation_) && std::ranges::count(counts, 0) == std::ssize(counts)) return NAN;
   double mean = 0;
@@ -117,7 +117,7 @@ double OwnLoss::mean_of_the_rest(std::span<const double> sums) const {
   return mean;
 }
 
-void OwnLoss::report(std::span<const double> sums, Evaluation& evaluation) const {
+void ModelLoss::report(std::span<const double> sums, Evaluation& evaluation) const {
   if (!evaluation_.has_scores) return;
   const std::span scores = sums.last(kScores);
   if (evaluation_.scores_tokens) {

@@ -22,7 +22,7 @@ struct Classes {
 };
 
 // What the readers understood, for the start log and for the check that no setting went unread.
-struct Findings {
+struct DataSummary {
   std::map<Split, std::string> origins;  // "train.csv, with labels in 'breed'"
   std::set<fs::path> paths;              // the files and folders that they read from
   std::set<std::string> settings;        // that had a say
@@ -35,7 +35,7 @@ struct Findings {
 };
 
 // What the user has said about the meaning of the data. Where a member is empty, the data must prove it.
-struct Reading {
+struct ReadOptions {
   enum class LabelKind : std::uint8_t { kAuto, kNames, kNumbers };
 
   std::vector<std::string> train_files;  // patterns, within the data's folder
@@ -52,7 +52,7 @@ struct Reading {
   bool resumes = false;         // a run that has trained on this data already
   bool evaluates_only = false;  // so data that has no splits is all for evaluation
   bool predicts = false;        // so labels may be missing, and mean nothing
-  std::shared_ptr<Findings> findings = std::make_shared<Findings>();
+  std::shared_ptr<DataSummary> summary = std::make_shared<DataSummary>();
 
   const std::vector<std::string>& files(Split split) const {
     return split == Split::kTrain ? train_files : eval_files;
@@ -60,9 +60,9 @@ struct Reading {
 
   // The data could mean two things, and `question` names the flags that settle it. Throws bad input, unless
   // the run resumes: it then warns, and the caller keeps to the guess that the run began with.
-  void doubt(const Error& question) const;
+  void ambiguous(const Error& question) const;
   // Records settings, separated by spaces, that the data at hand gives an effect.
-  void takes(std::string_view settings) const;
+  void mark_used(std::string_view settings) const;
   // Records where a split comes from. `detail` follows the names.
   void found(Split split, const std::vector<fs::path>& paths, std::string_view detail = "") const;
 };

@@ -11,9 +11,9 @@ namespace cuda_double {
 namespace {
 
 struct Decision {
-  lockstep::DecideJob job;
-  std::size_t collectives;                  // that were started before it
-  lockstep::Verdict* downloaded = nullptr;  // on the host
+  lockstep::CheckStepArgs job;
+  std::size_t collectives;                     // that were started before it
+  lockstep::StepStatus* downloaded = nullptr;  // on the host
 };
 
 std::deque<Decision> waiting;  // oldest first
@@ -22,19 +22,19 @@ std::deque<Decision> waiting;  // oldest first
 
 std::function<void()> effect_of(std::string_view kernel, void** arguments) {
   if (kernel.find("decide_kernel") == std::string_view::npos) return {};
-  const auto job = *static_cast<const lockstep::DecideJob*>(arguments[0]);
+  const auto job = *static_cast<const lockstep::CheckStepArgs*>(arguments[0]);
   if (job.aborted == nullptr) return {};
   return [job] { waiting.push_back({job, collectives_started()}); };
 }
 
 void note_download(void* to, const void* from) {
   for (Decision& decision : waiting) {
-    if (decision.job.verdict == from && decision.downloaded == nullptr)
-      decision.downloaded = static_cast<lockstep::Verdict*>(to);
+    if (decision.job.status == from && decision.downloaded == nullptr)
+      decision.downloaded = static_cast<lockstep::StepStatus*>(to);
   }
 }
 
-void reach_verdicts(std::size_t finished) {
+void reach_statuses(std::size_t finished) {
   for (; !waiting.empty() && waiting.front().downloaded != nullptr && waiting.front().collectives <= finished;
        waiting.pop_front()) {
     const auto& [job, collectives, downloaded] = waiting.front();

@@ -6,14 +6,14 @@
 namespace lockstep {
 
 // The loss that an imported model computes itself, as that of the whole global batch or evaluation split.
-class OwnLoss {
+class ModelLoss {
  public:
   // The model's inputs, of a batch's fields.
   using Inputs = std::function<Tensors(const Tensors& batch)>;
 
   // Rewrites the graphs of `model`, whose prediction, if it is kept, then is the evaluation graph's last
   // output.
-  OwnLoss(Model& model, LossExtras in_evaluation);
+  ModelLoss(Model& model, LossExtras in_evaluation);
 
   bool hides_a_term() const { return training_.hides_a_term; }
   bool counts_by_chance() const { return counts_by_chance_; }

@@ -33,7 +33,7 @@ class Batch:
 
 
 @dataclass
-class Problem:
+class ExportSpec:
     module: Trainable
     examples: Examples
     task: str
@@ -122,8 +122,8 @@ def refusing_broadcasts() -> Iterator[None]:
 
 def attempt(
     model: nn.Module, batch: Batch, loss: Loss | None, target_as: str | None = None
-) -> tuple[Problem, Tensors]:
-    """The problem as a custom task, and its outputs."""
+) -> tuple[ExportSpec, Tensors]:
+    """The spec as a custom task, and its outputs."""
     kwargs = batch.kwargs | ({target_as: batch.target} if target_as and batch.target is not None else {})
     module = Trainable(model, batch.args, kwargs | batch.constants, loss, loss_first=True)
 
@@ -135,7 +135,7 @@ def attempt(
         if any(nn.parameter.is_lazy(p) for p in model.parameters()):
             module(*examples)  # they draw their weights from the user's generator
         with leaving_no_trace(module), refusing_broadcasts():
-            return Problem(module, Examples(examples), "custom", inputs_of), module(*examples)
+            return ExportSpec(module, Examples(examples), "custom", inputs_of), module(*examples)
 
 
 def is_one_class_each(prediction: torch.Tensor, target: torch.Tensor) -> bool:
@@ -144,33 +144,33 @@ def is_one_class_each(prediction: torch.Tensor, target: torch.Tensor) -> bool:
     return bool((((target >= 0) & (target < prediction.shape[1])) | (target == IGNORED)).all())
 
 
-def with_its_task(problem: Problem, outputs: Tensors, target: torch.Tensor | None) -> Problem:
+def with_its_task(spec: ExportSpec, outputs: Tensors, target: torch.Tensor | None) -> ExportSpec:
     """A classifier gets its accuracy, whichever loss it has."""
     if target is not None and len(outputs) > 1 and is_one_class_each(outputs[1], target):
-        problem.task = "classification"
-    return problem
+        spec.task = "classification"
+    return spec
 
 
-def without_a_loss(model: nn.Module, batch: Batch) -> tuple[Problem, Tensors]:
+def without_a_loss(model: nn.Module, batch: Batch) -> tuple[ExportSpec, Tensors]:
     """The model gets the target if it needs it, or if it then returns its own loss."""
     names, needed, takes_any = parameters_of(model)
     free = [name for name in names[len(batch.args) :] if name not in batch.kwargs]
     name = next((name for name in free if name in (LABEL_KEYS if batch.by_name else TARGET_NAMES)), None)
     if name is not None:
-        problem, outputs = attempt(model, batch, None, name)
+        spec, outputs = attempt(model, batch, None, name)
         if outputs[0].dim() == 0 or names.index(name) < needed:
-            return problem, outputs
+            return spec, outputs
     elif takes_any:  # a wrapper, which may hand `labels` on to a module that has no such argument
         with contextlib.suppress(TypeError):
-            problem, outputs = attempt(model, batch, None, "labels")
+            spec, outputs = attempt(model, batch, None, "labels")
             if outputs[0].dim() == 0:
-                return problem, outputs
+                return spec, outputs
     return attempt(model, batch, None)
 
 
-def problem_of(
+def export_spec_of(
     model: nn.Module, batch: Batch, loss: Loss | None, task: str | None, from_files: bool
-) -> Problem:
+) -> ExportSpec:
     """`task` is the user's choice. The trainer's own readers tell one class for each sample from several."""
     batch = as_the_model_takes_it(batch, model)
     target = batch.target
@@ -183,10 +183,10 @@ def problem_of(
             )
         return with_its_task(*attempt(model, batch, loss), target)
 
-    problem, outputs = without_a_loss(model, batch)
+    spec, outputs = without_a_loss(model, batch)
     if outputs[0].dim() == 0:
         return with_its_task(
-            problem, outputs, batch.args[-1] if target is None and len(batch.args) > 1 else target
+            spec, outputs, batch.args[-1] if target is None and len(batch.args) > 1 else target
         )
     if target is None:
         raise DataError(
@@ -194,14 +194,14 @@ def problem_of(
             "pass a collate_fn that does"
         )
     if task == "regression" or (outputs[0].dim() <= 2 and (from_files or target.numel() == len(target))):
-        problem.task = "classification"
-        return problem
-    problem, outputs = attempt(model, batch, cross_entropy_for(outputs[0], target))
-    problem.task = "classification" if outputs[1].dim() == 2 else "custom"  # of labels that are shares
-    return problem
+        spec.task = "classification"
+        return spec
+    spec, outputs = attempt(model, batch, cross_entropy_for(outputs[0], target))
+    spec.task = "classification" if outputs[1].dim() == 2 else "custom"  # of labels that are shares
+    return spec
 
 
-def prediction_problem(model: nn.Module, batch: Batch) -> Problem:
+def prediction_spec(model: nn.Module, batch: Batch) -> ExportSpec:
     names = parameters_of(model)[0]
     optional = names[len(batch.args) :] if names else ["*args"]
     if (

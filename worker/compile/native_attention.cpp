@@ -1,4 +1,4 @@
-#include "worker/compile/own_attention.h"
+#include "worker/compile/native_attention.h"
 
 #include <ATen/SDPBackend.h>
 #include <ATen/autocast_mode.h>
@@ -15,7 +15,7 @@
 namespace lockstep {
 namespace {
 
-constexpr const char* kOwnAttention = "lockstep::attention";
+constexpr const char* kNativeAttention = "lockstep::attention";
 // LibTorch's arguments, with Q, K and V in one list.
 enum AttentionArgument : std::uint8_t { kOperands, kMask, kDropout, kCausal, kScale, kGroupedQueries };
 
@@ -86,7 +86,7 @@ void call_attention(Stack& stack) {
 
 }  // namespace
 
-Graph with_own_attention(Graph graph, const BoundOperators& bound) {
+Graph with_native_attention(Graph graph, const BoundOperators& bound) {
   const Matcher matcher(graph, bound);
   bool bypasses = false;
   for (int number = 0; Node& node : graph.nodes) {
@@ -100,7 +100,7 @@ Graph with_own_attention(Graph graph, const BoundOperators& bound) {
       continue;
     const std::vector<Value> operands = operands_of(matcher, node);
     const bool changed = operands.back() != node.inputs().at(2);
-    node.op = kOwnAttention;
+    node.op = kNativeAttention;
     node.arguments.erase(node.arguments.begin(), node.arguments.begin() + 2);
     node.arguments.resize(kGroupedQueries + 1, Deferred::kSchemaDefault);
     node.arguments[kOperands] = operands;
@@ -110,11 +110,11 @@ Graph with_own_attention(Graph graph, const BoundOperators& bound) {
   return bypasses ? without_dead_nodes(std::move(graph), bound) : graph;
 }
 
-BoundOperators own_attention() {
+BoundOperators native_attention() {
   static const c10::FunctionSchema kSchema = torch::jit::parseSchema(
       "lockstep::attention(Tensor[] operands, Tensor? attn_mask=None, float dropout_p=0., "
       "bool is_causal=False, float? scale=None, bool enable_gqa=False) -> Tensor");
-  return {{kOwnAttention, {.call = call_attention, .schema = &kSchema, .random = true}}};
+  return {{kNativeAttention, {.call = call_attention, .schema = &kSchema, .random = true}}};
 }
 
 }  // namespace lockstep
