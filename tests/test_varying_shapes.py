@@ -16,6 +16,7 @@ import lockstep
 import zoo
 from harness import DEVICE, Run, assert_close
 from hugging_face import IDS, pad
+from lockstep._grouping import balance_lengths
 
 BATCH, RATE = 12, 0.2
 IN_ORDER = dict(shuffle=False, global_batch_size=BATCH, lr=RATE, epochs=1, device=DEVICE)
@@ -57,7 +58,7 @@ def in_pytorch(model, data, loss_of=tagging_loss):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_a_deal_has_each_sample_once_and_is_no_slower_than_slices_in_order(seed):
+def test_balancing_takes_each_sample_once_and_is_no_slower_than_slices_in_order(seed):
     chance = random.Random(seed)
     ranks, rows, launch_overhead = chance.randint(1, 8), chance.randint(1, 16), chance.choice([1, 64, 4096])
     lengths = [int(chance.lognormvariate(4, 1)) + 1 for _ in range(chance.randint(1, 3 * ranks * rows))]
@@ -65,12 +66,12 @@ def test_a_deal_has_each_sample_once_and_is_no_slower_than_slices_in_order(seed)
     def cost(hand):
         return sum(len(run) * max(lengths[row] for row in run) + launch_overhead for run in hand)
 
-    hands = balance_lengths(lengths, ranks, rows, launch_overhead)
-    assert sorted(row for hand in hands for run in hand for row in run) == list(range(len(lengths)))
-    assert all(0 < len(run) <= rows for hand in hands for run in hand)
+    by_rank = balance_lengths(lengths, ranks, rows, launch_overhead)
+    assert sorted(row for hand in by_rank for run in hand for row in run) == list(range(len(lengths)))
+    assert all(0 < len(run) <= rows for hand in by_rank for run in hand)
     slices = np.array_split(range(len(lengths)), ranks)
     in_order = [[part[first : first + rows] for first in range(0, len(part), rows)] for part in slices]
-    assert max(map(cost, hands)) <= 1.1 * max(map(cost, in_order))
+    assert max(map(cost, by_rank)) <= 1.1 * max(map(cost, in_order))
 
 
 def test_grouping_pads_less_and_balances_the_ranks_and_the_weights_stay(tmp_path):
