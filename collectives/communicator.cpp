@@ -17,34 +17,35 @@ constexpr std::chrono::microseconds kNap{50};
 
 }  // namespace
 
-void Communicator::all_reduce(Buffer buffer, Stream stream) {
-  begin("all_reduce", {Collective::Kind::kAllReduce, buffer}, stream);
+Ticket Communicator::all_reduce(Buffer buffer, Stream stream) {
+  return begin("all_reduce", {Collective::Kind::kAllReduce, buffer}, stream);
 }
 
-void Communicator::broadcast(Buffer buffer, int root, Stream stream) {
+Ticket Communicator::broadcast(Buffer buffer, int root, Stream stream) {
   if (root < 0 || root >= size_) throw std::invalid_argument("broadcast from a rank that does not exist");
-  begin("broadcast", {Collective::Kind::kBroadcast, buffer, root}, stream);
+  return begin("broadcast", {Collective::Kind::kBroadcast, buffer, root}, stream);
 }
 
-void Communicator::all_gather(Buffer buffer, Stream stream) {
+Ticket Communicator::all_gather(Buffer buffer, Stream stream) {
   if (buffer.count % size_ != 0) throw std::invalid_argument("all_gather needs equal parts");
-  begin("all_gather", {Collective::Kind::kAllGather, buffer}, stream);
+  return begin("all_gather", {Collective::Kind::kAllGather, buffer}, stream);
 }
 
-void Communicator::reduce_scatter(Buffer buffer, Stream stream) {
+Ticket Communicator::reduce_scatter(Buffer buffer, Stream stream) {
   if (buffer.count % size_ != 0) throw std::invalid_argument("reduce_scatter needs equal parts");
-  begin("reduce_scatter", {Collective::Kind::kReduceScatter, buffer}, stream);
+  return begin("reduce_scatter", {Collective::Kind::kReduceScatter, buffer}, stream);
 }
 
-void Communicator::all_to_all(Buffer buffer, void* received, Stream stream) {
+Ticket Communicator::all_to_all(Buffer buffer, void* received, Stream stream) {
   if (size_ == 1 || buffer.count % size_ != 0)
     throw std::invalid_argument("all_to_all needs several equal parts");
-  begin("all_to_all", {Collective::Kind::kAllToAll, buffer, 0, received}, stream);
+  return begin("all_to_all", {Collective::Kind::kAllToAll, buffer, 0, received}, stream);
 }
 
-void Communicator::begin(std::string_view name, const Collective& collective, Stream stream) {
+Ticket Communicator::begin(std::string_view name, const Collective& collective, Stream stream) {
   heartbeat().note_collective(name, collective.buffer.bytes());
-  if (size_ > 1 && collective.buffer.count > 0) guarded([&] { start(collective, stream); });
+  if (size_ > 1 && collective.buffer.count > 0) guarded([&] { start(collective, ++started_, stream); });
+  return started_;
 }
 
 void Communicator::block_until(const std::function<bool()>& done) {

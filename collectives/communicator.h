@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
@@ -12,13 +13,13 @@
 
 namespace lockstep {
 
-enum class DataType : std::uint8_t { kByte, kInt64, kFloat32, kFloat64 };
+enum class DataType : std::uint8_t { kByte, kInt64, kFloat16, kBFloat16, kFloat32, kFloat64 };
 
 constexpr std::size_t size_of(DataType type) {
-  return type == DataType::kByte ? 1 : type == DataType::kFloat32 ? 4 : 8;
+  return std::array<std::size_t, 6>{1, 8, 2, 2, 4, 8}[static_cast<int>(type)];
 }
 
-// Memory of the back end's kind: the host's for MPI, the GPU's for NCCL.
+// A buffer lies in the back end's kind of memory: the host's for MPI, and the GPU's for NCCL.
 struct Buffer {
   void* data;
   std::size_t count;
@@ -27,11 +28,11 @@ struct Buffer {
   std::size_t bytes() const { return count * size_of(type); }
 };
 
-// The cudaStream_t that produces and consumes a buffer. Host back ends take none.
+// A stream is the cudaStream_t that produces and consumes a buffer. Host back ends take none.
 using Stream = void*;
 
 struct Deadline {
-  Seconds timeout;  // a wait fails when `heartbeat` has been silent for this long
+  Seconds timeout;  // A wait fails when `heartbeat` has been silent for this long.
   Heartbeat& heartbeat;
 };
 
@@ -40,12 +41,16 @@ struct Collective {
   Kind kind;
   Buffer buffer;
   int root = 0;
-  void* received = nullptr;  // for kAllToAll
+  void* received = nullptr;  // Only kAllToAll has a second buffer.
 };
 
-// Collectives over all ranks, in place. Each only starts its work; they run in the order of the calls,
-// which must be the same on every rank and come from one thread. A buffer is the back end's until wait().
-// After a failure the communicator is unusable.
+// A ticket stands for a collective that has been started. Tickets count up, and the default one is complete.
+using Ticket = std::uint64_t;
+
+// A communicator runs collectives over a group of ranks, in place. Each call only starts its work.
+// Collectives run in the order of the calls, which must be the same on every rank and come from one thread. A
+// buffer belongs to the back end until its ticket has been waited for. After a failure the communicator is
+// unusable.
 class Communicator {
  public:
   Communicator(const Communicator&) = delete;
@@ -57,28 +62,34 @@ class Communicator {
   Deadline deadline() const { return deadline_; }
   bool failed() const { return failed_; }
   virtual std::string_view name() const = 0;
-  // Whether all ranks exchange through one host's memory.
+  // Returns whether all ranks exchange data through one host's memory.
   virtual bool all_share_memory() const { return false; }
 
-  // Uninitialised memory that this back end reduces best, aligned for any vector instruction. A collective's
-  // buffer must come from here on all ranks or on none, and then lie at the same place of the same
-  // allocation.
+  // Returns uninitialised memory that this back end reduces best, aligned for any vector instruction. A
+  // collective's buffer must come from here on all ranks or on none, and then lie at the same place of the
+  // same allocation.
   virtual std::shared_ptr<void> allocate(std::size_t bytes) = 0;
 
-  // Sums. Every rank gets the same bits.
-  void all_reduce(Buffer buffer, Stream stream = nullptr);
-  void broadcast(Buffer buffer, int root, Stream stream = nullptr);
+  // Sums the ranks' buffers. Every rank gets the same bits.
+  Ticket all_reduce(Buffer buffer, Stream stream = nullptr);
+  Ticket broadcast(Buffer buffer, int root, Stream stream = nullptr);
   // `buffer` has one equal part per rank, of which the caller has filled its own.
-  void all_gather(Buffer buffer, Stream stream = nullptr);
+  Ticket all_gather(Buffer buffer, Stream stream = nullptr);
   // `buffer` has one equal part per rank. The caller's own gets the sum, and the others hold anything.
-  void reduce_scatter(Buffer buffer, Stream stream = nullptr);
+  Ticket reduce_scatter(Buffer buffer, Stream stream = nullptr);
   // Part i of `buffer` goes to rank i, and part i of `received`, which is as long, comes from rank i. It is
   // the one collective that is not in place, and so needs at least two ranks.
-  void all_to_all(Buffer buffer, void* received, Stream stream = nullptr);
+  Ticket all_to_all(Buffer buffer, void* received, Stream stream = nullptr);
 
-  // Makes all results so far visible: to the host, or, without blocking it, to later work on `stream`.
-  virtual void wait(Stream stream) = 0;
-  void wait() { wait(nullptr); }
+  // Makes the results of that collective and of all earlier ones visible: to the host, or, without blocking
+  // the host, to later work on `stream`. Later collectives may still be running.
+  virtual void wait_for(Ticket ticket, Stream stream) = 0;
+  // Waits in that way for every collective that has been started.
+  void wait(Stream stream = nullptr) { wait_for(started_, stream); }
+
+  // Returns a communicator over the ranks that pass the same colour, in their present order. All ranks call
+  // this together, with no collective in flight.
+  virtual std::unique_ptr<Communicator> split(int colour) = 0;
 
   // Blocks the host until `done`, watching the deadline and the back end's errors. This is how to wait for
   // a device whose work may include a collective.
@@ -88,22 +99,22 @@ class Communicator {
   // bool in host memory that the device reads, becomes true before that. So work that finds it false follows
   // only collectives that have succeeded, unless a peer has aborted.
   void flag_abort_in(const std::shared_ptr<void>& flag);
-  // Null if there is none.
+  // Returns that flag, or null if none was given.
   const bool* abort_flag() const { return abort_flag_.get(); }
-  // Aborts, once. With an abort flag, any thread may call it.
+  // Aborts the communicator, once. With an abort flag, any thread may call this.
   void give_up();
   // An abort also ends the peers' collectives, with garbage, and their flags don't know. So while a peer may
   // still save, a failure only sets the flag. Once this is off again, a communicator that has failed aborts.
   void defer_abort(bool defers);
 
-  // The orderly end, on all ranks together. Destruction alone talks to no peer.
+  // Ends the communicator in good order, on all ranks together. The destructor talks to no peer.
   virtual void close() {}
 
  protected:
   Communicator(int rank, int size, Deadline deadline) : rank_(rank), size_(size), deadline_(deadline) {}
 
-  // Never called for a single rank or an empty buffer.
-  virtual void start(const Collective& collective, Stream stream) = 0;
+  // The back end is never asked to start a collective of a single rank, or of an empty buffer.
+  virtual void start(const Collective& collective, Ticket ticket, Stream stream) = 0;
   // Throws if the back end has failed in the background.
   virtual void check_health() {}
   // Stops touching buffers and peers.
@@ -112,13 +123,14 @@ class Communicator {
   Heartbeat& heartbeat() const { return deadline_.heartbeat; }
 
  private:
-  void begin(std::string_view name, const Collective& collective, Stream stream);
+  Ticket begin(std::string_view name, const Collective& collective, Stream stream);
   void mark_failed();
   void guarded(const std::function<void()>& action);
 
   int rank_;
   int size_;
   Deadline deadline_;
+  Ticket started_ = 0;
   std::atomic<bool> failed_ = false;
   std::atomic<bool> aborted_ = false;
   bool defers_abort_ = false;
@@ -126,5 +138,22 @@ class Communicator {
 };
 
 std::shared_ptr<void> allocate_on_host(std::size_t bytes);
+
+// This communicator has one rank, so its collectives leave their buffers as they are, wherever those lie.
+class SoloCommunicator : public Communicator {
+ public:
+  explicit SoloCommunicator(Deadline deadline) : Communicator(0, 1, deadline) {}
+
+  std::string_view name() const override { return "one rank"; }
+  std::shared_ptr<void> allocate(std::size_t bytes) override { return allocate_on_host(bytes); }
+  void wait_for(Ticket /*ticket*/, Stream /*stream*/) override {}
+  std::unique_ptr<Communicator> split(int /*colour*/) override {
+    return std::make_unique<SoloCommunicator>(deadline());
+  }
+
+ private:
+  void start(const Collective& /*collective*/, Ticket /*ticket*/, Stream /*stream*/) override {}
+  void abort() override {}
+};
 
 }  // namespace lockstep

@@ -1,8 +1,11 @@
+#include <algorithm>
 #include <condition_variable>
 #include <exception>
+#include <limits>
 #include <mutex>
 #include <thread>
 
+#include "collectives/exchange.h"
 #include "collectives/mpi/host_window.h"
 #include "collectives/mpi/shared_region.h"
 #include "collectives/mpi/stages.h"
@@ -12,16 +15,21 @@ namespace lockstep {
 namespace {
 
 constexpr std::chrono::microseconds kBackgroundPause{500};
-// Less than this passes through the window's staging buffers, and is not worth a descriptor.
+// A smaller buffer passes through the window's staging buffers, and is not worth a file descriptor.
 constexpr std::size_t kLeastRegionBytes = std::size_t{64} << 10;
 
-// Works through a queue of stages. A caller that waits drives them itself. While it computes, a thread nudges
-// them, so that the network works meanwhile; within one host there is only copying, which would take the same
-// core as the computing.
+// MPI takes calls from one thread at a time, so all communicators share this lock. It also guards their
+// queues.
+std::mutex mpi_mutex;
+
+// This communicator works through a queue of stages. A caller that waits drives them itself. While it
+// computes, a thread nudges them, so that the network works meanwhile; within one host there is only copying,
+// which would take the same core as the computing.
 class MpiCommunicator : public Communicator {
  public:
-  MpiCommunicator(int rank, int size, Deadline deadline, HostWindow* window)
-      : Communicator(rank, size, deadline), window_(window) {
+  // Only the communicator of all ranks can have a window.
+  MpiCommunicator(MPI_Comm group, int rank, int size, Deadline deadline, HostWindow* window)
+      : Communicator(rank, size, deadline), group_(group), window_(window) {
     if (!MpiCommunicator::all_share_memory())
       thread_ = std::jthread([this](const std::stop_token& stop) { nudge(stop); });
   }
@@ -37,17 +45,34 @@ class MpiCommunicator : public Communicator {
     return {region, region->data()};
   }
 
-  void wait(Stream /*stream*/) override {
-    block_until([this] {
-      const std::scoped_lock lock(mutex_);
+  void wait_for(Ticket ticket, Stream /*stream*/) override {
+    block_until([&] {
+      const std::scoped_lock lock(mpi_mutex);
       if (error_) std::rethrow_exception(error_);
-      return advance();
+      return advance(ticket);
     });
   }
 
+  // MPI's split blocks without a deadline, so the exchange before it proves that every rank has come.
+  std::unique_ptr<Communicator> split(int colour) override {
+    const std::vector<int> colours = gather_values(*this, colour);
+    const auto first = static_cast<int>(std::ranges::find(colours, colour) - colours.begin());
+    const auto place = static_cast<int>(std::count(colours.begin(), colours.begin() + rank(), colour));
+    const auto members = static_cast<int>(std::ranges::count(colours, colour));
+    MPI_Comm group = MPI_COMM_NULL;
+    const std::scoped_lock lock(mpi_mutex);
+    check_mpi(MPI_Comm_split(group_, first, place, &group));
+    return std::make_unique<MpiCommunicator>(group, place, members, deadline(), nullptr);
+  }
+
+  void close() override {
+    const std::scoped_lock lock(mpi_mutex);
+    if (group_ != MPI_COMM_WORLD && group_ != MPI_COMM_NULL && !failed()) MPI_Comm_free(&group_);
+  }
+
  private:
-  void start(const Collective& collective, Stream /*stream*/) override {
-    const std::scoped_lock lock(mutex_);
+  void start(const Collective& collective, Ticket ticket, Stream /*stream*/) override {
+    const std::scoped_lock lock(mpi_mutex);
     const bool through_window = all_share_memory()
                                     ? collective.kind != Collective::Kind::kBroadcast
                                     : window_ != nullptr && collective.kind == Collective::Kind::kAllReduce;
@@ -56,8 +81,12 @@ class MpiCommunicator : public Communicator {
     } else if (through_window && collective.kind != Collective::Kind::kAllToAll) {
       plan_with_window(collective, *window_, rounds_, queue_);
     } else {
-      plan_with_mpi(collective, rank(), size(), queue_);
+      plan_with_mpi(collective, group_, rank(), size(), queue_);
     }
+    queue_.emplace_back([this, ticket] {
+      finished_ = ticket;
+      return true;
+    });
     queued_.notify_one();
   }
 
@@ -69,13 +98,13 @@ class MpiCommunicator : public Communicator {
   }
 
   void abort() override {
-    const std::scoped_lock lock(mutex_);
-    queue_.clear();  // MPI can't cancel a collective, but one that is never tested again stands still
+    const std::scoped_lock lock(mpi_mutex);
+    queue_.clear();  // MPI can't cancel a collective, but one that is never tested again stands still.
   }
 
-  // Returns whether the queue is empty. Needs the lock.
-  bool advance() {
-    while (!queue_.empty()) {
+  // Returns whether that collective has finished. The caller holds the lock.
+  bool advance(Ticket until) {
+    while (finished_ < until && !queue_.empty()) {
       if (!queue_.front()()) return false;
       queue_.pop_front();
       heartbeat().beat();
@@ -84,10 +113,10 @@ class MpiCommunicator : public Communicator {
   }
 
   void nudge(const std::stop_token& stop) {
-    std::unique_lock lock(mutex_);
+    std::unique_lock lock(mpi_mutex);
     while (queued_.wait(lock, stop, [this] { return !queue_.empty(); }) && !stop.stop_requested()) {
       try {
-        advance();
+        advance(std::numeric_limits<Ticket>::max());
       } catch (...) {
         error_ = std::current_exception();
         return;
@@ -98,9 +127,10 @@ class MpiCommunicator : public Communicator {
     }
   }
 
-  std::mutex mutex_;  // also serialises the calls into MPI
+  MPI_Comm group_;
   std::condition_variable_any queued_;
   Stages queue_;
+  Ticket finished_ = 0;
   HostWindow* window_;
   std::uint64_t rounds_ = 0;
   std::vector<std::weak_ptr<SharedRegion>> regions_;
@@ -111,7 +141,7 @@ class MpiCommunicator : public Communicator {
 }  // namespace
 
 std::unique_ptr<Communicator> World::connect(Deadline deadline) const {
-  return std::make_unique<MpiCommunicator>(rank_, size_, deadline, window_.get());
+  return std::make_unique<MpiCommunicator>(MPI_COMM_WORLD, rank_, size_, deadline, window_.get());
 }
 
 }  // namespace lockstep

@@ -15,9 +15,9 @@ namespace {
 using Kind = Collective::Kind;
 
 constexpr std::size_t kMessageBytes = std::size_t{1} << 20;
-// What a rank sums at a time on one host. With the copies around it, that stays in a core's own cache.
+// On one host a rank sums a chunk at a time, which with the copies around it stays in a core's own cache.
 constexpr std::size_t kChunkBytes = std::size_t{128} << 10;
-// What it sums and hands out at a time, so that the second pass finds it in the first-level cache.
+// A rank sums and hands out a strip at a time, so that the second pass finds it in the first-level cache.
 constexpr std::size_t kStripBytes = std::size_t{4} << 10;
 constexpr std::size_t kLineElements = 64;
 
@@ -25,42 +25,29 @@ MPI_Datatype mpi_type(DataType type) {
   switch (type) {
     case DataType::kByte: return MPI_UINT8_T;
     case DataType::kInt64: return MPI_INT64_T;
+    case DataType::kFloat16:
+    case DataType::kBFloat16: return MPI_UINT16_T;
     case DataType::kFloat32: return MPI_FLOAT;
     case DataType::kFloat64: break;
   }
   return MPI_DOUBLE;
 }
 
-void check(int status) {
-  if (status == MPI_SUCCESS) return;
-  std::array<char, MPI_MAX_ERROR_STRING> text{};
-  int length = 0;
-  MPI_Error_string(status, text.data(), &length);
-  throw Error(ExitCode::kRankLost, fmt::format("MPI failed: {}", text.data()));
-}
-
-// Elements [begin, begin + count), or as many of them as there are.
+// Returns elements [begin, begin + count), or as many of them as there are.
 Buffer piece_of(Buffer whole, std::size_t begin, std::size_t count) {
   begin = std::min(begin, whole.count);
   return {static_cast<std::byte*>(whole.data) + (begin * size_of(whole.type)),
           std::min(count, whole.count - begin), whole.type};
 }
 
-// A stage that makes one non-blocking call, and ends with it.
+// Returns a stage that makes one non-blocking call, and ends with it.
 Stage mpi_stage(std::function<int(MPI_Request*)> issue) {
   return [issue = std::move(issue), request = MPI_REQUEST_NULL]() mutable {
-    if (request == MPI_REQUEST_NULL) check(issue(&request));
+    if (request == MPI_REQUEST_NULL) check_mpi(issue(&request));
     int done = 0;
-    check(MPI_Test(&request, &done, MPI_STATUS_IGNORE));
+    check_mpi(MPI_Test(&request, &done, MPI_STATUS_IGNORE));
     return done != 0;
   };
-}
-
-Stage all_reduce_stage(Buffer piece, MPI_Comm group) {
-  return mpi_stage([=](MPI_Request* request) {
-    return MPI_Iallreduce(MPI_IN_PLACE, piece.data, static_cast<int>(piece.count), mpi_type(piece.type),
-                          MPI_SUM, group, request);
-  });
 }
 
 template <typename T>
@@ -74,13 +61,38 @@ LOCKSTEP_VECTORISED void add(Buffer sum, const void* term) {
   switch (sum.type) {
     case DataType::kByte: return add_as<std::uint8_t>(sum, term);
     case DataType::kInt64: return add_as<std::uint64_t>(sum, term);
+    case DataType::kFloat16: return add_as<_Float16>(sum, term);
+    case DataType::kBFloat16: return add_as<__bf16>(sum, term);
     case DataType::kFloat32: return add_as<float>(sum, term);
     case DataType::kFloat64: return add_as<double>(sum, term);
   }
 }
 
-// One pass through the staging buffers: a chunk of the buffer for each lane. A chunk has one owner, who alone
-// adds it up, so all ranks get the same bits.
+template <DataType kType>
+MPI_Op custom_sum() {
+  static MPI_Op op = MPI_OP_NULL;
+  const auto function = [](void* term, void* sum, int* count, MPI_Datatype* /*type*/) {
+    add({sum, static_cast<std::size_t>(*count), kType}, term);
+  };
+  if (op == MPI_OP_NULL) check_mpi(MPI_Op_create(function, /*commute=*/1, &op));
+  return op;
+}
+
+// MPI has no 16-bit floats, so they travel as integers, and add() sums them.
+MPI_Op mpi_sum(DataType type) {
+  if (type == DataType::kFloat16) return custom_sum<DataType::kFloat16>();
+  return type == DataType::kBFloat16 ? custom_sum<DataType::kBFloat16>() : MPI_SUM;
+}
+
+Stage all_reduce_stage(Buffer piece, MPI_Comm group) {
+  return mpi_stage([=](MPI_Request* request) {
+    return MPI_Iallreduce(MPI_IN_PLACE, piece.data, static_cast<int>(piece.count), mpi_type(piece.type),
+                          mpi_sum(piece.type), group, request);
+  });
+}
+
+// A pass takes one chunk of the buffer for each lane through the staging buffers. A chunk has one owner, who
+// alone adds it up, so all ranks get the same bits.
 struct StagingPass {
   HostWindow* window;
   std::uint64_t number;
@@ -146,7 +158,7 @@ void plan_attachment(const std::shared_ptr<SharedRegion>& region, HostWindow& wi
   });
 }
 
-// `own` lies in this rank's part, which no other rank touches in any region.
+// `local` lies in this rank's part, which no other rank touches in any region.
 void exchange_in_place(Kind kind, Buffer local, const SharedRegion& region, const HostWindow& window) {
   const std::size_t step = kind == Kind::kAllReduce ? kStripBytes / size_of(local.type) : local.count;
   for (std::size_t at = 0; at < local.count; at += step) {
@@ -161,6 +173,14 @@ void exchange_in_place(Kind kind, Buffer local, const SharedRegion& region, cons
 }
 
 }  // namespace
+
+void check_mpi(int status) {
+  if (status == MPI_SUCCESS) return;
+  std::array<char, MPI_MAX_ERROR_STRING> text{};
+  int length = 0;
+  MPI_Error_string(status, text.data(), &length);
+  throw Error(ExitCode::kRankLost, fmt::format("MPI failed: {}", text.data()));
+}
 
 void plan_in_place(const Collective& collective, const std::shared_ptr<SharedRegion>& region,
                    HostWindow& window, std::uint64_t& rounds, Stages& stages) {
@@ -185,17 +205,15 @@ void plan_in_place(const Collective& collective, const std::shared_ptr<SharedReg
   plan_barrier(window, stages);
 }
 
-void plan_with_mpi(const Collective& collective, int rank, int ranks, Stages& stages) {
+void plan_with_mpi(const Collective& collective, MPI_Comm group, int rank, int ranks, Stages& stages) {
   const Buffer whole = collective.buffer;
   MPI_Datatype type = mpi_type(whole.type);
-  // The parts of these are strided, so they can't be cut.
+  // These two collectives have strided parts, so they can't be cut into pieces.
   if (collective.kind == Kind::kAllGather || collective.kind == Kind::kAllToAll) {
     stages.push_back(mpi_stage([=, each = static_cast<int>(whole.count / ranks)](MPI_Request* request) {
       if (collective.kind == Kind::kAllToAll)
-        return MPI_Ialltoall(whole.data, each, type, collective.received, each, type, MPI_COMM_WORLD,
-                             request);
-      return MPI_Iallgather(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, whole.data, each, type, MPI_COMM_WORLD,
-                            request);
+        return MPI_Ialltoall(whole.data, each, type, collective.received, each, type, group, request);
+      return MPI_Iallgather(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, whole.data, each, type, group, request);
     }));
     return;
   }
@@ -207,15 +225,14 @@ void plan_with_mpi(const Collective& collective, int rank, int ranks, Stages& st
     const int root = collective.kind == Kind::kBroadcast ? collective.root : static_cast<int>(at / part);
     at += piece.count;
     if (collective.kind == Kind::kAllReduce) {
-      stages.push_back(all_reduce_stage(piece, MPI_COMM_WORLD));
+      stages.push_back(all_reduce_stage(piece, group));
     } else if (collective.kind == Kind::kBroadcast) {
-      stages.push_back(mpi_stage([=](MPI_Request* request) {
-        return MPI_Ibcast(piece.data, count, type, root, MPI_COMM_WORLD, request);
-      }));
+      stages.push_back(mpi_stage(
+          [=](MPI_Request* request) { return MPI_Ibcast(piece.data, count, type, root, group, request); }));
     } else {
       stages.push_back(mpi_stage([=](MPI_Request* request) {
         return MPI_Ireduce(rank == root ? MPI_IN_PLACE : piece.data, rank == root ? piece.data : nullptr,
-                           count, type, MPI_SUM, root, MPI_COMM_WORLD, request);
+                           count, type, mpi_sum(piece.type), root, group, request);
       }));
     }
   }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <mpi.h>
+
 #include <deque>
 #include <functional>
 
@@ -12,20 +14,24 @@ namespace lockstep {
 class HostWindow;
 class SharedRegion;
 
-// Is called until it returns true. Never blocks, since a blocked call can neither time out nor give up its
-// core.
+// A stage is called until it returns true. It never blocks, since a blocked call can neither time out nor
+// give up its core.
 using Stage = std::function<bool()>;
 using Stages = std::deque<Stage>;
 
-// With MPI's own collectives, over all `ranks`.
-void plan_with_mpi(const Collective& collective, int rank, int ranks, Stages& stages);
+// Throws if `status` is one of MPI's errors.
+void check_mpi(int status);
 
-// An all-reduce; or on one host, a reduce-scatter or an all-gather too. `rounds` counts the passes through
-// the staging buffers.
+// Plans any collective with MPI's own, over the `ranks` of `group`.
+void plan_with_mpi(const Collective& collective, MPI_Comm group, int rank, int ranks, Stages& stages);
+
+// Plans an all-reduce through the window; on one host, also a reduce-scatter or an all-gather. `rounds`
+// counts the passes through the staging buffers.
 void plan_with_window(const Collective& collective, HostWindow& window, std::uint64_t& rounds,
                       Stages& stages);
 
-// Those three or an all-to-all on one host, for a buffer in `region`. Nothing goes through the window.
+// Plans any collective but a broadcast on one host, for a buffer in `region`. No data goes through the
+// window.
 void plan_in_place(const Collective& collective, const std::shared_ptr<SharedRegion>& region,
                    HostWindow& window, std::uint64_t& rounds, Stages& stages);
 

@@ -3,6 +3,7 @@
 #include <cuda_runtime_api.h>
 #include <nccl.h>
 
+#include <array>
 #include <cstdlib>
 #include <future>
 #include <mutex>
@@ -18,6 +19,8 @@ namespace {
 // ncclCommAbort waits for every CUDA graph that captured the communicator, which a failing process may
 // never destroy.
 constexpr Seconds kAbortPatience{2};
+// Tickets share these in turn. One whose event has been reused waits for a later collective, which is safe.
+constexpr std::size_t kEvents = 64;
 
 void check_cuda(cudaError_t status) {
   if (status != cudaSuccess) throw failure("CUDA failed: {}", cudaGetErrorString(status));
@@ -27,6 +30,8 @@ ncclDataType_t nccl_type(DataType type) {
   switch (type) {
     case DataType::kByte: return ncclUint8;
     case DataType::kInt64: return ncclInt64;
+    case DataType::kFloat16: return ncclFloat16;
+    case DataType::kBFloat16: return ncclBfloat16;
     case DataType::kFloat32: return ncclFloat32;
     case DataType::kFloat64: break;
   }
@@ -49,32 +54,32 @@ struct Handle {
 // communicator is non-blocking, which is what lets every wait have a deadline and end in an abort.
 class NcclCommunicator : public Communicator {
  public:
-  NcclCommunicator(const Communicator& host, Deadline deadline)
-      : Communicator(host.rank(), host.size(), deadline) {
+  NcclCommunicator(Communicator& host, Deadline deadline)
+      : Communicator(host.rank(), host.size(), deadline), host_(host) {
     int lowest_priority = 0;
     int highest_priority = 0;
     check_cuda(cudaDeviceGetStreamPriorityRange(&lowest_priority, &highest_priority));
     check_cuda(cudaStreamCreateWithPriority(&stream_, cudaStreamNonBlocking, highest_priority));
     check_cuda(cudaEventCreateWithFlags(&produced_, cudaEventDisableTiming));
-    check_cuda(cudaEventCreateWithFlags(&reduced_, cudaEventDisableTiming));
+    for (cudaEvent_t& event : finished_) check_cuda(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
   }
 
   ~NcclCommunicator() override {
     NcclCommunicator::abort();
-    cudaEventDestroy(reduced_);
+    for (cudaEvent_t event : finished_) cudaEventDestroy(event);
     cudaEventDestroy(produced_);
     cudaStreamDestroy(stream_);
   }
 
-  void join(Communicator& host) {
+  void join() {
     if (size() == 1) return;
     // Registering a captured collective's buffers is a rendezvous without a deadline, which hangs when the
     // capture has failed on another rank.
     ::setenv("NCCL_GRAPH_REGISTER", "0", /*overwrite=*/0);
     ncclUniqueId id{};
-    on_first_rank(host, [&] { check(ncclGetUniqueId(&id)); });
-    host.broadcast({&id, sizeof id, DataType::kByte}, 0);
-    host.wait();
+    on_first_rank(host_, [&] { check(ncclGetUniqueId(&id)); });
+    host_.broadcast({&id, sizeof id, DataType::kByte}, 0);
+    host_.wait();
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
     settle(ncclCommInitRankConfig(&handle_->comm, size(), id, rank(), &config));
@@ -88,14 +93,23 @@ class NcclCommunicator : public Communicator {
     return {memory, cudaFree};
   }
 
-  void wait(Stream stream) override {
-    // With nothing started, a stream that is being captured would wait on one that is not: an error.
-    if (!std::exchange(started_, false)) return;
-    check_cuda(cudaEventRecord(reduced_, stream_));
-    check_cuda(cudaStreamWaitEvent(static_cast<cudaStream_t>(stream), reduced_, 0));
+  void wait_for(Ticket ticket, Stream stream) override {
+    // It is an error for a stream that is being captured to wait on an event from before the capture.
+    if (ticket <= awaited_) return;
+    awaited_ = ticket;
+    check_cuda(cudaStreamWaitEvent(static_cast<cudaStream_t>(stream), finished_[ticket % kEvents], 0));
+  }
+
+  std::unique_ptr<Communicator> split(int colour) override {
+    std::unique_ptr<Communicator> hosts = host_.split(colour);
+    auto group = std::make_unique<NcclCommunicator>(*hosts, deadline());
+    group->split_host_ = std::move(hosts);
+    group->join();
+    return group;
   }
 
   void close() override {
+    if (split_host_) split_host_->close();
     if (size() == 1 || failed()) return;
     block_until([this] {
       const cudaError_t status = cudaStreamQuery(stream_);
@@ -107,11 +121,11 @@ class NcclCommunicator : public Communicator {
   }
 
  private:
-  void start(const Collective& collective, Stream stream) override {
+  void start(const Collective& collective, Ticket ticket, Stream stream) override {
     check_cuda(cudaEventRecord(produced_, static_cast<cudaStream_t>(stream)));
     check_cuda(cudaStreamWaitEvent(stream_, produced_, 0));
     settle(call([&](ncclComm_t comm) { return enqueue(collective, comm); }));
-    started_ = true;
+    check_cuda(cudaEventRecord(finished_[ticket % kEvents], stream_));
   }
 
   ncclResult_t call(const std::function<ncclResult_t(ncclComm_t)>& function) {
@@ -183,19 +197,21 @@ class NcclCommunicator : public Communicator {
     aborted.wait_for(kAbortPatience);
   }
 
+  Communicator& host_;
+  std::unique_ptr<Communicator> split_host_;  // A group that split() has made owns its host communicator.
   std::shared_ptr<Handle> handle_ = std::make_shared<Handle>();
   cudaStream_t stream_ = nullptr;
-  // A stream's wait takes an event as it stands then, so one of each serves all collectives.
+  // A stream's wait takes an event as it stands then, so this one serves all collectives.
   cudaEvent_t produced_ = nullptr;
-  cudaEvent_t reduced_ = nullptr;
-  bool started_ = false;
+  std::array<cudaEvent_t, kEvents> finished_{};
+  Ticket awaited_ = 0;
 };
 
 }  // namespace
 
 std::unique_ptr<Communicator> connect_nccl(Communicator& host, Deadline deadline) {
   auto communicator = std::make_unique<NcclCommunicator>(host, deadline);
-  communicator->join(host);
+  communicator->join();
   return communicator;
 }
 

@@ -6,7 +6,7 @@
 
 namespace lockstep {
 
-// Joins the current GPU of every rank of `host`, which carries NCCL's rendezvous.
+// Joins the current GPU of every rank of `host`, which carries NCCL's rendezvous and must outlive the result.
 std::unique_ptr<Communicator> connect_nccl(Communicator& host, Deadline deadline);
 
 }  // namespace lockstep

@@ -42,6 +42,11 @@ class Contract : public ::testing::Test {
   template <typename T>
   std::vector<T> get(const Array<T>& array) {
     peers.wait(stream);
+    return read(array);
+  }
+
+  template <typename T>
+  std::vector<T> read(const Array<T>& array) {
     std::vector<T> values(array.values.size());
     back_end.copy(values.data(), array.buffer.data, array.buffer.bytes());
     back_end.finish();
@@ -49,14 +54,14 @@ class Contract : public ::testing::Test {
   }
 
   template <typename T>
-  void check_sums(DataType type) {
+  void check_sums(DataType type, std::size_t period = 1000) {
     const int rank_sum = size * (size + 1) / 2;
     for (const std::size_t count : {0, 1, 3, 1000, 700'001}) {
-      const auto array = put<T>(type, count, [&](std::size_t i) { return (rank + 1) * (i % 1000); });
+      const auto array = put<T>(type, count, [&](std::size_t i) { return (rank + 1) * (i % period); });
       peers.all_reduce(array.buffer, stream);
       const auto sums = get(array);
       for (std::size_t i = 0; i < count; ++i)
-        ASSERT_EQ(sums[i], static_cast<T>((i % 1000) * rank_sum)) << i << " of " << count;
+        ASSERT_EQ(static_cast<double>(sums[i]), (i % period) * rank_sum) << i << " of " << count;
     }
   }
 
@@ -71,6 +76,35 @@ TEST_F(Contract, AllReduceSumsEveryTypeAndLength) {
   check_sums<float>(DataType::kFloat32);
   check_sums<double>(DataType::kFloat64);
   check_sums<std::int64_t>(DataType::kInt64);
+  check_sums<_Float16>(DataType::kFloat16, 7);  // These sums are small enough to be exact in 16 bits.
+  check_sums<__bf16>(DataType::kBFloat16, 7);
+}
+
+TEST_F(Contract, ATicketIsWaitedForWithoutTheCollectivesAfterIt) {
+  const std::unique_ptr<Communicator> side = host().split(0);
+  const auto first = put<float>(DataType::kFloat32, 100, [](std::size_t) { return 1; });
+  const auto second = put<float>(DataType::kFloat32, 100, [](std::size_t) { return 2; });
+  const Ticket ticket = peers.all_reduce(first.buffer, stream);
+  // Only rank 0 has started the second collective, and the others start theirs once it has its result.
+  if (rank == 0) peers.all_reduce(second.buffer, stream);
+  peers.wait_for(ticket, stream);
+  EXPECT_EQ(read(first).back(), size);
+  any_rank(*side, true);
+  if (rank != 0) peers.all_reduce(second.buffer, stream);
+  EXPECT_EQ(get(second).back(), 2 * size);
+  side->close();
+}
+
+TEST_F(Contract, SplitGivesEachColourItsOwnCollectives) {
+  const std::unique_ptr<Communicator> group = peers.split(rank % 2 == 0 ? 7 : -3);
+  EXPECT_EQ(group->rank(), rank / 2);
+  EXPECT_EQ(group->size(), (size + 1 - (rank % 2)) / 2);
+  const auto array = put<double>(DataType::kFloat64, 300'007, [&](std::size_t) { return 1 << rank; });
+  group->wait_for(group->all_reduce(array.buffer, stream), stream);
+  int expected = 0;
+  for (int other = rank % 2; other < size; other += 2) expected += 1 << other;
+  EXPECT_EQ(read(array).back(), expected);
+  group->close();
 }
 
 TEST_F(Contract, EveryRankGetsTheSameBitsEveryTime) {

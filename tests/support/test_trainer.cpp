@@ -184,7 +184,8 @@ class GarblingPeers : public Communicator {
 
   std::string_view name() const override { return "garbling MPI"; }
   std::shared_ptr<void> allocate(std::size_t bytes) override { return allocate_on_host(bytes); }
-  void wait(Stream /*stream*/) override {
+  std::unique_ptr<Communicator> split(int colour) override { return host_.split(colour); }
+  void wait_for(Ticket /*ticket*/, Stream /*stream*/) override {
     const std::vector<Buffer> buffers = std::exchange(started_, {});
     try {
       host_.wait();
@@ -195,9 +196,11 @@ class GarblingPeers : public Communicator {
   }
 
  private:
-  void start(const Collective& collective, Stream /*stream*/) override {
-    if (collective.kind == Collective::Kind::kBroadcast)
-      return host_.broadcast(collective.buffer, collective.root);
+  void start(const Collective& collective, Ticket /*ticket*/, Stream /*stream*/) override {
+    if (collective.kind == Collective::Kind::kBroadcast) {
+      host_.broadcast(collective.buffer, collective.root);
+      return;
+    }
     if (collective.kind != Collective::Kind::kAllReduce || collective.buffer.type != DataType::kFloat64)
       throw failure("TEST_QUEUE takes only unsharded runs in float64");
     host_.all_reduce(started_.emplace_back(collective.buffer));

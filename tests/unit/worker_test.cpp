@@ -56,10 +56,11 @@ class Ranks : public Communicator {
   Ranks(int count, Heartbeat& heartbeat) : Communicator(0, count, {Seconds(1), heartbeat}) {}
   std::string_view name() const override { return "none"; }
   std::shared_ptr<void> allocate(std::size_t /*bytes*/) override { return nullptr; }
-  void wait(Stream /*stream*/) override {}
+  void wait_for(Ticket /*ticket*/, Stream /*stream*/) override {}
+  std::unique_ptr<Communicator> split(int /*colour*/) override { return nullptr; }
 
  private:
-  void start(const Collective& /*collective*/, Stream /*stream*/) override {}
+  void start(const Collective& /*collective*/, Ticket /*ticket*/, Stream /*stream*/) override {}
   void abort() override {}
 };
 

@@ -144,9 +144,10 @@ void GradientReducer::send(std::size_t bucket) {
   const auto part = [this](std::int64_t from, std::int64_t to) {
     return buffer_of(sums_.flat.slice(0, from, to));
   };
-  if (!buckets_.sharded())
-    return rank_.peers.all_reduce(part(begin, last ? sums_.flat.numel() : begin + size),
-                                  rank_.device.stream());
+  if (!buckets_.sharded()) {
+    rank_.peers.all_reduce(part(begin, last ? sums_.flat.numel() : begin + size), rank_.device.stream());
+    return;
+  }
   rank_.peers.reduce_scatter(part(begin, begin + size), rank_.device.stream());
   if (last) rank_.peers.all_reduce(part(begin + size, sums_.flat.numel()), rank_.device.stream());
 }

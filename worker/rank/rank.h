@@ -10,6 +10,8 @@ namespace lockstep {
 inline Buffer buffer_of(const at::Tensor& tensor) {
   const auto count = static_cast<std::size_t>(tensor.numel());
   switch (tensor.scalar_type()) {
+    case at::kHalf: return {tensor.data_ptr(), count, DataType::kFloat16};
+    case at::kBFloat16: return {tensor.data_ptr(), count, DataType::kBFloat16};
     case at::kFloat: return {tensor.data_ptr(), count, DataType::kFloat32};
     case at::kDouble: return {tensor.data_ptr(), count, DataType::kFloat64};
     case at::kLong: return {tensor.data_ptr(), count, DataType::kInt64};

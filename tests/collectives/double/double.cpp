@@ -29,6 +29,7 @@ struct CUevent_st {
 
 struct ncclComm {
   int rank;
+  MPI_Comm ranks;
   int polls_left = 0;
   std::function<void()> on_completion;
 };
@@ -58,7 +59,41 @@ ncclResult_t launch(ncclComm_t comm, cudaStream_t stream, const std::function<vo
 
 MPI_Datatype mpi_type(ncclDataType_t type) {
   if (type == ncclUint8) return MPI_UINT8_T;
+  if (type == ncclFloat16 || type == ncclBfloat16) return MPI_UINT16_T;
   return type == ncclInt64 ? MPI_INT64_T : type == ncclFloat32 ? MPI_FLOAT : MPI_DOUBLE;
+}
+
+template <typename T>
+void sum_as_floats(void* data, std::size_t count, MPI_Comm ranks) {
+  std::vector<float> sums(static_cast<T*>(data), static_cast<T*>(data) + count);
+  MPI_Allreduce(MPI_IN_PLACE, sums.data(), static_cast<int>(count), MPI_FLOAT, MPI_SUM, ranks);
+  std::ranges::transform(sums, static_cast<T*>(data), [](float sum) { return static_cast<T>(sum); });
+}
+
+int world_rank() {
+  int rank = 0;
+  MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+  return rank;
+}
+
+// The ranks of a new communicator learn of each other from `root`, which has made its id.
+MPI_Comm meet(int root, int rank, int size) {
+  constexpr int kTag = 1;
+  std::vector<int> members(size, world_rank());
+  for (int other = 1; rank == 0 && other < size; ++other)
+    MPI_Recv(&members[other], 1, MPI_INT, MPI_ANY_SOURCE, kTag + other, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+  for (int other = 1; rank == 0 && other < size; ++other)
+    MPI_Send(members.data(), size, MPI_INT, members[other], kTag, MPI_COMM_WORLD);
+  if (rank > 0) {
+    MPI_Send(members.data(), 1, MPI_INT, root, kTag + rank, MPI_COMM_WORLD);
+    MPI_Recv(members.data(), size, MPI_INT, root, kTag, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+  }
+  MPI_Group group = MPI_GROUP_NULL;
+  MPI_Comm_group(MPI_COMM_WORLD, &group);
+  MPI_Group_incl(group, size, members.data(), &group);
+  MPI_Comm ranks = MPI_COMM_NULL;
+  MPI_Comm_create_group(MPI_COMM_WORLD, group, 0, &ranks);
+  return ranks;
 }
 
 // The sends and receives since ncclGroupStart().
@@ -149,13 +184,14 @@ const char* ncclGetLastError(ncclComm_t /*comm*/) { return "from the double"; }
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
   id->internal.fill(kIdByte);
+  id->internal.front() = static_cast<char>(world_rank());
   return ncclSuccess;
 }
 
-ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int /*ranks*/, ncclUniqueId id, int rank,
+ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int ranks, ncclUniqueId id, int rank,
                                     ncclConfig_t* config) {
   if (config->blocking != 0 || id.internal.back() != kIdByte) return ncclInvalidArgument;
-  *comm = new ncclComm{rank};
+  *comm = new ncclComm{rank, meet(id.internal.front(), rank, ranks)};
   return begin_call(*comm, [] {});
 }
 
@@ -188,7 +224,9 @@ ncclResult_t ncclAllReduce(const void* from, void* to, std::size_t count, ncclDa
                            ncclRedOp_t /*op*/, ncclComm_t comm, cudaStream_t stream) {
   if (from != to) return ncclInvalidArgument;
   return launch(comm, stream, [=] {
-    MPI_Allreduce(MPI_IN_PLACE, to, static_cast<int>(count), mpi_type(type), MPI_SUM, MPI_COMM_WORLD);
+    if (type == ncclFloat16) return sum_as_floats<_Float16>(to, count, comm->ranks);
+    if (type == ncclBfloat16) return sum_as_floats<__bf16>(to, count, comm->ranks);
+    MPI_Allreduce(MPI_IN_PLACE, to, static_cast<int>(count), mpi_type(type), MPI_SUM, comm->ranks);
   });
 }
 
@@ -196,7 +234,7 @@ ncclResult_t ncclBroadcast(const void* from, void* to, std::size_t count, ncclDa
                            ncclComm_t comm, cudaStream_t stream) {
   if (from != to) return ncclInvalidArgument;
   return launch(comm, stream,
-                [=] { MPI_Bcast(to, static_cast<int>(count), mpi_type(type), root, MPI_COMM_WORLD); });
+                [=] { MPI_Bcast(to, static_cast<int>(count), mpi_type(type), root, comm->ranks); });
 }
 
 ncclResult_t ncclReduceScatter(const void* from, void* to, std::size_t count, ncclDataType_t type,
@@ -206,8 +244,7 @@ ncclResult_t ncclReduceScatter(const void* from, void* to, std::size_t count, nc
   if (to != static_cast<const char*>(from) + (comm->rank * count * bytes)) return ncclInvalidArgument;
   return launch(comm, stream, [=] {
     std::vector<char> sum(count * bytes);
-    MPI_Reduce_scatter_block(from, sum.data(), static_cast<int>(count), mpi_type(type), MPI_SUM,
-                             MPI_COMM_WORLD);
+    MPI_Reduce_scatter_block(from, sum.data(), static_cast<int>(count), mpi_type(type), MPI_SUM, comm->ranks);
     std::ranges::copy(sum, static_cast<char*>(to));
   });
 }
@@ -219,7 +256,7 @@ ncclResult_t ncclAllGather(const void* from, void* to, std::size_t count, ncclDa
   if (from != static_cast<char*>(to) + (comm->rank * count * bytes)) return ncclInvalidArgument;
   return launch(comm, stream, [=] {
     MPI_Allgather(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, to, static_cast<int>(count), mpi_type(type),
-                  MPI_COMM_WORLD);
+                  comm->ranks);
   });
 }
 
@@ -231,14 +268,14 @@ ncclResult_t ncclGroupStart() {
 ncclResult_t ncclSend(const void* from, std::size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
                       cudaStream_t stream) {
   return add_to_group(comm, stream, [=](MPI_Request* request) {
-    MPI_Isend(from, static_cast<int>(count), mpi_type(type), peer, 0, MPI_COMM_WORLD, request);
+    MPI_Isend(from, static_cast<int>(count), mpi_type(type), peer, 0, comm->ranks, request);
   });
 }
 
 ncclResult_t ncclRecv(void* to, std::size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
                       cudaStream_t stream) {
   return add_to_group(comm, stream, [=](MPI_Request* request) {
-    MPI_Irecv(to, static_cast<int>(count), mpi_type(type), peer, 0, MPI_COMM_WORLD, request);
+    MPI_Irecv(to, static_cast<int>(count), mpi_type(type), peer, 0, comm->ranks, request);
   });
 }
 
