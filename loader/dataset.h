@@ -28,7 +28,7 @@ struct Field {
 
   Type type;
   std::vector<std::int64_t> shape;
-  std::string name;  // a task that goes by position needs none
+  std::string name;  // A task that goes by position needs no names.
 
   // Whether a sample of one fits the other, whatever their names.
   bool operator==(const Field& other) const { return type == other.type && shape == other.shape; }

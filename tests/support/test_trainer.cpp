@@ -244,7 +244,7 @@ class Wrapper : public Task {
   std::vector<Learner*> learners() override { return task_->learners(); }
   void train(Step& step) override { task_->train(step); }
   bool can_replay() const override { return task_->can_replay(); }
-  at::Tensor evaluate(const Tensors& batch, Split split) override { return task_->evaluate(batch, split); }
+  at::Tensor evaluate(const Batch& batch, Split split) override { return task_->evaluate(batch, split); }
   std::size_t evaluation_sums() const override { return task_->evaluation_sums(); }
   Evaluation summarise(std::span<const double> sums) const override { return task_->summarise(sums); }
   Assets assets() const override { return task_->assets(); }
@@ -260,8 +260,8 @@ class KeepingBatches : public Wrapper {
   void train(Step& step) override {
     step.count([this](const Batch& batch) {
       NamedTensors fields;
-      for (std::size_t i = 0; i < batch.size(); ++i)
-        fields.push_back({fmt::format("{} {}", i, batch.names.list()[i]), batch[i].cpu()});
+      for (std::size_t i = 0; i < batch.tensors.size(); ++i)
+        fields.push_back({fmt::format("{} {}", i, batch.names[i]), batch[i].cpu()});
       fields.push_back({"sample_ids", to_tensor(array_of(Element::kInt64, batch.sample_ids))});
       OutputFile file = OutputFile::create(fmt::format(
           "{}/{}-{}.safetensors", environment_value("TEST_BATCHES").value_or(""), this_rank(), steps_++));

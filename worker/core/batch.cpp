@@ -11,19 +11,22 @@ at::ScalarType scalar_type(Field::Type type) {
   return std::array{at::kByte, at::kLong, at::kFloat, at::kDouble}[static_cast<int>(type)];
 }
 
-FieldNames::FieldNames(const std::vector<Field>& fields) : names_(fields.size()) {
-  std::ranges::transform(fields, names_.begin(), &Field::name);
+std::vector<std::string> names_of(const std::vector<Field>& fields) {
+  std::vector<std::string> names(fields.size());
+  std::ranges::transform(fields, names.begin(), &Field::name);
+  return names;
 }
 
-const at::Tensor& FieldNames::find(const Tensors& fields, std::string_view name) const {
-  const auto found = std::ranges::find(names_, name);
-  if (found == names_.end()) throw failure("{}", unknown_name("field", name, names_));
-  return fields.at(found - names_.begin());
+const at::Tensor& Batch::field(std::string_view name) const {
+  const auto found = std::ranges::find(names, name);
+  if (found == names.end()) throw failure("{}", unknown_name("field", name, names));
+  return tensors.at(found - names.begin());
 }
 
 Batch Batch::rows(std::int64_t first, std::int64_t count) const {
-  return {
-      rows_of(*this, first, count), names, {sample_ids.begin() + first, sample_ids.begin() + first + count}};
+  return {rows_of(tensors, first, count),
+          names,
+          {sample_ids.begin() + first, sample_ids.begin() + first + count}};
 }
 
 }  // namespace lockstep

@@ -6,15 +6,15 @@ namespace lockstep {
 namespace {
 
 std::size_t place_of_mask(const Batch& batch) {
-  return std::ranges::find(batch.names.list(), kAttentionMaskField) - batch.names.list().begin();
+  return std::ranges::find(batch.names, kAttentionMaskField) - batch.names.begin();
 }
 
 }  // namespace
 
 bool has_only_right_padding(const Batch& host) {
-  if (place_of_mask(host) + 1 >= host.size()) return false;
+  if (place_of_mask(host) + 1 >= host.tensors.size()) return false;
   const at::Tensor& mask = host[place_of_mask(host)];
-  const at::Tensor& labels = host.back();
+  const at::Tensor& labels = host.tensors.back();
   if (mask.dim() != 2 || mask.sizes() != labels.sizes() || mask.scalar_type() != at::kLong ||
       labels.scalar_type() != at::kLong)
     return false;
@@ -31,7 +31,7 @@ bool has_only_right_padding(const Batch& host) {
 }
 
 void drop_attention_mask(Batch& batch, const at::Tensor& one) {
-  at::Tensor& mask = batch.at(place_of_mask(batch));
+  at::Tensor& mask = batch.tensors.at(place_of_mask(batch));
   // Unlike expand(), this gives a dimension of one element a stride of 0 too.
   mask = one.as_strided(mask.sizes(), Shape(mask.dim(), 0));
 }

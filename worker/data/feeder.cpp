@@ -132,9 +132,9 @@ DeviceBatch Feeder::upload(const Channel& channel, const HostBatch& batch) const
   DeviceBatch result{batch.global_size,
                      batch.global_size,
                      batch.size,
-                     {channel.uploaders[0]->upload(host, batch.size), FieldNames(fields_), batch.sample_ids},
+                     {channel.uploaders[0]->upload(host, batch.size), names_of(fields_), batch.sample_ids},
                      batch.cursor};
-  if (one_.defined() && has_only_right_padding({rows_of(host, 0, batch.size), FieldNames(fields_)})) {
+  if (one_.defined() && has_only_right_padding({rows_of(host, 0, batch.size), names_of(fields_)})) {
     drop_attention_mask(result.fields, one_);
     result.form = DeviceBatch::Form::kWithoutMask;
   }
@@ -146,12 +146,12 @@ std::vector<Batch> Feeder::micro_batches_of(const HostBatch& batch) const {
   std::vector<Batch> parts;
   for (auto ids = batch.sample_ids.begin(); const RaggedBatch& part : batch.ragged) {
     const std::int64_t rows = std::ssize(part.rows);
-    Batch& host = parts.emplace_back(Tensors(), FieldNames(fields_), std::vector(ids, ids + rows));
+    Batch& host = parts.emplace_back(Tensors(), names_of(fields_), std::vector(ids, ids + rows));
     ids += rows;
     for (std::size_t f = 0; f < fields_.size(); ++f) {
       Shape shape = part.fields[f].shape;
       shape.insert(shape.begin(), rows);
-      host.push_back(
+      host.tensors.push_back(
           tensor_over({batch.fields.back(), part.places[f]}, shape, scalar_type(fields_[f].type), at::kCPU));
     }
   }
@@ -169,17 +169,17 @@ DeviceBatch Feeder::upload_ragged(Channel& channel, const HostBatch& batch) {
   using enum DeviceBatch::Form;
   if (balances_lengths_) check_balancing(batch);
   const at::Device device = rank_.device.where();
-  DeviceBatch result{batch.global_size,         batch.global_size, batch.size,
-                     {{}, FieldNames(fields_)}, batch.cursor,      micro_batches_of(batch)};
+  DeviceBatch result{batch.global_size,       batch.global_size, batch.size,
+                     {{}, names_of(fields_)}, batch.cursor,      micro_batches_of(batch)};
   const bool drops_mask = one_.defined() && std::ranges::all_of(result.ragged, has_only_right_padding);
   result.form = !has_usual_shapes(batch) ? kIrregular : drops_mask ? kWithoutMask : kUsual;
   for (std::size_t number = 0; number < result.ragged.size(); ++number) {
     Batch& part = result.ragged[number];
     if (result.form == kIrregular) {
-      for (at::Tensor& field : part) field = field.to(device, /*non_blocking=*/true);
+      for (at::Tensor& field : part.tensors) field = field.to(device, /*non_blocking=*/true);
     } else {
       if (number == channel.uploaders.size()) channel.uploaders.push_back(rank_.device.make_uploader());
-      std::ranges::copy(channel.uploaders[number]->upload(part, part[0].size(0)), part.begin());
+      part.tensors = channel.uploaders[number]->upload(part.tensors, part[0].size(0));
     }
     if (drops_mask) drop_attention_mask(part, one_);
   }
@@ -189,7 +189,8 @@ DeviceBatch Feeder::upload_ragged(Channel& channel, const HostBatch& batch) {
   for (const Field& field : typical_) {
     Shape shape = field.shape;
     shape.insert(shape.begin(), 0);
-    result.fields.push_back(at::empty(shape, at::TensorOptions(device).dtype(scalar_type(field.type))));
+    result.fields.tensors.push_back(
+        at::empty(shape, at::TensorOptions(device).dtype(scalar_type(field.type))));
   }
   if (!keeps_micro_batches_ && batch.size > 0) result.fields = std::exchange(result.ragged, {}).front();
   return result;

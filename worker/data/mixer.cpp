@@ -30,7 +30,7 @@ Mixer::Mixer(const Dataset& samples, MixingSettings settings, const Shape& input
   pairs_ = mixed_pairs(samples, std::move(settings));
 }
 
-at::Tensor Mixer::mixed(const at::Tensor& own, const at::Tensor& partners, const Tensors& batch,
+at::Tensor Mixer::mixed(const at::Tensor& own, const at::Tensor& partners, const Batch& batch,
                         int member) const {
   Shape by_sample(own.dim(), 1);
   by_sample[0] = own.size(0);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "loader/mixed_pairs.h"
+#include "worker/core/batch.h"
 #include "worker/core/tensors.h"
 
 namespace lockstep {
@@ -17,14 +18,12 @@ class Mixer {
   bool differs_by_member() const { return by_member_; }
 
   // These take a batch of dataset(). `own` and `partners` are its two inputs, ready for the model.
-  at::Tensor mixed(const at::Tensor& own, const at::Tensor& partners, const Tensors& batch, int member) const;
+  at::Tensor mixed(const at::Tensor& own, const at::Tensor& partners, const Batch& batch, int member) const;
   // Each sample's own share of its label.
-  at::Tensor label_weights(const Tensors& batch, int member) const {
-    return plans(batch, member).select(1, 0);
-  }
+  at::Tensor label_weights(const Batch& batch, int member) const { return plans(batch, member).select(1, 0); }
 
  private:
-  at::Tensor plans(const Tensors& batch, int member) const {
+  at::Tensor plans(const Batch& batch, int member) const {
     return batch[kMixingPlans].select(1, by_member_ ? member : 0);
   }
 

@@ -73,14 +73,14 @@ class Task {
 
   // For a non-empty batch of `split`, a float64 vector that adds up over batches and ranks: each member's
   // sums in turn.
-  virtual at::Tensor evaluate(const Tensors& batch, Split split) = 0;
+  virtual at::Tensor evaluate(const Batch& batch, Split split) = 0;
   virtual std::size_t evaluation_sums() const = 0;
   // One member's metrics, from its sums over the whole split.
   virtual Evaluation summarise(std::span<const double> sums) const = 0;
 
   // Whether samples may have no label, and if so, whether all of a non-empty batch have none.
   virtual bool may_lack_labels() const { return false; }
-  virtual bool lacks_labels(const Tensors& /*batch*/, Split /*split*/) { return false; }
+  virtual bool lacks_labels(const Batch& /*batch*/, Split /*split*/) { return false; }
 
   // Null for a task that can't predict.
   virtual Predictor* predictor() { return nullptr; }

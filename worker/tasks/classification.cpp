@@ -67,8 +67,8 @@ class Classification : public ModelTask {
  protected:
   bool is_binary() const { return binary_; }
 
-  at::Tensor count(const Tensors& batch) const override {
-    return ignores_labels() ? batch.back().ne(kNoTarget).sum() : at::Tensor();
+  at::Tensor count(const Batch& batch) const override {
+    return ignores_labels() ? batch.tensors.back().ne(kNoTarget).sum() : at::Tensor();
   }
 
   at::Tensor loss(const at::Tensor& logits, const at::Tensor& labels, bool training) const override {

@@ -31,8 +31,8 @@ ReadOptions Context::read_options() const {
           .summary = summary};
 }
 
-Context::operator LearnerSetup() const {
-  return {rank(), replica_settings(*this), reducer_settings(*this), optimizer_settings(*this)};
+LearnerSetup Context::learner_setup() const {
+  return {rank, replica_settings(*this), reducer_settings(*this), optimizer_settings(*this)};
 }
 
 }  // namespace lockstep

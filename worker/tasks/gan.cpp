@@ -84,8 +84,8 @@ class Gan : public Task {
   explicit Gan(const Context& context)
       : context_(context),
         input_(context, TargetUse::kAsStored, open_pictures),
-        discriminator_(network("discriminator"), context, "discriminator."),
-        generator_(network("generator"), context, "generator.") {
+        discriminator_(network("discriminator"), context.learner_setup(), "discriminator."),
+        generator_(network("generator"), context.learner_setup(), "generator.") {
     const TaskConfig& task = context.config.task();
     check_patterns(context.config);
     const auto is_half = [](double value) { return value == 0.5; };
@@ -93,7 +93,6 @@ class Gan : public Task {
       throw bad_input("the generator makes pixels from -1 to 1, so --mean and --stddev must be 0.5");
     for (const auto& [split, images] : input_.datasets())
       datasets_.try_emplace(split, *images, context.config.trainer().seed(), task.latent_size());
-    names_ = FieldNames(datasets_.begin()->second.fields());
   }
 
   const Dataset& dataset(Split split) const override { return datasets_.at(split); }
@@ -105,7 +104,7 @@ class Gan : public Task {
     const auto count = static_cast<double>(step.global_size());
     Replica& discriminator = discriminator_.replica;
     Replica& generator = generator_.replica;
-    step.update(discriminator_, [&](const Tensors& batch, int chunk) {
+    step.update(discriminator_, [&](const Batch& batch, int chunk) {
       const Tensors fakes = per_member(generator.forward_frozen(chunk, noise_of(batch)));
       const auto on_real = discriminator.train(chunk, images_of(batch, Split::kTrain));
       const auto on_fake = discriminator.train(chunk, fakes, Feed::kPerMember);
@@ -114,7 +113,7 @@ class Gan : public Task {
         losses[i] = {{loss_if_real(on_real[i]), count}, {loss_if_fake(on_fake[i]), count}};
       return losses;
     });
-    step.update(generator_, [&](const Tensors& batch, int chunk) {
+    step.update(generator_, [&](const Batch& batch, int chunk) {
       const Tensors fakes = per_member(generator.train(chunk, noise_of(batch)));
       std::vector<LossTerms> losses;
       for (const Tensors& logits : discriminator.forward_frozen(chunk, fakes, Feed::kPerMember))
@@ -123,7 +122,7 @@ class Gan : public Task {
     });
   }
 
-  at::Tensor evaluate(const Tensors& batch, Split split) override {
+  at::Tensor evaluate(const Batch& batch, Split split) override {
     const Replica& discriminator = discriminator_.replica;
     Tensors sums;
     for (int chunk = 0; chunk < discriminator.vmap_chunks(); ++chunk) {
@@ -162,7 +161,7 @@ class Gan : public Task {
     std::vector<Picture> grids;
     for (int chunk = 0; chunk < generator_.replica.vmap_chunks(); ++chunk) {
       for (const Tensors& outputs :
-           generator_.replica.evaluate(chunk, as_input(noise.to(context_.device.where()))))
+           generator_.replica.evaluate(chunk, as_input(noise.to(context_.rank.device.where()))))
         grids.push_back(grid_of(outputs[0]));
     }
     return grids;
@@ -176,16 +175,17 @@ class Gan : public Task {
   }
 
   Tensors as_input(const at::Tensor& noise) const { return {noise.to(context_.weight_type())}; }
-  Tensors noise_of(const Tensors& batch) const { return as_input(names_.find(batch, "noise")); }
-  Tensors images_of(const Tensors& batch, Split split) const {
-    return input_.prepare({batch.begin() + 1, batch.end()}, split, discriminator_.replica.channels_last())
+  Tensors noise_of(const Batch& batch) const { return as_input(batch.field("noise")); }
+  Tensors images_of(const Batch& batch, Split split) const {
+    return input_
+        .prepare({batch.tensors.begin() + 1, batch.tensors.end()}, split,
+                 discriminator_.replica.channels_last())
         .inputs;
   }
 
   const Context& context_;
   Input input_;
   std::map<Split, WithNoise> datasets_;
-  FieldNames names_;
   Learner discriminator_;
   Learner generator_;
 };

@@ -10,6 +10,7 @@
 #include "base/text.h"
 #include "loader/hold_out.h"
 #include "loader/python/source.h"
+#include "worker/core/batch.h"
 #include "worker/data/image_pipeline.h"
 #include "worker/data/pictures.h"
 #include "worker/data/summary.h"
@@ -67,7 +68,7 @@ PythonSource::BatchSpec batch_spec_of(const Context& context) {
   if (context.resume != nullptr && context.resume->records_samples) {
     spec.run_folder = fs::absolute(context.config.trainer().model_dir());
     spec.same_samples = context.resume->same_samples;
-    spec.takes_digests = context.host.rank() == 0;
+    spec.takes_digests = context.rank.host.rank() == 0;
   }
   const Signature* model = context.signature();
   if (model == nullptr) return spec;
@@ -80,7 +81,7 @@ PythonSource::BatchSpec batch_spec_of(const Context& context) {
   if (const auto& io = model->prediction) spec.ignores = io->shape != Shape(io->shape.size(), 1);
   spec.may_vary = true;
   spec.probes_shapes =
-      context.device.can_capture();  // a CUDA graph and cuDNN's plans pay off for even shapes
+      context.rank.device.can_capture();  // a CUDA graph and cuDNN's plans pay off for even shapes
   spec.one_size_in_training = mixing_settings(context).has_value();
   return spec;
 }
@@ -141,9 +142,7 @@ void Input::open_python(TargetUse use) {
     read_options.summary->origins[source] = opened.origin;
     if (class_names_.empty() && std::ssize(opened.class_names) == classes_) class_names_ = opened.class_names;
     if (is_ragged(opened.dataset->fields())) read_options.mark_used("group_by_length");
-    std::vector<std::string> names;
-    for (const Field& field : opened.dataset->fields()) names.push_back(field.name);
-    describe(*opened.dataset, names, opened.has_target);
+    describe(*opened.dataset, names_of(opened.dataset->fields()), opened.has_target);
     return opened.dataset;
   });
   log_understanding(std::nullopt);
@@ -171,7 +170,8 @@ std::shared_ptr<const Dataset> Input::open_images(const StoredData& data, const 
   read_options.mark_used(kAugmentationSettings);
   if (data.images->has_files()) read_options.mark_used("exif_orientation cache");
   if (data.images->decodes()) read_options.mark_used("skip_bad_files");
-  if (!images_) images_ = std::make_unique<ImagePipeline>(context_.device.where(), image_settings(context_));
+  if (!images_)
+    images_ = std::make_unique<ImagePipeline>(context_.rank.device.where(), image_settings(context_));
   planes_ = {images_->settings().shape};
   auto dataset = images_->open(data.images, targets, data.frames, split, read_options);
   describe(*dataset, {}, true);
@@ -247,7 +247,7 @@ std::vector<Example> Input::examples(std::int64_t count) const {
   for (std::int64_t i = 0; i < std::min(count, training.size()); ++i) {
     Tensors fields;
     try {
-      fields = read_sample(training, order(i), context_.device.where());
+      fields = read_sample(training, order(i), context_.rank.device.where());
     } catch (const BadSample&) {
       if (!context_.config.task().skip_bad_files()) throw;
       continue;

@@ -59,7 +59,7 @@ class LanguageModel : public OneModelTask {
     };
     Datasets datasets = open_splits(context, open);
     log::info("a sample is {} tokens, of {} {}", options.length, ids, vocabulary_ ? "words" : "ids");
-    if (!masked && context.imported != nullptr && context.host.rank() == 0 &&
+    if (!masked && context.imported != nullptr && context.rank.host.rank() == 0 &&
         sees_later_tokens(*context.imported, options.length, ids)) {
       context.read_options().ambiguous(bad_input(
           "the model's output for a token depends on the tokens after it, so it would read its targets; "
@@ -154,15 +154,15 @@ class LanguageModel : public OneModelTask {
     return vocabulary_ ? std::vector{files.encode(*vocabulary_)} : files.tokens();
   }
 
-  Tensors model_inputs(const Tensors& batch, Split /*split*/) const override {
+  Tensors model_inputs(const Batch& batch, Split /*split*/) const override {
     Tensors inputs = token_inputs(batch);
-    if (graphs_have_loss_) inputs.push_back(field(batch, kTargetField));
+    if (graphs_have_loss_) inputs.push_back(batch.field(kTargetField));
     return inputs;
   }
 
-  Tensors token_inputs(const Tensors& batch) const {
+  Tensors token_inputs(const Batch& batch) const {
     const Signature* model = context().signature();
-    const at::Tensor& ids = field(batch, "input_ids");
+    const at::Tensor& ids = batch.field("input_ids");
     if (model == nullptr) return {ids};
     Tensors inputs{ids.to(scalar_type(model->inputs[0].type), /*non_blocking=*/false, /*copy=*/true)};
     if (model->inputs.size() == 2) {
@@ -172,21 +172,21 @@ class LanguageModel : public OneModelTask {
     return inputs;
   }
 
-  at::Tensor count(const Tensors& batch) const override {
-    return field(batch, kTargetField).ne(kNoTarget).sum();
+  at::Tensor count(const Batch& batch) const override {
+    return batch.field(kTargetField).ne(kNoTarget).sum();
   }
 
-  at::Tensor summed_loss(const Tensors& outputs, const Tensors& batch, bool /*training*/) const override {
+  at::Tensor summed_loss(const Tensors& outputs, const Batch& batch, bool /*training*/) const override {
     if (graphs_have_loss_) return outputs[0];
-    const at::Tensor& targets = field(batch, kTargetField);
+    const at::Tensor& targets = batch.field(kTargetField);
     if (context().config.runtime().own_kernels() && suits_wide_cross_entropy(outputs[0]))
       return wide_cross_entropy(outputs[0].flatten(0, 1), targets.flatten());
     return summed_cross_entropy(outputs[0], targets);
   }
 
-  Tensors summed_measures(const Tensors& outputs, const Tensors& batch) const override {
+  Tensors summed_measures(const Tensors& outputs, const Batch& batch) const override {
     if (graphs_have_loss_) return {outputs[1]};
-    return {outputs[0].argmax(-1).eq(field(batch, kTargetField)).sum()};
+    return {outputs[0].argmax(-1).eq(batch.field(kTargetField)).sum()};
   }
   std::size_t measures() const override { return 1; }
 

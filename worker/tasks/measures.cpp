@@ -13,7 +13,7 @@ at::Tensor summed_cross_entropy(const at::Tensor& logits, const at::Tensor& labe
                                 kNoTarget, smoothing);
 }
 
-at::Tensor samples_in(const Tensors& batch) { return batch[0].new_full({}, batch[0].size(0), at::kDouble); }
+at::Tensor samples_in(const Batch& batch) { return batch[0].new_full({}, batch[0].size(0), at::kDouble); }
 
 at::Tensor joined(const Tensors& sums) {
   Tensors parts;

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "worker/core/batch.h"
 #include "worker/core/metrics.h"
-#include "worker/core/tensors.h"
 
 // What tasks have in common when they measure.
 namespace lockstep {
@@ -10,7 +10,7 @@ namespace lockstep {
 at::Tensor summed_cross_entropy(const at::Tensor& logits, const at::Tensor& labels, double smoothing = 0);
 
 // The batch's size, on its device.
-at::Tensor samples_in(const Tensors& batch);
+at::Tensor samples_in(const Batch& batch);
 
 // One float64 vector, on the first one's device: what Task::evaluate() returns.
 at::Tensor joined(const Tensors& sums);

@@ -9,7 +9,7 @@ namespace lockstep {
 class ModelLoss {
  public:
   // The model's inputs, of a batch's fields.
-  using Inputs = std::function<Tensors(const Tensors& batch)>;
+  using Inputs = std::function<Tensors(const Batch& batch)>;
 
   // Rewrites the graphs of `model`, whose prediction, if it is kept, then is the evaluation graph's last
   // output.

@@ -14,9 +14,6 @@
 namespace lockstep {
 namespace {
 
-// Within evaluate_keeping(), which may run side by side.
-thread_local Tensors* kept_predictions = nullptr;
-
 bool fits(const IoSpec& given, const IoSpec& wanted) {
   if (is_floating(given.type) && !is_floating(wanted.type)) return false;
   const auto squeezed = [](Shape shape) {
@@ -116,7 +113,7 @@ ModelTask::ModelTask(const Context& context, TargetUse use, const OpenSource& op
   // A task with classes or numbers has metrics of its own.
   if (returns_loss()) model_loss_.emplace(model, LossExtras{use == TargetUse::kAsStored, keeps_prediction_});
   if (returns_loss() && for_training) model.training = for_training(context.imported->training);
-  if (model_loss_ && model_loss_->hides_a_term() && context.host.rank() == 0 &&
+  if (model_loss_ && model_loss_->hides_a_term() && context.rank.host.rank() == 0 &&
       context.mode().reads_training_data) {
     log::warn(
         "the model's loss is a function of a mean cross-entropy, and no sum of such terms. It is computed "
@@ -128,10 +125,10 @@ ModelTask::ModelTask(const Context& context, TargetUse use, const OpenSource& op
 void ModelTask::train(Step& step) {
   if (!model_loss_) return OneModelTask::train(step);
   model_loss_->train(step, *learners().front(),
-                     [this](const Tensors& batch) { return model_inputs(batch, Split::kTrain); });
+                     [this](const Batch& batch) { return model_inputs(batch, Split::kTrain); });
 }
 
-bool ModelTask::lacks_labels(const Tensors& batch, Split split) {
+bool ModelTask::lacks_labels(const Batch& batch, Split split) {
   return model_loss_ ? ModelLoss::lacks_labels(replica(), model_inputs(batch, split))
                      : count(batch).eq(0).is_nonzero();
 }
@@ -150,8 +147,8 @@ Evaluation ModelTask::summarise(std::span<const double> sums) const {
   return evaluation;
 }
 
-Tensors ModelTask::model_inputs(const Tensors& batch, Split split) const {
-  return arranged(input_.prepare(batch, split, replica().channels_last()));
+Tensors ModelTask::model_inputs(const Batch& batch, Split split) const {
+  return arranged(input_.prepare(batch.tensors, split, replica().channels_last()));
 }
 
 Tensors ModelTask::arranged(const Sample& sample) const {
@@ -176,9 +173,9 @@ Tensors ModelTask::arranged(const Sample& sample) const {
   return inputs;
 }
 
-at::Tensor ModelTask::summed_loss(const Tensors& results, const Tensors& batch, bool training) const {
+at::Tensor ModelTask::summed_loss(const Tensors& results, const Batch& batch, bool training) const {
   return model_loss_ ? model_loss_->summed_over_samples(results, batch[0].size(0))
-                     : loss(results[0], input_.target_of(batch), training);
+                     : loss(results[0], input_.target_of(batch.tensors), training);
 }
 
 at::Tensor ModelTask::prediction_in(const Tensors& results) const {
@@ -187,14 +184,13 @@ at::Tensor ModelTask::prediction_in(const Tensors& results) const {
                                                         : at::Tensor();
 }
 
-Tensors ModelTask::summed_measures(const Tensors& results, const Tensors& batch) const {
-  if (kept_predictions != nullptr) kept_predictions->push_back(prediction_in(results));
-  Tensors sums = measure(prediction_in(results), input_.target_of(batch));
+Tensors ModelTask::summed_measures(const Tensors& results, const Batch& batch) const {
+  Tensors sums = measure(prediction_in(results), input_.target_of(batch.tensors));
   if (model_loss_) std::ranges::copy(model_loss_->other_sums(results), std::back_inserter(sums));
   return sums;
 }
 
-Tensors ModelTask::predict(const Tensors& batch) {
+Tensors ModelTask::predict(const Batch& batch) {
   Tensors predictions;
   for (int chunk = 0; chunk < replica().vmap_chunks(); ++chunk) {
     for (const Tensors& results : replica().evaluate(chunk, model_inputs(batch, Split::kEval)))
@@ -207,18 +203,17 @@ bool ModelTask::has_user_metrics() const {
   return input_.python() != nullptr && input_.python()->has_metrics();
 }
 
-at::Tensor ModelTask::evaluate_keeping(const Tensors& batch, Tensors& kept) {
-  kept_predictions = &kept;
-  at::Tensor sums = evaluate(batch, Split::kEval);
-  kept_predictions = nullptr;
-  if (input_.target()) kept.push_back(batch.back());
+at::Tensor ModelTask::evaluate_keeping(const Batch& batch, Tensors& kept) {
+  at::Tensor sums = evaluate_observing(
+      batch, Split::kEval, [&](const Tensors& results) { kept.push_back(prediction_in(results)); });
+  if (input_.target()) kept.push_back(batch.tensors.back());
   return sums;
 }
 
 std::vector<Metric> ModelTask::user_metrics(std::string_view results) {
   std::vector<Metric> metrics;
   for (const auto& [name, value] :
-       input_.python()->metrics(results, [this] { context().activity.heartbeat().beat(); }))
+       input_.python()->metrics(results, [this] { context().rank.activity.heartbeat().beat(); }))
     metrics.push_back({name, value});
   return metrics;
 }

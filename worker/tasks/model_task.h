@@ -18,7 +18,7 @@ class ModelTask : public OneModelTask, protected Predictor {
   void train(Step& step) override;
   bool can_replay() const override { return !model_loss_ || !model_loss_->counts_by_chance(); }
   bool may_lack_labels() const override { return model_loss_ && model_loss_->may_lack_labels(); }
-  bool lacks_labels(const Tensors& batch, Split split) override;
+  bool lacks_labels(const Batch& batch, Split split) override;
   std::size_t evaluation_sums() const override;
   Evaluation summarise(std::span<const double> sums) const override;
 
@@ -43,13 +43,13 @@ class ModelTask : public OneModelTask, protected Predictor {
   Tensors arranged(const Sample& sample) const;
 
  private:
-  Tensors model_inputs(const Tensors& batch, Split split) const override;
-  at::Tensor summed_loss(const Tensors& results, const Tensors& batch, bool training) const override;
-  Tensors summed_measures(const Tensors& results, const Tensors& batch) const override;
-  Tensors predict(const Tensors& batch) override;
+  Tensors model_inputs(const Batch& batch, Split split) const override;
+  at::Tensor summed_loss(const Tensors& results, const Batch& batch, bool training) const override;
+  Tensors summed_measures(const Tensors& results, const Batch& batch) const override;
+  Tensors predict(const Batch& batch) override;
   at::Tensor probabilities(const at::Tensor& /*predictions*/) const override { return {}; }
   bool has_user_metrics() const override;
-  at::Tensor evaluate_keeping(const Tensors& batch, Tensors& kept) override;
+  at::Tensor evaluate_keeping(const Batch& batch, Tensors& kept) override;
   std::vector<Metric> user_metrics(std::string_view results) override;
   at::Tensor prediction_in(const Tensors& results) const;
   bool returns_loss() const { return signature() != nullptr && signature()->returns_loss; }

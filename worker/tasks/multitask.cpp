@@ -50,8 +50,7 @@ struct Subtask {
       : name(entry.substr(0, entry.find('='))),
         resume{run.read_options().resumes},
         config(config_for(run.config, name, entry.substr(entry.find('=') + 1))),
-        context{config,    run.registry, run.activity, run.device, run.host,
-                run.peers, run.cores,    nullptr,      &resume},
+        context{config, run.registry, run.rank, nullptr, &resume},
         input(context, TargetUse::kClasses) {}
 
   std::string name;
@@ -116,7 +115,7 @@ class Multitask : public Task {
       : joint_(context.config.task().task_sampler() == "joint"),
         tasks_(open_tasks(context)),
         sampler_(sampler_for(context.config, tasks_.size())),
-        learner_(with_heads(context, tasks_), context),
+        learner_(with_heads(context, tasks_), context.learner_setup()),
         real_(context.weight_type()) {
     for (const auto& [split, unused] : tasks_.front().input.datasets()) {
       TaskSets sets;
@@ -151,11 +150,10 @@ class Multitask : public Task {
     });
   }
 
-  at::Tensor evaluate(const Tensors& batch, Split split) override {
-    const FieldNames names(dataset(split).fields());
-    const at::Tensor& inputs = names.find(batch, input_name_);
-    const at::Tensor& targets = names.find(batch, kTargetField);
-    const at::Tensor& task_numbers = names.find(batch, kTaskField);
+  at::Tensor evaluate(const Batch& batch, Split split) override {
+    const at::Tensor& inputs = batch.field(input_name_);
+    const at::Tensor& targets = batch.field(kTargetField);
+    const at::Tensor& task_numbers = batch.field(kTaskField);
     Tensors sums;
     for (int chunk = 0; chunk < learner_.replica.vmap_chunks(); ++chunk) {
       for (const Tensors& heads : learner_.replica.evaluate(chunk, inputs_of(inputs, split))) {

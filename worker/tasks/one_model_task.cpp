@@ -16,33 +16,38 @@ Tensors all_upcast(Tensors outputs) {
 
 void OneModelTask::start(Datasets datasets, const Model& model) {
   datasets_ = std::move(datasets);
-  names_ = FieldNames(datasets_.begin()->second->fields());
-  learner_ = std::make_unique<Learner>(model, context_);
+  learner_ = std::make_unique<Learner>(model, context_.learner_setup());
 }
 
 void OneModelTask::train(Step& step) {
   const Count total =
-      step.count([this](const Tensors& batch) { return count(batch); }, Step::IfNone::kChangeNothing);
-  step.update(*learner_, [&](const Tensors& batch, int chunk) {
+      step.count([this](const Batch& batch) { return count(batch); }, Step::IfNone::kChangeNothing);
+  step.update(*learner_, [&](const Batch& batch, int chunk) {
     std::vector<LossTerms> losses;
     for (const at::Tensor& sum : summed_training_losses(batch, chunk)) losses.push_back({{sum, total}});
     return losses;
   });
 }
 
-Tensors OneModelTask::summed_training_losses(const Tensors& batch, int chunk) const {
+Tensors OneModelTask::summed_training_losses(const Batch& batch, int chunk) const {
   Tensors losses;
   for (const Tensors& outputs : replica().train(chunk, model_inputs(batch, Split::kTrain)))
     losses.push_back(summed_loss(all_upcast(outputs), batch, true));
   return losses;
 }
 
-at::Tensor OneModelTask::evaluate(const Tensors& batch, Split split) {
+at::Tensor OneModelTask::evaluate(const Batch& batch, Split split) {
+  return evaluate_observing(batch, split, [](const Tensors&) {});
+}
+
+at::Tensor OneModelTask::evaluate_observing(const Batch& batch, Split split,
+                                            const std::function<void(const Tensors&)>& observe) const {
   const at::Tensor counted = count(batch);
   Tensors sums;
   for (int chunk = 0; chunk < replica().vmap_chunks(); ++chunk) {
     for (const Tensors& half : replica().evaluate(chunk, model_inputs(batch, split))) {
       const Tensors outputs = all_upcast(half);
+      observe(outputs);
       sums.push_back(counted.defined() ? counted : samples_in(batch));
       sums.push_back(summed_loss(outputs, batch, false));
       std::ranges::copy(summed_measures(outputs, batch), std::back_inserter(sums));

@@ -14,7 +14,7 @@ class OneModelTask : public Task {
   void train(Step& step) override;
   // What it calls in a subclass is const.
   bool is_thread_safe() const override { return true; }
-  at::Tensor evaluate(const Tensors& batch, Split split) override;
+  at::Tensor evaluate(const Batch& batch, Split split) override;
   std::size_t evaluation_sums() const override { return 2 + measures(); }
   Evaluation summarise(std::span<const double> sums) const override;
 
@@ -25,21 +25,20 @@ class OneModelTask : public Task {
 
   const Context& context() const { return context_; }
   const Replica& replica() const { return learner_->replica; }
-  // One field of a batch, by the name that the data set gives it.
-  const at::Tensor& field(const Tensors& batch, std::string_view name) const {
-    return names_.find(batch, name);
-  }
+  // Does what evaluate() does, and shows each member's outputs to `observe`.
+  at::Tensor evaluate_observing(const Batch& batch, Split split,
+                                const std::function<void(const Tensors&)>& observe) const;
 
-  virtual Tensors model_inputs(const Tensors& batch, Split split) const = 0;
+  virtual Tensors model_inputs(const Batch& batch, Split split) const = 0;
   // The loss's denominator in this batch, such as its number of tokens. Undefined stands for its samples.
-  virtual at::Tensor count(const Tensors& /*batch*/) const { return {}; }
+  virtual at::Tensor count(const Batch& /*batch*/) const { return {}; }
   // The loss, summed over what count() counts.
-  virtual at::Tensor summed_loss(const Tensors& outputs, const Tensors& batch, bool training) const = 0;
+  virtual at::Tensor summed_loss(const Tensors& outputs, const Batch& batch, bool training) const = 0;
   // That of each member of a vmap chunk, from a forward pass in training.
-  virtual Tensors summed_training_losses(const Tensors& batch, int chunk) const;
+  virtual Tensors summed_training_losses(const Batch& batch, int chunk) const;
 
   // Tensors that add up over batches, with as many numbers in all as measures() says.
-  virtual Tensors summed_measures(const Tensors& /*outputs*/, const Tensors& /*batch*/) const { return {}; }
+  virtual Tensors summed_measures(const Tensors& /*outputs*/, const Batch& /*batch*/) const { return {}; }
   virtual std::size_t measures() const { return 0; }
   // Adds metrics to an evaluation, which has the loss already. `sums` and `count` are of the whole split.
   virtual void report(std::span<const double> /*sums*/, double /*count*/, Evaluation& /*evaluation*/) const {}
@@ -47,7 +46,6 @@ class OneModelTask : public Task {
  private:
   const Context& context_;
   Datasets datasets_;
-  FieldNames names_;
   std::unique_ptr<Learner> learner_;
 };
 

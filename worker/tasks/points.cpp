@@ -82,13 +82,13 @@ class PointTask : public OneModelTask {
     return {.categories = chosen};
   }
 
-  Tensors model_inputs(const Tensors& batch, Split /*split*/) const override {
-    return {field(batch, "points").to(context().weight_type())};
+  Tensors model_inputs(const Batch& batch, Split /*split*/) const override {
+    return {batch.field("points").to(context().weight_type())};
   }
 
   // Every shape has as many points, so a mean over shapes is one over points.
-  at::Tensor summed_loss(const Tensors& outputs, const Tensors& batch, bool training) const override {
-    const at::Tensor& labels = field(batch, kTargetField);
+  at::Tensor summed_loss(const Tensors& outputs, const Batch& batch, bool training) const override {
+    const at::Tensor& labels = batch.field(kTargetField);
     const at::Tensor loss =
         summed_cross_entropy(outputs[0], labels) / (labels.dim() == 1 ? 1 : labels.size(1));
     return training && outputs.size() > 1 ? loss + (kPenalty * skew_of(outputs[1])) : loss;
@@ -102,8 +102,8 @@ class ShapeClassification : public PointTask {
   explicit ShapeClassification(const Context& context) : PointTask(context, false) {}
 
  private:
-  Tensors summed_measures(const Tensors& outputs, const Tensors& batch) const override {
-    return {outputs[0].argmax(1).eq(field(batch, kTargetField)).sum()};
+  Tensors summed_measures(const Tensors& outputs, const Batch& batch) const override {
+    return {outputs[0].argmax(1).eq(batch.field(kTargetField)).sum()};
   }
   std::size_t measures() const override { return 1; }
   void report(std::span<const double> sums, double shapes, Evaluation& evaluation) const override {
@@ -118,9 +118,9 @@ class PartSegmentation : public PointTask {
  private:
   // ShapeNet's convention: only its category's parts compete for a shape, and one that is rightly absent
   // scores 1.
-  Tensors summed_measures(const Tensors& outputs, const Tensors& batch) const override {
-    const at::Tensor& labels = field(batch, kTargetField);
-    const at::Tensor& range = field(batch, "part_range");
+  Tensors summed_measures(const Tensors& outputs, const Batch& batch) const override {
+    const at::Tensor& labels = batch.field(kTargetField);
+    const at::Tensor& range = batch.field("part_range");
     const at::Tensor parts = at::arange(outputs[0].size(2), labels.options());
     const at::Tensor own = parts.ge(range.narrow(1, 0, 1)).logical_and(parts.lt(range.narrow(1, 1, 1)));
     const at::Tensor chosen = outputs[0].masked_fill(own.logical_not().unsqueeze(1), -INFINITY).argmax(2);

@@ -91,7 +91,7 @@ std::int64_t launch_overhead(const Context& context) {
     return 0;
   const auto is_batch_norm = [](const Node& node) { return node.op.find("batch_norm") != std::string::npos; };
   if (std::ranges::any_of(context.imported->training.nodes, is_batch_norm)) return 0;
-  return context.device.is_gpu() ? kGpuLaunchOverhead : kCpuLaunchOverhead;
+  return context.rank.device.is_gpu() ? kGpuLaunchOverhead : kCpuLaunchOverhead;
 }
 
 std::optional<inductor::Settings> inductor_settings(const Context& context) {
@@ -100,17 +100,18 @@ std::optional<inductor::Settings> inductor_settings(const Context& context) {
   return inductor::Settings{
       .python = context.config.task().python(),
       .cache = fs::absolute(cache_folder(context.config.task())) / "compiled",
-      .gpu = context.device.is_gpu() ? survey_gpus().gpus.at(context.device.where().index()).name : "",
-      .processes = std::clamp(context.cores, 1, kMostCompilers),
+      .gpu =
+          context.rank.device.is_gpu() ? survey_gpus().gpus.at(context.rank.device.where().index()).name : "",
+      .processes = std::clamp(context.rank.cores, 1, kMostCompilers),
       .timeout = Seconds(context.config.runtime().io_timeout()),
-      .while_waiting = [&activity = context.activity] { activity.heartbeat().beat(); },
+      .while_waiting = [&activity = context.rank.activity] { activity.heartbeat().beat(); },
   };
 }
 
 // Generated code and vmap keep state between calls, and so serve one thread.
 int slices_at_once(const Context& context, bool vmapped) {
   if (context.virtual_ranks() == 0) return 0;
-  if (context.device.is_gpu() || context.config.runtime().compile() || vmapped) return 1;
+  if (context.rank.device.is_gpu() || context.config.runtime().compile() || vmapped) return 1;
   return static_cast<int>(std::min<std::size_t>(at::get_num_interop_threads(), context.slices().local.size));
 }
 
@@ -174,7 +175,7 @@ SourceSettings source_settings(const Context& context, Split split, TargetUse us
       .generated = {split, use, generated_count(task, split), image_shape(task), task.num_classes(),
                     context.signature()},
       .frames = task.num_frames(),
-      .on_progress = [&activity = context.activity] { activity.heartbeat().beat(); },
+      .on_progress = [&activity = context.rank.activity] { activity.heartbeat().beat(); },
   };
 }
 
@@ -199,7 +200,7 @@ DataProcesses::Options data_process_settings(const Context& context) {
   const auto asked = static_cast<int>(runtime.num_workers());
   return {.python = context.config.task().python(),
           .source = context.config.task().data_source(),
-          .workers = std::max(1, asked >= 0 ? asked : std::min(context.cores, kMostUnaskedProcesses)),
+          .workers = std::max(1, asked >= 0 ? asked : std::min(context.rank.cores, kMostUnaskedProcesses)),
           // Before the watchdog, which could only name the rank.
           .sample_timeout = Seconds(0.75 * runtime.collective_timeout()),
           .other_timeout = Seconds(runtime.io_timeout())};
@@ -234,7 +235,7 @@ FeederSettings training_feeder_settings(const Context& context) {
   // In float32, a CPU's own attention kernel skips what a mask hides, and so gains nothing without one.
   settings.drops_right_padding =
       context.signature() != nullptr && context.signature()->ignores_right_padding && runtime.own_kernels() &&
-      (context.device.can_capture() || runtime.compile() || runtime.mixed_precision_dtype() != "none");
+      (context.rank.device.can_capture() || runtime.compile() || runtime.mixed_precision_dtype() != "none");
   return settings;
 }
 
@@ -251,8 +252,8 @@ ReplicaSettings replica_settings(const Context& context) {
   const int members = member_count(context.config);
   // One model already fills a core, and one member's activations fit its cache better than all members' do.
   // Generated code takes one member at a time.
-  const bool vmapped =
-      runtime.fusion() == "auto" ? context.device.is_gpu() && !runtime.compile() : runtime.fusion() == "on";
+  const bool vmapped = runtime.fusion() == "auto" ? context.rank.device.is_gpu() && !runtime.compile()
+                                                  : runtime.fusion() == "on";
   return {
       .store = {members, members > 1 && vmapped, context.weight_type(), runtime.channels_last(),
                 patterns_in(context.config.task().freeze()), /*shares_frozen=*/false,
@@ -261,7 +262,8 @@ ReplicaSettings replica_settings(const Context& context) {
       .sync_batch_norm = runtime.sync_batchnorm(),
       .native_kernels = runtime.own_kernels(),
       .mixed_precision = runtime.mixed_precision_dtype() != "none",
-      .deterministic = runtime.deterministic() || (context.virtual_ranks() > 0 && context.device.is_gpu()),
+      .deterministic =
+          runtime.deterministic() || (context.virtual_ranks() > 0 && context.rank.device.is_gpu()),
       .print_graphs = runtime.print_graphs(),
       .unfused = patterns_in(runtime.unfused()),
       .recompute = patterns_in(runtime.recompute()),

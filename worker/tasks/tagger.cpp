@@ -105,9 +105,7 @@ class Tagger : public OneModelTask {
     return noise_sentences(split, task_.sequence_length(), columns);
   }
 
-  at::Tensor words_present(const Tensors& batch) const {
-    return field(batch, "tags").select(2, 0).ne(kPadding);
-  }
+  at::Tensor words_present(const Batch& batch) const { return batch.field("tags").select(2, 0).ne(kPadding); }
 
   void log_tags(const TaggedText& text) const {
     for (std::size_t head = 0; head < heads_.size(); ++head) {
@@ -123,27 +121,27 @@ class Tagger : public OneModelTask {
               some_of(words, 6));
   }
 
-  Head head_of(const Tensors& outputs, const Tensors& batch, std::size_t index) const {
+  Head head_of(const Tensors& outputs, const Batch& batch, std::size_t index) const {
     const auto own = std::span(outputs).subspan(index * (task_.use_crf() ? kOutputsWithCrf : 1));
     const at::Tensor tags =
-        field(batch, "tags").select(2, static_cast<std::int64_t>(index)).narrow(1, 0, own[0].size(1));
+        batch.field("tags").select(2, static_cast<std::int64_t>(index)).narrow(1, 0, own[0].size(1));
     return {own[0], tags, tags.ne(kPadding),
             task_.use_crf() ? std::optional(Crf{own[1], own[2], own[3]}) : std::nullopt};
   }
 
   // The features, and the order that reverses each sentence and leaves its padding behind it.
-  Tensors model_inputs(const Tensors& batch, Split /*split*/) const override {
+  Tensors model_inputs(const Batch& batch, Split /*split*/) const override {
     const at::Tensor lengths = words_present(batch).sum(1, /*keepdim=*/true);
     std::int64_t longest = task_.sequence_length();  // a GPU would have to be waited for
     if (lengths.is_cpu()) longest = lengths.numel() > 0 ? lengths.max().item<std::int64_t>() : 1;
     const at::Tensor places = at::arange(longest, lengths.options());
-    return {field(batch, "features").narrow(1, 0, longest),
+    return {batch.field("features").narrow(1, 0, longest),
             at::where(places < lengths, lengths - 1 - places, places).unsqueeze(2)};
   }
 
-  at::Tensor count(const Tensors& batch) const override { return words_present(batch).sum(); }
+  at::Tensor count(const Batch& batch) const override { return words_present(batch).sum(); }
 
-  at::Tensor summed_loss(const Tensors& outputs, const Tensors& batch, bool /*training*/) const override {
+  at::Tensor summed_loss(const Tensors& outputs, const Batch& batch, bool /*training*/) const override {
     Tensors losses;
     for (std::size_t index = 0; index < heads_.size(); ++index) {
       const auto [emissions, tags, present, crf] = head_of(outputs, batch, index);
@@ -153,7 +151,7 @@ class Tagger : public OneModelTask {
     return at::stack(losses).sum();
   }
 
-  Tensors summed_measures(const Tensors& outputs, const Tensors& batch) const override {
+  Tensors summed_measures(const Tensors& outputs, const Batch& batch) const override {
     Tensors all;
     for (std::size_t index = 0; index < heads_.size(); ++index) {
       const auto [emissions, tags, present, crf] = head_of(outputs, batch, index);

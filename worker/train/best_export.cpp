@@ -33,8 +33,8 @@ std::optional<std::int64_t> step_in(const std::string& info) {
 
 void export_if_best(const Context& context, ReplicatedState& weights, RunState& state,
                     const Evaluations& results) {
-  context.activity.enter(Phase::kCheckpoint);
-  on_first_rank(context.host, [&] {
+  context.rank.activity.enter(Phase::kCheckpoint);
+  on_first_rank(context.rank.host, [&] {
     for (int member = 0; member < std::ssize(results); ++member) {
       const fs::path file = best_info_file(context.config, member);
       const double score = results[member].score;
@@ -54,9 +54,10 @@ void export_if_best(const Context& context, ReplicatedState& weights, RunState& 
   });
   // Any rank may be the one that writes the next checkpoint.
   for (int member = 0; member < std::ssize(results); ++member) {
-    const auto info = context.host.rank() == 0 ? try_read_file(best_info_file(context.config, member)) : "";
+    const auto info =
+        context.rank.host.rank() == 0 ? try_read_file(best_info_file(context.config, member)) : "";
     RunState::Member& record = *state.mutable_members(member);
-    record.set_best_info(broadcast_text(context.host, info.value_or("")));
+    record.set_best_info(broadcast_text(context.rank.host, info.value_or("")));
     const bool stops_early = context.config.trainer().early_stopping_patience() > 0;
     record.set_kept_step(stops_early ? step_in(record.best_info()).value_or(0) : 0);
   }

@@ -32,7 +32,7 @@ std::vector<double> sum_over_slices(const Context& context, const Tensors& own, 
       std::copy_n(total.cpu().const_data_ptr<double>(), length, rows.data() + (row * length));
     ++row;
   }
-  sum_over_ranks(context.host, rows);
+  sum_over_ranks(context.rank.host, rows);
   for (std::size_t i = length; i < rows.size(); ++i) rows[i % length] += rows[i];
   rows.resize(length);
   return rows;
@@ -80,13 +80,14 @@ std::optional<Evaluations> evaluate_samples(const Run& run, std::int64_t samples
                                             RunState& state, const std::function<void()>& before_failing) {
   const Context& context = run.context();
   Task& task = run.task();
-  context.activity.enter(Phase::kEvaluation);
+  context.rank.activity.enter(Phase::kEvaluation);
   const TrainerConfig& config = context.config.trainer();
   const auto part = shortened(task.dataset(Split::kEval), samples);
   const Dataset& dataset = part ? *part : task.dataset(Split::kEval);
   Predictor* predictor = task.predictor();
   std::optional<UserMetrics> own;
-  if (predictor != nullptr && predictor->has_user_metrics()) own.emplace(context.host, *predictor, is_trial);
+  if (predictor != nullptr && predictor->has_user_metrics())
+    own.emplace(context.rank.host, *predictor, is_trial);
 
   Tensors totals(context.slices().local.size);
   // The sums come last, behind what is kept.
@@ -129,7 +130,8 @@ std::optional<Evaluations> evaluate_samples(const Run& run, std::int64_t samples
 
 at::Tensor evaluate_batch(const Context& context, Task& task, const DeviceBatch& batch, Split split) {
   const c10::AutoGradMode no_grad(false);
-  const Autocast autocast(context.device.where().type(), context.config.runtime().mixed_precision_dtype());
+  const Autocast autocast(context.rank.device.where().type(),
+                          context.config.runtime().mixed_precision_dtype());
   return task.evaluate(batch.fields, split);
 }
 

@@ -54,28 +54,28 @@ std::optional<std::int64_t> for_each_evaluation_batch(const Run& run, const Data
   FeederSettings feeding = feeder_settings(context);
   feeding.virtual_ranks = context.virtual_ranks();
   feeding.before_failing = pass.before_failing;
-  Feeder feeder(context.rank(), feeding, loaded, order, {}, order.steps_per_epoch());
+  Feeder feeder(context.rank, feeding, loaded, order, {}, order.steps_per_epoch());
   for (std::int64_t i = 0; i < order.steps_per_epoch(); ++i) {
-    if (any_rank(context.host, run.job().requests.stop_wanted())) return std::nullopt;
+    if (any_rank(context.rank.host, run.job().requests.stop_wanted())) return std::nullopt;
     std::vector<DeviceBatch> slices = feeder.next_slices();
     std::vector<SliceResult> results(slices.size());
     const auto compute = [&](std::int64_t index) {
       DeviceBatch& slice = slices[index];
       if (noisy) fix_noise(slice, dataset.size(), run.task());
       const c10::AutoGradMode no_grad(false);
-      const Autocast autocast(context.device.where().type(),
+      const Autocast autocast(context.rank.device.where().type(),
                               context.config.runtime().mixed_precision_dtype());
       if (slice.size > 0) results[index] = {pass.compute(slice.fields), slice.size};
     };
     const std::vector<Learner*> learners = run.task().learners();
     // All ranks learn of a failure, so that they can still save what they have trained.
-    together(context.host, [&] {
-      explaining_memory(context.device, learners,
+    together(context.rank.host, [&] {
+      explaining_memory(context.rank.device, learners,
                         [&] { for_each_slice(run.task(), slices.size(), compute); });
     });
-    explaining_memory(context.device, learners, [&] { pass.collect(std::move(results)); });
+    explaining_memory(context.rank.device, learners, [&] { pass.collect(std::move(results)); });
   }
-  context.synchronize();  // before the feeder's memory goes
+  context.rank.synchronize();  // before the feeder's memory goes
   return feeder.skipped();
 }
 
@@ -83,19 +83,20 @@ void refuse_unlabelled(const Run& run, Split split) {
   const Context& context = run.context();
   const Dataset& dataset = run.task().dataset(split);
   const auto finds_a_label = [&](SampleOrder order, std::int64_t batches) {
-    Feeder feeder(context.rank(), feeder_settings(context), dataset, order, {}, batches);
+    Feeder feeder(context.rank, feeder_settings(context), dataset, order, {}, batches);
     bool found = false;
     for (std::int64_t i = 0; i < batches && !found; ++i) {
       const DeviceBatch batch = feeder.next();
       const bool own = batch.size > 0 && !run.task().lacks_labels(batch.fields, split);
-      found = any_rank(context.host, own || run.job().requests.stop_wanted());
+      found = any_rank(context.rank.host, own || run.job().requests.stop_wanted());
     }
     return found;
   };
-  context.activity.enter(Phase::kLoading);
+  context.rank.activity.enter(Phase::kLoading);
   // Nearly always, the first sample of each rank settles it.
-  const SampleOrder all{dataset.size(), context.config.trainer().batch_size() * context.host.size()};
-  if (finds_a_label({dataset.size(), context.host.size()}, 1) || finds_a_label(all, all.steps_per_epoch()))
+  const SampleOrder all{dataset.size(), context.config.trainer().batch_size() * context.rank.host.size()};
+  if (finds_a_label({dataset.size(), context.rank.host.size()}, 1) ||
+      finds_a_label(all, all.steps_per_epoch()))
     return;
   throw AgreedError(
       ExitCode::kBadInput,

@@ -40,7 +40,7 @@ bool first_rank_finds(Communicator& host, const std::function<bool()>& question)
 
 // Only rank 0's `step` counts. A damaged file is kept, since it may be one that the user has edited.
 void rebuild_export(Run& run, const fs::path& file, int member, std::int64_t step) {
-  Communicator& host = run.context().host;
+  Communicator& host = run.context().rank.host;
   Checkpoint checkpoint;
   on_first_rank(host, [&] { checkpoint = CheckpointStore(run.folder().root).read(step); });
   run.state().load(checkpoint);
@@ -69,7 +69,7 @@ void repair_latest_export(Run& run, const RunState& state) {
   const int members = member_count(run.context().config);
   for (int member = 0; member < members; ++member) {
     const fs::path file = run.folder().latest_export() / member_file(kModelFile, member, members);
-    if (first_rank_finds(run.context().host, [&] { return !is_sound_export(file); }))
+    if (first_rank_finds(run.context().rank.host, [&] { return !is_sound_export(file); }))
       rebuild_export(run, file, member, state.step());
   }
 }
@@ -94,9 +94,9 @@ void repair_best_export(Run& run, const RunState& state) {
       is_sound ? write_atomically(info_file, info) : give_up_best(run, file, member, *step);
       return false;
     };
-    if (!first_rank_finds(context.host, can_be_rebuilt)) continue;
+    if (!first_rank_finds(context.rank.host, can_be_rebuilt)) continue;
     rebuild_export(run, file, member, step_in(info).value_or(0));
-    on_first_rank(context.host, [&] { write_atomically(info_file, info); });
+    on_first_rank(context.rank.host, [&] { write_atomically(info_file, info); });
   }
 }
 

@@ -63,26 +63,27 @@ TrainingLoop::TrainingLoop(Run& run, RunPlan plan)
       config_(plan_.config.trainer()),
       schedule_(find_named(context_.registry.schedules, "schedule", config_.lr_scheduler_type())),
       mode_(context_.mode()),
-      profiler_(context_.rank(), profiler_settings(plan_.config)) {
+      profiler_(context_.rank, profiler_settings(plan_.config)) {
   go_to(plan_.start);
 }
 
 ExitCode TrainingLoop::run() {
-  on_first_rank(context_.host, [this] { claim_.emplace(run_.folder()); });
+  on_first_rank(context_.rank.host, [this] { claim_.emplace(run_.folder()); });
   run_.state().prepare_saves(claim_);
-  start_log_ = std::make_unique<StartLog>(context_.rank(), run_.folder(), at_.step());
+  start_log_ = std::make_unique<StartLog>(context_.rank, run_.folder(), at_.step());
   open_streams();
   Rescue& rescuing = run_.job().requests.rescue();
   std::optional<Rescue::Offer> offer(rescuing);
-  context_.peers.defer_abort(true);
-  const auto abort_if_failed = c10::make_scope_exit([this] { context_.peers.defer_abort(false); });
+  context_.rank.peers.defer_abort(true);
+  const auto abort_if_failed = c10::make_scope_exit([this] { context_.rank.peers.defer_abort(false); });
   try {
     train();
     run_.state().finish_saves();
   } catch (const Error& error) {
     // A data process that is lost has the same exit code, and its error is this rank's to report.
-    const bool lost_a_rank = error.code() == ExitCode::kRankLost &&
-                             (context_.host.failed() || context_.peers.failed() || rescuing.is_asked());
+    const bool lost_a_rank =
+        error.code() == ExitCode::kRankLost &&
+        (context_.rank.host.failed() || context_.rank.peers.failed() || rescuing.is_asked());
     if (lost_a_rank) offer->serve([this] { return rescue(); });
     throw;
   }
@@ -129,13 +130,13 @@ void TrainingLoop::go_to(const RunState& state) {
   at_.set_epoch(cursor.epoch);
   at_.set_position(cursor.position);
   last_step_ = last_step(config_, plan_.order, at_);
-  context_.activity.set_step(at_.step());
+  context_.rank.activity.set_step(at_.step());
 }
 
 // Streams are new after a rollback too: the loader has read ahead, and a recorded step reads the old one's
 // memory.
 void TrainingLoop::open_streams() {
-  on_first_rank(context_.host, [&] {
+  on_first_rank(context_.rank.host, [&] {
     const LogCut cut{at_.step(), at_.epoch() + (at_.step() >= last_step_ ? 1 : 0), !evaluation_due(),
                      at_.last_metrics()};
     reporter_.emplace(ReportSettings{run_.folder(), plan_.members, config_.log_steps()}, cut,
@@ -147,15 +148,15 @@ void TrainingLoop::open_streams() {
     if (!at_.members(member).has_diverged_step()) continue;
     for (Learner* learner : run_.task().learners()) learner->optimizer.freeze(member);
   }
-  stepper_ = std::make_unique<Stepper>(context_.rank(), step_settings(context_), run_.task());
+  stepper_ = std::make_unique<Stepper>(context_.rank, step_settings(context_), run_.task());
   FeederSettings feeding = training_feeder_settings(context_);
   feeding.before_failing = [this] { save_before_failing(); };
-  feeder_ = std::make_unique<Feeder>(context_.rank(), feeding, run_.task().dataset(Split::kTrain),
-                                     plan_.order, cursor_of(at_), last_step_ - at_.step());
+  feeder_ = std::make_unique<Feeder>(context_.rank, feeding, run_.task().dataset(Split::kTrain), plan_.order,
+                                     cursor_of(at_), last_step_ - at_.step());
 }
 
 void TrainingLoop::launch_step() {
-  context_.activity.enter(Phase::kLoading);
+  context_.rank.activity.enter(Phase::kLoading);
   profiler_.before_step(at_.step() + 1, at_.position() == 0);
   const std::int64_t skipped_before = feeder_->skipped();
   std::vector<DeviceBatch> slices = feeder_->next_slices();
@@ -178,7 +179,7 @@ void TrainingLoop::launch_step() {
   }
 
   run_.state().check_saves();
-  if (context_.host.rank() == 0 && config_.checkpoint_seconds() > 0 &&
+  if (context_.rank.host.rank() == 0 && config_.checkpoint_seconds() > 0 &&
       since(last_save_).count() > config_.checkpoint_seconds()) {
     last_save_ = Clock::now();
     run_.job().requests.ask_to_save();
@@ -192,7 +193,7 @@ void TrainingLoop::launch_step() {
 
 // Only a real step shows what the activations take, so the first one is measured.
 void TrainingLoop::launch_measuring(const std::function<void()>& launch) {
-  Device& device = context_.device;
+  Device& device = context_.rank.device;
   const std::vector<Learner*> learners = run_.task().learners();
   if (std::exchange(measured_, true)) return explaining_memory(device, learners, launch);
   device.reset_peak();
@@ -225,10 +226,10 @@ TrainingLoop::Outcome TrainingLoop::settle(bool draining) {
 
     freeze_diverged(result);
     log_overflows(result);
-    if (result.unlabelled && std::exchange(result.record.samples, 0) > 0 && context_.host.rank() == 0)
+    if (result.unlabelled && std::exchange(result.record.samples, 0) > 0 && context_.rank.host.rank() == 0)
       log::warn("step {}: no sample of the global batch has a label, so nothing has changed",
                 result.record.step);
-    context_.activity.finish_step(result.record.step, result.record.samples * at_.members_size());
+    context_.rank.activity.finish_step(result.record.step, result.record.samples * at_.members_size());
     if (claim_ && (result.record.ends_epoch || result.record.step == last_step_)) claim_->check();
     if (reporter_) reporter_->step_finished(result.record);
     latest_records_.push_back(std::move(result.record));
@@ -246,7 +247,7 @@ void TrainingLoop::freeze_diverged(const StepResult& result) {
     if (retired_) *retired_->mutable_members(index) = at_.members(index);
     for (RunState& state : launched_) *state.mutable_members(index) = at_.members(index);
     for (Learner* learner : run_.task().learners()) learner->optimizer.freeze(index);
-    if (context_.host.rank() != 0) continue;
+    if (context_.rank.host.rank() != 0) continue;
     log::warn("step {}: member {} ({}) has diverged, and is frozen: {}", result.record.step, index,
               describe_member(context_.config, index),
               describe_fault(result.faults[index].kind, result.record.members[index].loss, config_));
@@ -257,7 +258,7 @@ void TrainingLoop::roll_back(const StepResult& divergence) {
   const auto fault = std::ranges::find_if(divergence.faults, is_divergence);
   const double loss = divergence.record.members[fault - divergence.faults.begin()].loss;
   const std::string cause = fmt::format("rank {} on {}, step {}: {}", fault->blamed_rank,
-                                        gather_texts(context_.host, host_name())[fault->blamed_rank],
+                                        gather_texts(context_.rank.host, host_name())[fault->blamed_rank],
                                         divergence.record.step, describe_fault(fault->kind, loss, config_));
   run_.state().finish_saves();
   if (claim_) claim_->check();
@@ -273,16 +274,16 @@ void TrainingLoop::roll_back(const StepResult& divergence) {
             config_.recovery_max_trials()));
   }
 
-  const std::optional<Checkpoint> checkpoint = find_checkpoint(context_.rank(), run_.folder());
+  const std::optional<Checkpoint> checkpoint = find_checkpoint(context_.rank, run_.folder());
   run_.state().load(checkpoint);
   RunState earlier = checkpoint ? checkpoint->manifest.state() : RunState();
   *earlier.mutable_skipped_steps() = at_.skipped_steps();
   earlier.add_skipped_steps(divergence.record.step);
-  if (context_.host.rank() == 0) {
+  if (context_.rank.host.rank() == 0) {
     log::warn("{}; rolling back to step {} to go on without that batch (trial {} of {})", cause,
               earlier.step(), earlier.skipped_steps_size(), config_.recovery_max_trials());
   }
-  on_first_rank(context_.host, [&] { CheckpointStore(config_.model_dir()).tidy(earlier.step()); });
+  on_first_rank(context_.rank.host, [&] { CheckpointStore(config_.model_dir()).tidy(earlier.step()); });
   go_to(earlier);
   open_streams();
 }
@@ -316,20 +317,20 @@ bool TrainingLoop::evaluate_and_report() {
   }
   if (claim_) claim_->check();
   export_if_best(context_, run_.state(), at_, *results);
-  context_.activity.enter(Phase::kEvaluation);  // or a blocked log would get the export's io_timeout
+  context_.rank.activity.enter(Phase::kEvaluation);  // or a blocked log would get the export's io_timeout
   if (reporter_) reporter_->evaluated(at_, *results);
   return true;
 }
 
 void TrainingLoop::save() {
-  context_.activity.enter(Phase::kCheckpoint);
+  context_.rank.activity.enter(Phase::kCheckpoint);
   const bool is_new = std::exchange(saved_step_, at_.step()) != at_.step();
   if (is_new) run_.state().verify(at_.step());
   if (claim_) claim_->check();
   if (is_new && reporter_) reporter_->show(at_.step(), draw_pictures(run_.task()));
   at_.clear_rescued();
   at_.set_finished(finished());
-  const Manifest manifest = plan_.manifest(at_, context_.host.size());
+  const Manifest manifest = plan_.manifest(at_, context_.rank.host.size());
   is_new ? run_.state().save(manifest) : run_.state().amend_save(manifest);
   start_log_->update(at_.step());
   last_save_ = Clock::now();
@@ -344,8 +345,8 @@ void TrainingLoop::save_before_failing() {
 
 // On one survivor, after a throw has cut the loop short. Returns whether it has written a checkpoint.
 bool TrainingLoop::rescue() try {
-  context_.activity.heartbeat().set_waiting(false);
-  context_.activity.enter(Phase::kCheckpoint);
+  context_.rank.activity.heartbeat().set_waiting(false);
+  context_.rank.activity.enter(Phase::kCheckpoint);
   if (!stepper_->undo_unfinished_steps()) throw failure("{}", kHalfApplied);
   settle(/*draining=*/true);
   if (!retired_) return false;
@@ -354,11 +355,11 @@ bool TrainingLoop::rescue() try {
   state.set_rescued(true);
   for (const StepRecord& record : latest_records_) {
     if (is_logged(record, config_.log_steps(), last_step_))
-      state.mutable_last_metrics()->append(train_lines(record, status_of(context_.activity, 0).rate()));
+      state.mutable_last_metrics()->append(train_lines(record, status_of(context_.rank.activity, 0).rate()));
   }
-  const bool saved = run_.state().save_alone(plan_.manifest(state, context_.host.size()));
+  const bool saved = run_.state().save_alone(plan_.manifest(state, context_.rank.host.size()));
   log::warn("{} step {}, the last that was finished",
-            saved ? fmt::format("rank {} has saved", context_.host.rank()) : "a checkpoint already has",
+            saved ? fmt::format("rank {} has saved", context_.rank.host.rank()) : "a checkpoint already has",
             state.step());
   return saved;
 } catch (const std::exception& error) {
@@ -389,7 +390,7 @@ ExitCode TrainingLoop::conclude() const {
   const std::string best =
       at_.has_best_accuracy() ? fmt::format("; best accuracy {:.2f}%", at_.best_accuracy()) : "";
   const fs::path folder = run_.folder().latest_export();
-  on_first_rank(context_.host, [this] {
+  on_first_rank(context_.rank.host, [this] {
     at_.members_size() > 1 ? report_members(context_.config, at_) : complete_exports(run_.folder());
   });
   if (at_.skipped_files() > 0)
@@ -401,7 +402,7 @@ ExitCode TrainingLoop::conclude() const {
   }
   log::info("finished at step {}{}; the weights are in {}", at_.step(), best,
             (at_.members_size() > 1 ? folder : folder / kModelFile).string());
-  return judge_accuracy(context_.host, at_.best_accuracy(), config_.target_accuracy());
+  return judge_accuracy(context_.rank.host, at_.best_accuracy(), config_.target_accuracy());
 }
 
 }  // namespace lockstep

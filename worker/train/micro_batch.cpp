@@ -25,49 +25,49 @@ using Attempt = std::function<void(const Batch&)>;
 
 std::int64_t elements_in(const Batch& batch) {
   std::int64_t elements = 0;
-  for (const at::Tensor& field : batch) elements += field.numel();
+  for (const at::Tensor& field : batch.tensors) elements += field.numel();
   return elements;
 }
 
 // Empty if some rank has none.
 std::optional<Batch> largest_sample(const Context& context, const Dataset& dataset) {
-  const SampleOrder order{dataset.size(), context.host.size(), /*seed=*/0, /*shuffle=*/true};
+  const SampleOrder order{dataset.size(), context.rank.host.size(), /*seed=*/0, /*shuffle=*/true};
   const std::int64_t wanted = is_ragged(dataset.fields()) ? kRaggedSamplesSeen : 1;
-  Feeder feeder(context.rank(), feeder_settings(context), dataset, order, {}, order.steps_per_epoch());
+  Feeder feeder(context.rank, feeder_settings(context), dataset, order, {}, order.steps_per_epoch());
   std::optional<Batch> largest;
-  for (std::int64_t i = 0; i < order.steps_per_epoch() && (i < wanted || any_rank(context.host, !largest));
-       ++i) {
+  for (std::int64_t i = 0;
+       i < order.steps_per_epoch() && (i < wanted || any_rank(context.rank.host, !largest)); ++i) {
     const DeviceBatch batch = feeder.next();
     if (batch.size == 0 || (largest && elements_in(*largest) >= elements_in(batch.fields))) continue;
-    for (at::Tensor& field : largest.emplace(batch.fields)) field = field.clone();
+    for (at::Tensor& field : largest.emplace(batch.fields).tensors) field = field.clone();
   }
-  context.synchronize();
-  return any_rank(context.host, !largest) ? std::nullopt : largest;
+  context.rank.synchronize();
+  return any_rank(context.rank.host, !largest) ? std::nullopt : largest;
 }
 
 Batch repeated(Batch sample, std::int64_t rows) {
-  for (at::Tensor& field : sample) field = field.repeat_interleave(rows, 0, rows);
+  for (at::Tensor& field : sample.tensors) field = field.repeat_interleave(rows, 0, rows);
   sample.sample_ids.resize(rows, sample.sample_ids.front());
   return sample;
 }
 
 // The greatest share of its room that any rank needs for `work`; above 1 if that does not suffice.
 double share_of_room(const Context& context, const std::function<void()>& work) {
-  Device& device = context.device;
+  Device& device = context.rank.device;
   const MemoryUse before = device.memory_use();
   const double room = kShareForActivations * static_cast<double>(before.limit - before.now);
-  std::vector<double> shares(context.host.size());
+  std::vector<double> shares(context.rank.host.size());
   try {
     const auto restore = c10::make_scope_exit([&] { device.limit_memory(before.limit); });
     device.limit_memory(before.now + static_cast<std::int64_t>(room));
     device.reset_peak();
     work();
-    shares[context.host.rank()] = static_cast<double>(device.memory_use().peak - before.now + 1) / room;
+    shares[context.rank.host.rank()] = static_cast<double>(device.memory_use().peak - before.now + 1) / room;
   } catch (const c10::OutOfMemoryError&) {
-    shares[context.host.rank()] = 2;
+    shares[context.rank.host.rank()] = 2;
   }
   release_free_memory();
-  sum_over_ranks(context.host, shares);
+  sum_over_ranks(context.rank.host, shares);
   return std::ranges::max(shares);
 }
 
@@ -92,7 +92,8 @@ std::int64_t most_rows_that_fit(const Run& run, Split split, std::int64_t most, 
 void evaluate_once(const Run& run, const Batch& batch) {
   const Context& context = run.context();
   const c10::AutoGradMode no_grad(false);
-  const Autocast autocast(context.device.where().type(), context.config.runtime().mixed_precision_dtype());
+  const Autocast autocast(context.rank.device.where().type(),
+                          context.config.runtime().mixed_precision_dtype());
   if (!context.mode().predicts) {
     run.task().evaluate(batch, Split::kEval);
   } else if (Predictor* predictor = run.task().predictor()) {
@@ -106,18 +107,18 @@ void fit_micro_batch(Run& run, const std::optional<Manifest>& stored) {
   const Context& context = run.context();
   const TrainerConfig& config = context.config.trainer();
   if (!config.auto_batch_size()) return;
-  context.activity.enter(Phase::kForward);
+  context.rank.activity.enter(Phase::kForward);
   const bool trains = context.mode().reads_training_data;
   const std::int64_t slice =
-      trains ? divide_up(config.global_batch_size(), context.host.size()) : config.batch_size();
+      trains ? divide_up(config.global_batch_size(), context.rank.host.size()) : config.batch_size();
   std::int64_t rows =
       run.configuration().given("accumulation_steps") ? divide_up(slice, config.accumulation_steps()) : slice;
   // The micro-batches decide the bits, so a resume keeps them if it can.
-  if (stored && stored->ranks() == context.host.size())
+  if (stored && stored->ranks() == context.rank.host.size())
     rows = std::min(rows, stored_config(*stored).trainer().batch_size());
 
   if (trains) {
-    Stepper stepper(context.rank(), step_settings(context), run.task());
+    Stepper stepper(context.rank, step_settings(context), run.task());
     rows = most_rows_that_fit(run, Split::kTrain, rows, [&](const Batch& batch) { stepper.rehearse(batch); });
   }
   if (context.mode().reads_evaluation_data() && config.eval_batch_size() == 0)

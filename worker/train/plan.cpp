@@ -88,8 +88,8 @@ bool follows_run_length(const TrainerConfig& config, const Registry& registry) {
 DataContents contents_of_data(const Context& context, const Task& task) {
   const auto of = [&](Split split) {
     Checksum checksum;
-    on_first_rank(context.host, [&] { task.dataset(split).add_contents(checksum); });
-    return broadcast_text(context.host, checksum.hex());
+    on_first_rank(context.rank.host, [&] { task.dataset(split).add_contents(checksum); });
+    return broadcast_text(context.rank.host, checksum.hex());
   };
   return {of(Split::kTrain), context.mode().reads_evaluation_data() ? of(Split::kEval) : ""};
 }

@@ -58,9 +58,10 @@ Platform local_platform(const Device& device) {
 
 Platform platform_of_job(const Context& context) {
   std::string own;
-  for (const auto& [name, value] : local_platform(context.device)) own += fmt::format("{}={}\n", name, value);
+  for (const auto& [name, value] : local_platform(context.rank.device))
+    own += fmt::format("{}={}\n", name, value);
   std::set<std::string> lines;
-  for (const std::string& text : gather_texts(context.host, own))
+  for (const std::string& text : gather_texts(context.rank.host, own))
     std::ranges::copy(split(text, "\n"), std::inserter(lines, lines.end()));
   Platform platform;
   for (const std::string& line : lines) {

@@ -23,18 +23,18 @@ void add_node(Probe& probe, const Node& node, const Stack& results) {
 Probe probe_model(const Context& context, Task& task) {
   const Dataset& dataset = task.dataset(Split::kTrain);
   const DeviceBatch first = [&] {
-    Feeder feeder(context.rank(), feeder_settings(context), dataset, {dataset.size(), 1}, {}, dataset.size());
+    Feeder feeder(context.rank, feeder_settings(context), dataset, {dataset.size(), 1}, {}, dataset.size());
     DeviceBatch batch = feeder.next();
     while (batch.global_size == 0) batch = feeder.next();
-    for (at::Tensor& field : batch.fields) field = field.clone();
-    context.synchronize();
+    for (at::Tensor& field : batch.fields.tensors) field = field.clone();
+    context.rank.synchronize();
     return batch;
   }();
   Probe probe;
   for (Learner* learner : task.learners())
     learner->replica.observe(
         [&probe](const Node& node, const Stack& results) { add_node(probe, node, results); });
-  together(context.host, [&] {
+  together(context.rank.host, [&] {
     if (first.size == 1) evaluate_batch(context, task, first, Split::kTrain);
   });
   for (Learner* learner : task.learners()) learner->replica.observe(nullptr);

@@ -126,7 +126,7 @@ void ReplicatedState::distribute(Learner& learner, const Pending& pending, bool 
   frozen.reserve(pending.frozen.size());
   for (const Arrays& member : pending.frozen) frozen.push_back(without_prefix(member, prefix));
   learner.replica.load_frozen(frozen);
-  for (const at::Tensor& buffer : learner.replica.flat_buffers()) context_.rank().broadcast(buffer);
+  for (const at::Tensor& buffer : learner.replica.flat_buffers()) context_.rank.broadcast(buffer);
   if (!has_optimizer_state) return;
 
   learner.optimizer.distribute();
@@ -143,7 +143,7 @@ void ReplicatedState::distribute(Learner& learner, const Pending& pending, bool 
 }
 
 void ReplicatedState::load(const std::optional<Checkpoint>& checkpoint) {
-  context_.activity.enter(Phase::kCheckpoint);
+  context_.rank.activity.enter(Phase::kCheckpoint);
   writer_.reset();  // it refers to the frozen weights
   frozen_file_.reset();
   frozen_verified_ = false;
@@ -157,27 +157,27 @@ void ReplicatedState::load(const std::optional<Checkpoint>& checkpoint) {
     try {
       work();
     } catch (const c10::OutOfMemoryError&) {
-      throw footprint_of(learners_).out_of_memory(context_.device.memory_use().limit);
+      throw footprint_of(learners_).out_of_memory(context_.rank.device.memory_use().limit);
     }
   };
-  on_first_rank(context_.host, [&] {
+  on_first_rank(context_.rank.host, [&] {
     explained([&] { checkpoint ? read_checkpoint(*checkpoint, pending) : read_first_weights(pending); });
   });
   explained([&] {
     for (Learner* learner : learners_) distribute(*learner, pending, checkpoint.has_value());
   });
-  context_.synchronize();
+  context_.rank.synchronize();
   pending = {};
   release_free_memory();
 }
 
 void ReplicatedState::verify(std::int64_t step) {
-  if (context_.host.size() == 1) return;
-  context_.synchronize();
+  if (context_.rank.host.size() == 1) return;
+  context_.rank.synchronize();
   Checksum checksum;
   const auto add = [&](std::string_view bytes) {
     checksum.add(bytes);
-    context_.activity.heartbeat().beat();
+    context_.rank.activity.heartbeat().beat();
   };
   for (const Learner* learner : learners_) {
     for (const at::Tensor& buffer : learner->replica.flat_buffers()) stream_bytes(buffer, add);
@@ -185,7 +185,7 @@ void ReplicatedState::verify(std::int64_t step) {
       stream_bytes(tensor, add);
   }
   frozen_verified_ = true;
-  if (const auto odd = odd_one_out(context_.host, checksum.hex())) {
+  if (const auto odd = odd_one_out(context_.rank.host, checksum.hex())) {
     throw AgreedError(
         ExitCode::kFailed,
         fmt::format(
@@ -270,20 +270,19 @@ CheckpointWriter::Contents ReplicatedState::contents() {
 
 void ReplicatedState::prepare_saves(const std::optional<FolderClaim>& claim) {
   claim_.emplace(RunFolder{context_.config.trainer().model_dir()},
-                 broadcast_text(context_.host, claim ? claim->token() : ""));
+                 broadcast_text(context_.rank.host, claim ? claim->token() : ""));
   for (Learner* learner : learners_) learner->optimizer.state().share();
 }
 
 void ReplicatedState::save(Manifest manifest) {
-  if (context_.host.rank() != 0) {
+  if (context_.rank.host.rank() != 0) {
     for (const CheckpointWriter::GatherGroup& group : gather_groups()) group.collect();
     return;
   }
   const TrainerConfig& config = context_.config.trainer();
   const CheckpointWriter::Settings settings{
       {config.model_dir()}, config.max_to_keep(), config.checkpoint_buffer_mb() * (1 << 20)};
-  start_write(writer_ ? *writer_ : writer_.emplace(context_.rank(), settings, contents()),
-              std::move(manifest));
+  start_write(writer_ ? *writer_ : writer_.emplace(context_.rank, settings, contents()), std::move(manifest));
 }
 
 void ReplicatedState::amend_save(const Manifest& manifest) {
@@ -299,8 +298,8 @@ bool ReplicatedState::save_alone(Manifest manifest) {
   writer_.reset();
   if (checkpoints_in(config.model_dir()).contains(manifest.state().step())) return false;
   for (Learner* learner : learners_) learner->optimizer.state().go_alone();
-  CheckpointWriter writer(context_.rank(),
-                          {{config.model_dir()}, config.max_to_keep(), 0, context_.host.rank()}, contents());
+  CheckpointWriter writer(
+      context_.rank, {{config.model_dir()}, config.max_to_keep(), 0, context_.rank.host.rank()}, contents());
   start_write(writer, std::move(manifest));
   writer.wait();
   return true;
@@ -319,8 +318,8 @@ void ReplicatedState::check_saves() {
 }
 
 void ReplicatedState::finish_saves() {
-  context_.activity.enter(Phase::kCheckpoint);
-  on_first_rank(context_.host, [&] {
+  context_.rank.activity.enter(Phase::kCheckpoint);
+  on_first_rank(context_.rank.host, [&] {
     if (writer_) writer_->wait();
   });
 }

@@ -68,8 +68,7 @@ Run::Run(Configuration configuration, const Job& job)
     : job_(job),
       imported_(import_if_named(configuration.values)),
       configuration_(completed(std::move(configuration), imported_, job)),
-      context_{configuration_.values, job.registry,   job.rank.activity, job.rank.device,
-               job.rank.host,         job.rank.peers, job.rank.cores,    imported_ ? &*imported_ : nullptr,
+      context_{configuration_.values, job.registry, job.rank, imported_ ? &*imported_ : nullptr,
                &configuration_.resume},
       task_(find_named(job.registry.tasks, "task", context_.config.task().kind()).make(context_)),
       monitored_(context_.config.trainer(), *task_),
@@ -94,7 +93,7 @@ std::unique_ptr<Run> open_run(Configuration configuration, const Job& job) {
     check_same_on_all_ranks(host, "evaluation data of " + fingerprint_of(run->task().dataset(Split::kEval)));
   if ((context.mode().reads_training_data && run->task().dataset(Split::kTrain).shapes_vary()) ||
       (context.mode().reads_evaluation_data() && run->task().dataset(Split::kEval).shapes_vary()))
-    context.device.expect_varying_shapes(run->configuration().chosen(find_setting("cudnn_autotune")));
+    context.rank.device.expect_varying_shapes(run->configuration().chosen(find_setting("cudnn_autotune")));
   return run;
 }
 

@@ -27,7 +27,7 @@ void refuse_single_value_batch_norm(const Run& run, const RunPlan& plan) {
                                            step.sync_batch_norm))
     return;
   const Probe probe = probe_model(run.context(), run.task());
-  on_first_rank(run.context().host, [&] {
+  on_first_rank(run.context().rank.host, [&] {
     if (!probe.single_value_batch_norm) return;
     throw bad_input(
         "a batch would give BatchNorm '{}' one value per channel; use --drop_last{} or another batch size",
@@ -95,8 +95,8 @@ void log_plan(const Run& run) {
   const TrainerConfig& trainer = context.config.trainer();
   const Learner& learner = *run.task().learners().front();
   log::info("{} on {} samples; {} over {}{}; rank 0 has {}", context.config.task().model(),
-            run.task().dataset(Split::kTrain).size(), count_of(context.host.size(), "rank"),
-            context.peers.name(), learner.reducer.buckets().sharded() ? ", each updating a slice" : "",
+            run.task().dataset(Split::kTrain).size(), count_of(context.rank.host.size(), "rank"),
+            context.rank.peers.name(), learner.reducer.buckets().sharded() ? ", each updating a slice" : "",
             run.job().resources);
   log::info("global batch {} in {} per {}; {} at a rate of {:g}{}; run folder {}",
             trainer.global_batch_size(), count_of(trainer.accumulation_steps(), "accumulation step"),
