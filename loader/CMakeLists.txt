@@ -1,6 +1,6 @@
 lockstep_layer(loader USES base BATCH 12
-  SOURCES columns.cpp download.cpp hold_out.cpp mixed_pairs.cpp prefetcher.cpp read_options.cpp sample_order.cpp
-    task_mixture.cpp
+  SOURCES batch_plan.cpp columns.cpp download.cpp hold_out.cpp indexed_source.cpp mixed_pairs.cpp
+    read_options.cpp sample_order.cpp task_mixture.cpp
     formats/arrays.cpp formats/cifar.cpp formats/class_folders.cpp formats/clips.cpp formats/csv.cpp
     formats/decompress.cpp formats/generated.cpp formats/idx.cpp formats/labels.cpp formats/list.cpp
     formats/list_layout.cpp formats/npy.cpp formats/open.cpp formats/shards.cpp formats/splits.cpp

@@ -56,15 +56,17 @@ class BadSample : public Error {
   explicit BadSample(const std::string& message) : Error(ExitCode::kBadInput, message) {}
 };
 
-// One rank's part of a global batch, to be cut into micro-batches that have shapes of their own.
+// This asks for one rank's part of a global batch, as micro-batches that have shapes of their own.
 struct RaggedRequest {
-  std::vector<SampleKey> keys;       // the slices of one or more neighbouring ranks, which may trade samples
-  std::vector<std::int64_t> slices;  // their sizes
-  int own = 0;
-  std::int64_t micro_batches = 1;    // of a slice that stays in order
-  std::int64_t most_rows = 0;        // in a micro-batch
-  std::int64_t launch_overhead = 0;  // of a further micro-batch, in tokens; 0 keeps each slice in order
-  // Called once, for the memory of all the fields.
+  std::vector<SampleKey> keys;       // These are the slices of the ranks that balance their lengths together.
+  std::vector<std::int64_t> slices;  // Each slice has its size here.
+  int local = 0;                     // This rank's slice has this index.
+  std::vector<std::int64_t>
+      micro_batches;           // Unless lengths are balanced, that slice is cut into these sizes.
+  std::int64_t most_rows = 0;  // No micro-batch may have more.
+  std::int64_t launch_overhead =
+      0;  // A further micro-batch costs so many tokens. With 0, slices stay in order.
+  // The data set calls this once, for the memory of all the fields.
   std::function<std::byte*(std::size_t bytes)> reserve;
 };
 

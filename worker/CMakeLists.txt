@@ -48,7 +48,7 @@ lockstep_layer(worker/rank USES device job BATCH 10 SET_UP
   LIBRARIES nlohmann_json::nlohmann_json OpenSSL::Crypto)
 
 lockstep_layer(worker/data USES graph rank BATCH 10 SET_UP
-  SOURCES attention_mask.cpp batch_plan.cpp fake_data.cpp
+  SOURCES attention_mask.cpp fake_data.cpp
     feeder.cpp image_pipeline.cpp mixer.cpp open.cpp pictures.cpp
     splits.cpp summary.cpp vocabulary_files.cpp)
 
@@ -60,9 +60,9 @@ lockstep_layer(worker/report USES rank BATCH 8 SET_UP
   SOURCES console.cpp contact_sheet.cpp predictions.cpp ranking.cpp reporter.cpp start_log.cpp tensorboard.cpp
   LIBRARIES Crc32c::crc32c nlohmann_json::nlohmann_json)
 
-lockstep_layer(worker/parallel USES compile rank BATCH 9
-  SOURCES buckets.cpp frozen.cpp gradient_views.cpp layout.cpp parameter_store.cpp reducer.cpp
-    slice_reducer.cpp step_sums.cpp sum_tree.cpp)
+lockstep_layer(worker/parallel USES rank BATCH 9
+  SOURCES bucketed_reducer.cpp buckets.cpp frozen.cpp gradient_views.cpp gradients.cpp layout.cpp
+    ordered_reducer.cpp parameter_store.cpp step_sums.cpp sum_tree.cpp)
 
 lockstep_layer(worker/optim USES parallel BATCH 9
   SOURCES groups.cpp moving_average.cpp optimizer.cpp state.cpp rules.cpp rules/adadelta.cpp rules/adam.cpp
@@ -70,8 +70,8 @@ lockstep_layer(worker/optim USES parallel BATCH 9
     schedules/basic.cpp schedules/inverse_sqrt.cpp schedules/linear.cpp schedules/one_cycle.cpp
     schedules/plateau.cpp schedules/wsd.cpp)
 
-lockstep_layer(worker/step USES data optim BATCH 8
-  SOURCES eager_step.cpp footprint.cpp learner.cpp replica.cpp stepper.cpp
+lockstep_layer(worker/step USES compile data optim BATCH 8
+  SOURCES eager_step.cpp footprint.cpp graph_learner.cpp learner.cpp stepper.cpp
   LIBRARIES nlohmann_json::nlohmann_json)
 
 lockstep_layer(worker/tasks USES models step BATCH 10 SET_UP
@@ -80,9 +80,9 @@ lockstep_layer(worker/tasks USES models step BATCH 10 SET_UP
     regression.cpp settings.cpp sources.cpp tag_scores.cpp tagger.cpp)
 
 lockstep_layer(worker/train USES checkpoint import report tasks BATCH 8 SET_UP
-  SOURCES agreement.cpp best_export.cpp evaluation.cpp evaluation_batches.cpp export_repair.cpp
+  SOURCES agreement.cpp best_export.cpp dry_run.cpp evaluation.cpp evaluation_batches.cpp export_repair.cpp
     first_weights.cpp folder_lock.cpp idle_settings.cpp loop.cpp micro_batch.cpp monitored_metric.cpp
-    user_metrics.cpp plan.cpp platform.cpp probe.cpp provenance.cpp replicated_state.cpp run.cpp
+    user_metrics.cpp plan.cpp platform.cpp provenance.cpp replicated_state.cpp run.cpp
     training.cpp
   LIBRARIES nlohmann_json::nlohmann_json)
 

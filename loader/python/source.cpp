@@ -67,7 +67,7 @@ class PythonSource::Samples : public Dataset {
   std::vector<RaggedBatch> read_ragged(const RaggedRequest& asked) const override {
     nlohmann::json request = request_for("read_ragged", asked.keys);
     request.update({{"slices", asked.slices},
-                    {"own", asked.own},
+                    {"local", asked.local},
                     {"micro_batches", asked.micro_batches},
                     {"most_rows", asked.most_rows},
                     {"launch_overhead", asked.launch_overhead},

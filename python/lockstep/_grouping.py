@@ -1,7 +1,7 @@
 """Which samples of a global batch share a micro-batch and a rank, so that little of the work is padding."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,9 +29,10 @@ def length_of(item: Any) -> int:
     return numbers if numbers > 1 else max(text, 1)
 
 
-def in_runs(rows: Sequence[int], count: int) -> list[list[int]]:
-    """As share_of() in loader/sample_order.h cuts them, without the empty ones."""
-    return [run.tolist() for run in np.array_split(np.array(rows, int), count) if len(run)]
+def in_runs(rows: Iterable[int], sizes: Sequence[int]) -> list[list[int]]:
+    """Cuts `rows` into consecutive micro-batches of those sizes, and leaves out the empty ones."""
+    rest = iter(rows)
+    return [list(itertools.islice(rest, size)) for size in sizes if size]
 
 
 def cheapest_passes(lengths: Any, most_rows: int, launch_overhead: int, budget: float) -> list[int]:
@@ -56,7 +57,7 @@ def cheapest_passes(lengths: Any, most_rows: int, launch_overhead: int, budget: 
 def balance_lengths(
     lengths: Sequence[int], ranks: int, most_rows: int, launch_overhead: int
 ) -> list[list[list[int]]]:
-    """Each rank's micro-batches. The ranks take runs of falling length, of which the costliest is least."""
+    """Returns each rank's micro-batches: runs of falling length, cut so that the slowest rank is fastest."""
     order = np.argsort(-np.array(lengths), kind="stable")
 
     def within(budget: int) -> list[list[list[int]]] | None:

@@ -138,14 +138,14 @@ def free_sizes(fields: list[Message], request: Message) -> None:
 
 def micro_batches(request: Message, items: list[Any]) -> list[list[int]]:
     """This rank's, as places in `items`. Those are the slices of one or more ranks."""
-    slices, own = request["slices"], request["own"]
-    rows = range(sum(slices[:own]), sum(slices[: own + 1]))
+    slices, local = request["slices"], request["local"]
+    rows = range(sum(slices[:local]), sum(slices[: local + 1]))
     lengths = [length_of(item) for item in items] if request["launch_overhead"] else []
     if len(set(lengths)) < 2:
         return in_runs(rows, request["micro_batches"])
     if not request["tokens"]:  # other lengths say nothing of what a further pass would cost
         return in_runs(sorted(rows, key=lambda row: -lengths[row]), request["micro_batches"])
-    return balance_lengths(lengths, len(slices), request["most_rows"], request["launch_overhead"])[own]
+    return balance_lengths(lengths, len(slices), request["most_rows"], request["launch_overhead"])[local]
 
 
 def joined(results: Mapping[str, torch.Tensor], name: str) -> Any:

@@ -280,7 +280,7 @@ class LoggingOperators : public Wrapper {
   using Wrapper::Wrapper;
 
   void train(Step& step) override {
-    const at::Device device = learners().front()->replica.weights().device();
+    const at::Device device = learners().front()->store.weights().device();
     OutputFile::create(
         fmt::format("{}/{}-{}.txt", environment_value("TEST_OPERATORS").value_or(""), this_rank(), steps_++))
         .write(log_operators(device, [&] { Wrapper::train(step); }));

@@ -13,7 +13,7 @@
 #include "base/error.h"
 #include "base/random.h"
 #include "loader/download.h"
-#include "loader/prefetcher.h"
+#include "loader/indexed_source.h"
 #include "unit/scratch.h"
 
 namespace lockstep {
@@ -63,7 +63,7 @@ TEST(Permutation, SendsEachPositionEverywhereEquallyOften) {
   }
 }
 
-TEST(Prefetcher, RanksTogetherSeeTheOrderWhateverTheThreadsAndDepth) {
+TEST(IndexedSource, RanksTogetherSeeTheOrderWhateverTheThreadsAndDepth) {
   EXPECT_TRUE(rc::check([] {
     const KeyDataset dataset(any(1, 150));
     const SampleOrder order{dataset.size(), any(1, 70), any(0, 9), any(0, 1) == 1, any(0, 1) == 1};
@@ -71,10 +71,11 @@ TEST(Prefetcher, RanksTogetherSeeTheOrderWhateverTheThreadsAndDepth) {
     const int ranks = any(1, 5);
     const std::int64_t batches = any(1, 20);
     Cursor cursor{any(0, 2), any(0, static_cast<int>(order.steps_per_epoch()) - 1) * order.global_batch};
-    std::vector<std::unique_ptr<Prefetcher>> loaders(ranks);
+    std::vector<std::unique_ptr<IndexedSource>> loaders(ranks);
     for (int rank = 0; rank < ranks; ++rank) {
-      loaders[rank] = std::make_unique<Prefetcher>(
-          dataset, order, Prefetcher::Options{cursor, batches, rank, ranks, any(0, 3), any(1, 4), allocate});
+      loaders[rank] = std::make_unique<IndexedSource>(
+          dataset, order,
+          IndexedSource::Options{cursor, batches, rank, ranks, any(0, 3), any(1, 4), allocate});
     }
     std::int64_t total = 0;
     for (std::int64_t step = 0; step < batches; ++step, cursor = order.next(cursor)) {
@@ -94,10 +95,10 @@ TEST(Prefetcher, RanksTogetherSeeTheOrderWhateverTheThreadsAndDepth) {
   }));
 }
 
-TEST(Prefetcher, ReusesABoundedRingAndThrowsAtTheDamagedBatch) {
+TEST(IndexedSource, ReusesABoundedRingAndThrowsAtTheDamagedBatch) {
   KeyDataset dataset(1000);
   dataset.damaged = 505;
-  Prefetcher loader(dataset, {1000, 10}, {.batches = 100, .threads = 3, .depth = 2, .allocate = allocate});
+  IndexedSource loader(dataset, {1000, 10}, {.batches = 100, .threads = 3, .depth = 2, .allocate = allocate});
   std::set<void*> buffers;
   for (int step = 0; step < 50; ++step) {
     buffers.insert(loader.next().fields[0].get());
@@ -107,10 +108,10 @@ TEST(Prefetcher, ReusesABoundedRingAndThrowsAtTheDamagedBatch) {
   EXPECT_THROW(loader.next(), Error);
 }
 
-TEST(Prefetcher, SampleIdsLeaveOutWhatWasSkipped) {
+TEST(IndexedSource, SampleIdsLeaveOutWhatWasSkipped) {
   KeyDataset dataset(6);
   dataset.damaged = 1;
-  Prefetcher loader(dataset, {6, 4}, {.batches = 2, .allocate = allocate, .skip_bad_samples = true});
+  IndexedSource loader(dataset, {6, 4}, {.batches = 2, .allocate = allocate, .skip_bad_samples = true});
   EXPECT_EQ(loader.next().sample_ids, (std::vector<std::int64_t>{0, 2, 3}));
   EXPECT_EQ(loader.next().sample_ids, (std::vector<std::int64_t>{4, 5}));
 }

@@ -69,6 +69,7 @@ std::future<void> launch_on_pool(int index, const std::function<void(int)>& work
 }  // namespace
 
 void parallel_for(int count, const std::function<void(int)>& work) {
+  if (count == 1) return work(0);
   std::packaged_task<void(int)> first(work);
   std::vector<std::future<void>> calls;
   calls.push_back(first.get_future());

@@ -10,6 +10,7 @@
 #include "base/log.h"
 #include "base/random.h"
 #include "collectives/exchange.h"
+#include "loader/indexed_source.h"
 #include "worker/data/attention_mask.h"
 #include "worker/rank/slices.h"
 
@@ -26,11 +27,11 @@ int loader_threads(const Rank& rank, const Dataset& dataset) {
 }
 
 // For the rank's first slice.
-Prefetcher::Options prefetching(const Rank& rank, const FeederSettings& settings, const Dataset& dataset,
-                                Cursor start, std::int64_t batches) {
+IndexedSource::Options prefetching(const Rank& rank, const FeederSettings& settings, const Dataset& dataset,
+                                   Cursor start, std::int64_t batches) {
   const Slices slices(rank.host, settings.virtual_ranks);
   const auto local_share = [&](int total) { return static_cast<int>(divide_up(total, slices.local.size)); };
-  Prefetcher::Options options{
+  IndexedSource::Options options{
       .start = start,
       .batches = batches,
       .rank = static_cast<int>(slices.local.begin),
@@ -39,18 +40,13 @@ Prefetcher::Options prefetching(const Rank& rank, const FeederSettings& settings
       .depth = settings.prefetch_batches,
       .allocate = [rank](std::size_t bytes) { return rank.device.allocate_staging(bytes); },
       .skip_bad_samples = settings.skip_bad_files,
+      .plan = settings.micro_batches,
+      .launch_overhead = settings.micro_batches && dataset.shapes_vary() ? settings.launch_overhead : 0,
       .balances_lengths = !slices.are_virtual};
+  // Where a thread reads whole micro-batches, each thread needs a batch to read from.
   if (const auto batching = dataset.batching();
-      batching && (batching->whole_micro_batches || is_ragged(dataset.fields()))) {
-    options.depth = std::max(options.depth, options.threads);  // or some would have nothing to read
-    options.micro_batches = [plan = settings.micro_batches](std::int64_t size) {
-      return plan ? plan->micro_batches(size) : 1;
-    };
-  }
-  if (const auto& plan = settings.micro_batches) {
-    options.most_rows = plan->most_rows();
-    options.launch_overhead = dataset.shapes_vary() ? settings.launch_overhead : 0;
-  }
+      batching && (batching->whole_micro_batches || is_ragged(dataset.fields())))
+    options.depth = std::max(options.depth, options.threads);
   return options;
 }
 
@@ -70,9 +66,9 @@ Feeder::Feeder(const Rank& rank, const FeederSettings& settings, const Dataset& 
       fields_(dataset.fields()),
       typical_(dataset.typical_fields()),
       channels_(Slices(rank.host, settings.virtual_ranks).local.size) {
-  for (Prefetcher::Options options = prefetching(rank, settings, dataset, start, batches);
+  for (IndexedSource::Options options = prefetching(rank, settings, dataset, start, batches);
        Channel& channel : channels_) {
-    channel.prefetcher = std::make_unique<Prefetcher>(dataset, order, options);
+    channel.source = std::make_unique<IndexedSource>(dataset, order, options);
     channel.uploaders.push_back(rank.device.make_uploader());
     ++options.rank;
   }
@@ -84,7 +80,7 @@ std::vector<const HostBatch*> Feeder::take_batches() const {
   std::vector<const HostBatch*> batches;
   std::exception_ptr error;
   try {
-    for (const Channel& channel : channels_) batches.push_back(&channel.prefetcher->next());
+    for (const Channel& channel : channels_) batches.push_back(&channel.source->next());
   } catch (const Error&) {
     error = std::current_exception();
   }
@@ -111,6 +107,8 @@ std::vector<DeviceBatch> Feeder::next_slices() {
   for (Channel& channel : channels_) {
     const HostBatch& batch = *batches[slices.size()];
     slices.push_back(is_ragged(fields_) ? upload_ragged(channel, batch) : upload(channel, batch));
+    slices.back().next = batch.next;
+    slices.back().positions = batch.global_size;
     skipped.insert(skipped.end(), batch.skipped.begin(), batch.skipped.end());
   }
   if (!skip_bad_files_ || is_ragged(fields_)) return slices;
@@ -126,7 +124,7 @@ DeviceBatch Feeder::upload(const Channel& channel, const HostBatch& batch) const
   Tensors host;
   for (std::size_t f = 0; f < fields_.size(); ++f) {
     Shape shape = fields_[f].shape;
-    shape.insert(shape.begin(), channel.prefetcher->capacity());
+    shape.insert(shape.begin(), channel.source->capacity());
     host.push_back(tensor_over(batch.fields[f], shape, scalar_type(fields_[f].type), at::kCPU));
   }
   DeviceBatch result{batch.global_size,

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "loader/prefetcher.h"
+#include "loader/batch_plan.h"
+#include "loader/batch_source.h"
 #include "worker/core/batch.h"
-#include "worker/data/batch_plan.h"
 #include "worker/rank/rank.h"
 
 namespace lockstep {
@@ -20,6 +20,9 @@ struct DeviceBatch {
   // Where shapes vary, and there is a BatchPlan: the micro-batches. `fields` then has no rows.
   std::vector<Batch> ragged;
   Form form = Form::kUsual;
+  Cursor next;  // The next global batch begins here.
+  std::int64_t positions =
+      0;  // The global batch takes up so many positions of its epoch, bad files included.
 };
 
 struct FeederSettings {
@@ -51,7 +54,7 @@ class Feeder {
  private:
   // What brings one slice.
   struct Channel {
-    std::unique_ptr<Prefetcher> prefetcher;
+    std::unique_ptr<BatchSource> source;
     // One, or for ragged batches of the usual shapes, one for each micro-batch.
     std::vector<std::unique_ptr<Uploader>> uploaders;
   };

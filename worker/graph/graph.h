@@ -8,7 +8,7 @@
 #include <variant>
 #include <vector>
 
-#include "base/array.h"
+#include "worker/core/model_spec.h"
 
 // Every model is plain data in this form, so that one executor runs it and one pass can rewrite it.
 namespace lockstep {
@@ -66,33 +66,6 @@ struct Graph {
   std::map<int, TensorType> types;  // by value, for those that an exporter made
 
   Value new_value() { return {value_count++}; }
-};
-
-struct Init {
-  enum class Kind : std::uint8_t { kConstant, kUniform, kNormal };
-
-  Kind kind = Kind::kConstant;
-  double scale = 0;  // the constant, the bound, or the standard deviation
-  double mean = 0;   // of a normal distribution
-};
-
-struct TensorSpec {
-  enum class Role : std::uint8_t {
-    kParameter,
-    kFrozen,    // has the weights' type, and never changes
-    kBuffer,    // has the weights' type, and forward changes it
-    kCounter,   // int64, and forward changes it
-    kConstant,  // keeps the type of `stored`, never changes, and is one for all members of an array
-  };
-
-  std::string name;
-  Shape shape;
-  Role role;
-  Init init;
-  std::optional<Array> stored;       // first values, instead of `init`
-  std::vector<std::string> aliases;  // the other names of a tied tensor
-  bool in_state_dict = true;
-  std::vector<double> by_member;  // of a frozen scalar that is a setting, instead of `init`
 };
 
 // One sample of an input or output. An extent of -1 may be anything.

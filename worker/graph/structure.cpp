@@ -183,6 +183,25 @@ std::vector<std::vector<std::string>> find_layers(const Model& model) {
   return layers;
 }
 
+// Backward finishes a parameter at the node that first reads it, so its order is the reverse of first use.
+// The graph must be as it is before any pass, since that order decides the bits of the gradient norm's sum.
+ModelSpec spec_of(const Model& model) {
+  std::vector<int> first_use(model.training.value_count, 0);
+  int uses = 0;
+  for (const Node& node : model.training.nodes) {
+    for (const Value value : node.inputs()) {
+      if (first_use[value.index] == 0) first_use[value.index] = ++uses;
+    }
+  }
+  std::vector<std::string> order;
+  std::ranges::transform(model.tensors, std::back_inserter(order), &TensorSpec::name);
+  std::ranges::stable_sort(order, std::greater(), [&](const std::string& name) {
+    const auto read = model.training.tensors.find(name);
+    return read == model.training.tensors.end() ? 0 : first_use[read->second.index];
+  });
+  return {model.tensors, order, hidden_matrices(model), find_layers(model)};
+}
+
 std::set<std::string> repeated_blocks(const Model& model) {
   const std::vector<const TensorSpec*> weights = weights_in_order_of_use(model);
   const auto modules = modules_by_stem(weights);

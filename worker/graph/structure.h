@@ -21,4 +21,7 @@ std::vector<std::vector<std::string>> find_layers(const Model& model);
 // The numbered modules that have layers within them, such as blocks.3 or layer2.0, but not fc1.
 std::set<std::string> repeated_blocks(const Model& model);
 
+// Describes the model to the parts of the engine that know no graphs.
+ModelSpec spec_of(const Model& model);
+
 }  // namespace lockstep

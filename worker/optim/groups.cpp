@@ -7,13 +7,12 @@
 
 #include "base/names.h"
 #include "base/text.h"
-#include "worker/graph/structure.h"
 
 namespace lockstep {
 namespace {
 
 // By slot, the first entry that matches it under any of its names, or else the number of entries.
-std::vector<std::size_t> first_matches(const Model& model, const ParameterStore& store,
+std::vector<std::size_t> first_matches(const ModelSpec& model, const ParameterStore& store,
                                        const std::vector<GroupSettings>& entries) {
   std::map<std::string, std::size_t> slots;
   for (const Slot& slot : store.slots()) slots.emplace(slot.name, slots.size());
@@ -42,10 +41,10 @@ std::vector<std::size_t> first_matches(const Model& model, const ParameterStore&
 }
 
 // By parameter, how many layers follow its own. Empty without layer decay.
-std::map<std::string, int> layers_after(const Model& model, const std::vector<double>& layer_decay) {
+std::map<std::string, int> layers_after(const ModelSpec& model, const std::vector<double>& layer_decay) {
   std::map<std::string, int> after;
   if (std::ranges::min(layer_decay) == 1) return after;
-  const auto layers = find_layers(model);
+  const auto& layers = model.layers;
   if (layers.size() == 1)
     throw bad_input("--layer_decay has no effect, since the model has one layer; see --param_groups");
   for (auto left = static_cast<int>(layers.size()); const auto& layer : layers) {
@@ -90,14 +89,12 @@ std::string group_name(std::size_t number, std::size_t entries, int layer, int l
 
 }  // namespace
 
-std::vector<ParameterGroup> group_parameters(const Model& model, const ParameterStore& store,
+std::vector<ParameterGroup> group_parameters(const ModelSpec& model, const ParameterStore& store,
                                              const OptimizerSettings& settings) {
   if (store.slots().empty()) return {{settings.optimizer, settings.rules.at(settings.optimizer).hypers}};
   const std::vector<std::size_t> matched = first_matches(model, store, settings.groups);
   std::map<std::string, int> after = layers_after(model, settings.layer_decay);
   const int layers = after.empty() ? 0 : 1 + std::ranges::max(after | std::views::values);
-  const bool splits = !settings.rules.at(settings.optimizer).for_the_rest.empty();
-  const std::set<std::string> hidden = splits ? hidden_matrices(model) : std::set<std::string>();
   const auto entry_at = [&](std::size_t entry) {
     return entry < settings.groups.size() ? &settings.groups[entry] : nullptr;
   };
@@ -107,7 +104,8 @@ std::vector<ParameterGroup> group_parameters(const Model& model, const Parameter
   for (std::size_t index = 0; const Slot& slot : store.slots()) {
     const GroupSettings* entry = entry_at(matched[index]);
     asked.insert(entry != nullptr && !entry->optimizer.empty() ? entry->optimizer : settings.optimizer);
-    alike[{matched[index], layers - after[slot.name], optimizer_for(slot, entry, settings, hidden)}]
+    alike[{matched[index], layers - after[slot.name],
+           optimizer_for(slot, entry, settings, model.hidden_matrices)}]
         .push_back(index);
     ++index;
   }

@@ -40,7 +40,7 @@ struct ParameterGroup {
 };
 
 // Every trained parameter is in one group. Throws bad input for a pattern or an entry that takes none.
-std::vector<ParameterGroup> group_parameters(const Model& model, const ParameterStore& store,
+std::vector<ParameterGroup> group_parameters(const ModelSpec& model, const ParameterStore& store,
                                              const OptimizerSettings& settings);
 
 // The trained parameters that match those patterns.

@@ -46,19 +46,19 @@ at::Tensor in_decayed_group(const std::vector<ParameterGroup>& groups, std::int6
 
 }  // namespace
 
-Optimizer::Optimizer(const Model& model, const ParameterStore& store, GradientReducer& reducer,
+Optimizer::Optimizer(const ModelSpec& model, const ParameterStore& store, Gradients& gradients,
                      const Rank& rank, const OptimizerSettings& settings)
     : store_(store),
-      reducer_(reducer),
+      gradients_(gradients),
       rank_(rank),
       groups_(group_parameters(model, store, settings)),
       clips_(std::ranges::max(groups_[0].hypers, {}, &Hyper::clip_norm).clip_norm > 0),
-      state_(reducer.buckets(), rank, reducer.sums().gradients, state_kinds(groups_, settings)),
-      blocks_(cut_into_blocks(store.slots(), store.members(), reducer.buckets().measured()),
+      state_(gradients.buckets(), rank, gradients.sums().gradients, state_kinds(groups_, settings)),
+      blocks_(cut_into_blocks(store.slots(), store.members(), gradients.buckets().measured()),
               rank.device.where()),
       block_squares_(flat_zeros(rank, blocks_.size(), at::kDouble)),
       member_squares_(flat_zeros(rank, store.members(), at::kDouble)),
-      steps_(flat_zeros(rank, reducer.sums().used.numel(), at::kLong)),
+      steps_(flat_zeros(rank, gradients.sums().used.numel(), at::kLong)),
       first_loss_scale_(settings.first_loss_scale),
       loss_scales_(std::vector(store.members(), first_loss_scale_), rank.device.where()),
       hypers_(all_hypers(groups_), rank.device.where()),
@@ -69,7 +69,7 @@ Optimizer::Optimizer(const Model& model, const ParameterStore& store, GradientRe
       rates_(hypers_.field(offsetof(Hyper, lr), at::kDouble).unflatten(0, {-1, store.members()}).t()),
       applied_(statuses_.field(offsetof(StepStatus, apply), at::kBool)),
       last_rates_(store.members()) {
-  plan_passes(cut_into_blocks(store.slots(), store.members(), reducer.buckets().local()), settings);
+  plan_passes(cut_into_blocks(store.slots(), store.members(), gradients.buckets().local()), settings);
 }
 
 // The groups of one optimizer share its stage, so that it can spread all their work over the ranks.
@@ -79,21 +79,22 @@ void Optimizer::plan_passes(const std::vector<Block>& blocks, const OptimizerSet
   decays_ = may_decay.to(rank_.device.where());
   std::map<std::string, WholeTensors> staged;
   for (const ParameterGroup& group : groups_) {
-    std::vector<Block> own;
-    std::ranges::copy_if(blocks, std::back_inserter(own), [&](const Block& block) {
+    std::vector<Block> of_group;
+    std::ranges::copy_if(blocks, std::back_inserter(of_group), [&](const Block& block) {
       return block.length > 0 && std::ranges::binary_search(
                                      group.slots, static_cast<std::size_t>(block.tensor / store_.members()));
     });
     const RuleSettings& rule = settings.rules.at(group.optimizer);
-    Pass& pass = passes_.emplace_back(rule.kernel, rule.state, DeviceArray<Block>(own, rank_.device.where()));
+    Pass& pass =
+        passes_.emplace_back(rule.kernel, rule.state, DeviceArray<Block>(of_group, rank_.device.where()));
     if (!rule.make_per_tensor_update) continue;
     WholeTensors& tensors =
         staged
             .try_emplace(group.optimizer, WholeTensors{store_,
-                                                       reducer_.buckets(),
+                                                       gradients_.buckets(),
                                                        rank_,
                                                        {},
-                                                       reducer_.sums().gradients,
+                                                       gradients_.sums().gradients,
                                                        steps_.new_ones(steps_.sizes(), at::kDouble),
                                                        has_decay})
             .first->second;
@@ -125,18 +126,18 @@ at::Tensor Optimizer::scaled(int member, const at::Tensor& loss) const {
 
 // Parts of each member's squared norm, the same on every rank.
 const at::Tensor& Optimizer::measure_gradients() {
-  const at::Tensor& gradients = reducer_.sums().gradients;
+  const at::Tensor& gradients = gradients_.sums().gradients;
   rank_.device.kernels().sum_squares(dtype_of(gradients), gradients.data_ptr(),
                                      {blocks_.data(), blocks_.size()}, block_squares_.data_ptr<double>(),
                                      rank_.device.stream());
-  if (!reducer_.buckets().shards_norms()) return block_squares_;
+  if (!gradients_.buckets().shards_norms()) return block_squares_;
   at::sum_out(member_squares_, block_squares_.view({-1, store_.members()}), 0);
   rank_.all_reduce(member_squares_);
   return member_squares_;
 }
 
 void Optimizer::step(const at::Tensor& labelled) {
-  const StepSums& sums = reducer_.sums();
+  const StepSums& sums = gradients_.sums();
   const at::Tensor& squares = clips_ ? measure_gradients() : block_squares_;
   state_.begin_update();
   rank_.device.kernels().check_step(
@@ -162,8 +163,8 @@ void Optimizer::step(const at::Tensor& labelled) {
   for (std::size_t group = 0; group < passes_.size(); ++group) {
     if (passes_[group].step_scales.defined()) update(group, Rule::kFollow);
   }
-  reducer_.commit_buffers(applied_);
-  reducer_.buckets().gather(store_.weights());
+  gradients_.commit_buffers(applied_);
+  gradients_.buckets().gather(store_.weights());
 }
 
 at::Tensor Optimizer::was_aborted() const {
@@ -171,14 +172,14 @@ at::Tensor Optimizer::was_aborted() const {
 }
 
 bool Optimizer::exchanges_within_update() const {
-  return reducer_.buckets().sharded() || std::ranges::any_of(passes_, [](const Pass& pass) {
+  return gradients_.buckets().sharded() || std::ranges::any_of(passes_, [](const Pass& pass) {
            return leaves_directions(pass.rule) && pass.rule != Rule::kLamb;
          });
 }
 
 void Optimizer::update(std::size_t group, Rule rule) const {
   const Pass& pass = passes_[group];
-  const StepSums& sums = reducer_.sums();
+  const StepSums& sums = gradients_.sums();
   const auto state = [&](std::size_t i) {
     return i < pass.state.size() ? state_.kinds()[i].data_ptr() : nullptr;
   };

@@ -2,7 +2,7 @@
 
 #include "worker/optim/groups.h"
 #include "worker/optim/state.h"
-#include "worker/parallel/reducer.h"
+#include "worker/parallel/gradients.h"
 
 namespace lockstep {
 
@@ -10,7 +10,7 @@ namespace lockstep {
 // its hyper-parameters and the loss scales all live on the device.
 class Optimizer {
  public:
-  Optimizer(const Model& model, const ParameterStore& store, GradientReducer& reducer, const Rank& rank,
+  Optimizer(const ModelSpec& model, const ParameterStore& store, Gradients& gradients, const Rank& rank,
             const OptimizerSettings& settings);
 
   // Returns the optimizer to its state before the first step.
@@ -37,7 +37,7 @@ class Optimizer {
   void distribute();
 
   // The rest of it, a kind at a time, as views of state().whole().
-  std::size_t sharded_kinds() const { return reducer_.buckets().sharded() ? state_.kinds().size() : 0; }
+  std::size_t sharded_kinds() const { return gradients_.buckets().sharded() ? state_.kinds().size() : 0; }
   NamedTensors sharded_tensors(std::size_t kind, int member) const;
   OptimizerState& state() { return state_; }
 
@@ -56,7 +56,7 @@ class Optimizer {
   const at::Tensor& measure_gradients();
 
   const ParameterStore& store_;
-  GradientReducer& reducer_;
+  Gradients& gradients_;
   Rank rank_;
   std::vector<ParameterGroup> groups_;
   std::vector<Pass> passes_;  // by group

@@ -22,21 +22,6 @@ Shape strides_for(const TensorSpec& spec, bool channels_last) {
   return row_major_strides(spec.shape);
 }
 
-// Backward finishes a parameter at the node that first reads it, so that order is the reverse of first use.
-// Parameters that the training graph never reads come last, where they hold up no bucket.
-std::map<std::string, int> first_uses(const Graph& graph) {
-  std::vector<int> by_value(graph.value_count, 0);
-  int uses = 0;
-  for (const Node& node : graph.nodes) {
-    for (const Value value : node.inputs()) {
-      if (by_value[value.index] == 0) by_value[value.index] = ++uses;
-    }
-  }
-  std::map<std::string, int> by_name;
-  for (const auto& [name, value] : graph.tensors) by_name[name] = by_value[value.index];
-  return by_name;
-}
-
 at::Tensor first_values(const TensorSpec& spec, std::int64_t seed, std::string_view prefix, int member = 0) {
   if (spec.stored) return to_tensor(*spec.stored);
   if (const auto& values = spec.by_member; !values.empty())
@@ -44,7 +29,7 @@ at::Tensor first_values(const TensorSpec& spec, std::int64_t seed, std::string_v
   const auto name = static_cast<std::int64_t>(Checksum().add(prefix).add(spec.name).value());
   const at::Generator generator =
       at::detail::createCPUGenerator(Random(Purpose::kWeights, {seed, name}).next());
-  const at::Tensor values = at::empty(spec.shape, at::kFloat);  // so that both dtypes start alike
+  const at::Tensor values = at::empty(spec.shape, at::kFloat);  // Both dtypes start from float32 values.
   switch (spec.init.kind) {
     case Init::Kind::kUniform: return values.uniform_(-spec.init.scale, spec.init.scale, generator);
     case Init::Kind::kNormal: return values.normal_(spec.init.mean, spec.init.scale, generator);
@@ -62,7 +47,7 @@ Array first_array(const TensorSpec& spec, std::int64_t seed, std::string_view pr
 
 }  // namespace
 
-std::set<std::string> trained_names(const Model& model, const std::vector<std::string>& freeze,
+std::set<std::string> trained_names(const ModelSpec& model, const std::vector<std::string>& freeze,
                                     const std::string& prefix) {
   std::vector<std::string> names;
   for (const TensorSpec& spec : model.tensors) {
@@ -81,29 +66,28 @@ std::set<std::string> trained_names(const Model& model, const std::vector<std::s
   return trained;
 }
 
-ParameterStore::ParameterStore(const Model& model, const Rank& rank, const StoreSettings& settings,
+ParameterStore::ParameterStore(const ModelSpec& model, const Rank& rank, const StoreSettings& settings,
                                std::string prefix)
     : prefix_(std::move(prefix)),
       members_(settings.members),
       vmapped_(settings.vmapped),
-      channels_last_(settings.channels_last),
-      shares_frozen_(settings.shares_frozen) {
+      channels_last_(settings.channels_last) {
   classify(model, settings, rank.device.where());
-  lay_out(model.training, rank, settings.dtype);
+  lay_out(model.backward_order, rank, settings.dtype);
   if (settings.trains && slots().empty())
     throw bad_input("the model has no parameter left to train; see --freeze, and their requires_grad");
   slice_flats_.assign(settings.slices_at_once, flats_);
   for (Flats& local : slice_flats_) {
     for (const Kind kind : kChangedByForward) local[kind] = local[kind].clone();
   }
-  reset_frozen();
+  release_frozen();
   for (const Slot& slot : slots()) {
     for (int chunk = 0; chunk < vmap_chunks(); ++chunk)
       leaves_.push_back({slot.view_in(weights(), members_of(chunk)).requires_grad_(), members_of(chunk)});
   }
 }
 
-void ParameterStore::classify(const Model& model, const StoreSettings& settings, at::Device device) {
+void ParameterStore::classify(const ModelSpec& model, const StoreSettings& settings, at::Device device) {
   const std::set<std::string> trained = trained_names(model, settings.freeze, prefix_);
   for (const TensorSpec& spec : model.tensors) {
     Entry& entry = entries_.emplace_back(spec);
@@ -112,7 +96,7 @@ void ParameterStore::classify(const Model& model, const StoreSettings& settings,
       case Role::kFrozen:
         if (spec.in_state_dict || !spec.by_member.empty()) {
           entry.kind = kFrozen;
-        } else {  // no checkpoint can give the members different values
+        } else {  // No checkpoint can give the members different values.
           entry.constant = first_values(spec, 0, "").contiguous().to(device, settings.dtype);
         }
         break;
@@ -123,15 +107,17 @@ void ParameterStore::classify(const Model& model, const StoreSettings& settings,
   }
 }
 
-// By the graph as it is before any pass: the slots' order is that of the gradient norm's sum, and so of its
-// bits.
-void ParameterStore::lay_out(const Graph& training, const Rank& rank, at::ScalarType dtype) {
+void ParameterStore::lay_out(const std::vector<std::string>& backward_order, const Rank& rank,
+                             at::ScalarType dtype) {
   std::vector<Entry*> order;
   for (Entry& entry : entries_) {
     if (entry.kind != kKinds) order.push_back(&entry);
   }
-  auto uses = first_uses(training);
-  std::ranges::stable_sort(order, std::greater(), [&](const Entry* entry) { return uses[entry->spec.name]; });
+  std::map<std::string, std::size_t> from_the_end;
+  for (std::size_t left = backward_order.size(); const std::string& name : backward_order)
+    from_the_end[name] = left--;
+  std::ranges::stable_sort(order, std::greater(),
+                           [&](const Entry* entry) { return from_the_end[entry->spec.name]; });
   std::array<std::int64_t, kKinds> ends{};
   for (Entry* entry : order) {
     const TensorSpec& spec = entry->spec;
@@ -145,14 +131,14 @@ void ParameterStore::lay_out(const Graph& training, const Rank& rank, at::Scalar
   lengths_ = ends;
   const std::int64_t whole_shards = kAlignment * rank.peers.size();
   ends[kWeights] = divide_up(ends[kWeights], whole_shards) * whole_shards;
-  if (shares_frozen_) ends[kFrozen] = 0;
+  ends[kFrozen] = 0;
   for (int kind = 0; kind < kKinds; ++kind)
     flats_[kind] = flat_zeros(rank, ends[kind], kind == kCounters ? at::kLong : dtype);
 }
 
 void ParameterStore::initialise(int member, std::int64_t seed) {
   for (const Entry& entry : entries_) {
-    if (!is_held_apart(entry))
+    if (entry.kind != kFrozen)
       copy_array(first_array(entry.spec, seed, prefix_, member), view(entry, flats_, {member, 1}));
   }
 }
@@ -160,17 +146,17 @@ void ParameterStore::initialise(int member, std::int64_t seed) {
 Arrays ParameterStore::first_frozen(int member, std::int64_t seed) const {
   Arrays values;
   for (const Entry& entry : entries_) {
-    if (is_held_apart(entry)) values[entry.spec.name] = first_array(entry.spec, seed, prefix_, member);
+    if (entry.kind == kFrozen) values[entry.spec.name] = first_array(entry.spec, seed, prefix_, member);
   }
   return values;
 }
 
 // The placeholders have the form that the model's own values would take.
-void ParameterStore::reset_frozen() {
+void ParameterStore::release_frozen() {
   const at::ScalarType type = weights().scalar_type();
-  frozen_.resize(shares_frozen_ ? slots(kFrozen).size() : 0);
+  frozen_.resize(slots(kFrozen).size());
   for (const Entry& entry : entries_) {
-    if (!is_held_apart(entry)) continue;
+    if (entry.kind != kFrozen) continue;
     const TensorSpec& spec = entry.spec;
     frozen_[entry.slot] = frozen_placeholder(slots(kFrozen)[entry.slot],
                                              spec.stored ? held_type(spec.stored->type, type) : type,
@@ -179,7 +165,7 @@ void ParameterStore::reset_frozen() {
 }
 
 void ParameterStore::load_frozen(const Rank& rank, const std::vector<Arrays>& values) {
-  if (shares_frozen_) frozen_ = hold_frozen(rank, slots(kFrozen), weights().scalar_type(), members_, values);
+  frozen_ = hold_frozen(rank, slots(kFrozen), weights().scalar_type(), members_, values);
 }
 
 NamedTensors ParameterStore::frozen() const {
@@ -190,7 +176,7 @@ NamedTensors ParameterStore::frozen() const {
 
 bool ParameterStore::is_shared(const Entry& entry) const {
   return entry.kind == kKinds ||
-         (is_held_apart(entry) && frozen_[entry.slot].dim() == std::ssize(entry.spec.shape));
+         (entry.kind == kFrozen && frozen_[entry.slot].dim() == std::ssize(entry.spec.shape));
 }
 
 std::set<std::string> ParameterStore::shared_names() const {
@@ -204,7 +190,7 @@ std::set<std::string> ParameterStore::shared_names() const {
 NamedTensors ParameterStore::shared_frozen() const {
   NamedTensors tensors;
   for (const Entry& entry : entries_) {
-    if (!is_held_apart(entry) || !is_shared(entry) || !entry.spec.in_state_dict) continue;
+    if (entry.kind != kFrozen || !is_shared(entry) || !entry.spec.in_state_dict) continue;
     tensors.push_back({entry.spec.name, frozen_[entry.slot]});
     for (const std::string& alias : entry.spec.aliases) tensors.push_back({alias, frozen_[entry.slot]});
   }
@@ -219,32 +205,35 @@ NamedTensors ParameterStore::constants() const {
   return tensors;
 }
 
-std::vector<Tensors> ParameterStore::trainable_for(const TensorNames& names, const Flats& flats) const {
+std::vector<Tensors> ParameterStore::trainable_for(const std::vector<std::string>& names,
+                                                   const Flats& flats) const {
   return by_chunk_for(names, [&](const Entry& entry, int chunk) {
     return entry.kind == kWeights ? leaves(entry.slot)[chunk].parameter
                                   : view(entry, flats, members_of(chunk));
   });
 }
 
-std::vector<Tensors> ParameterStore::views_for(const TensorNames& names, const Flats& flats) const {
+std::vector<Tensors> ParameterStore::views_for(const std::vector<std::string>& names,
+                                               const Flats& flats) const {
   return by_chunk_for(names,
                       [&](const Entry& entry, int chunk) { return view(entry, flats, members_of(chunk)); });
 }
 
 std::vector<Tensors> ParameterStore::by_chunk_for(
-    const TensorNames& names, const std::function<at::Tensor(const Entry&, int chunk)>& tensor) const {
+    const std::vector<std::string>& names,
+    const std::function<at::Tensor(const Entry&, int chunk)>& tensor) const {
   std::map<std::string_view, const Entry*> by_name;
   for (const Entry& entry : entries_) by_name[entry.spec.name] = &entry;
   std::vector<Tensors> by_chunk(vmap_chunks());
   for (int chunk = 0; chunk < vmap_chunks(); ++chunk) {
-    for (const auto& [name, value] : names) by_chunk[chunk].push_back(tensor(*by_name.at(name), chunk));
+    for (const std::string& name : names) by_chunk[chunk].push_back(tensor(*by_name.at(name), chunk));
   }
   return by_chunk;
 }
 
 at::Tensor ParameterStore::view(const Entry& entry, const Flats& flats, Range members) const {
   if (entry.kind == kKinds) return entry.constant;
-  if (!is_held_apart(entry)) return slots_[entry.kind][entry.slot].view_in(flats[entry.kind], members);
+  if (entry.kind != kFrozen) return slots_[entry.kind][entry.slot].view_in(flats[entry.kind], members);
   const at::Tensor& held = frozen_[entry.slot];
   return is_shared(entry) || members.size > 1 ? held : held[members.begin];
 }

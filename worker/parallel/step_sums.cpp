@@ -38,7 +38,7 @@ StepSums StepSums::over(const at::Tensor& flat, const ParameterStore& store, con
           .flat = flat};
 }
 
-// Changes rather than values, so that a buffer which no slice changed keeps its bits.
+// The ranks sum changes rather than values, so that a buffer which no slice changed keeps its bits.
 void StepSums::note_changes(const ParameterStore::Flats& before, const ParameterStore::Flats& after,
                             double share) const {
   using enum ParameterStore::Kind;
@@ -47,8 +47,8 @@ void StepSums::note_changes(const ParameterStore::Flats& before, const Parameter
   counter_changes.copy_(after[kCounters] - before[kCounters]).mul_(share);
 }
 
-void StepSums::note_outcome(std::int64_t slice, const Tensors& losses, const at::Tensor& block_squares,
-                            const at::Tensor& control_words) const {
+void StepSums::note_outcome(const SliceOutcome& outcome, const at::Tensor& block_squares) const {
+  const auto& [slice, losses, share, control_words] = outcome;
   agreement.zero_();
   if (!losses.empty()) rank_losses[slice].copy_(losses.size() == 1 ? losses[0] : at::stack(losses));
   // A finite sum of squares also bounds each element far below where the sum over slices could overflow.

@@ -26,7 +26,8 @@ enum class Phase : std::uint8_t {
 constexpr std::array<std::string_view, 8> kPhaseNames{"starting",    "loading", "forward",    "backward",
                                                       "collectives", "update",  "evaluation", "checkpoint"};
 
-// What a rank is doing and where its time goes. The training thread writes it; any thread may read it.
+// An activity records what a rank is doing and where its time goes. The training thread writes it; any thread
+// may read it.
 class Activity {
  public:
   using PhaseSeconds = std::array<double, kPhaseNames.size()>;
@@ -43,7 +44,7 @@ class Activity {
     std::vector<StepCost> latest;  // oldest first
   };
 
-  // Collects spans for as long as it lives.
+  // A trace collects spans for as long as it lives.
   class Trace {
    public:
     Trace(Activity& activity, bool operators);
@@ -51,7 +52,7 @@ class Activity {
     Trace& operator=(const Trace&) = delete;
     ~Trace();
 
-    // Chrome trace events, separated by commas, in the lane of `rank`.
+    // Returns Chrome trace events, separated by commas, in the lane of `rank`.
     std::string events(int rank) const;
 
    private:
@@ -69,15 +70,11 @@ class Activity {
 
   Heartbeat& heartbeat() { return heartbeat_; }
 
-  // Ends the phase before.
+  // Entering a phase ends the one before.
   void enter(Phase phase);
   void set_step(std::int64_t step) { step_ = step; }
   void finish_step(std::int64_t step, std::int64_t samples);
   void note_operator(std::string_view name, Clock::time_point begin);
-
-  // In a rehearsal, a rank may run out of memory at any point, so it must not wait for the others.
-  void set_rehearsing(bool rehearsing) { rehearsing_ = rehearsing; }
-  bool is_rehearsing() const { return rehearsing_; }
 
   std::int64_t step() const { return step_; }
   bool operators_wanted() const { return operator_traces_ > 0; }
@@ -90,7 +87,6 @@ class Activity {
   Heartbeat heartbeat_;
   std::atomic<std::int64_t> step_{0};
   std::atomic<int> operator_traces_{0};
-  std::atomic<bool> rehearsing_{false};
 
   mutable std::mutex mutex_;
   Phase phase_ = Phase::kStarting;

@@ -19,13 +19,16 @@ inline Buffer buffer_of(const at::Tensor& tensor) {
   }
 }
 
-// This process in the job. It only refers to what the session owns, so components keep a copy.
+// A Rank is this process in the job. It only refers to what the session owns, so components keep a copy.
 struct Rank {
   Activity& activity;
   Device& device;
-  Communicator& host;   // for host memory
-  Communicator& peers;  // for the device's memory; on a CPU, the same object
-  int cores;            // this rank's share
+  Communicator& host;   // It carries buffers in the host's memory.
+  Communicator& peers;  // It carries those in the device's memory. On a CPU it is `host`.
+  int cores;            // This is the rank's share of its host's cores.
+
+  // Returns this rank with another group of peers.
+  Rank among(Communicator& group) const { return {activity, device, host, group, cores}; }
 
   // Blocks until the device has done all that was launched, within the deadline.
   void synchronize() const {
@@ -36,12 +39,11 @@ struct Rank {
 
   // Sums a tensor on the device over the ranks, in place. Later work on the device sees the result.
   void all_reduce(const at::Tensor& tensor) const {
-    if (activity.is_rehearsing()) return;
     peers.all_reduce(buffer_of(tensor), device.stream());
     peers.wait(device.stream());
   }
 
-  // Likewise gives every rank rank 0's.
+  // Gives every rank rank 0's values of a tensor on the device, in place.
   void broadcast(const at::Tensor& tensor) const {
     peers.broadcast(buffer_of(tensor), 0, device.stream());
     peers.wait(device.stream());

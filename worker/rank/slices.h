@@ -5,7 +5,7 @@
 
 namespace lockstep {
 
-// The parts that each global batch is cut into: one for each rank, or for each virtual rank.
+// Each global batch is cut into slices: one for each rank, or for each virtual rank.
 struct Slices {
   // `virtual_ranks` is 0 where there are none.
   Slices(const Communicator& peers, int virtual_ranks)
@@ -20,6 +20,12 @@ struct Slices {
     while (of(rank + 1).begin <= slice) ++rank;
     return rank;
   }
+
+  // To sum a value over the slices, each adds it to its row of a table, which the ranks then all-reduce.
+  // Virtual ranks have a row each, so that the all-reduce is exact and the rows can be added up in a fixed
+  // order.
+  int table_rows() const { return are_virtual ? count : 1; }
+  std::int64_t first_local_row() const { return are_virtual ? local.begin : 0; }
 
   bool are_virtual;
   int count;

@@ -6,11 +6,12 @@
 #include "base/text.h"
 #include "worker/parallel/frozen.h"
 #include "worker/parallel/sum_tree.h"
+#include "worker/step/learner.h"
 
 namespace lockstep {
 
-Footprint Footprint::of(const Model& model, const LearnerSetup& setup, const std::string& prefix) {
-  const StoreSettings& store = setup.replica.store;
+Footprint Footprint::of(const ModelSpec& model, const LearnerSetup& setup, const std::string& prefix) {
+  const StoreSettings& store = setup.store;
   const auto bytes = [](const TensorSpec& spec, at::ScalarType type) {
     return count_elements(spec.shape) * static_cast<std::int64_t>(at::elementSize(type));
   };
@@ -23,12 +24,12 @@ Footprint Footprint::of(const Model& model, const LearnerSetup& setup, const std
       parts.frozen += bytes(spec, spec.stored ? held_type(spec.stored->type, store.dtype) : store.dtype);
     }
   }
-  parts.weights = parts.gradients * (setup.replica.ema.decay > 0 ? 2 : 1);
+  parts.weights = parts.gradients * (setup.average.decay > 0 ? 2 : 1);
   for (const auto& [name, rule] : setup.optimizer.rules)
     parts.optimizer = std::max(parts.optimizer, parts.gradients * std::ssize(rule.state));
-  if (wants_shards(parts.gradients, setup.rank.peers, setup.reducer.buckets))
+  if (wants_shards(parts.gradients, setup.rank.peers, setup.buckets))
     parts.optimizer /= setup.rank.peers.size();
-  if (const Slices slices(setup.rank.peers, setup.reducer.buckets.virtual_ranks); slices.are_virtual)
+  if (const Slices slices(setup.rank.peers, setup.buckets.virtual_ranks); slices.are_virtual)
     parts.gradients *= store.slices_at_once + SumTree(slices).most_held;
   return parts;
 }

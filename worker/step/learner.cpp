@@ -3,22 +3,37 @@
 namespace lockstep {
 namespace {
 
-ReplicaSettings sharing_frozen(ReplicaSettings settings) {
-  settings.store.shares_frozen = true;
-  return settings;
+std::unique_ptr<Reducer> make_reducer(const ParameterStore& store, const Gradients& gradients,
+                                      const LearnerSetup& setup) {
+  const Slices slices(setup.rank.peers, setup.buckets.virtual_ranks);
+  return slices.are_virtual ? make_ordered_reducer(store, gradients, setup.rank, slices)
+                            : make_bucketed_reducer(store, gradients, setup.rank, setup.overlaps_backward);
 }
 
 }  // namespace
 
-Learner::Learner(const Model& model, const LearnerSetup& setup, const std::string& name_prefix) try
-    : replica(model, setup.rank, sharing_frozen(setup.replica), name_prefix),
-      reducer(replica, setup.rank, setup.reducer),
-      optimizer(model, replica, reducer, setup.rank, setup.optimizer),
-      footprint(Footprint::of(model, setup, name_prefix)) {
-  if (const Slices slices(setup.rank.peers, setup.reducer.buckets.virtual_ranks); slices.are_virtual)
-    slice_reducer.emplace(replica, setup.rank, slices, reducer.sums());
+Learner::Learner(const ModelSpec& model, const LearnerSetup& setup, const std::string& prefix) try
+    : store(model, setup.rank, setup.store, prefix),
+      gradients(store, setup.rank, setup.buckets),
+      reducer(make_reducer(store, gradients, setup)),
+      optimizer(model, store, gradients, setup.rank, setup.optimizer),
+      footprint(Footprint::of(model, setup, prefix)) {
+  if (setup.average.decay > 0) average.emplace(store, setup.rank, setup.average);
 } catch (const c10::OutOfMemoryError&) {
-  throw Footprint::of(model, setup, name_prefix).out_of_memory(setup.rank.device.memory_use().limit);
+  throw Footprint::of(model, setup, prefix).out_of_memory(setup.rank.device.memory_use().limit);
+}
+
+NamedTensors Learner::extra_state(int member) const {
+  NamedTensors tensors = store.non_persistent(member);
+  if (average) std::ranges::copy(average->tensors(member), std::back_inserter(tensors));
+  return tensors;
+}
+
+Tensors Learner::flat_buffers() const {
+  Tensors all(store.flats().begin(), store.flats().end());
+  if (average) std::ranges::copy(average->flat_buffers(), std::back_inserter(all));
+  std::ranges::transform(store.constants(), std::back_inserter(all), &NamedTensor::tensor);
+  return all;
 }
 
 Footprint footprint_of(const std::vector<Learner*>& learners) {
@@ -27,7 +42,7 @@ Footprint footprint_of(const std::vector<Learner*>& learners) {
     all.weights += learner->footprint.weights;
     all.gradients += learner->footprint.gradients;
     all.optimizer += learner->footprint.optimizer;
-    for (const auto& [name, tensor] : learner->replica.frozen())
+    for (const auto& [name, tensor] : learner->store.frozen())
       all.frozen += tensor.numel() * tensor.element_size();
   }
   return all;
@@ -40,7 +55,7 @@ void explaining_memory(const Device& device, const std::vector<Learner*>& learne
   } catch (const c10::OutOfMemoryError&) {
     const MemoryUse use = device.memory_use();
     Footprint parts = footprint_of(learners);
-    parts.activations = use.limit - use.now;  // they have been freed by now
+    parts.activations = use.limit - use.now;  // The activations have been freed by now.
     throw parts.out_of_memory(use.limit);
   }
 }

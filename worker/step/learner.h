@@ -1,28 +1,71 @@
 #pragma once
 
+#include <optional>
 #include <string>
 
+#include "worker/optim/moving_average.h"
 #include "worker/optim/optimizer.h"
 #include "worker/parallel/reducer.h"
-#include "worker/parallel/slice_reducer.h"
 #include "worker/step/footprint.h"
-#include "worker/step/replica.h"
 
 namespace lockstep {
 
-// A model with all that trains it. A task has one, or like a GAN, several.
-struct Learner {
-  // With several, each needs a `name_prefix` such as "generator." for its tensors in files.
-  Learner(const Model& model, const LearnerSetup& setup, const std::string& name_prefix = "");
+struct LearnerSetup {
+  Rank rank;
+  StoreSettings store;
+  BucketSettings buckets;
+  bool overlaps_backward = true;  // See make_bucketed_reducer().
+  OptimizerSettings optimizer;
+  AverageSettings average;
+};
 
-  Replica replica;
-  GradientReducer reducer;
-  std::optional<SliceReducer> slice_reducer;  // with virtual ranks
+// A forward pass can report this much about its model.
+struct ForwardProfile {
+  std::optional<std::string>
+      single_value_batch_norm;  // This module was the first to get one value per channel.
+  std::int64_t activation_bytes = 0;
+};
+
+// A learner is one rank's replica of a model's tensors, with all that trains them. It does not know how the
+// model computes: a task computes a loss from the store's leaves in any way, and gives that to
+// Step::update(). A task has one learner or, like a GAN, several.
+class Learner {
+ public:
+  // Where a task has several, each needs a `prefix` such as "generator." for its tensors' names in files.
+  Learner(const ModelSpec& model, const LearnerSetup& setup, const std::string& prefix = "");
+  virtual ~Learner() = default;
+
+  // Returns the state dict that is evaluated and exported, which has the moving average if there is one.
+  NamedTensors exported(int member) const { return store.state_dict(member, evaluated_flats()); }
+  const ParameterStore::Flats& evaluated_flats() const { return average ? average->flats() : store.flats(); }
+  // Returns the tensors that an exact resume needs besides the state dict and the optimizer's.
+  NamedTensors extra_state(int member) const;
+  // Returns all memory that must be the same on every rank, except the frozen weights.
+  Tensors flat_buffers() const;
+
+  // The engine tells a subclass that runs the model what it needs to know through these hooks.
+
+  // The store's frozen weights have moved, so views of them are stale. Until they are `loaded`, they have no
+  // memory.
+  virtual void rebind_frozen(bool /*loaded*/) {}
+  // A step begins, whose forward and backward must use `peers` for any collective. Its batch may not be full.
+  virtual void begin_step(Communicator& /*peers*/, bool /*is_full*/) {}
+  // A model that draws random numbers in evaluation must start each batch from the seed that it was given
+  // last.
+  virtual bool draws_in_evaluation() const { return false; }
+  virtual void set_evaluation_seed(std::uint64_t /*seed*/) {}
+  // Forward passes add to `profile` until it is set to null.
+  virtual void set_profile(ForwardProfile* /*profile*/) {}
+
+  ParameterStore store;
+  Gradients gradients;
+  std::unique_ptr<Reducer> reducer;
   Optimizer optimizer;
+  std::optional<MovingAverage> average;
   Footprint footprint;
 };
 
-// Of all together, with the frozen weights as they are held.
+// Returns the learners' footprints added up, with the frozen weights as they are held.
 Footprint footprint_of(const std::vector<Learner*>& learners);
 
 // Runs `work`. If that runs out of the device's memory, throws an error that says what takes it.

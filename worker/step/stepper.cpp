@@ -1,7 +1,5 @@
 #include "worker/step/stepper.h"
 
-#include <c10/util/ScopeExit.h>
-
 #include <algorithm>
 #include <thread>
 
@@ -32,7 +30,7 @@ Stepper::Stepper(const Rank& rank, StepSettings settings, Task& task)
       settings_(std::move(settings)),
       task_(task),
       learners_(task.learners()),
-      control_(flat_zeros(rank, kControlWords, learners_.front()->replica.weights().scalar_type())),
+      control_(flat_zeros(rank, kControlWords, learners_.front()->store.weights().scalar_type())),
       updates_launched_(updates_begun()),
       forms_may_differ_(rank.device.can_capture() && has_a_usual_form(task.dataset(Split::kTrain))) {
   const std::int64_t asked = settings_.steps_in_flight;
@@ -49,7 +47,7 @@ void Stepper::launch(std::span<const DeviceBatch> slices, const StepRecord& reco
   const DeviceBatch& batch = slices.front();
   if (in_flight() == capacity()) throw std::logic_error("a step must be retired first");
   const bool full = batch.global_size == settings_.batches.global_batch;
-  for (Learner* learner : learners_) learner->replica.set_full_step(full);
+  for (Learner* learner : learners_) learner->begin_step(rank_.peers, full);
   const bool usual = full && fits_graph(batch);
   if (full) misses_in_a_row_ = usual ? 0 : misses_in_a_row_ + 1;
   if (graph_ && misses_in_a_row_ == kMostMissesInARow) {
@@ -98,7 +96,7 @@ bool Stepper::PendingStep::was_aborted() const {
 
 bool Stepper::undo_unfinished_steps() {
   if (updates_begun() != updates_launched_) return false;
-  for (Learner* learner : learners_) learner->reducer.abandon();
+  for (Learner* learner : learners_) learner->gradients.roll_back_buffers();
   if (rank_.peers.abort_flag() == nullptr) return true;
   if (std::ranges::any_of(learners_, &Optimizer::exchanges_within_update, &Learner::optimizer)) return false;
 
@@ -124,7 +122,7 @@ void Stepper::send_step_values(const StepRecord& record, ControlFlags flags) {
   for (Learner* learner : learners_) {
     for (int member = 0; const StepRecord::Member& entry : record.members)
       learner->optimizer.set_learning_rate(member++, entry.lr);
-    learner->replica.set_average_step(record.step);
+    if (learner->average) learner->average->set_step(record.step);
   }
   if (flags != sent_) {
     control_[kStopWord].fill_(flags.stop);
@@ -137,14 +135,6 @@ void Stepper::send_step_values(const StepRecord& record, ControlFlags flags) {
 
 void Stepper::run(std::span<const DeviceBatch> slices) {
   run_eagerly(rank_, settings_, task_, {step_, slices, control_});
-}
-
-void Stepper::rehearse(const Batch& samples) {
-  const std::int64_t rows = std::ssize(samples.sample_ids);
-  const DeviceBatch batch{1, rows * rank_.host.size(), rows, samples.rows(0, 0), {}, {samples}};
-  rank_.activity.set_rehearsing(true);
-  const auto end = c10::make_scope_exit([this] { rank_.activity.set_rehearsing(false); });
-  run({&batch, 1});
 }
 
 void Stepper::try_to_capture(const DeviceBatch& batch) {
@@ -206,7 +196,7 @@ StepResult Stepper::retire() {
     StepRecord::Member& member = result.record.members[i % members];
     member.loss += status.loss;
     if (learners_.size() > 1) {
-      const std::string& prefix = learners_[i / members]->replica.prefix();
+      const std::string& prefix = learners_[i / members]->store.prefix();
       member.parts.push_back({prefix.substr(0, prefix.rfind('.')) + "_loss", status.loss});
     }
     result.flags = {status.stop, status.save};

@@ -27,8 +27,6 @@ class Stepper {
 
   // `record` comes back from retire(), with the losses.
   void launch(std::span<const DeviceBatch> slices, const StepRecord& record, ControlFlags flags);
-  // Forward and backward for one micro-batch, on this rank alone. It changes nothing, even if it throws.
-  void rehearse(const Batch& samples);
   // After a rank is lost: leaves in flight only the steps that were applied, and the state as they left it.
   // Returns false if an update may be half applied.
   bool undo_unfinished_steps();

@@ -162,12 +162,12 @@ class MixedClassification : public Classification {
       return is_binary() ? at::Tensor() : batch[kFirstTarget].ne(kNoTarget).sum();
     };
     const Count total = step.count(labelled, Step::IfNone::kChangeNothing);
-    step.update(*learners().front(), [&](const Batch& batch, int chunk) {
-      const int size = replica().members() / replica().vmap_chunks();
+    step.update(learner(), [&](const Batch& batch, int chunk) {
+      const int size = learner().store.members() / learner().store.vmap_chunks();
       const bool stacked = mixer_.differs_by_member() && size > 1;
       std::vector<LossTerms> losses;
       int member = chunk * size;
-      for (const Tensors& outputs : replica().train(chunk, mixed_inputs(batch, member, stacked ? size : 1),
+      for (const Tensors& outputs : learner().train(chunk, mixed_inputs(batch, member, stacked ? size : 1),
                                                     stacked ? Feed::kPerMember : Feed::kShared))
         losses.push_back({{mixed_loss(upcast(outputs[0]), batch, member++), total}});
       return losses;
@@ -178,7 +178,8 @@ class MixedClassification : public Classification {
   // For several members, each input is [members, ...].
   Tensors mixed_inputs(const Batch& batch, int first_member, int members) const {
     const auto prepared = [&](MixedField field) {
-      return input().prepare({batch[field], batch[kFirstTarget]}, Split::kTrain, replica().channels_last());
+      return input().prepare({batch[field], batch[kFirstTarget]}, Split::kTrain,
+                             learner().store.channels_last());
     };
     const Sample own = prepared(kFirstInput);
     const at::Tensor partners = prepared(kPartnerInput).inputs[0];

@@ -2,7 +2,6 @@
 
 #include "base/names.h"
 #include "proto/layers.h"
-#include "worker/tasks/settings.h"
 
 namespace lockstep {
 
@@ -29,10 +28,6 @@ ReadOptions Context::read_options() const {
           .evaluates_only = !mode().reads_training_data,
           .predicts = mode().predicts,
           .summary = summary};
-}
-
-LearnerSetup Context::learner_setup() const {
-  return {rank, replica_settings(*this), reducer_settings(*this), optimizer_settings(*this)};
 }
 
 }  // namespace lockstep

@@ -9,7 +9,7 @@
 namespace lockstep {
 
 struct ResumeInfo;
-struct LearnerSetup;
+struct GraphLearnerSetup;
 
 // A task is made from its context. The configuration is resolved, and does not change while the task lives.
 // The layers below never see it: settings.h cuts it into what each of them needs.
@@ -35,8 +35,9 @@ struct Context {
     return imported != nullptr && imported->signature ? &*imported->signature : nullptr;
   }
   std::string model_fingerprint() const { return signature() != nullptr ? signature()->fingerprint : ""; }
-
-  LearnerSetup learner_setup() const;
 };
+
+// Returns what a Learner or a GraphLearner is made from, apart from its model.
+GraphLearnerSetup learner_setup(const Context& context);
 
 }  // namespace lockstep

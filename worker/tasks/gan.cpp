@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "base/random.h"
+#include "worker/step/graph_learner.h"
 #include "worker/tasks/input.h"
 #include "worker/tasks/measures.h"
 #include "worker/tasks/tasks.h"
@@ -84,8 +85,8 @@ class Gan : public Task {
   explicit Gan(const Context& context)
       : context_(context),
         input_(context, TargetUse::kAsStored, open_pictures),
-        discriminator_(network("discriminator"), context.learner_setup(), "discriminator."),
-        generator_(network("generator"), context.learner_setup(), "generator.") {
+        discriminator_(network("discriminator"), learner_setup(context), "discriminator."),
+        generator_(network("generator"), learner_setup(context), "generator.") {
     const TaskConfig& task = context.config.task();
     check_patterns(context.config);
     const auto is_half = [](double value) { return value == 0.5; };
@@ -102,33 +103,30 @@ class Gan : public Task {
   // Real and generated images go through the discriminator apart, so each gets its own batch statistics.
   void train(Step& step) override {
     const auto count = static_cast<double>(step.global_size());
-    Replica& discriminator = discriminator_.replica;
-    Replica& generator = generator_.replica;
     step.update(discriminator_, [&](const Batch& batch, int chunk) {
-      const Tensors fakes = per_member(generator.forward_frozen(chunk, noise_of(batch)));
-      const auto on_real = discriminator.train(chunk, images_of(batch, Split::kTrain));
-      const auto on_fake = discriminator.train(chunk, fakes, Feed::kPerMember);
+      const Tensors fakes = per_member(generator_.forward_frozen(chunk, noise_of(batch)));
+      const auto on_real = discriminator_.train(chunk, images_of(batch, Split::kTrain));
+      const auto on_fake = discriminator_.train(chunk, fakes, Feed::kPerMember);
       std::vector<LossTerms> losses(on_real.size());
       for (std::size_t i = 0; i < losses.size(); ++i)
         losses[i] = {{loss_if_real(on_real[i]), count}, {loss_if_fake(on_fake[i]), count}};
       return losses;
     });
     step.update(generator_, [&](const Batch& batch, int chunk) {
-      const Tensors fakes = per_member(generator.train(chunk, noise_of(batch)));
+      const Tensors fakes = per_member(generator_.train(chunk, noise_of(batch)));
       std::vector<LossTerms> losses;
-      for (const Tensors& logits : discriminator.forward_frozen(chunk, fakes, Feed::kPerMember))
+      for (const Tensors& logits : discriminator_.forward_frozen(chunk, fakes, Feed::kPerMember))
         losses.push_back({{loss_if_real(logits), count}});
       return losses;
     });
   }
 
   at::Tensor evaluate(const Batch& batch, Split split) override {
-    const Replica& discriminator = discriminator_.replica;
     Tensors sums;
-    for (int chunk = 0; chunk < discriminator.vmap_chunks(); ++chunk) {
-      const Tensors fakes = per_member(generator_.replica.evaluate(chunk, noise_of(batch)));
-      const auto on_real = discriminator.evaluate(chunk, images_of(batch, split));
-      const auto on_fake = discriminator.evaluate(chunk, fakes, Feed::kPerMember);
+    for (int chunk = 0; chunk < discriminator_.store.vmap_chunks(); ++chunk) {
+      const Tensors fakes = per_member(generator_.evaluate(chunk, noise_of(batch)));
+      const auto on_real = discriminator_.evaluate(chunk, images_of(batch, split));
+      const auto on_fake = discriminator_.evaluate(chunk, fakes, Feed::kPerMember);
       for (std::size_t i = 0; i < on_real.size(); ++i) {
         sums.insert(sums.end(), {samples_in(batch), loss_if_real(on_real[i]) + loss_if_fake(on_fake[i]),
                                  loss_if_real(on_fake[i])});
@@ -159,9 +157,9 @@ class Gan : public Task {
                  {noise[id].data_ptr<float>(), static_cast<std::size_t>(size)});
     }
     std::vector<Picture> grids;
-    for (int chunk = 0; chunk < generator_.replica.vmap_chunks(); ++chunk) {
+    for (int chunk = 0; chunk < generator_.store.vmap_chunks(); ++chunk) {
       for (const Tensors& outputs :
-           generator_.replica.evaluate(chunk, as_input(noise.to(context_.rank.device.where()))))
+           generator_.evaluate(chunk, as_input(noise.to(context_.rank.device.where()))))
         grids.push_back(grid_of(outputs[0]));
     }
     return grids;
@@ -179,15 +177,15 @@ class Gan : public Task {
   Tensors images_of(const Batch& batch, Split split) const {
     return input_
         .prepare({batch.tensors.begin() + 1, batch.tensors.end()}, split,
-                 discriminator_.replica.channels_last())
+                 discriminator_.store.channels_last())
         .inputs;
   }
 
   const Context& context_;
   Input input_;
   std::map<Split, WithNoise> datasets_;
-  Learner discriminator_;
-  Learner generator_;
+  GraphLearner discriminator_;
+  GraphLearner generator_;
 };
 
 }  // namespace

@@ -22,13 +22,13 @@ at::Tensor times_samples(const at::Tensor& mean, std::int64_t samples) {
   return (samples > 0 ? mean : mean.nan_to_num()) * samples;
 }
 
-at::Tensor counted(const Replica& replica, const Tensors& inputs) {
+at::Tensor counted(const GraphLearner& learner, const Tensors& inputs) {
   Tensors counts;
-  for (int chunk = 0; chunk < replica.vmap_chunks(); ++chunk) {
-    for (const Tensors& member : replica.count(chunk, inputs))
+  for (int chunk = 0; chunk < learner.store.vmap_chunks(); ++chunk) {
+    for (const Tensors& member : learner.count(chunk, inputs))
       std::ranges::copy(member, std::back_inserter(counts));
   }
-  return joined(counts).view({replica.members(), -1});
+  return joined(counts).view({learner.store.members(), -1});
 }
 
 }  // namespace
@@ -51,13 +51,12 @@ ModelLoss::ModelLoss(Model& model, LossExtras in_evaluation) {
 
 bool ModelLoss::needs_labels() const { return has_only_counted_terms(training_); }
 
-void ModelLoss::train(Step& step, Learner& learner, const Inputs& inputs_of) const {
-  const Replica& replica = learner.replica;
+void ModelLoss::train(Step& step, GraphLearner& learner, const Inputs& inputs_of) const {
   const auto counts = static_cast<std::int64_t>(training_.counts());
   const at::Tensor divisors =
       counts == 0 ? at::Tensor()
-                  : step.counts([&](const Batch& batch) { return counted(replica, inputs_of(batch)); },
-                                {replica.members(), counts},
+                  : step.counts([&](const Batch& batch) { return counted(learner, inputs_of(batch)); },
+                                {learner.store.members(), counts},
                                 needs_labels() ? Step::IfNone::kChangeNothing : Step::IfNone::kUpdate,
                                 counts_by_chance_);
   const auto terms_of = [&](const Tensors& outputs, std::int64_t member, std::int64_t samples) {
@@ -73,7 +72,7 @@ void ModelLoss::train(Step& step, Learner& learner, const Inputs& inputs_of) con
   };
   step.update(learner, [&](const Batch& batch, int chunk) {
     std::vector<LossTerms> losses;
-    const std::vector<Tensors> members = replica.train(chunk, inputs_of(batch));
+    const std::vector<Tensors> members = learner.train(chunk, inputs_of(batch));
     losses.reserve(members.size());
     for (const Tensors& outputs : members)
       losses.push_back(
@@ -82,8 +81,8 @@ void ModelLoss::train(Step& step, Learner& learner, const Inputs& inputs_of) con
   });
 }
 
-bool ModelLoss::lacks_labels(const Replica& replica, const Tensors& inputs) {
-  return counted(replica, inputs).eq(0).all().item<bool>();
+bool ModelLoss::lacks_labels(const GraphLearner& learner, const Tensors& inputs) {
+  return counted(learner, inputs).eq(0).all().item<bool>();
 }
 
 at::Tensor ModelLoss::summed_over_samples(const Tensors& outputs, std::int64_t samples) const {

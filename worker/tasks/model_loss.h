@@ -1,6 +1,7 @@
 #pragma once
 
 #include "worker/graph/loss_terms.h"
+#include "worker/step/graph_learner.h"
 #include "worker/step/task.h"
 
 namespace lockstep {
@@ -17,11 +18,11 @@ class ModelLoss {
 
   bool hides_a_term() const { return training_.hides_a_term; }
   bool counts_by_chance() const { return counts_by_chance_; }
-  void train(Step& step, Learner& learner, const Inputs& inputs_of) const;
+  void train(Step& step, GraphLearner& learner, const Inputs& inputs_of) const;
 
   // As Task's.
   bool may_lack_labels() const { return needs_labels() && !counts_by_chance_ && !counts_by_weights_; }
-  static bool lacks_labels(const Replica& replica, const Tensors& inputs);
+  static bool lacks_labels(const GraphLearner& learner, const Tensors& inputs);
 
   // From the evaluation graph's outputs: the terms that add up over samples, and sums() scalars for the rest.
   at::Tensor summed_over_samples(const Tensors& outputs, std::int64_t samples) const;

@@ -124,12 +124,12 @@ ModelTask::ModelTask(const Context& context, TargetUse use, const OpenSource& op
 
 void ModelTask::train(Step& step) {
   if (!model_loss_) return OneModelTask::train(step);
-  model_loss_->train(step, *learners().front(),
+  model_loss_->train(step, learner(),
                      [this](const Batch& batch) { return model_inputs(batch, Split::kTrain); });
 }
 
 bool ModelTask::lacks_labels(const Batch& batch, Split split) {
-  return model_loss_ ? ModelLoss::lacks_labels(replica(), model_inputs(batch, split))
+  return model_loss_ ? ModelLoss::lacks_labels(learner(), model_inputs(batch, split))
                      : count(batch).eq(0).is_nonzero();
 }
 
@@ -148,7 +148,7 @@ Evaluation ModelTask::summarise(std::span<const double> sums) const {
 }
 
 Tensors ModelTask::model_inputs(const Batch& batch, Split split) const {
-  return arranged(input_.prepare(batch.tensors, split, replica().channels_last()));
+  return arranged(input_.prepare(batch.tensors, split, learner().store.channels_last()));
 }
 
 Tensors ModelTask::arranged(const Sample& sample) const {
@@ -158,7 +158,7 @@ Tensors ModelTask::arranged(const Sample& sample) const {
     return {(only.dim() == 1 ? only.unsqueeze(1) : only).to(real)};
   }
   // A model may write to its inputs, and the next chunk needs them too.
-  const bool copy = replica().vmap_chunks() > 1;
+  const bool copy = learner().store.vmap_chunks() > 1;
   Tensors inputs;
   for (std::size_t i = 0; i < sources_.size(); ++i) {
     const IoSpec& io = signature()->inputs[i];
@@ -192,8 +192,8 @@ Tensors ModelTask::summed_measures(const Tensors& results, const Batch& batch) c
 
 Tensors ModelTask::predict(const Batch& batch) {
   Tensors predictions;
-  for (int chunk = 0; chunk < replica().vmap_chunks(); ++chunk) {
-    for (const Tensors& results : replica().evaluate(chunk, model_inputs(batch, Split::kEval)))
+  for (int chunk = 0; chunk < learner().store.vmap_chunks(); ++chunk) {
+    for (const Tensors& results : learner().evaluate(chunk, model_inputs(batch, Split::kEval)))
       predictions.push_back(upcast(prediction_in(results)));
   }
   return predictions;

@@ -10,6 +10,7 @@
 #include "loader/task_mixture.h"
 #include "proto/layers.h"
 #include "worker/graph/builder.h"
+#include "worker/step/graph_learner.h"
 #include "worker/tasks/input.h"
 #include "worker/tasks/measures.h"
 #include "worker/tasks/tasks.h"
@@ -115,7 +116,7 @@ class Multitask : public Task {
       : joint_(context.config.task().task_sampler() == "joint"),
         tasks_(open_tasks(context)),
         sampler_(sampler_for(context.config, tasks_.size())),
-        learner_(with_heads(context, tasks_), context.learner_setup()),
+        learner_(with_heads(context, tasks_), learner_setup(context)),
         real_(context.weight_type()) {
     for (const auto& [split, unused] : tasks_.front().input.datasets()) {
       TaskSets sets;
@@ -140,8 +141,8 @@ class Multitask : public Task {
         const std::size_t task = joint_ ? part : sampler_(step.cursor());
         const double count = static_cast<double>(step.global_size()) / (joint_ ? sampler_.weights[task] : 1);
         const at::Tensor& labels = batch.field(mixed_name(part, kTargetField));
-        const auto members = learner_.replica.train(
-            chunk, inputs_of(batch.field(mixed_name(part, input_name_)), Split::kTrain));
+        const auto members =
+            learner_.train(chunk, inputs_of(batch.field(mixed_name(part, input_name_)), Split::kTrain));
         losses.resize(members.size());
         for (std::size_t i = 0; i < members.size(); ++i)
           losses[i].push_back({summed_cross_entropy(upcast(members[i][task]), labels), count});
@@ -155,8 +156,8 @@ class Multitask : public Task {
     const at::Tensor& targets = batch.field(kTargetField);
     const at::Tensor& task_numbers = batch.field(kTaskField);
     Tensors sums;
-    for (int chunk = 0; chunk < learner_.replica.vmap_chunks(); ++chunk) {
-      for (const Tensors& heads : learner_.replica.evaluate(chunk, inputs_of(inputs, split))) {
+    for (int chunk = 0; chunk < learner_.store.vmap_chunks(); ++chunk) {
+      for (const Tensors& heads : learner_.evaluate(chunk, inputs_of(inputs, split))) {
         for (std::int64_t task = 0; const at::Tensor& logits : heads) {
           const at::Tensor labels = targets.masked_fill(task_numbers.ne(task++), kNoTarget);
           sums.insert(sums.end(), {labels.ne(kNoTarget).sum(), summed_cross_entropy(upcast(logits), labels),
@@ -218,14 +219,14 @@ class Multitask : public Task {
  private:
   Tensors inputs_of(const at::Tensor& field, Split split) const {
     const at::Tensor input =
-        tasks_.front().input.prepare({field}, split, learner_.replica.channels_last()).inputs[0];
+        tasks_.front().input.prepare({field}, split, learner_.store.channels_last()).inputs[0];
     return {(input.dim() == 1 ? input.unsqueeze(1) : input).to(real_)};
   }
 
   bool joint_;
   std::list<Subtask> tasks_;  // each refers to itself, so none may move
   TaskSampler sampler_;
-  Learner learner_;
+  GraphLearner learner_;
   at::ScalarType real_;
   Datasets datasets_;
   std::string input_name_;

@@ -16,7 +16,7 @@ Tensors all_upcast(Tensors outputs) {
 
 void OneModelTask::start(Datasets datasets, const Model& model) {
   datasets_ = std::move(datasets);
-  learner_ = std::make_unique<Learner>(model, context_.learner_setup());
+  learner_ = std::make_unique<GraphLearner>(model, learner_setup(context_));
 }
 
 void OneModelTask::train(Step& step) {
@@ -31,7 +31,7 @@ void OneModelTask::train(Step& step) {
 
 Tensors OneModelTask::summed_training_losses(const Batch& batch, int chunk) const {
   Tensors losses;
-  for (const Tensors& outputs : replica().train(chunk, model_inputs(batch, Split::kTrain)))
+  for (const Tensors& outputs : learner().train(chunk, model_inputs(batch, Split::kTrain)))
     losses.push_back(summed_loss(all_upcast(outputs), batch, true));
   return losses;
 }
@@ -44,8 +44,8 @@ at::Tensor OneModelTask::evaluate_observing(const Batch& batch, Split split,
                                             const std::function<void(const Tensors&)>& observe) const {
   const at::Tensor counted = count(batch);
   Tensors sums;
-  for (int chunk = 0; chunk < replica().vmap_chunks(); ++chunk) {
-    for (const Tensors& half : replica().evaluate(chunk, model_inputs(batch, split))) {
+  for (int chunk = 0; chunk < learner().store.vmap_chunks(); ++chunk) {
+    for (const Tensors& half : learner().evaluate(chunk, model_inputs(batch, split))) {
       const Tensors outputs = all_upcast(half);
       observe(outputs);
       sums.push_back(counted.defined() ? counted : samples_in(batch));

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "worker/step/graph_learner.h"
 #include "worker/step/task.h"
 #include "worker/tasks/sources.h"
 
@@ -24,7 +25,7 @@ class OneModelTask : public Task {
   void start(Datasets datasets, const Model& model);
 
   const Context& context() const { return context_; }
-  const Replica& replica() const { return learner_->replica; }
+  GraphLearner& learner() const { return *learner_; }
   // Does what evaluate() does, and shows each member's outputs to `observe`.
   at::Tensor evaluate_observing(const Batch& batch, Split split,
                                 const std::function<void(const Tensors&)>& observe) const;
@@ -46,7 +47,7 @@ class OneModelTask : public Task {
  private:
   const Context& context_;
   Datasets datasets_;
-  std::unique_ptr<Learner> learner_;
+  std::unique_ptr<GraphLearner> learner_;
 };
 
 }  // namespace lockstep

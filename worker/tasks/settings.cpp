@@ -151,6 +151,25 @@ void add_rule(const Context& context, const std::string& name, std::map<std::str
   if (!entry.for_the_rest.empty()) add_rule(context, entry.for_the_rest, rules);
 }
 
+OptimizerSettings optimizer_settings(const Context& context) {
+  const TrainerConfig& trainer = context.config.trainer();
+  const int members = member_count(context.config);
+  OptimizerSettings settings{.optimizer = trainer.optimizer(),
+                             .layer_decay = by_member(trainer.layer_decay(), members),
+                             .no_decay = patterns_in(trainer.no_decay()),
+                             .first_loss_scale = first_loss_scale(context.config.runtime())};
+  add_rule(context, trainer.optimizer(), settings.rules);
+  for (const ParamGroup& group : trainer.param_groups()) {
+    settings.groups.push_back(
+        {patterns_in(group.match()),
+         group.lr_scale().empty() ? std::vector(members, 1.0) : by_member(group.lr_scale(), members),
+         by_member(group.weight_decay().empty() ? trainer.weight_decay() : group.weight_decay(), members),
+         group.optimizer()});
+    if (!group.optimizer().empty()) add_rule(context, group.optimizer(), settings.rules);
+  }
+  return settings;
+}
+
 }  // namespace
 
 SourceSettings source_settings(const Context& context, Split split, TargetUse use) {
@@ -247,59 +266,45 @@ std::int64_t evaluation_rows(const Context& context) {
   return std::min(trainer.batch_size(), step_settings(context).batches.most_rows());
 }
 
-ReplicaSettings replica_settings(const Context& context) {
+GraphLearnerSetup learner_setup(const Context& context) {
+  using enum BucketSettings::Sharding;
   const RuntimeConfig& runtime = context.config.runtime();
+  const bool is_gpu = context.rank.device.is_gpu();
   const int members = member_count(context.config);
   // One model already fills a core, and one member's activations fit its cache better than all members' do.
   // Generated code takes one member at a time.
-  const bool vmapped = runtime.fusion() == "auto" ? context.rank.device.is_gpu() && !runtime.compile()
-                                                  : runtime.fusion() == "on";
-  return {
-      .store = {members, members > 1 && vmapped, context.weight_type(), runtime.channels_last(),
-                patterns_in(context.config.task().freeze()), /*shares_frozen=*/false,
-                slices_at_once(context, members > 1 && vmapped), context.mode().reads_training_data},
-      .ema = {context.config.trainer().ema_decay(), context.config.trainer().ema_warmup()},
+  const bool vmapped =
+      members > 1 && (runtime.fusion() == "auto" ? is_gpu && !runtime.compile() : runtime.fusion() == "on");
+  const std::string& shard = runtime.shard_update();
+  const LearnerSetup learner{
+      .rank = context.rank,
+      .store = {.members = members,
+                .vmapped = vmapped,
+                .dtype = context.weight_type(),
+                .channels_last = runtime.channels_last(),
+                .freeze = patterns_in(context.config.task().freeze()),
+                .slices_at_once = slices_at_once(context, vmapped),
+                .trains = context.mode().reads_training_data},
+      .buckets = {.bucket_mb = runtime.bucket_mb(),
+                  .sharding = shard == "auto" ? kAuto
+                              : shard == "on" ? kOn
+                                              : kOff,
+                  .virtual_ranks = context.virtual_ranks()},
+      .overlaps_backward = !runtime.sync_batchnorm(),
+      .optimizer = optimizer_settings(context),
+      .average = {context.config.trainer().ema_decay(), context.config.trainer().ema_warmup()},
+  };
+  const GraphSettings graph{
       .sync_batch_norm = runtime.sync_batchnorm(),
       .native_kernels = runtime.own_kernels(),
       .mixed_precision = runtime.mixed_precision_dtype() != "none",
-      .deterministic =
-          runtime.deterministic() || (context.virtual_ranks() > 0 && context.rank.device.is_gpu()),
+      .deterministic = runtime.deterministic() || (context.virtual_ranks() > 0 && is_gpu),
       .print_graphs = runtime.print_graphs(),
       .unfused = patterns_in(runtime.unfused()),
       .recompute = patterns_in(runtime.recompute()),
       .compile = inductor_settings(context),
   };
-}
-
-ReducerSettings reducer_settings(const Context& context) {
-  using enum BucketSettings::Sharding;
-  const RuntimeConfig& runtime = context.config.runtime();
-  const std::string& shard = runtime.shard_update();
-  return {.buckets = {runtime.bucket_mb(),
-                      shard == "auto" ? kAuto
-                      : shard == "on" ? kOn
-                                      : kOff,
-                      context.virtual_ranks()},
-          .overlap = !runtime.sync_batchnorm()};
-}
-
-OptimizerSettings optimizer_settings(const Context& context) {
-  const TrainerConfig& trainer = context.config.trainer();
-  const int members = member_count(context.config);
-  OptimizerSettings settings{.optimizer = trainer.optimizer(),
-                             .layer_decay = by_member(trainer.layer_decay(), members),
-                             .no_decay = patterns_in(trainer.no_decay()),
-                             .first_loss_scale = first_loss_scale(context.config.runtime())};
-  add_rule(context, trainer.optimizer(), settings.rules);
-  for (const ParamGroup& group : trainer.param_groups()) {
-    settings.groups.push_back(
-        {patterns_in(group.match()),
-         group.lr_scale().empty() ? std::vector(members, 1.0) : by_member(group.lr_scale(), members),
-         by_member(group.weight_decay().empty() ? trainer.weight_decay() : group.weight_decay(), members),
-         group.optimizer()});
-    if (!group.optimizer().empty()) add_rule(context, group.optimizer(), settings.rules);
-  }
-  return settings;
+  return {learner, graph};
 }
 
 StepSettings step_settings(const Context& context) {

@@ -5,6 +5,7 @@
 #include "worker/data/feeder.h"
 #include "worker/data/image_pipeline.h"
 #include "worker/data/open.h"
+#include "worker/step/graph_learner.h"
 #include "worker/step/stepper.h"
 #include "worker/tasks/context.h"
 
@@ -21,9 +22,6 @@ DataProcesses::Options data_process_settings(const Context& context);
 FeederSettings training_feeder_settings(const Context& context);
 // How many samples a rank evaluates in one forward pass.
 std::int64_t evaluation_rows(const Context& context);
-ReplicaSettings replica_settings(const Context& context);
-ReducerSettings reducer_settings(const Context& context);
-OptimizerSettings optimizer_settings(const Context& context);
 StepSettings step_settings(const Context& context);
 
 }  // namespace lockstep

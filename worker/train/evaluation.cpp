@@ -8,7 +8,6 @@
 #include "base/text.h"
 #include "collectives/exchange.h"
 #include "loader/hold_out.h"
-#include "worker/device/autocast.h"
 #include "worker/tasks/settings.h"
 #include "worker/train/evaluation_batches.h"
 #include "worker/train/user_metrics.h"
@@ -23,11 +22,10 @@ std::unique_ptr<Dataset> shortened(const Dataset& whole, std::int64_t samples) {
   return hold_out({std::shared_ptr<void>(), &whole}, Split::kEval, fraction, 0);
 }
 
-// Virtual ranks have a row each, which only one rank fills, so that their sum can have a fixed order.
-std::vector<double> sum_over_slices(const Context& context, const Tensors& own, std::size_t length) {
+std::vector<double> sum_over_slices(const Context& context, const Tensors& local, std::size_t length) {
   const Slices slices = context.slices();
-  std::vector<double> rows(length * (slices.are_virtual ? slices.count : 1));
-  for (std::size_t row = slices.are_virtual ? slices.local.begin : 0; const at::Tensor& total : own) {
+  std::vector<double> rows(length * slices.table_rows());
+  for (std::size_t row = slices.first_local_row(); const at::Tensor& total : local) {
     if (total.defined())
       std::copy_n(total.cpu().const_data_ptr<double>(), length, rows.data() + (row * length));
     ++row;
@@ -85,16 +83,16 @@ std::optional<Evaluations> evaluate_samples(const Run& run, std::int64_t samples
   const auto part = shortened(task.dataset(Split::kEval), samples);
   const Dataset& dataset = part ? *part : task.dataset(Split::kEval);
   Predictor* predictor = task.predictor();
-  std::optional<UserMetrics> own;
+  std::optional<UserMetrics> user_metrics;
   if (predictor != nullptr && predictor->has_user_metrics())
-    own.emplace(context.rank.host, *predictor, is_trial);
+    user_metrics.emplace(context.rank.host, *predictor, is_trial);
 
   Tensors totals(context.slices().local.size);
   // The sums come last, behind what is kept.
   const auto compute = [&](const Batch& batch) {
     Tensors kept;
     const at::Tensor sums =
-        own ? predictor->evaluate_keeping(batch, kept) : task.evaluate(batch, Split::kEval);
+        user_metrics ? predictor->evaluate_keeping(batch, kept) : task.evaluate(batch, Split::kEval);
     kept.push_back(sums);
     return kept;
   };
@@ -105,7 +103,7 @@ std::optional<Evaluations> evaluate_samples(const Run& run, std::int64_t samples
       totals[i] = totals[i].defined() ? totals[i] + kept.back() : kept.back();
       kept.pop_back();
     }
-    if (own) own->gather(results);
+    if (user_metrics) user_metrics->gather(results);
   };
   const auto skipped = for_each_evaluation_batch(
       run, dataset, {.compute = compute, .collect = collect, .before_failing = before_failing});
@@ -113,7 +111,7 @@ std::optional<Evaluations> evaluate_samples(const Run& run, std::int64_t samples
 
   const std::size_t each = task.evaluation_sums();
   const std::vector<double> sums =
-      sum_over_slices(context, totals, each * task.learners().front()->replica.members());
+      sum_over_slices(context, totals, each * task.learners().front()->store.members());
   Evaluations results;
   for (std::size_t at = 0; at < sums.size(); at += each) {
     Evaluation& result = results.emplace_back(task.summarise(std::span(sums).subspan(at, each)));
@@ -121,19 +119,12 @@ std::optional<Evaluations> evaluate_samples(const Run& run, std::int64_t samples
     result.metrics.push_back({"skipped_files", *skipped});
     result.summary += fmt::format("  ({} left out)", count_of(*skipped, "bad file"));
   }
-  if (own) own->add_to(results, state, run.monitored());
+  if (user_metrics) user_metrics->add_to(results, state, run.monitored());
   record_members(config, run.monitored(), results, state);
   return results;
 }
 
 }  // namespace
-
-at::Tensor evaluate_batch(const Context& context, Task& task, const DeviceBatch& batch, Split split) {
-  const c10::AutoGradMode no_grad(false);
-  const Autocast autocast(context.rank.device.where().type(),
-                          context.config.runtime().mixed_precision_dtype());
-  return task.evaluate(batch.fields, split);
-}
 
 std::optional<Evaluations> evaluate(const Run& run, std::int64_t global_batch, RunState& state,
                                     const std::function<void()>& before_failing) {

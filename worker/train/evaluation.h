@@ -17,9 +17,6 @@ std::optional<Evaluations> evaluate(const Run& run, std::int64_t global_batch, R
 // Throws now what the user's metrics would raise at the first evaluation. Collective.
 void try_user_metrics(const Run& run);
 
-// Task::evaluate(), without gradients and in the run's precision.
-at::Tensor evaluate_batch(const Context& context, Task& task, const DeviceBatch& batch, Split split);
-
 // Whether every member has gone early_stopping_patience evaluations without improving.
 bool out_of_patience(const TrainerConfig& config, const RunState& state);
 

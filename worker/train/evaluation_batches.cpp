@@ -33,7 +33,7 @@ void fix_noise(DeviceBatch& batch, std::int64_t samples, Task& task) {
   batch.size = std::ranges::lower_bound(ids, samples) - ids.begin();
   if (batch.size == 0) return;
   for (Learner* learner : task.learners())
-    learner->replica.set_evaluation_seed(Random(Purpose::kEvaluation, {ids.front()}).next());
+    learner->set_evaluation_seed(Random(Purpose::kEvaluation, {ids.front()}).next());
   batch.fields = batch.fields.rows(0, batch.size);
 }
 
@@ -43,7 +43,7 @@ std::optional<std::int64_t> for_each_evaluation_batch(const Run& run, const Data
                                                       const EvaluationPass& pass) {
   const Context& context = run.context();
   const bool noisy = std::ranges::any_of(
-      run.task().learners(), [](const Learner* learner) { return learner->replica.draws_in_evaluation(); });
+      run.task().learners(), [](const Learner* learner) { return learner->draws_in_evaluation(); });
   const std::int64_t batch_size = (pass.one_by_one ? 1
                                    : noisy         ? kSamplesPerSeed
                                                    : evaluation_rows(context)) *

@@ -161,12 +161,12 @@ void TrainingLoop::launch_step() {
   const std::int64_t skipped_before = feeder_->skipped();
   std::vector<DeviceBatch> slices = feeder_->next_slices();
   at_.set_skipped_files(at_.skipped_files() + feeder_->skipped() - skipped_before);
-  const Cursor cursor = cursor_of(at_);
-  const Cursor next = plan_.order.next(cursor);
+  const Cursor cursor = slices.front().cursor;
+  const Cursor next = slices.front().next;
   StepRecord record{.step = at_.step() + 1,
                     .epoch = cursor.epoch,
                     .samples = slices.front().global_size,
-                    .epoch_samples = cursor.position + plan_.order.batch_size(cursor),
+                    .epoch_samples = cursor.position + slices.front().positions,
                     .ends_epoch = next.epoch != cursor.epoch};
   for (int member = 0; member < at_.members_size(); ++member)
     record.members.push_back(

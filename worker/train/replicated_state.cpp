@@ -26,6 +26,12 @@ Arrays without_prefix(const Arrays& arrays, const std::string& prefix) {
   return own;
 }
 
+void restart_averages(const std::vector<Learner*>& learners) {
+  for (Learner* learner : learners) {
+    if (learner->average) learner->average->restart();
+  }
+}
+
 NamedTensors sharded_state(const Optimizer& optimizer, int member) {
   NamedTensors tensors;
   for (std::size_t kind = 0; kind < optimizer.sharded_kinds(); ++kind)
@@ -45,20 +51,20 @@ NamedTensors ReplicatedState::of_all(const Selection& tensors) const {
   NamedTensors all;
   for (const Learner* learner : learners_) {
     for (const auto& [name, tensor] : tensors(*learner))
-      all.push_back({learner->replica.prefix() + name, tensor});
+      all.push_back({learner->store.prefix() + name, tensor});
   }
   return all;
 }
 
 NamedTensors ReplicatedState::model_tensors(int member) const {
-  return of_all([&](const Learner& learner) { return learner.replica.state_dict(member); });
+  return of_all([&](const Learner& learner) { return learner.store.state_dict(member); });
 }
 
 // But for the sharded ones.
 NamedTensors ReplicatedState::optimizer_tensors(int member) const {
   return of_all([&](const Learner& learner) {
     NamedTensors tensors = learner.optimizer.tensors(member);
-    std::ranges::copy(learner.replica.extra_state(member), std::back_inserter(tensors));
+    std::ranges::copy(learner.extra_state(member), std::back_inserter(tensors));
     return tensors;
   });
 }
@@ -71,9 +77,9 @@ void ReplicatedState::initialise(Pending& pending) {
     const bool as_the_first = member > 0 && context_.imported == nullptr && config.init_seed_size() <= 1;
     if (as_the_first) pending.frozen[member] = pending.frozen[0];
     for (Learner* learner : learners_) {
-      learner->replica.initialise(member, seed);
-      for (const auto& [name, array] : as_the_first ? Arrays() : learner->replica.first_frozen(member, seed))
-        pending.frozen[member][learner->replica.prefix() + name] = array;
+      learner->store.initialise(member, seed);
+      for (const auto& [name, array] : as_the_first ? Arrays() : learner->store.first_frozen(member, seed))
+        pending.frozen[member][learner->store.prefix() + name] = array;
     }
   }
 }
@@ -87,7 +93,7 @@ void ReplicatedState::read_checkpoint(const Checkpoint& checkpoint, Pending& pen
   if (context_.imported != nullptr) initialise(pending);  // its constants are in no checkpoint
   for (int member = 0; member < members_; ++member)
     overlay(pending.frozen[member], read(kModelFile, member, model_tensors(member), true));
-  for (Learner* learner : learners_) learner->replica.restart_average();
+  restart_averages(learners_);
 
   // An allowed change, of the optimizer say, may need state that was never stored. That starts at zero.
   const bool exactly =
@@ -117,16 +123,17 @@ void ReplicatedState::read_first_weights(Pending& pending) {
     for (int member = 0; member < members_; ++member)
       overlay(pending.frozen[member], load_tensors(arrays, path.string(), model_tensors(member), match));
   }
-  for (Learner* learner : learners_) learner->replica.restart_average();
+  restart_averages(learners_);
 }
 
 void ReplicatedState::distribute(Learner& learner, const Pending& pending, bool has_optimizer_state) {
-  const std::string& prefix = learner.replica.prefix();
+  const std::string& prefix = learner.store.prefix();
   std::vector<Arrays> frozen;
   frozen.reserve(pending.frozen.size());
   for (const Arrays& member : pending.frozen) frozen.push_back(without_prefix(member, prefix));
-  learner.replica.load_frozen(frozen);
-  for (const at::Tensor& buffer : learner.replica.flat_buffers()) context_.rank.broadcast(buffer);
+  learner.store.load_frozen(context_.rank, frozen);
+  learner.rebind_frozen(/*loaded=*/true);
+  for (const at::Tensor& buffer : learner.flat_buffers()) context_.rank.broadcast(buffer);
   if (!has_optimizer_state) return;
 
   learner.optimizer.distribute();
@@ -149,7 +156,8 @@ void ReplicatedState::load(const std::optional<Checkpoint>& checkpoint) {
   frozen_verified_ = false;
   for (Learner* learner : learners_) {
     learner->optimizer.reset();
-    learner->replica.release_frozen();
+    learner->store.release_frozen();
+    learner->rebind_frozen(/*loaded=*/false);
   }
   release_free_memory();
   Pending pending{std::vector<Arrays>(members_), std::vector<Arrays>(members_)};
@@ -180,8 +188,8 @@ void ReplicatedState::verify(std::int64_t step) {
     context_.rank.activity.heartbeat().beat();
   };
   for (const Learner* learner : learners_) {
-    for (const at::Tensor& buffer : learner->replica.flat_buffers()) stream_bytes(buffer, add);
-    for (const auto& [name, tensor] : frozen_verified_ ? NamedTensors() : learner->replica.frozen())
+    for (const at::Tensor& buffer : learner->flat_buffers()) stream_bytes(buffer, add);
+    for (const auto& [name, tensor] : frozen_verified_ ? NamedTensors() : learner->store.frozen())
       stream_bytes(tensor, add);
   }
   frozen_verified_ = true;
@@ -200,15 +208,15 @@ std::set<std::string> ReplicatedState::left_out() const {
   std::set<std::string> names;
   if (context_.config.trainer().save_frozen()) return names;
   for (const Learner* learner : learners_) {
-    for (const auto& [name, tensor] : learner->replica.shared_frozen())
-      names.insert(learner->replica.prefix() + name);
+    for (const auto& [name, tensor] : learner->store.shared_frozen())
+      names.insert(learner->store.prefix() + name);
   }
   return names;
 }
 
 const std::optional<Manifest::File>& ReplicatedState::frozen_file() {
   if (frozen_file_ || left_out().empty()) return frozen_file_;
-  const NamedTensors tensors = of_all([](const Learner& learner) { return learner.replica.shared_frozen(); });
+  const NamedTensors tensors = of_all([](const Learner& learner) { return learner.store.shared_frozen(); });
   frozen_file_ = write_frozen_file(context_.config.trainer().model_dir(), tensors, loaded_frozen_file_);
   return frozen_file_;
 }
@@ -225,7 +233,7 @@ Export ReplicatedState::export_of(Range members) {
   Export result = without_weights_;
   for (int member = members.begin; member < members.begin + members.size; ++member) {
     result.files.push_back(
-        model_file(member, of_all([&](const Learner& learner) { return learner.replica.exported(member); })));
+        model_file(member, of_all([&](const Learner& learner) { return learner.exported(member); })));
   }
   return result;
 }
@@ -241,7 +249,7 @@ std::vector<CheckpointWriter::GatherGroup> ReplicatedState::gather_groups() cons
       CheckpointWriter::GatherGroup& group = gather_groups.emplace_back();
       group.collect = [learner, kind] { learner->optimizer.state().collect(kind); };
       for (const auto& [name, tensor] : learner->optimizer.sharded_tensors(kind, 0))
-        group.names.insert(learner->replica.prefix() + name);
+        group.names.insert(learner->store.prefix() + name);
     }
   }
   return gather_groups;
@@ -251,10 +259,10 @@ CheckpointWriter::Contents ReplicatedState::contents() {
   CheckpointWriter::Contents contents{.exported = export_of({0, members_}), .gather_groups = gather_groups()};
   std::set<std::string> steps;
   for (const Learner* learner : learners_) {
-    for (const Slot& slot : learner->replica.slots())
-      steps.insert(learner->replica.prefix() + slot.name + ".step");
+    for (const Slot& slot : learner->store.slots())
+      steps.insert(learner->store.prefix() + slot.name + ".step");
     // They are views of one buffer.
-    if (const NamedTensors frozen = learner->replica.frozen(); !frozen.empty())
+    if (const NamedTensors frozen = learner->store.frozen(); !frozen.empty())
       contents.constant.push_back(frozen.front().tensor);
   }
   for (int member = 0; member < members_; ++member) {

@@ -10,12 +10,12 @@
 #include "worker/tasks/settings.h"
 #include "worker/train/agreement.h"
 #include "worker/train/best_export.h"
+#include "worker/train/dry_run.h"
 #include "worker/train/evaluation.h"
 #include "worker/train/evaluation_batches.h"
 #include "worker/train/export_repair.h"
 #include "worker/train/folder_lock.h"
 #include "worker/train/micro_batch.h"
-#include "worker/train/probe.h"
 #include "worker/train/provenance.h"
 
 namespace lockstep {
@@ -26,12 +26,12 @@ void refuse_single_value_batch_norm(const Run& run, const RunPlan& plan) {
   if (!step.batches.has_single_sample_pass(plan.order, plan.order.usable(cursor_of(plan.start)),
                                            step.sync_batch_norm))
     return;
-  const Probe probe = probe_model(run.context(), run.task());
+  const ForwardProfile profile = profile_one_sample(run);
   on_first_rank(run.context().rank.host, [&] {
-    if (!probe.single_value_batch_norm) return;
+    if (!profile.single_value_batch_norm) return;
     throw bad_input(
         "a batch would give BatchNorm '{}' one value per channel; use --drop_last{} or another batch size",
-        *probe.single_value_batch_norm,
+        *profile.single_value_batch_norm,
         step.sync_batch_norm     ? ""
         : step.virtual_ranks > 0 ? ", fewer --virtual_ranks"
                                  : ", --sync_batchnorm");
@@ -96,7 +96,7 @@ void log_plan(const Run& run) {
   const Learner& learner = *run.task().learners().front();
   log::info("{} on {} samples; {} over {}{}; rank 0 has {}", context.config.task().model(),
             run.task().dataset(Split::kTrain).size(), count_of(context.rank.host.size(), "rank"),
-            context.rank.peers.name(), learner.reducer.buckets().sharded() ? ", each updating a slice" : "",
+            context.rank.peers.name(), learner.gradients.buckets().sharded() ? ", each updating a slice" : "",
             run.job().resources);
   log::info("global batch {} in {} per {}; {} at a rate of {:g}{}; run folder {}",
             trainer.global_batch_size(), count_of(trainer.accumulation_steps(), "accumulation step"),
@@ -111,15 +111,15 @@ void log_plan(const Run& run) {
               count_of(slices.count, "virtual rank"), count_of(trainer.slice_threads(), "thread"),
               slices.local.size, slices_at_once(run.task()));
   }
-  if (const int members = learner.replica.members(); members > 1)
+  if (const int members = learner.store.members(); members > 1)
     log::info("an array of {} members, {}", members,
-              learner.replica.vmap_chunks() == 1 ? "fused" : "run in turn on each batch");
+              learner.store.vmap_chunks() == 1 ? "fused" : "run in turn on each batch");
   for (const Learner* each : run.task().learners()) {
     const std::vector<ParameterGroup>& groups = each->optimizer.groups();
     for (const ParameterGroup& group : groups) {
       if (groups.size() > 1 || !group.name.empty())
-        log::info("{}", describe_group(group, each->replica,
-                                       {trainer.no_decay().begin(), trainer.no_decay().end()}));
+        log::info("{}",
+                  describe_group(group, each->store, {trainer.no_decay().begin(), trainer.no_decay().end()}));
     }
   }
 }

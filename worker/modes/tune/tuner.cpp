@@ -17,9 +17,9 @@
 #include "worker/checkpoint/frozen_file.h"
 #include "worker/checkpoint/writer.h"
 #include "worker/train/agreement.h"
+#include "worker/train/dry_run.h"
 #include "worker/train/evaluation.h"
 #include "worker/train/folder_lock.h"
-#include "worker/train/probe.h"
 
 namespace lockstep {
 namespace {
@@ -158,10 +158,9 @@ std::int64_t Tuner::bytes_per_member(const Trial& trial) {
   probed_->state().load(std::nullopt);
   // Forward's results, and as much again for their gradients. Members that run in turn reuse that memory, but
   // this keeps a search's arrays the same with and without fusion.
-  std::int64_t bytes = 2 * probe_model(probed_->context(), probed_->task()).bytes_per_sample *
-                       solo.values.trainer().batch_size();
+  std::int64_t bytes = 2 * profile_one_sample(*probed_).activation_bytes * solo.values.trainer().batch_size();
   for (const Learner* learner : probed_->task().learners()) {
-    for (const at::Tensor& buffer : learner->replica.flat_buffers())
+    for (const at::Tensor& buffer : learner->flat_buffers())
       bytes += kCopiesOfTheWeights * static_cast<std::int64_t>(buffer.nbytes());
   }
   probed_.reset();

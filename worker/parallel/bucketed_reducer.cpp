@@ -1,13 +1,11 @@
-#include "worker/parallel/reducer.h"
-
 #include <ATen/ops/_foreach_copy.h>
-#include <ATen/ops/where.h>
-#include <ATen/ops/zeros.h>
 #include <c10/core/GradMode.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/function_hook.h>
 #include <torch/csrc/autograd/variable.h>
 
-#include <algorithm>
+#include "worker/parallel/gradient_views.h"
+#include "worker/parallel/reducer.h"
 
 namespace lockstep {
 namespace {
@@ -21,41 +19,54 @@ class GradientHook : public torch::autograd::PostAccumulateGradHook {
   std::function<void(at::Tensor&)> action_;
 };
 
-// Undefined for a solo run.
-at::Tensor member_of_each(const at::Tensor& flat, const std::vector<Slot>& slots, int members) {
-  if (members == 1) return {};
-  const at::Tensor owners = at::zeros({flat.numel()}, at::kLong);
-  for (const Slot& slot : slots) {
-    for (int member = 1; member < members; ++member) slot.view_in(owners, member).fill_(member);
-  }
-  return owners.to(flat.device());
-}
+class BucketedReducer : public Reducer {
+ public:
+  BucketedReducer(const ParameterStore& store, const Gradients& gradients, const Rank& rank, bool overlap);
 
-StepSums new_sums(const ParameterStore& store, const Rank& rank, const Slices& slices) {
-  return StepSums::over(flat_zeros(rank, StepSums::length(store, slices), store.weights().scalar_type()),
-                        store, slices);
-}
+  void begin_slice() override;
+  void backward(const at::Tensor& loss, int chunk, bool last) override;
+  void end_slice(const SliceOutcome& outcome) override;
+  void finish() override;
 
-}  // namespace
+ private:
+  void on_gradient(std::size_t bucket, std::size_t leaf, at::Tensor& gradient);
+  void pack(std::size_t bucket);
+  void send(std::size_t bucket);
+  // Sums the squares of a bucket. The buffer changes count as one more bucket, after the last.
+  void measure(std::size_t bucket);
+  std::vector<Block> plan_measurements();
 
-GradientReducer::GradientReducer(const ParameterStore& store, const Rank& rank,
-                                 const ReducerSettings& settings)
+  const ParameterStore& store_;
+  const Buckets& buckets_;
+  const StepSums& sums_;
+  const ParameterStore::Flats& before_;
+  Rank rank_;
+  bool overlap_;
+  GradientViews views_;
+
+  std::vector<std::int64_t> first_block_;  // Each bucket has an entry, and one more marks the end.
+  DeviceArray<Block> blocks_;
+  at::Tensor block_squares_;
+
+  std::vector<std::size_t> pending_;  // Each bucket still waits for the gradients of so many leaves.
+  std::size_t next_bucket_ = 0;
+  bool accumulating_ = false;
+  bool sending_ = false;
+};
+
+BucketedReducer::BucketedReducer(const ParameterStore& store, const Gradients& gradients, const Rank& rank,
+                                 bool overlap)
     : store_(store),
+      buckets_(gradients.buckets()),
+      sums_(gradients.sums()),
+      before_(gradients.before()),
       rank_(rank),
-      overlap_(settings.overlap),
-      buckets_(store, rank, settings.buckets),
-      sums_(new_sums(store, rank, {rank.peers, settings.buckets.virtual_ranks})),
+      overlap_(overlap),
       views_(store, sums_),
-      buffer_members_(
-          member_of_each(store.buffers(), store.slots(ParameterStore::kBuffers), store.members())),
-      counter_members_(
-          member_of_each(store.counters(), store.slots(ParameterStore::kCounters), store.members())),
       blocks_(plan_measurements(), rank.device.where()),
       block_squares_(
           store.weights().new_zeros({first_block_.back() / store.members(), store.members()}, at::kDouble)),
       pending_(buckets_.size()) {
-  for (const auto kind : kChangedByForward) before_[kind] = store.flats()[kind].clone();
-
   for (std::size_t b = 0, leaf = 0; b < buckets_.size(); ++b) {
     for (std::size_t slot = buckets_[b].first_slot; slot < buckets_[b].end_slot; ++slot) {
       for (const auto& [parameter, chunk] : store.leaves(slot)) {
@@ -68,7 +79,7 @@ GradientReducer::GradientReducer(const ParameterStore& store, const Rank& rank,
   }
 }
 
-std::vector<Block> GradientReducer::plan_measurements() {
+std::vector<Block> BucketedReducer::plan_measurements() {
   std::vector<Block> blocks;
   const auto add = [&](const std::vector<Block>& more) {
     first_block_.push_back(std::ssize(blocks));
@@ -82,7 +93,7 @@ std::vector<Block> GradientReducer::plan_measurements() {
   return blocks;
 }
 
-void GradientReducer::begin() {
+void BucketedReducer::begin_slice() {
   for (std::size_t slot = 0; slot < store_.slots().size(); ++slot) {
     for (const ParameterStore::Leaf& leaf : store_.leaves(slot)) leaf.parameter.mutable_grad().reset();
   }
@@ -90,22 +101,21 @@ void GradientReducer::begin() {
     pending_[b] = (buckets_[b].end_slot - buckets_[b].first_slot) * store_.vmap_chunks();
   views_.reset();
   next_bucket_ = 0;
-  in_step_ = true;
-  for (const auto kind : kChangedByForward) before_[kind].copy_(store_.flats()[kind]);
 }
 
-void GradientReducer::backward(const at::Tensor& loss, bool last) {
+void BucketedReducer::backward(const at::Tensor& loss, int /*chunk*/, bool last) {
   sending_ = last && overlap_;
   accumulating_ = !last || sums_.flat.is_cpu();
+  // The hooks must be idle afterwards, since another learner's backward may pass through these weights.
+  const auto idle = c10::make_scope_exit([this] { sending_ = accumulating_ = false; });
   const GradientBuffers in_flat_buffer = views_.lend_to_kernels();
   if (loss.requires_grad()) loss.backward();
-  sending_ = accumulating_ = false;  // another learner's backward may pass through these weights
 }
 
 // Buckets go out by index, not as they fill, so that all ranks issue them in one order.
-void GradientReducer::on_gradient(std::size_t bucket, std::size_t leaf, at::Tensor& gradient) {
+void BucketedReducer::on_gradient(std::size_t bucket, std::size_t leaf, at::Tensor& gradient) {
   rank_.activity.heartbeat().beat();
-  // In the flat buffer, or autograd would hold a second set of gradients.
+  // The gradient moves to the flat buffer, or else autograd would hold a second set of them.
   if (accumulating_) views_.accumulate(leaf, std::exchange(gradient, {}));
   if (!sending_) return;
   --pending_[bucket];
@@ -116,7 +126,7 @@ void GradientReducer::on_gradient(std::size_t bucket, std::size_t leaf, at::Tens
 }
 
 // On a GPU, autograd keeps the last backward's gradients until here, where one kernel copies them all.
-void GradientReducer::pack(std::size_t bucket) {
+void BucketedReducer::pack(std::size_t bucket) {
   const c10::AutoGradMode no_grad(false);
   Tensors to;
   Tensors from;
@@ -138,7 +148,7 @@ void GradientReducer::pack(std::size_t bucket) {
   measure(bucket);
 }
 
-void GradientReducer::send(std::size_t bucket) {
+void BucketedReducer::send(std::size_t bucket) {
   const auto [begin, size] = buckets_[bucket].span;
   const bool last = bucket + 1 == buckets_.size();
   const auto part = [this](std::int64_t from, std::int64_t to) {
@@ -152,47 +162,37 @@ void GradientReducer::send(std::size_t bucket) {
   if (last) rank_.peers.all_reduce(part(begin + size, sums_.flat.numel()), rank_.device.stream());
 }
 
-void GradientReducer::finish(const Tensors& losses, double share, const at::Tensor& control) {
+// The last bucket stays, since the rest of the sums travel with it.
+void BucketedReducer::end_slice(const SliceOutcome& outcome) {
   for (; next_bucket_ + 1 < buckets_.size(); ++next_bucket_) {
     pack(next_bucket_);
     send(next_bucket_);
   }
   pack(next_bucket_);
 
-  sums_.note_changes(before_, store_.flats(), share);
+  sums_.note_changes(before_, store_.flats(), outcome.share);
   measure(buckets_.size());
-  sums_.note_outcome(rank_.peers.rank(), losses, block_squares_, control);
+  sums_.note_outcome(outcome, block_squares_);
+}
 
+void BucketedReducer::finish() {
   rank_.activity.enter(Phase::kCollectives);
   send(next_bucket_);
   rank_.peers.wait(rank_.device.stream());
 }
 
-void GradientReducer::commit_buffers(const at::Tensor& apply) {
-  const auto spread = [&](const at::Tensor& members) {
-    return members.defined() ? apply.index_select(0, members) : apply;
-  };
-  in_step_ = false;
-  at::Tensor buffers = store_.buffers();
-  at::Tensor counters = store_.counters();
-  const at::Tensor& buffers_before = before_[ParameterStore::kBuffers];
-  const at::Tensor& counters_before = before_[ParameterStore::kCounters];
-  at::where_out(buffers, spread(buffer_members_), buffers_before + sums_.buffer_changes, buffers_before);
-  at::where_out(counters, spread(counter_members_),
-                counters_before + sums_.counter_changes.round().to(at::kLong), counters_before);
-}
-
-void GradientReducer::abandon() {
-  if (!std::exchange(in_step_, false)) return;
-  accumulating_ = false;
-  for (const auto kind : kChangedByForward) store_.flats()[kind].copy_(before_[kind]);
-}
-
-void GradientReducer::measure(std::size_t bucket) {
+void BucketedReducer::measure(std::size_t bucket) {
   const std::int64_t first = first_block_[bucket];
   rank_.device.kernels().sum_squares(dtype_of(sums_.flat), sums_.flat.data_ptr(),
                                      {blocks_.data() + first, first_block_[bucket + 1] - first},
                                      block_squares_.data_ptr<double>() + first, rank_.device.stream());
+}
+
+}  // namespace
+
+std::unique_ptr<Reducer> make_bucketed_reducer(const ParameterStore& store, const Gradients& gradients,
+                                               const Rank& rank, bool overlap) {
+  return std::make_unique<BucketedReducer>(store, gradients, rank, overlap);
 }
 
 }  // namespace lockstep

@@ -1,4 +1,4 @@
-#include "loader/prefetcher.h"
+#include "loader/indexed_source.h"
 
 #include <algorithm>
 #include <bit>
@@ -13,11 +13,13 @@ constexpr std::int64_t kSamplesPerClaim = 16;
 
 }  // namespace
 
-Prefetcher::Prefetcher(const Dataset& dataset, SampleOrder order, Options options)
+IndexedSource::IndexedSource(const Dataset& dataset, SampleOrder order, Options options)
     : dataset_(dataset),
       order_(order),
       options_(std::move(options)),
       ragged_(is_ragged(dataset.fields())),
+      reads_whole_micro_batches_(!ragged_ &&
+                                 dataset.batching().value_or(Dataset::Batching{}).whole_micro_batches),
       ring_(std::clamp<std::int64_t>(options_.batches, 1, options_.depth + 1)),
       cursor_(options_.start) {
   if (!ragged_) std::ranges::transform(dataset.fields(), std::back_inserter(field_bytes_), &Field::bytes);
@@ -29,13 +31,13 @@ Prefetcher::Prefetcher(const Dataset& dataset, SampleOrder order, Options option
   for (int i = 0; i < options_.threads; ++i) threads_.emplace_back([this] { work(); });
 }
 
-Prefetcher::~Prefetcher() {
+IndexedSource::~IndexedSource() {
   const std::scoped_lock lock(mutex_);
   stopping_ = true;
   work_available_.notify_all();
 }
 
-const HostBatch& Prefetcher::next() {
+const HostBatch& IndexedSource::next() {
   std::unique_lock lock(mutex_);
   if (taken_ == options_.batches) throw std::logic_error("no batch is left");
   RingEntry& wanted = entry_of(taken_++);
@@ -53,17 +55,17 @@ const HostBatch& Prefetcher::next() {
   return wanted.batch;
 }
 
-std::byte* Prefetcher::place(const RingEntry& entry, std::size_t field, std::int64_t row) const {
+std::byte* IndexedSource::place(const RingEntry& entry, std::size_t field, std::int64_t row) const {
   return static_cast<std::byte*>(entry.batch.fields[field].get()) + (row * field_bytes_[field]);
 }
 
-std::vector<std::byte*> Prefetcher::places(const RingEntry& entry, std::int64_t row) const {
+std::vector<std::byte*> IndexedSource::places(const RingEntry& entry, std::int64_t row) const {
   std::vector<std::byte*> all(field_bytes_.size());
   for (std::size_t f = 0; f < all.size(); ++f) all[f] = place(entry, f, row);
   return all;
 }
 
-void Prefetcher::close_gaps(RingEntry& entry) const {
+void IndexedSource::close_gaps(RingEntry& entry) const {
   entry.batch.skipped.clear();
   entry.batch.size = entry.bad_rows.empty() ? entry.rows : entry.bad_rows.begin()->first;
   for (std::int64_t row = entry.batch.size; row < entry.rows; ++row) {
@@ -78,9 +80,13 @@ void Prefetcher::close_gaps(RingEntry& entry) const {
   entry.batch.sample_ids.resize(entry.batch.size);
 }
 
-void Prefetcher::open_free_slots() {
+std::vector<Range> IndexedSource::micro_batches(std::int64_t global_size, std::int64_t rows) const {
+  return options_.plan ? options_.plan->micro_batches(global_size, rows) : std::vector<Range>{{0, rows}};
+}
+
+void IndexedSource::open_free_slots() {
   const std::int64_t oldest_in_use = std::max<std::int64_t>(0, taken_ - 1);
-  has_work();  // moves loading_ off the slots that are about to be reused
+  has_work();  // This moves loading_ off the entries that are about to be reused.
   for (; opened_ < std::min(options_.batches, oldest_in_use + std::ssize(ring_)); ++opened_) {
     RingEntry& entry = entry_of(opened_);
     entry.batch.cursor = cursor_;
@@ -93,16 +99,16 @@ void Prefetcher::open_free_slots() {
     entry.first_position = cursor_.position + slice.begin;
     entry.claims = entry.claimed = entry.filled = 0;
     entry.error = nullptr;
-    cursor_ = order_.next(cursor_);
+    cursor_ = entry.batch.next = order_.next(cursor_);
   }
 }
 
-bool Prefetcher::has_work() {
+bool IndexedSource::has_work() {
   while (loading_ < opened_ && entry_of(loading_).claimed == entry_of(loading_).rows) ++loading_;
   return loading_ < opened_;
 }
 
-void Prefetcher::read_one_by_one(RingEntry& entry, Range rows) {
+void IndexedSource::read_one_by_one(RingEntry& entry, Range rows) {
   const auto [epoch, position] = entry.batch.cursor;
   for (std::int64_t row = rows.begin; row < rows.begin + rows.size; ++row) {
     try {
@@ -116,30 +122,28 @@ void Prefetcher::read_one_by_one(RingEntry& entry, Range rows) {
   }
 }
 
-void Prefetcher::read_at_once(RingEntry& entry, Range rows) {
+void IndexedSource::read_at_once(RingEntry& entry, Range rows) {
   std::vector<SampleKey> keys;
   for (const std::int64_t id : std::span(entry.batch.sample_ids).subspan(rows.begin, rows.size))
     keys.push_back({id, entry.batch.cursor.epoch, entry.batch.cursor.position});
   dataset_.read_rows(keys, places(entry, rows.begin));
 }
 
-void Prefetcher::read_rows(RingEntry& entry, Range rows) {
+void IndexedSource::read_rows(RingEntry& entry, Range rows) {
   for (std::int64_t row = rows.begin; row < rows.begin + rows.size; ++row)
     entry.batch.sample_ids[row] = order_.id_at(entry.batch.cursor.epoch, entry.first_position + row);
   dataset_.batching() ? read_at_once(entry, rows) : read_one_by_one(entry, rows);
 }
 
-void Prefetcher::read_ragged(RingEntry& entry) {
+void IndexedSource::read_ragged(RingEntry& entry) {
   HostBatch& batch = entry.batch;
   const auto batching = dataset_.batching();
   const int group_size =
       options_.launch_overhead > 0 && options_.balances_lengths && batching ? batching->balancing_ranks : 1;
-  RaggedRequest request{
-      .own = options_.rank % group_size,
-      .micro_batches = options_.micro_batches ? options_.micro_batches(batch.global_size) : 1,
-      .most_rows = options_.most_rows,
-      .launch_overhead = options_.launch_overhead};
-  const int first = options_.rank - request.own;
+  RaggedRequest request{.local = options_.rank % group_size,
+                        .most_rows = options_.plan ? options_.plan->most_rows() : 0,
+                        .launch_overhead = options_.launch_overhead};
+  const int first = options_.rank - request.local;
   for (int rank = first; rank < std::min(first + group_size, options_.ranks); ++rank) {
     const auto [epoch, position] = batch.cursor;
     const Range slice = share_of(batch.global_size, options_.ranks, rank);
@@ -147,6 +151,8 @@ void Prefetcher::read_ragged(RingEntry& entry) {
     for (std::int64_t row = slice.begin; row < slice.begin + slice.size; ++row)
       request.keys.push_back({order_.id_at(epoch, position + row), epoch, position});
   }
+  for (const Range rows : micro_batches(batch.global_size, request.slices[request.local]))
+    request.micro_batches.push_back(rows.size);
   // Outgrown buffers are kept, since freeing pinned memory waits for the GPU. Together they are smaller than
   // the last.
   request.reserve = [&](std::size_t bytes) {
@@ -162,12 +168,11 @@ void Prefetcher::read_ragged(RingEntry& entry) {
   batch.size = std::ssize(batch.sample_ids);
 }
 
-void Prefetcher::fill_some(std::unique_lock<std::mutex>& lock) {
+void IndexedSource::fill_some(std::unique_lock<std::mutex>& lock) {
   RingEntry& entry = entry_of(loading_);
-  const Range rows =
-      options_.micro_batches && !ragged_
-          ? share_of(entry.rows, options_.micro_batches(entry.batch.global_size), entry.claims++)
-          : Range{entry.claimed, std::min(kSamplesPerClaim, entry.rows - entry.claimed)};
+  const Range rows = reads_whole_micro_batches_
+                         ? micro_batches(entry.batch.global_size, entry.rows)[entry.claims++]
+                         : Range{entry.claimed, std::min(kSamplesPerClaim, entry.rows - entry.claimed)};
   entry.claimed += rows.size;
   lock.unlock();
 
@@ -184,7 +189,7 @@ void Prefetcher::fill_some(std::unique_lock<std::mutex>& lock) {
   if (entry.filled == entry.rows) batch_filled_.notify_all();
 }
 
-void Prefetcher::work() {
+void IndexedSource::work() {
   std::unique_lock lock(mutex_);
   while (true) {
     work_available_.wait(lock, [this] { return stopping_ || has_work(); });

@@ -1,15 +1,17 @@
-#include "worker/parallel/slice_reducer.h"
-
 #include <torch/csrc/autograd/autograd.h>
 
 #include <algorithm>
 
 #include "worker/core/parallel_for.h"
+#include "worker/parallel/gradient_views.h"
+#include "worker/parallel/reducer.h"
+#include "worker/parallel/sum_tree.h"
 
 namespace lockstep {
 namespace {
 
-// Elements in one exchange. It bounds the memory for what is received, and shows progress on a slow link.
+// One exchange has so many elements. That bounds the memory for what is received, and shows progress on a
+// slow link.
 constexpr std::int64_t kPieceLength = 4 << 20;
 
 std::vector<Block> all_blocks(const ParameterStore& store) {
@@ -20,10 +22,39 @@ std::vector<Block> all_blocks(const ParameterStore& store) {
 
 at::Tensor piece_of(const at::Tensor& flat, Range piece) { return flat.narrow(0, piece.begin, piece.size); }
 
-}  // namespace
+class OrderedReducer : public Reducer {
+ public:
+  OrderedReducer(const ParameterStore& store, const Rank& rank, const Slices& slices, const StepSums& total);
 
-SliceReducer::SliceReducer(const ParameterStore& store, const Rank& rank, const Slices& slices,
-                           const StepSums& total)
+  void begin_slice() override;
+  void backward(const at::Tensor& loss, int chunk, bool last) override;
+  void end_slice(const SliceOutcome& outcome) override;
+  void add_slices(Range slices) override;
+  void finish() override;
+
+ private:
+  // Each thread fills a workspace of its own.
+  struct Workspace {
+    StepSums sums;
+    GradientViews gradients;
+    at::Tensor block_squares;
+  };
+
+  void add_piece(Range slices, Range piece) const;
+  void exchange(Range piece) const;
+
+  const ParameterStore& store_;
+  Rank rank_;
+  SumTree tree_;
+  DeviceArray<Block> blocks_;
+  std::vector<Tensors> leaves_;        // indexed by chunk
+  std::vector<Workspace> workspaces_;  // The first one lies in the total's memory.
+  Tensors partial_sums_;               // This is the tree's stack.
+  at::Tensor received_;                // Each place on the stack gets a piece from each rank.
+};
+
+OrderedReducer::OrderedReducer(const ParameterStore& store, const Rank& rank, const Slices& slices,
+                               const StepSums& total)
     : store_(store),
       rank_(rank),
       tree_(slices),
@@ -39,7 +70,7 @@ SliceReducer::SliceReducer(const ParameterStore& store, const Rank& rank, const 
   for (std::size_t slot = 0; slot < store.slots().size(); ++slot) {
     for (std::size_t chunk = 0; const ParameterStore::Leaf& leaf : store.leaves(slot)) {
       leaves_[chunk++].push_back(leaf.parameter);
-      // GradientReducer's hooks, which show the watchdog a long backward's progress, don't run here.
+      // The hook shows the watchdog a long backward's progress.
       leaf.parameter.register_hook([this](const at::Tensor&) { rank_.activity.heartbeat().beat(); });
     }
   }
@@ -50,14 +81,14 @@ SliceReducer::SliceReducer(const ParameterStore& store, const Rank& rank, const 
 }
 
 // Each slice starts from the buffers of the step before, as a rank of its own would.
-void SliceReducer::begin() {
+void OrderedReducer::begin_slice() {
   workspaces_[parallel_index()].gradients.reset();
   for (const auto kind : kChangedByForward)
     store_.slice_flats()[parallel_index()][kind].copy_(store_.flats()[kind]);
 }
 
 // Threads share the leaves, so nothing may accumulate in those.
-void SliceReducer::backward(const at::Tensor& loss, int chunk) {
+void OrderedReducer::backward(const at::Tensor& loss, int chunk, bool /*last*/) {
   if (!loss.requires_grad()) return;
   GradientViews& views = workspaces_[parallel_index()].gradients;
   const GradientBuffers in_workspace = views.lend_to_kernels();
@@ -67,25 +98,25 @@ void SliceReducer::backward(const at::Tensor& loss, int chunk) {
     views.accumulate((slot * leaves_.size()) + chunk, gradients[slot]);
 }
 
-void SliceReducer::end(std::int64_t slice, const Tensors& losses, double share, const at::Tensor& control) {
+void OrderedReducer::end_slice(const SliceOutcome& outcome) {
   const Workspace& local = workspaces_[parallel_index()];
   for (std::size_t leaf = 0; leaf < local.gradients.size(); ++leaf) {
     if (!local.gradients.has_begun(leaf)) local.gradients.mark_unused(leaf);
   }
-  local.sums.note_changes(store_.flats(), store_.slice_flats()[parallel_index()], share);
+  local.sums.note_changes(store_.flats(), store_.slice_flats()[parallel_index()], outcome.share);
   rank_.device.kernels().sum_squares(dtype_of(local.sums.flat), local.sums.flat.data_ptr(),
                                      {blocks_.data(), blocks_.size()}, local.block_squares.data_ptr<double>(),
                                      rank_.device.stream());
-  local.sums.note_outcome(slice, losses, local.block_squares, control);
+  local.sums.note_outcome(outcome, local.block_squares);
 }
 
-void SliceReducer::add(Range slices) const {
+void OrderedReducer::add_slices(Range slices) {
   const auto threads = static_cast<int>(slices.size);
   parallel_for(threads,
                [&](int index) { add_piece(slices, share_of(partial_sums_[0].numel(), threads, index)); });
 }
 
-void SliceReducer::add_piece(Range slices, Range piece) const {
+void OrderedReducer::add_piece(Range slices, Range piece) const {
   for (std::int64_t index = 0; index < slices.size; ++index) {
     const auto [place, additions] = tree_.by_slice[slices.begin + index];
     at::Tensor top = piece_of(workspaces_[index].sums.flat, piece);
@@ -95,7 +126,7 @@ void SliceReducer::add_piece(Range slices, Range piece) const {
   }
 }
 
-void SliceReducer::finish() const {
+void OrderedReducer::finish() {
   rank_.activity.enter(Phase::kCollectives);
   const at::Tensor& total = workspaces_[0].sums.flat;
   if (!received_.defined()) {
@@ -108,7 +139,7 @@ void SliceReducer::finish() const {
 }
 
 // Each rank finishes the tree for its part of the piece.
-void SliceReducer::exchange(Range piece) const {
+void OrderedReducer::exchange(Range piece) const {
   Communicator& peers = rank_.peers;
   for (int place = 0; place < tree_.most_left; ++place)
     peers.all_to_all(buffer_of(piece_of(partial_sums_[place], piece)), received_[place].data_ptr(),
@@ -123,6 +154,13 @@ void SliceReducer::exchange(Range piece) const {
   const at::Tensor total = piece_of(workspaces_[0].sums.flat, piece);
   piece_of(total, share_of(piece.size, peers.size(), peers.rank())).copy_(stack.front());
   peers.all_gather(buffer_of(total), rank_.device.stream());
+}
+
+}  // namespace
+
+std::unique_ptr<Reducer> make_ordered_reducer(const ParameterStore& store, const Gradients& gradients,
+                                              const Rank& rank, const Slices& slices) {
+  return std::make_unique<OrderedReducer>(store, rank, slices, gradients.sums());
 }
 
 }  // namespace lockstep
