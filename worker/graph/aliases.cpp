@@ -5,13 +5,13 @@
 namespace lockstep {
 namespace {
 
-// The schemas of the normalisations don't admit that they change their statistics.
+// The normalisations' schemas do not declare that they change their running statistics.
 bool writes_to(const c10::Argument& formal) {
   const c10::AliasInfo* alias = formal.alias_info();
   return (alias != nullptr && alias->isWrite()) || formal.name().starts_with("running_");
 }
 
-// type_as returns its input if that has the type, which its schema does not admit either.
+// type_as returns its input if that already has the type, although its schema declares no alias.
 bool may_return(const c10::FunctionSchema& schema, std::size_t position) {
   if (schema.name() == "aten::type_as") return position == 0;
   return !schema.returns().empty() && schema.returns()[0].alias_info() != nullptr &&

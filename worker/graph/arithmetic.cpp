@@ -10,7 +10,7 @@ namespace lockstep {
 namespace {
 
 constexpr std::string_view kPrefix = "python::";
-// Sizes are far below this, so doubles hold them exactly.
+// Sizes are far below this limit, so doubles hold them exactly.
 constexpr double kLargestInteger = 0x1p53;
 
 enum class Gives : std::uint8_t {
@@ -19,7 +19,7 @@ enum class Gives : std::uint8_t {
   kReal,
   kTruth,
   kBits
-};  // kBits: truth from truths, or else an integer
+};  // kBits gives a bool if all operands are bools, and an integer otherwise.
 
 struct Function {
   std::string_view name;
@@ -61,7 +61,7 @@ constexpr std::array<Function, 28> kFunctions{{
     {"xor", 2, Gives::kBits, apply_to_bits<std::bit_xor<>>},
     {"lshift", 2, Gives::kInteger, shifted},
     {"rshift", 2, Gives::kInteger, [](double a, double b) { return shifted(a, -b); }},
-    {"sym_not", 1, Gives::kTruth, apply<std::equal_to<>>},  // a missing operand is 0
+    {"sym_not", 1, Gives::kTruth, apply<std::equal_to<>>},  // A missing operand counts as 0.
     {"neg", 1, Gives::kLikeOperands, [](double a, double) { return -a; }},
     {"sym_float", 1, Gives::kReal, apply<std::plus<>>},
     {"sym_int", 1, Gives::kInteger, apply<std::plus<>>},

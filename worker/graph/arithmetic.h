@@ -4,8 +4,8 @@
 
 namespace lockstep {
 
-// Python's arithmetic on plain numbers, with which a graph computes sizes: "python::mul". Empty for any other
-// name.
+// Returns the Python arithmetic, such as "python::mul", with which a graph computes sizes. The result is
+// empty for any other name.
 std::function<void(Stack&)> find_arithmetic(std::string_view name);
 
 }  // namespace lockstep

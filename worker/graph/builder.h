@@ -16,7 +16,7 @@ struct Conv {
   std::int64_t padding = 0;
   std::int64_t groups = 1;
   bool bias = true;
-  std::optional<Init> init;  // PyTorch's default when empty
+  std::optional<Init> init;  // An empty `init` selects PyTorch's default.
   std::optional<Init> bias_init;
 };
 
@@ -26,34 +26,34 @@ struct BatchNorm {
   Init weight{.scale = 1};
 };
 
-// An [N, C, ...] value and its C.
+// Features pairs an [N, C, ...] value with its channel count C.
 struct Features {
   Value value;
   std::int64_t channels;
 };
 
-// torchvision's first values for a convolution.
+// Returns torchvision's initialisation of a convolution's weight.
 Init he_fan_out(std::int64_t out, std::int64_t kernel);
 
-// Writes a graph from code that reads like a forward function. Layers take PyTorch's tensor names and first
-// values. A layer called twice under one name shares its weights.
+// A Builder writes a graph from code that reads like a forward function. Layers follow PyTorch's tensor names
+// and initialisation. A layer called twice under one name shares its weights.
 class Builder {
  public:
   Builder(Model& model, bool training);
 
   bool training() const { return training_; }
-  // The same builder, with `name` added to the module path.
+  // Returns a builder with `name` appended to the module path.
   Builder operator[](const std::string& name) const;
 
-  // The same builder, for operators that mixed precision leaves alone.
+  // Returns a builder whose operators run without autocast.
   Builder in_full_precision() const;
 
   Value input();
-  // Has the weights' type, and is in no checkpoint.
+  // Adds a constant that has the weights' type and is left out of checkpoints.
   Value constant(const std::string& name, Array values);
   Value parameter(const std::string& name, Shape shape, Init init);
   Value buffer(const std::string& name, Shape shape, double value);
-  // The operator's first result, or its first few.
+  // Adds a node, and returns its first result or its first `results` results.
   Value op(std::string name, std::vector<Argument> arguments);
   std::vector<Value> op(std::string name, std::vector<Argument> arguments, std::size_t results);
 
@@ -66,7 +66,7 @@ class Builder {
   Value global_average_pool2d(Value x);
   Value dropout(Value x, double probability);
   Value flatten(Value x);
-  // These two overwrite `x`.
+  // relu_() and add_() overwrite `x`.
   Value relu_(Value x);
   Value add_(Value x, Value y);
 
@@ -83,7 +83,7 @@ class Builder {
 
 // Runs `forward` once for training and once for evaluation.
 Model build_model(const std::function<Value(Builder&, Value)>& forward);
-// The same, for any number of inputs and outputs.
+// Works like build_model(), for any number of inputs and outputs.
 Model build_network(const std::function<std::vector<Value>(Builder&)>& forward);
 
 }  // namespace lockstep

@@ -15,9 +15,9 @@ Excerpt::Excerpt(const Graph& whole, const std::vector<int>& nodes, const std::v
     for (const Value value : node.outputs) known.insert(value.index);
   }
 
-  std::map<int, Value> own;
+  std::map<int, Value> renumbered;
   const auto renumber = [&](Value& value) {
-    const auto [found, is_new] = own.emplace(value.index, Value{graph.value_count});
+    const auto [found, is_new] = renumbered.emplace(value.index, Value{graph.value_count});
     if (is_new) graph.new_value();
     value = found->second;
   };

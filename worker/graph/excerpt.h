@@ -4,13 +4,13 @@
 
 namespace lockstep {
 
-// Some of a graph's nodes, as a graph of their own. Its inputs come first among its values, and the rest are
-// numbered in their order, so repeated blocks give equal graphs.
+// An Excerpt is a subgraph made of some of a graph's nodes. Its inputs are numbered first and its other
+// values in order of appearance, so repeated blocks give equal graphs.
 struct Excerpt {
   Excerpt(const Graph& whole, const std::vector<int>& nodes, const std::vector<Value>& outputs);
 
   Graph graph;
-  std::vector<Value> inputs;  // in the whole graph
+  std::vector<Value> inputs;  // The inputs keep the numbers that they have in the whole graph.
 };
 
 }  // namespace lockstep

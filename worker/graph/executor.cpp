@@ -20,7 +20,7 @@ c10::TypePtr without_optional(const c10::TypePtr& type) {
   return optional != nullptr ? optional->getElementType() : type;
 }
 
-// The conversions that Python's argument parser makes.
+// Applies the conversions that Python's argument parser makes.
 c10::IValue coerce(c10::IValue value, const c10::Argument* formal) {
   if (formal == nullptr || value.isTensor()) return value;
   const c10::TypePtr type = without_optional(formal->type());
@@ -46,7 +46,7 @@ template <typename T>
 constexpr bool kHoldsValues =
     std::is_same_v<T, Value> || std::is_same_v<T, std::vector<Value>> || std::is_same_v<T, std::vector<Size>>;
 
-// Values are left as None, for each run to fill in.
+// Arguments that refer to graph values become None, and each run fills them in.
 c10::IValue constant_of(const Argument& argument, const c10::Argument* formal, at::TensorOptions weights) {
   return std::visit(
       [&]<typename T>(const T& value) -> c10::IValue {
@@ -141,14 +141,14 @@ struct Executor::Instruction {
     const c10::AutoGradMode gradients(c10::GradMode::is_enabled() && !node->without_gradient);
     const c10::impl::ExcludeDispatchKeyGuard precision(node->without_autocast ? c10::autocast_dispatch_keyset
                                                                               : c10::DispatchKeySet());
-    at::RecordFunction for_profile(at::RecordScope::FUNCTION);  // the dispatcher records the others
+    at::RecordFunction for_profile(at::RecordScope::FUNCTION);  // Dispatcher calls profile themselves.
     if (is_bound && for_profile.isActive()) for_profile.before(node->op.c_str());
     interpreter(*node, op, stack);
     store_results(stack, *node, values);
     for (const Value value : last_uses) values[value.index] = {};
   }
 
-  // Names the node in what `action` throws, and the `shapes` of the graph's inputs.
+  // Runs `action`, and adds the node and the `shapes` of the graph's inputs to any error that it throws.
   void blame(const auto& action, const std::vector<Shape>& shapes = {}) const {
     const auto failure_of_node = [&](std::string_view cause) {
       return failure("{} in '{}'{}: {}", node->op, node->module,
@@ -158,14 +158,14 @@ struct Executor::Instruction {
     try {
       action();
     } catch (const c10::OutOfMemoryError&) {
-      throw;  // which is no fault of this node's
+      throw;  // Running out of memory is not this node's fault.
     } catch (const c10::Error& error) {
       if (node->op.starts_with("aten::_assert")) throw bad_input("{}", error.what_without_backtrace());
       throw failure_of_node(error.what_without_backtrace());
     } catch (const Error& error) {
       if (error.code() != ExitCode::kBadInput) throw;
       throw bad_input("{} in '{}': {}", node->op, node->module, error.what());
-    } catch (const std::runtime_error& error) {  // as LibTorch throws for a number that overflows its type
+    } catch (const std::runtime_error& error) {  // LibTorch throws this when a number overflows its type.
       throw failure_of_node(error.what());
     }
   }
@@ -180,7 +180,7 @@ Executor::Executor(std::shared_ptr<const Graph> graph, const BoundOperators& bou
     instruction.blame([&] { instruction.prepare(weights); });
   }
 
-  // Walking backwards, the first mention of a value is its last use, after which its memory can go.
+  // Walking backwards, the first mention of a value is its last use, after which its memory can be freed.
   std::vector<bool> needed_later(graph_->value_count);
   for (const Value output : graph_->outputs) needed_later[output.index] = true;
   for (Instruction& instruction : std::views::reverse(instructions_)) {
@@ -219,8 +219,8 @@ Tensors Executor::run(const Tensors& parameters, const Tensors& inputs,
   std::size_t next = 0;
   for (const Segment& segment : recomputed_) {
     run_nodes(std::exchange(next, segment.end), segment.begin, values, interpreter, batch);
-    run_checkpointed(segment, values, device_, [this, &segment, interpreter, batch](Stack& own) {
-      run_nodes(segment.begin, segment.end, own, interpreter, batch);
+    run_checkpointed(segment, values, device_, [this, &segment, interpreter, batch](Stack& segment_values) {
+      run_nodes(segment.begin, segment.end, segment_values, interpreter, batch);
     });
   }
   run_nodes(next, instructions_.size(), values, interpreter, batch);

@@ -5,10 +5,10 @@
 
 namespace lockstep {
 
-// Runs a graph through LibTorch's dispatcher, so that autograd and autocast apply as they do in Python.
+// An Executor runs a graph through LibTorch's dispatcher, so autograd and autocast apply as in Python.
 class Executor {
  public:
-  // Replaces the node's arguments on the stack with its results, in the simplest case by `op.call(stack)`.
+  // An Interpreter replaces the node's arguments on the stack with its results, as `op.call(stack)` does.
   using Interpreter = std::function<void(const Node&, const Operator& op, Stack& stack)>;
 
   // `weights` gives the run's type and device. Throws bad input for an operator that LibTorch does not have.
@@ -19,10 +19,9 @@ class Executor {
 
   const Graph& graph() const { return *graph_; }
   // `parameters` has a tensor for each of the graph's `tensors`, in their order. Backward calls a copy of
-  // `interpreter` for the recomputed segments, so that must own its state, and the executor must outlive
-  // both.
+  // `interpreter` for recomputed segments, so it must own its state, and the executor must outlive backward.
   Tensors run(const Tensors& parameters, const Tensors& inputs, const Interpreter& interpreter) const;
-  // For a graph without tensors of its own, whose inputs may be numbers too.
+  // Runs a graph that has no parameters or buffers. The inputs may be numbers as well as tensors.
   Tensors call(const Stack& inputs) const;
 
  private:
@@ -34,7 +33,7 @@ class Executor {
 
   std::shared_ptr<const Graph> graph_;
   std::vector<Instruction> instructions_;
-  std::vector<Segment> recomputed_;  // in order
+  std::vector<Segment> recomputed_;  // in execution order
   at::Device device_;
 };
 

@@ -14,15 +14,15 @@
 namespace lockstep {
 namespace {
 
-// Positions that the cross-entropy's and the NLL's schemas share.
+// The cross-entropy and NLL schemas share these argument positions.
 enum LossArgument : std::uint8_t { kScores, kLabels, kWeight, kReduction, kIgnored, kSmoothing };
 
-// Bounds the recursion. What lies beyond stays one term, which hides others.
+// This limit bounds the recursion. An expression beyond it stays one term, which may hide others.
 constexpr std::size_t kMostScalars = 2048;
 
 constexpr std::array kLabelLosses{"aten::cross_entropy_loss", "aten::nll_loss_nd", "aten::nll_loss",
                                   "aten::nll_loss2d"};
-// On a scalar, each is linear in its first argument.
+// On a scalar, each of these operators is linear in its first argument.
 constexpr std::array kLinear{"neg",        "to",   "_to_copy", "type_as", "clone",   "alias",
                              "contiguous", "mean", "sum",      "squeeze", "reshape", "view"};
 
@@ -33,12 +33,12 @@ struct Term {
   TermKind kind;
   Value value;
   Value count;
-  const Node* loss = nullptr;  // if it is a loss of labels
-  Value summed;                // that loss, before any factor
+  const Node* loss = nullptr;  // `loss` is null unless the term is a cross-entropy or an NLL.
+  Value summed;                // `summed` is the summed loss, before any factor is applied.
 };
 using Terms = std::vector<Term>;
 
-// "aten::add_.Tensor" is "add".
+// Returns the operator's bare name, such as "add" for "aten::add_.Tensor".
 std::string_view bare_name(const Node& node) {
   std::string_view name = std::string_view(node.op).substr(node.op.find("::") + 2);
   name = name.substr(0, name.find('.'));
@@ -86,7 +86,7 @@ bool hides_a_term(const SplitLoss& loss) {
                              [&](Value term) { return of_a_mean[term.index]; });
 }
 
-// Adds the nodes that compute each term, and leaves the old ones for pruning.
+// A Splitter adds the nodes that compute each term, and leaves the original nodes for pruning.
 class Splitter {
  public:
   explicit Splitter(Graph graph)
@@ -104,7 +104,7 @@ class Splitter {
     const bool opens = producer != producers_.end() && is_scalar(value) && ++opened_ <= kMostScalars;
     Terms terms = opens ? split(*producer->second) : Terms();
     if (std::ranges::count(terms, TermKind::kSumOverCount, &Term::kind) > 0 && terms.size() <= kMostScalars) {
-      make_out_of_place(*producer->second);  // or `loss += ...` would change a term
+      make_out_of_place(*producer->second);  // Otherwise `loss += ...` would overwrite a term.
     } else {
       terms = {{of_batch_[value.index] ? TermKind::kMeanOverSamples : TermKind::kConstant, value}};
     }
@@ -152,7 +152,7 @@ class Splitter {
   }
 
  private:
-  // Just before `beside`, where its arguments have the values that it sees.
+  // Inserts a node just before `beside`, so that both see the same values of their arguments.
   Value add(const Node& beside, std::string op, std::vector<Argument> arguments) {
     Node node = beside;
     node.op = std::move(op);
@@ -201,7 +201,7 @@ class Splitter {
     return {TermKind::kSumOverCount, sum, add(loss, "aten::sum", {counted}), &loss, sum};
   }
 
-  // The terms of one argument, each put through the node.
+  // Splits one argument into terms, and applies the node to each term.
   Terms through(const Node& node, std::size_t position) {
     const auto* operand = std::get_if<Value>(&node.arguments.at(position));
     Terms terms = operand != nullptr ? split(*operand) : Terms();
@@ -234,7 +234,7 @@ class Splitter {
     return terms;
   }
 
-  // torch.stack(losses).sum()
+  // Splits torch.stack(losses).sum() or .mean().
   Terms of_stack(const Node& node, bool averages) {
     const auto* stacked = std::get_if<Value>(&node.arguments.at(0));
     const auto producer = stacked != nullptr ? producers_.find(stacked->index) : producers_.end();
@@ -253,7 +253,7 @@ class Splitter {
 
   Graph graph_;
   std::vector<bool> of_batch_;
-  std::vector<std::vector<Node>> added_;  // by the node that they come before
+  std::vector<std::vector<Node>> added_;  // indexed by the node that they precede
   std::map<int, Node*> producers_;
   std::map<int, Terms> splits_;
   std::size_t opened_ = 0;
@@ -309,7 +309,7 @@ Graph counting_graph(const SplitLoss& loss) {
 }
 
 std::optional<Logits> logits_of_plain_loss(Graph graph) {
-  // Past the operators that only reshape or convert.
+  // source_of() traces a value back through the operators that only reshape or convert it.
   const auto source_of = [&](Value value) {
     const Node* found = nullptr;
     for (const Node& node : std::views::reverse(graph.nodes)) {

@@ -9,34 +9,34 @@
 
 namespace lockstep {
 
-// An operator's arguments, which a call replaces with its results.
+// A Stack holds an operator's arguments, which a call replaces with its results.
 using Stack = std::vector<c10::IValue>;
 
-// Called after each node has run, with its results.
+// A NodeObserver is called with each node's results after the node has run.
 using NodeObserver = std::function<void(const Node&, const Stack&)>;
 
 struct Operator {
   std::function<void(Stack&)> call;
-  const c10::FunctionSchema* schema = nullptr;  // null if it takes any arguments, and writes to none
+  const c10::FunctionSchema* schema = nullptr;  // Without a schema, any arguments fit and none is written to.
   bool random = false;
   bool pointwise = false;
 
   std::optional<std::size_t> position_of(std::string_view argument) const;
 };
 
-// Operators that need more than their arguments, such as a communicator, and so can't live in the dispatcher.
+// Bound operators need state besides their arguments, such as a communicator, so the dispatcher lacks them.
 using BoundOperators = std::map<std::string, Operator>;
 
-// From LibTorch's dispatcher, or "python::floordiv" and the like.
+// Looks `name` up in LibTorch's dispatcher, or among Python's arithmetic, such as "python::floordiv".
 std::optional<Operator> find_operator(const std::string& name);
 
-// Whether it gives other numbers each time, from the same arguments.
+// Returns whether the node draws random numbers.
 bool draws(const Node& node, const Operator& op);
 bool draws_noise(const Graph& graph);
 
-// The same as find_operator(), or bad input that names the node's module.
+// Works like find_operator(), but throws bad input that names the node's module if there is no operator.
 Operator operator_of(const Node& node);
-// The bound one, if there is one of that name.
+// Prefers the bound operator of the node's name, if there is one.
 Operator operator_of(const Node& node, const BoundOperators& bound);
 
 }  // namespace lockstep

@@ -6,7 +6,7 @@
 
 namespace lockstep {
 
-// A line for each tensor and node, such as "%3 = aten::linear(%0, %1, %2)  # fc1".
+// Returns a line for each tensor and node, such as "%3 = aten::linear(%0, %1, %2)  # fc1".
 std::string to_text(const Graph& graph);
 
 }  // namespace lockstep

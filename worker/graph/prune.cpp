@@ -11,7 +11,7 @@ namespace lockstep {
 Graph pruned(Graph graph, const std::function<bool(std::size_t)>& keep) {
   const Aliases aliases(graph);
   std::vector<bool> needed(graph.value_count);
-  std::vector<bool> memory_read(graph.value_count);  // by root
+  std::vector<bool> memory_read(graph.value_count);  // indexed by root
   const auto need = [&](Value value) { needed[value.index] = memory_read[aliases.root(value).index] = true; };
   std::ranges::for_each(graph.outputs, need);
 
@@ -61,7 +61,8 @@ Graph without_side_effects(Graph graph) {
 std::vector<bool> computed_from(const Graph& graph, const std::vector<Value>& sources) {
   const Aliases aliases(graph);
   std::vector<bool> follows(graph.value_count);
-  std::vector<bool> overwritten(graph.value_count);  // by root: so far, with what follows
+  // `overwritten` marks the roots that a node which depends on `sources` has written to so far.
+  std::vector<bool> overwritten(graph.value_count);
   for (const Value source : sources) follows[source.index] = true;
   for (std::size_t i = 0; i < graph.nodes.size(); ++i) {
     const Node& node = graph.nodes[i];

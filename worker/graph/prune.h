@@ -6,18 +6,18 @@
 
 namespace lockstep {
 
-// Only the nodes that the outputs need, or that `keep` picks by number, and what those need. A write in place
-// is needed by whatever reads that memory later.
+// Keeps only the nodes that the outputs need or that `keep` selects by number, and their dependencies. An
+// in-place write is a dependency of whatever reads that memory later.
 Graph pruned(Graph graph, const std::function<bool(std::size_t node)>& keep = {});
 
-// Without the nodes that change nothing: neither an output, a stored tensor, the random numbers that later
-// nodes draw, nor whether it fails an assertion.
+// Removes the nodes that affect no output, no stored tensor, no assertion, and none of the random numbers
+// that later nodes draw.
 Graph without_dead_nodes(Graph graph, const BoundOperators& bound = {});
 
-// It then writes to copies of its inputs and stored tensors.
+// Returns a graph that writes to copies of its inputs and stored tensors instead of the originals.
 Graph without_side_effects(Graph graph);
 
-// By value: whether, when it is read, it has been computed from one of `sources`.
+// Returns, for each value, whether it depends on one of `sources` at the time when it is read.
 std::vector<bool> computed_from(const Graph& graph, const std::vector<Value>& sources);
 
 }  // namespace lockstep

@@ -10,7 +10,7 @@
 namespace lockstep {
 namespace {
 
-// One call of a segment. What autograd has saved from it owns this, and nothing here owns those.
+// A Recomputation is one call of a segment. Autograd's saved tensors own it, and it does not own them.
 class Recomputation : public std::enable_shared_from_this<Recomputation> {
  public:
   Recomputation(const Segment& segment, const Stack& values, at::Device device, SegmentRunner run)
@@ -41,12 +41,12 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
   struct Input {
     Value value;
     bool is_overwritten;
-    c10::IValue other;  // than a tensor
+    c10::IValue other;  // `other` holds an input that is not a tensor.
     std::optional<KeptTensor> tensor;
-    bool requires_grad = false;  // which decides what the operators save
+    bool requires_grad = false;  // This flag decides what the operators save.
   };
 
-  // It goes when backward has passed the operator that saved it.
+  // A Saved is freed once backward has passed the operator that saved the tensor.
   struct Saved {
     Shape shape;
     std::optional<KeptTensor> tensor;
@@ -60,7 +60,8 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
       values[input.value.index] = input.other;
       if (!input.tensor) continue;
       const at::Tensor leaf = input.tensor->get().detach().requires_grad_(input.requires_grad);
-      values[input.value.index] = input.is_overwritten ? leaf.clone() : leaf;  // a leaf can't be written to
+      // An overwritten input is cloned, since autograd forbids in-place writes to a leaf.
+      values[input.value.index] = input.is_overwritten ? leaf.clone() : leaf;
     }
     return values;
   }
@@ -71,13 +72,13 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
                   "a recomputation took another path than forward");
       slot->tensor.emplace(tensor);
     }
-    // An operator saves its inputs before it computes, so this often spares the last matrix product.
+    // An operator saves its inputs before it computes, so stopping here often skips the last matrix product.
     if (number + 1 == saved_.size()) throw AllSaved();  // NOLINT(bugprone-std-exception-baseclass)
   }
 
   void recompute() {
     const at::ThreadLocalStateGuard as_in_forward(forward_state_);
-    at::autocast::set_autocast_cache_enabled(false);  // which that state leaves out
+    at::autocast::set_autocast_cache_enabled(false);  // ThreadLocalState does not carry this flag.
     const at::Tensor random_state = generator_.defined() ? generator_.get_state() : at::Tensor();
     const auto restore = c10::make_scope_exit([&] {
       if (generator_.defined()) generator_.set_state(random_state);
@@ -88,7 +89,7 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
     std::size_t filled = 0;
     const SavedTensorsHooks hooks([&](const at::Tensor& tensor) {
       fill(filled++, tensor);
-      return SavedTensorsHooks::Unpack();  // no backward goes through this second graph
+      return SavedTensorsHooks::Unpack();  // Backward never runs through the recomputed graph.
     });
     try {
       run_(values);
@@ -101,7 +102,7 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
   std::size_t value_count_;
   std::vector<Input> inputs_;
   at::ThreadLocalState forward_state_;
-  at::Generator generator_;  // defined if the segment draws
+  at::Generator generator_;  // The generator is defined only if the segment draws random numbers.
   at::Tensor first_random_state_;
   std::vector<std::weak_ptr<Saved>> saved_;  // in the order of saving
 };

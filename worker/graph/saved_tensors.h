@@ -6,8 +6,8 @@
 
 namespace lockstep {
 
-// torch.autograd.graph.saved_tensors_hooks. While it lives, autograd gives `pack` each tensor that this
-// thread saves for backward, and keeps in its place the function that comes back.
+// This class mirrors torch.autograd.graph.saved_tensors_hooks. While it lives, autograd passes `pack` each
+// tensor that this thread saves for backward, and keeps the returned function in its place.
 class SavedTensorsHooks {
  public:
   using Unpack = std::function<at::Tensor()>;
@@ -23,7 +23,7 @@ class SavedTensorsHooks {
   const Pack* outer_;
 };
 
-// Hooks turn off autograd's own check for writes in place, so this repeats it.
+// Hooks turn off autograd's check for in-place writes, so KeptTensor repeats that check.
 class KeptTensor {
  public:
   explicit KeptTensor(const at::Tensor& tensor) : tensor_(tensor.detach()), version_(tensor._version()) {}

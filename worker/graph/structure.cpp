@@ -37,8 +37,7 @@ bool is_matrix(const TensorSpec& spec) {
 
 using Specs = std::set<const TensorSpec*>;
 
-// By node: the weights that it reads, directly or through what is computed from weights alone, such as a
-// transpose.
+// Returns the weights that each node reads, directly or through weight-only values such as a transpose.
 std::vector<Specs> weights_read(const Model& model) {
   const Graph& graph = model.training;
   const std::vector<bool> of_batch = computed_from(graph, graph.inputs);
@@ -63,7 +62,7 @@ std::string without_number(const std::string& name) {
   return name.substr(0, name.find_last_not_of("0123456789") + 1);
 }
 
-// Every module's full name, under that name without the number at its end.
+// Groups the modules' full names by their stem, which is the name without its trailing number.
 std::map<std::string, std::set<std::string>> modules_by_stem(const std::vector<const TensorSpec*>& weights) {
   std::map<std::string, std::set<std::string>> modules;
   for (const TensorSpec* spec : weights) {
@@ -74,7 +73,7 @@ std::map<std::string, std::set<std::string>> modules_by_stem(const std::vector<c
   return modules;
 }
 
-// In Sequential(backbone, head), the part whose own modules hold most of the tensors. Otherwise empty.
+// Returns the child of a Sequential(backbone, head) whose submodules hold most of the tensors, or "".
 std::string backbone_among(const std::vector<const TensorSpec*>& weights) {
   std::map<std::string, std::size_t> counts;
   for (const TensorSpec* spec : weights) {
@@ -85,8 +84,8 @@ std::string backbone_among(const std::vector<const TensorSpec*>& weights) {
   return "";
 }
 
-// The outermost numbered module around a parameter, or the numbered block within that stage. Empty if there
-// is none. A name such as "gpt2" is no number, since no sibling differs from it by that alone.
+// Returns the outermost numbered module around a parameter, or the numbered block within that stage, or "". A
+// name such as "gpt2" does not count as numbered, since no sibling differs from it only by the number.
 std::string block_around(const std::string& name, const std::map<std::string, std::set<std::string>>& modules,
                          const std::string& backbone) {
   const std::vector<std::string> parts = split(name, ".");
@@ -107,7 +106,7 @@ std::string block_around(const std::string& name, const std::map<std::string, st
   return block;
 }
 
-// Those that forward never reads come last.
+// Weights that forward never reads come last.
 std::vector<const TensorSpec*> weights_in_order_of_use(const Model& model) {
   std::map<int, std::size_t> first_use;
   for (const Node& node : model.training.nodes) {
@@ -167,7 +166,7 @@ std::vector<std::vector<std::string>> find_layers(const Model& model) {
     const std::string key = has_blocks ? block_of(spec) : spec->name.substr(0, spec->name.rfind('.'));
     const auto [place, is_new] = places.emplace(key, found.size());
     if (is_new) found.emplace_back();
-    if (is_new && !key.empty()) places.erase("");  // what follows this block is a layer of its own
+    if (is_new && !key.empty()) places.erase("");  // What follows this block starts a new layer.
     found[place->second].push_back(spec);
   }
 
@@ -175,9 +174,9 @@ std::vector<std::vector<std::string>> find_layers(const Model& model) {
   bool has_matrix = false;
   for (const auto& layer : found) {
     const bool is_head = has_blocks && &layer == &found.back() && block_of(layer[0]).empty();
-    const bool own =
+    const bool stands_alone =
         is_head || std::ranges::any_of(layer, [](const TensorSpec* spec) { return spec->shape.size() > 1; });
-    if (own && std::exchange(has_matrix, true)) layers.emplace_back();
+    if (stands_alone && std::exchange(has_matrix, true)) layers.emplace_back();
     std::ranges::transform(layer, std::back_inserter(layers.back()), &TensorSpec::name);
   }
   return layers;

@@ -4,21 +4,21 @@
 
 #include "worker/graph/graph.h"
 
-// What a model's graph and names say about the part that each parameter plays.
+// These functions infer each parameter's role from a model's graph and names.
 namespace lockstep {
 
-// The weights of matrix products and convolutions whose results go on to another. That leaves out embeddings,
-// even tied ones, and the output layers.
+// Returns the weights of the matrix products and convolutions whose results feed another such layer.
+// Embeddings, even tied ones, and the output layers are excluded.
 std::set<std::string> hidden_matrices(const Model& model);
 
-// The parameters of each layer, frozen ones too, in the order in which forward reaches the layers.
+// Returns each layer's parameters, including frozen ones, in the order in which forward reaches the layers.
 //
-// A layer is a numbered module, such as blocks.3, layer2.0 or fc1, or all that lies between two of them. In a
-// model without any, it is a module. One that holds no matrix, such as a norm, joins the layer before it.
-// What follows the last numbered module never does: it is the head, whose matrix may be the embedding.
+// A layer is a numbered module, such as blocks.3, layer2.0 or fc1, or all that lies between two of them. If
+// none is numbered, each module is a layer. A layer without a matrix, such as a norm, joins the previous one,
+// except for the head after the last numbered module, whose matrix may be the embedding.
 std::vector<std::vector<std::string>> find_layers(const Model& model);
 
-// The numbered modules that have layers within them, such as blocks.3 or layer2.0, but not fc1.
+// Returns the numbered modules that contain layers, such as blocks.3 or layer2.0, but not fc1.
 std::set<std::string> repeated_blocks(const Model& model);
 
 // Describes the model to the parts of the engine that know no graphs.
