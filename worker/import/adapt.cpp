@@ -25,7 +25,7 @@ Argument* argument_named(Node& node, std::initializer_list<std::string_view> nam
   return nullptr;
 }
 
-// BatchNorm without running statistics takes the batch's in both modes.
+// A BatchNorm without running statistics uses the batch's statistics in both modes.
 bool has_running_statistics(Node& node) {
   const Argument* mean = argument_named(node, {"running_mean"});
   return mean != nullptr && std::holds_alternative<Value>(*mean);
@@ -36,7 +36,7 @@ bool is_zero(const Argument* number) {
   return real != nullptr && *real == 0;
 }
 
-// The switch that tells training from evaluation, if the node has one that matters.
+// Returns the node's training flag, or null if it has none that affects the result.
 bool* mode_switch(Node& node) {
   if (argument_named(node, {"running_mean"}) != nullptr && !has_running_statistics(node)) return nullptr;
   if (is_zero(argument_named(node, {"p", "dropout"}))) return nullptr;
@@ -104,8 +104,8 @@ void spell_out_sizes(Program& program) {
   }
 }
 
-// Safe only while every tensor that depends on the input has the batch as its first dimension, and the number
-// stands nowhere but first in a reshape.
+// The rewrite is safe only if every tensor that depends on the input has the batch as its first dimension,
+// and the batch size appears only as the first size of a reshape.
 void free_batch_size(Program& program) {
   Graph& graph = program.graph;
   const auto rows = [&](Value value) {
@@ -166,7 +166,7 @@ bool needs_default_strides(const Graph& graph) {
 
   for (const auto& [name, value] : graph.tensors) last_read[value.index] = std::ssize(graph.nodes);
 
-  std::vector<std::int64_t> root_read(last_read);  // by root: the last read of any alias made so far
+  std::vector<std::int64_t> root_read(last_read);  // This is, by root, the last read of any alias so far.
   for (std::int64_t i = 0; const Node& node : graph.nodes) {
     if (node.op.starts_with("aten::as_strided") || node.op.starts_with("aten::sym_stride")) return true;
     const bool may_copy = is_reshape(node) || node.op == "aten::view_as" || node.op == "aten::reshape_as" ||

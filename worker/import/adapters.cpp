@@ -9,7 +9,7 @@
 namespace lockstep {
 namespace {
 
-// Whether the layer has a product with its scaling.
+// Replaces the layer's literal `scaling` factor by `tensor`, and returns whether it found such a factor.
 bool scale_by_tensor(Graph& graph, const std::string& module, double scaling, const std::string& tensor) {
   for (Node& node : graph.nodes) {
     if (node.module != module || node.op != "aten::mul.Tensor") continue;

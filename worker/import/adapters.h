@@ -2,13 +2,13 @@
 
 #include "worker/graph/graph.h"
 
-// What the members of an array may vary in a peft model's LoRA layers. Both throw bad input for other models.
+// These functions let an array's members vary a peft model's LoRA layers. Other models are bad input.
 namespace lockstep {
 
 // `alphas` has one value, or one for each member.
 void set_lora_alphas(Model& model, const std::vector<double>& alphas);
 
-// Makes each lora_A follow the seed, by peft's default distribution.
+// Reinitialises each lora_A from the seed, with peft's default distribution.
 void redraw_adapters(Model& model);
 
 }  // namespace lockstep

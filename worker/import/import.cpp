@@ -12,7 +12,7 @@ namespace lockstep {
 namespace {
 
 constexpr int kMaxGraphDepth = 64;
-// Weights hardly compress, and graphs are small.
+// Weights hardly compress and graphs are small, so a sound archive expands little.
 constexpr std::size_t kMaxExpansion = 4;
 constexpr std::size_t kFreeExpansionBytes = std::size_t{256} << 20;
 constexpr int kExtrasFormat = 1;
@@ -24,7 +24,7 @@ constexpr std::string_view kRemedy =
 
 struct Stored {
   Array array;
-  std::string place;  // equal for tied tensors
+  std::string place;  // Tied tensors have the same place.
   bool trained;
 };
 using StoredTensors = std::map<std::string, Stored>;
@@ -104,7 +104,7 @@ class Archive {
   ZipEntries entries_;
 };
 
-// Joins the tensors of a model's programs, and renames them in the graphs.
+// A TensorTable merges the tensors of a model's programs, and renames them in the graphs.
 class TensorTable {
  public:
   TensorTable(Model& model, Element weight_type, std::string wrapper)
@@ -122,7 +122,7 @@ class TensorTable {
         TensorSpec& spec =
             spec_for(name, stored->second, names == &program.parameters, names != &program.constants);
         if (aliases.is_written(value)) mark_written(spec);
-        // A second name of a tied tensor reads the first.
+        // A second name of a tied tensor becomes an alias of the first.
         if (const auto [first, fresh] = renamed.try_emplace(spec.name, value); !fresh)
           program.graph.nodes.insert(program.graph.nodes.begin(), {"aten::alias", {first->second}, {value}});
       }
@@ -141,7 +141,7 @@ class TensorTable {
   TensorSpec& spec_for(const std::string& full_name, const Stored& stored, bool parameter,
                        bool in_state_dict) {
     std::string name = unwrapped(full_name);
-    // Each program numbers its own literals; a buffer is the same in both.
+    // Each program numbers its literals separately, whereas a buffer is the same in both programs.
     const bool literal = !in_state_dict && name.find("lifted_tensor") != std::string::npos;
     if (literal) name = fmt::format("{}.{}", name, specs_.size());
     if (const auto known = by_name_.find(name); known != by_name_.end()) return specs_[known->second];
@@ -186,19 +186,19 @@ class TensorTable {
 
   std::vector<TensorSpec>& specs_;
   Element weight_type_;
-  std::string wrapper_;  // what lockstep.export's own module puts before the model's names
+  std::string wrapper_;  // lockstep.export's wrapper module puts this prefix before the model's names.
   std::map<std::string, std::size_t> by_name_;
   std::map<std::string, std::size_t> by_place_;
 };
 
-// The type that the model was traced in. Frozen weights may be stored in a narrower one.
+// Returns the type that the model was traced in. Frozen weights may be stored in a lower precision.
 Element weight_type_of(const StoredTensors& weights, const Archive& archive) {
   const auto trained = std::ranges::find_if(weights, [](const auto& entry) { return entry.second.trained; });
   return trained != weights.end() ? trained->second.array.type
                                   : first_parameter_type(archive.json("models/model.json"));
 }
 
-// Without the names of files and classes, which change when the same model is exported elsewhere.
+// The fingerprint omits file and class names, which change when the same model is exported elsewhere.
 std::string fingerprint_of(const Model& model, const Graph& graph) {
   Checksum checksum;
   for (const TensorSpec& spec : model.tensors) {
@@ -267,9 +267,9 @@ void add_extras(Signature& signature, const Json& extras) {
   signature.ignores_right_padding = extras.value("ignores_right_padding", false);
   signature.stored_type = extras.value("stored_type", "");
   const Json names = extras.value("checkpoint_names", Json::object());
-  CheckpointNames& own = signature.checkpoint_names;
-  own = {names.value("base_prefix", ""), names.value("saved_as", own.saved_as),
-         names.value("ignored", own.ignored)};
+  CheckpointNames& parsed = signature.checkpoint_names;
+  parsed = {names.value("base_prefix", ""), names.value("saved_as", parsed.saved_as),
+            names.value("ignored", parsed.ignored)};
   const Json adapters = extras.value("lora", Json::object());
   for (const auto& [module, adapter] : adapters.items())
     signature.adapters[module] = {adapter.at("scaling"), adapter.at("alpha")};
@@ -308,7 +308,7 @@ Model read_model(const Archive& archive) {
     replace_views(model.training);
     replace_views(model.evaluation);
   }
-  // This kernel, which a decomposed graph calls directly, misreads a tensor whose last stride is not 1.
+  // A decomposed graph calls kCpuAttention directly, which misreads a tensor whose last stride is not 1.
   model.needs_default_strides |= std::ranges::count(model.training.nodes, kCpuAttention, &Node::op) > 0;
   if (model.signature) {
     model.signature->fingerprint = fingerprint_of(model, model.training);

@@ -7,10 +7,10 @@
 
 namespace lockstep {
 
-// From an archive of torch.export.save or lockstep.export. Unpickles nothing. Throws bad input that names the
-// file, what is wrong with it, and the remedy.
+// Imports an archive from torch.export.save or lockstep.export, and never unpickles anything. Throws bad
+// input that names the file, what is wrong with it, and the remedy.
 Model import_model(const std::filesystem::path& path);
-// The same, from an archive that has been unpacked.
+// Works like import_model(), on an archive that has been unpacked.
 Model import_entries(ZipEntries entries);
 
 }  // namespace lockstep

@@ -22,7 +22,7 @@ constexpr std::string_view kHigherOrder = "torch.ops.higher_order.";
 constexpr std::array<std::string_view, 4> kFileOperators{"aten::from_file", "aten::save", "aten::load",
                                                          "aten::_print"};
 
-// The schema's codes, from 1.
+// These tables are in the order of the export schema's codes, which start at 1.
 constexpr std::array kScalarTypes{
     at::kByte,   at::kChar,        at::kShort,        at::kInt,           at::kLong, at::kHalf,    at::kFloat,
     at::kDouble, at::kComplexHalf, at::kComplexFloat, at::kComplexDouble, at::kBool, at::kBFloat16};
@@ -38,7 +38,7 @@ auto decode(const Table& table, const Json& code, std::string_view what) {
   return table[number - 1];
 }
 
-// A union is an object with one member.
+// The export schema writes a union as an object with one member.
 std::pair<std::string, const Json&> only_member(const Json& json) {
   if (!json.is_object() || json.size() != 1) throw bad_input("its graph is damaged");
   return {json.begin().key(), json.begin().value()};
@@ -49,7 +49,7 @@ double real_of(const Json& json) {
   return json == "Infinity" ? INFINITY : json == "-Infinity" ? -INFINITY : NAN;
 }
 
-// "L__self__,,Net;L__self__fc,fc,Linear": the path is in the middle of the last entry.
+// In a stack such as "L__self__,,Net;L__self__fc,fc,Linear", the path is the last entry's middle field.
 std::string module_of(const Json& node) {
   const std::string stack = node.value("metadata", Json::object()).value("nn_module_stack", "");
   const std::string last = stack.substr(stack.rfind(';') + 1);
@@ -57,7 +57,7 @@ std::string module_of(const Json& node) {
   return last.substr(begin, last.find(',', begin) - begin);
 }
 
-// lockstep.export marks a node whose types were autocast's, which it has replaced by the weights'.
+// lockstep.export marks each node in which it replaced autocast's type by the weights' type.
 bool follows_autocast(const Json& node) {
   return node.value("metadata", Json::object()).value("custom", "").find("autocast_type") !=
          std::string::npos;
@@ -68,7 +68,7 @@ std::string operator_name(const std::string& target, const std::string& module) 
   if (target.starts_with(kAten)) {
     name = "aten::" + target.substr(kAten.size());
     if (name.ends_with(".default")) name.resize(name.rfind('.'));
-    // What torch.tensor() leaves in a graph. These do the same, and can be fused.
+    // torch.tensor() leaves these two operators in a graph. Their replacements are equivalent and fusible.
     if (name == "aten::lift_fresh_copy") name = "aten::clone";
     if (name == "aten::detach_") name = "aten::detach";
   } else if (target.starts_with("torch.ops.")) {
@@ -85,7 +85,7 @@ std::string operator_name(const std::string& target, const std::string& module) 
   return name;
 }
 
-// The names of one graph. A region such as no_grad() is a graph of its own, whose nodes join the outer one's.
+// A Scope holds one graph's names. A region such as no_grad() is a subgraph, whose nodes are inlined.
 class Scope {
  public:
   Scope(Program& program, const Json& graph, Element weight_type, Node region = {})
@@ -102,13 +102,13 @@ class Scope {
     return value;
   }
 
+  // Adds every node except _assert_tensor_metadata, which asserts the exporter's type and device.
   void add_nodes() {
     for (const Json& node : graph_.at("nodes")) {
       const std::string target = node.at("target");
       if (target.starts_with(kHigherOrder)) {
         add_region(node, target.substr(kHigherOrder.size()));
-      } else if (target !=
-                 "torch.ops.aten._assert_tensor_metadata.default") {  // of the exporter's type and device
+      } else if (target != "torch.ops.aten._assert_tensor_metadata.default") {
         add_node(node, target);
       }
     }
@@ -169,7 +169,7 @@ class Scope {
     throw bad_input("its graph has an argument of the kind '{}', which is not supported", kind);
   }
 
-  // Empty for a result that has none.
+  // A result without a name gives an empty string.
   static std::vector<std::string> names_in(const Json& results) {
     std::vector<std::string> names;
     for (const Json& result : results) {
@@ -205,7 +205,7 @@ class Scope {
     program_.graph.nodes.push_back(std::move(node));
   }
 
-  // The arguments are the region's settings, its graph, and then that graph's inputs.
+  // A region's arguments are its settings, its graph, and then that graph's inputs.
   void add_region(const Json& json, const std::string& kind) {
     const Json& inputs = json.at("inputs");
     Node region = region_;
@@ -240,12 +240,12 @@ class Scope {
   Program& program_;
   const Json& graph_;
   Element weight_type_;
-  Node region_;  // the flags that its nodes get
+  Node region_;  // The scope's nodes inherit this node's flags.
   std::map<std::string, Value> names_;
 };
 
 void add_input(Program& program, Scope& scope, const std::string& kind, const Json& spec) {
-  if (kind == "constant_input") return;  // the graph already has its value
+  if (kind == "constant_input") return;  // The graph already has the constant's value.
   if (kind == "user_input") {
     if (spec.at("arg").contains("as_none")) return;
     if (!spec.at("arg").contains("as_tensor"))
