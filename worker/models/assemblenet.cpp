@@ -22,7 +22,7 @@ struct Block {
   std::int64_t dilation;
 };
 
-// By name: "rgb", "motion", and each block's number.
+// Levels maps "rgb", "motion" and each block's number to its level.
 using Levels = std::map<std::string, std::int64_t>;
 
 Block parse_block(const std::string& text, const Levels& earlier) {
@@ -63,11 +63,11 @@ std::vector<Block> parse_blocks(const TaskConfig& config, Levels& levels) {
 struct Kernel {
   std::int64_t frames = 1;
   std::int64_t side = 1;
-  std::int64_t stride = 1;    // in space
-  std::int64_t dilation = 1;  // in time
+  std::int64_t stride = 1;    // spatial stride
+  std::int64_t dilation = 1;  // temporal dilation
 };
 
-// A convolution and its BatchNorm, named as in an nn.Sequential.
+// Adds a convolution and its BatchNorm, named as in an nn.Sequential.
 Features conv_norm(const Builder& net, Features x, std::int64_t out, Kernel kernel) {
   Builder conv = net["0"];
   const Value weight = conv.parameter("weight", {out, x.channels, kernel.frames, kernel.side, kernel.side},
@@ -92,7 +92,7 @@ Features stem(const Builder& net, Features x, std::int64_t width) {
   return halved(net, conv_relu(net["temporal"], x, width, {.frames = 3}));
 }
 
-// Each frame's difference from the next; the last has none.
+// Returns each frame's difference from the next, which is zero for the last frame.
 Value motion_of(Builder net, Value clip) {
   return net.op("aten::diff",
                 {clip, 1, 2, /*prepend=*/{}, /*append=*/net.op("aten::slice.Tensor", {clip, 2, -1})});
@@ -105,7 +105,7 @@ Features bottleneck(Builder net, Features x, std::int64_t frames, std::int64_t d
   return {net.relu_(net.add_(y.value, x.value)), x.channels};
 }
 
-// The inputs, brought to the block's level, and summed with the sigmoid of a learned weight each.
+// Brings the inputs to the block's level, and sums them, each scaled by the sigmoid of a learned weight.
 Features merged(Builder net, const Block& block, const std::map<std::string, Features>& outputs,
                 std::int64_t channels) {
   std::optional<Value> sum;
@@ -140,13 +140,13 @@ Model assemblenet(const ModelRequest& request) {
     Features x{};
     for (int number = 1; const Block& block : blocks) {
       for (const std::string& name : block.inputs) {
-        if (outputs.contains(name)) continue;  // otherwise it is a stem, and this is its first reader
+        if (outputs.contains(name)) continue;  // A missing input is a stem, which its first reader builds.
         outputs[name] =
             stem(net[name], {name == "rgb" ? clip : motion_of(net, clip), request.input[0]}, config.width());
       }
       const std::string name = std::to_string(number++);
       x = merged(net["blocks"][name], block, outputs, config.width() << (block.level - 1));
-      for (std::int64_t i = 0; i < config.num_layers(); ++i)  // (2+1)-D and 2-D in turn
+      for (std::int64_t i = 0; i < config.num_layers(); ++i)  // (2+1)-D and 2-D layers alternate.
         x = bottleneck(net["blocks"][name]["layers"][std::to_string(i)], x, i % 2 == 0 ? 3 : 1,
                        block.dilation);
       outputs[name] = x;

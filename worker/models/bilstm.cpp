@@ -10,7 +10,7 @@ namespace {
 
 constexpr Init kSmall{Init::Kind::kUniform, 0.1};
 
-// One direction of an nn.LSTM, which gives half as many features as it takes.
+// Adds one direction of an nn.LSTM, which outputs half as many features as it takes.
 Value lstm(Builder net, Value x, Value sentences, std::int64_t width, const std::string& suffix) {
   const std::int64_t hidden = width / 2;
   const Init init{Init::Kind::kUniform, 1 / std::sqrt(static_cast<double>(hidden))};

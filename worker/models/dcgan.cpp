@@ -7,11 +7,11 @@
 namespace lockstep {
 namespace {
 
-constexpr std::int64_t kKernel = 4;  // and the side of the smallest feature map
+constexpr std::int64_t kKernel = 4;  // The smallest feature map has this side too.
 constexpr Init kWeights{Init::Kind::kNormal, 0.02};
 constexpr BatchNorm kNorm{.weight = {Init::Kind::kNormal, 0.02, 1}};
 
-// Layers are numbered as in an nn.Sequential that has the activations too.
+// Layers are numbered as in an nn.Sequential that also holds the activations.
 Builder layer(const Builder& net, int number) { return net["main"][std::to_string(number)]; }
 
 Model generator(const TaskConfig& config, std::int64_t colours, int doublings) {

@@ -23,7 +23,7 @@ struct Layer {
   const char* activation = nullptr;
 };
 
-// An inverted residual block.
+// A Bneck describes an inverted residual block.
 struct Bneck {
   std::int64_t kernel;
   std::int64_t expanded;
@@ -72,7 +72,7 @@ constexpr std::array<Stage, 7> kV2{{{1, 16, 1, 1},
                                     {6, 160, 3, 2},
                                     {6, 320, 1, 1}}};
 
-// The children of an nn.Sequential, in turn.
+// A Sequence hands out the children of an nn.Sequential in turn.
 class Sequence {
  public:
   explicit Sequence(Builder net) : net_(std::move(net)) {}
@@ -83,7 +83,7 @@ class Sequence {
   int count_ = 0;
 };
 
-// Takes two children of `into`.
+// Adds a convolution and its BatchNorm as the next two children of `into`.
 Features conv_norm(Sequence& into, Features x, const Layer& layer, BatchNorm norm) {
   Value y = into.next().conv2d(x.value, {.in = x.channels,
                                          .out = layer.out,
@@ -99,8 +99,8 @@ Features conv_norm(Sequence& into, Features x, const Layer& layer, BatchNorm nor
 }
 
 Features unit(Sequence& parent, Features x, const Layer& layer, BatchNorm norm = {}) {
-  Sequence own(parent.next());
-  return conv_norm(own, x, layer, norm);
+  Sequence children(parent.next());
+  return conv_norm(children, x, layer, norm);
 }
 
 Value squeeze_and_excite(Builder net, Features x) {

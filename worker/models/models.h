@@ -6,7 +6,7 @@
 
 namespace lockstep {
 
-// Image classifiers: [N, channels, size, size] in, logits out.
+// The image classifiers map [N, channels, size, size] to logits.
 
 Model mnist_network(const ModelRequest& request);
 Model convnet(const ModelRequest& request);
@@ -21,21 +21,21 @@ struct ResNetPlan {
 };
 Model resnet(const ModelRequest& request, ResNetPlan plan);
 
-// [N, channels, frames, size, size] in, logits out.
+// AssembleNet maps clips [N, channels, frames, size, size] to logits.
 Model assemblenet(const ModelRequest& request);
 
-// Ids [N, T] in, logits [N, T, ids] out.
+// The language models map ids [N, T] to logits [N, T, ids].
 Model transformer(const ModelRequest& request);
 Model bert(const ModelRequest& request);
 
-// Features [N, T, embeddings] and each sentence's reversal [N, T, 1] in. Each head gives [N, T, tags], and
-// with use_crf its transitions, start and end.
+// The BiLSTM takes features [N, T, embeddings] and each sentence's reversal [N, T, 1]. Each head outputs [N,
+// T, tags], and with use_crf also its transition, start and end scores.
 Model bilstm(const ModelRequest& request);
 
 // The "generator" makes images from noise [N, latent_size, 1, 1], and the "discriminator" gives each a logit.
 Model dcgan(const ModelRequest& request);
 
-// Points [N, P, 3] in. Logits come out, and with feature_transform its matrices.
+// PointNet maps points [N, P, 3] to logits. With feature_transform, it also outputs the transform matrices.
 Model pointnet_classifier(const ModelRequest& request);
 Model pointnet_segmenter(const ModelRequest& request);
 

@@ -9,7 +9,7 @@ namespace {
 constexpr std::int64_t kLocal = 64;
 constexpr std::int64_t kGlobal = 1024;
 
-// fc<number> and bn<number>.
+// Adds the layers fc<number> and bn<number>.
 Features dense(const Builder& net, int number, Features x, std::int64_t out, double dropout = 0) {
   Builder layer = net[fmt::format("fc{}", number)];
   return {net[fmt::format("bn{}", number)].batch_norm(
@@ -23,7 +23,7 @@ Value as_rows(Builder net, Value clouds) { return net.op("aten::flatten.using_in
 
 struct PointNet {
   std::int64_t points;
-  Value shapes;  // N
+  Value shapes;  // batch size N
 
   PointNet(Builder net, Value clouds, const ModelRequest& request)
       : points(request.input[0]), shapes(net.op("aten::sym_size.int", {clouds, 0})) {}
@@ -36,7 +36,7 @@ struct PointNet {
     return {net.op("aten::max.dim", {as_clouds(net, x.value), 1}), x.channels};
   }
 
-  // A matrix for each shape, [N, C, C], that starts out near the identity.
+  // Returns a matrix for each point cloud, [N, C, C], that starts out near the identity.
   Value transform(Builder net, Features x) const {
     const std::int64_t side = x.channels;
     int number = 0;

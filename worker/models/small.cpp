@@ -25,8 +25,7 @@ Model mnist_network(const ModelRequest& request) {
   });
 }
 
-// Each stage pools right after its first convolution, so that the rest of it works on a quarter of the
-// pixels.
+// Each stage pools right after its first convolution, so its other layers see a quarter of the pixels.
 Model convnet(const ModelRequest& request) {
   const TaskConfig& config = request.config;
   const std::int64_t image_channels = request.image_channels();

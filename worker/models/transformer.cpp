@@ -25,7 +25,7 @@ Value attention(Builder net, Value x, const TaskConfig& config, bool causal) {
   return net["out_proj"].linear(x, width, width);
 }
 
-// nn.TransformerEncoderLayer: the causal model's is the original, and BERT's has GELU and normalises first.
+// Adds an nn.TransformerEncoderLayer: post-norm with ReLU if `causal`, and pre-norm with GELU for BERT.
 Value layer(Builder net, Value x, const TaskConfig& config, bool causal) {
   const std::int64_t width = config.width();
   const auto residual = [&](const char* norm, const auto& branch) {
