@@ -30,7 +30,7 @@ bool is_causal_mask(const at::Tensor& mask) {
   return mask.equal(causal.expand_as(mask));
 }
 
-// From sizes and inputs to attention's attn_mask and is_causal.
+// This operator maps sizes and inputs to attention's attn_mask and is_causal.
 class MaskUnlessCausal {
  public:
   MaskUnlessCausal(const std::shared_ptr<const Graph>& mask, at::TensorOptions weights,
@@ -45,7 +45,7 @@ class MaskUnlessCausal {
 
  private:
   bool is_causal(const Stack& stack) {
-    // The rows are all alike, so one stands for the batch if every size is known for what it is.
+    // All rows are alike, so one stands for the batch if it is known which sizes are the batch size.
     const bool takes_one_row = !counts_rows_.empty();
     Shape sizes;
     Stack on_host;
@@ -69,13 +69,13 @@ class MaskUnlessCausal {
   std::vector<bool> counts_rows_;
   Executor on_host_;
   Executor on_device_;
-  std::mutex mutex_;  // virtual ranks run side by side
+  std::mutex mutex_;  // Virtual ranks call this operator from several threads.
   std::map<Shape, bool> is_causal_;
 };
 
 bool is_input(Value value, const Graph& graph) { return std::ranges::count(graph.inputs, value) > 0; }
 
-// For each of `values`, whether it is the batch's size. Empty if some are sizes of other tensors than inputs.
+// Returns whether each of `values` is the batch size. The result is empty if any is a non-input's size.
 std::vector<bool> which_count_rows(const std::vector<Value>& values, const Graph& graph, const Uses& uses) {
   std::vector<bool> counts_rows;
   for (const Value value : values) {
@@ -86,8 +86,8 @@ std::vector<bool> which_count_rows(const std::vector<Value>& values, const Graph
   return counts_rows;
 }
 
-// The nodes that make `mask` from tensors' sizes and the graph's inputs, in order. Empty if it depends on
-// anything else.
+// Returns, in order, the nodes that compute `mask` from tensor sizes and the graph's inputs. The result is
+// empty if the mask depends on anything else.
 std::vector<int> makers_of(Value mask, const BoundGraph& bound, const Uses& uses, const Aliases& aliases) {
   std::set<int> found;
   for (std::vector waiting{mask}; !waiting.empty();) {
@@ -110,7 +110,7 @@ void recognise_causal_masks(BoundGraph& bound, const CompileOptions& options) {
   Graph& graph = bound.graph;
   const Uses uses(graph);
   const Aliases aliases(graph, bound.operators);
-  std::map<int, Node> deciders;  // by the mask that each stands for
+  std::map<int, Node> deciders;  // indexed by the mask that each replaces
   for (Node& node : graph.nodes) {
     const auto mask = argument_as<Value>(node, kMaskArgument);
     if (node.op != "aten::scaled_dot_product_attention" || !mask ||

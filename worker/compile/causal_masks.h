@@ -4,12 +4,11 @@
 
 namespace lockstep {
 
-constexpr const char* kMaskUnlessCausal = "lockstep::mask_unless_causal";  // and a number
+constexpr const char* kMaskUnlessCausal = "lockstep::mask_unless_causal";  // Each node appends a number.
 
-// An export of Transformers always builds attention's mask, which rules out FlashAttention. A mask that
-// follows from sizes alone, or also from an input that is_expanded_one(), is built on the host instead, once
-// for each shape. Where it proves to be the plain causal one, attention gets is_causal, and the device builds
-// nothing.
+// A Transformers export always builds the attention mask, which rules out FlashAttention. This pass builds a
+// mask on the host instead, once per shape, if it depends only on sizes and on inputs that satisfy
+// is_expanded_one(). If it is the plain causal mask, attention gets is_causal and the device builds nothing.
 void recognise_causal_masks(BoundGraph& bound, const CompileOptions& options);
 
 }  // namespace lockstep

@@ -11,10 +11,10 @@
 namespace lockstep {
 namespace {
 
-// The blocks of a longer one's derivative would not fit the first-level cache.
+// The blocks of a longer chain's derivative would not fit the L1 cache.
 constexpr std::size_t kMostChainNodes = 12;
 
-// They never return an operand, as some operators do without their schema's saying so.
+// The listed operators never return an operand, which some others do without declaring it in their schema.
 bool makes_new_tensor(const Node& node) {
   constexpr std::array kMakers{"*::conv*",     "*::linear*", "aten::*mm",         "aten::matmul",
                                "aten::*pool*", "aten::cat",  "*::sync_batch_norm"};
@@ -43,7 +43,7 @@ class ChainFinder {
   }
 
  private:
-  // A graph that was written in C++ has no types. Its chains find out when they run.
+  // A graph that was written in C++ has no types, so its chains check them at run time.
   bool may_be_floating_tensor(Value value) const {
     if (const auto type = graph_.types.find(value.index); type != graph_.types.end())
       return at::isFloatingType(scalar_type(type->second.type));
@@ -55,8 +55,7 @@ class ChainFinder {
            });
   }
 
-  // Whether its one reader is all that can see the value's memory, so that a write to it may as well go
-  // elsewhere.
+  // Returns whether only the value's one reader can see its memory, so that a write may go elsewhere.
   bool is_private(Value value) const {
     if (uses_.producer(value) < 0 || uses_.readers(value).size() != 1) return false;
     const Node& producer = graph_.nodes[uses_.producer(value)];
@@ -92,7 +91,7 @@ class ChainFinder {
         shape_in(graph_, node.outputs[0]) != shape_in(graph_, last.outputs[0]))
       return false;
     if (!is(number, Fusible::Kind::kNormalisation)) return true;
-    // A BatchNorm that is called twice must move its statistics in the same order.
+    // A BatchNorm that is called twice must update its running statistics in the original order.
     return !chain.normalisation &&
            std::ranges::all_of(normalisation_of(node).running, [&](std::size_t position) {
              return std::ranges::none_of(uses_.readers(std::get<Value>(node.arguments[position])),
@@ -100,7 +99,7 @@ class ChainFinder {
            });
   }
 
-  // Latest first, so that all of a node's readers have had their turn before it.
+  // Nodes are visited from last to first, so that all of a node's readers are decided before it.
   Chain grow_from(int last) const {
     Chain chain;
     for (std::set<int, std::greater<>> next{last}; !next.empty() && chain.nodes.size() < kMostChainNodes;) {
@@ -130,7 +129,7 @@ class ChainFinder {
   const BoundOperators& bound_;
   Aliases aliases_;
   Uses uses_;
-  std::vector<std::optional<Fusible>> free_;  // by node: set if it is fusible, and in no chain yet
+  std::vector<std::optional<Fusible>> free_;  // A node has an entry if it is fusible and in no chain yet.
 };
 
 }  // namespace

@@ -13,12 +13,13 @@ class OneMember : public Executable {
 
   std::vector<Tensors> run(const Tensors& parameters, const Tensors& inputs, Feed feed,
                            const NodeObserver& observer) override {
-    Tensors own = inputs;
-    for (at::Tensor& input : own) input = feed == Feed::kShared ? input : input.squeeze(0);
-    return {executor_.run(parameters, own, [observer](const Node& node, const Operator& op, Stack& stack) {
-      op.call(stack);
-      observer(node, stack);
-    })};
+    Tensors member_inputs = inputs;
+    for (at::Tensor& input : member_inputs) input = feed == Feed::kShared ? input : input.squeeze(0);
+    return {executor_.run(parameters, member_inputs,
+                          [observer](const Node& node, const Operator& op, Stack& stack) {
+                            op.call(stack);
+                            observer(node, stack);
+                          })};
   }
 
  private:

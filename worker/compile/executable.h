@@ -6,15 +6,15 @@
 
 namespace lockstep {
 
-// Whether the members that run together get the same inputs, or each input is [members, ...].
+// Feed says whether the members that run together share their inputs, or each input is [members, ...].
 enum class Feed : std::uint8_t { kShared, kPerMember };
 
-// A compiled graph. It holds no weights, so one serves every member of an array, and their moving averages.
+// An Executable is a compiled graph. It holds no weights, so all members and their moving averages share it.
 class Executable {
  public:
   virtual ~Executable() = default;
 
-  // Each member's outputs. `parameters` has a tensor for each of the graph's `tensors`, in their order.
+  // Returns each member's outputs. `parameters` has a tensor for each of the graph's `tensors`, in order.
   virtual std::vector<Tensors> run(const Tensors& parameters, const Tensors& inputs, Feed feed,
                                    const NodeObserver& observer) = 0;
 };

@@ -16,11 +16,11 @@
 namespace lockstep {
 namespace {
 
-// A chain as a graph of its own. Its inputs are a normalisation's input and parameters, then what the other
-// nodes read, and last the running statistics.
+// A Subgraph is a chain as a separate graph. Its inputs are a normalisation's input and parameters, then what
+// the other nodes read, and last the running statistics.
 struct Subgraph {
   Subgraph(const Graph& whole, const Chain& chain) {
-    std::map<int, Value> own;  // by the value in the whole graph
+    std::map<int, Value> renumbered;  // indexed by value in the whole graph
     const auto take_in = [&](std::vector<Value>& list, Value& value) {
       list.push_back(std::exchange(value, graph.inputs.emplace_back(graph.new_value())));
     };
@@ -40,21 +40,21 @@ struct Subgraph {
     for (std::size_t i = 0; Node& node : graph.nodes) {
       if (i++ != normalisation) {
         for_each_tensor_argument(node, [&](Value& value) {
-          const auto [known, is_new] = own.try_emplace(value.index, value);
+          const auto [known, is_new] = renumbered.try_emplace(value.index, value);
           if (is_new) take_in(inputs, known->second);
           value = known->second;
         });
       }
-      node.outputs[0] = own[node.outputs[0].index] = graph.new_value();
+      node.outputs[0] = renumbered[node.outputs[0].index] = graph.new_value();
     }
     for (const std::size_t position : places.running) take_in(running, argument(position));
     graph.outputs = graph.nodes.back().outputs;
   }
 
   Graph graph;
-  std::optional<std::size_t> normalisation;  // among the nodes
+  std::optional<std::size_t> normalisation;  // index into graph.nodes
   std::size_t parameters = 0;
-  std::vector<Value> inputs;  // in the whole graph
+  std::vector<Value> inputs;  // `inputs` and `running` are values of the whole graph.
   std::vector<Value> running;
 };
 
@@ -72,7 +72,7 @@ std::shared_ptr<const FusedChain> kernel_for(const Subgraph& chain) {
       });
 }
 
-// The fused operator writes to none of its inputs, and so neither may its nodes.
+// The fused operator writes to none of its inputs, so its unfused fallback must not either.
 Graph with_inputs_kept(Graph graph) {
   for (Node& node : std::exchange(graph.nodes, {})) {
     auto& self = std::get<Value>(node.arguments[0]);
@@ -107,7 +107,7 @@ class FusedOperator {
   }
 
  private:
-  // Undefined if the kernel does not take these.
+  // Returns an undefined tensor if the kernel does not take these inputs.
   at::Tensor fused(Tensors inputs, const Tensors& running) const {
     const auto has_type = [&](const at::Tensor& tensor) { return tensor.dtype() == type_; };
     if (!has_type(inputs[0]) || !suits_native_kernels(inputs) || !std::ranges::all_of(running, has_type))
@@ -121,7 +121,7 @@ class FusedOperator {
     return statistics && like ? (*kernel_)(inputs, *like, *statistics) : at::Tensor();
   }
 
-  // With the channels first, each plane is a row of the sweep, and a short one costs more than it saves.
+  // With channels first, each plane is a row of the sweep, and fusing short rows costs more than it saves.
   bool has_small_planes(const at::Tensor& input) const {
     constexpr std::int64_t kLeastPlane = 1024;
     return least_elements_ > 0 &&
@@ -129,7 +129,7 @@ class FusedOperator {
            input.stride(1) > 1 && input.stride(1) < kLeastPlane;
   }
 
-  // The first input with the shape that all broadcast to, if every node's result has that shape too.
+  // Returns the first input that has the full broadcast shape, if every node's result has that shape too.
   std::optional<std::size_t> whole_input(const Tensors& inputs) const {
     const auto is_whole = [&](const at::Tensor& one) {
       return std::ranges::all_of(
@@ -153,7 +153,7 @@ class FusedOperator {
   Executor unfused_;
 };
 
-// "batch_norm+add+relu". The normalisation comes first.
+// Returns a name such as "batch_norm+add+relu", with the normalisation first.
 std::string name_of(const Subgraph& chain) {
   std::vector<std::string> names;
   for (const Node& node : chain.graph.nodes) {

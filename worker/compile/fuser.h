@@ -4,9 +4,9 @@
 
 namespace lockstep {
 
-// The pass: each chain of element-wise operators, with the normalisation that it may begin with, becomes one
-// node and a bound operator, such as lockstep::batch_norm+add+relu.3. For tensors that the kernel does not
-// take, as under mixed precision, that operator runs the chain's own nodes.
+// Turns each chain of element-wise operators, which may begin with a normalisation, into one node with a
+// bound operator, such as lockstep::batch_norm+add+relu.3. That operator falls back to the chain's original
+// nodes for tensors that the kernel does not take, as under mixed precision.
 void fuse_chains(BoundGraph& bound, const CompileOptions& options);
 
 }  // namespace lockstep

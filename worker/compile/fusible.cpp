@@ -13,7 +13,7 @@ namespace {
 using Kind = Fusible::Kind;
 using Op = Formula::Op;
 
-// A node's arguments, for a rule to read. One that is not what the rule needs spoils the result.
+// Arguments lets a rule read a node's arguments. fit() turns false if one is not what the rule needs.
 class Arguments {
  public:
   Arguments(const Node& node, const std::function<Term(std::size_t)>& term_of)
@@ -24,7 +24,7 @@ class Arguments {
   void require(bool condition) { fit_ = fit_ && condition; }
   bool has(std::size_t position) const { return !is_left_out(node_, position); }
 
-  // A tensor, or a number.
+  // Returns the term of a tensor argument, or a constant term for a number.
   Term operator[](std::size_t position) {
     if (argument_as<Value>(node_, position)) return term_of_(position);
     return term_of_(0).formula->constant(number(position));
@@ -55,7 +55,7 @@ Term power(Arguments& a) {
 Term gelu(Arguments& a) {
   const Term x = a[0];
   if (argument_as<std::string>(a.node(), 1) != "tanh") return applied(Op::kGelu, x);
-  const double slope = 2 * std::sqrt(2 / std::numbers::pi);  // since (1 + tanh(u)) / 2 is sigmoid(2u)
+  const double slope = 2 * std::sqrt(2 / std::numbers::pi);  // (1 + tanh(u)) / 2 equals sigmoid(2u).
   const Term factor = multiply_add(x * x, x.formula->constant(0.044715 * slope), x.formula->constant(slope));
   return x * applied(Op::kSigmoid, x * factor);
 }
@@ -73,7 +73,7 @@ Term conversion(Arguments& a) {
   return a[0];
 }
 
-// After a normalisation.
+// Applies a normalisation's weight and bias.
 Term affine(Arguments& a, std::size_t weight, bool may_have_bias = true) {
   if (!may_have_bias || !a.has(weight + 1)) return a.has(weight) ? a[0] * a[weight] : a[0];
   return a.has(weight) ? multiply_add(a[0], a[weight], a[weight + 1]) : a[0] + a[weight + 1];
@@ -130,7 +130,7 @@ constexpr std::array<FusionRule, 23> kFusionRules{{
     {"rms_norm", Kind::kNormalisation, layer_norm<false>},
 }};
 
-// "aten::add_.Tensor" has the rule "add". Other overloads than these take other arguments.
+// Finds a rule by bare name, such as "add" for "aten::add_.Tensor". Unlisted overloads take other arguments.
 const FusionRule* rule_of(const Node& node) {
   constexpr std::string_view kAten = "aten::";
   constexpr std::array kOverloads{"", ".Tensor", ".Scalar", ".Tensor_Scalar", ".dtype"};
@@ -157,7 +157,7 @@ std::optional<Fusible> as_fusible(const Node& node) {
   Arguments arguments(node, any_input);
   rule->formula(arguments);
   if (!arguments.fit()) return std::nullopt;
-  // LibTorch sums a broadcast factor's gradient from a product of the whole size.
+  // A product is costly because LibTorch reduces a broadcast factor's gradient from a full-size temporary.
   const bool is_product = rule->name == "mul" && node.inputs().size() == 2;
   return Fusible{is_product ? Kind::kCostly : rule->kind,
                  node.op.substr(0, node.op.find('.')).ends_with('_')};

@@ -12,8 +12,8 @@
 namespace lockstep {
 namespace {
 
-// Their CUDA backward adds with atomics, and deterministic_pooling() has no substitute. LibTorch itself
-// refuses any that is missing here, though only in the first step.
+// The CUDA backward of these operators adds with atomics, and deterministic_pooling() has no substitute.
+// LibTorch itself refuses any that this list misses, though only in the first step.
 constexpr std::array kNondeterministic{"aten::*upsample_*linear[123]d*", "aten::*upsample_bicubic2d*",
                                        "aten::adaptive_max_pool[123]d",  "aten::avg_pool3d",
                                        "aten::fractional_max_pool*",     "aten::grid_sampler*",

@@ -5,12 +5,12 @@
 
 #include "worker/graph/graph.h"
 
-// What a GPU would fail on in the first step, refused before it. Each throws bad input that names the module.
+// These checks throw bad input, naming the module, for a graph that would fail in its first step on a GPU.
 namespace lockstep {
 
 void refuse_missing_cuda_kernels(const Graph& graph);
 
-// Of a training graph, whose parameters `trained` get gradients.
+// `graph` is a training graph, and `trained` names the parameters that get gradients.
 void refuse_nondeterministic_backward(const Graph& graph, const std::set<std::string>& trained);
 
 }  // namespace lockstep

@@ -14,7 +14,7 @@ constexpr std::array kFills{"aten::masked_fill*",    "aten::fill*",          "at
                             "aten::full*",           "aten::new_full",       "aten::clamp*",
                             "aten::where.Scalar*",   "aten::scatter*.value", "aten::pad",
                             "aten::constant_pad_nd", "aten::scalar_tensor"};
-// Their last tensor goes into their first.
+// These operators write their last tensor into their first.
 constexpr std::array kScatters{"aten::index_add*",    "aten::index_copy*",     "aten::index_put*",
                                "aten::index_reduce*", "aten::masked_scatter*", "aten::scatter*"};
 
@@ -33,7 +33,7 @@ bool may_overflow(const Argument& argument) {
   return number != nullptr && std::isfinite(*number) && std::abs(*number) > largest_in(at::kHalf);
 }
 
-// The type that a call asks for, or else that of its first floating tensor.
+// Returns the type that a call asks for, or else the type of its first floating tensor.
 at::ScalarType result_type_of(const Operator& op, const Stack& stack) {
   if (const auto dtype = op.position_of("dtype"); dtype && !stack[*dtype].isNone())
     return stack[*dtype].toScalarType();
@@ -55,7 +55,7 @@ Operator saturating(Operator op) {
   return op;
 }
 
-// Null unless the node scatters a floating tensor into another.
+// Returns the source if the node scatters a floating tensor into another, and null otherwise.
 Value* scattered_by(Node& node, const Graph& graph) {
   if (!is_any_of(node, kScatters)) return nullptr;
   Value* last = nullptr;

@@ -4,9 +4,9 @@
 
 namespace lockstep {
 
-// A graph that was traced in float32 takes every activation for one. Under autocast, some have 16 bits, where
-// the model itself would have asked for their type. This makes the operators that insist on a type adapt: a
-// fill value is clamped to its tensor's range, and what is scattered into a tensor takes that one's type.
+// A graph traced in float32 assumes float32 activations, but under autocast some are in half precision, and
+// eager code would have asked for their type. This pass adapts the operators that are strict about types: a
+// fill value is clamped to its tensor's range, and a scattered source is cast to its destination's type.
 void allow_half_activations(BoundGraph& bound, const CompileOptions& options);
 
 }  // namespace lockstep

@@ -11,7 +11,7 @@
 namespace lockstep {
 namespace {
 
-// Autocast narrows their arguments.
+// Autocast casts the arguments of these operators to half precision.
 bool is_product(const Node& node) {
   constexpr std::array kProducts{"*::linear", "*::conv[123]d", "aten::addmm", "aten::matmul",
                                  "lockstep::linear_cross_entropy*"};
@@ -38,7 +38,7 @@ Graph with_upcasts(Graph graph, const std::set<std::string>& half) {
     const auto upcast_tensor = [&](Value& value) {
       if (weights.contains(value.index)) value = add(kWiden, {value, is_product(node)}, graph.new_value());
     };
-    // A lookup reads few of its table's rows.
+    // An embedding reads few rows of its table, so only those rows are upcast.
     if (node.op == "aten::embedding" && weights.contains(node.inputs().at(0).index)) {
       const Value rows = add(node.op, node.arguments, graph.new_value());
       add("aten::to.dtype", {rows, Deferred::kWeightType}, node.outputs.at(0));

@@ -27,14 +27,14 @@ bool is_summed_cross_entropy(const Node& node) {
   return node.op == "aten::cross_entropy_loss" && reduction != nullptr && *reduction == at::Reduction::Sum;
 }
 
-// The nodes from a linear layer to the loss's logits.
+// A Head holds the nodes from a linear layer to the loss's logits.
 struct Head {
   Node* linear = nullptr;
-  std::vector<Node*> slices;  // which may as well cut the layer's input; last first
+  std::vector<Node*> slices;  // These slices, listed last first, can apply to the layer's input instead.
   std::vector<Node*> absorbed;
-  Argument type;  // that the logits are converted to, or None
+  Argument type;  // The logits are converted to this type, unless it is None.
   std::vector<Node*> losses;
-  std::optional<Value> hits;  // of the first loss's labels
+  std::optional<Value> hits;  // The hits are those of the first loss's labels.
 };
 
 class HeadFinder {
@@ -71,14 +71,14 @@ class HeadFinder {
  private:
   Shape shape_of(Value value) const { return shape_in(graph_, value); }
 
-  // The node that alone reads the result of `node`, if it is an `op`.
+  // Returns the only reader of the result of `node` if that reader is an `op`, and null otherwise.
   Node* only_reader(const Node* node, std::string_view op) const {
     if (node == nullptr || uses_.readers(node->outputs.at(0)).size() != 1) return nullptr;
     const std::size_t number = uses_.readers(node->outputs[0])[0];
     return number < graph_.nodes.size() && graph_.nodes[number].op == op ? &graph_.nodes[number] : nullptr;
   }
 
-  // Whether `loss` is the first to read its logits, and the others can do with a chunk at a time too.
+  // Returns whether `loss` is the first reader of its logits, and the other readers can work in chunks too.
   bool absorb_readers(const Node& loss, Head& head) const {
     const Value scores = std::get<Value>(loss.arguments[0]);
     for (const std::size_t number : uses_.readers(scores)) {
@@ -94,7 +94,7 @@ class HeadFinder {
     return head.losses.front() == &loss;
   }
 
-  // Whether `argmax` begins the nodes of add_hits(), for the labels of `loss`.
+  // Returns whether `argmax` begins the nodes of add_hits() for the labels of `loss`.
   bool absorb_hits(Node& argmax, const Node& loss, Head& head) const {
     if (argmax.op != "aten::argmax" || argmax.arguments.size() != 2 || number_argument(argmax, 1) != 1)
       return false;
@@ -112,12 +112,12 @@ class HeadFinder {
     return true;
   }
 
-  // As a tied head is often written: hidden @ embedding.T
+  // A tied head is often written as hidden @ embedding.T.
   bool is_product_with_matrix(const Node& node) const {
     return (node.op == "aten::matmul" || node.op == "aten::mm") && shape_of(node.inputs().at(1)).size() == 2;
   }
 
-  // Whether the node keeps each row of logits whole.
+  // Adds the node to `head`, and returns whether it keeps each row of logits whole.
   bool absorb(Node& node, Head& head) const {
     if (node.op == "aten::slice.Tensor") {
       const auto* dim = node.arguments.size() > 1 ? std::get_if<std::int64_t>(&node.arguments[1]) : nullptr;
@@ -153,7 +153,7 @@ void call_linear_cross_entropy(bool with_hits, Stack& stack) {
                           .ignored_label = stack[kIgnoredArgument].toInt(),
                           .label_smoothing = stack[5].toDouble(),
                           .logits_type = stack[8].toOptional<at::ScalarType>()};
-  // A GPU's host would have to wait for the number of labelled rows.
+  // Only a CPU drops unlabelled rows, since the host would have to wait for a GPU to count them.
   at::Tensor rows;
   if (hidden.is_cpu() && labels.numel() == hidden.size(0)) {
     rows = labels.ne(layer.ignored_label).nonzero().squeeze(1);

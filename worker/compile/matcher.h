@@ -5,8 +5,8 @@
 
 namespace lockstep {
 
-// Walks from a result to its operands, to recognise a formula. Each step passes on the kNone of one that did
-// not match. It refers to the graph, whose nodes may change in place.
+// A Matcher walks from a result to its operands to recognise a formula. A failed step returns kNone, which
+// later steps pass on. It keeps a reference to the graph, whose nodes may change in place.
 class Matcher {
  public:
   static constexpr Value kNone{};
@@ -17,16 +17,16 @@ class Matcher {
   const Uses& uses() const { return uses_; }
   const Aliases& aliases() const { return aliases_; }
   Shape shape_of(Value value) const { return shape_in(graph_, value); }
-  // As exported. Mixed precision and --dtype may change that.
+  // Compares the exported types, which mixed precision and --dtype may change at run time.
   bool have_one_type(Value a, Value b) const;
 
-  // The node that makes `result`, if it is an `op` with at most so many arguments, which records gradients,
-  // and if nothing writes to `result` later.
+  // Returns the producer of `result` if it is an `op` with at most `most_arguments` that runs with gradients
+  // enabled, and nothing writes to `result` later. Returns null otherwise.
   const Node* call(Value result, std::string_view op, std::size_t most_arguments = 2) const;
-  // An argument of that, unless it is written to later.
+  // Returns an argument of the node that call() finds, or kNone if that argument is written to later.
   Value operand(Value result, std::string_view op, std::size_t position,
                 std::size_t most_arguments = 2) const;
-  // The first operand, if the second is `number`.
+  // Returns the first operand of the `op` that produces `result`, if the second operand is `number`.
   Value beside(Value result, std::string_view op, double number) const;
   // Skips a conversion to the type that the value had already when it was exported.
   Value before_conversion(Value value) const;

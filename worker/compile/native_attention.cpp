@@ -16,20 +16,21 @@ namespace lockstep {
 namespace {
 
 constexpr const char* kNativeAttention = "lockstep::attention";
-// LibTorch's arguments, with Q, K and V in one list.
+// The operator takes LibTorch's arguments, but with Q, K and V in one list.
 enum AttentionArgument : std::uint8_t { kOperands, kMask, kDropout, kCausal, kScale, kGroupedQueries };
 
-// From [B, G x n, S, D] to the [B, G, S, D] that Transformers' repeat_kv made it of, or to kNone.
+// Returns the [B, G, S, D] that Transformers' repeat_kv turned into `repeated` [B, G x n, S, D], or kNone.
 Value before_repeating(const Matcher& m, Value repeated) {
   const Value expanded = m.operand(repeated, "aten::reshape", 0);
   const Value unsqueezed = m.operand(expanded, "aten::expand", 0);
   const Value heads = m.operand(unsqueezed, "aten::unsqueeze", 0);
-  const Shape own = m.shape_of(heads);
+  const Shape grouped = m.shape_of(heads);
   const Shape all = m.shape_of(expanded);
-  if (own.size() != 4 || all.size() != 5 || std::min({own[1], own[3], all[2]}) < 0) return Matcher::kNone;
-  const bool repeats = m.shape_of(unsqueezed) == Shape{own[0], own[1], 1, own[2], own[3]} &&
-                       all == Shape{own[0], own[1], all[2], own[2], own[3]} &&
-                       m.shape_of(repeated) == Shape{own[0], own[1] * all[2], own[2], own[3]};
+  if (grouped.size() != 4 || all.size() != 5 || std::min({grouped[1], grouped[3], all[2]}) < 0)
+    return Matcher::kNone;
+  const bool repeats = m.shape_of(unsqueezed) == Shape{grouped[0], grouped[1], 1, grouped[2], grouped[3]} &&
+                       all == Shape{grouped[0], grouped[1], all[2], grouped[2], grouped[3]} &&
+                       m.shape_of(repeated) == Shape{grouped[0], grouped[1] * all[2], grouped[2], grouped[3]};
   return repeats ? heads : Matcher::kNone;
 }
 
@@ -47,8 +48,8 @@ std::vector<Value> operands_of(const Matcher& m, const Node& attention) {
   return qkv;
 }
 
-// A GPU's fused kernels take grouped keys and values only in 16 bits and without a mask. Otherwise LibTorch
-// would spell attention out, and keep all its scores.
+// A GPU's fused kernels take grouped keys and values only in half precision and without a mask. Otherwise
+// LibTorch would fall back to its math backend, which keeps all the scores.
 void repeat_unless_fused(Tensors& qkv, const Attention& attention) {
   if (at::autocast::is_autocast_enabled(at::kCUDA)) {
     for (at::Tensor& part : qkv)
@@ -90,10 +91,10 @@ Graph with_native_attention(Graph graph, const BoundOperators& bound) {
   const Matcher matcher(graph, bound);
   bool bypasses = false;
   for (int number = 0; Node& node : graph.nodes) {
-    const auto is_overwritten = [&, own = number++](Value value) {
-      return matcher.aliases().last_write(value) > own;
+    const auto is_overwritten = [&, node_number = number++](Value value) {
+      return matcher.aliases().last_write(value) > node_number;
     };
-    // Backward reads the operands and the result, where LibTorch may keep copies.
+    // The native backward reads the operands and the result, whereas LibTorch may keep copies of them.
     if (node.op != "aten::scaled_dot_product_attention" ||
         std::ranges::any_of(node.inputs(), is_overwritten) ||
         std::ranges::any_of(node.outputs, is_overwritten))

@@ -4,9 +4,8 @@
 
 namespace lockstep {
 
-// The pass: scaled_dot_product_attention becomes the operator below. It reads keys and values from before
-// their heads are repeated, and Q, K and V from before they are unbound, which saves the copies in both
-// directions.
+// Replaces scaled_dot_product_attention by the operator of native_attention(). That operator reads keys and
+// values before their heads are repeated, and Q, K and V before unbind, which saves copies in both passes.
 Graph with_native_attention(Graph graph, const BoundOperators& bound);
 
 BoundOperators native_attention();

@@ -8,7 +8,7 @@
 namespace lockstep {
 namespace {
 
-// Whether argument `position` is `value` along both axes. `absent` answers for one that was left out.
+// Returns whether argument `position` is `value` along both axes, or `absent` if it was left out.
 bool is_square(const Node& node, std::size_t position, std::int64_t value, bool absent) {
   if (position >= node.arguments.size() || std::holds_alternative<Deferred>(node.arguments[position]))
     return absent;
@@ -54,12 +54,12 @@ std::string_view parent_of(const Node& node) {
   return std::string_view(node.module).substr(0, node.module.rfind('.') + 1);
 }
 
-// A later layer joins the first, and so runs earlier: nothing that it reads may change, or be made, in
-// between.
+// A later layer merges into the first and so runs earlier. Nothing that it reads may be produced or changed
+// between the two.
 Graph with_native_linears(Graph graph) {
   const Uses uses(graph);
   const Aliases aliases(graph);
-  std::map<int, int> first_reader;  // by input
+  std::map<int, int> first_reader;  // indexed by input value
   for (int number = 0; number < std::ssize(graph.nodes); ++number) {
     Node& node = graph.nodes[number];
     if (node.op != "aten::linear" || node.outputs.size() != 1) continue;
@@ -90,7 +90,7 @@ Graph with_native_linears(Graph graph) {
 
 }  // namespace
 
-// The linear layers first, while every node's schema still says what it writes to.
+// The linear layers are rewritten first, while every node's schema still says what it writes to.
 Graph with_native_kernels(Graph graph) {
   return with_native_convolutions(with_native_linears(std::move(graph)));
 }

@@ -4,8 +4,8 @@
 
 namespace lockstep {
 
-// The pass: each conv2d and linear becomes an operator of native_kernels(). A convolution takes in a 2x2
-// max-pool and a ReLU that follow it, and linear layers of one module that read one input become one node.
+// Replaces each conv2d and linear by an operator of native_kernels(). A convolution absorbs a following 2x2
+// max-pool and ReLU, and the linear layers of one module that read the same input become one node.
 Graph with_native_kernels(Graph graph);
 
 }  // namespace lockstep

@@ -16,11 +16,11 @@
 #include "worker/kernels/products.h"
 #include "worker/kernels/skinny_linear.h"
 
-// Whatever is unusual goes to LibTorch, which also has the error messages.
+// Every unusual call falls back to LibTorch, which also provides the error messages.
 namespace lockstep {
 namespace {
 
-// Below this, what follows a convolution is faster with the channels first.
+// With fewer channels than this, the operators after a convolution are faster with channels first.
 constexpr std::int64_t kLeastChannelsLast = 32;
 
 bool without_autocast() { return !at::autocast::is_autocast_enabled(at::kCPU); }
@@ -54,7 +54,7 @@ void call_linears(Stack& stack) {
   std::vector<LinearLayer> layers;
   for (const at::Tensor& weight : stack[1].toTensorVector())
     layers.push_back({weight, tensor_or_none(stack[2].toListRef()[layers.size()])});
-  // One node would make a frozen layer's output need a gradient, if another layer's does.
+  // A shared autograd node would make a frozen layer's output require a gradient if another layer's does.
   const auto goes_together = [&](const LinearLayer& layer) {
     return takes_linear(input, layer) && !is_skinny(input, layer) &&
            (input.requires_grad() || layer.weight.requires_grad());
@@ -94,7 +94,7 @@ at::Tensor convolve(const Convolution& c, std::int64_t groups, Epilogue epilogue
   } else {
     result = at::conv2d(c.input, c.weight, c.bias, c.stride, c.padding, c.dilation, groups);
   }
-  // The two commute, and this way round ReLU has a quarter of the work.
+  // Pooling and ReLU commute, and pooling first leaves ReLU a quarter of the work.
   if (epilogue.pool) result = at::max_pool2d(result, {2, 2});
   return epilogue.relu ? result.relu_() : result;
 }
@@ -106,9 +106,9 @@ void call_convolution(Stack& stack) {
                     {stack[kPoolArgument].toBool(), stack[kReluArgument].toBool()})};
 }
 
-// Each of these gives an undefined tensor for a call that it leaves to LibTorch.
+// Each of the stand-ins below returns an undefined tensor for a call that it leaves to LibTorch.
 
-// With padding "same" or "valid".
+// Handles a conv2d whose padding is "same" or "valid".
 at::Tensor padded_by_name(const Stack& stack) {
   Convolution c{stack[0].toTensor(), stack[1].toTensor(), tensor_or_none(stack[2]), pair_of(stack[3]), {0, 0},
                 pair_of(stack[5])};
@@ -145,13 +145,13 @@ at::Tensor matrix_product(const Stack& stack) {
   return times_matrix(stack[0].toTensor(), stack[1].toTensor());
 }
 
-// GPT-2's linear layers.
+// Handles addmm, which GPT-2's linear layers use.
 at::Tensor product_with_bias(const Stack& stack) {
   if (!stack[3].toScalar().equal(1) || !stack[4].toScalar().equal(1)) return {};
   return times_matrix(stack[1].toTensor(), stack[2].toTensor(), stack[0].toTensor());
 }
 
-// Over height and width, as a squeeze-and-excitation block and a classifier's head take it.
+// Averages over height and width, as a squeeze-and-excitation block and a classifier's head do.
 at::Tensor mean_of_pixels(const at::Tensor& images) {
   if (images.dim() != 4 || !suits_native_kernels({images})) return {};
   return broadcast_mean(images, {images.size(0), images.size(1), 1, 1});

@@ -26,7 +26,7 @@ namespace {
 
 bool joins_operators(const CompileOptions& options) { return options.joins_operators; }
 
-// They take one member at a time.
+// The native kernels take one member at a time.
 bool takes_native_kernels(const CompileOptions& options) {
   return options.native_kernels && !options.on_gpu() && options.vmap_members == 1;
 }
@@ -39,7 +39,7 @@ void upcast_weights(BoundGraph& bound, const CompileOptions& options) {
 }
 
 constexpr std::array kPasses{
-    // First, so that its errors name the operators that the user wrote.
+    // This check runs first, so that its errors name the operators that the user wrote.
     Pass{"check_gpu_support", [](const CompileOptions& options) { return options.on_gpu(); },
          [](BoundGraph& bound, const CompileOptions& options) {
            refuse_missing_cuda_kernels(bound.graph);
@@ -53,12 +53,12 @@ constexpr std::array kPasses{
     Pass{"patterns", joins_operators,
          [](BoundGraph& bound, const CompileOptions& options) {
            bound.graph = with_gelu(without_identities(std::move(bound.graph)), bound.operators);
-           // vmap has no rules for the others, and Inductor fuses them by itself.
+           // vmap has no rules for RMSNorm and the rotary embedding, and Inductor fuses them by itself.
            if (options.vmap_members > 1 || options.code_cache) return;
            bound.operators.merge(rotary_operators());
            bound.graph = with_rotary(with_rms_norm(std::move(bound.graph), bound.operators), bound.operators);
          }},
-    // It changes strides, as our kernels do.
+    // This pass changes strides, as the native kernels do, so the same option enables it.
     Pass{"selected_token", [](const CompileOptions& options) { return options.native_kernels; },
          [](BoundGraph& bound, const CompileOptions&) {
            bound.graph = with_selected_token_only(std::move(bound.graph), bound.operators);
@@ -76,14 +76,14 @@ constexpr std::array kPasses{
          [](BoundGraph& bound, const CompileOptions&) {
            bound.graph = with_spelled_attention(std::move(bound.graph), bound.operators);
          }},
-    // The CPU's own kernel, which takes no 16-bit type, skips what a mask hides.
+    // Native CPU attention already skips what a mask hides, but it does not run in half precision.
     Pass{"causal_masks",
          [](const CompileOptions& options) {
            return options.joins_operators && options.vmap_members == 1 &&
                   (options.on_gpu() || options.code_cache || options.mixed_precision);
          },
          recognise_causal_masks},
-    // After the masks, whose makers must not be bound.
+    // This pass follows causal_masks, which ignores a mask that is computed by bound operators.
     Pass{"half_activations", [](const CompileOptions& options) { return options.mixed_precision; },
          allow_half_activations},
     Pass{"layered_rnns", [](const CompileOptions&) { return true; },
@@ -93,14 +93,14 @@ constexpr std::array kPasses{
     Pass{"deterministic_pooling",
          [](const CompileOptions& options) { return options.on_gpu() && options.deterministic; },
          [](BoundGraph& bound, const CompileOptions&) { bound.operators.merge(deterministic_pooling()); }},
-    // Before the blocks are cut, since each of their operators decides how it takes a weight.
+    // Upcasts are inserted before Inductor cuts its blocks, since each operator decides how to take a weight.
     Pass{"half_weights",
          [](const CompileOptions& options) { return !options.half.empty() && options.code_cache; },
          upcast_weights},
-    // What the passes above have bound stays outside the blocks, and those below get what is left.
+    // Operators bound by earlier passes stay outside the blocks, and later passes get the remaining nodes.
     Pass{"inductor", [](const CompileOptions& options) { return options.code_cache != nullptr; },
          inductor::cut_into_blocks},
-    // On a GPU, it only spares the copies of grouped keys and values.
+    // On a GPU, this pass only saves the copies of grouped keys and values.
     Pass{"native_attention",
          [](const CompileOptions& options) {
            return takes_native_kernels(options) ||
@@ -119,7 +119,7 @@ constexpr std::array kPasses{
     Pass{"half_weights",
          [](const CompileOptions& options) { return !options.half.empty() && !options.code_cache; },
          upcast_weights},
-    // Last, since it counts nodes.
+    // This pass runs last, since segments refer to nodes by index.
     Pass{"recompute", [](const CompileOptions& options) { return !options.recomputed.empty(); },
          [](BoundGraph& bound, const CompileOptions& options) {
            bound.recomputed = segments_of(bound.graph, bound.operators, options.recomputed);
@@ -137,7 +137,7 @@ BoundGraph run_passes(Graph graph, const CompileOptions& options, const PassObse
     if (!pass.applies(options)) continue;
     auto tensors = bound.graph.tensors;
     pass.run(bound, options);
-    bound.graph.tensors.merge(tensors);  // callers bind them by position, so unread ones must stay
+    bound.graph.tensors.merge(tensors);  // Callers bind tensors by position, so unread ones must stay.
     if (observer) observer(pass.name, bound);
   }
   return bound;

@@ -16,59 +16,59 @@ namespace inductor {
 class Cache;
 }
 
-// Replaces a float64 tensor with its sum over the ranks.
+// A SumOverRanks replaces a float64 tensor with its sum over the ranks.
 using SumOverRanks = std::function<void(const at::Tensor&)>;
 
 struct CompileOptions {
-  at::TensorOptions weights;  // their type and device
+  at::TensorOptions weights;  // type and device of the weights
   bool native_kernels = false;
-  // In elements. Below it, LibTorch's one call costs less than setting up a fused normalisation's passes.
+  // Below this many elements, one LibTorch call costs less than setting up a fused normalisation.
   std::int64_t least_fused_normalisation = 1 << 14;
-  bool joins_operators = false;  // on any device, and in any layout
+  bool joins_operators = false;  // This enables the fusions that work on any device and in any layout.
   bool mixed_precision = false;
   bool deterministic = false;
-  std::set<std::string> trained;  // the tensors that get gradients
-  SumOverRanks sync_batch_norm;   // if set, BatchNorm takes its statistics over all ranks
+  std::set<std::string> trained;  // names of the tensors that get gradients
+  SumOverRanks sync_batch_norm;   // If this is set, BatchNorm takes its statistics over all ranks.
 
-  // Above 1, all members of an array run at once, and each tensor is [members, ...] unless it is `shared`.
+  // With more than 1, an array's members run at once, and each tensor is [members, ...] unless `shared`.
   std::int64_t vmap_members = 1;
   std::set<std::string> shared;
-  std::set<std::string> unfused;  // modules that run member by member all the same
+  std::set<std::string> unfused;  // These modules still run member by member.
 
-  std::set<std::string> half;        // frozen tensors that come in 16 bits, and not in the weights' type
-  std::set<std::string> recomputed;  // modules whose activations backward computes again
+  std::set<std::string> half;        // These frozen tensors are in half precision, not the weights' type.
+  std::set<std::string> recomputed;  // Backward recomputes the activations of these modules.
 
-  std::shared_ptr<inductor::Cache> code_cache;  // if set, the graph runs as code that TorchInductor generates
-  std::set<std::string> blocks;                 // modules that are compiled one by one
+  std::shared_ptr<inductor::Cache> code_cache;  // If this is set, TorchInductor compiles the graph.
+  std::set<std::string> blocks;                 // TorchInductor compiles these modules one by one.
 
   bool on_gpu() const { return !weights.device().is_cpu(); }
 };
 
-// A graph, and the operators that it takes from Lockstep and not from LibTorch's dispatcher.
+// A BoundGraph is a graph with the operators that it takes from Lockstep instead of LibTorch's dispatcher.
 struct BoundGraph {
   Graph graph;
   BoundOperators operators;
   std::vector<Segment> recomputed;
-  SavedTensorsHooks::Pack pack;  // if set, what autograd keeps outside those segments
+  SavedTensorsHooks::Pack pack;  // If set, this hook packs what autograd saves outside `recomputed`.
 };
 
-// One step of compiling. It may rewrite nodes, bind operators, or refuse the graph with bad input. The
-// graph's inputs, tensors and outputs must keep their meaning.
+// A Pass is one step of compilation. It may rewrite nodes, bind operators, or refuse the graph with bad
+// input. The graph's inputs, tensors and outputs must keep their meaning.
 struct Pass {
   std::string_view name;
   bool (*applies)(const CompileOptions&);
   void (*run)(BoundGraph&, const CompileOptions&);
 };
 
-// In the order in which they run.
+// Returns the passes in the order in which they run.
 std::span<const Pass> passes();
 
-// Called with the graph as it was "given", and again after each pass that applies, with that one's name.
+// A PassObserver sees the original graph under the name "given", and the result of each pass that applies.
 using PassObserver = std::function<void(std::string_view pass, const BoundGraph&)>;
 
 BoundGraph run_passes(Graph graph, const CompileOptions& options, const PassObserver& observer = {});
 
-// The graph, and then which of its operators are bound and which nodes are recomputed.
+// Prints the graph, followed by its bound operators and its recomputed segments.
 std::string to_text(const BoundGraph& bound);
 
 }  // namespace lockstep

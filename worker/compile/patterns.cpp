@@ -25,7 +25,7 @@ struct Replacement {
   std::vector<Argument> arguments;
 };
 
-// `match` gets each node's result.
+// Calls `match` with each node's result, and rewrites the nodes that match.
 Graph rewritten(Graph graph, const BoundOperators& bound,
                 std::optional<Replacement> (*match)(const Matcher&, Value result)) {
   const Matcher matcher(graph, bound);
@@ -82,8 +82,8 @@ std::optional<Replacement> match_rms_norm(const Matcher& m, Value result) {
   });
 }
 
-// Only if the input is converted to the weights' type first: under autocast it may have another, and
-// LibTorch's fused kernel takes no two types.
+// The weight is fused only if the input is first converted to the weights' type. Under autocast the input may
+// have another type, and LibTorch's fused kernel does not take mixed types.
 std::optional<Replacement> match_weighted_rms_norm(const Matcher& m, Value result) {
   return in_either_order(
       m, result, kMultiply, [&](Value normalised, Value weight) -> std::optional<Replacement> {
@@ -101,7 +101,7 @@ std::optional<Replacement> match_weighted_rms_norm(const Matcher& m, Value resul
       });
 }
 
-// The x of which `half` is the first or the second half, along the last dimension.
+// Returns the x of which `half` is the first or the second half along the last dimension, or kNone.
 Value halved(const Matcher& m, Value half, bool second) {
   const Value x = m.operand(half, "aten::slice.Tensor", 0, 4);
   const Shape shape = m.shape_of(x);
@@ -150,7 +150,7 @@ Graph without_identities(Graph graph) {
   for (int number = -1; Node& node : std::exchange(graph.nodes, {})) {
     ++number;
     for_each_tensor_argument(node, rename);
-    // A view may be reshaped in place, on its own.
+    // A slice that is written to must stay, since a view may be reshaped in place without its base.
     if (is_idle_dropout(node) || (is_whole_slice(node) && aliases.last_write(node.outputs[0]) < number)) {
       same_as[node.outputs[0].index] = node.inputs().at(0).index;
     } else {

@@ -10,7 +10,7 @@
 namespace lockstep {
 namespace {
 
-// "a.b.c" gives a, a.b and a.b.c.
+// Returns a, a.b and a.b.c for "a.b.c".
 std::vector<std::string> with_ancestors(const std::string& module) {
   std::vector<std::string> path;
   for (std::size_t end = 0; end != std::string::npos && !module.empty();) {
@@ -20,7 +20,7 @@ std::vector<std::string> with_ancestors(const std::string& module) {
   return path;
 }
 
-// Empty if the node is in none of them.
+// Returns the outermost of `modules` that contains the node, or "" if none does.
 std::string outermost_around(const Node& node, const std::set<std::string>& modules) {
   const std::vector<std::string> path = with_ancestors(node.module);
   const auto found =
@@ -34,7 +34,7 @@ std::set<int> stored_values(const Graph& graph) {
   return stored;
 }
 
-// The first of the model's tensors that the node reads, or -1.
+// Returns the first of the model's tensors that the node reads, or -1.
 int first_tensor_of(const Node& node, const std::set<int>& stored) {
   for (const Value input : node.inputs()) {
     if (stored.contains(input.index)) return input.index;
@@ -58,7 +58,7 @@ std::vector<Segment::Input> inputs_of(const Segment& segment, const Graph& graph
   return inputs;
 }
 
-// Each is kept as a copy of its own, so a write to one would no longer show in the other.
+// Recomputation copies each input separately, so a write to one would no longer show in its alias.
 void refuse_writes_to_shared_inputs(const Segment& segment, const Graph& graph, const Aliases& aliases) {
   for (std::size_t i = segment.begin; i < segment.end; ++i) {
     for (const Value root : aliases.written_by(i)) {
@@ -99,12 +99,12 @@ std::set<std::string> modules_to_recompute(const Model& model, std::vector<std::
 std::vector<Segment> calls_of(const Graph& graph, const std::set<std::string>& modules) {
   std::vector<Segment> segments;
   const std::set<int> stored = stored_values(graph);
-  std::string open;       // the module whose segment may still grow
-  int first_tensor = -1;  // that it has read
+  std::string open;       // This module's segment may still grow.
+  int first_tensor = -1;  // The open segment read this tensor first.
   for (std::size_t i = 0; i < graph.nodes.size(); ++i) {
     const Node& node = graph.nodes[i];
     const std::string module = outermost_around(node, modules);
-    // An operator that a parent is credited with, such as arithmetic on sizes, does not end a call.
+    // An operator that is attributed to a parent module, such as arithmetic on sizes, does not end a call.
     if (module.empty() && (node.module.empty() || open.starts_with(node.module + "."))) continue;
     // A graph does not mark where one call ends and the next begins, but each reads the same tensors.
     const int tensor = first_tensor_of(node, stored);

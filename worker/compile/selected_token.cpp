@@ -13,7 +13,7 @@ namespace {
 constexpr const char* kSelect = "aten::select.int";
 
 struct Token {
-  std::int64_t dimension;  // negative, so that it holds for operands that are broadcast
+  std::int64_t dimension;  // The dimension is negative, so that it also fits broadcast operands.
   std::int64_t index;
 
   bool operator==(const Token&) const = default;
@@ -33,7 +33,7 @@ bool has_tokens(const Graph& graph, Value value, Token token) {
   return std::ssize(shape) >= -token.dimension && shape.end()[token.dimension] != 1;
 }
 
-// How many of the last dimensions a node mixes, if it treats the others element by element.
+// Returns how many trailing dimensions a node mixes, if it treats the others element by element.
 std::optional<std::int64_t> mixed_dimensions(const Graph& graph, const Node& node) {
   if (node.op == "aten::linear") {
     const std::vector<Value> inputs = node.inputs();
@@ -44,11 +44,11 @@ std::optional<std::int64_t> mixed_dimensions(const Graph& graph, const Node& nod
   const std::optional<Fusible> fusible = as_fusible(node);
   if (!fusible) return std::nullopt;
   if (fusible->kind != Fusible::Kind::kNormalisation) return 0;
-  const auto features = argument_as<Shape>(node, 1);  // BatchNorm and GroupNorm have none
+  const auto features = argument_as<Shape>(node, 1);  // BatchNorm and GroupNorm have no such shape.
   return features ? std::optional(std::ssize(*features)) : std::nullopt;
 }
 
-// All of an element-wise node's operands, and otherwise the first: the rest are parameters.
+// Returns all operands of an element-wise node, and only the first of others, whose rest are parameters.
 std::vector<Value> token_operands(const Graph& graph, const Node& node) {
   std::vector<Value> operands = node.inputs();
   if (mixed_dimensions(graph, node) != 0) operands.resize(1);
@@ -59,13 +59,13 @@ bool is_parameter_of(const Graph& graph, const Node& node, Value value) {
   return std::ranges::count(node.inputs(), value) > std::ranges::count(token_operands(graph, node), value);
 }
 
-// By node: the token that is all it has to compute, or for a select to read.
+// Returns, for each node, the only token that it has to compute, or that it reads if it is a select.
 std::vector<std::optional<Token>> needed_tokens(const Graph& graph, const Aliases& aliases) {
   const Uses uses(graph);
   const auto is_plain = [&](Value value) {
     return graph.types.contains(value.index) && !aliases.is_written(value);
   };
-  // One more, for the reader that stands for the graph's outputs.
+  // The extra entry is for the reader that stands for the graph's outputs.
   std::vector<std::optional<Token>> tokens(graph.nodes.size() + 1);
   for (std::size_t number = graph.nodes.size(); number-- > 0;) {
     const Node& node = graph.nodes[number];
@@ -95,7 +95,7 @@ Graph with_selected_token_only(Graph graph, const BoundOperators& bound) {
     saves_a_product = saves_a_product || (tokens[number] && graph.nodes[number].op == "aten::linear");
   if (!saves_a_product) return graph;
 
-  // A value keeps its rank, with one token. What was computed for all of them is narrowed for each reader.
+  // A value keeps its rank, with one token. An operand that has all tokens is sliced for each reader.
   const auto set_narrowed_type = [&](Value value, TensorType type, Token token) {
     type.shape.end()[token.dimension] = 1;
     graph.types[value.index] = std::move(type);
@@ -106,7 +106,7 @@ Graph with_selected_token_only(Graph graph, const BoundOperators& bound) {
     if (token && node.op == kSelect) {
       if (narrowed.contains(node.inputs()[0].index)) node.arguments[2] = std::int64_t{0};
     } else if (token) {
-      std::int64_t left = std::ssize(token_operands(graph, node));  // they come first
+      std::int64_t left = std::ssize(token_operands(graph, node));  // Token operands come first.
       for_each_tensor_argument(node, [&](Value& operand) {
         if (left-- <= 0 || !has_tokens(graph, operand, *token)) return;
         const Value all = std::exchange(operand, graph.new_value());

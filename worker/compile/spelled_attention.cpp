@@ -10,7 +10,7 @@
 namespace lockstep {
 namespace {
 
-// Goes from the attention weights back to the scores, through nodes whose results nothing else reads.
+// An Unwinding walks from the attention weights back to the scores, through results that have one reader.
 class Unwinding {
  public:
   Unwinding(const Matcher& matcher, Value weights) : matcher_(matcher), value_(weights) {}
@@ -39,13 +39,13 @@ class Unwinding {
 struct SpelledAttention {
   Value query, key, value;
   Value mask = Matcher::kNone;
-  bool mask_hides = false;  // as masked_fill's does; otherwise it is added
+  bool mask_hides = false;  // The mask hides scores as in masked_fill if set, and is added otherwise.
   double dropout = 0;
   double scale = 1;
   std::vector<const Node*> absorbed;
 };
 
-// The k of k.transpose(-2, -1), in 4 dimensions.
+// Returns the k of a 4-dimensional k.transpose(-2, -1), or kNone.
 Value before_transposing(const Matcher& m, Value transposed) {
   if (m.call(transposed, "aten::mT") != nullptr) return m.operand(transposed, "aten::mT", 0);
   if (const Node* permute = m.call(transposed, "aten::permute"))
@@ -102,7 +102,8 @@ std::optional<SpelledAttention> match_attention(const Matcher& m, Value result) 
   } else if (const Node* quotient = back.take("aten::div.Tensor")) {
     found.scale = 1 / number_argument(*quotient, 1).value_or(0);
   }
-  if (found.scale <= 0 || !std::isfinite(found.scale)) return std::nullopt;  // as for a tensor
+  // A scale that is a tensor was read as 0 above, so this rejects it too.
+  if (found.scale <= 0 || !std::isfinite(found.scale)) return std::nullopt;
 
   const Node* scores = back.take(kProduct);
   if (scores == nullptr) return std::nullopt;
@@ -117,7 +118,7 @@ std::optional<SpelledAttention> match_attention(const Matcher& m, Value result) 
 
 Graph with_spelled_attention(Graph graph, const BoundOperators& bound) {
   const Matcher matcher(graph, bound);
-  std::set<int> gone;  // by result
+  std::set<int> gone;  // results of the absorbed nodes
   std::vector<Node> nodes;
   for (const Node& given : graph.nodes) {
     Node node = given;

@@ -10,12 +10,12 @@ namespace {
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
-// Positions in aten::batch_norm's schema.
+// These are argument positions in aten::batch_norm's schema.
 constexpr std::size_t kTrainingArgument = 5;
 constexpr std::size_t kMomentumArgument = 6;
 constexpr std::size_t kEpsArgument = 7;
 
-// Sums over the ranks in float64, with the dimensions of an [N, C, ...] tensor in view.
+// ChannelSums sums per-channel values of an [N, C, ...] tensor over the ranks, in float64.
 struct ChannelSums : torch::CustomClassHolder {
   ChannelSums(SumOverRanks over_all, const at::Tensor& input)
       : sum(std::move(over_all)), shape(input.dim(), 1) {
@@ -46,22 +46,23 @@ struct Running {
   double momentum;
 };
 
-// (x - mean) / std. Weight and bias stay outside, as ordinary operators: their gradients are sums over
-// samples like any other, and the reducer adds them up.
+// Standardise computes (x - mean) / std. Weight and bias stay outside, as ordinary operators: their gradients
+// are sums over samples like any other, and the reducer adds them up.
 class Standardise : public torch::autograd::Function<Standardise> {
  public:
   static at::Tensor forward(AutogradContext* autograd, const at::Tensor& x, const SumOverRanks& sum,
                             const Running& running, double eps) {
     const auto sums = c10::make_intrusive<ChannelSums>(sum, x);
-    const std::int64_t own = x.numel() / x.size(1);
+    const std::int64_t local_count = x.numel() / x.size(1);
     const at::Tensor zeros = x.new_zeros({x.size(1)}, at::kDouble);
-    at::Tensor own_mean = zeros;
-    at::Tensor own_variance = zeros;
-    if (own > 0) std::tie(own_variance, own_mean) = at::var_mean(x, sums->others, /*unbiased=*/false);
-    // Centred within the rank, and in float64 across ranks, so that a large mean costs no precision.
-    own_mean = own_mean.to(at::kDouble);
-    const Tensors total =
-        sums->over_ranks({zeros + own, own_mean * own, (own_mean.square() + own_variance) * own});
+    at::Tensor local_mean = zeros;
+    at::Tensor local_variance = zeros;
+    if (local_count > 0)
+      std::tie(local_variance, local_mean) = at::var_mean(x, sums->others, /*unbiased=*/false);
+    // The variance is centred within a rank and combined in float64, so a large mean costs no precision.
+    local_mean = local_mean.to(at::kDouble);
+    const Tensors total = sums->over_ranks({zeros + local_count, local_mean * local_count,
+                                            (local_mean.square() + local_variance) * local_count});
     const at::Tensor& count = total[0];
     const at::Tensor mean = total[1] / count;
     const at::Tensor variance = ((total[2] / count) - mean.square()).clamp_min(0);
@@ -119,7 +120,7 @@ Operator sync_batch_norm(SumOverRanks sum) {
     const at::Tensor standard =
         Standardise::apply(upcast(input), sum, running, stack[kEpsArgument].toDouble());
 
-    // Always a new tensor, since the next operator may overwrite it and backward needs `standard`.
+    // The result is a new tensor, since the next operator may overwrite it and backward needs `standard`.
     const Shape shape = ChannelSums(sum, input).shape;
     const at::Tensor scaled = weight.defined() ? standard * weight.view(shape) : standard.clone();
     stack = {(bias.defined() ? scaled.add_(bias.view(shape)) : scaled).to(input.scalar_type())};

@@ -6,10 +6,10 @@ namespace lockstep {
 
 constexpr std::string_view kSyncBatchNorm = "lockstep::sync_batch_norm";
 
-// The pass: every BatchNorm that takes batch statistics takes them over all ranks.
+// Makes every BatchNorm that uses batch statistics take them over all ranks.
 Graph with_sync_batch_norm(Graph graph);
 
-// The operator. It issues one collective in forward and one in backward, also for an empty batch.
+// Returns the operator, which issues one collective in forward and one in backward, even for an empty batch.
 Operator sync_batch_norm(SumOverRanks sum);
 
 }  // namespace lockstep

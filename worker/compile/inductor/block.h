@@ -5,14 +5,14 @@
 
 namespace lockstep::inductor {
 
-// One place in a graph where generated code runs.
+// A Block is one place in a graph where generated code runs.
 class Block {
  public:
   struct Description {
     std::string name;
-    Graph graph;                        // writes to none of its inputs
-    std::vector<Variation> variations;  // by input
-    Overwritten overwritten;            // by input, and by output
+    Graph graph;                        // The graph writes to none of its inputs.
+    std::vector<Variation> variations;  // indexed by input
+    Overwritten overwritten;            // indexed by input and by output
   };
 
   Block(Description description, std::shared_ptr<Cache> cache, at::TensorOptions weights);
@@ -20,7 +20,7 @@ class Block {
   void call(Stack& stack);
 
  private:
-  // Null if the interpreter must run it.
+  // Returns null if the interpreter must run this call.
   const Library* library_for(const CallForm& form);
 
   Description description_;
@@ -28,7 +28,7 @@ class Block {
   at::Device device_;
   nlohmann::json json_;
   Executor interpreter_;
-  std::map<nlohmann::json, std::vector<std::shared_ptr<const Library>>> variants_;  // by the arguments' forms
+  std::map<nlohmann::json, std::vector<std::shared_ptr<const Library>>> variants_;  // keyed by argument forms
   int variant_count_ = 0;
 };
 

@@ -7,27 +7,27 @@
 
 namespace lockstep::inductor {
 
-// A replica's generated code. Its folder on disk serves every rank and run of a host.
+// A Cache holds a replica's generated code. All ranks and runs on a host share its folder on disk.
 class Cache {
  public:
   Cache(Settings settings, at::Device device, bool deterministic);
 
-  // Runs a forward pass in which load() only notes what is missing, and then compiles all that at once.
+  // Runs a forward pass in which load() only notes the missing code, and then compiles all of it at once.
   void fill(const std::function<void()>& forward);
   bool is_filling() const { return is_filling_; }
 
-  // Where sizes vary, each `variant` of a block's code holds for some of them. One that is missing is
-  // compiled for this call's, or while filling, comes as null.
+  // If sizes vary, each `variant` of a block's code is valid for some of them. A missing variant is compiled
+  // for this call's sizes, except during fill(), when load() returns null for it.
   std::shared_ptr<const Library> load(const std::string& name, const nlohmann::json& block,
                                       const CallForm& form, int variant);
 
-  // Logs each text once.
+  // Logs that `what` is left to the interpreter, once for each distinct text.
   void note_interpreted(const std::string& what);
 
  private:
   Settings settings_;
   at::Device device_;
-  nlohmann::json platform_;  // all else that the code depends on
+  nlohmann::json platform_;  // The code depends on these facts besides the block and its call.
   std::map<fs::path, std::shared_ptr<const Library>> loaded_;
   bool is_filling_ = false;
   std::vector<CompilerTask> missing_;

@@ -20,7 +20,7 @@ constexpr Seconds kPoll{0.05};
 
 fs::path path_of(const Descriptor& file) { return fmt::format("/proc/self/fd/{}", file.get()); }
 
-// One run of python/lockstep/_inductor/__main__.py.
+// A CompilerProcess is one run of python/lockstep/_inductor/__main__.py.
 class CompilerProcess {
  public:
   CompilerProcess(std::string python, std::string_view order)
@@ -36,7 +36,7 @@ class CompilerProcess {
   CompilerProcess& operator=(const CompilerProcess&) = delete;
   ~CompilerProcess() { end_group(leader_); }
 
-  // How it has ended, if it has. It is left for the destructor to reap, so that its number stays taken.
+  // Returns how the process ended, if it has. Only the destructor reaps it, so its pid is not reused.
   std::optional<siginfo_t> end() const {
     siginfo_t found{};
     const bool ended =
@@ -84,11 +84,11 @@ void run_compilers(const std::vector<CompilerTask>& jobs, const Settings& settin
 
   const auto began = Clock::now();
   std::list<CompilerTask> left(jobs.begin(), jobs.end());
-  // Counted in polls, so that a job that is suspended as a whole goes on when it is woken.
+  // Idle time is counted in polls, so that a job that is suspended as a whole does not time out on waking.
   for (Seconds idle(0); !left.empty(); idle += kPoll) {
     std::this_thread::sleep_for(kPoll);
     settings.while_waiting();
-    // One that ends in order has seen every job done.
+    // A process that exits normally has seen every job done, so an exit with jobs left is a fault.
     std::optional<Error> fault;
     for (const CompilerProcess& process : processes) {
       if (const auto end = process.end()) fault = process.explain(*end);

@@ -7,7 +7,7 @@
 namespace lockstep::inductor {
 
 struct CompilerTask {
-  std::string name;  // for the log
+  std::string name;  // The name appears in the log.
   nlohmann::json request;
   Shape hints;  // typical values of the sizes that vary
   fs::path folder;
@@ -15,7 +15,7 @@ struct CompilerTask {
   bool is_done() const;
 };
 
-// Returns when all jobs are done. Python processes share them out, with those of other ranks, by file locks.
+// Returns when all jobs are done. The Python processes of all ranks share the jobs out through file locks.
 // Throws bad input, with the remedy, if a tool is missing.
 void run_compilers(const std::vector<CompilerTask>& jobs, const Settings& settings, at::Device device);
 

@@ -19,7 +19,7 @@
 namespace lockstep::inductor {
 namespace {
 
-// Fewer have too little to fuse to be worth a compilation.
+// A block with fewer kernels has too little to fuse to be worth compiling.
 constexpr std::int64_t kLeastKernels = 3;
 
 bool has_tag(const Node& node, at::Tag tag) {
@@ -34,9 +34,9 @@ bool is_on_sizes(const Node& node) {
          node.op == "aten::_assert_scalar";
 }
 
-// Whether only the tensors' values tell what it gives: a number, or a tensor of some shape.
+// Returns whether the node gives a number, or a tensor's shape, that depends on the values in its inputs.
 bool depends_on_data(const Graph& graph, const Node& node) {
-  if (node.op == "aten::where" || node.op == "aten::nonzero_numpy") return true;  // which lack the tag
+  if (node.op == "aten::where" || node.op == "aten::nonzero_numpy") return true;  // These two lack the tags.
   if (node.op != "aten::index.Tensor" && !node.op.starts_with("aten::index_put"))
     return has_tag(node, at::Tag::data_dependent_output) || has_tag(node, at::Tag::dynamic_output_shape);
   return std::ranges::any_of(values_in(node.arguments.at(1)), [&](Value index) {
@@ -91,14 +91,14 @@ class Cutter {
   bool is_inside(int node) const { return std::ranges::binary_search(open_, node); }
   bool is_made_inside(Value value) const { return is_inside(uses_.producer(value)); }
 
-  // Ahead of the open block, which it so does not cut.
+  // Returns whether the node may run ahead of the open block, so that it does not cut the block.
   bool may_go_first(const Node& node) const {
     const bool is_pure = is_on_sizes(node) || node.op == kWiden || node.op.starts_with(kMaskUnlessCausal);
     return is_pure && std::ranges::none_of(node.inputs(), [&](Value value) { return is_made_inside(value); });
   }
 
   bool can_compile(const Node& node) const {
-    // A number that comes from the data would be compiled in.
+    // A number that comes from the data would be baked into the generated code.
     const auto is_number_from_data = [&](Value value) {
       if (!follows_data_[value.index] || uses_.producer(value) < 0) return false;
       const Node& maker = given_.nodes[uses_.producer(value)];
@@ -135,7 +135,7 @@ class Cutter {
     return values;
   }
 
-  // The last of the open block's nodes that does, or null.
+  // Returns the open block's last node that writes to the value's memory, or null.
   const Node* writer_to(Value value) const {
     for (const int number : std::views::reverse(open_)) {
       const Node& node = given_.nodes[number];
@@ -148,7 +148,7 @@ class Cutter {
 
   bool is_written_later(Value value) const { return aliases_.last_write(value) > open_.back(); }
 
-  // Generated code gives tensors, and each has memory of its own.
+  // Returns why the block can't be compiled. Generated code returns only tensors, which never share memory.
   std::optional<std::string> obstacle(const std::vector<Value>& inputs,
                                       const std::vector<Value>& outputs) const {
     const auto sharers = [&](const std::vector<Value>& values, Value value) {
@@ -167,7 +167,7 @@ class Cutter {
     return std::nullopt;
   }
 
-  // The innermost of the modules that the graph is cut at, or empty between them.
+  // Returns the innermost cut module that contains the open block, or "" if it lies between such modules.
   std::string module_of_open_block() const {
     std::string found;
     for (const auto* modules : {&options_.blocks, &options_.recomputed}) {
@@ -191,7 +191,7 @@ class Cutter {
                           : fmt::format("'{}'", module);
   }
 
-  // The inputs that the nodes write to get their new values as outputs, which nodes after the block copy.
+  // The block returns the new values of the inputs that it mutates, and nodes after it copy them back.
   void add_block(Excerpt excerpt, std::vector<Value> outputs) {
     Block::Description block{.name = name_of_open_block()};
     for (const Value value : outputs) block.overwritten.outputs.push_back(is_written_later(value));
@@ -242,11 +242,11 @@ class Cutter {
   const CompileOptions& options_;
   Aliases aliases_;
   Uses uses_;
-  std::vector<bool> follows_data_;  // by value: it comes after a node that depends_on_data()
-  std::vector<bool> varies_;        // likewise, or after inputs whose shapes vary
-  std::vector<int> open_;           // the nodes of the block that is growing
+  std::vector<bool> follows_data_;  // Each value is marked if it follows a node that depends_on_data().
+  std::vector<bool> varies_;        // This also marks the values that follow inputs of varying shape.
+  std::vector<int> open_;           // nodes of the block that is still growing
   int block_count_ = 0;
-  std::vector<std::string> left_;  // to the interpreter
+  std::vector<std::string> left_;  // These nodes and blocks are left to the interpreter.
 };
 
 }  // namespace

@@ -8,7 +8,7 @@ namespace lockstep::inductor {
 // generated code. A node that can't be compiled stays, and cuts its stretch in two.
 void cut_into_blocks(BoundGraph& bound, const CompileOptions& options);
 
-// Whether a dimension of its inputs may vary, other than the batch's.
+// Returns whether any dimension of the graph's inputs may vary, other than the batch dimension.
 bool takes_varying_shapes(const Graph& graph);
 
 }  // namespace lockstep::inductor

@@ -16,7 +16,7 @@ namespace {
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
-// A number, {"size": position}, or [function, operands...].
+// Evaluates a guard's term, which is a number, {"size": position}, or [function, operands...].
 c10::IValue value_of(const nlohmann::json& term, const Shape& sizes) {
   if (term.is_object()) return sizes.at(term.at("size"));
   if (term.is_boolean()) return term.get<bool>();
@@ -53,7 +53,7 @@ class Library::Function : public torch::autograd::Function<Function> {
     known.insert(known.end(), outputs.begin(), outputs.end());
     outputs.resize(overwritten.outputs.size());
 
-    // What is saved may be a view of any of those, and autograd would not know.
+    // A saved tensor may be a view of an overwritten input or output, which autograd would not notice.
     std::vector<bool> changes = overwritten.tensors;
     changes.insert(changes.end(), overwritten.outputs.begin(), overwritten.outputs.end());
     Tensors saved;
@@ -106,7 +106,7 @@ class Library::Function : public torch::autograd::Function<Function> {
   }
 
  private:
-  // With the same strides, even where they skip or repeat.
+  // Copies the tensor and keeps its strides, even where they skip or repeat elements.
   static at::Tensor with_own_memory(const at::Tensor& tensor) {
     const at::Tensor copy = tensor.new_empty_strided(tensor.sizes(), tensor.strides());
     const std::int64_t span = static_cast<std::int64_t>(copy.storage().nbytes()) / copy.element_size();
@@ -117,7 +117,7 @@ class Library::Function : public torch::autograd::Function<Function> {
 
 Library::Library(const fs::path& folder, at::Device device) {
   const auto load = [&](const char* part) {
-    // On one thread, a runner keeps no CUDA events, which could not be captured.
+    // A single-threaded runner keeps no CUDA events, which a CUDA graph could not capture.
     return torch::inductor::getAOTIModelRunnerRegistry().at(c10::DeviceTypeName(device.type(), true))(
         folder / part / "model.so", 1, device.str(), folder / part, /*run_single_threaded=*/true);
   };

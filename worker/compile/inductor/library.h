@@ -11,25 +11,25 @@ class AOTIModelContainerRunner;
 
 namespace lockstep::inductor {
 
-constexpr const char* kManifestFile = "manifest.json";  // written last
+constexpr const char* kManifestFile = "manifest.json";  // The compiler writes the manifest last.
 
-// Which of a call's tensors and outputs something writes to before backward.
+// Overwritten marks which of a call's tensors and outputs are written to before backward.
 struct Overwritten {
   std::vector<bool> tensors;
   std::vector<bool> outputs;
 };
 
-// The generated forward and backward of one block, from a folder of the cache.
+// A Library is the generated forward and backward of one block, loaded from a folder of the cache.
 class Library : public std::enable_shared_from_this<Library> {
  public:
   Library(const fs::path& folder, at::Device device);
   ~Library();
 
-  // Why there is no code, if there is none.
+  // Returns why the block could not be compiled, or "" if it was.
   const std::string& refusal() const { return refusal_; }
-  // Whether the code holds for a CallForm's sizes.
+  // Returns whether the code is valid for a CallForm's sizes.
   bool accepts(const Shape& sizes) const;
-  // One node to autograd.
+  // Runs the block as one autograd node.
   Tensors call(const Tensors& tensors, const Overwritten& overwritten) const;
 
  private:
@@ -42,16 +42,16 @@ class Library : public std::enable_shared_from_this<Library> {
   };
   struct Gradient {
     std::size_t argument;
-    std::vector<std::size_t> tangents;  // that reach it
+    std::vector<std::size_t> tangents;  // The gradient depends on these entries of `tangents_`.
   };
 
   std::string refusal_;
   nlohmann::json guards_;
-  std::vector<std::size_t> saved_;  // among forward's arguments, and then its results
+  std::vector<std::size_t> saved_;  // indices into forward's arguments followed by its results
   std::vector<Tangent> tangents_;
   std::vector<Gradient> gradients_;
   Runner forward_;
-  Runner backward_;  // null if nothing needs a gradient
+  Runner backward_;  // The backward runner is null if nothing needs a gradient.
 };
 
 }  // namespace lockstep::inductor

@@ -19,7 +19,7 @@ struct Encoder {
   json operator()(const auto& literal) const { return literal; }
   json operator()(std::monostate /*none*/) const { return nullptr; }
   json operator()(Value value) const { return value.index < 0 ? json() : json{{"value", value.index}}; }
-  // As text, since JSON has no infinity.
+  // A double is encoded as text, since JSON has no infinity.
   json operator()(double number) const { return {{"real", fmt::format("{}", number)}}; }
   json operator()(Complex number) const {
     return {{"real", fmt::format("{}", number.real)}, {"imaginary", fmt::format("{}", number.imaginary)}};
@@ -70,7 +70,7 @@ json to_json(const Graph& block, at::ScalarType weight_type) {
 
 CallForm::CallForm(const Stack& stack, const std::vector<Variation>& variations, at::Device device) {
   for (std::size_t i = 0; i < stack.size(); ++i) {
-    // PyTorch's symbols stand for 2 or more, since 0 and 1 broadcast and stride in their own ways.
+    // PyTorch's symbolic sizes are at least 2, since 0 and 1 broadcast and stride differently.
     const auto& [varies, exported] = variations[i];
     const bool is_size = varies && stack[i].isInt() && stack[i].toInt() >= 2;
     if (!is_size && !stack[i].isTensor()) {
@@ -96,8 +96,8 @@ CallForm::CallForm(const Stack& stack, const std::vector<Variation>& variations,
 Shape dimension_order(const at::Tensor& tensor) {
   Shape order(tensor.dim());
   std::iota(order.begin(), order.end(), 0);
-  if (std::ranges::count(tensor.strides(), 0) > 0) return order;  // expanded
-  // Among equal strides, the dimensions of size 1 lie inside the other.
+  if (std::ranges::count(tensor.strides(), 0) > 0) return order;  // The tensor is expanded.
+  // Among dimensions with equal strides, those of size 1 are innermost.
   std::ranges::stable_sort(order, std::greater(),
                            [&](std::int64_t d) { return std::pair(tensor.stride(d), tensor.size(d) > 1); });
   return order;

@@ -5,31 +5,31 @@
 #include "worker/core/tensors.h"
 #include "worker/graph/operators.h"
 
-// What python/lockstep/_inductor is asked to compile.
+// This file builds the requests that python/lockstep/_inductor compiles.
 namespace lockstep::inductor {
 
-// Without its modules' names, so that repeated blocks are equal.
+// The JSON omits module names, so that repeated blocks are equal.
 nlohmann::json to_json(const Graph& block, at::ScalarType weight_type);
 
-// Which of a block's arguments the same code must take in any size.
+// A Variation says whether one compilation must accept a block's argument in any size.
 struct Variation {
   bool varies = false;
-  Shape exported;  // -1 in the dimensions that do; if empty, all do
+  Shape exported;  // Varying dimensions are -1. If the shape is empty, all dimensions vary.
 };
 
-// A call's arguments, split into what code is compiled for and what it is given.
+// A CallForm splits a call's arguments into what the code is specialised on and what it gets at run time.
 struct CallForm {
   CallForm(const Stack& stack, const std::vector<Variation>& variations, at::Device device);
 
-  nlohmann::json arguments = nlohmann::json::array();  // a size that varies is -1
-  Shape sizes;                                         // that those stand for
-  Tensors tensors;                     // a size n that varies comes as an empty tensor of [n, 0]
-  std::vector<std::size_t> positions;  // of those, among the arguments
+  nlohmann::json arguments = nlohmann::json::array();  // A size that varies is -1.
+  Shape sizes;                                         // actual values of the varying sizes
+  Tensors tensors;                     // A varying size n is passed as an empty tensor of shape [n, 0].
+  std::vector<std::size_t> positions;  // position of each tensor among the arguments
 };
 
-// A tensor's dimensions, from the outermost in memory to the innermost.
+// Returns a tensor's dimensions, from the outermost in memory to the innermost.
 Shape dimension_order(const at::Tensor& tensor);
-// Dense, with exactly the strides of that order: generated code takes them for granted.
+// Returns a dense tensor with exactly the strides of `order`, which generated code takes for granted.
 at::Tensor in_order(const at::Tensor& tensor, const Shape& order);
 
 }  // namespace lockstep::inductor

@@ -11,9 +11,9 @@ namespace lockstep::inductor {
 struct Settings {
   std::string python;
   std::filesystem::path cache;
-  std::string gpu;  // its model, or empty
-  int processes;    // that this rank may run at once
-  Seconds timeout;  // for one block
+  std::string gpu;  // GPU model, or empty without a GPU
+  int processes;    // This rank may run this many compilers at once.
+  Seconds timeout;  // The timeout applies to each block.
   std::function<void()> while_waiting;
 };
 

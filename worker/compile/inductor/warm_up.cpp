@@ -30,7 +30,7 @@ class WarmedUp : public Executable {
   }
 
  private:
-  // Calls of one kind need the same code.
+  // Returns a key that is equal for calls that need the same generated code.
   Shape kind_of(const Tensors& parameters, const Tensors& inputs) const {
     Shape kind{std::ranges::count_if(parameters, &at::Tensor::requires_grad)};
     for (const at::Tensor& input : inputs) {
@@ -55,7 +55,7 @@ class WarmedUp : public Executable {
   std::shared_ptr<Cache> cache_;
   at::Generator generator_;
   bool shapes_vary_;
-  std::vector<bool> is_written_;  // by parameter
+  std::vector<bool> is_written_;  // indexed by parameter
   std::set<Shape> seen_;
 };
 

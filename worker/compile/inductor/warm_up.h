@@ -4,8 +4,8 @@
 
 namespace lockstep::inductor {
 
-// Before `inner` first gets some shapes, runs it once without any effect, to learn what each of its blocks is
-// given. So they are all compiled side by side. `graph` is the one that `inner` was made from.
+// Wraps `inner` so that new shapes first get a warm-up run without side effects. That run finds each block's
+// arguments, so all blocks compile in parallel. `graph` is the graph that `inner` was made from.
 std::unique_ptr<Executable> with_warm_up(std::unique_ptr<Executable> inner, const Graph& graph,
                                          const CompileOptions& options);
 

@@ -12,8 +12,8 @@ at::Tensor assign(const at::Tensor& self, const at::Tensor& mask, const at::Tens
   return in_place ? self.copy_(result) : result;
 }
 
-// For self[:, mask] = value, the mask lined up with self. Undefined for any other index, and for a value
-// that has a row for each selected element.
+// Returns the mask of self[:, mask] = value, aligned with self. The result is undefined for any other index,
+// and for a value that has a row for each selected element.
 at::Tensor broadcast_mask(const at::Tensor& self, const c10::List<std::optional<at::Tensor>>& indices,
                           const at::Tensor& value) {
   at::Tensor mask;

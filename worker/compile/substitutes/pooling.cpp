@@ -25,7 +25,7 @@ void adaptive_avg_pool(Stack& stack) {
   stack = {x};
 }
 
-// Over each frame, and then over time. Of equal values the same one wins as in LibTorch's scan.
+// Pools each frame and then over time. Ties go to the same element as in LibTorch's scan.
 void max_pool3d(Stack& stack) {
   const auto triple = [&](std::size_t position) {
     const Shape given = stack[position].toIntVector();

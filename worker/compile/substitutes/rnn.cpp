@@ -8,17 +8,17 @@
 namespace lockstep {
 namespace {
 
-// Positions in the schema that all four kinds share.
+// The schemas of all four kinds of RNN share these argument positions.
 enum : std::uint8_t { kInput, kState, kWeights, kHasBiases, kLayers, kDropout, kTraining };
 
-// An LSTM's state is a list of two tensors, and the others' is one.
+// An LSTM's state is a list of two tensors, and any other RNN's state is one tensor.
 c10::IValue map_state(const c10::IValue& state, const std::function<at::Tensor(const at::Tensor&)>& change) {
   if (state.isTensor()) return change(state.toTensor());
   return Tensors{change(state.toTensorList()[0]), change(state.toTensorList()[1])};
 }
 
-// cuDNN's own dropout draws from a buffer that is freed whenever the generator is seeded, while a CUDA graph
-// would go on writing to it.
+// Dropout runs between single-layer calls, because cuDNN's dropout uses a buffer that is freed whenever the
+// generator is seeded, while a CUDA graph would go on writing to it.
 void call_by_layer(const Operator& rnn, Stack& stack) {
   const std::int64_t layers = stack[kLayers].toInt();
   const double dropout = stack[kDropout].toDouble();
@@ -45,8 +45,8 @@ void call_by_layer(const Operator& rnn, Stack& stack) {
   for (const Tensors& states : last_states) stack.emplace_back(at::cat(states));
 }
 
-// Autocast runs cuDNN's RNNs in float16 whatever its own type is, and only float16 has a loss scale to
-// protect their gradients. oneDNN's have no 16-bit form on most processors.
+// Autocast runs cuDNN's RNNs in float16 whatever its dtype is, but only float16 training has a loss scale to
+// protect their gradients. oneDNN's RNNs have no half-precision form on most processors.
 void call_in_safe_precision(const Operator& rnn, Stack& stack) {
   const bool scaled = at::autocast::is_autocast_enabled(at::kCUDA) &&
                       at::autocast::get_autocast_dtype(at::kCUDA) == at::kHalf;

@@ -2,18 +2,17 @@
 
 #include "worker/graph/operators.h"
 
-// Operators that replace LibTorch's, with the same schemas and results. They are written in
-// LibTorch's other operators, so tests compare them with the originals on a CPU.
+// These operators replace LibTorch's, with the same schemas and results. They are composed of other LibTorch
+// operators, so tests can compare them with the originals on a CPU.
 namespace lockstep {
 
-// Assignments through a mask, as torch.where. LibTorch's wait for the GPU, and so can't be captured.
+// Masked assignments become torch.where, since LibTorch's versions wait for the GPU and can't be captured.
 BoundOperators masked_assignments();
 
-// RNNs layer by layer, with dropout between the layers, and in the weights' type unless a GPU runs in
-// float16.
+// RNNs run layer by layer with dropout in between, and in the weights' type unless a GPU runs in float16.
 BoundOperators layered_rnns();
 
-// Pooling whose backward uses no atomic additions, for --deterministic.
+// These pooling operators serve --deterministic, since their backward uses no atomic additions.
 BoundOperators deterministic_pooling();
 
 }  // namespace lockstep

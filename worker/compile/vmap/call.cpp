@@ -8,7 +8,7 @@
 namespace lockstep {
 namespace {
 
-// The same result of every member, as one.
+// Stacks result number `position` of every member into one value.
 c10::IValue join(const std::vector<Stack>& results, std::size_t position) {
   const auto stacked = [&](const auto& tensor_in) {
     Tensors parts;

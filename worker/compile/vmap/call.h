@@ -5,11 +5,11 @@
 
 namespace lockstep {
 
-// How one tensor holds what each of B members would have as [N, C, ...].
+// Stacking says how one tensor holds the [N, C, ...] values of B members.
 enum class Stacking : std::uint8_t {
-  kShared,    // [N, C, ...], the same for all
+  kShared,    // [N, C, ...], shared by all members
   kLeading,   // [B, N, C, ...]
-  kChannels,  // [N, B x C, ...], which is what a grouped convolution takes and gives
+  kChannels,  // [N, B x C, ...], as a grouped convolution takes and gives
 };
 
 struct Stacked {
@@ -17,37 +17,37 @@ struct Stacked {
   Stacking stacking;
   std::int64_t members;
 
-  // Of one member.
+  // Returns the number of dimensions of one member's tensor.
   std::int64_t rank() const { return tensor.dim() - (stacking == Stacking::kLeading ? 1 : 0); }
-  // Always a view.
+  // Returns the tensor as [B, N, C, ...], which is always a view.
   at::Tensor leading() const;
   at::Tensor channels() const;
 };
 
-// One operator, about to run for all members.
+// A VmapCall is one operator call that is about to run for all members.
 struct VmapCall {
   const Node& node;
   const Operator& op;
   Stack& stack;
-  std::span<const Stacking> stackings;  // by value
+  std::span<const Stacking> stackings;  // indexed by value
   std::int64_t members;
 
-  // Its tensor is undefined if the argument is anything else.
+  // The result's tensor is undefined if the argument is not a tensor.
   Stacked operand(std::size_t position) const;
-  // A copy of the stack in which `change` has replaced each tensor that is not shared, those in lists too.
+  // Returns a copy of the stack in which `change` has replaced each unshared tensor, even within lists.
   Stack map_stacked(const std::function<at::Tensor(const Stacked&)>& change) const;
 };
 
-// Each of these leaves the results on the stack and says how they are stacked, or leaves the stack alone
-// and returns nothing.
+// Each call_by function either leaves the results on the stack and returns how they are stacked, or leaves
+// the stack alone and returns nothing.
 
-// Our own rules, for the operators whose layout decides the speed.
+// Applies Lockstep's batching rules, which cover the operators whose layout decides the speed.
 std::optional<Stacking> call_by_rule(const VmapCall& call);
-// LibTorch's batching rules.
+// Applies LibTorch's batching rules.
 std::optional<Stacking> call_by_functorch(const VmapCall& call);
 Stacking call_by_member(const VmapCall& call);
 
-// Replaces each tensor among the results, those in lists too.
+// Replaces each tensor among the results, including those in lists.
 void map_results(Stack& results, const std::function<at::Tensor(const at::Tensor&)>& change);
 
 }  // namespace lockstep

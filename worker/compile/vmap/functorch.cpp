@@ -5,7 +5,7 @@
 
 #include "worker/compile/vmap/call.h"
 
-// The one file that touches functorch, whose C++ interface is not a stable one.
+// Only this file uses functorch, whose C++ interface is not stable.
 namespace lockstep {
 namespace {
 
@@ -16,7 +16,7 @@ class VmapLevel {
   explicit VmapLevel(std::int64_t members)
       : level_(functorch::initAndPushDynamicLayer(functorch::TransformType::Vmap, members,
                                                   functorch::RandomnessType::Different)) {
-    functorch::setVmapFallbackEnabled(false);  // it loops in silence
+    functorch::setVmapFallbackEnabled(false);  // The fallback would silently loop over the members.
   }
   VmapLevel(const VmapLevel&) = delete;
   VmapLevel& operator=(const VmapLevel&) = delete;
@@ -31,7 +31,7 @@ class VmapLevel {
 }  // namespace
 
 std::optional<Stacking> call_by_functorch(const VmapCall& call) {
-  // The views are made first, since inside the level they would go through it.
+  // The views are made first, since inside the vmap level their operators would dispatch through it.
   Tensors leading;
   call.map_stacked([&](const Stacked& operand) { return leading.emplace_back(operand.leading()); });
   Stack results;
@@ -46,7 +46,7 @@ std::optional<Stacking> call_by_functorch(const VmapCall& call) {
   } catch (const c10::OutOfMemoryError&) {
     throw;
   } catch (const c10::Error&) {
-    return std::nullopt;  // an error that is the model's will come again, member by member
+    return std::nullopt;  // If the error is the model's, it recurs when the members run one by one.
   }
   map_results(results, [&](const at::Tensor& result) {
     const auto [tensor, dimension] = functorch::unwrapTensorAtLevel(result, level);

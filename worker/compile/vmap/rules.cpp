@@ -13,7 +13,7 @@ namespace {
 
 using Result = std::optional<Stacking>;
 
-// [B, C, ...] as [B x C, ...]: for a replica's own tensors, a view.
+// Flattens an operand from [B, C, ...] to [B x C, ...], which is a view for a replica's parameters.
 void join_members(const VmapCall& call, std::size_t position) {
   if (const Stacked operand = call.operand(position); operand.tensor.defined())
     call.stack[position] = operand.leading().flatten(0, 1);
@@ -33,7 +33,7 @@ bool are_shared(const VmapCall& call, std::initializer_list<std::size_t> positio
                              [&](std::size_t at) { return call.operand(at).stacking == Stacking::kShared; });
 }
 
-// Through a frozen layer, the members go as one larger batch.
+// The members pass through a frozen layer as one larger batch.
 Result as_one_batch(const VmapCall& call, std::size_t position) {
   const at::Tensor input = call.operand(position).leading();
   call.stack[position] = input.flatten(0, 1);
@@ -42,7 +42,7 @@ Result as_one_batch(const VmapCall& call, std::size_t position) {
   return Stacking::kLeading;
 }
 
-// Each member is a group. The first layer, whose input all share, is simply wider.
+// Each member is a group. The first layer, whose input all members share, just gets more output channels.
 Result convolution(const VmapCall& call) {
   const Stacked input = call.operand(0);
   const auto groups = call.op.position_of("groups");
@@ -79,14 +79,14 @@ Result linear(const VmapCall& call) {
   return Stacking::kLeading;
 }
 
-// GPT-2's linear layer.
+// Handles addmm, which GPT-2's linear layers use.
 Result added_product(const VmapCall& call) {
   return are_shared(call, {0, 2}) && call.operand(0).rank() == 1 ? as_one_batch(call, 1) : std::nullopt;
 }
 
 Result by_member(const VmapCall& call) { return call_by_member(call); }
 
-// Channels are independent, so the members' channels can stand side by side.
+// Channels are independent, so the members can be concatenated along the channel dimension.
 Result normalisation(const VmapCall& call) {
   for (std::size_t i = 1; i < call.stack.size(); ++i) join_members(call, i);
   call.stack[0] = call.operand(0).channels();
@@ -94,7 +94,7 @@ Result normalisation(const VmapCall& call) {
   return finish(call, Stacking::kChannels);
 }
 
-// Of an operator such as max_pool2d, whose name says how many dimensions follow the channels.
+// Handles an operator such as max_pool2d, whose name says how many dimensions follow the channels.
 Result pooling(const VmapCall& call) {
   const std::int64_t spatial = call.node.op[call.node.op.find_first_of("123")] - '0';
   if (call.operand(0).rank() != spatial + 2) return std::nullopt;
@@ -102,11 +102,11 @@ Result pooling(const VmapCall& call) {
   return finish(call, Stacking::kChannels);
 }
 
-// The members join the batch.
+// The members are folded into the batch dimension.
 Result attention(const VmapCall& call) {
   const at::Tensor query = call.operand(0).leading();
   if (query.dim() != 5 || call.operand(1).rank() != 4 || call.operand(2).rank() != 4) return std::nullopt;
-  for (std::size_t i = 0; i < 4; ++i) {  // query, key, value and mask
+  for (std::size_t i = 0; i < 4; ++i) {  // The operands are query, key, value and mask.
     if (!call.stack[i].isTensor()) continue;
     at::Tensor operand = call.operand(i).leading();
     while (operand.dim() < query.dim()) operand = operand.unsqueeze(1);
@@ -123,8 +123,8 @@ Result embedding(const VmapCall& call) {
   return call_by_member(call);
 }
 
-// Runs as it is when all operands are stacked alike. A view of the result, which vmap would make, costs the
-// next in-place operator a copy in backward.
+// Runs the operator unchanged if all operands are stacked alike. functorch would return a view of the result,
+// which costs the next in-place operator a copy in backward.
 Result elementwise(const VmapCall& call) {
   const Stacked first = call.operand(0);
   if (first.stacking == Stacking::kShared) return std::nullopt;

@@ -14,25 +14,25 @@ bool is_view(const Operator& op) {
 
 std::vector<bool> find_own_memory(const Graph& graph, const std::vector<Stacking>& stackings) {
   const Aliases aliases(graph);
-  std::vector<bool> own(graph.value_count);
-  std::vector<bool> differs(graph.value_count);  // by root
+  std::vector<bool> needs_copy(graph.value_count);
+  std::vector<bool> differs(graph.value_count);  // indexed by root
   for (int i = 0; i < graph.value_count; ++i) differs[i] = stackings[i] != Stacking::kShared;
-  // A write reaches back to earlier readers of that memory, so this repeats until nothing is new.
+  // A write affects earlier readers of the same memory, so the loop repeats until nothing changes.
   for (bool changed = true; std::exchange(changed, false);) {
     for (std::size_t i = 0; i < graph.nodes.size(); ++i) {
       const Node& node = graph.nodes[i];
       const auto op = find_operator(node.op);
-      const bool own_inputs =
+      const bool inputs_differ =
           std::ranges::any_of(node.inputs(), [&](Value value) { return differs[aliases.root(value).index]; });
-      if (node.op.starts_with("aten::sym_") || (!own_inputs && !(op && draws(node, *op)))) continue;
+      if (node.op.starts_with("aten::sym_") || (!inputs_differ && !(op && draws(node, *op)))) continue;
       for (const Value written : aliases.written_by(i)) {
         changed = changed || !differs[written.index];
-        own[written.index] = differs[written.index] = true;
+        needs_copy[written.index] = differs[written.index] = true;
       }
       for (const Value output : node.outputs) differs[output.index] = true;
     }
   }
-  return own;
+  return needs_copy;
 }
 
 }  // namespace

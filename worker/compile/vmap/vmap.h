@@ -7,8 +7,8 @@
 
 namespace lockstep {
 
-// Runs one model's graph for all members of an array at once, with one call per operator. The graph stays as
-// it is; each value carries a note of how it holds the members.
+// Vmap runs one model's graph for all members of an array at once, with one call per operator. The graph is
+// unchanged, and each value has a Stacking that says how it holds the members.
 class Vmap {
  public:
   // The graph's tensors are [members, ...], apart from those named in `shared`. The modules in `unfused` run
@@ -16,8 +16,7 @@ class Vmap {
   Vmap(const Graph& graph, std::int64_t members, const std::set<std::string>& shared,
        std::set<std::string> unfused);
 
-  // Each member's outputs. `executor` must hold the same graph. The inputs are shared, or have the members
-  // first.
+  // Returns each member's outputs. `executor` must hold the same graph. Inputs are shared or [members, ...].
   std::vector<Tensors> run(const Executor& executor, const Tensors& parameters, Tensors inputs,
                            Stacking given, const NodeObserver& observer);
 
@@ -26,7 +25,7 @@ class Vmap {
 
   std::int64_t members_;
   std::vector<Stacking> first_stackings_;
-  // Values that start out the same for all, but that members will write their own numbers to.
+  // This marks the values that start out shared, but that the members later overwrite with different data.
   std::vector<bool> needs_own_memory_;
   std::set<std::string> unfused_;
   std::set<const Node*> without_rule_;
