@@ -1,4 +1,4 @@
-// Activation functions, on a vector. Included once for each instruction set, hence the toggle.
+// This file has vectorised activation functions. It is included once per instruction set, hence the toggle.
 #if defined(LOCKSTEP_ACTIVATIONS_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef LOCKSTEP_ACTIVATIONS_INL_H
 #undef LOCKSTEP_ACTIVATIONS_INL_H
@@ -15,7 +15,7 @@
 HWY_BEFORE_NAMESPACE();
 namespace lockstep::vectors::HWY_NAMESPACE {
 
-// Lane by lane, since Highway has no erf.
+// The normal CDF is computed lane by lane, since Highway has no erf.
 template <typename T>
 HWY_NOINLINE Vector<T> exact_normal_distribution(Vector<T> x) {
   std::array<T, kLanes<T>> lanes{};
@@ -24,7 +24,7 @@ HWY_NOINLINE Vector<T> exact_normal_distribution(Vector<T> x) {
   return hn::LoadU(Tag<T>(), lanes.data());
 }
 
-// exp(-|x|), which the next three take as `small`. A loss may take a sigmoid's logarithm, so tiny ones count.
+// Returns exp(-|x|), the `small` of sigmoid() and silu(). Tiny values matter, as a loss may take their log.
 template <typename T>
 HWY_INLINE Vector<T> exp_of_distance(Vector<T> x) {
   return exp_of_negative<T>(hn::Or(x, hn::SignBit(Tag<T>())), kLowestNormalExponent<T>);
@@ -46,14 +46,14 @@ HWY_INLINE Vector<T> silu_slope(Vector<T> x, Vector<T> small) {
   return hn::MulAdd(hn::NegMulAdd(x, gate, x), gate, gate);
 }
 
-// Of the standard normal distribution, which the next three take as `density`.
+// Returns the standard normal density, which normal_distribution() and the GELU functions take as `density`.
 template <typename T>
 HWY_INLINE Vector<T> normal_density(Vector<T> x) {
   constexpr double kLogOfPeak = -0.9189385332046727;  // log(1 / sqrt(2 pi))
   return exp_of_negative<T>(hn::MulAdd(hn::Mul(x, x), splat<T>(-0.5), splat<T>(kLogOfPeak)));
 }
 
-// In float32 by formula 26.2.17 of Abramowitz and Stegun, which is within 7.5e-8.
+// In float32, the CDF uses formula 26.2.17 of Abramowitz and Stegun, which is accurate to 7.5e-8.
 template <typename T>
 HWY_INLINE Vector<T> normal_distribution(Vector<T> x, Vector<T> density) {
   if constexpr (sizeof(T) == sizeof(double)) {

@@ -41,7 +41,7 @@ struct AttentionSettings : torch::CustomClassHolder {
   std::uint64_t noise_key = 0;
 };
 
-// From head number `first` on, which counts through the batch. None if the tensor does not hold T.
+// Returns the heads from number `first` on, counted across the batch, or none unless the tensor holds T.
 template <typename T>
 attention_head::Heads<T> heads_of(const at::Tensor& tensor, std::int64_t first) {
   if (!tensor.defined() || tensor.scalar_type() != c10::CppTypeToScalarType<std::remove_const_t<T>>())
@@ -52,7 +52,7 @@ attention_head::Heads<T> heads_of(const at::Tensor& tensor, std::int64_t first) 
           tensor.stride(1)};
 }
 
-// Heads that share their keys go together, unless that would leave threads idle.
+// Heads that share their keys form one job, unless that would leave threads idle.
 std::int64_t heads_per_job(const Tensors& qkv) {
   return qkv[1].size(0) * qkv[1].size(1) >= at::get_num_threads() ? qkv[0].size(1) / qkv[1].size(1) : 1;
 }
@@ -134,7 +134,7 @@ class AttentionNode : public torch::autograd::Function<AttentionNode> {
       gradients.push_back(empty_by_token(shape, gradient));
     }
     const Tensors parts = unpacked(gradients);
-    // Autograd sums it to the mask's own shape.
+    // Autograd sums the scores' gradient to the mask's shape.
     const bool of_mask = mask.defined() && autograd->needs_input_grad(operands.size());
     const at::Tensor of_scores = of_mask ? gradient.new_zeros(shape_of_scores(qkv)) : at::Tensor();
     with_element_type(gradient, [&]<typename T>(T) {

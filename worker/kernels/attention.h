@@ -2,16 +2,16 @@
 
 #include "worker/core/tensors.h"
 
-// Scaled dot-product attention, a block of scores at a time. Blocks that the mask hides are skipped, which
-// halves the work under a causal one. The result and the gradients have their heads inside their tokens, as
-// the linear layers on both sides do.
+// Scaled dot-product attention runs a block of scores at a time. Blocks that the mask hides are skipped,
+// which halves the work under a causal mask. The result and the gradients are laid out as [B, T, H, ...] in
+// memory, like the linear layers on both sides.
 namespace lockstep {
 
 struct Attention {
-  // Query [B, H, T, D], key [B, G, S, D] and value [B, G, S, E], where G divides H. Or one tensor that has
-  // all three along its first dimension, and so gets one gradient.
+  // The operands are query [B, H, T, D], key [B, G, S, D] and value [B, G, S, E], where G divides H. One
+  // tensor may instead hold all three along its first dimension, and then gets one gradient.
   Tensors operands;
-  // Undefined, true where a key is seen, or added to the scores. It broadcasts to [B, H, T, S].
+  // The optional mask broadcasts to [B, H, T, S]. It is true for visible keys, or is added to the scores.
   at::Tensor mask;
   double dropout = 0;
   bool causal = false;

@@ -12,12 +12,12 @@
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "worker/kernels/attention_head.cpp"
-#include <hwy/foreach_target.h>  // includes this file once for each instruction set
+#include <hwy/foreach_target.h>  // Highway re-includes this file for each instruction set.
 
 #include "worker/kernels/vectors-inl.h"
 
-// FlashAttention's method (Dao and others, 2022): the softmax is rescaled from one block of keys to the next,
-// and backward computes the scores again.
+// This file follows FlashAttention (Dao and others, 2022): the softmax is rescaled from one block of keys to
+// the next, and backward recomputes the scores.
 HWY_BEFORE_NAMESPACE();
 namespace lockstep::attention_head::HWY_NAMESPACE {
 namespace {
@@ -33,18 +33,17 @@ constexpr T kHidden = -std::numeric_limits<T>::infinity();
 
 int64_t padded(int64_t columns) { return divide_up(columns, gemm::kColumnMultiple) * gemm::kColumnMultiple; }
 
-// Compact copies, which stay in the cache however far apart the tensors' rows are.
+// Scratch holds compact copies, which stay in the cache however far apart the tensors' rows are.
 template <typename T>
 class Scratch {
  public:
-  // With an odd number of cache lines in a row, so that a column is spread over the cache's sets.
+  // A row has an odd number of cache lines, so that a column is spread over the cache's sets.
   Matrix<T> matrix(int64_t rows, int64_t columns) {
     const int64_t stride = padded(columns) | gemm::kColumnMultiple;
     return {memory_.emplace_back(hwy::AllocateAligned<T>(rows * stride)).get(), stride};
   }
 
-  // The transpose of `from`, a block of keys at a time: the keys of block b are the columns of rows from b x
-  // size.
+  // Transposes `from` by blocks of keys. Block b starts at row b x size, and has a column for each key.
   Matrix<T> transposed_blocks(Matrix<const T> from, int64_t keys, int64_t size) {
     const Matrix<T> to = matrix(divide_up(keys, kBlockKeys) * size, std::min(keys, kBlockKeys));
     for (int64_t first = 0; first < keys; first += kBlockKeys) {
@@ -61,7 +60,7 @@ class Scratch {
   std::vector<AlignedArray<T>> memory_;
 };
 
-// Into scratch, whose rows it fills up with zeros.
+// Copies a matrix into scratch memory, and pads its rows with zeros.
 template <typename T>
 Matrix<T> copy_in(Matrix<const T> from, int64_t rows, int64_t columns, Matrix<T> to, T factor = 1) {
   for (int64_t row = 0; row < rows; ++row) {
@@ -92,7 +91,7 @@ Matrix<T> cleared(Matrix<T> matrix, int64_t rows) {
   return matrix;
 }
 
-// Some queries of one head.
+// A QueryBlock is a range of one head's queries.
 template <typename T>
 struct QueryBlock {
   const Args<T>& args;
@@ -115,8 +114,7 @@ struct QueryBlock {
       visit(Range{begin, std::min(kBlockKeys - (begin % kBlockKeys), end - begin)});
   }
 
-  // Applies the masks to one query's scores, fills them up to whole vectors with hidden ones, and gives the
-  // largest.
+  // Masks one query's scores, pads them to whole vectors with -inf, and returns the largest.
   HWY_INLINE T mask(int64_t i, Range keys, T* scores) const {
     constexpr Tag<T> kTag;
     const int64_t query = queries.begin + i;
@@ -201,8 +199,8 @@ void attend(const Args<T>& args, PrefetchQueue upcoming) {
     for (int64_t i = 0; i < rows; ++i) {
       T* const normalisers = args.normalisers[block.head].from(first + i, 0).data;
       normalisers[0] = largest[i];
-      normalisers[1] =
-          sums[i] == 0 ? 0 : 1 / sums[i];  // a query that sees nothing gives zeros, as in LibTorch
+      // A query that sees no key gives zeros, as in LibTorch.
+      normalisers[1] = sums[i] == 0 ? 0 : 1 / sums[i];
       scale_row<T>(output.from(i, 0).data, args.value_size, normalisers[1],
                    args.output[block.head].from(first + i, 0).data);
     }
@@ -240,7 +238,7 @@ void differentiate(const Args<T>& args, PrefetchQueue upcoming) {
     copy_in(args.query[head].from(first, 0), rows, args.key_size, query, args.scale);
     copy_in(gradients.output[head].from(first, 0), rows, args.value_size, of_output);
     cleared(of_query, rows);
-    std::array<T, kBlockQueries> expected{};  // the mean of the weights' gradients, by those weights
+    std::array<T, kBlockQueries> expected{};  // softmax-weighted mean of the attention weights' gradients
     for (int64_t i = 0; i < rows; ++i)
       expected[i] =
           dot<T>(of_output.from(i, 0).data, args.output[head].from(first + i, 0).data, args.value_size);
@@ -291,11 +289,11 @@ namespace lockstep::attention_head {
 
 namespace {
 
-// A head's rows are short and far apart, which the processor's own prefetching does not follow. With many
-// keys, that does not matter, and a job's tensors would not fit the cache.
+// A head's rows are short and far apart, so the hardware prefetcher misses them. With many keys, prefetching
+// does not matter, and a job's tensors would not fit the cache.
 template <typename T>
 PrefetchQueue tensors_of_next(std::span<const Args<T>> jobs, std::size_t current) {
-  constexpr std::int64_t kMostBytes = 96 << 10;  // of each tensor
+  constexpr std::int64_t kMostBytes = 96 << 10;  // per tensor
   PrefetchQueue upcoming;
   if (current + 1 == jobs.size()) return upcoming;
   const Args<T>& args = jobs[current + 1];

@@ -4,16 +4,16 @@
 
 #include "worker/kernels/gemm.h"
 
-// Attention for one head of keys and values, and the heads of queries that share it, on one thread. T is
+// These functions run attention on one thread, for one key/value head and the query heads that share it. T is
 // float or double. Every matrix has contiguous rows.
 namespace lockstep::attention_head {
 
 using gemm::Matrix;
 
-// A matrix for each head of queries.
+// Heads holds a matrix for each query head.
 template <typename T>
 struct Heads {
-  Matrix<T> first{};  // its data is null for none
+  Matrix<T> first{};  // The data pointer is null if the tensor is absent.
   std::int64_t stride = 0;
 
   Matrix<T> operator[](std::int64_t head) const { return {first.data + (head * stride), first.row_stride}; }
@@ -26,7 +26,7 @@ struct Gradients {
   Heads<T> query;
   Matrix<T> key;
   Matrix<T> value;
-  Heads<T> bias;  // if any, zeros
+  Heads<T> bias;  // The bias gradient is optional, and must start as zeros.
 };
 
 template <typename T>
@@ -40,15 +40,15 @@ struct Args {
   bool causal;
   double dropout;
   std::uint64_t noise_key;
-  std::int64_t first_score;  // numbers this job's scores among all, for dropout
+  std::int64_t first_score;  // Dropout numbers this job's scores from this global index.
   Heads<const T> query;
   Matrix<const T> key;
   Matrix<const T> value;
   Heads<const bool> seen;
   Heads<const T> bias;
   Heads<T> output;
-  Heads<T> normalisers;    // for each query, its largest score, and 1 / the sum of its exponentials
-  Gradients<T> gradients;  // only in backward
+  Heads<T> normalisers;    // [queries, 2]: largest score, and 1 / sum of exponentials
+  Gradients<T> gradients;  // Only backward uses the gradients.
 };
 
 // Writes the outputs and the normalisers, which backward reads.

@@ -4,7 +4,7 @@
 
 #include <array>
 
-// Lockstep's own convolutions for the CPU, in float32 and float64. Each is one node to autograd.
+// This file declares the native CPU convolutions, in float32 and float64. Each is one autograd node.
 namespace lockstep {
 
 struct Convolution {
@@ -12,7 +12,7 @@ struct Convolution {
 
   at::Tensor input;   // [N, C, H, W]
   at::Tensor weight;  // [O, C, kH, kW]
-  at::Tensor bias;    // may be undefined
+  at::Tensor bias;    // The bias may be undefined.
   Pair stride{1, 1};
   Pair padding{0, 0};
   Pair dilation{1, 1};
@@ -24,28 +24,29 @@ struct Convolution {
   }
 };
 
-// What follows a convolution, and can be done while its result is in the cache.
+// An Epilogue lists the operators after a convolution that can run while its result is in the cache.
 struct Epilogue {
-  bool pool = false;  // the maximum of 2x2, with stride 2
+  bool pool = false;  // 2x2 max-pool with stride 2
   bool relu = false;
 };
 
-// Any geometry. The `suits` functions say where each beats LibTorch, from the shapes and the processor alone.
+// Each `suits` function says, from shapes and processor alone, whether its method beats LibTorch. The
+// few-channels method takes any geometry.
 bool suits_few_channels(const Convolution& convolution);
 at::Tensor convolve_few_channels(const Convolution& convolution, Epilogue epilogue, at::MemoryFormat format);
 
-// For 3x3 with stride 1, and channels in multiples of 16. The result has its channels last.
+// Winograd's method takes 3x3 kernels with stride 1, and channels in multiples of 16. It gives channels last.
 bool suits_winograd(const Convolution& convolution);
 at::Tensor convolve_winograd(const Convolution& convolution);
 
-// These take any geometry, and their results have the channels last.
+// The methods below take any geometry, and their results are channels last.
 
-// As a matrix product of the weights with each output's patch of pixels. For 1x1, those are the input itself.
+// The im2col method multiplies the weights with each output's patch. For 1x1, the patches are the input.
 bool suits_patches(const Convolution& convolution);
 at::Tensor convolve_patches(const Convolution& convolution);
-// The same, transposed: the weight is [C, O, kH, kW], and the result has that height and width.
+// Runs a transposed convolution by patches. The weight is [C, O, kH, kW], and `output_size` is {H, W}.
 at::Tensor convolve_transposed(const Convolution& convolution, Convolution::Pair output_size);
-// With a group for each channel: the weight is [C, 1, kH, kW].
+// A depthwise convolution has a group for each channel, so its weight is [C, 1, kH, kW].
 bool suits_depthwise(const Convolution& convolution);
 at::Tensor convolve_depthwise(const Convolution& convolution);
 

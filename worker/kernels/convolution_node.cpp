@@ -19,12 +19,12 @@ class ConvolutionNode : public torch::autograd::Function<ConvolutionNode> {
  public:
   struct Call : torch::CustomClassHolder {
     ConvolutionMethod method{};
-    Convolution geometry;  // without tensors, which autograd has to keep
+    Convolution geometry;  // The geometry holds no tensors, since autograd has to save those.
     Shape input_shape;
     bool has_bias = false;
   };
 
-  // The convolution's tensors come twice, since autograd does not look into a struct.
+  // The convolution's tensors are passed twice, since autograd does not look into a struct.
   static at::Tensor forward(AutogradContext* autograd, const at::Tensor& input, const at::Tensor& weight,
                             const std::optional<at::Tensor>& bias, const Convolution& c,
                             ConvolutionMethod method, at::IntArrayRef output_shape) {

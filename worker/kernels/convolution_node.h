@@ -2,14 +2,14 @@
 
 #include "worker/kernels/convolution.h"
 
-// What the methods for channels-last convolutions share: their node in autograd's graph.
+// The channels-last convolution methods share this autograd node.
 namespace lockstep {
 
-// Each is undefined if it is not needed. The bias's is zero, and the others are uninitialised.
+// A gradient is undefined if it is not needed. The bias's starts as zeros, and the others are uninitialised.
 struct ConvolutionGradients {
   at::Tensor input;
   at::Tensor weight;
-  at::Tensor bias;  // only beside the weight's
+  at::Tensor bias;  // The bias's gradient is defined only if the weight's is too.
 };
 
 // All 4-dimensional tensors have their channels last. In backward, the convolution has no bias, and its input

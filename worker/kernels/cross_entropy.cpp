@@ -34,12 +34,12 @@ void check_labels(const at::Tensor& logits, const at::Tensor& labels) {
 class CrossEntropy : public torch::autograd::Function<CrossEntropy> {
  public:
   static at::Tensor forward(AutogradContext* autograd, const at::Tensor& logits, const at::Tensor& labels) {
-    const at::Tensor results = logits.new_zeros({logits.size(0), 2});  // the log of the sum, and the loss
+    const at::Tensor results = logits.new_zeros({logits.size(0), 2});  // [N, 2]: log-sum-exp and loss
     for_each_row(logits, labels, [&]<typename T>(T /*zero*/, std::int64_t row, std::int64_t label) {
       if (label < 0) return;
-      const std::span<T> own = row_of<T>(results, row);
-      own[0] = softmax::log_sum_exp<T>(row_of<T>(logits, row));
-      own[1] = own[0] - row_of<T>(logits, row)[label];
+      const std::span<T> row_results = row_of<T>(results, row);
+      row_results[0] = softmax::log_sum_exp<T>(row_of<T>(logits, row));
+      row_results[1] = row_results[0] - row_of<T>(logits, row)[label];
     });
     autograd->save_for_backward({logits, labels, results});
     return results.select(1, 1).sum();
@@ -77,11 +77,11 @@ at::Tensor wide_cross_entropy_in_place(const at::Tensor& logits, const at::Tenso
   const at::Tensor losses = logits.new_empty({logits.size(0), 1});
   for_each_row(logits, labels.contiguous(),
                [&]<typename T>(T /*zero*/, std::int64_t row, std::int64_t label) {
-                 const std::span<T> own = row_of<T>(logits, row);
-                 const T log_sum = softmax::log_sum_exp<T>(own);
-                 row_of<T>(losses, row)[0] = log_sum - own[label];
-                 softmax::scaled_exp<T>(own, log_sum, 1, own);
-                 own[label] -= 1;
+                 const std::span<T> row_logits = row_of<T>(logits, row);
+                 const T log_sum = softmax::log_sum_exp<T>(row_logits);
+                 row_of<T>(losses, row)[0] = log_sum - row_logits[label];
+                 softmax::scaled_exp<T>(row_logits, log_sum, 1, row_logits);
+                 row_logits[label] -= 1;
                });
   return losses.sum();
 }

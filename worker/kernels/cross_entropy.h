@@ -6,14 +6,15 @@ namespace lockstep {
 
 constexpr std::int64_t kLeastVocabulary = 2048;
 
-// For a vocabulary's worth of classes, on the CPU, where LibTorch's version passes over memory six times.
+// The kernel suits vocabulary-sized logits on a CPU, where LibTorch passes over memory six times.
 bool suits_wide_cross_entropy(const at::Tensor& logits);
 
-// Of logits [N, classes] and labels [N], summed. Forward reads the logits, and backward reads them and writes
-// their gradient. A negative label adds nothing.
+// Returns the summed cross-entropy of logits [N, classes] and labels [N]. Forward reads the logits, and
+// backward reads them and writes their gradient. A negative label adds nothing.
 at::Tensor wide_cross_entropy(const at::Tensor& logits, const at::Tensor& labels);
 
-// The same without autograd, for contiguous logits, which become their gradient. Every row has a label.
+// Returns the summed loss without autograd, and overwrites the contiguous logits with their gradient. Every
+// row must have a label.
 at::Tensor wide_cross_entropy_in_place(const at::Tensor& logits, const at::Tensor& labels);
 
 }  // namespace lockstep

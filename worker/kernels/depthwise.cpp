@@ -7,21 +7,21 @@
 #include "worker/kernels/products.h"
 #include "worker/kernels/stencil.h"
 
-// A depthwise convolution and both its gradients, as runs of pixels that have the same taps. Taps that fall
-// on the padding, or between the pixels of a stride, are left out of the runs, so the loops test nothing.
+// A depthwise convolution and both its gradients work on runs of pixels that have the same taps. Taps that
+// fall on the padding, or between strided pixels, are left out of the runs, so the loops have no branches.
 namespace lockstep {
 namespace {
 
-// With more taps than 3x3's, channels go so many at a time, and their pixels stay in the first-level cache.
+// Kernels larger than 3x3 take this many channels at a time, so that their pixels stay in the L1 cache.
 constexpr std::int64_t kChannelsAtATime = 64;
 constexpr std::int64_t kMostTapsForAllChannels = 9;
-constexpr std::int64_t kLeastDepthwiseChannels = 16;  // which fill a vector
+constexpr std::int64_t kLeastDepthwiseChannels = 16;  // This many channels fill a vector.
 
-// Along one axis: evenly spaced targets, which have the same taps at the same distances from their source.
+// A Stretch is a set of evenly spaced targets along one axis, with the same taps relative to their sources.
 struct Stretch {
   std::int64_t first;
   std::int64_t count;
-  std::vector<stencil::Tap> taps;  // in pixels, and in weights
+  std::vector<stencil::Tap> taps;  // offsets in pixels and in weights
 };
 
 // Target number t has the source t / target_step x source_step.
@@ -33,7 +33,7 @@ struct Axis {
   std::int64_t source_of(std::int64_t target) const { return target / target_step * source_step; }
 };
 
-// Those that reach `target` from a pixel of the image, by their distance from `origin`.
+// Returns the taps that reach `target` from a pixel inside the image, as offsets from `origin`.
 std::vector<stencil::Tap> taps_of(const Convolution& c, int axis, bool backward, std::int64_t target,
                                   std::int64_t origin) {
   const std::int64_t stride = c.stride[axis];
@@ -48,7 +48,7 @@ std::vector<stencil::Tap> taps_of(const Convolution& c, int axis, bool backward,
   return taps;
 }
 
-// From inputs to outputs, or with `backward` from outputs to inputs.
+// Maps inputs to outputs along one axis, or outputs to inputs with `backward`.
 Axis axis_of(const Convolution& c, int axis, bool backward) {
   const std::int64_t stride = c.stride[axis];
   const std::int64_t targets = backward ? c.input.size(2 + axis) : c.output_size(axis);
@@ -64,7 +64,7 @@ Axis axis_of(const Convolution& c, int axis, bool backward) {
   return result;
 }
 
-// The runs of one image, by row of the target.
+// A Plan holds the runs of one image, grouped by the target's row.
 class Plan {
  public:
   Plan(const Convolution& c, bool backward) {
@@ -95,7 +95,7 @@ class Plan {
     at_a_time_ = c.weight.size(2) * c.weight.size(3) > kMostTapsForAllChannels ? kChannelsAtATime : channels;
   }
 
-  // Calls `visit(image, runs, channels)` for these rows, which are numbered through all images.
+  // Calls `visit(image, runs, channels)` for the rows from `begin` to `end`, numbered across all images.
   void for_each_row(std::int64_t begin, std::int64_t end, const auto& visit) const {
     const std::int64_t height = std::ssize(rows_);
     for (std::int64_t image = begin / height; image * height < end; ++image) {
@@ -148,11 +148,11 @@ void correlate_stencil(const Convolution& c, const at::Tensor& of_output,
       for (std::int64_t part = begin; part < end; ++part) {
         plan.for_each_row(rows * part / parts, rows * (part + 1) / parts,
                           [&](std::int64_t image, std::span<const stencil::Run> runs, Range channels) {
-                            T* const own = channel_in<T>(sums, part, channels.begin);
+                            T* const part_sums = channel_in<T>(sums, part, channels.begin);
                             stencil::correlate<T>(
                                 runs, channels.size, channel_in<T>(c.input, image, channels.begin),
-                                channel_in<T>(of_output, image, channels.begin), own,
-                                gradients.bias.defined() ? own + (taps * c.input.size(1)) : nullptr);
+                                channel_in<T>(of_output, image, channels.begin), part_sums,
+                                gradients.bias.defined() ? part_sums + (taps * c.input.size(1)) : nullptr);
                           });
       }
     });

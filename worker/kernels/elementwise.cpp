@@ -16,16 +16,16 @@ namespace lockstep {
 namespace {
 
 constexpr std::int64_t kLeastElementsPerThread = 1 << 15;
-// Tiles and threads need several rows.
+// A single long row is cut into rows of this length, since tiles and threads need several rows.
 constexpr std::int64_t kRowLength = 128;
 constexpr std::int64_t kMostLanes = 16;
 
-// In the layout's order, and 0 where the tensor is broadcast.
+// Returns the tensor's strides in the layout's order, with 0 where the tensor is broadcast.
 sweep::Dimensions strides_in(const Layout& layout, const at::Tensor& tensor) {
   sweep::Dimensions strides;
   for (const std::int64_t dimension : layout.order()) {
-    const std::int64_t own = dimension + tensor.dim() - std::ssize(layout.sizes());
-    strides.push_back(own >= 0 && tensor.size(own) > 1 ? tensor.stride(own) : 0);
+    const std::int64_t tensor_dim = dimension + tensor.dim() - std::ssize(layout.sizes());
+    strides.push_back(tensor_dim >= 0 && tensor.size(tensor_dim) > 1 ? tensor.stride(tensor_dim) : 0);
   }
   return strides;
 }
@@ -37,7 +37,7 @@ void for_each_operand(sweep::Args<T>& args, const auto& visit) {
   std::ranges::for_each(args.sums, visit);
 }
 
-// Joins the dimensions that every operand steps through as through one.
+// Merges adjacent dimensions that every operand can step through with a single stride.
 template <typename T>
 void coalesce(sweep::Args<T>& args) {
   sweep::Dimensions& sizes = args.sizes;
@@ -62,7 +62,7 @@ void coalesce(sweep::Args<T>& args) {
   for_each_operand(args, [](auto& operand) { operand.strides.resize(2, 0); });
 }
 
-// What is left over when a job's one row is cut into rows of kRowLength.
+// Returns the remainder after a job's single row is cut into rows of kRowLength.
 template <typename T>
 sweep::Args<T> end_of_row(sweep::Args<T> args) {
   args.first = args.sizes[0] / kRowLength * kRowLength;
@@ -75,16 +75,16 @@ template <typename T>
 void run_in_parallel(const sweep::Args<T>& args, const Tensors& sums) {
   const sweep::Dimensions& sizes = args.sizes;
   const std::int64_t rows = c10::multiply_integers(sizes) / sizes[0];
-  // Each part but the first has sums of its own, which must not outweigh its work.
+  // Each part but the first needs private sums, whose cost must not outweigh its work.
   std::int64_t least_elements = kLeastElementsPerThread;
   for (const at::Tensor& sum : sums) least_elements = std::max(least_elements, 2 * sum.numel());
   const std::int64_t parts = std::clamp<std::int64_t>(rows * sizes[0] / least_elements, 1,
                                                       std::min<std::int64_t>(rows, at::get_num_threads()));
   std::vector<sweep::Args<T>> jobs(parts, args);
-  Tensors own_sums;
+  Tensors part_sums;
   for (std::int64_t part = 1; part < parts; ++part) {
     for (std::size_t i = 0; i < sums.size(); ++i)
-      jobs[part].sums[i].data = own_sums.emplace_back(at::zeros_like(sums[i])).template data_ptr<double>();
+      jobs[part].sums[i].data = part_sums.emplace_back(at::zeros_like(sums[i])).template data_ptr<double>();
   }
   at::parallel_for(0, parts, 1, [&](std::int64_t begin, std::int64_t end) {
     for (std::int64_t part = begin; part < end; ++part) {
@@ -92,10 +92,10 @@ void run_in_parallel(const sweep::Args<T>& args, const Tensors& sums) {
       sweep::run(jobs[part], {first, (rows * (part + 1) / parts) - first});
     }
   });
-  for (std::size_t i = 0; i < own_sums.size(); ++i) sums[i % sums.size()].add_(own_sums[i]);
+  for (std::size_t i = 0; i < part_sums.size(); ++i) sums[i % sums.size()].add_(part_sums[i]);
 }
 
-// A short row that ends within a vector, as 8 or 24 channels do, wastes lanes. So many together do not.
+// Returns how many short rows to join to fill whole vectors. Alone, 8 or 24 channels would waste lanes.
 template <typename T>
 std::int64_t rows_to_join(sweep::Args<T>& args) {
   const std::int64_t width = args.sizes[0];
@@ -116,9 +116,9 @@ void run_joined(sweep::Args<T> args, const Tensors& sums, std::int64_t joined) {
   };
   std::vector<std::vector<T>> repeated;
   for (sweep::Operand<const T*>& input : args.inputs | std::views::filter(is_by_column)) {
-    std::vector<T>& own = repeated.emplace_back(joined * width);
-    for (std::int64_t i = 0; i < joined * width; ++i) own[i] = input.data[i % width * input.strides[0]];
-    input = {input.step, own.data(), {1, 0}};
+    std::vector<T>& tiled = repeated.emplace_back(joined * width);
+    for (std::int64_t i = 0; i < joined * width; ++i) tiled[i] = input.data[i % width * input.strides[0]];
+    input = {input.step, tiled.data(), {1, 0}};
   }
   Tensors wide = sums;
   for (std::size_t i = 0; i < sums.size(); ++i) {
@@ -150,7 +150,8 @@ Tensors evaluate_as(const Formula& formula, const Layout& layout, const Tensors&
       args.sums.push_back({step, sum.data_ptr<double>(), strides_in(layout, sum)});
       results.push_back(sum);
     } else if (const Formula::Step& given = formula.steps()[step]; given.op == Formula::Op::kInput) {
-      results.push_back(inputs[static_cast<std::size_t>(given.number)]);  // as a sum passes its gradient on
+      // A wanted step may be an input, as when an addition passes its gradient on.
+      results.push_back(inputs[static_cast<std::size_t>(given.number)]);
       continue;
     } else if (same != args.outputs.end()) {
       results.push_back(*std::ranges::find(results, same->data,
@@ -192,8 +193,8 @@ at::Tensor Layout::empty(at::IntArrayRef shape, at::ScalarType type) const {
   Shape strides(shape.size());
   std::int64_t stride = 1;
   for (const std::int64_t dimension : order_) {
-    const std::int64_t own = dimension + std::ssize(shape) - std::ssize(sizes_);
-    if (own >= 0) strides[own] = std::exchange(stride, stride * shape[own]);
+    const std::int64_t shape_dim = dimension + std::ssize(shape) - std::ssize(sizes_);
+    if (shape_dim >= 0) strides[shape_dim] = std::exchange(stride, stride * shape[shape_dim]);
   }
   return at::empty_strided(shape, strides, type);
 }

@@ -16,13 +16,12 @@ using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 using Table = std::vector<std::int32_t>;
 
-// From here on LibTorch's lanes, which run across channels, are full.
+// With this many channels or more, LibTorch's lanes, which run across channels, are full.
 constexpr std::int64_t kEnoughChannels = 16;
-// What one vector of samples touches must stay near the core.
+// The working set of one vector of samples must stay in the core's caches.
 constexpr std::int64_t kMaxWorkingBytes = std::int64_t{1} << 20;
 constexpr int kLeastVectorBytes = 32;
 
-// One axis of a table of offsets.
 struct Axis {
   std::int64_t count;
   std::int64_t step;
@@ -46,15 +45,15 @@ Table in_whole_tiles(Table table) {
   return table;
 }
 
-// Of one sample's elements, in the order C, H, W.
+// Returns the offsets of one sample's elements, in the order C, H, W.
 Table elements_of(const at::Tensor& tensor) {
   return table_of({{tensor.size(1), tensor.stride(1)},
                    {tensor.size(2), tensor.stride(2)},
                    {tensor.size(3), tensor.stride(3)}});
 }
 
-// Where everything lies in the packed input, [C][padded H][padded W], and the packed output, [O][window][in
-// window].
+// A Plan holds the offsets into the packed input, [C][padded H][padded W], and into the packed output,
+// [O][window][place in window].
 struct Plan : torch::CustomClassHolder {
   Plan(const Convolution& c, Epilogue epilogue) {
     const std::int64_t side = epilogue.pool ? 2 : 1;
@@ -92,7 +91,7 @@ struct Plan : torch::CustomClassHolder {
   lanes::Pooling pooling;
 };
 
-// Moves samples between a tensor and the lanes of packed vectors.
+// Samples moves samples between a tensor and the lanes of packed vectors.
 template <typename T>
 class Samples {
  public:
@@ -134,7 +133,7 @@ class Samples {
   lanes::Offsets places_;
 };
 
-// Aligned for any vector.
+// Vectors is a zeroed buffer that is aligned for any vector type.
 template <typename T>
 struct Vectors {
   explicit Vectors(std::int64_t count)
@@ -189,7 +188,7 @@ variable_list run_backward(const Plan& plan, const variable_list& saved, const a
   const Samples<T> gradients(gradient, plan.in_order);
   const Samples<T> input_gradients(of_input ? input_gradient : saved[0], plan.interior);
 
-  // Each share of the blocks has sums of its own, so the result does not depend on the threads' timing.
+  // Each share of the blocks has private sums, so the result does not depend on the threads' timing.
   const std::int64_t shares = std::min<std::int64_t>(blocks, at::get_num_threads());
   const std::int64_t weight_vectors = channels * std::ssize(plan.tiled_taps);
   const Vectors<T> sums(shares * (weight_vectors + channels));
@@ -199,21 +198,21 @@ variable_list run_backward(const Plan& plan, const variable_list& saved, const a
     const Vectors<T> pooled(plan.results());
     const lanes::Matrix<T> dy_matrix{dy.data(), plan.channels, plan.positions()};
     for (std::int64_t share = first_share; share < end_share; ++share) {
-      T* own = sums.data() + (share * (weight_vectors + channels) * lanes::count<T>());
+      T* share_sums = sums.data() + (share * (weight_vectors + channels) * lanes::count<T>());
       const Range range = share_of(blocks, shares, share);
       for (std::int64_t block = range.begin; block < range.begin + range.size; ++block) {
         gradients.pack(block, pooled.data());
         lanes::unpool(plan.pooling, pooled.data(), choices.const_data_ptr<T>() + (block * choices.stride(0)),
-                      dy.data(), own + (weight_vectors * lanes::count<T>()));
+                      dy.data(), share_sums + (weight_vectors * lanes::count<T>()));
         if (of_input) {
           x.clear();
           lanes::multiply<T>({transposed.const_data_ptr<T>(), channels, 1}, dy_matrix,
                              {x.data(), plan.taps, plan.origins});
           input_gradients.unpack(block, x.data());
-          if (plan.input_vectors > std::ssize(plan.interior)) x.clear();  // the padding
+          if (plan.input_vectors > std::ssize(plan.interior)) x.clear();  // The padding must be zero again.
         }
         inputs.pack(block, x.data());
-        lanes::correlate<T>(dy_matrix, {x.data(), plan.tiled_taps, plan.origins}, own);
+        lanes::correlate<T>(dy_matrix, {x.data(), plan.tiled_taps, plan.origins}, share_sums);
       }
     }
   });

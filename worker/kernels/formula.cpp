@@ -8,7 +8,7 @@ namespace {
 
 using Op = Formula::Op;
 
-// What each operand of a step gets of the step's `gradient`.
+// Returns each operand's part of the `gradient` of the step `result`.
 std::vector<Term> operand_gradients(Term result, Term gradient) {
   Formula& formula = *result.formula;
   const Formula::Step step = formula.steps()[result.index];
@@ -62,9 +62,9 @@ std::vector<std::optional<Term>> Formula::differentiate(Term result, Term gradie
   std::vector<std::optional<Term>> gradients(steps_.size());
   gradients[result.index] = gradient;
   for (int index = result.index; index >= 0; --index) {
-    const std::optional<Term> own = gradients[index];
-    if (!own) continue;
-    for (std::size_t i = 0; const Term part : operand_gradients({this, index}, *own)) {
+    const std::optional<Term> of_step = gradients[index];
+    if (!of_step) continue;
+    for (std::size_t i = 0; const Term part : operand_gradients({this, index}, *of_step)) {
       std::optional<Term>& sum = gradients[steps_[index].operands[i++]];
       sum = sum ? *sum + part : part;
     }

@@ -5,12 +5,12 @@
 #include <optional>
 #include <vector>
 
-// Element-wise arithmetic as data, so that one kernel can run any chain of it, and its derivative.
+// A Formula holds element-wise arithmetic as data, so that one kernel can run any chain and its derivative.
 namespace lockstep {
 
 class Formula;
 
-// A value of a formula, which must stay where it is while terms are combined.
+// A Term is a value of a formula. The formula must not move while its terms are in use.
 struct Term {
   Formula* formula;
   int index;
@@ -18,30 +18,30 @@ struct Term {
 
 class Formula {
  public:
-  // Of the operands a, b and c.
+  // The comments on Op call a step's operands a, b and c.
   enum class Op : std::uint8_t {
-    kInput,     // `number` says which
-    kConstant,  // `number`
-    kNoise,     // dropout's factor: 0 with the probability `number`, and else 1 / (1 - number)
+    kInput,     // The step reads the input with the index `number`.
+    kConstant,  // The constant is `number`.
+    kNoise,     // Dropout's factor is 0 with probability `number`, and 1 / (1 - number) otherwise.
     kAdd,
     kSubtract,
     kMultiply,
     kDivide,
     kMultiplyAdd,  // a x b + c
-    kClamp,        // a, between the constants b and c
+    kClamp,        // clamp(a, b, c), with constant b and c
     kSqrt,
     kSigmoid,
     kSilu,
     kGelu,
-    // Only in derivatives.
+    // The remaining operators occur only in derivatives.
     kSiluSlope,
     kGeluSlope,
-    kClampBackward,  // the gradient b, where a is between the constant c and `number`
+    kClampBackward,  // The result is the gradient b where a is between the constant c and `number`.
   };
 
   struct Step {
     Op op;
-    std::array<int, 3> operands{-1, -1, -1};  // earlier steps
+    std::array<int, 3> operands{-1, -1, -1};  // indices of earlier steps
     double number = 0;
 
     bool operator==(const Step&) const = default;
@@ -49,21 +49,21 @@ class Formula {
 
   Term input();
   Term constant(double number) { return append({.op = Op::kConstant, .number = number}); }
-  // Each has a mask of its own.
+  // Each call gives an independent dropout mask.
   Term noise(double probability);
   Term apply(Op op, std::initializer_list<Term> operands, double number = 0);
 
-  // Appends the derivative, in reverse mode. Gives each earlier step's gradient, if `result` depends on it.
+  // Appends the reverse-mode derivative. Returns the gradient of each earlier step that `result` depends on.
   std::vector<std::optional<Term>> differentiate(Term result, Term gradient);
 
   const std::vector<Step>& steps() const { return steps_; }
-  // The step of each input.
+  // Returns the step of each input.
   const std::vector<int>& inputs() const { return inputs_; }
-  // By step: whether one of `results` depends on it.
+  // Returns, for each step, whether one of `results` depends on it.
   std::vector<bool> needed_for(const std::vector<int>& results) const;
 
  private:
-  // Or finds the same step again.
+  // Appends the step, or reuses an equal step that already exists.
   Term append(const Step& step);
 
   std::vector<Step> steps_;
@@ -79,7 +79,7 @@ inline Term operator-(double a, Term b) { return b.formula->constant(a) - b; }
 inline Term operator*(double a, Term b) { return b.formula->constant(a) * b; }
 inline Term operator/(double a, Term b) { return b.formula->constant(a) / b; }
 Term multiply_add(Term a, Term b, Term c);
-// Its gradient is zero at the bounds, as that of ReLU and hardtanh is.
+// The gradient of clamp() is zero at the bounds, as for ReLU and hardtanh.
 Term clamp(Term a, double lowest, double highest);
 
 }  // namespace lockstep

@@ -39,10 +39,10 @@ class FusedChain::Function : public torch::autograd::Function<Function> {
     Layout layout;
     Statistics statistics;
     std::uint64_t key = chain->draws_ ? draw_noise_key() : 0;
-    std::vector<std::size_t> differentiated;  // the inputs that need a gradient
-    std::vector<Wanted> wanted;               // for each of those, and then for a normalisation's two sums
+    std::vector<std::size_t> differentiated;  // indices of the inputs that need a gradient
+    std::vector<Wanted> wanted;               // The inputs' gradients precede a normalisation's two sums.
 
-    // Whether the first input also reaches the result through its statistics.
+    // Returns whether the first input's gradient also flows through its statistics.
     bool differentiates_statistics() const {
       return chain->normalises_ && !statistics.is_fixed() && !differentiated.empty() &&
              differentiated[0] == 0;

@@ -9,7 +9,7 @@
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "worker/kernels/gemm.cpp"
-#include <hwy/foreach_target.h>  // includes this file once for each instruction set
+#include <hwy/foreach_target.h>  // Highway re-includes this file for each instruction set.
 
 #include "worker/kernels/vectors-inl.h"
 
@@ -29,20 +29,20 @@ constexpr int64_t kPanelWidth = kLanes<T> * kTileVectors;
 
 constexpr int64_t kBlockBytes = (kHas32Registers ? 512 : 192) << 10;
 constexpr int64_t kMostDepth = 512;
-// The left factor is prefetched so many rows at a time. If its columns are contiguous, they are packed too.
+// The left factor is prefetched this many rows at a time, and also packed if its columns are contiguous.
 constexpr int64_t kGroupRows = 48;
 constexpr int64_t kMostPackedDepth = 128;
 
-// The length of pieces that are about equal, at most `most`, and a multiple of `unit`.
+// Returns a length that cuts `total` about evenly, is at most `most`, and is a multiple of `unit`.
 int64_t piece_length(int64_t total, int64_t most, int64_t unit) {
   return divide_up(total, divide_up(total, most) * unit) * unit;
 }
 
-// `tile` has at most kTileRows, and columns that take kVectors.
+// `tile` has at most kTileRows rows, and its columns span kVectors vectors.
 template <int kVectors, typename T>
 HWY_NOINLINE void multiply_tile(const Product<T>& tile, PrefetchQueue& upcoming) {
   constexpr Tag<T> kTag;
-  std::array<const T*, kTileRows> left{};  // rows past the last one repeat it
+  std::array<const T*, kTileRows> left{};  // Rows past the end repeat the last row.
   std::array<std::array<Vector<T>, kVectors>, kTileRows> sums;
   LOCKSTEP_UNROLL for (int i = 0; i < kTileRows; ++i) {
     left[i] = tile.left.from(std::min<int64_t>(i, tile.rows - 1), 0).data;
@@ -112,7 +112,7 @@ void multiply_unpacked(const Product<T>& product, PrefetchQueue& upcoming) {
   multiply_tiles(product, kPanelWidth<T>, upcoming);
 }
 
-// A square of vectors, by as many perfect shuffles as its side has bits. Missing rows count as zeros.
+// Transposes a square of vectors with log2(side) perfect shuffles. Missing rows count as zeros.
 template <typename T>
 HWY_INLINE void transpose_square(Matrix<const T> from, int64_t rows, int64_t columns, Matrix<T> to,
                                  int64_t stored) {
@@ -147,7 +147,7 @@ void transpose_squares(Matrix<const T> from, int64_t rows, int64_t columns, Matr
   }
 }
 
-// As [panel][depth][kPanelWidth].
+// Packs the right factor as [panel][depth][kPanelWidth].
 template <typename T>
 void pack_right(Matrix<const T> right, int64_t depth, int64_t columns, T* packed) {
   constexpr int64_t kWidth = kPanelWidth<T>;
@@ -169,7 +169,7 @@ bool packs_left(const Product<T>& product) {
   return product.left.column_stride != 1 || product.left_sums != nullptr;
 }
 
-// As [depth][kGroupRows], from contiguous columns. `sums`, unless null, gain those of the rows.
+// Packs contiguous columns as [depth][kGroupRows], and adds each row's sum to `sums` unless that is null.
 template <typename T>
 void pack_left(Matrix<const T> left, int64_t rows, int64_t depth, T* packed, T* sums) {
   for_each_vector<T>(rows, [&](int64_t at, int64_t count) LOCKSTEP_INLINE_LAMBDA {
@@ -189,8 +189,8 @@ struct Buffers {
   AlignedArray<T> left = hwy::AllocateAligned<T>(kGroupRows * kMostPackedDepth);
 };
 
-// All rows, times one block of the right factor. While it computes, it fetches what it reads next, and
-// towards its end the start of the `next` block.
+// Multiplies all rows by one block of the right factor. Meanwhile it prefetches the rows that it reads next,
+// and towards the end the start of the `next` block.
 template <typename T>
 void multiply_block(const Product<T>& block, const Product<T>& next) {
   thread_local const Buffers<T> buffers;
@@ -227,7 +227,7 @@ Product<T> block_at(const Product<T>& product, int64_t column, int64_t k) {
   if (product.rows == 0 || column >= product.columns) return {};
   const int64_t depth =
       piece_length(product.depth, packs_left(product) ? kMostPackedDepth : kMostDepth, kColumnMultiple);
-  // There the result's rows, which every block adds to, need their share of the cache.
+  // With a packed left factor, the result's rows, which every block adds to, need their share of the cache.
   const int64_t bytes = packs_left(product) ? kBlockBytes / 2 : kBlockBytes;
   const int64_t most_columns = bytes / int64_t{sizeof(T)} / depth / kPanelWidth<T> * kPanelWidth<T>;
   const int64_t columns = piece_length(product.columns, most_columns, kPanelWidth<T>);

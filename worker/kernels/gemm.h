@@ -4,10 +4,10 @@
 
 #include "worker/kernels/prefetch_queue.h"
 
-// Matrix products on one thread, with the widest instruction set of this processor. T is float or double.
+// These matrix products run on one thread, with the processor's widest instruction set. T is float or double.
 namespace lockstep::gemm {
 
-// One of the two strides is 1.
+// One of a Matrix's two strides must be 1.
 template <typename T>
 struct Matrix {
   T* data;
@@ -28,7 +28,7 @@ PrefetchQueue::Region region_of(Matrix<T> matrix, std::int64_t rows, std::int64_
   return {matrix.data, columns, rows * kSize, matrix.column_stride * kSize};
 }
 
-// out = left x right. An element's bits depend on the depth alone, and not on the other rows and columns.
+// A Product is out = left x right. An element's rounding depends on the depth, not on other rows or columns.
 template <typename T>
 struct Product {
   std::int64_t rows;
@@ -36,20 +36,20 @@ struct Product {
   std::int64_t depth;  // at least 1
   Matrix<const T> left;
   Matrix<const T> right;
-  Matrix<T> out;  // its rows are contiguous
+  Matrix<T> out;  // The rows of `out` are contiguous.
   bool accumulates = false;
-  const T* bias = nullptr;  // for each column, unless it accumulates
-  T* left_sums = nullptr;   // gains the sum of each row of `left`, whose columns must be contiguous
+  const T* bias = nullptr;  // The bias has a value per column, and is ignored with `accumulates`.
+  T* left_sums = nullptr;   // Each row's sum of `left` is added here. `left` needs contiguous columns.
 };
 
-// It ends by prefetching for the `next` one.
+// Computes `product`, and prefetches for `next` towards the end.
 template <typename T>
 void multiply(const Product<T>& product, const Product<T>& next = {});
 
 constexpr std::int64_t kColumnMultiple = 16;
 
-// Without packing, and without `left_sums`; meanwhile it prefetches what is `upcoming`. The rows of `right`
-// are contiguous, and may be read up to a whole multiple of kColumnMultiple.
+// Multiplies without packing or `left_sums`, and prefetches `upcoming` meanwhile. The rows of `right` are
+// contiguous, and may be read up to a whole multiple of kColumnMultiple.
 template <typename T>
 void multiply_in_cache(const Product<T>& product, PrefetchQueue& upcoming);
 

@@ -6,12 +6,12 @@
 
 namespace lockstep {
 
-// While it lives, the kernels of this thread's backward write weights' gradients where `find` says, which
-// spares the copy to the flat buffer. They still return them to autograd.
+// While a GradientBuffers lives, this thread's backward kernels write weight gradients where `find` says,
+// which saves the copy to the flat buffer. The kernels still return the gradients to autograd.
 class GradientBuffers {
  public:
-  // From a parameter's memory to that of its gradient, which has the same layout, or to an undefined tensor.
-  // It must give each only once, since a tied weight has several gradients.
+  // Find maps a parameter's memory to its gradient buffer, which has the same layout, or to an undefined
+  // tensor. It must return each buffer only once, since a tied weight has several gradients.
   using Find = std::function<at::Tensor(const void* parameter)>;
 
   explicit GradientBuffers(Find find);
@@ -24,7 +24,7 @@ class GradientBuffers {
   const Find* outer_;
 };
 
-// Uninitialised, with the shape and strides of `weight`, which must be dense.
+// Returns an uninitialised gradient with the shape and strides of `weight`, which must be dense.
 at::Tensor empty_gradient_of(const at::Tensor& weight);
 
 }  // namespace lockstep

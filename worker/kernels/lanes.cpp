@@ -2,7 +2,7 @@
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "worker/kernels/lanes.cpp"
-#include <hwy/foreach_target.h>  // includes this file once for each instruction set
+#include <hwy/foreach_target.h>  // Highway re-includes this file for each instruction set.
 #include <hwy/highway.h>
 
 #include <array>
@@ -15,13 +15,13 @@ namespace hn = hwy::HWY_NAMESPACE;
 
 template <typename T>
 using Tag = hn::ScalableTag<T>;
-// With the four vectors and the one factor that it reads, this fills AVX2's sixteen registers.
+// A tile's sums and the vectors that it reads fill AVX2's sixteen registers.
 template <typename T, int kRows>
 using Sums = std::array<std::array<hn::Vec<Tag<T>>, kTile>, kRows>;
 
 #define LOCKSTEP_UNROLL _Pragma("GCC unroll 4")
 
-// Tiles of three rows, and of two where that avoids one of a single row, which could not hide the latency.
+// Tiles have three rows, or two where that avoids a single-row tile, which could not hide the latency.
 template <typename Kernel>
 HWY_INLINE void for_each_tile(std::int64_t rows, const Kernel& kernel) {
   std::int64_t row = 0;

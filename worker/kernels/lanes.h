@@ -3,15 +3,15 @@
 #include <cstdint>
 #include <span>
 
-// The loops of a convolution whose vector lanes run across samples, which keeps them full however few the
-// channels are. Data is packed as [element][lane]; tables of offsets, in vectors, stand for the geometry.
-// T is float or double. Each call takes the widest instruction set of this processor.
+// These convolution loops run their vector lanes across samples, which fills them however few the channels
+// are. Data is packed as [element][lane], and tables of offsets, in vectors, describe the geometry. T is
+// float or double. Each call uses the processor's widest instruction set.
 namespace lockstep::lanes {
 
-// With narrower vectors than AVX2's, in floats, LibTorch's kernels win.
+// With fewer float lanes than AVX2's eight, LibTorch's kernels are faster.
 constexpr int kLeast = 8;
 
-constexpr std::int64_t kTile = 4;  // tables of positions and of taps are padded to a multiple of this
+constexpr std::int64_t kTile = 4;  // Tables of positions and of taps are padded to a multiple of kTile.
 
 using Offsets = std::span<const std::int32_t>;
 
@@ -34,8 +34,8 @@ struct Factors {
   std::int64_t depth_step;
 };
 
-// out(i, p) gets the sum over r of factors(i, r) * in(r, p), or with `adds` gains it. Vectors of `out` may
-// coincide.
+// Sets out(i, p) to the sum over r of factors(i, r) * in(r, p), or with `adds` adds that sum to it. Vectors
+// of `out` may coincide.
 template <typename T>
 void multiply(Factors<T> factors, Matrix<T> in, Matrix<T> out, bool adds = true);
 
@@ -45,9 +45,9 @@ void correlate(Matrix<T> left, Matrix<T> right, T* sums);
 
 struct Pooling {
   std::int64_t channels;
-  std::int64_t windows;  // per channel
-  std::int64_t window;   // 4 vectors to take the maximum of, or 1
-  std::int64_t pitch;    // from one channel's vectors to the next's
+  std::int64_t windows;  // windows per channel
+  std::int64_t window;   // vectors per window: 4 with max-pooling, and 1 without
+  std::int64_t pitch;    // distance between channels, in vectors
   bool relu;
 };
 
@@ -55,7 +55,7 @@ struct Pooling {
 template <typename T>
 void pool(const Pooling& pooling, const T* in, T* out, T* choices);
 
-// The gradient of that. Also adds each channel's sum to its vector of `totals`.
+// Computes the gradient of pool(), and adds each channel's sum to its vector of `totals`.
 template <typename T>
 void unpool(const Pooling& pooling, const T* gradient, const T* choices, T* out, T* totals);
 

@@ -23,7 +23,7 @@ class Linears : public torch::autograd::Function<Linears> {
     variable_list saved{{}};
     for (const at::Tensor* next = parameters.begin(); const std::int64_t biases : has_bias) {
       const at::Tensor& weight = *next++;
-      // Only the input's gradient reads its values. Otherwise they may be overwritten, as in LibTorch.
+      // Only the input's gradient reads the weight, so without it the weight may change, as in LibTorch.
       saved.push_back(input.requires_grad() ? weight : weight.variable_data());
       if (weight.requires_grad()) saved[0] = input;
       Shape shape = input.sizes().vec();
@@ -34,7 +34,7 @@ class Linears : public torch::autograd::Function<Linears> {
     autograd->save_for_backward(saved);
     autograd->saved_data["has_bias"] = has_bias;
     autograd->saved_data["shape"] = input.sizes();
-    autograd->set_materialize_grads(false);  // a layer whose output is not used gets no gradient
+    autograd->set_materialize_grads(false);  // A layer whose output is unused gets no gradient.
     return outputs;
   }
 
@@ -84,7 +84,7 @@ Tensors linears(const at::Tensor& input, const std::vector<LinearLayer>& layers)
     if (bias.defined()) parameters.push_back(bias);
     has_bias.push_back(bias.defined() ? 1 : 0);
   }
-  // Outside the node, so that what it saves is its input, and not a copy or a view of that.
+  // contiguous() runs outside the node, so that the node saves its actual input and not a copy or a view.
   return Linears::apply(input.contiguous(), at::TensorList(parameters), has_bias);
 }
 

@@ -26,13 +26,13 @@ namespace {
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
-// Each chunk reads the layer's weights twice and adds to their gradient, which so many rows pay for.
+// Each chunk reads the layer's weights twice and adds to their gradient. This many rows amortise that cost.
 constexpr std::int64_t kLeastCpuRows = 256;
 constexpr std::int64_t kLeastGpuRows = 1024;
 constexpr std::int64_t kCpuChunkLogits = std::int64_t{1} << 22;
 constexpr std::int64_t kGpuChunkLogits = std::int64_t{1} << 26;
 
-// The summed loss. With `differentiate`, `logits` become their gradient. As cross_entropy_loss computes them.
+// Returns the summed loss as cross_entropy_loss does. With `differentiate`, `logits` become their gradient.
 at::Tensor loss_of_chunk(at::Tensor& logits, const at::Tensor& labels, const OutputLayer& layer,
                          bool differentiate) {
   const double smoothing = layer.label_smoothing;
@@ -65,7 +65,7 @@ bool suits_row_entropy(const at::Tensor& labels, const OutputLayer& layer) {
          layer.label_smoothing == 0 && labels.scalar_type() == at::kLong;
 }
 
-// As loss_of_chunk(), for logits that are padded, and in their own type.
+// Works like loss_of_chunk() on padded logits, and leaves them in their original type.
 at::Tensor gpu_loss_of_chunk(const at::Tensor& logits, const at::Tensor& labels, std::int64_t classes,
                              std::int64_t ignored_label) {
   const at::Tensor losses = logits.new_empty({logits.size(0)}, at::kFloat);
@@ -82,7 +82,7 @@ at::Tensor gpu_loss_of_chunk(const at::Tensor& logits, const at::Tensor& labels,
 
 class LinearCrossEntropy : public torch::autograd::Function<LinearCrossEntropy> {
  public:
-  // The layer's weight and bias come twice, since autograd does not look into a struct.
+  // The layer's weight and bias are passed twice, since autograd does not look into a struct.
   static at::Tensor forward(AutogradContext* autograd, const at::Tensor& hidden, const at::Tensor& weight,
                             const std::optional<at::Tensor>& /*bias*/, const at::Tensor& labels,
                             const OutputLayer& layer, std::int64_t classes, std::int64_t chunks,
@@ -96,22 +96,22 @@ class LinearCrossEntropy : public torch::autograd::Function<LinearCrossEntropy> 
 
     at::Tensor total;
     for (std::int64_t first = 0; const at::Tensor& rows : hidden.tensor_split(chunks)) {
-      const auto own_part = [&, begin = std::exchange(first, first + rows.size(0))](const at::Tensor& all) {
+      const auto chunk_of = [&, begin = std::exchange(first, first + rows.size(0))](const at::Tensor& all) {
         return all.narrow(0, begin, rows.size(0));
       };
       at::Tensor logits = logits_of(rows, weight, layer.bias);
-      if (likeliest) own_part(*likeliest).copy_(logits.narrow(1, 0, classes).argmax(1));
+      if (likeliest) chunk_of(*likeliest).copy_(logits.narrow(1, 0, classes).argmax(1));
       at::Tensor loss;
       if (suits_row_entropy(labels, layer)) {
-        loss = gpu_loss_of_chunk(logits, own_part(labels), classes, layer.ignored_label);
+        loss = gpu_loss_of_chunk(logits, chunk_of(labels), classes, layer.ignored_label);
       } else {
         logits = layer.logits_type ? logits.to(*layer.logits_type) : upcast(logits);
-        loss = loss_of_chunk(logits, own_part(labels), layer, differentiate);
+        loss = loss_of_chunk(logits, chunk_of(labels), layer, differentiate);
       }
       total = total.defined() ? total + loss : loss;
       if (!differentiate) continue;
       logits = logits.to(weight.scalar_type());
-      if (gradients[0].defined()) add_product(own_part(gradients[0]), logits, weight);
+      if (gradients[0].defined()) add_product(chunk_of(gradients[0]), logits, weight);
       if (gradients[1].defined()) add_product(gradients[1], logits.t(), rows);
       if (gradients[2].defined())
         gradients[2].add_(logits.sum(0, /*keepdim=*/false, gradients[2].scalar_type()));
@@ -123,8 +123,8 @@ class LinearCrossEntropy : public torch::autograd::Function<LinearCrossEntropy> 
   static variable_list backward(AutogradContext* autograd, const variable_list& factor) {
     variable_list gradients(9);
     for (const std::size_t i : {0, 1, 2}) {
-      const at::Tensor own = std::move(autograd->saved_data.at(std::to_string(i))).toTensor();
-      if (own.defined()) gradients[i] = own.mul_(factor[0]);
+      const at::Tensor unscaled = std::move(autograd->saved_data.at(std::to_string(i))).toTensor();
+      if (unscaled.defined()) gradients[i] = unscaled.mul_(factor[0]);
     }
     return gradients;
   }
@@ -137,8 +137,8 @@ class LinearCrossEntropy : public torch::autograd::Function<LinearCrossEntropy> 
     return logits;
   }
 
-  // Under mixed precision the sum is in float32. So must a float16 product be: it has not been divided by the
-  // count of labels yet, and no loss scale could keep it from overflowing.
+  // Under mixed precision the sum is float32. A float16 product must be computed in float32 too: it is not
+  // yet divided by the number of labels, and no loss scale could keep it from overflowing.
   static void add_product(at::Tensor sum, const at::Tensor& left, const at::Tensor& right) {
     if (suits_native_kernels({sum, left, right}))
       return multiply_into(sum, left, right, {.accumulates = true});
@@ -166,7 +166,7 @@ at::Tensor linear_cross_entropy(at::Tensor hidden, const at::Tensor& labels, Out
                                 std::int64_t most_rows, const std::optional<at::Tensor>& likeliest) {
   TORCH_CHECK(labels.numel() == hidden.size(0), "there are ", labels.numel(), " labels for ", hidden.size(0),
               " rows of logits");
-  // Autocast would convert the weights again for each chunk.
+  // The cast happens once here, since autocast would convert the weights again for each chunk.
   if (const at::DeviceType device = hidden.device().type(); at::autocast::is_autocast_enabled(device)) {
     for (at::Tensor* input : {&hidden, &layer.weight, &layer.bias})
       *input = at::autocast::cached_cast(at::autocast::get_autocast_dtype(device), *input, device);

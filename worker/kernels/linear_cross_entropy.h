@@ -4,22 +4,22 @@
 
 namespace lockstep {
 
-// A vocabulary's output layer, and the settings of its cross-entropy.
+// An OutputLayer holds a vocabulary's output layer and the settings of its cross-entropy.
 struct OutputLayer {
   at::Tensor weight;
-  at::Tensor bias;           // may be undefined
-  at::Tensor class_weights;  // likewise
+  at::Tensor bias;           // The bias may be undefined.
+  at::Tensor class_weights;  // The class weights may be undefined.
   std::int64_t ignored_label;
   double label_smoothing = 0;
-  std::optional<at::ScalarType> logits_type;  // for the loss; otherwise the layer's, in 32 bits or more
+  std::optional<at::ScalarType> logits_type;  // The default is the layer's type, but at least float32.
 };
 
-// Enough that a chunk's products run at full speed.
+// Returns enough rows for a chunk's matrix products to run at full speed.
 std::int64_t rows_per_chunk(std::int64_t classes, at::Device device);
 
-// The summed cross-entropy of linear(hidden), for hidden [N, features] and labels [N]. Logits exist for
-// `most_rows` at a time. Forward takes their gradients right away, so backward has only to scale those.
-// If there is a `likeliest`, an int64 tensor [N], it gets the place of each row's largest logit.
+// Returns the summed cross-entropy of linear(hidden), for hidden [N, features] and labels [N]. Logits exist
+// for at most `most_rows` at a time. Forward computes the gradients at once, so backward only scales them.
+// `likeliest`, an optional int64 tensor [N], receives each row's argmax.
 at::Tensor linear_cross_entropy(at::Tensor hidden, const at::Tensor& labels, OutputLayer layer,
                                 std::int64_t most_rows, const std::optional<at::Tensor>& likeliest = {});
 

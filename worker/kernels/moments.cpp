@@ -9,7 +9,7 @@ namespace {
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
-// How many elements share each element of `shape`.
+// Returns how many elements of the layout are reduced into each element of `shape`.
 double count_behind(const Shape& shape, const Layout& layout) {
   return static_cast<double>(c10::multiply_integers(layout.sizes())) /
          static_cast<double>(c10::multiply_integers(shape));
@@ -22,7 +22,7 @@ at::Tensor over_groups(const at::Tensor& values, std::int64_t groups) {
   return grouped.mean(2, /*keepdim=*/true).expand_as(grouped).contiguous().view(values.sizes());
 }
 
-// In float64, and from one pass. The sums are of the distances from each mean's first element, so that a
+// Computes both moments in one pass, in float64. The sums are shifted by each mean's first element, so that a
 // large mean does not cancel the variance.
 std::pair<at::Tensor, at::Tensor> mean_and_variance(const at::Tensor& input, const Layout& layout,
                                                     const Statistics& statistics) {
@@ -65,7 +65,7 @@ class BroadcastMean : public torch::autograd::Function<BroadcastMean> {
 }  // namespace
 
 Moments take_moments(const at::Tensor& input, const Layout& layout, const Statistics& statistics) {
-  // As in LibTorch, the running statistics keep their version.
+  // As in LibTorch, updating the running statistics does not bump their version counter.
   const at::AutoDispatchBelowADInplaceOrView plain;
   const at::ScalarType type = input.scalar_type();
   if (statistics.is_fixed()) {
@@ -85,7 +85,7 @@ Moments take_moments(const at::Tensor& input, const Layout& layout, const Statis
 at::Tensor normalisation_backward(const at::Tensor& input, const Layout& layout, const Statistics& statistics,
                                   const Moments& moments, const NormalisedGradient& gradient) {
   const at::AutoDispatchBelowADInplaceOrView plain;
-  // What each element loses: the mean of `sum`, times the scale.
+  // share_of() returns the correction for each element: minus the mean of `sum`, times the scale.
   const auto share_of = [&](const at::Tensor& sum) {
     return over_groups(sum, statistics.groups)
         .to(input.scalar_type())

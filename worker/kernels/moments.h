@@ -2,15 +2,15 @@
 
 #include "worker/kernels/elementwise.h"
 
-// The statistics of BatchNorm, GroupNorm, LayerNorm and RMSNorm, which differ only in what they average over.
+// Statistics describes BatchNorm, GroupNorm, LayerNorm and RMSNorm, which differ in what they average over.
 namespace lockstep {
 
 struct Statistics {
-  Shape shape;              // of the mean: the input's, with 1 where it is averaged over
-  std::int64_t groups = 0;  // if not 0, dimension 1 has so many groups, each with one mean
-  bool centres = true;      // RMSNorm does not
+  Shape shape;              // The mean has the input's shape, with 1 in each averaged dimension.
+  std::int64_t groups = 0;  // If nonzero, dimension 1 has this many groups, each with one mean.
+  bool centres = true;      // RMSNorm does not subtract the mean.
   double eps = 0;
-  // BatchNorm's. With a momentum they follow the batch's statistics, and without they stand for them.
+  // BatchNorm's running statistics track the batch's if there is a momentum, and replace them otherwise.
   at::Tensor running_mean;
   at::Tensor running_variance;
   std::optional<double> momentum;
@@ -24,22 +24,22 @@ struct Moments {
   at::Tensor scale;
 };
 
-// Also moves the running statistics. `layout` is the input's.
+// Computes the moments, and updates the running statistics. `layout` is the input's layout.
 Moments take_moments(const at::Tensor& input, const Layout& layout, const Statistics& statistics);
 
-// Of the normalised input. The sums have the statistics' shape, in float64.
+// This struct holds the gradient of the normalised input. Its sums are float64, in the statistics' shape.
 struct NormalisedGradient {
   at::Tensor values;
   bool may_overwrite;
   at::Tensor sum;
-  at::Tensor correlation;  // the sum of its products with the normalised input
+  at::Tensor correlation;  // sum of gradient x normalised input
 };
 
-// The input's gradient, for statistics that are not fixed.
+// Returns the input's gradient, for statistics that are not fixed.
 at::Tensor normalisation_backward(const at::Tensor& input, const Layout& layout, const Statistics& statistics,
                                   const Moments& moments, const NormalisedGradient& gradient);
 
-// The mean over the dimensions that are 1 in `shape`. Its gradient is a broadcast, and takes no memory.
+// Averages over the dimensions that are 1 in `shape`. The gradient is a broadcast, and takes no memory.
 at::Tensor broadcast_mean(const at::Tensor& input, const Shape& shape);
 
 }  // namespace lockstep

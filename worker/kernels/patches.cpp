@@ -7,24 +7,23 @@
 #include "worker/kernels/convolution_node.h"
 #include "worker/kernels/products.h"
 
-// A convolution as a matrix product (im2col): each output pixel's patch of the image is a row of the left
-// factor.
+// This file runs a convolution as a matrix product (im2col), with a row for each output pixel's patch.
 namespace lockstep {
 namespace {
 
-// Patches are made a few at a time, so that they are still in the cache when they are multiplied. But each
-// such chunk packs the weights again, which takes so many rows to pay for.
+// Patches are made a chunk at a time, so that they are still in the cache when they are multiplied. Each
+// chunk packs the weights again, which takes kLeastChunkRows to amortise.
 constexpr std::int64_t kChunkBytes = 256 << 10;
 constexpr std::int64_t kLeastChunkRows = 384;
-// From here on, the product hides the copy.
+// With this many channels or more, the matrix product hides the cost of copying the patches.
 constexpr std::int64_t kLeastStridedChannels = 128;
 
-// [N x H x W, C], of a tensor that has its channels last.
+// Views a channels-last tensor as [N x H x W, C].
 at::Tensor as_pixels(const at::Tensor& images) {
   return images.as_strided({images.numel() / images.size(1), images.size(1)}, {images.size(1), 1});
 }
 
-// [O, kH x kW x C], likewise.
+// Views a channels-last weight as [O, kH x kW x C].
 at::Tensor as_filters(const at::Tensor& weight) {
   const std::int64_t length = weight.numel() / weight.size(0);
   return weight.as_strided({weight.size(0), length}, {length, 1});
@@ -35,7 +34,7 @@ void add_run(const T* __restrict from, T* __restrict to, std::int64_t length) {
   for (std::int64_t i = 0; i < length; ++i) to[i] += from[i];
 }
 
-// The patches of images with the sizes of `large`: one for each pixel of `small`.
+// Patches describes the patches of images with the sizes of `large`, one for each pixel of `small`.
 class Patches {
  public:
   Patches(const Convolution& c, const at::Tensor& large, const at::Tensor& small)
@@ -49,7 +48,7 @@ class Patches {
         are_pixels_(length_ == channels_ && c.stride == Convolution::Pair{1, 1} && image_ == grid_ &&
                     c.padding == Convolution::Pair{0, 0}) {}
 
-  // Gives `use` each chunk of patches, and which ones they are.
+  // Calls `use` with each chunk of patches and its range of patch numbers.
   void unfold(const at::Tensor& images, const auto& use) const {
     if (are_pixels_) return use(as_pixels(images), Range{0, count_});
     for_each_chunk([&](const at::Tensor& chunk, Range rows) {
@@ -70,23 +69,23 @@ class Patches {
     });
   }
 
-  // The transpose of that: `make` fills each chunk, and `images` become the sums of the patches.
+  // Applies the transpose of unfold(): `make` fills each chunk, and `images` become the sums of the patches.
   void fold(const at::Tensor& images, const auto& make) const {
     if (are_pixels_) return make(as_pixels(images), Range{0, count_});
-    std::int64_t cleared = 0;  // rows of the images, each just before its first patch
+    std::int64_t cleared = 0;  // Each image row is zeroed just before its first patch is added.
     const at::Tensor lines = as_pixels(images).view({-1, image_[1] * channels_});
     for_each_chunk([&](const at::Tensor& chunk, Range rows) {
       make(chunk, rows);
       const std::int64_t last = rows.begin + rows.size - 1;
       const std::int64_t end = last + 1 == count_ ? lines.size(0) : line_of(last, kernel_[0] - 1) + 1;
       if (end > cleared) lines.slice(0, std::exchange(cleared, end), end).zero_();
-      // Patches overlap, so the threads share the images' rows.
+      // Patches overlap, so the threads divide the images' rows and not the patches.
       at::parallel_for(line_of(rows.begin, 0), end, 2, [&](std::int64_t top, std::int64_t bottom) {
-        const Range own = reaching(rows, top, bottom);
+        const Range covering = reaching(rows, top, bottom);
         with_element_type(chunk, [&]<typename T>(T) {
-          const T* const patches = chunk.const_data_ptr<T>() + ((own.begin - rows.begin) * length_);
+          const T* const patches = chunk.const_data_ptr<T>() + ((covering.begin - rows.begin) * length_);
           T* const pixels = images.data_ptr<T>();
-          for_each_run(own, [&](std::int64_t place, std::int64_t pixel, std::int64_t length) {
+          for_each_run(covering, [&](std::int64_t place, std::int64_t pixel, std::int64_t length) {
             if (pixel >= top * image_[1] && pixel < bottom * image_[1])
               add_run(patches + place, pixels + (pixel * channels_), length);
           });
@@ -111,13 +110,13 @@ class Patches {
     return (output * c_.stride[axis]) - c_.padding[axis] + (tap * c_.dilation[axis]);
   }
 
-  // Among the rows of all images, the nearest one to a row of a patch.
+  // Returns the image row, numbered across all images, that is nearest to row `tap` of a patch.
   std::int64_t line_of(std::int64_t patch, std::int64_t tap) const {
     return (patch / (grid_[0] * grid_[1]) * image_[0]) +
            std::clamp<std::int64_t>(position(0, patch / grid_[1] % grid_[0], tap), 0, image_[0] - 1);
   }
 
-  // Those of these patches that may cover a row from `top` up to `bottom`.
+  // Returns those of `patches` that may cover a row from `top` up to `bottom`.
   Range reaching(Range patches, std::int64_t top, std::int64_t bottom) const {
     const auto all = std::views::iota(patches.begin, patches.begin + patches.size);
     const auto count_above = [&](std::int64_t tap, std::int64_t line) -> std::int64_t {
@@ -128,7 +127,7 @@ class Patches {
     return {patches.begin + skipped, count_above(0, bottom) - skipped};
   }
 
-  // Calls `visit(place among these patches, pixel, elements)` for each piece that is contiguous in both.
+  // Calls `visit(offset in patches, pixel, length)` for each piece that is contiguous in patch and image.
   void for_each_run(Range patches, const auto& visit) const {
     const std::int64_t taps_at_once = c_.dilation[1] == 1 ? kernel_[1] : 1;
     std::int64_t x = patches.begin % grid_[1];
@@ -165,7 +164,7 @@ at::Tensor pixels_of(const at::Tensor& images, Range rows) {
   return as_pixels(images).narrow(0, rows.begin, rows.size);
 }
 
-// small = the patches of large x the filters
+// Computes small = (the patches of large) x the filters.
 void multiply_patches(const Convolution& c, const at::Tensor& large, const at::Tensor& small,
                       const at::Tensor& bias = {}) {
   Patches(c, large, small).unfold(large, [&](const at::Tensor& patches, Range rows) {
@@ -214,8 +213,8 @@ constexpr ConvolutionMethod kTransposedByPatches{
 
 }  // namespace
 
-// Patches that overlap are a copy several times the input's size, which LibTorch's direct method does
-// without. But that has to reorder the weights, and is slow on strides.
+// Overlapping patches are a copy several times the input's size, which LibTorch's direct method avoids. But
+// the direct method has to reorder the weights, and is slow with strides.
 bool suits_patches(const Convolution& convolution) {
   const Convolution& c = convolution;
   const std::int64_t channels = std::min(c.weight.size(0), c.weight.size(1));

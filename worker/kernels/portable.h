@@ -1,6 +1,6 @@
 #pragma once
 
-// For arithmetic that the CPU and CUDA share.
+// LOCKSTEP_PORTABLE marks arithmetic that the CPU and CUDA kernels share.
 #ifdef __CUDACC__
 #define LOCKSTEP_PORTABLE __host__ __device__ __forceinline__
 #else

@@ -5,8 +5,8 @@
 
 namespace lockstep {
 
-// Memory that a loop brings into the second-level cache, a few lines at a time, while it computes with other
-// memory. Asked for at once, the lines would stall the core for as long as it takes to read them.
+// A PrefetchQueue lists memory that a loop brings into the L2 cache, a few lines at a time, while it computes
+// with other memory. Requesting all lines at once would stall the core until they had been read.
 class PrefetchQueue {
  public:
   struct Region {
@@ -16,7 +16,7 @@ class PrefetchQueue {
     std::int64_t stride_bytes = 0;
   };
 
-  // Replaces what is left of that region. Those with lower numbers are fetched first.
+  // Replaces what is left of region `number`. Regions with lower numbers are fetched first.
   void set(std::size_t number, const Region& region) {
     const bool is_one_row = region.rows > 0 && region.row_bytes == region.stride_bytes;
     regions_[number] = is_one_row ? Region{region.data, 1, region.rows * region.row_bytes} : region;

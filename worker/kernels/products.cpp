@@ -35,15 +35,15 @@ Range share_of(std::int64_t total, std::int64_t unit, std::int64_t part, std::in
   return {bound(part), bound(part + 1) - bound(part)};
 }
 
-// Into how many parts the threads cut each of a product's three dimensions.
+// A Partition says into how many parts the threads cut each of a product's three dimensions.
 struct Partition {
   std::int64_t rows = 1;
   std::int64_t columns = 1;
   std::int64_t depth = 1;
 };
 
-// The one that gives the busiest thread least to do. ReadOptions or adding an element costs about as much as
-// 16 multiplications.
+// Returns the partition that gives the busiest thread the least work. Reading or adding an element costs
+// about as much as 16 multiplications.
 Partition partition_for(std::int64_t rows, std::int64_t columns, std::int64_t depth) {
   const std::int64_t threads =
       std::clamp<std::int64_t>(rows * columns * depth / kLeastMultiplicationsPerThread, 1,
@@ -63,7 +63,7 @@ Partition partition_for(std::int64_t rows, std::int64_t columns, std::int64_t de
 template <typename T>
 void multiply_in_parallel(const gemm::Product<T>& whole, const at::Tensor& out, const at::Tensor& left_sums) {
   const Partition parts = partition_for(whole.rows, whole.columns, whole.depth);
-  // Further parts of the depth have results of their own.
+  // Each part of the depth after the first writes to a separate partial result.
   const at::Tensor partial =
       parts.depth > 1 ? out.new_zeros({parts.depth - 1, whole.rows, whole.columns}) : at::Tensor();
   const at::Tensor partial_sums =
@@ -75,21 +75,21 @@ void multiply_in_parallel(const gemm::Product<T>& whole, const at::Tensor& out, 
           share_of(whole.columns, kColumnUnit, part / parts.rows % parts.columns, parts.columns);
       const Range depth = share_of(whole.depth, 1, part % parts.depth, parts.depth);
       const bool sums = whole.left_sums != nullptr && columns.begin == 0;
-      gemm::Product<T> own{rows.size,
-                           columns.size,
-                           depth.size,
-                           whole.left.from(rows.begin, depth.begin),
-                           whole.right.from(depth.begin, columns.begin),
-                           whole.out.from(rows.begin, columns.begin),
-                           whole.accumulates,
-                           whole.bias != nullptr ? whole.bias + columns.begin : nullptr,
-                           sums ? whole.left_sums + rows.begin : nullptr};
+      gemm::Product<T> piece{rows.size,
+                             columns.size,
+                             depth.size,
+                             whole.left.from(rows.begin, depth.begin),
+                             whole.right.from(depth.begin, columns.begin),
+                             whole.out.from(rows.begin, columns.begin),
+                             whole.accumulates,
+                             whole.bias != nullptr ? whole.bias + columns.begin : nullptr,
+                             sums ? whole.left_sums + rows.begin : nullptr};
       if (depth.begin > 0) {
-        own.out = {partial.data_ptr<T>() + ((part - 1) * partial.stride(0)), whole.columns};
-        own.bias = nullptr;
-        if (sums) own.left_sums = partial_sums.data_ptr<T>() + ((part - 1) * whole.rows);
+        piece.out = {partial.data_ptr<T>() + ((part - 1) * partial.stride(0)), whole.columns};
+        piece.bias = nullptr;
+        if (sums) piece.left_sums = partial_sums.data_ptr<T>() + ((part - 1) * whole.rows);
       }
-      gemm::multiply(own);
+      gemm::multiply(piece);
     }
   });
   if (parts.depth == 1) return;

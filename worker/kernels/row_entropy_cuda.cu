@@ -12,7 +12,7 @@ namespace {
 
 constexpr int kRowThreads = 512;
 
-// A group of threads for each row, whose second pass finds it in the cache.
+// Each row gets one thread block, whose second pass finds the row in the cache.
 template <typename T>
 __global__ void row_entropy_kernel(RowEntropyArgs args) {
   __shared__ LogSum sums[kRowThreads];  // NOLINT(modernize-avoid-c-arrays): std::array is the host's

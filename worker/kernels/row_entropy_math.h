@@ -6,10 +6,10 @@
 #include "worker/kernels/portable.h"
 #include "worker/kernels/row_entropy.h"
 
-// What each of a row's threads does, apart from CUDA so that a CPU can test it.
+// This file holds the work of each of a row's threads. It is free of CUDA so that a CPU can test it.
 namespace lockstep {
 
-// log(sum(exp(x))) = most + log(sum), which no logit can overflow.
+// A LogSum represents log(sum(exp(x))) as most + log(sum), which no logit can overflow.
 struct LogSum {
   float most;
   float sum;
@@ -32,15 +32,15 @@ class LogitsRow {
     LogSum total = LogSum::empty();
     for (std::int64_t i = thread; is_labelled() && i * kPack < job_.classes; i += threads) {
       const Pack pack = packs_[i];
-      LogSum own = LogSum::empty();
-      for (int j = 0; j < kPack; ++j) own.most = std::fmax(own.most, logit(pack, i, j));
-      for (int j = 0; j < kPack; ++j) own.sum += std::exp(logit(pack, i, j) - own.most);
-      total = total + own;
+      LogSum of_pack = LogSum::empty();
+      for (int j = 0; j < kPack; ++j) of_pack.most = std::fmax(of_pack.most, logit(pack, i, j));
+      for (int j = 0; j < kPack; ++j) of_pack.sum += std::exp(logit(pack, i, j) - of_pack.most);
+      total = total + of_pack;
     }
     return total;
   }
 
-  // By one thread, before any writes its gradients.
+  // One thread must call write_loss() before any thread writes the row's gradients.
   LOCKSTEP_PORTABLE void write_loss(float log_sum) const {
     const std::int64_t label = job_.labels[row_];
     job_.losses[row_] = is_labelled() ? NAN : 0;
@@ -62,7 +62,7 @@ class LogitsRow {
   }
 
  private:
-  static constexpr int kPack = 16 / sizeof(T);  // one load of a GPU's
+  static constexpr int kPack = 16 / sizeof(T);  // A pack is one GPU load.
   struct alignas(16) Pack {
     T values[kPack];  // NOLINT(modernize-avoid-c-arrays): std::array's members are for the host
   };

@@ -18,8 +18,7 @@ using torch::autograd::variable_list;
 constexpr std::int64_t kLeastWeights = 1 << 20;
 constexpr std::int64_t kMostSamples = 64;
 constexpr std::int64_t kInputMultiple = 16;
-// The weights are walked in blocks of this many rows and columns. The columns' samples stay in the core's
-// cache.
+// The weights are read in blocks of this size, so that the samples of a block's columns stay in the cache.
 constexpr std::int64_t kRows = 12;
 constexpr std::int64_t kColumns = 1024;
 
@@ -29,7 +28,7 @@ std::vector<std::int32_t> steps(std::int64_t count, std::int64_t step) {
   return offsets;
 }
 
-// A row for each feature, with the samples along it in whole tiles of vectors.
+// A Transposed has a row for each feature, with the samples along it in whole tiles of vectors.
 template <typename T>
 struct Transposed {
   Transposed(std::int64_t samples, std::int64_t features, const at::Tensor& like)
@@ -58,7 +57,7 @@ void for_each_piece(Range whole, std::int64_t length, const auto& action) {
     action(Range{whole.begin + at, std::min(length, whole.size - at)});
 }
 
-// Threads share the pieces.
+// Calls `action` on each thread with its share of `total`, in whole pieces of `length`.
 void in_parallel(std::int64_t total, std::int64_t length, const auto& action) {
   at::parallel_for(0, divide_up(total, length), 1, [&](std::int64_t begin, std::int64_t end) {
     action(Range{begin * length, std::min(total, end * length) - (begin * length)});
@@ -70,9 +69,9 @@ at::Tensor output_of(const at::Tensor& input, const at::Tensor& weight) {
   const std::int64_t width = weight.size(1);
   const Transposed<T> x(input);
   const Transposed<T> y(input.size(0), weight.size(0), input);
-  in_parallel(weight.size(0), kRows, [&](Range own) {
+  in_parallel(weight.size(0), kRows, [&](Range share) {
     for_each_piece({0, width}, kColumns, [&](Range columns) {
-      for_each_piece(own, kRows, [&](Range rows) {
+      for_each_piece(share, kRows, [&](Range rows) {
         lanes::multiply<T>({weight.const_data_ptr<T>() + (rows.begin * width) + columns.begin, width, 1},
                            x.part(columns), y.part(rows));
       });
@@ -85,8 +84,8 @@ template <typename T>
 at::Tensor input_gradient_of(const Transposed<T>& dy, const at::Tensor& weight) {
   const std::int64_t width = weight.size(1);
   const Transposed<T> dx(dy.logical.size(0), width, weight);
-  in_parallel(width, kInputMultiple, [&](Range own) {
-    for_each_piece(own, kColumns, [&](Range columns) {
+  in_parallel(width, kInputMultiple, [&](Range share) {
+    for_each_piece(share, kColumns, [&](Range columns) {
       for_each_piece({0, weight.size(0)}, kRows, [&](Range rows) {
         lanes::multiply<T>({weight.const_data_ptr<T>() + (rows.begin * width) + columns.begin, 1, width},
                            dy.part(rows), dx.part(columns));
@@ -96,11 +95,11 @@ at::Tensor input_gradient_of(const Transposed<T>& dy, const at::Tensor& weight) 
   return dx.logical.contiguous();
 }
 
-// Here the lanes run along the weights' rows.
+// For the weight's gradient, the lanes run along the weight's rows.
 template <typename T>
 at::Tensor weight_gradient_of(const Transposed<T>& dy, const at::Tensor& input, const at::Tensor& weight) {
   const std::int64_t vectors = weight.size(1) / lanes::count<T>();
-  const std::int64_t pitch = vectors | 1;  // odd, so that the samples' rows fall into different cache sets
+  const std::int64_t pitch = vectors | 1;  // An odd pitch spreads the samples' rows over the cache sets.
   const at::Tensor x = input.new_empty({input.size(0), pitch * lanes::count<T>()});
   x.narrow(1, 0, input.size(1)).copy_(input);
   at::Tensor gradient = empty_gradient_of(weight);
@@ -108,11 +107,11 @@ at::Tensor weight_gradient_of(const Transposed<T>& dy, const at::Tensor& input, 
   const auto outputs = steps(weight.size(0), vectors);
   auto positions = steps(vectors, 1);
   positions.resize(divide_up(vectors, lanes::kTile) * lanes::kTile,
-                   positions.back());  // written twice, which is harmless
-  in_parallel(weight.size(0), kRows, [&](Range own) {
+                   positions.back());  // The last position is written again, which is harmless.
+  in_parallel(weight.size(0), kRows, [&](Range share) {
     for_each_piece({0, std::ssize(positions)}, kColumns / lanes::count<T>(), [&](Range columns) {
       const auto some = std::span(positions).subspan(columns.begin, columns.size);
-      for_each_piece(own, kRows / 2, [&](Range rows) {
+      for_each_piece(share, kRows / 2, [&](Range rows) {
         const lanes::Factors<T> factors{
             dy.storage.template const_data_ptr<T>() + (rows.begin * dy.storage.stride(0)),
             dy.storage.stride(0), 1};

@@ -5,7 +5,7 @@
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "worker/kernels/softmax.cpp"
-#include <hwy/foreach_target.h>  // includes this file once for each instruction set
+#include <hwy/foreach_target.h>  // Highway re-includes this file for each instruction set.
 
 #include "worker/kernels/vectors-inl.h"
 

@@ -4,7 +4,7 @@
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "worker/kernels/stencil.cpp"
-#include <hwy/foreach_target.h>  // includes this file once for each instruction set
+#include <hwy/foreach_target.h>  // Highway re-includes this file for each instruction set.
 
 #include "worker/kernels/vectors-inl.h"
 
@@ -15,8 +15,7 @@ namespace {
 using namespace vectors::HWY_NAMESPACE;
 using std::int64_t;
 
-// A tile is so many pixels, by kVectors of channels. It is `width` channels wide if that is less than a
-// vector.
+// A tile spans this many pixels and kVectors of channels, or `width` channels if that is less than a vector.
 constexpr int kTilePixels = 4;
 
 template <typename T>
@@ -63,12 +62,12 @@ struct Correlate {
 
   template <int kPixels, int kVectors>
   HWY_INLINE void tile(const Run& run, int64_t pixel, int64_t channel, int64_t width) const {
-    const T* const own = target + run.target + (pixel * run.target_step) + channel;
+    const T* const first_target = target + run.target + (pixel * run.target_step) + channel;
     std::array<std::array<Vector<T>, kVectors>, kPixels> factors;
     LOCKSTEP_UNROLL for (int v = 0; v < kVectors; ++v) {
       auto sum = splat<T>(0);
       LOCKSTEP_UNROLL for (int p = 0; p < kPixels; ++p) {
-        factors[p][v] = load_some(own + (p * run.target_step) + (v * kLanes<T>), width);
+        factors[p][v] = load_some(first_target + (p * run.target_step) + (v * kLanes<T>), width);
         sum = hn::Add(sum, factors[p][v]);
       }
       if (bias == nullptr) continue;

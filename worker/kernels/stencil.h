@@ -3,11 +3,11 @@
 #include <cstdint>
 #include <span>
 
-// The loops of a depthwise convolution, with vector lanes across the channels, which are innermost. T is
+// These depthwise convolution loops run their vector lanes across the channels, which are innermost. T is
 // float or double. Offsets and steps count elements.
 namespace lockstep::stencil {
 
-// From a target pixel's source, to the pixel that a weight multiplies.
+// A Tap holds a weight's offset, and the offset from a target's source to the pixel that it multiplies.
 struct Tap {
   std::int32_t source;
   std::int32_t weight;
@@ -15,7 +15,7 @@ struct Tap {
   bool operator==(const Tap&) const = default;
 };
 
-// Evenly spaced pixels that have the same taps.
+// A Run is a set of evenly spaced pixels that have the same taps.
 struct Run {
   std::int64_t target;
   std::int64_t source;
@@ -25,12 +25,12 @@ struct Run {
   std::span<const Tap> taps;
 };
 
-// target = bias + the sum over the taps of source x weight. `bias` may be null.
+// Computes target = bias + the sum over the taps of source x weight. `bias` may be null.
 template <typename T>
 void apply(std::span<const Run> runs, std::int64_t channels, const T* source, const T* weights, const T* bias,
            T* target);
 
-// Each weight gains the sum of its source x target, and `bias`, unless null, that of the targets.
+// Adds the sum of source x target to each weight, and the sum of the targets to `bias` unless that is null.
 template <typename T>
 void correlate(std::span<const Run> runs, std::int64_t channels, const T* source, const T* target, T* weights,
                T* bias);

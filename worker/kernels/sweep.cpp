@@ -9,11 +9,11 @@
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "worker/kernels/sweep.cpp"
-#include <hwy/foreach_target.h>  // includes this file once for each instruction set
+#include <hwy/foreach_target.h>  // Highway re-includes this file for each instruction set.
 
 #include "worker/kernels/activations-inl.h"
 
-// A tile is one vector wide, and has a row in each of half of the registers. A band is one row of tiles.
+// A tile is one vector wide, and its rows take half of the registers. A band is one row of tiles.
 HWY_BEFORE_NAMESPACE();
 namespace lockstep::sweep::HWY_NAMESPACE {
 namespace {
@@ -21,20 +21,20 @@ namespace {
 using namespace vectors::HWY_NAMESPACE;
 using std::int64_t;
 
-// Float64 is for checking, and SSE2 for old processors. Tall tiles would double the time to compile this.
+// Float64 (for checking) and SSE2 (for old CPUs) get short tiles, as tall ones would double the compile time.
 template <typename T>
 constexpr int kTileRows = sizeof(T) == sizeof(double) || HWY_TARGET > HWY_AVX2 ? 4
                           : kHas32Registers                                    ? 16
                                                                                : 8;
-// Beyond the next band, since a narrow one takes less time than a read from memory.
+// Prefetching reaches this far beyond the next band, since a narrow band takes less time than a memory read.
 constexpr int64_t kLinesAhead = 32;
-// Columns are summed in T over so many bands, and then in double.
+// Columns are summed in T over this many bands, and then in double.
 constexpr int kBandsPerSum = 32;
 
 template <typename T, int kRows>
 using Tile = std::array<Vector<T>, kRows>;
 
-// Where a tile lies. In a tensor, `data` is that of the band's first.
+// A Scratch says where a tile lies. In a tensor, `data` points to the band's first tile.
 template <typename T>
 struct Scratch {
   T* data = nullptr;
@@ -44,7 +44,7 @@ struct Scratch {
   T* at(int64_t column) const { return data + (column * column_stride); }
 };
 
-// tile = function(tile, b, c). The compiler drops the loads of what `function` ignores.
+// Computes tile = function(tile, b, c). The compiler drops the loads that `function` ignores.
 template <typename T, std::size_t kRows>
 HWY_INLINE void map(std::array<Vector<T>, kRows>& tile, const Scratch<T>& b, const Scratch<T>& c,
                     int64_t column, const auto& function) {
@@ -63,7 +63,7 @@ HWY_INLINE void map(std::array<Vector<T>, kRows>& tile, const Scratch<T>& b, con
   }
 }
 
-// tile = kSecond(tile, kFirst(tile)). In one stage, the core could not look far enough ahead to keep busy.
+// Computes tile = kSecond(tile, kFirst(tile)). In one stage, the core could not look far enough ahead.
 template <auto kFirst, auto kSecond, typename Vector, std::size_t kRows>
 HWY_INLINE void map_in_stages(std::array<Vector, kRows>& tile) {
   constexpr std::size_t kAtOnce = std::min<std::size_t>(kRows, kHas32Registers ? 8 : 4);
@@ -122,7 +122,7 @@ class Sweep {
 
   struct Sum {
     Scratch<double> total;
-    // By column if the rows are summed, and else a tile, whose lanes are summed at the band's end.
+    // `partial` is indexed by column if rows are summed. Otherwise it is a tile, reduced at the band's end.
     AlignedArray<T> partial;
     int bands = 0;
 
@@ -152,7 +152,7 @@ class Sweep {
       sums_[i].total = slot_of(job_.sums[i].data, job_.sums[i].strides);
   }
 
-  // Inputs are read where they lie, but for those whose vectors have to be put together.
+  // Inputs are read in place, except those whose vectors have to be gathered or padded.
   HWY_INLINE void bind_input(std::size_t number, int rows, int64_t column, int64_t count) {
     const Scratch<T>& input = inputs_[number];
     const int step = job_.inputs[number].step;
@@ -200,7 +200,7 @@ class Sweep {
   struct Place {
     int64_t element;
     int64_t column;
-    int64_t count;  // of its columns
+    int64_t count;  // number of columns
   };
 
   template <int kRows>
@@ -225,8 +225,8 @@ class Sweep {
     }
   }
 
-  // A tile's share of the next band, into the second-level cache. Memory is twice as fast in the order of its
-  // addresses as in that of the tiles.
+  // Prefetches a tile's share of the next band into the L2 cache. Memory is twice as fast in address order as
+  // in tile order.
   template <int kRows>
   HWY_INLINE void prefetch(const Scratch<T>& stream, int64_t column) const {
     const T* const band = stream.data + (kRows * stream.row_stride);
@@ -273,7 +273,7 @@ class Sweep {
         const auto before = hn::Load(kTag, partial + (row * kLanes<T>));
         hn::Store(hn::MaskedAddOr(before, inside, before, tile[row]), kTag, partial + (row * kLanes<T>));
       }
-    } else {  // only planes are summed
+    } else {  // Only the planes are summed.
       store(tile, partial, kLanes<T>, kLanes<T>);
       for (std::size_t row = 0; row < kRows; ++row) {
         double* const total = sum.total.at(place.column) + (row * sum.total.row_stride);
@@ -315,8 +315,7 @@ class Sweep {
       case Op::kDivide: return apply([](V a, V b, V) LOCKSTEP_INLINE_LAMBDA { return hn::Div(a, b); });
       case Op::kMultiplyAdd:
         return apply([](V a, V b, V c) LOCKSTEP_INLINE_LAMBDA { return hn::MulAdd(a, b, c); });
-      // On x86 these give their second operand if one is NaN, which so passes through, as it does in
-      // LibTorch.
+      // On x86, Min and Max return their second operand if either is NaN, so NaN propagates as in LibTorch.
       case Op::kClamp:
         return apply([](V a, V b, V c) LOCKSTEP_INLINE_LAMBDA { return hn::Min(c, hn::Max(b, a)); });
       case Op::kClampBackward:
@@ -335,7 +334,7 @@ class Sweep {
   const Args<T>& job_;
   int64_t width_;
   int64_t sum_length_;
-  std::vector<Scratch<T>> slots_;  // by step
+  std::vector<Scratch<T>> slots_;  // indexed by step
   AlignedArray<T> tiles_;
   std::vector<Scratch<T>> inputs_;
   std::vector<Scratch<T>> outputs_;

@@ -5,11 +5,11 @@
 #include "loader/sample_order.h"
 #include "worker/kernels/formula.h"
 
-// The loops that run a formula over strided memory, on one thread. They take a tile through all its steps,
-// in registers, so memory is passed over once.
+// These loops run a formula over strided memory, on one thread. They take a tile through all steps in
+// registers, so they pass over memory once.
 namespace lockstep::sweep {
 
-// Innermost first, and at least two: a row, and the rows.
+// Dimensions are listed innermost first. There are at least two: the columns and the rows.
 using Dimensions = c10::SmallVector<std::int64_t, 6>;
 
 template <typename Pointer>
@@ -23,14 +23,14 @@ template <typename T>
 struct Args {
   const Formula* formula;
   Dimensions sizes;
-  std::uint64_t key;   // of the noise
-  std::int64_t first;  // numbers its first element, for the noise
+  std::uint64_t key;   // dropout key
+  std::int64_t first;  // Dropout numbers the elements from this index.
   std::vector<Operand<const T*>> inputs;
-  std::vector<Operand<T*>> outputs;    // each row is contiguous
-  std::vector<Operand<double*>> sums;  // gain the elements that a stride of 0 brings together
+  std::vector<Operand<T*>> outputs;    // Each output row is contiguous.
+  std::vector<Operand<double*>> sums;  // A sum reduces over the dimensions in which its stride is 0.
 };
 
-// Runs these rows, which are numbered through all planes. T is float or double.
+// Runs `rows`, which are numbered across all planes. T is float or double.
 template <typename T>
 void run(const Args<T>& args, Range rows);
 

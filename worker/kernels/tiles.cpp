@@ -2,7 +2,7 @@
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "worker/kernels/tiles.cpp"
-#include <hwy/foreach_target.h>  // includes this file once for each instruction set
+#include <hwy/foreach_target.h>  // Highway re-includes this file for each instruction set.
 #include <hwy/highway.h>
 
 #include "worker/kernels/toom_cook.h"
@@ -15,7 +15,7 @@ namespace hn = hwy::HWY_NAMESPACE;
 
 #define LOCKSTEP_UNROLL_SIDE _Pragma("GCC unroll 6")
 
-// Added to `sum`. Unrolled, so that zeros cost nothing.
+// Returns `sum` plus a matrix row times `values`. The loop is unrolled, so that zeros cost nothing.
 template <Matrix kMatrix, typename Tag>
 HWY_INLINE hn::Vec<Tag> row_times(Tag tag, int row, const std::array<hn::Vec<Tag>, kSide>& values,
                                   hn::Vec<Tag> sum) {

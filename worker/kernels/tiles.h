@@ -3,8 +3,8 @@
 #include <array>
 #include <cstdint>
 
-// The transforms of Winograd's F(4x4, 3x3) (Lavin and Gray, 2016), with vector lanes across channels. Each
-// takes a square of pixels X to M X M', for a constant M. Backward uses the same three matrices, transposed.
+// This file has the transforms of Winograd's F(4x4, 3x3) (Lavin and Gray, 2016), vectorised across channels.
+// Each maps a square of pixels X to M X M' for a constant M. Backward uses the three matrices transposed.
 namespace lockstep::tiles {
 
 constexpr int kOutputSide = 4;
@@ -16,16 +16,16 @@ enum class Transform : std::uint8_t {
   kInput,           // 6x6 to 6x6
   kWeight,          // 3x3 to 6x6
   kOutput,          // 6x6 to 4x4
-  kInputGradient,   // 6x6 to 6x6, and adds to what is there
+  kInputGradient,   // 6x6 to 6x6, accumulating
   kWeightGradient,  // 6x6 to 3x3
   kOutputGradient,  // 4x4 to 6x6
 };
 
-// Each pixel's channels, row by row.
+// A Square points to each pixel's channels, row by row.
 template <typename T>
 using Square = std::array<T*, kPoints>;
 
-// T is float or double. Takes the widest instruction set of this processor. `bias`, unless null,
+// Applies a transform with the processor's widest instruction set. T is float or double. `bias`, unless null,
 // is added to each pixel of kOutput.
 template <typename T>
 void transform(Transform which, const Square<T>& from, const Square<T>& to, std::int64_t channels,

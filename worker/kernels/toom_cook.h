@@ -2,10 +2,11 @@
 
 #include "worker/kernels/tiles.h"
 
-// Winograd's three matrices, from polynomial interpolation at five points and at infinity.
+// Winograd's three matrices come from polynomial interpolation at five points and at infinity.
 namespace lockstep::tiles {
 
-// Nearer to 1 than the textbook's 1 and 2, which rounds several times better. Pairs keep the zeros.
+// These nodes are nearer to 1 than the textbook's 1 and 2, which rounds several times better. Pairs of
+// opposite sign keep the matrices' zeros.
 constexpr std::array<double, kSide - 1> kNodes{0, 0.625, -0.625, 1.5, -1.5};
 
 struct Matrix {
@@ -22,7 +23,7 @@ struct Matrix {
   }
 };
 
-// Evaluates a polynomial of so many coefficients at each node.
+// Returns the matrix that evaluates a polynomial with this many coefficients at each node.
 constexpr Matrix vandermonde(int coefficients) {
   Matrix matrix{kSide, coefficients};
   for (int node = 0; node < kSide - 1; ++node) {
@@ -48,7 +49,7 @@ constexpr Matrix input_matrix() {
   return matrix;
 }
 
-// With the denominators of Lagrange's formula.
+// The weight matrix includes the denominators of Lagrange's formula.
 constexpr Matrix weight_matrix() {
   Matrix matrix = vandermonde(3);
   for (int row = 0; row < kSide - 1; ++row) {

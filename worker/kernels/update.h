@@ -2,16 +2,16 @@
 
 #include <cstdint>
 
-// The passes that turn summed gradients into new weights. Every pointer is to the device's memory, and no
-// pass tells the host anything, so a whole step can be launched, or recorded, without waiting.
+// These passes turn summed gradients into new weights. Pointers are to device memory unless noted, and no
+// pass reports to the host, so a whole step can be launched, or captured in a CUDA graph, without waiting.
 namespace lockstep {
 
-// At most kBlockLength elements of one tensor. Blocks are the unit of parallel work and of summation, so
-// results don't depend on the number of threads.
+// A Block is at most kBlockLength elements of one tensor. Blocks are the unit of parallel work and of
+// summation, so results don't depend on the number of threads.
 struct Block {
-  std::int64_t offset;  // in the weights and the gradients
+  std::int64_t offset;  // offset into the weights and the gradients
   std::int32_t length;
-  std::int32_t tensor;  // its slot x members + its member
+  std::int32_t tensor;  // tensor index: slot x members + member
   std::int64_t state_offset;
 };
 constexpr std::int32_t kBlockLength = 4096;
@@ -31,11 +31,11 @@ enum class Rule : std::uint8_t {
   kRmsprop,
   kRmspropMomentum,
   kLion,
-  // These leave the weights alone, and replace each gradient by a direction, for work on whole tensors.
+  // The next three rules only replace each gradient by a direction, for later work on whole tensors.
   kLamb,
   kMuon,
   kMuonNesterov,
-  // The step along those directions.
+  // kFollow moves the weights along the directions that those three rules leave.
   kFollow,
 };
 
@@ -43,7 +43,7 @@ constexpr bool leaves_directions(Rule rule) {
   return rule == Rule::kLamb || rule == Rule::kMuon || rule == Rule::kMuonNesterov;
 }
 
-// How many tensors of state it keeps for each parameter.
+// Returns how many state tensors the rule keeps for each parameter.
 constexpr int state_count(Rule rule) {
   switch (rule) {
     case Rule::kSgd:
@@ -63,7 +63,7 @@ constexpr int state_count(Rule rule) {
   return 0;
 }
 
-// Of one member of an array, in one parameter group.
+// Hyper holds the hyperparameters of one member of an array, in one parameter group.
 struct Hyper {
   double lr;
   double momentum;
@@ -75,7 +75,7 @@ struct Hyper {
   double clip_norm;
   double loss_upper_bound;
   bool decoupled_decay;
-  bool frozen;  // set by a divergence
+  bool frozen;  // A member is frozen once it diverges.
   double lr_scale = 1;
 };
 
@@ -87,22 +87,22 @@ struct LossScale {
   Mode mode;
 };
 
-// What a rank asks of the job. It is summed with the gradients, so all ranks learn it at the same step.
+// Control words carry a rank's requests. They are summed with the gradients, so all ranks see them at once.
 enum ControlWord : std::uint8_t { kStopWord, kSaveWord, kControlWords };
 
-// The same on every rank, since it is computed from sums that are.
+// The status is the same on every rank, since it is computed from all-reduced sums.
 struct StepStatus {
   enum class Fault : std::uint8_t { kNone, kOverflow, kLossNotFinite, kGradientNotFinite, kLossTooLarge };
 
   double loss;
-  double gradient_factor;  // undoes the loss scale, and clips
+  double gradient_factor;  // The factor undoes the loss scale and applies clipping.
   std::int32_t blamed_rank;
   Fault fault;
   bool apply;
   bool stop;
   bool save;
   bool unlabelled;
-  bool aborted;  // the sums may be garbage, so nothing has changed; this alone may differ between the ranks
+  bool aborted;  // If set, the sums may be garbage and nothing changed. Only this may differ between ranks.
 };
 
 enum class Dtype : std::uint8_t { kFloat32, kFloat64 };
@@ -114,17 +114,17 @@ struct CheckStepArgs {
   const void* rank_losses;   // each rank's share of the mean loss
   const void* rank_squares;  // each rank's squared gradient norm, before the sum
   const void* control;
-  const double* block_squares;  // of the summed gradient; read only when clipping
+  const double* block_squares;  // These squares of the summed gradient are read only when clipping.
   std::int64_t block_count;
   std::int64_t tensor_count;
-  const void* used;  // per tensor: how many ranks gave it a gradient
+  const void* used;  // number of ranks that gave each tensor a gradient
   std::int64_t* steps;
   Hyper* hyper;
   LossScale* loss_scale;
   StepStatus* status;
   int members = 1;
-  const bool* labelled = nullptr;  // whether the global batch had any label; null stands for true
-  const bool* aborted = nullptr;   // the communicator's abort flag, in the host's memory, if it has one
+  const bool* labelled = nullptr;  // The flag says if the global batch had any label. Null means true.
+  const bool* aborted = nullptr;   // The communicator's abort flag, if any, is in host memory.
 };
 
 struct UpdateArgs {
@@ -133,20 +133,20 @@ struct UpdateArgs {
   Blocks blocks;
   void* weights;
   const void* gradients;
-  void* first;  // the rule's state
+  void* first;  // `first`, `second` and `third` hold the rule's state.
   void* second;
   void* third;
   const void* used;
-  const std::int64_t* steps;  // per tensor, this one included
+  const std::int64_t* steps;  // step count per tensor, including this step
   const bool* decays;
   const Hyper* hyper;
   const StepStatus* status;
   int members = 1;
-  void* directions = nullptr;           // `gradients` again, for the rules that write to them
-  const double* step_scales = nullptr;  // per tensor, for kFollow
+  void* directions = nullptr;           // This aliases `gradients`, for the rules that write to them.
+  const double* step_scales = nullptr;  // scale per tensor, for kFollow
 };
 
-// `stream` is the device's.
+// Each kernel runs on `stream`, which is a stream of its device.
 struct UpdateKernels {
   void (*sum_squares)(Dtype dtype, const void* values, Blocks blocks, double* block_squares, void* stream);
   void (*check_step)(const CheckStepArgs& args, void* stream);

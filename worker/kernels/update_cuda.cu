@@ -13,14 +13,14 @@ constexpr int kWarpsPerGroup = kThreads / kLanes;
 constexpr unsigned kWholeWarp = 0xffffffff;
 static_assert(kLanes == 32, "a warp stands for the lanes");
 
-// The first lane gets it.
+// Only the first lane gets the complete sum.
 template <typename T>
-__device__ T sum_of_lanes(T own) {
-  for (int half = kLanes / 2; half > 0; half /= 2) own += __shfl_down_sync(kWholeWarp, own, half);
-  return own;
+__device__ T sum_of_lanes(T partial) {
+  for (int half = kLanes / 2; half > 0; half /= 2) partial += __shfl_down_sync(kWholeWarp, partial, half);
+  return partial;
 }
 
-// One warp per block, adding in the CPU's order.
+// Each warp sums one block, in the same order as the CPU.
 template <typename T>
 __global__ void sum_squares_kernel(const T* values, Blocks blocks, double* squares) {
   const std::int64_t index = (std::int64_t{blockIdx.x} * kWarpsPerGroup) + (threadIdx.x / kLanes);

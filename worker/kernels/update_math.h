@@ -6,8 +6,8 @@
 #include "worker/kernels/portable.h"
 #include "worker/kernels/update.h"
 
-// The arithmetic that the CPU's and the GPU's passes share. It uses only operations that IEEE 754 rounds
-// one way, and is compiled without fused multiply-add, so every processor gives the same bits.
+// The CPU and GPU passes share this arithmetic. It uses only operations that IEEE 754 rounds one way, and is
+// compiled without fused multiply-add, so every processor gives the same bits.
 namespace lockstep {
 
 // A block's squares are summed in this many interleaved lanes, and the lanes in a tree.
@@ -44,7 +44,7 @@ LOCKSTEP_PORTABLE void find_fault(const CheckStepArgs& args, int member, StepSta
     status.fault = StepStatus::Fault::kLossTooLarge;
     status.blamed_rank = largest_loss;
   } else if (bad_gradient >= 0) {
-    // Once the scale is down to 1 it is no longer what overflows.
+    // Once the loss scale is down to 1, it is no longer the cause of an overflow.
     const bool scaled =
         args.loss_scale[member].mode != LossScale::Mode::kOff && args.loss_scale[member].scale > 1;
     status.fault = scaled ? StepStatus::Fault::kOverflow : StepStatus::Fault::kGradientNotFinite;
@@ -63,7 +63,7 @@ LOCKSTEP_PORTABLE void adapt(LossScale& scale, StepStatus::Fault fault) {
   }
 }
 
-// One lane's part of a member's squared gradient norm, or 0 if that is not clipped.
+// Returns one lane's part of a member's squared gradient norm, or 0 if the member does not clip.
 LOCKSTEP_PORTABLE double lane_squares(const CheckStepArgs& args, int member, int lane) {
   double squares = 0;
   if (args.hyper[member].clip_norm <= 0) return squares;
@@ -73,7 +73,7 @@ LOCKSTEP_PORTABLE double lane_squares(const CheckStepArgs& args, int member, int
   return squares;
 }
 
-// `squares` is the sum of those.
+// `squares` is the sum of lane_squares() over the lanes.
 template <typename T>
 LOCKSTEP_PORTABLE void check_step(const CheckStepArgs& args, int member, double squares) {
   Hyper& hyper = args.hyper[member];
@@ -106,7 +106,7 @@ LOCKSTEP_PORTABLE bool is_updated(const Args& args, std::int64_t tensor) {
   return args.status[tensor % args.members].apply && static_cast<const T*>(args.used)[tensor] > 0;
 }
 
-// One tensor's constants for one step, rounded to the weights' type once.
+// Coefficients holds one tensor's constants for one step, rounded to the weights' type once.
 template <typename T>
 struct Coefficients {
   T gradient_factor, coupled_decay, shrink, lr, eps;
@@ -179,7 +179,7 @@ LOCKSTEP_PORTABLE void update_elements(const Coefficients<T> c, T* __restrict__ 
   }
 }
 
-// Likewise, for the rules that turn `values` from gradients into directions.
+// Works like update_elements(), for the rules that turn `values` from gradients into directions.
 template <Rule kRule, typename T>
 LOCKSTEP_PORTABLE void find_directions(const Coefficients<T> c, const T* __restrict__ weights,
                                        T* __restrict__ values, T* __restrict__ first, T* __restrict__ second,
@@ -198,7 +198,7 @@ LOCKSTEP_PORTABLE void find_directions(const Coefficients<T> c, const T* __restr
   }
 }
 
-// A variable, since device code can't call a constexpr function of the host's.
+// kLeavesDirections is a variable because device code can't call a constexpr host function.
 template <Rule kRule>
 constexpr bool kLeavesDirections = leaves_directions(kRule);  // NOLINT(modernize-avoid-c-style-cast)
 
@@ -219,7 +219,7 @@ LOCKSTEP_PORTABLE void update_by_rule(const UpdateArgs& args, Block block, int l
   }
 }
 
-// The part of one block that falls to thread `lane` of `lanes`.
+// Updates the part of one block that falls to thread `lane` of `lanes`.
 template <typename T>
 LOCKSTEP_PORTABLE void update_block(const UpdateArgs& args, Block block, int lane, int lanes) {
   if (block.length == 0 || !is_updated<T>(args, block.tensor)) return;

@@ -1,4 +1,4 @@
-// What the Highway kernels share. They include it once for each instruction set, hence the toggle.
+// The Highway kernels share these helpers, and include them once per instruction set, hence the toggle.
 #if defined(LOCKSTEP_VECTORS_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef LOCKSTEP_VECTORS_INL_H
 #undef LOCKSTEP_VECTORS_INL_H
@@ -8,7 +8,7 @@
 
 #include <hwy/aligned_allocator.h>
 #include <hwy/highway.h>
-// This one needs the one above.
+// math-inl.h must be included after highway.h.
 #include <hwy/contrib/math/math-inl.h>
 
 #include <cstdint>
@@ -28,7 +28,7 @@ using Vector = hn::Vec<Tag<T>>;
 template <typename T>
 constexpr std::int64_t kLanes = hn::MaxLanes(Tag<T>());
 
-// Uninitialised, and aligned for vectors.
+// An AlignedArray is uninitialised, and aligned for vectors.
 template <typename T>
 using AlignedArray = decltype(hwy::AllocateAligned<T>(0));
 
@@ -39,7 +39,7 @@ HWY_INLINE Vector<T> splat(T value) {
   return hn::Set(Tag<T>(), value);
 }
 
-// Up to `count` elements. The other lanes are zero, and their memory is not touched.
+// Loads up to `count` elements. The other lanes are zero, and their memory is not touched.
 template <typename T>
 HWY_INLINE Vector<T> load_some(const T* from, std::int64_t count) {
   return count >= kLanes<T> ? hn::LoadU(Tag<T>(), from) : hn::LoadN(Tag<T>(), from, count);
@@ -69,22 +69,21 @@ HWY_INLINE void for_each_vector(std::int64_t length, const auto& visit) {
 
 #define LOCKSTEP_INLINE_LAMBDA HWY_ATTR __attribute__((always_inline))
 
-// Exponentials below this add nothing to a sum, and would slow the next product down with subnormal
-// gradients.
+// Smaller exponentials add nothing to a sum, and would slow the next product with subnormal gradients.
 template <typename T>
 constexpr T kLowestUsefulExponent = sizeof(T) == sizeof(float) ? -60 : -100;
 template <typename T>
 constexpr T kLowestNormalExponent = sizeof(T) == sizeof(float) ? -87 : -708;
 
-// For x up to 0, and zero below `lowest`. NaN stays NaN.
+// Returns exp(x) for x up to 0, and zero for x below `lowest`. NaN stays NaN.
 template <typename T>
 HWY_INLINE Vector<T> exp_of_negative(Vector<T> x, T lowest = kLowestUsefulExponent<T>) {
   const auto is_tiny = hn::Lt(x, splat(lowest));
   if constexpr (sizeof(T) == sizeof(double)) {
     return hn::IfThenElse(hn::IsNaN(x), x, hn::IfThenZeroElse(is_tiny, hn::Exp(Tag<T>(), x)));
   } else {
-    // In half of the instructions of Highway's, which takes any x. With x = n log 2 + r, it is 2^n times the
-    // Taylor series at r, within 3e-7. Adding kRounder leaves the exponent of 2^n in the lowest bits.
+    // This takes half the instructions of Highway's Exp, which handles any x. With x = n log 2 + r, exp(x) is
+    // 2^n times the Taylor series at r, within 3e-7. Adding kRounder leaves 2^n's exponent in the low bits.
     constexpr float kRounder = 0x1.8p23F + 127;
     constexpr auto kLog2 = static_cast<float>(std::numbers::ln2);
     const auto rounded = hn::MulAdd(x, splat(std::numbers::log2e_v<float>), splat(kRounder));
@@ -98,14 +97,14 @@ HWY_INLINE Vector<T> exp_of_negative(Vector<T> x, T lowest = kLowestUsefulExpone
   }
 }
 
-// Dropout's factors for the elements from number `first` on. They are a hash of that number and the key, so
-// backward makes them again, and no mask is kept.
+// Returns dropout's factors for the elements from number `first` on. They are a hash of the element's number
+// and the key, so backward regenerates them and no mask is kept.
 template <typename T>
 HWY_INLINE Vector<T> dropout_factors(std::uint64_t key, std::int64_t first, double probability) {
   constexpr hn::Rebind<std::uint32_t, Tag<T>> kWords;
   const auto word = [&](std::uint64_t value)
                         LOCKSTEP_INLINE_LAMBDA { return hn::Set(kWords, static_cast<std::uint32_t>(value)); };
-  // MurmurHash3's two multipliers, in three rounds, with half of the key before each of the first two.
+  // The hash is three rounds of MurmurHash3's two multipliers. Each of the first two mixes in half the key.
   const auto stir = [&](auto x, std::uint32_t multiplier) LOCKSTEP_INLINE_LAMBDA {
     return hn::Mul(hn::Xor(x, hn::ShiftRight<16>(x)), word(multiplier));
   };

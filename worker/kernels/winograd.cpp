@@ -10,15 +10,15 @@
 #include "worker/kernels/products.h"
 #include "worker/kernels/tiles.h"
 
-// A 3x3 convolution as 36 matrix products, with a quarter of the direct method's multiplications:
-// transformed tiles [tiles, C] times transformed weights [C, O], once for each point of a 6x6 tile.
+// This file runs a 3x3 convolution with a quarter of the direct method's multiplications. For each of the 36
+// points of a 6x6 tile, it multiplies transformed tiles [tiles, C] by transformed weights [C, O].
 namespace lockstep {
 namespace {
 
 using tiles::kPoints;
 using tiles::Transform;
 
-// With fewer, the transforms cost more than the products save: those of the pixels, and those of the weights.
+// Below these sizes, the transforms of the pixels and of the weights cost more than the products save.
 constexpr std::int64_t kLeastChannelsInAndOut = 48;
 constexpr std::int64_t kLeastPixels = 256;
 // Tiles are taken a few at a time, so that their transforms are still in the cache when they are multiplied.
@@ -26,7 +26,7 @@ constexpr std::int64_t kTilesAtATime = 256;
 
 std::int64_t tiles_along(std::int64_t extent) { return divide_up(extent, tiles::kOutputSide); }
 
-// [row][point][channel]. The gap after each row keeps a point's rows out of the same cache sets.
+// A Spectrum is [row][point][channel]. The gap after each row spreads a point's rows over the cache sets.
 template <typename T>
 class Spectrum {
  public:
@@ -49,8 +49,8 @@ class Spectrum {
   gemm::Matrix<T> rows_;
 };
 
-// How the pixels of a channels-last tensor are cut into squares. A band is one row of them, and bands are
-// numbered through all images.
+// A Tiling cuts the pixels of a channels-last tensor into squares. A band is one row of squares, and bands
+// are numbered across all images.
 struct Tiling {
   std::int64_t down;
   std::int64_t across;
@@ -58,9 +58,9 @@ struct Tiling {
   Convolution::Pair padding{0, 0};
 };
 
-constexpr Tiling kFilters{1, 1, 3};  // a filter is an image of one square
+constexpr Tiling kFilters{1, 1, 3};  // A filter is treated as an image of one square.
 
-// Between one band's squares and the rows of `spectrum` from `first_row` on.
+// Transforms between one band's squares and the rows of `spectrum` from `first_row` on.
 template <typename T>
 void transform_band(Transform which, const at::Tensor& pixels, std::int64_t band, const Tiling& tiling,
                     const Spectrum<T>& spectrum, std::int64_t first_row, T* outside, const T* bias) {
@@ -92,7 +92,7 @@ void transform(Transform which, const at::Tensor& pixels, Range bands, const Til
   const std::int64_t turns = which == Transform::kInputGradient ? 2 : 1;
   for (std::int64_t turn = 0; turn < turns; ++turn) {
     at::parallel_for(0, divide_up(bands.size - turn, turns), 1, [&](std::int64_t begin, std::int64_t end) {
-      std::vector<T> outside(pixels.size(1));  // zeros to read, or a place for what falls off the edge
+      std::vector<T> outside(pixels.size(1));  // This buffer stands in for pixels beyond the edge.
       for (std::int64_t band = (begin * turns) + turn; band < end * turns; band += turns)
         transform_band<T>(which, pixels, bands.begin + band, tiling, spectrum, band * tiling.across,
                           outside.data(), bias.defined() ? bias.const_data_ptr<T>() : nullptr);
@@ -136,13 +136,13 @@ class Winograd {
     });
   }
 
-  // It transforms the input and the weights again: they are up to four times as large that way.
+  // Backward transforms the input and weights again, since saved transforms would be up to 4 times as large.
   void backward(const at::Tensor& of_output, const ConvolutionGradients& gradients) const {
     const bool of_input = gradients.input.defined();
     const bool of_weight = gradients.weight.defined();
     if (of_input) transform(Transform::kWeight, c_.weight, {0, out_}, kFilters, weights_);
     if (of_input) gradients.input.zero_();
-    // In a single chunk, the weights' gradient can take their place.
+    // With a single chunk, the weights' gradient can reuse the memory of the transformed weights.
     const Spectrum<T> of_weights = at_a_time_ >= bands_ ? weights_ : Spectrum<T>(out_, in_, c_.weight);
     for_each_chunk([&](Range bands, std::int64_t rows) {
       transform(Transform::kOutputGradient, of_output, bands, outputs_, y_);
@@ -179,8 +179,8 @@ class Winograd {
   std::int64_t bands_;
   std::int64_t at_a_time_;
   Spectrum<T> weights_;
-  Spectrum<T> x_;  // of the input, or of its gradient
-  Spectrum<T> y_;  // of the output, likewise
+  Spectrum<T> x_;  // transformed input, or its gradient
+  Spectrum<T> y_;  // transformed output, or its gradient
 };
 
 constexpr ConvolutionMethod kByWinograd{
