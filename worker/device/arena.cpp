@@ -12,7 +12,7 @@ constexpr std::size_t kCacheLine = 64;
 
 std::size_t round_up(std::size_t value, std::size_t unit) { return (value + unit - 1) / unit * unit; }
 
-// One line more, or tensors whose size is a power of two would compete for the same sets of the cache.
+// Blocks get an extra cache line, or tensors whose size is a power of two would compete for the same sets.
 std::size_t block_size(std::size_t bytes) { return round_up(bytes, kCacheLine) + kCacheLine; }
 
 }  // namespace

@@ -8,28 +8,28 @@
 
 namespace lockstep {
 
-// Memory for large tensors alone, by best fit. In malloc's heap, autograd's small nodes come to lie between
-// them and keep freed ones from joining, so that a step takes several times its tensors' size.
+// A best-fit allocator for large tensors only. In malloc's heap, autograd's small nodes land between them and
+// keep freed blocks from coalescing, so that a step takes several times its tensors' size.
 //
-// Freed pages stay mapped, since the next step needs them again. Any thread may call.
+// Freed pages stay mapped, since the next step needs them again. The arena is thread-safe.
 class Arena {
  public:
-  // Reserves addresses, which take no memory. If the system refuses them, no allocation succeeds.
+  // Reserves address space, which takes no memory. If the system refuses it, no allocation succeeds.
   explicit Arena(std::size_t capacity);
   Arena(const Arena&) = delete;
   Arena& operator=(const Arena&) = delete;
   ~Arena();
 
-  // Aligned to a cache line. Null if there is no room.
+  // Returns memory that is aligned to a cache line, or null if there is no room.
   void* allocate(std::size_t bytes);
   bool holds(const void* memory) const;
-  // Returns the `bytes` that it was allocated with.
+  // Frees `memory`, and returns the size that it was allocated with.
   std::size_t release(void* memory);
   // Gives the free pages back to the system.
   void trim();
 
  private:
-  using Gaps = std::map<std::size_t, std::size_t>;  // sizes by offset
+  using Gaps = std::map<std::size_t, std::size_t>;  // offset -> size
 
   void add_gap(std::size_t offset, std::size_t size);
   std::size_t take_gap(Gaps::iterator gap);

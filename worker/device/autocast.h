@@ -6,8 +6,7 @@
 
 namespace lockstep {
 
-// Mixed precision for the operators that this thread calls while it lives. `dtype` is bfloat16, float16 or
-// none.
+// Enables mixed precision on this thread for the object's lifetime. `dtype` is bfloat16, float16 or none.
 class Autocast {
  public:
   Autocast(c10::DeviceType device, std::string_view dtype);

@@ -47,7 +47,7 @@ CpuSet affinity_of(const Topology& topology, pid_t process) {
   return set;
 }
 
-// The hardware threads of each core, as far as they lie in `pool`.
+// Returns, for each core, those of its hardware threads that are in `pool`.
 std::vector<CpuSet> cores_in(const Topology& topology, const CpuSet& pool) {
   std::vector<CpuSet> cores;
   const int depth = hwloc_get_type_or_below_depth(topology.get(), HWLOC_OBJ_CORE);
@@ -67,7 +67,7 @@ void narrow_to_gpu(CpuSet& pool, const std::string& pci_address) {
     hwloc_bitmap_and(pool.get(), pool.get(), near.get());
 }
 
-// Left alone, mpirun gives each of one or two ranks a single core. Its environment doesn't say whether the
+// By default, mpirun binds each of one or two ranks to a single core. Its environment doesn't say whether the
 // user asked for that, but its command line does, and so does a wrapper such as taskset.
 bool binding_was_left_open() {
   if (const auto said = environment_value(kBindingVariable)) return said == "share";
@@ -84,7 +84,7 @@ bool binding_was_left_open() {
 
 std::optional<double> quota_in(const fs::path& group) {
   const auto words_in = [&](const char* name) { return try_read_file(group / name).value_or("") + " "; };
-  // Version 2 has one file with both numbers; version 1 has one for each.
+  // cgroup v2 has one file with both the quota and the period; v1 has a file for each.
   const auto words =
       split(words_in("cpu.max") + words_in("cpu.cfs_quota_us") + words_in("cpu.cfs_period_us"), " \n");
   if (words.size() != 2) return std::nullopt;
@@ -97,7 +97,7 @@ std::optional<double> quota_in(const fs::path& group) {
 
 namespace {
 
-// This process's cgroups that have `controller`, and their parents.
+// Returns the folders of this process's cgroups that have `controller`, and of their parents.
 std::vector<fs::path> cgroup_folders(const fs::path& root, std::string_view controller) {
   std::vector<fs::path> folders;
   for (const std::string& line : split(try_read_file(root / "proc/self/cgroup").value_or(""), "\n")) {
@@ -139,17 +139,17 @@ CoreShare share_cores(Communicator& host, int local_size, bool rebind, const std
   const Topology topology = load_topology();
   const CpuSet given = affinity_of(topology, ::getpid());
   const bool moving = rebind && binding_was_left_open();
-  // trainrun leaves its ranks unbound, so there any narrower mask is the user's.
+  // trainrun leaves its ranks unbound, so under trainrun any narrower mask is the user's.
   CpuSet pool =
       affinity_of(topology, moving && !environment_value(kBindingVariable) ? first_parent() : ::getpid());
   if (moving && !gpu_pci_address.empty()) narrow_to_gpu(pool, gpu_pci_address);
 
   const auto pools = gather_texts(host, host_name() + " " + to_text(pool));
-  const auto own = pools.begin() + host.rank();
+  const auto local_pool = pools.begin() + host.rank();
   const auto cores = cores_in(topology, pool);
-  const std::ptrdiff_t each = std::ssize(cores) / std::ranges::count(pools, *own);
+  const std::ptrdiff_t each = std::ssize(cores) / std::ranges::count(pools, *local_pool);
   if (moving && each > 0) {
-    const std::ptrdiff_t first = each * std::count(pools.begin(), own, *own);
+    const std::ptrdiff_t first = each * std::count(pools.begin(), local_pool, *local_pool);
     hwloc_bitmap_zero(pool.get());
     for (std::ptrdiff_t i = first; i < first + each; ++i)
       hwloc_bitmap_or(pool.get(), pool.get(), cores[i].get());
@@ -164,7 +164,7 @@ CoreShare share_cores(Communicator& host, int local_size, bool rebind, const std
                             2L * local_size * share.cores) {
     share.note += ", which leaves cores idle; see mpirun --bind-to none";
   }
-  // A cluster need not bind the tasks of srun, or confine them.
+  // A Slurm cluster may neither bind nor confine srun's tasks, so the affinity can exceed what was granted.
   const int granted = parse_number<int>(environment_value("SLURM_CPUS_PER_TASK").value_or("")).value_or(0);
   if (granted > 0 && granted < share.cores &&
       environment_value("SLURM_STEP_NUM_TASKS") == std::to_string(host.size()) &&

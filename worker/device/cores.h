@@ -9,18 +9,18 @@
 namespace lockstep {
 
 struct CoreShare {
-  int cores;         // physical cores that this rank can keep busy
-  std::string note;  // how that came about, for the log
+  int cores;         // This rank can keep this many physical cores busy.
+  std::string note;  // The note tells the log how the count was chosen.
 };
 
-// Splits each host's cores between its ranks. With `rebind`, a rank that mpirun bound without being asked
-// to moves to its share, which is near `gpu_pci_address` when that is given. Collective.
+// Splits each host's cores between its ranks. With `rebind`, a rank that mpirun bound by default moves to its
+// share, which is near `gpu_pci_address` if that is given. This is a collective call.
 CoreShare share_cores(Communicator& host, int local_size, bool rebind, const std::string& gpu_pci_address);
 
-// The tightest CPU quota on this process's cgroup and its parents, in cores. `root` stands for "/".
+// Returns the tightest CPU quota, in cores, of this process's cgroup and its parents. `root` stands for "/".
 std::optional<double> cgroup_cpu_quota(const std::filesystem::path& root = "/");
 
-// The host's memory, or the tightest limit on those cgroups.
+// Returns the host's memory, or the tightest limit of this process's cgroups if that is lower.
 std::int64_t host_memory_bytes(const std::filesystem::path& root = "/");
 
 }  // namespace lockstep

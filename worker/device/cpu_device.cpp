@@ -14,7 +14,7 @@
 namespace lockstep {
 namespace {
 
-// In CPUID's leaf 7, subleaf 1. Compilers disagree on its name.
+// This bit is in CPUID's leaf 7, subleaf 1. Compilers disagree on its name.
 [[maybe_unused]] constexpr unsigned int kAmxFloat16Bit = 1U << 21;
 
 class PastEvent : public Event {

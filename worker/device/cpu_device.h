@@ -4,7 +4,7 @@
 
 namespace lockstep {
 
-// Work is done by the time it is launched, and batches are used where the loader put them.
+// A CPU runs work synchronously, and uses batches where the loader put them.
 class CpuDevice : public Device {
  public:
   at::Device where() const override { return at::kCPU; }

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-// What the rest of the worker may ask about CUDA, in a build with it or without.
+// These are the worker's queries about CUDA. They are available in builds with and without it.
 namespace lockstep {
 
 class Device;
@@ -12,11 +12,11 @@ class Device;
 struct Gpu {
   std::string name;
   std::string uuid;
-  std::string pci_address;  // "0000:3b:00.0"
+  std::string pci_address;  // e.g. "0000:3b:00.0"
 };
 
 struct GpuSurvey {
-  std::vector<Gpu> gpus;  // those that CUDA_VISIBLE_DEVICES leaves
+  std::vector<Gpu> gpus;  // Only the GPUs that CUDA_VISIBLE_DEVICES allows are listed.
   std::string why_none;
 };
 
@@ -27,7 +27,7 @@ struct GpuSettings {
   bool cudnn_autotune = false;
 };
 
-// The major version that this build is for, or 0.
+// Returns the major CUDA version of this build, or 0 for a CPU build.
 int cuda_version();
 GpuSurvey survey_gpus();
 std::unique_ptr<Device> open_gpu(int index, const GpuSettings& settings);

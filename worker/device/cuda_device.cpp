@@ -26,7 +26,7 @@ using c10::cuda::CUDAStream;
 
 // Other batch sizes fit the allocator's cached blocks badly, so the same work can take this much more.
 constexpr double kFragmentation = 1.25;
-// The compute capabilities whose tensor cores first took float16 and bfloat16.
+// These are the first compute capabilities whose tensor cores support float16 and bfloat16.
 constexpr int kVolta = 7;
 constexpr int kAmpere = 8;
 constexpr auto kAllPools = static_cast<std::size_t>(c10::CachingAllocator::StatType::AGGREGATE);
@@ -73,7 +73,7 @@ class CudaEvent : public Event {
     return status == cudaSuccess;
   }
 
-  // An event that was never recorded holds nothing back.
+  // Makes `other` wait for this event. An event that was never recorded holds nothing back.
   void hold_back(CUDAStream other) { check(cudaStreamWaitEvent(other, event_, 0)); }
 
  private:
@@ -81,8 +81,8 @@ class CudaEvent : public Event {
   cudaEvent_t event_ = nullptr;
 };
 
-// host -> landing on the copy stream, while the step before computes; landing -> inputs on the compute
-// stream. The second copy is what lets a CUDA graph read every batch from one address.
+// Copies host -> landing on the copy stream while the previous step computes, then landing -> inputs on the
+// compute stream. The second copy lets a CUDA graph read every batch from one address.
 class CudaUploader : public Uploader {
  public:
   CudaUploader(CUDAStream compute, CUDAStream copy)
@@ -102,8 +102,8 @@ class CudaUploader : public Uploader {
   }
 
  private:
-  // The memory belongs to the compute stream, which may still be working in it for its last owner. At the
-  // other end no care is needed: the compute stream waits for every copy.
+  // The new memory belongs to the compute stream, which may still be using it for its last owner, so the
+  // first copy waits. Freeing it needs no such care, since the compute stream waits for every copy.
   void allocate_like(const Tensors& host) {
     for (const at::Tensor& field : host) {
       const auto options = field.options().device(compute_.device());
@@ -141,7 +141,7 @@ class NoSynchronisation {
 
 class CudaDevice : public Device {
  public:
-  // All work goes to a stream of our own, because the default stream can't be captured.
+  // All work goes to a dedicated stream, because the default stream can't be captured.
   explicit CudaDevice(c10::DeviceIndex index)
       : compute_(c10::cuda::getStreamFromPool(false, index)),
         copy_(c10::cuda::getStreamFromPool(false, index)),
@@ -153,7 +153,7 @@ class CudaDevice : public Device {
   std::int64_t memory_bytes() const override { return static_cast<std::int64_t>(memory_info().total); }
   MemoryUse memory_use() const override {
     const auto tensors = allocator::getDeviceStats(compute_.device_index()).allocated_bytes[kAllPools];
-    // CUDA's context, NCCL and other processes have the rest.
+    // CUDA's context, NCCL and other processes hold the rest of the GPU's memory.
     const std::int64_t within_reach = static_cast<std::int64_t>(memory_info().free) + reserved_bytes();
     return {tensors.current, tensors.peak, std::min(limit_, within_reach)};
   }
@@ -180,7 +180,7 @@ class CudaDevice : public Device {
   }
 
   std::shared_ptr<void> allocate_staging(std::size_t bytes) override {
-    const c10::cuda::CUDAGuard own(where());  // a loader's thread would open a context on GPU 0
+    const c10::cuda::CUDAGuard guard(where());  // A loader thread would otherwise open a context on GPU 0.
     void* memory = nullptr;
     check(cudaMallocHost(&memory, bytes));
     return {memory, cudaFreeHost};
@@ -190,26 +190,26 @@ class CudaDevice : public Device {
   std::unique_ptr<Uploader> make_uploader() override {
     return std::make_unique<CudaUploader>(compute_, copy_);
   }
-  // A replay reads the generator as it stands, so it draws what an eager step would.
+  // A graph replay reads the generator's current state, so it draws what an eager step would.
   void seed(std::uint64_t key) override { generator_.set_current_seed(key); }
 
   bool can_capture() const override { return true; }
 
   CapturedGraph capture(const std::function<void()>& work, Communicator& peers) override {
-    allocator::emptyCache();  // the graph gets its own pool, as large as a step
+    allocator::emptyCache();  // The graph needs a private pool as large as a step.
     const std::int64_t before = reserved_bytes();
     const std::shared_ptr<at::cuda::CUDAGraph> graph(new at::cuda::CUDAGraph, [](at::cuda::CUDAGraph* old) {
       delete old;
-      succeeds([] { allocator::emptyCache(); });  // which returns its pool
+      succeeds([] { allocator::emptyCache(); });  // This frees the graph's pool.
     });
     const auto pool = at::cuda::graph_pool_handle();
     try {
-      // Thread-local, so that NCCL's and the checkpoint writer's threads may go on calling CUDA.
+      // The capture is thread-local, so that NCCL's and the checkpoint writer's threads can still call CUDA.
       graph->capture_begin(pool, cudaStreamCaptureModeThreadLocal);
       const NoSynchronisation guard;
       work();
     } catch (...) {
-      succeeds([&] { peers.wait(stream()); });  // a capture can't end while NCCL's stream is forked from it
+      succeeds([&] { peers.wait(stream()); });  // A capture can't end while NCCL's stream is forked from it.
       succeeds([&] { end_capture(*graph, pool); });
       throw;
     }
@@ -228,7 +228,7 @@ class CudaDevice : public Device {
     return allocator::getDeviceStats(compute_.device_index()).reserved_bytes[kAllPools].current;
   }
 
-  // When a capture can't end, LibTorch leaves its allocators and generator in it, and never frees its pool.
+  // If a capture can't end, LibTorch leaves its allocators and generator capturing, and never frees the pool.
   void end_capture(at::cuda::CUDAGraph& graph, c10::MempoolId_t pool) {
     try {
       graph.capture_end();
@@ -237,7 +237,7 @@ class CudaDevice : public Device {
       const c10::DeviceIndex index = compute_.device_index();
       if (succeeds([&] { allocator::endAllocateToPool(index, pool); })) {
         allocator::releasePool(index, pool);
-#if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR > 10  // before, a capture had no pool of pinned memory
+#if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR > 10  // Older versions have no pinned pool for a capture.
         at::HostAllocator& pinned = *at::getHostAllocator(at::kCUDA);
         pinned.end_allocate_to_pool(pool);
         pinned.release_pool(pool);
@@ -252,7 +252,7 @@ class CudaDevice : public Device {
   CUDAStream copy_;
   at::Generator generator_;
   std::int64_t limit_ = std::numeric_limits<std::int64_t>::max();
-  std::int64_t pool_bytes_ = 0;  // of the last recording
+  std::int64_t pool_bytes_ = 0;  // This is the size of the last captured graph's pool.
 };
 
 }  // namespace
@@ -263,7 +263,7 @@ GpuSurvey survey_gpus() {
   int count = 0;
   if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) {
     cudaGetLastError();
-    // CUDA says the same of a driver that is missing as of one that is old.
+    // CUDA reports the same error for a missing driver as for an old one.
     if (status == cudaErrorInsufficientDriver)
       return {{}, fmt::format("this host has no NVIDIA driver for CUDA {}", cuda_version())};
     return {{}, fmt::format("CUDA says: {}", cudaGetErrorString(status))};
@@ -280,7 +280,7 @@ GpuSurvey survey_gpus() {
 }
 
 std::unique_ptr<Device> open_gpu(int index, const GpuSettings& settings) {
-  // cuBLAS repeats its results only with a fixed workspace, and reads this when it starts.
+  // cuBLAS is deterministic only with a fixed workspace, and reads this variable when it starts.
   if (settings.deterministic) ::setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", 0);
   at::Context& torch = at::globalContext();
   torch.lazyInitDevice(at::kCUDA);
@@ -289,7 +289,7 @@ std::unique_ptr<Device> open_gpu(int index, const GpuSettings& settings) {
   torch.setBenchmarkCuDNN(settings.cudnn_autotune && !settings.deterministic);
   torch.setDeterministicCuDNN(settings.deterministic);
   c10::cuda::set_device(static_cast<c10::DeviceIndex>(index));
-  check(cudaSetDevice(index));  // LibTorch skips the call for device 0, but NCCL needs the context
+  check(cudaSetDevice(index));  // LibTorch skips this call for device 0, but NCCL needs the context.
   return std::make_unique<CudaDevice>(index);
 }
 

@@ -31,7 +31,7 @@ void count_bytes(std::int64_t bytes) {
   if (now > peak_bytes) peak_bytes = now;
 }
 
-// Never destroyed, since LibTorch frees its last tensors at exit.
+// The arena is never destroyed, since LibTorch frees its last tensors at exit.
 Arena& arena() {
   static Arena& only = *new Arena(kArenaCapacity);
   return only;

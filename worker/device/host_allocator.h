@@ -2,16 +2,16 @@
 
 #include "worker/device/device.h"
 
-// Counts the memory of a CPU rank's tensors. Linux grants more than it has, and kills without a word when
-// that is used; past the limit, these throw c10::OutOfMemoryError instead.
+// These functions count the memory of a CPU rank's tensors. Linux overcommits, and silently kills a process
+// when memory runs out, so an allocation past the limit throws c10::OutOfMemoryError instead.
 namespace lockstep {
 
-// From the first call on, LibTorch allocates through here.
+// Sets the limit. The first call also installs the counting allocator as LibTorch's CPU allocator.
 void limit_host_memory(std::int64_t bytes);
 MemoryUse host_memory_use();
 void reset_host_peak();
 
-// Counts memory that comes from elsewhere, for as long as the result lives.
+// Counts the memory that `allocate` returns against the limit, for as long as the result lives.
 std::shared_ptr<void> counted_memory(std::int64_t bytes,
                                      const std::function<std::shared_ptr<void>()>& allocate);
 
