@@ -73,16 +73,16 @@ std::string Activity::Trace::events(int rank) const {
   {
     const std::scoped_lock lock(activity_.mutex_);
     spans = spans_;
-    // The phase in progress too: in a job that is stuck, it is the only one.
+    // The phase in progress is included, since in a stalled job it is the only one.
     spans.push_back({std::string(kPhaseNames[static_cast<std::size_t>(activity_.phase_)]), activity_.entered_,
                      Clock::now()});
   }
-  // Unix time, so that the lanes of several hosts line up. Whole microseconds, so that spans nest exactly.
+  // Unix time lines up the lanes of several hosts, and whole microseconds make spans nest exactly.
   const auto shift = std::chrono::system_clock::now().time_since_epoch() - Clock::now().time_since_epoch();
   const auto microseconds = [&](Clock::time_point time) {
     return std::chrono::floor<std::chrono::microseconds>(time.time_since_epoch() + shift).count();
   };
-  // One event at a time, since a tree of them all would take ten times the memory of their text.
+  // Events are serialised one by one, since a JSON tree of them all takes ten times the memory of their text.
   std::string text = dump_json({{"ph", "M"},
                                 {"name", "process_name"},
                                 {"pid", rank},

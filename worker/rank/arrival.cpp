@@ -16,9 +16,9 @@
 namespace lockstep {
 namespace {
 
-// All ranks have started by then, so only the network can make the first exchange slow.
+// All ranks have started before the first exchange, so only the network can make it slow.
 constexpr Seconds kFirstContactTime{15};
-constexpr Seconds kReportDelay{4};  // longer than mpirun takes to end the job
+constexpr Seconds kReportDelay{4};  // This is longer than mpirun takes to end the job.
 
 // Before MPI is up, the launcher's session folder on each host is all that the ranks have in common.
 fs::path marker_of(int rank) {
@@ -35,7 +35,7 @@ fs::path marker_of(int rank) {
   for (int rank = 0; rank < launch.size; ++rank)
     (rank == launch.rank || fs::exists(marker_of(rank), ignored) ? here : unseen).push_back(rank);
   const int local_size = launch.local_size.value_or(0);
-  // The first rank of a host that misses one has the most to say, and its exit ends the rest.
+  // The first rank of a host that lacks a rank knows the most, so it reports first. Its exit ends the rest.
   if (here.front() != launch.rank) std::this_thread::sleep_for(kReportDelay);
   if (std::ssize(here) >= local_size) std::this_thread::sleep_for(kReportDelay / 2);
   std::string who = fmt::format("{} has {} of its {}; not seen there: rank {}", host_name(), here.size(),

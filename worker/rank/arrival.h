@@ -9,12 +9,11 @@ namespace lockstep {
 
 struct JoinSettings {
   Seconds timeout;
-  std::string network_interface;  // MPI chooses when it is empty
-  bool shared_memory;             // for sums within a host
+  std::string network_interface;  // MPI chooses the interface if this is empty.
+  bool shared_memory;             // Reductions within a host may use shared memory.
 };
 
-// Starts MPI, within the timeout. Otherwise ends the process, saying who never came or that the
-// network is at fault.
+// Starts MPI. At the timeout, it ends the process and names the missing ranks or blames the network.
 std::unique_ptr<World> join_job(const JoinSettings& settings);
 
 }  // namespace lockstep

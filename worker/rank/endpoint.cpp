@@ -22,7 +22,7 @@ namespace {
 constexpr double kMaxProfileSeconds = 60;
 constexpr Seconds kAnnouncementTime{0.3};
 constexpr Seconds kPollInterval{0.02};
-constexpr Seconds kPortPatience{2};  // in a restart, the port's last owner may still be ending
+constexpr Seconds kPortPatience{2};  // In a restart, the port's last owner may still be exiting.
 
 std::optional<int> number_in(const http::Request& request, const std::string& name) {
   const auto given = request.query.find(name);
@@ -35,20 +35,20 @@ std::string new_token() {
   return fmt::format("{:02x}", fmt::join(bytes, ""));
 }
 
-// Loopback for a job on one host. Otherwise the first address that no other host has too, which leaves out
-// the bridges that container runtimes put on every host.
+// Returns loopback for a job on one host. Otherwise it returns the first address that no other host has too,
+// which rules out the bridges that container runtimes put on every host.
 std::string own_address(Communicator& host, const std::string& interface) {
   std::vector<std::string> candidates;
   for (const Interface& entry : network_interfaces()) {
     if (!entry.loopback && (interface.empty() || entry.name == interface))
       candidates.push_back(entry.address);
   }
-  const std::string own = fmt::format("{} {} ", host_name(), fmt::join(candidates, " "));
-  const auto all = gather_texts(host, own);
-  if (std::ranges::count(all, own) == host.size()) return "127.0.0.1";
+  const std::string local = fmt::format("{} {} ", host_name(), fmt::join(candidates, " "));
+  const auto all = gather_texts(host, local);
+  if (std::ranges::count(all, local) == host.size()) return "127.0.0.1";
   const auto unique = std::ranges::find_if(candidates, [&](const std::string& address) {
     return std::ranges::none_of(all, [&](const std::string& other) {
-      return other != own && other.find(" " + address + " ") != std::string::npos;
+      return other != local && other.find(" " + address + " ") != std::string::npos;
     });
   });
   if (unique != candidates.end()) return *unique;
@@ -65,17 +65,18 @@ Endpoint::Endpoint(const EndpointSettings& settings, Communicator& host, int loc
       server_([this](const http::Request& request) { return serve(request); }) {
   job_.token = broadcast_text(host, rank_ == 0 ? new_token() : "");
   const std::string address = own_address(host, settings.network_interface);
-  Cluster::Rank own;
+  Cluster::Rank local;
   together(host, [&] {
-    own.set_address(fmt::format("{}:{}", address, bind(settings, address, local_rank)));
+    local.set_address(fmt::format("{}:{}", address, bind(settings, address, local_rank)));
     server_.start();
   });
-  own.set_rank(rank_);
-  own.set_host(host_name());
-  own.set_local_rank(local_rank);
-  own.set_pid(::getpid());
-  own.set_device(device);
-  for (const std::string& text : gather_texts(host, to_json(own))) from_json(text, *job_.cluster.add_ranks());
+  local.set_rank(rank_);
+  local.set_host(host_name());
+  local.set_local_rank(local_rank);
+  local.set_pid(::getpid());
+  local.set_device(device);
+  for (const std::string& text : gather_texts(host, to_json(local)))
+    from_json(text, *job_.cluster.add_ranks());
 }
 
 int Endpoint::bind(const EndpointSettings& settings, const std::string& address, int local_rank) {

@@ -14,13 +14,13 @@ namespace lockstep {
 
 struct EndpointSettings {
   std::string network_interface;
-  int base_port = 0;  // 0 is the usual one, or any that is free
+  int base_port = 0;  // 0 selects the default port, or any free one if that is taken.
 };
 
-// A rank's address, where people and the other ranks' watchdogs can ask it things, outside MPI and NCCL.
+// A rank's HTTP server, where users and the other ranks' watchdogs can query it without MPI or NCCL.
 class Endpoint {
  public:
-  // Collective. Every rank is serving when it returns.
+  // The constructor is collective. Every rank is serving when it returns.
   Endpoint(const EndpointSettings& settings, Communicator& host, int local_rank, const std::string& device,
            Activity& activity, Requests& requests);
   ~Endpoint() { closing_.request_stop(); }
@@ -29,12 +29,12 @@ class Endpoint {
   // Writes cluster.json and the token.
   void publish(const RunFolder& folder) const;
 
-  // A rank that ends the job says so first, so that the others don't go on to report it as lost.
-  // It may name one that saves before they all go.
+  // A rank that ends the job announces that first, so that the others don't report it as lost. `saver` names
+  // a rank that saves a checkpoint before they all exit.
   void announce_failure(std::optional<int> saver = {}) const;
   bool failure_announced() const { return failure_announced_; }
   std::optional<int> saver() const { return saver_; }
-  // The signal that killed a rank, if its guard has told of it.
+  // Returns the signal that killed `rank`, if its guard has reported one.
   std::optional<int> fatal_signal(int rank) const;
   Rescue& rescue() const { return requests_.rescue(); }
 
@@ -54,7 +54,7 @@ class Endpoint {
   std::atomic<int> fatal_signal_{0};
   std::atomic<bool> profiling_{false};
   std::stop_source closing_;
-  http::Server server_;  // last, so that its threads end first
+  http::Server server_;  // The server is declared last, so that its threads end first.
 };
 
 }  // namespace lockstep

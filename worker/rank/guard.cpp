@@ -24,14 +24,13 @@ namespace {
 constexpr Seconds kAnswerTime{1};
 constexpr Seconds kSurvivorsInterval{0.5};
 
-// Open in the rank, until it has written.
+// The rank keeps this pipe open until it has written the briefing.
 Descriptor& briefing_pipe() {
   static Descriptor pipe;
   return pipe;
 }
 
-// Whoever looks for a rank by its name or its variables, to signal it or to attach a debugger, must not find
-// this.
+// Hides the guard from anyone who looks for a rank by its name or environment, to signal or debug it.
 void step_aside() {
   ::prctl(PR_SET_NAME, "rank-guard");
   for (char* const* entry = environ; *entry != nullptr; ++entry) std::memset(*entry, 0, std::strlen(*entry));
@@ -58,14 +57,14 @@ void wait_for_survivors(const std::string& briefing, int signal) {
 }
 
 void unblock(int signal) {
-  sigset_t own;
-  sigemptyset(&own);
-  sigaddset(&own, signal);
-  ::sigprocmask(SIG_UNBLOCK, &own, nullptr);
+  sigset_t mask;
+  sigemptyset(&mask);
+  sigaddset(&mask, signal);
+  ::sigprocmask(SIG_UNBLOCK, &mask, nullptr);
 }
 
 [[noreturn]] void die_of(int signal) {
-  const rlimit no_core{};  // the rank has left its own
+  const rlimit no_core{};  // The rank has already dumped its core.
   ::setrlimit(RLIMIT_CORE, &no_core);
   ::signal(signal, SIG_DFL);
   ::raise(signal);
@@ -73,7 +72,7 @@ void unblock(int signal) {
   std::_Exit(128 + signal);
 }
 
-// A signal handler can reach nothing but a global.
+// This is a global because a signal handler can reach nothing else.
 pid_t guarded_rank = 0;
 
 // A rank that mpirun had begun to end may be frozen, and must not keep the run folder from the next start.
@@ -87,7 +86,7 @@ void on_death_of_mpirun(int /*number*/) {
   step_aside();
   unblock(SIGRTMIN);
   const std::string briefing = read_to_end(pipe);
-  // Until here the rank had nothing to save, and the signal ended both processes.
+  // Before the briefing, the rank had nothing to save, so mpirun's death simply ended both processes.
   guarded_rank = rank;
   ::signal(SIGRTMIN, on_death_of_mpirun);
   int status = 0;
@@ -100,14 +99,12 @@ void on_death_of_mpirun(int /*number*/) {
 }  // namespace
 
 void prepare_to_outlive_mpirun() {
-  ::signal(SIGPIPE, SIG_IGN);  // The output goes through mpirun.
-  // Open MPI aborts a rank once PMIx reports that it has lost mpirun, which this puts off by that many
-  // seconds.
+  ::signal(SIGPIPE, SIG_IGN);  // The rank's output is piped through mpirun.
+  // Open MPI aborts a rank once PMIx reports the loss of mpirun. This delays that report by 600 seconds.
   ::setenv("PMIX_MCA_pmix_event_caching_window", "600", 0);
 }
 
-// A rank that is frozen can't act on the signal. The kernel ends it with HUP, as in any orphaned process
-// group.
+// A frozen rank can't act on the signal, but the kernel ends it with HUP, as in any orphaned process group.
 void stop_when_mpirun_dies() {
   if (::getppid() == first_parent()) ::prctl(PR_SET_PDEATHSIG, SIGUSR1);
 }
@@ -120,13 +117,13 @@ void fork_guard() {
   const Descriptor read_end(ends[0]);
   briefing_pipe() = Descriptor(ends[1]);
 
-  // mpirun signals the whole process group, so the guard has nothing to hand on.
+  // mpirun signals the whole process group, so the guard blocks signals and need not forward them.
   sigset_t all;
   sigset_t before;
   sigfillset(&all);
   ::sigprocmask(SIG_BLOCK, &all, &before);
   ::prctl(PR_SET_PDEATHSIG, SIGRTMIN);
-  first_parent();  // the rank asks about the launcher's terminal and cores
+  first_parent();  // This caches the launcher's pid, through which the rank finds its terminal and cores.
   const pid_t parent = ::getpid();
   const pid_t child = ::fork();
   if (child < 0) throw failure("cannot start the rank under its guard: {}", describe_errno());

@@ -2,20 +2,20 @@
 
 #include "job/handle.h"
 
-// mpirun kills all ranks within half a second of one's death, which is too soon to save. A rank's guard is
-// the process that mpirun watches in its place: it passes a death on only when the survivors have ended.
+// mpirun kills all ranks within half a second of one's death, which is too soon to save. So mpirun watches a
+// guard process in each rank's place, which passes the rank's death on only when the survivors have exited.
 namespace lockstep {
 
-// If mpirun is killed, the rank saves and stops. The first of these comes before MPI starts. The second comes
-// after that, and does nothing under a guard, which asks the rank itself.
+// These two make the rank save and stop if mpirun is killed. Call the first before MPI starts, and the second
+// after. The second does nothing under a guard, which signals the rank itself.
 void prepare_to_outlive_mpirun();
 void stop_when_mpirun_dies();
 
-// Returns in a child process, which is the rank from then on. Does nothing in a process that has started
-// threads, since they would stay behind.
+// Forks, and returns in the child, which is the rank from then on; the parent becomes its guard. It does
+// nothing in a process that has started threads, since a fork would leave them behind.
 void fork_guard();
 
-// Until this is called, the guard passes a death on at once. Does nothing without a guard.
+// Tells the guard, if there is one, how to reach the job. Until then, the guard passes a death on at once.
 void brief_guard(const JobHandle& job, int rank);
 
 }  // namespace lockstep

@@ -11,7 +11,7 @@
 namespace lockstep {
 namespace {
 
-// LibTorch's callbacks are plain functions, with nothing to carry this.
+// LibTorch's callbacks are plain function pointers, so they can't capture the observer.
 thread_local Activity* observer = nullptr;
 
 struct OperatorStart : at::ObserverContext {

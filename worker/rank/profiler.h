@@ -9,15 +9,15 @@
 namespace lockstep {
 
 struct ProfilerSettings {
-  std::int64_t first_step = 0;  // of the planned trace; 0 for none
+  std::int64_t first_step = 0;  // The planned trace starts at this step; 0 disables it.
   std::int64_t steps = 0;
   bool operators = false;
   bool metrics_debug = false;
-  std::filesystem::path folder;  // for the trace
+  std::filesystem::path folder;  // The trace is written to this folder.
 };
 
-// The training thread's part in profiling: LibTorch's operators for whichever trace wants them, the capture
-// that profile_step plans, and the report of metrics_debug.
+// Does the training thread's part of profiling. It records LibTorch's operators for any trace that wants
+// them, writes the trace that profile_step plans, and logs the report of metrics_debug.
 class Profiler {
  public:
   Profiler(const Rank& rank, ProfilerSettings settings) : rank_(rank), settings_(std::move(settings)) {}
@@ -25,7 +25,7 @@ class Profiler {
   Profiler& operator=(const Profiler&) = delete;
   ~Profiler() { hook_operators(false); }
 
-  // Both are collective.
+  // before_step() and finish() are collective.
   void before_step(std::int64_t step, bool starts_epoch);
   void finish();
 

@@ -6,7 +6,7 @@
 namespace lockstep {
 namespace {
 
-// A signal handler can reach nothing but a global.
+// These are globals because a signal handler can reach nothing else.
 std::atomic<bool> stop_signal{false};
 std::atomic<bool> teardown_signal{false};
 std::atomic<bool> refusal_signal{false};

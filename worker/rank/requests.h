@@ -13,19 +13,19 @@ struct ControlFlags {
   bool operator==(const ControlFlags&) const = default;
 };
 
-// What this rank has been asked to do, from any thread or by a signal. Acting on it takes all ranks.
+// Collects the requests that reach this rank from any thread or by a signal. All ranks act on them together.
 class Requests {
  public:
-  // From here on USR1, TERM and INT ask for a stop. A second INT ends the process at once.
+  // Installs handlers so that USR1, TERM and INT request a stop. A second INT ends the process at once.
   Requests();
 
   void ask_to_stop() { stop_ = true; }
   void ask_to_save() { save_ = true; }
 
   bool stop_wanted() const;
-  // Whether CONT or TERM has come since the last call. When a rank dies, mpirun sends the others both.
+  // Returns whether CONT or TERM has come since the last call. mpirun sends both when another rank dies.
   static bool take_teardown_signal();
-  // Whether USR2 has come since the last call, with which trainrun declines to resize the job.
+  // Returns whether USR2, with which trainrun declines to resize the job, has come since the last call.
   static bool take_refusal_signal();
   // A request to save is handed out once; a request to stop stays.
   ControlFlags take() { return {stop_wanted(), save_.exchange(false)}; }

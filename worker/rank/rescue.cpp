@@ -7,7 +7,7 @@
 namespace lockstep {
 namespace {
 
-// MPI may report a broken connection before any watchdog has looked.
+// serve() waits this long, since MPI may report a broken connection before any watchdog has looked.
 constexpr Seconds kDiagnosisTime{3};
 constexpr Seconds kRequestInterval{0.002};
 

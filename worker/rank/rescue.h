@@ -7,11 +7,10 @@
 namespace lockstep {
 
 // After a rank is lost, one survivor saves the last finished step. Its watchdog decides that, and its
-// training thread, which alone knows whether the state is whole, does it. This is what passes between the
-// two.
+// training thread, which alone knows whether the state is consistent, saves. This class links the two.
 class Rescue {
  public:
-  // While it lives, the training thread answers an error for a lost rank with serve().
+  // While an Offer lives, the training thread handles the error for a lost rank by calling serve().
   class Offer {
    public:
     explicit Offer(Rescue& rescue) : rescue_(rescue) { rescue.change(State::kNotOffered, State::kOffered); }
@@ -19,22 +18,22 @@ class Rescue {
     Offer& operator=(const Offer&) = delete;
     ~Offer();
 
-    // Calls `save` if this rank is chosen; that says whether it has written a checkpoint. Returns only if the
-    // watchdogs find no rank to be lost. Otherwise the watchdog ends the process.
+    // Calls `save` if this rank is chosen; `save` returns whether it wrote a checkpoint. serve() returns only
+    // if the watchdogs find no lost rank. Otherwise the watchdog ends the process.
     void serve(const std::function<bool()>& save) const;
 
    private:
     Rescue& rescue_;
   };
 
-  // From any thread: has the watchdog look for a dead rank now.
+  // Makes the watchdog look for a dead rank now. Any thread may call this.
   void suspect_loss() { suspected_ = true; }
 
-  // The rest is for the watchdog.
+  // Only the watchdog calls the remaining methods.
   bool take_suspicion() { return suspected_.exchange(false); }
-  // This rank is chosen. Returns whether there is an offer.
+  // Asks this rank's training thread to save. Returns false if it has made no offer.
   bool ask() { return change(State::kOffered, State::kAsked); }
-  // Another is, and this one must not end the job meanwhile.
+  // Keeps this rank from ending the job while another rank saves.
   void stand_by() { change(State::kOffered, State::kStandingBy); }
   bool is_asked() const { return state_ == State::kAsked; }
   bool has_saved() const { return state_ == State::kSaved; }

@@ -40,7 +40,7 @@ int compute_threads(const ResourceSettings& settings, int cores, bool on_gpu) {
   return on_gpu ? 1 : cores;
 }
 
-// What `ulimit -v` leaves, under which the system refuses memory that it has.
+// Returns the address space that `ulimit -v` leaves. Past that, allocations fail even if memory is free.
 double free_address_space() {
   rlimit limit{};
   ::getrlimit(RLIMIT_AS, &limit);
@@ -76,7 +76,7 @@ RankResources bind_rank(const ResourceSettings& settings, const World& world, Co
   const auto claims = gather_claims(host, gpu);
   const CoreShare share = share_cores(host, world.local_size(), settings.rebind, gpu.pci_address);
 
-  // Virtual ranks must repeat their bits. One thread of a CPU always does, and has more operators without.
+  // Virtual ranks must be deterministic. One CPU thread always is, and has more operators without the flag.
   GpuSettings gpu_settings = settings.gpu;
   gpu_settings.deterministic |= settings.slice_threads > (placement.gpu ? 0 : 1);
   RankResources resources{.cores = share.cores};
@@ -90,7 +90,7 @@ RankResources bind_rank(const ResourceSettings& settings, const World& world, Co
   if (settings.slice_threads > 0) at::set_num_interop_threads(std::max(1, threads / settings.slice_threads));
   at::globalContext().setDeterministicAlgorithms(gpu_settings.deterministic, /*warn_only=*/false);
   at::globalContext().setDeterministicFillUninitializedMemory(false);
-  // Backward then runs on this thread for a GPU too, so that one thread issues all collectives.
+  // This runs backward on the calling thread even for a GPU, so that one thread issues all collectives.
   c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
 
   resources.description =

@@ -11,13 +11,13 @@ namespace lockstep {
 
 struct ResourceSettings {
   std::string device;          // auto, cpu or cuda
-  std::string all_reduce_alg;  // checked against the device that is chosen
-  int threads = 0;             // 0 chooses
+  std::string all_reduce_alg;  // The algorithm is checked against the chosen device.
+  int threads = 0;             // 0 means automatic.
   bool rebind = true;
   GpuSettings gpu;
   std::function<std::unique_ptr<Device>()> open_cpu;
-  double memory_limit_mb = 0;  // 0 chooses
-  int slice_threads = 0;       // with virtual ranks: each one's share of `threads`
+  double memory_limit_mb = 0;  // 0 means automatic.
+  int slice_threads = 0;       // Each virtual rank gets this many of `threads`; it is 0 without them.
 };
 
 // A rank's share of its host.
@@ -27,7 +27,7 @@ struct RankResources {
   std::string description;
 };
 
-// Chooses the device and the cores, and sets LibTorch up for them. Collective.
+// Chooses the device and the cores, and sets LibTorch up for them. This is a collective call.
 RankResources bind_rank(const ResourceSettings& settings, const World& world, Communicator& host);
 
 }  // namespace lockstep

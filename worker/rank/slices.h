@@ -7,7 +7,7 @@ namespace lockstep {
 
 // Each global batch is cut into slices: one for each rank, or for each virtual rank.
 struct Slices {
-  // `virtual_ranks` is 0 where there are none.
+  // `virtual_ranks` is 0 if the job has no virtual ranks.
   Slices(const Communicator& peers, int virtual_ranks)
       : are_virtual(virtual_ranks > 0),
         count(are_virtual ? virtual_ranks : peers.size()),

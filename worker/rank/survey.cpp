@@ -9,7 +9,7 @@ namespace {
 constexpr int kChildren = 16;
 constexpr int kMostAtOnce = 64;
 
-// Rank 0, and others spread evenly up to the one below `rank`.
+// Returns rank 0, and other ranks spread evenly up to the one below `rank`.
 std::vector<int> some_below(int rank) {
   std::vector<int> lower(std::min(rank, kMostAtOnce));
   for (std::size_t i = 1; i < lower.size(); ++i)
@@ -33,7 +33,7 @@ Survey ask_everyone(int ranks, const AskRanks& ask) {
     std::iota(asked.begin(), asked.end(), first);
     auto statuses = ask(asked);
     const auto answered = [](const auto& status) { return status.has_value(); };
-    if (!std::ranges::all_of(statuses, answered)) statuses = ask(asked);  // one lost packet is no verdict
+    if (!std::ranges::all_of(statuses, answered)) statuses = ask(asked);  // A packet may have been lost.
     for (int rank = first; const auto& status : statuses) {
       if (!status) return {.silent = rank};
       survey.others.push_back(*status);

@@ -7,8 +7,8 @@
 
 namespace lockstep {
 
-// While it lives, LibTorch's warnings on this thread go to the log, each text once, as in Python. Left alone,
-// LibTorch repeats a warning at every call.
+// While this object lives, LibTorch's warnings on this thread go to the log, each text once, as in Python. By
+// default, LibTorch repeats a warning at every call.
 class TorchWarnings : c10::WarningHandler {
  private:
   void process(const c10::Warning& warning) override;

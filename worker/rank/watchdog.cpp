@@ -14,14 +14,14 @@ namespace {
 constexpr Seconds kTick{0.02};
 constexpr Seconds kAnswerTime{1};
 constexpr Seconds kInquiryInterval{0.2};
-// The time that a rank which has announced a failure gets to exit first, so that the job has its exit code.
+// A rank that has announced a failure gets this long to exit first, so that the job has its exit code.
 constexpr Seconds kDeference{1};
 // mpirun wakes a frozen rank before it kills it; Open MPI 4.1 then takes two seconds.
 constexpr Seconds kTeardownTime{3};
-constexpr int kSilencesOfTheLost = 3;  // a saver that all ranks ask may drop a request
+constexpr int kSilencesOfTheLost = 3;  // A saver that all ranks poll may drop a request.
 
-// How long past the timeout a lower rank has for its verdict, before `rank` speaks in its place. It may be
-// stuck on its log. Ranks take turns, all within kWatchdogHeadStart.
+// Returns how long past the timeout `rank` waits for a lower rank's report before it makes its own. The lower
+// rank may be blocked on its log. Ranks take turns, all within kWatchdogHeadStart.
 Seconds patience_of(int rank) { return Seconds(2.5 + (0.3 * std::min(rank, 4))); }
 
 void follow_announcer(const std::stop_token& stop) {
@@ -57,14 +57,14 @@ void Watchdog::watch(const std::stop_token& stop) {
   }
 }
 
-// Opening data or syncing a file gives no sign of life for as long as it takes.
+// Opening data or syncing a file gives no heartbeat until it ends, so such work gets io_timeout instead.
 bool Watchdog::in_patient_work() const {
   const Activity::Snapshot now = activity_.snapshot(0);
   return (now.phase == Phase::kStarting || now.phase == Phase::kCheckpoint) &&
          !activity_.heartbeat().waiting() && now.time_in_phase < io_timeout_;
 }
 
-// Progress counts as soon as it is heard of, since the whole survey of a large job takes a while.
+// Another rank's progress counts as soon as its answer arrives, since surveying a large job takes a while.
 Survey Watchdog::survey() const {
   const JobHandle& job = endpoint_.job();
   return survey_job(rank_, job.cluster.ranks_size(), [&](std::span<const int> ranks) {
@@ -85,8 +85,8 @@ void Watchdog::inquire(const std::stop_token& stop) {
   sleep_unless_stopped(stop, kInquiryInterval);
 }
 
-// mpirun's own report of a dead rank comes later, and knows of no step. A dead rank's port refuses at once;
-// one that is merely slow to answer proves nothing.
+// mpirun's report of a dead rank comes later, and names no step. A dead rank's port refuses connections at
+// once, whereas a slow answer proves nothing.
 void Watchdog::look_for_the_dead(const std::stop_token& stop) {
   const auto began = Clock::now();
   const Survey found = survey();
@@ -101,7 +101,7 @@ void Watchdog::end_job(const Survey& found, const std::stop_token& stop) {
   leave_after(saver);
 }
 
-// The first rank to exit ends them all.
+// Waits for the saver before it exits, since the first rank to exit ends them all.
 void Watchdog::leave_after(std::optional<int> saver) {
   if (saver) saver == rank_ ? await_own_save() : await_save_by(*saver);
   if (endpoint_.rescue().has_saved()) tell_launcher(LauncherEvent::SURVIVORS_SAVED);
@@ -117,7 +117,7 @@ void Watchdog::await_own_save() {
   if (const auto peers = device_peers_.load().lock()) peers->give_up();
   for (const auto began = Clock::now(); rescue.is_asked(); std::this_thread::sleep_for(kTick)) {
     if (in_patient_work()) heartbeat.beat();
-    if (since(began) > kAnswerTime && heartbeat.own_silence() > timeout_) return;  // this rank is stuck too
+    if (since(began) > kAnswerTime && heartbeat.own_silence() > timeout_) return;  // This rank is stuck too.
   }
 }
 
@@ -136,17 +136,17 @@ Watchdog::Blame Watchdog::blame(const Survey& found) const {
                        endpoint_.job().cluster.ranks(rank).host(), known.step(), what,
                        known.last_collective());
   };
-  // A rank that can't answer stands where this one is waiting for it.
-  const RankStatus own = status_of(activity_, rank_);
+  // A rank that can't answer is reported at this rank's step and collective, where this rank waits for it.
+  const RankStatus local = status_of(activity_, rank_);
   if (found.silent) {
     const auto signal = endpoint_.fatal_signal(*found.silent);
-    return {line(*found.silent, own,
+    return {line(*found.silent, local,
                  signal ? fmt::format("it died of signal {} ({})", *signal, ::strsignal(*signal))
                         : "it does not answer, so it is dead, frozen or cut off"),
             rank_};
   }
   std::vector<RankStatus> answers = found.others;
-  answers.insert(answers.begin(), own);
+  answers.insert(answers.begin(), local);
   if (found.lower) answers.insert(answers.begin(), *found.lower);
   const auto lag = [](const RankStatus& status) {
     return std::tuple(status.waiting(), status.step(), status.collectives());

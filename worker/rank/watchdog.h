@@ -10,22 +10,22 @@
 
 namespace lockstep {
 
-// How much later than the watchdog a communicator gives up. Its own report can't say who is to blame.
+// A communicator times out this much later than the watchdog, since its report can't name the rank at fault.
 constexpr Seconds kWatchdogHeadStart{4};
 
 struct WatchdogSettings {
-  Seconds timeout;     // without progress
-  Seconds io_timeout;  // for opening data, and for a checkpoint
+  Seconds timeout;     // This limits the time without progress.
+  Seconds io_timeout;  // This limits the time to open data, or to read or write a checkpoint.
 };
 
 // Ends a job that has stalled, naming the rank at fault. When this rank has made no progress for
-// collective_timeout, it surveys the job. As long as any rank is making progress, it waits on. Before the job
-// ends, one survivor gets the time to save.
+// collective_timeout, the watchdog surveys the job, and keeps waiting as long as any rank makes progress.
+// Before the job ends, one survivor gets time to save.
 class Watchdog {
  public:
   Watchdog(const WatchdogSettings& settings, int rank, const Endpoint& endpoint, Activity& activity);
 
-  // A device that waits in a collective of `peers` may hold up the training thread, until that is aborted.
+  // Has `peers` aborted before a rescue, since a pending device collective can block the training thread.
   void abort_before_saving(const std::shared_ptr<Communicator>& peers) { device_peers_ = peers; }
 
  private:
