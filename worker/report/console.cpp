@@ -13,17 +13,16 @@ namespace {
 constexpr Seconds kRedrawInterval{0.1};
 constexpr int kBarWidth = 30;
 
-// mpirun gives each rank a pseudo-terminal wherever its own output goes, so there its output is what counts.
+// mpirun gives each rank a pseudo-terminal wherever its own output goes, so mpirun's output is what counts.
 bool output_is_terminal() {
-  if (environment_value("NO_COLOR"))
-    return false;  // nothing is in colour, but the bar takes escape codes too
+  if (environment_value("NO_COLOR")) return false;  // The bar has no colour, but it uses escape codes too.
   if (::isatty(STDOUT_FILENO) == 0 || environment_value("TERM").value_or("dumb") == "dumb") return false;
   if (!environment_value("OMPI_COMM_WORLD_SIZE")) return true;
   std::error_code ignored;
   const fs::path target = fs::read_symlink(fmt::format("/proc/{}/fd/1", first_parent()), ignored);
   const bool terminal = target.string().starts_with("/dev/pts/") || target.string().starts_with("/dev/tty");
   return terminal &&
-         target != fs::read_symlink("/proc/self/fd/1", ignored);  // the same would be a wrapper script
+         target != fs::read_symlink("/proc/self/fd/1", ignored);  // Equal paths mean a wrapper script.
 }
 
 }  // namespace

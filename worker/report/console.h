@@ -10,7 +10,7 @@ struct RunExtent {
   std::int64_t samples_per_epoch = 0;
 };
 
-// Training's log lines, and on a terminal, a progress bar under them.
+// Prints the training log and, on a terminal, a progress bar under it.
 class Console {
  public:
   explicit Console(RunExtent extent);

@@ -13,7 +13,7 @@ namespace {
 constexpr int kSheetColumns = 8;
 constexpr int kTileSide = 128;
 
-// To the nearest pixel, so that small images stay sharp. It keeps the picture's proportions.
+// Scales by nearest neighbour, so that small images stay sharp, and keeps the aspect ratio.
 void draw_tile(const Picture& picture, int left, int top, Picture& sheet) {
   Pixels converted;
   const ImageView image = convert_channels({picture.shape, picture.pixels.data()}, 3, converted);

@@ -10,7 +10,7 @@
 namespace lockstep {
 namespace {
 
-// Kept free for the header, which is known last.
+// These bytes are reserved for the header, which is known only at the end.
 constexpr std::uint64_t kHeaderRoom = 512;
 
 }  // namespace

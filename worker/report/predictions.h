@@ -5,18 +5,18 @@
 
 namespace lockstep {
 
-// predictions.safetensors, written a batch at a time. Nothing appears before commit(). If the samples' sizes
-// differ, `predictions` is flat, and `shapes` has a row for each.
+// Writes predictions.safetensors a batch at a time. The file appears only at commit(). If the samples' sizes
+// differ, `predictions` is flat, and `shapes` has a row for each sample.
 class PredictionFile {
  public:
   explicit PredictionFile(const fs::path& path);
 
-  // The next rows, on the host.
+  // Appends `rows`, which must be on the host.
   void add(const at::Tensor& rows);
   void commit();
 
  private:
-  // Consecutive samples of one shape.
+  // A stretch is a run of consecutive samples of one shape.
   struct Stretch {
     Shape shape;
     std::int64_t samples;
@@ -27,7 +27,7 @@ class PredictionFile {
   std::vector<Stretch> stretches_;
 };
 
-// predictions.csv, likewise.
+// Writes predictions.csv a batch at a time. The file appears only at commit().
 class PredictionTable {
  public:
   PredictionTable(const fs::path& path, std::vector<std::string> class_names, bool multi_label);

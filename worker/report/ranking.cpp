@@ -59,7 +59,7 @@ std::string evaluation_table(const Config& config, const RunState& state) {
   return text;
 }
 
-// From metrics.jsonl, where each step stands once however often the run was resumed.
+// Builds the table from metrics.jsonl, which has each step once however often the run was resumed.
 std::string convergence_table(const Config& config, int members) {
   const TrainerConfig& trainer = config.trainer();
   const bool rates_differ = std::ssize(std::set(trainer.lr().begin(), trainer.lr().end())) == members;

@@ -5,7 +5,7 @@
 
 namespace lockstep {
 
-// At the end of an array's run: logs its members from best to worst, and writes eval.csv and convergence.csv.
+// Logs a finished model array's members from best to worst, and writes eval.csv and convergence.csv.
 void report_members(const Config& config, const RunState& state);
 
 }  // namespace lockstep

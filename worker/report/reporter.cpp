@@ -12,10 +12,10 @@
 namespace lockstep {
 namespace {
 
-constexpr double kSmoothing = 0.4;  // the weight of the past
+constexpr double kSmoothing = 0.4;  // This is the weight of the past in the smoothed rate.
 constexpr std::string_view kTimingHeader = ",epoch,epoch_start,epoch_stop,num_samples\n";
 
-// A last line without its end was torn by a kill, and goes too. Returns how many lines stay.
+// Keeps the lines that pass `keep`, and returns their count. A last line that a kill has torn is dropped.
 std::int64_t keep_lines(const fs::path& path, std::string_view header,
                         const std::function<bool(const std::string&)>& keep) {
   const std::string before = fs::exists(path) ? read_file(path) : "";

@@ -19,26 +19,26 @@ struct ReportSettings {
 };
 
 bool is_logged(const StepRecord& record, std::int64_t log_steps, std::int64_t last_step);
-// What metrics.jsonl gets for such a step.
+// Returns the lines that metrics.jsonl gets for a logged step.
 std::string train_lines(const StepRecord& record, double rate);
 
-// Rank 0's account of a run: the console, metrics.jsonl, timing.csv and TensorBoard.
+// Reports a run from rank 0, to the console, metrics.jsonl, timing.csv and TensorBoard.
 class Reporter {
  public:
-  // With `cut`, first drops from the files what came after it, so that each step stands there once.
+  // With `cut`, the files first lose what was logged after it, so that each step appears once.
   Reporter(const ReportSettings& settings, const std::optional<LogCut>& cut, RunExtent extent);
 
   void step_finished(const StepRecord& record);
-  // Passes over the members that have diverged.
+  // Logs the evaluations, except those of members that have diverged.
   void evaluated(const RunState& state, const Evaluations& evaluations);
-  // A picture per member, into samples/ and TensorBoard.
+  // Writes one picture per member to samples/ and to TensorBoard.
   void show(std::int64_t step, const std::vector<Picture>& pictures);
   // Leaves the time since the last step out of the rates.
   void restart_clock();
 
  private:
   struct Tally {
-    std::int64_t samples = 0;  // times the members that trained on them
+    std::int64_t samples = 0;  // A sample counts once for each member that trained on it.
     Seconds time{0};
 
     double rate() const { return static_cast<double>(samples) / time.count(); }
@@ -52,12 +52,12 @@ class Reporter {
   std::int64_t log_steps_;
   RunExtent extent_;
   OutputFile metrics_;
-  std::vector<TensorBoardWriter> tensorboards_;  // by member
+  std::vector<TensorBoardWriter> tensorboards_;  // indexed by member
   Console console_;
   std::int64_t timing_rows_ = 0;
 
   Clock::time_point last_step_end_ = Clock::now();
-  Tally window_;  // since the last log line
+  Tally window_;  // The window starts at the last log line.
   Tally overall_;
   std::optional<double> smoothed_rate_;
   std::int64_t epoch_samples_ = 0;

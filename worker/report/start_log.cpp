@@ -20,12 +20,12 @@ StartLog::StartLog(const Rank& rank, const RunFolder& folder, std::int64_t step)
 }
 
 void StartLog::update(std::int64_t step, std::string_view ending) {
-  Start::Rank own;
-  own.set_host(host_name());
+  Start::Rank local;
+  local.set_host(host_name());
   const Activity::PhaseSeconds now = rank_.activity.snapshot(0).total;
   for (std::size_t phase = 0; phase < now.size(); ++phase)
-    (*own.mutable_seconds())[std::string(kPhaseNames.at(phase))] = now.at(phase) - before_.at(phase);
-  const std::vector<std::string> ranks = gather_texts(rank_.host, own.SerializeAsString());
+    (*local.mutable_seconds())[std::string(kPhaseNames.at(phase))] = now.at(phase) - before_.at(phase);
+  const std::vector<std::string> ranks = gather_texts(rank_.host, local.SerializeAsString());
   if (file_.empty()) return;
 
   start_.set_last_step(step);
@@ -34,8 +34,8 @@ void StartLog::update(std::int64_t step, std::string_view ending) {
   for (const std::string& bytes : ranks) {
     if (!start_.add_ranks()->ParseFromString(bytes)) throw failure("a rank's times do not parse");
   }
-  // Not synced, since training waits for it and nothing depends on it. A full disk is the checkpoint's to
-  // report.
+  // The file is not synced, since training waits for the write and nothing depends on it. A full disk is left
+  // for the checkpoint to report.
   try {
     const fs::path scratch = file_.parent_path() / ".scratch";
     OutputFile::create(scratch).write(to_json(start_));

@@ -7,18 +7,18 @@
 
 namespace lockstep {
 
-// This start's file in starts/: its steps, and where each rank's time went. Every method is collective.
+// Writes this start's steps, and where each rank's time went, to starts/. Every method is collective.
 class StartLog {
  public:
   StartLog(const Rank& rank, const RunFolder& folder, std::int64_t step);
 
-  // `ending` is empty while it goes on.
+  // `ending` is empty while the job is still running.
   void update(std::int64_t step, std::string_view ending = "");
 
  private:
   Rank rank_;
-  Activity::PhaseSeconds before_;  // a search makes many starts in one process
-  fs::path file_;                  // on rank 0
+  Activity::PhaseSeconds before_;  // Earlier time is subtracted, as a search makes many starts in a process.
+  fs::path file_;                  // Only rank 0 has a file.
   Start start_;
 };
 

@@ -15,7 +15,7 @@ namespace lockstep {
 namespace {
 
 constexpr std::string_view kFilePrefix = "events.out.tfevents.";
-constexpr std::size_t kHeadBytes = 12;  // a record is: length, its checksum, payload, its checksum
+constexpr std::size_t kHeadBytes = 12;  // A record is: length, its checksum, payload, its checksum.
 constexpr std::size_t kTailBytes = 4;
 
 std::string with_checksum(std::string_view bytes) {
@@ -33,10 +33,10 @@ std::string stamped(tensorboard::Event event) {
   return framed(event.SerializeAsString());
 }
 
-// By step and first tag, so that a kill between writing the new file and deleting the old doubles nothing.
+// Records are keyed by step and first tag, so that a kill before the old files are deleted doubles nothing.
 using Records = std::map<std::pair<std::int64_t, std::string>, std::string>;
 
-// Stops at the first record that is torn.
+// Adds the records that `cut` keeps to `kept`, and stops at the first torn one.
 void collect(std::string_view file, const LogCut& cut, Records& kept) {
   while (file.size() >= kHeadBytes + kTailBytes) {
     std::uint64_t length = 0;
@@ -64,7 +64,7 @@ OutputFile start_file(const fs::path& folder, const std::optional<LogCut>& cut) 
     for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
       if (entry.path().filename().string().starts_with(kFilePrefix)) replaced.insert(entry.path());
     }
-    // A start at step 0 makes a TensorBoard that is watching forget the older files.
+    // A START event at step 0 makes a running TensorBoard forget the older files.
     tensorboard::Event restart;
     restart.mutable_session_log()->set_status(tensorboard::SessionLog::START);
     content += stamped(restart);

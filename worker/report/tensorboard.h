@@ -16,7 +16,7 @@ constexpr std::string_view kEvaluationTagSuffix = "/test";
 // Writes one TensorBoard event file.
 class TensorBoardWriter {
  public:
-  // With `cut`, the new file takes over what the folder's older ones hold up to there, and replaces them.
+  // With `cut`, the new file takes over the events up to the cut from the older files, and replaces them.
   TensorBoardWriter(const fs::path& folder, const std::optional<LogCut>& cut);
 
   void write(std::int64_t step, const std::vector<Scalar>& scalars);
