@@ -17,9 +17,9 @@ void Export::write(const fs::path& folder) const {
     if (try_read_file(folder / name) != text) write_atomically(folder / name, text);
   }
   for (const TensorFile& file : files) {
-    Metadata own = file.metadata;
-    own.insert(all.begin(), all.end());
-    write_sealed(folder / file.name, own, [&](const ByteSink& sink, const Metadata& sealed) {
+    Metadata merged = file.metadata;
+    merged.insert(all.begin(), all.end());
+    write_sealed(folder / file.name, merged, [&](const ByteSink& sink, const Metadata& sealed) {
       write_tensors(file.tensors, sink, sealed);
     });
   }

@@ -7,13 +7,13 @@
 #include "worker/core/assets.h"
 #include "worker/core/tensors.h"
 
-// What a run leaves for use elsewhere: export/latest and export/best.
+// An export is what a run leaves for use elsewhere, in export/latest and export/best.
 namespace lockstep {
 
 struct TensorFile {
   std::string name;
   NamedTensors tensors;
-  std::set<std::string> stored_as_float;  // names of integer tensors that PyTorch keeps in float32
+  std::set<std::string> stored_as_float;  // PyTorch keeps these integer tensors in float32.
   Metadata metadata;
 };
 
@@ -21,12 +21,12 @@ struct Export {
   std::vector<TensorFile> files;
   std::vector<std::string> class_names;
   Assets assets;
-  Metadata metadata;  // of each file
+  Metadata metadata;  // Every file gets this metadata.
 
   void write(const fs::path& folder) const;
 };
 
-// All of an export but the weights.
+// Copies all files of an export except the weights.
 void copy_assets(const fs::path& from, const fs::path& to);
 
 }  // namespace lockstep

@@ -2,23 +2,23 @@
 
 #include "worker/checkpoint/tensor_files.h"
 
-// With save_frozen=false, a run's frozen weights lie in one file of its folder. The metadata of each model
-// file that leaves them out names it.
+// With save_frozen=false, a run's frozen weights are in one file in its folder. Each model file that leaves
+// them out names that file under this metadata key.
 namespace lockstep {
 
 constexpr const char* kFrozenKey = "lockstep.frozen";
 
-// Its name has its checksum, so earlier checkpoints keep theirs if the frozen weights change. It is not
-// written again if it is `known` to be there.
+// Writes the frozen weights, unless they match the `known` file. The file's name includes its checksum, so
+// earlier checkpoints keep their file if the frozen weights change.
 Manifest::File write_frozen_file(const fs::path& run_folder, const NamedTensors& tensors,
                                  const Manifest::File& known);
 
-// A model file's tensors, with the frozen ones that it leaves out.
+// Holds a model file's tensors, together with the frozen ones that it leaves out.
 struct WholeWeights {
   Arrays arrays;
   Metadata metadata;
 
-  // The frozen file lies beside it, or in the folder of its run.
+  // Looks for the frozen file beside `file`, and then in its run's folder.
   static WholeWeights of(const fs::path& file);
   static WholeWeights of(const Checkpoint& checkpoint, const std::string& name);
 

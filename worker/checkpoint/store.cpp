@@ -30,7 +30,7 @@ SharedBytes copy_checked(const fs::path& path, const Manifest::File& file) {
   return {*bytes, bytes};
 }
 
-// It is read first, since a read reports the errors that would be signals in a mapping.
+// The file is read before it is mapped, since a read reports errors that a mapping would raise as signals.
 SharedBytes map_checked(const fs::path& path, const Manifest::File& file) {
   Checksum checksum;
   std::int64_t bytes = 0;
@@ -46,7 +46,7 @@ SharedBytes map_checked(const fs::path& path, const Manifest::File& file) {
   return InputFile(path).map();
 }
 
-// A copy outlasts a clean-up by another host, which on NFS a mapping does not.
+// A copy in memory survives the file's deletion by another host, but a mapping on NFS does not.
 void read_files(Checkpoint& checkpoint, bool may_be_cleaned_up) {
   const Manifest& manifest = checkpoint.manifest;
   double total = 0;
@@ -62,7 +62,7 @@ void read_files(Checkpoint& checkpoint, bool may_be_cleaned_up) {
       map_checked(run_folder / fs::path(manifest.frozen().name()).filename(), manifest.frozen());
 }
 
-// Leaves the files of a newer format unread.
+// Reads only the manifest if the checkpoint has a newer format.
 Checkpoint read_checkpoint(const fs::path& folder, std::int64_t step, bool may_be_cleaned_up) {
   Checkpoint checkpoint{folder, read_manifest(folder)};
   if (checkpoint.manifest.state().step() != step)
@@ -92,7 +92,7 @@ CheckpointStore::Draft::Draft(const CheckpointStore& store, std::optional<int> s
   make_folder(folder_);
 }
 
-// On a full disk, this is the room that the next start needs.
+// Deleting a failed draft frees the room that the next start needs on a full disk.
 CheckpointStore::Draft::~Draft() { remove_quietly(folder_); }
 
 void CheckpointStore::Draft::append(const std::string& name, std::string_view bytes) {
@@ -129,7 +129,7 @@ std::optional<Checkpoint> CheckpointStore::newest() const {
     try {
       checkpoint = read_checkpoint(folder, step, /*may_be_cleaned_up=*/false);
     } catch (const Error& error) {
-      // The checkpoint may be sound, and falling back would lose it.
+      // After an I/O error the checkpoint may still be sound, and falling back would lose it.
       if (const auto* unread = dynamic_cast<const ReadError*>(&error);
           unread != nullptr && !unread->is_missing())
         throw failure("{}; nothing was changed, so run the same command again", error.what());
@@ -156,7 +156,7 @@ bool CheckpointStore::run_has_ended() const {
   try {
     return !folders.empty() && read_manifest(folders.rbegin()->second).state().finished();
   } catch (const Error&) {
-    return false;  // damaged, or just cleaned up
+    return false;  // The checkpoint is damaged, or has just been pruned.
   }
 }
 
@@ -192,7 +192,7 @@ void CheckpointStore::commit(Manifest manifest, Draft& draft, std::int64_t keep)
     Manifest stored = read_manifest(target);
     *stored.mutable_state() = manifest.state();
     if (const auto size = manifest.settings().find("trainer.batch_size"); size != manifest.settings().end())
-      (*stored.mutable_settings())[size->first] = size->second;  // A later start is compared with this one.
+      (*stored.mutable_settings())[size->first] = size->second;  // A later start is compared with this size.
     write_atomically(target / kManifestFile, seal_manifest(stored));
     return;
   }
@@ -205,7 +205,7 @@ void CheckpointStore::commit(Manifest manifest, Draft& draft, std::int64_t keep)
   prune(keep, manifest.state());
 }
 
-// What can't go now goes after a later checkpoint. On NFS, a file that some reader has open is enough.
+// What can't be deleted now goes after a later checkpoint. On NFS, a reader's open file prevents deletion.
 void CheckpointStore::prune(std::int64_t keep, const RunState& state) const {
   try {
     for (auto folders = checkpoints_in(folder_.parent_path()); keep > 0 && std::ssize(folders) > keep;

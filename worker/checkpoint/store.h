@@ -19,11 +19,11 @@ using ByteSink = std::function<void(std::string_view)>;
 struct Checkpoint {
   fs::path folder;
   Manifest manifest;
-  std::map<std::string, SharedBytes, std::less<>> files;  // with the manifest's frozen one
+  std::map<std::string, SharedBytes, std::less<>> files;  // The manifest's frozen file is included.
 };
 
-// The checkpoints/ of a run folder. A checkpoint is written under a hidden name and renamed when it is
-// whole and on disk, and is renamed away before it is deleted, so a step-* folder is never half there.
+// Manages a run folder's checkpoints/. A checkpoint is written under a hidden name, renamed once it is whole
+// and on disk, and renamed away before it is deleted, so a step-* folder is never incomplete.
 class CheckpointStore {
  public:
   struct File {
@@ -31,17 +31,17 @@ class CheckpointStore {
     std::function<void(const ByteSink&)> produce;
   };
 
-  // The files of the next checkpoint, while they are written. Unless it is committed, they go with it.
+  // Holds the next checkpoint's files while they are written. The destructor deletes them unless committed.
   class Draft {
    public:
-    // A survivor gives its rank, since a frozen rank 0 may have a draft of its own.
+    // A survivor passes its rank to get a separate folder, since a frozen rank 0 may have a draft too.
     explicit Draft(const CheckpointStore& store, std::optional<int> survivor = {});
     Draft(const Draft&) = delete;
     Draft& operator=(const Draft&) = delete;
     ~Draft();
 
     void append(const std::string& name, std::string_view bytes);
-    // Lists them in `manifest`, once they are on disk. Returns their folder.
+    // Syncs the files, lists them in `manifest`, and returns their folder.
     const fs::path& finish(Manifest& manifest);
 
    private:
@@ -59,23 +59,23 @@ class CheckpointStore {
 
   explicit CheckpointStore(const fs::path& run_folder) : folder_(RunFolder{run_folder}.checkpoints()) {}
 
-  // The newest good one, with a warning for each damaged one after it. Empty only when there are none at
-  // all: damaged ones alone are bad input, as is a newer format.
+  // Returns the newest good checkpoint, with a warning for each damaged one after it, or nothing if there are
+  // none at all. Throws bad input if all are damaged, or if the format is too new.
   std::optional<Checkpoint> newest() const;
 
-  // Into memory, so its run may go on. Throws bad input that says what is wrong with it.
+  // Copies a checkpoint into memory, so its run may delete it. Throws bad input that says what is wrong.
   Checkpoint read(std::int64_t step) const;
-  // Whether the newest is the last that its run will write.
+  // Returns whether the newest checkpoint is the last that its run will write.
   bool run_has_ended() const;
 
-  // The rest is for the holder of the run folder's lock.
+  // Only the holder of the run folder's lock may call the remaining methods.
 
   // Removes what interrupted writes left, and renames checkpoints after `step` to *.damaged.
   void tidy(std::int64_t step) const;
-  // Takes back that the run ended at `step`.
+  // Clears the mark which says that the run finished at `step`.
   void reopen(std::int64_t step) const;
-  // Then deletes all but the newest `keep`, unless that is 0, and any member's kept_step. For a step that is
-  // already there the tensors can't have changed, so only the state in its manifest is replaced.
+  // Commits a checkpoint, then prunes all but the newest `keep` (0 keeps all) and the members' kept_steps. If
+  // the step is already saved, its tensors can't have changed, so only its manifest is updated.
   void commit(Manifest manifest, Draft& draft, std::int64_t keep) const;
   void commit(Manifest manifest, const std::vector<File>& files, std::int64_t keep) const;
 

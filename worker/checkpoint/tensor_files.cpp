@@ -14,7 +14,7 @@ namespace {
 
 constexpr std::size_t kNamesListed = 6;
 
-// DistributedDataParallel and torch.compile put these before the names of the module that they wrap.
+// DistributedDataParallel and torch.compile put these prefixes on the names of the module that they wrap.
 std::string unwrapped(std::string name, const std::set<std::string>& wanted) {
   constexpr std::string_view kParallel = "module.";
   constexpr std::string_view kCompiled = "_orig_mod.";
@@ -101,7 +101,7 @@ Arrays load_tensors(const Arrays& arrays, std::string_view source, const NamedTe
   for (const auto& [name, tensor] : targets) {
     const std::string& first_name = first_names.try_emplace(identity(tensor), name).first->second;
     const auto entry = stored.extract(name);
-    // PyTorch does without BatchNorm's count too, since old files lack it.
+    // PyTorch also tolerates a missing num_batches_tracked, since old files lack it.
     if (!entry.empty() || excluded.contains(name) || name.ends_with("num_batches_tracked"))
       found.insert(identity(tensor));
     if (entry.empty() || excluded.contains(name)) continue;

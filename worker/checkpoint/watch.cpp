@@ -10,7 +10,7 @@ namespace {
 
 constexpr Seconds kPollInterval{0.1};
 
-// Tells the other ranks of what rank 0 has found.
+// Broadcasts the manifest that rank 0 has found.
 std::optional<Checkpoint> announced(Communicator& host, std::optional<Checkpoint> found) {
   const std::string text = broadcast_text(host, found ? seal_manifest(found->manifest) : "");
   if (found || text.empty()) return found;
@@ -57,7 +57,7 @@ std::optional<Checkpoint> CheckpointWatch::next() {
     std::optional<Checkpoint> found;
     bool over = false;
     on_first_rank(host, [&] {
-      // Asked first, so that a last checkpoint which lands in between is not missed.
+      // The end is checked first, so that a last checkpoint which lands between the two calls is not missed.
       const bool ended = CheckpointStore(folder_).run_has_ended();
       found = look();
       over = !found && (ended || since(began) >= timeout_);

@@ -6,20 +6,20 @@
 
 namespace lockstep {
 
-// The run's newest good checkpoint: its manifest on every rank, and its files on rank 0. Collective.
+// Returns the newest good checkpoint, with its files only on rank 0. This is a collective call.
 std::optional<Checkpoint> find_checkpoint(const Rank& rank, const RunFolder& folder);
 
-// Follows the checkpoints of another job, in order. It writes nothing there.
+// Follows the checkpoints of another job in order, and writes nothing to that job's folder.
 class CheckpointWatch {
  public:
-  // Passes over the steps up to `after`, and waits up to `timeout` for each checkpoint.
+  // Skips the steps up to `after`, and waits up to `timeout` for each checkpoint.
   CheckpointWatch(const Rank& rank, const Requests& requests, fs::path run_folder, std::int64_t after,
                   Seconds timeout);
 
-  // Waits for the next one, whose files rank 0 then holds, safe from the job's clean-up. Empty,
-  // with a line that says why, once the job has ended, at the timeout, or on a request to stop. Collective.
+  // Waits for the next checkpoint, whose files rank 0 then holds safe from pruning. Returns nothing, and logs
+  // why, once the job has ended, at the timeout, or on a request to stop. This is a collective call.
   std::optional<Checkpoint> next();
-  // What the job should end with, once next() has come back empty.
+  // Returns the code that this job should exit with, once next() has returned nothing.
   ExitCode exit_code() const { return stopped_ ? ExitCode::kStopped : ExitCode::kDone; }
 
  private:

@@ -45,15 +45,14 @@ CheckpointWriter::CheckpointWriter(const Rank& rank, Settings settings, Contents
 
 std::size_t CheckpointWriter::group_of(const std::string& name) const {
   const auto& gather_groups = contents_.gather_groups;
-  const auto own = std::ranges::find_if(gather_groups,
-                                        [&](const GatherGroup& group) { return group.names.contains(name); });
-  return own == gather_groups.end() ? 0 : own - gather_groups.begin() + 1;
+  const auto found = std::ranges::find_if(
+      gather_groups, [&](const GatherGroup& group) { return group.names.contains(name); });
+  return found == gather_groups.end() ? 0 : found - gather_groups.begin() + 1;
 }
 
-// Copies keep the strides of the originals, so that each is one run of bytes. Reordering is the background's
-// job.
+// Copies keep the originals' strides, so that each is one run of bytes. The background thread reorders them.
 void CheckpointWriter::plan_copies() {
-  // A tensor that stands in several places is copied once.
+  // A tensor that appears in several places is copied once.
   std::map<std::pair<std::size_t, const void*>, std::vector<at::Tensor*>> users;
   for (auto* files : {&contents_.checkpoint, &contents_.exported.files}) {
     for (TensorFile& file : *files) {
@@ -101,8 +100,8 @@ void CheckpointWriter::save(Manifest manifest, const std::function<void()>& chec
   writing_ = std::async(std::launch::async, [=, this, draft = std::move(draft)]() mutable {
     const c10::ParallelGuard stay_on_this_thread(true);
     naming_the_step(step, check_folder, [&] {
-      const std::shared_ptr<Draft> own = draft ? std::move(draft) : write_files(check_folder);
-      CheckpointStore(settings_.folder.root).commit(manifest, *own, settings_.keep);
+      const std::shared_ptr<Draft> written = draft ? std::move(draft) : write_files(check_folder);
+      CheckpointStore(settings_.folder.root).commit(manifest, *written, settings_.keep);
     });
   });
 }
@@ -117,14 +116,14 @@ void CheckpointWriter::wait() {
 
 std::shared_ptr<CheckpointWriter::Draft> CheckpointWriter::write_files(
     const std::function<void()>& check_folder) const {
-  // The export comes first: a run whose last checkpoint is there counts as finished, and writes no more.
-  // A survivor is in a hurry, but readers of a run need the vocabularies that come with the first.
+  // The export comes first, since a run with its last checkpoint counts as finished and writes no more. A
+  // survivor skips it for speed, except at the first checkpoint, since readers need its vocabularies.
   if (!settings_.survivor || checkpoints_in(settings_.folder.root).empty())
     contents_.exported.write(settings_.folder.latest_export());
-  check_folder();  // again, since the export may have taken long
+  check_folder();  // The export may have taken long, so the folder is checked again.
 
   auto draft = std::make_shared<Draft>(CheckpointStore(settings_.folder.root), settings_.survivor);
-  std::map<std::string, std::deque<NamedTensor>> unwritten;  // by file
+  std::map<std::string, std::deque<NamedTensor>> unwritten;  // keyed by file name
   for (std::size_t group = 0; group <= contents_.gather_groups.size(); ++group) {
     if (group > 0 && !buffered_) contents_.gather_groups[group - 1].collect();
     for (const TensorFile& file : contents_.checkpoint) {

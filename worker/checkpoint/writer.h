@@ -8,11 +8,11 @@
 
 namespace lockstep {
 
-// Writes checkpoints, and export/latest. State that fits into its buffer is copied there, and written in the
-// background. A larger one is written from where it lies, and only its commit is in the background.
+// Writes checkpoints and export/latest. State that fits into the buffer is copied there, and written in the
+// background. Larger state is written straight from its tensors, and only the commit is in the background.
 class CheckpointWriter {
  public:
-  // Tensors that hold their values only from a call of `collect` until the next round's.
+  // A group's tensors hold their values only from its `collect` call until the next group's.
   struct GatherGroup {
     std::set<std::string> names;
     std::function<void()> collect;
@@ -21,22 +21,22 @@ class CheckpointWriter {
   struct Contents {
     std::vector<TensorFile> checkpoint;
     Export exported;
-    std::vector<GatherGroup> gather_groups;  // in the order in which their tensors stand in each file
-    Tensors constant;                        // memory that never changes, and so needs no copy on the host
+    std::vector<GatherGroup> gather_groups;  // The groups follow the order of their tensors in each file.
+    Tensors constant;                        // This memory never changes, so it needs no copy on the host.
   };
 
   struct Settings {
     RunFolder folder;
-    std::int64_t keep;  // how many checkpoints stay; 0 for all
+    std::int64_t keep;  // This many checkpoints are kept; 0 keeps all.
     double buffer_bytes;
-    std::optional<int> survivor;  // its rank, after another is lost; it renews no export
+    std::optional<int> survivor;  // A rank that saves after another is lost sets this, and renews no export.
   };
 
   CheckpointWriter(const Rank& rank, Settings settings, Contents contents);
 
-  // Waits for the previous write, and starts one. Calls each round's `collect` once, on this thread.
+  // Waits for the previous write, and starts another. Calls each group's `collect` once, on this thread.
   void save(Manifest manifest, const std::function<void()>& check_folder = [] {});
-  // Both throw what the last write threw; only wait() blocks.
+  // poll() and wait() rethrow what the last write threw; only wait() blocks.
   void poll();
   void wait();
 
@@ -48,7 +48,7 @@ class CheckpointWriter {
     std::size_t group;
   };
 
-  // Counts from 1; 0 for a tensor of none.
+  // Returns the tensor's gather group, counting from 1, or 0 if it is in none.
   std::size_t group_of(const std::string& name) const;
   void plan_copies();
   void copy_to_buffer() const;
@@ -59,7 +59,7 @@ class CheckpointWriter {
   Contents contents_;
   bool buffered_ = false;
   std::vector<Copy> copies_;
-  std::future<void> writing_;  // last, so that a write ends before the copies do
+  std::future<void> writing_;  // This is declared last, so that a write ends before the copies are freed.
 };
 
 }  // namespace lockstep
