@@ -22,7 +22,7 @@ namespace {
 constexpr Seconds kAnswerTime{3};
 constexpr Seconds kPollInterval{0.1};
 constexpr Seconds kRestartTime{60};
-// A rank straggles when its own work exceeds that of the typical rank by this part of a step.
+// A rank straggles when its own work exceeds that of the median rank by this fraction of a step.
 constexpr double kStragglerMargin = 0.2;
 
 using Statuses = std::vector<std::optional<RankStatus>>;
@@ -79,7 +79,7 @@ struct Cost {
   double own() const { return loading + computing; }
 };
 
-// Time in collectives is the others' waiting, so only a rank's own work can make it the straggler.
+// Time in collectives is spent waiting for others, so only loading and computing can make a rank straggle.
 void point_out_straggler(std::vector<Cost> costs) {
   if (costs.size() < 2) return;
   std::ranges::sort(costs, {}, &Cost::own);
@@ -118,12 +118,12 @@ int show_status(const RunFolder& folder) {
 
 void show_logs(const RunFolder& folder, bool follow) {
   // The launcher's log has every rank's errors too, unless a later start was not detached.
-  const fs::path own = folder.trainer_log();
-  const bool detached =
-      daemon_of(folder.root) ||
-      (fs::exists(folder.launcher_log()) &&
-       (!fs::exists(own) || fs::last_write_time(folder.launcher_log()) >= fs::last_write_time(own)));
-  std::ifstream file(detached ? folder.launcher_log() : own);
+  const fs::path rank_log = folder.trainer_log();
+  const bool detached = daemon_of(folder.root) ||
+                        (fs::exists(folder.launcher_log()) &&
+                         (!fs::exists(rank_log) ||
+                          fs::last_write_time(folder.launcher_log()) >= fs::last_write_time(rank_log)));
+  std::ifstream file(detached ? folder.launcher_log() : rank_log);
   if (!file) throw bad_input("{} has no log", folder.root.string());
   for (bool more = true; more; file.clear()) {
     more = follow && is_running(folder);
@@ -156,7 +156,7 @@ void require_saved(const RunFolder& folder, std::int64_t step) {
     throw failure("the job ended without saving step {}; see trainrun logs {}", step, folder.root.string());
 }
 
-// For what should happen once.
+// Sends a request to rank 0 alone, for an action that should happen only once.
 std::string ask_first_rank(const RunFolder& folder, const JobHandle& job, const http::Request& request,
                            Seconds timeout) {
   const auto answer =
@@ -175,7 +175,7 @@ void wait_for_restart(const RunFolder& folder, const JobHandle& before, bool was
     const bool is_alive = answers || daemon_of(folder.root) || is_locked(folder.owner_lock());
     if (is_alive) heard = Clock::now();
     if (!is_alive && (was_owner || since(heard) > kRestartTime)) throw not_running(folder);
-    // The token is written before the ranks, so either handle may have one start's beside another's.
+    // The token is written before cluster.json, so either handle may mix two starts. Both parts must differ.
     return answers && job.token != before.token &&
            job.cluster.ranks(0).pid() != before.cluster.ranks(0).pid();
   };
@@ -209,7 +209,7 @@ void request_checkpoint(const RunFolder& folder, Seconds timeout) {
 
 void request_stop(const RunFolder& folder, Seconds timeout) {
   const std::int64_t step = current_step(folder);
-  // The supervisor, where there is one, so that a job between two starts stops too.
+  // The supervisor gets the request if there is one, so that a job between two starts stops too.
   if (const auto daemon = daemon_of(folder.root); daemon && daemon->pid) {
     ::kill(*daemon->pid, SIGTERM);
   } else if (!any_answer(job_in(folder).ask_all({"POST", "/stop"}, kAnswerTime))) {
@@ -231,7 +231,8 @@ void capture_profile(const RunFolder& folder, double seconds, bool operators, fs
     throw is_running(folder) ? failure("the ranks are busy with another capture") : not_running(folder);
   std::vector<std::string> events;
   for (std::size_t rank = 0; const auto& answer : answers) {
-    if (answer) events.push_back(answer->body.substr(1, answer->body.size() - 2));  // out of its brackets
+    // Each trace is a JSON array, whose brackets are cut off so that the events can be merged.
+    if (answer) events.push_back(answer->body.substr(1, answer->body.size() - 2));
     if (!answer) fmt::print("rank {} gave no trace\n", rank);
     ++rank;
   }

@@ -5,7 +5,7 @@
 
 namespace lockstep {
 
-// status, logs, checkpoint, stop and profile.
+// Returns whether `word` is status, logs, checkpoint, stop, resize, profile or report.
 bool is_client_command(const std::string& word);
 
 // `arguments` start with the command. Returns the exit code.

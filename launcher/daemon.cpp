@@ -22,7 +22,7 @@ constexpr Seconds kStartPatience{30};
 fs::path run_folder_of(const LaunchOptions& options) {
   const fs::path here = fs::current_path();
   if (!options.working_folder.empty()) fs::current_path(options.working_folder);
-  // Without choices, since only the program knows its registry.
+  // The parser gets no lists of valid names, since only the trainer knows its registry.
   const CommandLine line = parse_command_line({options.command.begin() + 1, options.command.end()}, {});
   if (line.action != CommandLine::Action::kRun) throw bad_input("--detach needs a command that trains");
   fs::path folder = fs::absolute(line.configuration.values.trainer().model_dir());
@@ -30,8 +30,8 @@ fs::path run_folder_of(const LaunchOptions& options) {
   return folder;
 }
 
-// A record lock rather than a file with a number in it: the kernel names its holder, and never a stale one.
-// The file names the host, since Lustre gives the number of a process on another one.
+// A record lock is used instead of a pid file, since the kernel names its holder and never a stale one. The
+// file holds the host's name, since Lustre also reports the pid of a process on another host.
 struct flock whole_file() { return {.l_type = F_WRLCK, .l_whence = SEEK_SET}; }
 
 [[noreturn]] void run_in_background(const LaunchOptions& options, const RunFolder& folder) {
@@ -65,7 +65,7 @@ std::optional<Daemon> daemon_of(const fs::path& run_folder) {
   const Descriptor lock(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
   struct flock region = whole_file();
   if (::fcntl(lock.get(), F_GETLK, &region) != 0 || region.l_type == F_UNLCK) return std::nullopt;
-  // A process number means something only on the host that the file names.
+  // A pid is meaningful only on the host that the file names.
   const bool is_here = region.l_pid > 0 && try_read_file(path) == host_name();
   return Daemon{is_here ? std::optional(region.l_pid) : std::nullopt};
 }

@@ -9,13 +9,13 @@
 
 namespace lockstep {
 
-// Supervises the job from the background. Returns once it is up, or with its exit code if it ends first.
+// Supervises the job in the background. Returns 0 once the job is up, or its exit code if it ends first.
 int detach(const LaunchOptions& options);
 
 struct Daemon {
-  std::optional<pid_t> pid;  // if it runs on this host
+  std::optional<pid_t> pid;  // The pid is known only if the daemon runs on this host.
 };
-// The detached trainrun of that run folder, if there is one.
+// Returns the detached trainrun of that run folder, if there is one.
 std::optional<Daemon> daemon_of(const fs::path& run_folder);
 
 }  // namespace lockstep

@@ -53,7 +53,7 @@ std::string checked_name(std::string_view name) {
   return std::string(name);
 }
 
-// [user@]name[:slots]. A name with several colons is an IPv6 address.
+// Parses [user@]name[:slots]. A name with several colons is an IPv6 address.
 Host parse_name(std::string_view word, std::optional<int> slots_of_bare) {
   Host host{.slots = slots_of_bare};
   if (const std::size_t at = word.find('@'); at != std::string_view::npos) {
@@ -182,10 +182,10 @@ std::string to_hostfile(const Hosts& hosts) {
 }
 
 bool is_local(std::string_view name) {
-  const std::string own = to_lower(host_name());
+  const std::string this_host = to_lower(host_name());
   const std::string lower = to_lower(name);
-  if (lower == "localhost" || lower == "::1" || lower == own || own.starts_with(lower + ".") ||
-      lower.starts_with(own + "."))
+  if (lower == "localhost" || lower == "::1" || lower == this_host || this_host.starts_with(lower + ".") ||
+      lower.starts_with(this_host + "."))
     return true;
   const bool numeric = !name.empty() && std::isdigit(static_cast<unsigned char>(name.front())) != 0;
   return numeric && std::ranges::count(network_interfaces(), lower, &Interface::address) > 0;

@@ -9,10 +9,10 @@
 // setting changes that. So on one host it runs with a library that has it listen on loopback.
 namespace lockstep {
 
-// The bytes of that library, which is built from loopback_preload.cpp.
+// Returns the bytes of the library that is built from loopback_preload.cpp.
 std::string_view loopback_library();
 
-// The same command of mpirun's, with `library` preloaded into mpirun but not into the ranks.
+// Returns the mpirun command with `library` preloaded into mpirun, but not into the ranks.
 Command with_preloaded(Command mpirun, const std::string& library);
 
 }  // namespace lockstep

@@ -1,4 +1,4 @@
-// A library for LD_PRELOAD, under which a socket that would listen on every interface listens on loopback.
+// With this library in LD_PRELOAD, a socket that would listen on every interface listens on loopback.
 
 #include <netinet/in.h>
 #include <sys/socket.h>

@@ -17,8 +17,8 @@ namespace {
 constexpr Seconds kVersionPatience{30};
 
 struct OpenMpi {
-  std::string mpirun;  // by its full path, which tells it to look for its daemon there on the other hosts
-  bool has_prrte;      // version 5's runtime, whose settings have other names than ORTE's
+  std::string mpirun;  // A full path makes mpirun look for its daemon there on the other hosts.
+  bool has_prrte;      // PRRTE is version 5's runtime, whose settings have other names than ORTE's.
 };
 
 OpenMpi find_open_mpi() {
@@ -37,13 +37,13 @@ OpenMpi find_open_mpi() {
   return {mpirun, number.first >= 5};
 }
 
-// Asking it takes time, which a restart should not pay again.
+// The result is cached, since asking mpirun takes time that a restart should not pay again.
 const OpenMpi& open_mpi() {
   static const OpenMpi found = find_open_mpi();
   return found;
 }
 
-// A hostfile can't hold a name with a dot, so ssh gets it, for all hosts.
+// A hostfile can't hold a user name with a dot, so such a name is passed to ssh, for all hosts.
 std::string ssh_arguments_for(const Hosts& hosts, const LaunchOptions& options) {
   const auto dotted = std::ranges::find_if(hosts, [](const Host& host) {
     return host.user.find('.') != std::string::npos && !is_local(host.name);
@@ -99,7 +99,7 @@ class CommandBuilder {
       if (options_.cores_per_rank > 0) add({"--cpus-per-proc", std::to_string(options_.cores_per_rank)});
       if (options_.oversubscribe) add({"--oversubscribe"});
     }
-    // A worker knows its GPU, and so which cores are near it.
+    // Unless the user binds them, workers bind themselves, since each knows which cores are near its GPU.
     const bool user_binds = options_.binding_given || !options_.cpu_set.empty() ||
                             !options_.rankfile.empty() ||
                             to_lower(":" + mapping).find(":pe") != std::string::npos;
@@ -108,7 +108,7 @@ class CommandBuilder {
   }
 
   void reach_hosts() {
-    // Otherwise w.1.test and w.2.test would be one host.
+    // Without full host names, mpirun would take w.1.test and w.2.test for one host.
     set("prte_keep_fqdn_hostnames", "orte_keep_fqdn_hostnames", "1");
     set("plm_ssh_agent", "plm_rsh_agent", options_.ssh_agent);
     set("plm_ssh_args", "plm_rsh_args", ssh_arguments_for(placement_.hosts, options_));
@@ -117,7 +117,7 @@ class CommandBuilder {
     send(kInterfaceVariable, interface);
     send("NCCL_SOCKET_IFNAME", "=" + interface);
     add({"--mca", "btl_tcp_if_include", interface});
-    // Restricting its own traffic to loopback makes mpirun abort.
+    // mpirun aborts if its own traffic is restricted to loopback.
     if (interface != "lo") set("prte_if_include", "oob_tcp_if_include", interface);
   }
 

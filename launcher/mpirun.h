@@ -5,17 +5,16 @@
 #include "launcher/placement.h"
 #include "launcher/process.h"
 
-// The command line of one start, for Open MPI 4.1 or 5.
+// These functions build the command line of one start, for Open MPI 4.1 or 5.
 namespace lockstep {
 
-// `hostfile` is where to_hostfile(placement.hosts) will stand. Throws bad input for another MPI's mpirun.
+// `hostfile` is the path that will hold to_hostfile(placement.hosts). Throws bad input for another MPI.
 Command mpirun_command(const LaunchOptions& options, const Placement& placement, const std::string& hostfile);
 
-// Version 4.1 gives this host the first ranks, wherever it is listed.
+// Reorders the hosts for Open MPI 4.1, which gives this host the first ranks wherever it is listed.
 Hosts in_mpiruns_order(Hosts hosts);
 
-// The program as every host should call it: one of ours by its full path, since ssh does not bring PATH
-// along.
+// Returns the program for every host to run. A trainer gets its full path, since ssh does not forward PATH.
 std::string program_path(const LaunchOptions& options);
 
 }  // namespace lockstep

@@ -37,7 +37,7 @@ Its own:
   --dry-run [--json]        Print the placement and the mpirun command
 )";
 
-// mpirun's options that take one value and that trainrun only hands on.
+// These options of mpirun take one value, and trainrun only passes them on.
 constexpr std::string_view kPassedWithValue =
     " x rank-by prefix path timeout output output-filename output-directory display stdin app am tune"
     " launch-agent report-pid report-uri runtime-options tmpdir preload-files xterm with-ft forward-signals"
@@ -82,7 +82,7 @@ std::map<std::string, Rule> rules_for(LaunchOptions& options) {
   add("hostfile machinefile", text(options.hostfile));
   add("map-by", text(options.map_by));
   add("oversubscribe", on(options.oversubscribe));
-  // Older names for mappings, which mpirun would refuse beside a --map-by.
+  // These are older names for mappings, which mpirun would refuse beside a --map-by.
   for (const char* unit : {"node", "slot", "core", "socket"})
     add(fmt::format("by{}", unit), {0, false, [&options, unit](auto&, auto&) { options.map_by = unit; }});
   add("pernode", {0, false, [&](auto&, auto&) { options.ranks_per_host = 1; }});
@@ -110,7 +110,7 @@ std::map<std::string, Rule> rules_for(LaunchOptions& options) {
   return rules;
 }
 
-// trainrun uses them too, and hands them on under the names that this mpirun knows.
+// trainrun uses the ssh settings too, and passes them on under the names that this mpirun knows.
 bool take_ssh_setting(LaunchOptions& options, const std::string& key, const std::string& value) {
   const bool is_agent = key == "plm_ssh_agent" || key.ends_with("_rsh_agent");
   if (!is_agent && key != "plm_ssh_args" && key != "plm_rsh_args") return false;

@@ -9,7 +9,7 @@
 namespace lockstep {
 
 struct LaunchOptions {
-  // mpirun's, which the placement needs to understand.
+  // These options are mpirun's, but the placement depends on them.
   std::optional<int> ranks;
   std::optional<int> ranks_per_host;
   std::string hostfile;
@@ -24,7 +24,7 @@ struct LaunchOptions {
   std::string ssh_agent;
   std::string ssh_arguments;
 
-  // trainrun's own.
+  // These options belong to trainrun itself.
   std::string network_interface;
   std::optional<int> base_port;
   int max_restarts = 0;
@@ -37,16 +37,16 @@ struct LaunchOptions {
   bool help = false;
   bool version = false;
 
-  std::vector<std::string> for_mpirun;  // as they were typed
+  std::vector<std::string> for_mpirun;  // These options pass through to mpirun as they were typed.
   std::vector<std::string> command;
 
-  // Whether the hosts are those of a Slurm allocation, since none are named.
+  // Returns whether the hosts come from a Slurm allocation, which applies only if none are named.
   bool uses_allocation() const;
-  // By the program's name alone. A trainer of another name says what it is once it runs.
+  // Judges by the program's name alone. A trainer with another name identifies itself once it runs.
   bool names_a_trainer() const;
 };
 
-// mpirun's grammar: one dash or two, and the first word that is no option starts the command.
+// Follows mpirun's grammar: options take one dash or two, and the first other word starts the command.
 LaunchOptions parse_launch_options(const std::vector<std::string>& arguments);
 
 std::string_view launcher_help();

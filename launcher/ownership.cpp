@@ -19,7 +19,7 @@ Ownership::Ownership()
   ::setenv(kOwnerVariable, token_.c_str(), 1);
 }
 
-// A file goes while it is still locked, so that the next owner never locks one that is about to go.
+// A lock file is deleted while it is still locked, so that the next owner never locks a doomed file.
 Ownership::~Ownership() {
   for (const auto& [folder, lock] : locks_) {
     const fs::path file = RunFolder{folder}.owner_lock();
@@ -38,7 +38,7 @@ void Ownership::take(const fs::path& folder) {
     fs::resize_file(run.owner_lock(), 0);
     OutputFile::append_to(run.owner_lock()).write(token_);
   } catch (const std::runtime_error&) {
-    lock = Descriptor();  // The trainer reports a disk that is full, and its restart must not be shut out.
+    lock = Descriptor();  // The trainer reports a full disk, and its restart must not be locked out.
   }
 }
 

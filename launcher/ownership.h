@@ -7,7 +7,7 @@
 
 namespace lockstep {
 
-// A trainer's lock on its run folder ends with it. This keeps other jobs out between two starts.
+// Keeps other jobs out of a run folder between two starts, since a trainer's lock ends with the trainer.
 class Ownership {
  public:
   // Puts the token into this process's environment, unless lockstep.fit has put its own there.
@@ -16,14 +16,14 @@ class Ownership {
   Ownership& operator=(const Ownership&) = delete;
   ~Ownership();
 
-  // Takes a folder that the job's rank 0 has locked, unless this host does not have it.
+  // Takes ownership of a folder that the job's rank 0 has locked, unless this host can't write to it.
   void take(const fs::path& folder);
-  // Whether a rank still has its own lock on any of them.
+  // Returns whether a rank still holds its own lock on any of the owned folders.
   bool is_in_use() const;
 
  private:
   std::string token_;
-  std::map<fs::path, Descriptor> locks_;  // by folder; empty where fit is the owner
+  std::map<fs::path, Descriptor> locks_;  // A folder's descriptor is empty if lockstep.fit is the owner.
 };
 
 }  // namespace lockstep

@@ -17,7 +17,7 @@ struct Mapping {
   bool round_robin = false;
   bool oversubscribe = false;
   std::optional<int> per_host;
-  bool per_socket = false;  // then that count is for each of a host's
+  bool per_socket = false;  // If this is set, `per_host` counts the ranks on each socket.
 };
 
 Mapping mapping_of(const LaunchOptions& options) {
@@ -49,7 +49,7 @@ std::vector<int> by_slot(const Counts& slots, int ranks) {
   return host_of_rank;
 }
 
-// Each host with a free slot takes an equal share, again and again; then the ranks are dealt out in turn.
+// Each host with a free slot takes an equal share until no rank is left; ranks are then numbered round-robin.
 std::vector<int> by_node(const Counts& slots, int ranks) {
   const int hosts = static_cast<int>(slots.size());
   const bool ignore_slots = ranks > sum(slots);

@@ -13,18 +13,18 @@ struct Machine {
   Hardware hardware;
 };
 
-// Where the ranks go, worked out as mpirun does.
+// A placement says where the ranks go, worked out as mpirun does.
 struct Placement {
-  Hosts hosts;                    // with the slots that make mpirun arrive at the same
-  std::vector<int> host_of_rank;  // into `hosts`
-  std::string map_by;             // for mpirun
-  std::string default_used;       // how the rank count came about, if it was not given
+  Hosts hosts;                    // The slots are set so that mpirun arrives at the same placement.
+  std::vector<int> host_of_rank;  // indices into `hosts`
+  std::string map_by;             // This is the value of mpirun's --map-by.
+  std::string default_used;       // This says how the rank count was chosen, if it was not given.
 
   bool is_on_one_host() const;
-  std::vector<std::string> host_names() const;  // by rank
+  std::vector<std::string> host_names() const;  // indexed by rank
 };
 
-// The slots that each host needs if all take as many of the ranks.
+// Returns the slots that each host needs if the ranks are spread evenly.
 int equal_share(int ranks, std::size_t hosts);
 
 // With `shrink`, takes fewer ranks than -np when the slots run out.

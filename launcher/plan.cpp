@@ -39,7 +39,7 @@ Hosts picked_from(const Hosts& all, const Hosts& wanted, const std::string& host
   return picked;
 }
 
-// Open MPI tries such an address, reaches its own host, and then hangs or aborts without naming it.
+// Open MPI tries an address that two hosts share, reaches itself, and hangs or aborts without naming it.
 void warn_of_shared_addresses(const std::vector<Machine>& machines) {
   std::map<std::string, std::string> owners;
   for (const auto& [host, hardware] : machines) {
@@ -67,7 +67,7 @@ Hosts listed_hosts(const LaunchOptions& options) {
   const auto list = environment_value("MULTI_HLS_IPS");
   if (!list) return options.uses_allocation() ? allocated_hosts() : Hosts{{host_name()}};
   Hosts hosts = parse_host_list(*list, "MULTI_HLS_IPS", std::nullopt);
-  for (Host& host : hosts) {  // its convention is an equal share each
+  for (Host& host : hosts) {  // By MULTI_HLS_IPS's convention, each host takes an equal share.
     if (options.ranks && !host.slots) host.slots = equal_share(*options.ranks, hosts.size());
   }
   return hosts;

@@ -19,7 +19,7 @@ namespace {
 
 constexpr int kCannotExecute = 127;
 
-// Between fork and exec, where a process with threads may make system calls and nothing else.
+// This runs between fork and exec, where a process with threads may make system calls and nothing else.
 [[noreturn]] void become(char* const* arguments, pid_t parent, int output, Process::Capture capture) {
   ::setpgid(0, 0);
   ::prctl(PR_SET_PDEATHSIG, SIGTERM);
@@ -28,7 +28,7 @@ constexpr int kCannotExecute = 127;
   sigemptyset(&none);
   ::sigprocmask(SIG_SETMASK, &none, nullptr);
   ::signal(SIGPIPE, SIG_DFL);
-  // ReadOptions a terminal from a background group would stop it.
+  // Reading a terminal from a background process group would stop the child.
   if (capture == Process::Capture::kAllOutput || ::isatty(STDIN_FILENO) != 0)
     ::dup2(::open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
   if (capture == Process::Capture::kAllOutput) ::dup2(output, STDOUT_FILENO);
@@ -55,7 +55,7 @@ Process::Process(const Command& command, Capture capture) {
 }
 
 Process::~Process() {
-  ::kill(-pid_, SIGKILL);  // the group may outlive its leader: an ssh to a host that is cut off
+  ::kill(-pid_, SIGKILL);  // The group may outlive its leader, as an ssh to an unreachable host does.
   if (!exit_code_) ::waitpid(pid_, nullptr, 0);
 }
 
@@ -64,7 +64,7 @@ std::string Process::read(Seconds patience) {
   if (::poll(&readable, 1, static_cast<int>(patience.count() * 1000)) <= 0) return "";
   std::string text(std::size_t{1} << 16, '\0');
   const ssize_t count = ::read(output_.get(), text.data(), text.size());
-  if (count == 0) output_ = Descriptor();  // from now on the poll only waits
+  if (count == 0) output_ = Descriptor();  // After the end of the output, poll() only sleeps.
   text.resize(std::max<ssize_t>(count, 0));
   return text;
 }

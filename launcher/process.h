@@ -13,8 +13,8 @@ namespace lockstep {
 
 using Command = std::vector<std::string>;
 
-// A child in a process group of its own, so that a terminal's signals reach only the launcher. It gets TERM
-// when the thread that started it dies, however that happens, and KILL when this is destroyed.
+// Runs a child in its own process group, so that a terminal's signals reach only the launcher. The child gets
+// TERM when the thread that started it dies, however that happens, and KILL from the destructor.
 class Process {
  public:
   enum class Capture : std::uint8_t { kErrors, kAllOutput };
@@ -24,12 +24,12 @@ class Process {
   Process& operator=(const Process&) = delete;
   ~Process();
 
-  // What it has written, after waiting up to `patience` for any.
+  // Returns the child's new output, after waiting up to `patience` for any.
   std::string read(Seconds patience);
-  // 128 plus the signal, for one that was killed.
+  // Returns nothing while the child runs, and 128 plus the signal if it was killed.
   std::optional<int> exit_code();
   bool was_killed() const { return was_killed_; }
-  // Whether a signal has stopped it since the last call.
+  // Returns whether a signal has stopped the child since the last call.
   bool was_stopped() const;
   void signal(int number);
 
@@ -41,12 +41,12 @@ class Process {
 };
 
 struct Outcome {
-  std::optional<int> exit_code;  // empty if it ran out of time
+  std::optional<int> exit_code;  // The code is empty if the command timed out.
   std::string output;
 };
 Outcome run_briefly(const Command& command, Seconds timeout);
 
-// The absolute path of a program beside this one, or else on PATH; empty if there is none.
+// Returns the absolute path of a program beside this one, or else on PATH, or "" if there is none.
 std::string find_program(const std::string& name);
 
 std::string shell_quoted(const Command& command);

@@ -27,14 +27,14 @@ Command command_on(const Host& host, const LaunchOptions& options, const std::st
   if (fs::path(command.front()).filename() == "ssh") command.emplace_back("-oBatchMode=yes");
   if (host.port) command.insert(command.end(), {"-p", std::to_string(*host.port)});
   command.push_back(host.user.empty() ? host.name : host.user + "@" + host.name);
-  command.push_back(shell_quoted({"sh", "-c", script}));  // the login shell may be of any kind
+  command.push_back(shell_quoted({"sh", "-c", script}));  // The login shell may be of any kind.
   return command;
 }
 
 Reply ask(const Command& command) {
   const Outcome outcome = run_briefly(command, kHostPatience);
   const auto lines = split(outcome.output, "\n");
-  Reply reply{.last_line = lines.empty() ? "" : lines.back()};  // banners and warnings come first
+  Reply reply{.last_line = lines.empty() ? "" : lines.back()};  // Banners and warnings come first.
   if (!outcome.exit_code) {
     reply.failure = fmt::format("no answer within {:g} s", kHostPatience.count());
   } else if (*outcome.exit_code != 0) {
@@ -55,8 +55,7 @@ std::vector<Reply> run_on_hosts(const Hosts& hosts, const LaunchOptions& options
   return replies;
 }
 
-// Physical cores, which are mpirun's slots; sockets; GPUs; what CUDA would be allowed to see of them;
-// interfaces.
+// The script prints physical cores (mpirun's slots), sockets, GPUs, CUDA_VISIBLE_DEVICES and interfaces.
 std::string hardware_script() {
   return R"(echo $(cat /sys/devices/system/cpu/cpu*/topology/thread_siblings_list 2>/dev/null | sort -u | wc -l) )"
          R"($(cat /sys/devices/system/cpu/cpu*/topology/physical_package_id 2>/dev/null | sort -u | wc -l) )"

@@ -37,7 +37,7 @@ Resizer::Resizer(const LaunchOptions& options)
 
 Placement Resizer::plan() {
   earlier_ = running_;
-  placement_ = {};  // so that after a throw, falls_back() has nothing to try again
+  placement_ = {};  // If planning throws, falls_back() must have nothing to retry.
   notes_hostfile(try_read_file(given_.hostfile));
   const auto adopted = hostfile_is_new_ ? adopt(next_.options, /*rereads_hosts=*/true) : std::nullopt;
   placement_ = adopted ? *adopted : plan_for(next_);
@@ -79,7 +79,7 @@ bool Resizer::accepts(int ranks) {
   return differs(adopt(options, hostfile_is_new_), "as asked");
 }
 
-// Only a trainer that has started tells its limit. A count that the user gave is theirs to correct.
+// The rank limit is known only once a trainer has started. A count that the user gave is theirs to correct.
 bool Resizer::falls_back(bool was_resized) {
   if (!was_resized) return has_too_many_ranks(placement_) && !given_.ranks;
   log::warn("the resized job was refused, so it goes on as it was; trainrun resize tries again");
@@ -87,14 +87,14 @@ bool Resizer::falls_back(bool was_resized) {
   return true;
 }
 
-// Returns whether it differs from the last one.
+// Remembers the hostfile's text, and returns whether it differs from the last one.
 bool Resizer::notes_hostfile(const std::optional<std::string>& text) {
   if (std::exchange(seen_hostfile_, text) == text) return false;
   hostfile_is_new_ = true;
   return true;
 }
 
-// Only a text that has stood for two readings, since an editor may be half way through writing it.
+// A change counts only once two reads agree, since an editor may be half way through writing the file.
 bool Resizer::hostfile_has_changed() {
   if (given_.hostfile.empty() || since(hostfile_read_) < kHostfileInterval) return false;
   hostfile_read_ = Clock::now();
@@ -115,7 +115,7 @@ std::optional<std::string> Resizer::returned_host() {
   return asking_.get();
 }
 
-// Changes nothing unless they give a placement.
+// Makes `options` the next choice if they give a placement, and otherwise changes nothing.
 std::optional<Placement> Resizer::adopt(const LaunchOptions& options, bool rereads_hosts) try {
   const Choice choice{options, rereads_hosts ? requested_hosts(options) : listed_};
   Placement wanted = plan_for(choice);

@@ -13,22 +13,22 @@ class Resizer {
   explicit Resizer(const LaunchOptions& options);
 
   const Hosts& listed_hosts() const { return listed_; }
-  // For the next start, on the hostfile as it is now. Throws like plan_placement().
+  // Plans the next start, from the hostfile as it is now. Throws like plan_placement().
   Placement plan();
-  // No later plan has more, unless it is 0.
+  // Limits later plans to `most` ranks; 0 means no limit.
   void limit_ranks(int most) { most_ranks_ = most; }
 
-  // These return whether the job should save and start again, and then say why.
-  // For a changed hostfile, or a host that was left out and is back. It does not block while nothing changes.
+  // Returns whether the job should save and restart, because the hostfile has changed or a lost host is back,
+  // and logs the reason. It does not block while nothing changes.
   bool has_better_plan();
-  // `ranks` replaces -np; 0 restores it.
+  // Returns whether the job should restart with `ranks` in place of -np, and logs why. 0 restores -np.
   bool accepts(int ranks);
 
-  // After the trainer has refused the last plan: whether the next will be one that it may take.
+  // After the trainer has refused the last plan, returns whether the next will be one that it may accept.
   bool falls_back(bool was_resized);
 
  private:
-  // What a placement is planned from.
+  // A choice holds the inputs that a placement is planned from.
   struct Choice {
     LaunchOptions options;
     Hosts hosts;
@@ -45,15 +45,15 @@ class Resizer {
   const LaunchOptions& given_;
   std::optional<std::string> seen_hostfile_;
   std::optional<std::string> settling_hostfile_;
-  bool hostfile_is_new_ = false;  // until a placement has come of it
+  bool hostfile_is_new_ = false;  // This stays true until the new hostfile has given a placement.
   Clock::time_point hostfile_read_;
-  Hosts listed_;  // by the last hostfile that was good
+  Hosts listed_;  // These hosts come from the last valid hostfile.
   Choice next_;
-  Choice running_;  // with only the hosts that answered
-  Choice earlier_;  // likewise, of the start before
+  Choice running_;  // The running start's choice has only the hosts that answered.
+  Choice earlier_;  // The previous start's choice also has only the hosts that answered.
   Placement placement_;
   int most_ranks_ = 0;
-  Hosts left_out_;  // that did not answer
+  Hosts left_out_;  // These hosts did not answer.
   Clock::time_point hosts_asked_;
   std::future<std::optional<std::string>> asking_;
 };

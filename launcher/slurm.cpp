@@ -15,7 +15,7 @@ constexpr Seconds kScontrolPatience{15};
 Hosts nodes_in(const char* variable) {
   const std::string list = environment_value(variable).value_or("");
   std::string names = list;
-  if (list.find('[') != std::string::npos) {  // a container may have the variables, and no scontrol
+  if (list.find('[') != std::string::npos) {  // A container may have the variables but no scontrol.
     const Outcome outcome = run_briefly({"scontrol", "show", "hostnames", list}, kScontrolPatience);
     if (outcome.exit_code != 0) throw bad_input("scontrol can't list the nodes {}; give a --hostfile", list);
     names = outcome.output;
@@ -29,7 +29,7 @@ Hosts nodes_in(const char* variable) {
 bool in_allocation() { return environment_value("SLURM_JOB_ID") && environment_value("SLURM_JOB_NODELIST"); }
 
 Hosts allocated_hosts() {
-  // An interactive shell stands for the whole job. Any other step has only its own share of it.
+  // An interactive shell stands for the whole job. Any other step has only its share of the allocation.
   const auto tasks_of_step = environment_value("SLURM_STEP_NUM_TASKS");
   const bool in_step = tasks_of_step && !environment_value("SLURM_PTY_PORT");
   if (in_step && tasks_of_step != "1") {
@@ -45,7 +45,7 @@ Hosts allocated_hosts() {
         "--gpus-per-node, or use srun --mpi=pmix trainer");
   }
 
-  // One task a node is how jobs for torchrun ask for whole nodes. Unasked, Slurm counts one for each CPU.
+  // Jobs for torchrun ask for whole nodes as one task per node. By default, Slurm counts a task for each CPU.
   const std::vector<int> tasks = counts_by_node(environment_value("SLURM_TASKS_PER_NODE").value_or(""));
   const bool stated = environment_value("SLURM_NTASKS") || environment_value("SLURM_NTASKS_PER_NODE");
   if (stated && tasks.size() == hosts.size() && std::ranges::max(tasks) > 1) {
@@ -55,9 +55,9 @@ Hosts allocated_hosts() {
 }
 
 void prepare_allocation_for_mpirun() {
-  // Its srun would wait for the step that this runs in, or for that of the last start.
+  // Without this, mpirun's srun would wait for the step that trainrun runs in, or for the last start's.
   ::setenv("SLURM_OVERLAP", "1", /*overwrite=*/0);
-  // It would cap the hostfile's slots at these.
+  // mpirun would cap the hostfile's slots at Slurm's task counts.
   ::setenv("SLURM_TASKS_PER_NODE", fmt::format("65535(x{})", nodes_in("SLURM_JOB_NODELIST").size()).c_str(),
            /*overwrite=*/1);
 }

@@ -5,16 +5,16 @@
 
 namespace lockstep {
 
-// Whether this process is inside a Slurm allocation: under sbatch, salloc or srun.
+// Returns whether this process is inside a Slurm allocation: under sbatch, salloc or srun.
 bool in_allocation();
 
-// Its nodes, or within a step, that step's. They have slots only if it states several tasks for some node.
+// Returns the job's nodes, or the step's within a step. They have slots only if some node has several tasks.
 Hosts allocated_hosts();
 
-// Changes the variables that mpirun and its srun inherit. allocated_hosts() then gives other slots.
+// Changes the variables that mpirun and its srun inherit. Afterwards allocated_hosts() gives other slots.
 void prepare_allocation_for_mpirun();
 
-// What runs a command on one of them, where ssh may not be allowed.
+// Returns the prefix that runs a command on an allocated node, where ssh may not be allowed.
 Command srun_on(const Host& host);
 
 }  // namespace lockstep

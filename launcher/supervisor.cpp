@@ -25,7 +25,7 @@ namespace {
 
 constexpr Seconds kTick{0.02};
 constexpr Seconds kLongestBackoff{60};
-// After this long, or a step that survivors saved, the back-off starts anew.
+// The back-off starts anew after a run of this length, or after survivors have saved a step.
 constexpr Seconds kHealthyRun{60};
 constexpr Seconds kReminderInterval{0.5};
 // mpirun ends its ranks in half a second, but may then wait for ever on a host that is cut off.
@@ -35,14 +35,14 @@ constexpr int kInterrupted = 128 + SIGINT;
 
 constexpr int code(ExitCode value) { return static_cast<int>(value); }
 
-// Running it again would end the same way.
+// Returns whether a restart would end the same way.
 bool is_final(int exit_code) {
   return std::ranges::count(std::array{ExitCode::kDone, ExitCode::kBadInput, ExitCode::kDiverged,
                                        ExitCode::kTargetMissed, ExitCode::kStopped},
                             exit_code, code) > 0;
 }
 
-// A file with no name to clean up, which mpirun can open for as long as this process lives.
+// An anonymous file needs no clean-up, and mpirun can open it for as long as this process lives.
 class MemoryFile {
  public:
   explicit MemoryFile(std::string_view text) : descriptor_(::memfd_create("trainrun", MFD_CLOEXEC)) {
@@ -55,13 +55,13 @@ class MemoryFile {
   Descriptor descriptor_;
 };
 
-// A running mpirun. What it writes to standard error is relayed, but for the ranks' events.
+// Runs mpirun and relays its standard error, except for the ranks' events.
 class Mpirun : public Process {
  public:
   explicit Mpirun(const Command& command) : Process(command, Capture::kErrors) {}
   ~Mpirun() { show(events_.held()); }
 
-  // Returns whether it had written anything, after waiting up to `patience`.
+  // Relays mpirun's output, after waiting up to `patience` for any. Returns whether there was some.
   bool relay(Seconds patience) {
     const std::string piece = read(patience);
     show(events_.pass(piece));
@@ -70,8 +70,8 @@ class Mpirun : public Process {
   bool saw(LauncherEvent::Kind kind) const { return events_.saw(kind); }
   std::optional<LauncherEvent> take(LauncherEvent::Kind kind) { return events_.take(kind); }
 
-  // A stopped mpirun relays no output, signal or exit. The wait lets a job be suspended as a whole, this
-  // process included.
+  // Wakes a stopped mpirun, which would relay no output, signal or exit. The delay lets a job be suspended as
+  // a whole, this process included.
   void keep_awake() {
     if (was_stopped()) stopped_at_ = Clock::now();
     if (!stopped_at_ || since(*stopped_at_) < kSuspensionTime) return;
@@ -98,7 +98,8 @@ class Supervisor {
     for (const int number : {SIGINT, SIGTERM, SIGUSR1, SIGHUP}) {
       struct sigaction inherited{};
       ::sigaction(number, nullptr, &inherited);
-      if (number != SIGHUP || inherited.sa_handler != SIG_IGN) sigaddset(&signals_, number);  // nohup
+      // Under nohup, HUP stays ignored.
+      if (number != SIGHUP || inherited.sa_handler != SIG_IGN) sigaddset(&signals_, number);
     }
     ::sigprocmask(SIG_BLOCK, &signals_, nullptr);
     ::signal(SIGPIPE, SIG_IGN);
@@ -141,8 +142,8 @@ class Supervisor {
     try {
       if (!stop_asked_) placement_ = resizer_.plan();
     } catch (const Error& error) {
-      if (placement_.hosts.empty()) throw;  // the first start
-      log::error("{}", error.what());       // a host may be back by the next try
+      if (placement_.hosts.empty()) throw;  // The first start is not retried.
+      log::error("{}", error.what());       // A host may be back by the next try.
       return code(error.code());
     }
     take_signal(Seconds(0));
@@ -157,7 +158,7 @@ class Supervisor {
       log::warn("rank 0 moves from {} to {}, which needs a run folder that both share", first_host_, host);
       earlier_first_host_ = std::exchange(first_host_, host);
     }
-    // Also when it has moved back: a host that has been down may not have mounted the folder yet.
+    // This is sent even if rank 0 has moved back, since a host that was down may not have mounted the folder.
     if (!earlier_first_host_.empty())
       command.insert(command.begin() + 1,
                      {"-x", fmt::format("{}={}", kEarlierFirstHostVariable, earlier_first_host_)});
@@ -165,7 +166,7 @@ class Supervisor {
       command = with_preloaded(std::move(command), loopback_library_.path());
     auto mpirun = std::make_unique<Mpirun>(command);
     const int result = watch(*mpirun);
-    // The next start need not wait while mpirun ends the ranks: it waits for their ports and lock itself.
+    // The next start need not wait for mpirun to end the ranks, as it waits for their ports and lock itself.
     finish_teardown();
     ending_ = std::move(mpirun);
     ending_since_ = Clock::now();
@@ -183,7 +184,7 @@ class Supervisor {
     while (ending_) tend_teardown(kTick);
   }
 
-  // Returns whether mpirun had written anything.
+  // Relays mpirun's output and acts on the ranks' events. Returns whether there was any output.
   bool follow(Mpirun& mpirun, Seconds patience) {
     const bool wrote = mpirun.relay(patience);
     if (const auto started = mpirun.take(LauncherEvent::TRAINER_STARTED)) {
@@ -213,7 +214,7 @@ class Supervisor {
             options_.grace.count());
         return end_now(mpirun, code(ExitCode::kRankLost));
       }
-      // TERM would have mpirun kill the ranks; USR1 it hands on, though only to those that have started.
+      // TERM would make mpirun kill the ranks. It forwards USR1, but only to ranks that have started.
       if (since(reminded) > kReminderInterval) {
         mpirun.signal(SIGUSR1);
         reminded = Clock::now();
@@ -265,16 +266,16 @@ class Supervisor {
   const LaunchOptions& options_;
   Ownership ownership_;
   Resizer resizer_;
-  std::string first_host_;          // rank 0's
-  std::string earlier_first_host_;  // once it has moved
+  std::string first_host_;          // This is the host of rank 0.
+  std::string earlier_first_host_;  // This is rank 0's previous host, once it has moved.
   bool is_trainer_;
   sigset_t signals_{};
   MemoryFile loopback_library_{loopback_library()};
   Placement placement_;
-  std::unique_ptr<Mpirun> ending_;  // the mpirun before
+  std::unique_ptr<Mpirun> ending_;  // The previous mpirun may still be ending its ranks.
   Clock::time_point ending_since_;
   bool stop_asked_ = false;
-  bool stop_wanted_ = false;  // of the ranks, by someone else
+  bool stop_wanted_ = false;  // Someone else has asked the ranks to stop.
   bool resizing_ = false;
   bool survivors_saved_ = false;
   int interrupts_ = 0;

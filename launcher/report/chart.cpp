@@ -17,13 +17,13 @@ constexpr double kLeft = 50;
 constexpr double kRight = kWidth - 18;
 constexpr double kTop = 8;
 constexpr double kBottom = kHeight - 34;
-constexpr std::size_t kMostPoints = 400;  // of a curve; more are averaged
+constexpr std::size_t kMostPoints = 400;  // A curve with more points is averaged down.
 constexpr std::size_t kMostDots = 20;
-constexpr double kLogarithmicFrom = 300;  // the largest value over the smallest
+constexpr double kLogarithmicFrom = 300;  // The y axis is logarithmic above this ratio of maximum to minimum.
 
 using Point = std::pair<double, double>;
 
-// From values to pixels, with round numbers for ticks.
+// Maps values to pixels, with ticks at round numbers.
 class Axis {
  public:
   Axis(double low, double high, double least_tick, double from, double to) : from_(from), to_(to) {

@@ -7,10 +7,10 @@
 
 namespace lockstep {
 
-using Curve = std::map<std::int64_t, double>;  // by step
+using Curve = std::map<std::int64_t, double>;  // step -> value
 
-// A figure with inline SVG: curve i in html::colour(i), and a dashed line at each of `restarts`. Empty
-// without points.
+// Returns a figure with inline SVG, or "" if there are no points. Curve i has html::colour(i), and each of
+// `restarts` gets a dashed line.
 std::string line_chart(std::string_view title, const std::vector<Curve>& curves,
                        const std::vector<std::int64_t>& restarts);
 

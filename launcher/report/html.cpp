@@ -59,7 +59,7 @@ std::string legend(const std::vector<std::string>& names) {
 
 std::string stacked_bar(std::string_view label, const std::vector<std::string>& names,
                         const std::vector<double>& parts) {
-  constexpr double kLeastLabelled = 4;  // percent
+  constexpr double kLeastLabelled = 4;  // in percent
   const double total = std::reduce(parts.begin(), parts.end());
   std::string text = escaped(label) + "<div class=bar>";
   for (std::size_t i = 0; i < parts.size() && total > 0; ++i) {

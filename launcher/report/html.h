@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-// Pieces of a page. Each takes plain text and escapes it; only what it returns is markup.
+// These functions take plain text, escape it and return markup. Only the body of page() is markup already.
 namespace lockstep::html {
 
 std::string escaped(std::string_view text);
@@ -12,11 +12,11 @@ std::string escaped(std::string_view text);
 using Row = std::vector<std::string>;
 std::string table(const Row& heading, const std::vector<Row>& rows);
 
-// The colour that stands for the series or part of this number.
+// Returns the colour of the series or part with this index.
 std::string_view colour(std::size_t index);
 std::string legend(const std::vector<std::string>& names);
 
-// One bar, cut in proportion to `parts`.
+// Returns one bar that is divided in proportion to `parts`.
 std::string stacked_bar(std::string_view label, const std::vector<std::string>& names,
                         const std::vector<double>& parts);
 

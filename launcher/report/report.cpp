@@ -72,7 +72,7 @@ std::string charts(const RunRecord& run) {
     figures += line_chart("Test " + metric, curves, restarts);
   if (run.training.contains("lr")) figures += line_chart("Learning rate", run.training.at("lr"), restarts);
   if (run.training.contains("rate")) {
-    Curve rate;  // the members share it
+    Curve rate;  // All members have the same rate.
     for (const Curve& curve : run.training.at("rate")) rate.insert(curve.begin(), curve.end());
     figures += line_chart("Throughput, samples a second", {rate}, restarts);
   }
@@ -81,16 +81,16 @@ std::string charts(const RunRecord& run) {
          figures + "</div>\n" + (restarts.empty() ? "" : paragraph("A dashed line is a restart."));
 }
 
-// Over all starts, up to each one's last checkpoint.
+// Shows each rank's time by phase, summed over all starts up to each start's last checkpoint.
 std::string rank_times(const RunRecord& run) {
   const std::vector<std::string> phases =
       split("loading forward backward collectives update evaluation checkpoint", " ");
-  std::map<std::pair<int, std::string>, std::vector<double>> seconds;  // by rank and host
+  std::map<std::pair<int, std::string>, std::vector<double>> seconds;  // keyed by rank and host
   for (const Start& start : run.starts) {
     for (int number = 0; const Start::Rank& rank : start.ranks()) {
-      std::vector<double>& own = seconds.try_emplace({number++, rank.host()}, phases.size()).first->second;
+      std::vector<double>& sums = seconds.try_emplace({number++, rank.host()}, phases.size()).first->second;
       for (std::size_t i = 0; i < phases.size(); ++i)
-        own[i] += rank.seconds().contains(phases[i]) ? rank.seconds().at(phases[i]) : 0;
+        sums[i] += rank.seconds().contains(phases[i]) ? rank.seconds().at(phases[i]) : 0;
     }
   }
   std::string bars;

@@ -4,7 +4,7 @@
 
 namespace lockstep {
 
-// One HTML page about the run in `folder`. It has no script, and loads nothing.
+// Returns one HTML page about the run in `folder`. The page has no script, and loads nothing.
 std::string report_page(const fs::path& folder);
 
 }  // namespace lockstep

@@ -13,7 +13,7 @@
 namespace lockstep {
 namespace {
 
-constexpr double kLargestValue = 1e150;  // leaves room for a chart's arithmetic
+constexpr double kLargestValue = 1e150;  // This bound keeps a chart's arithmetic from overflowing.
 
 // Integers are counts, and get no curve.
 void add_line(nlohmann::json line, int members, RunRecord& run) {

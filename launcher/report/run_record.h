@@ -7,18 +7,18 @@
 
 namespace lockstep {
 
-// What a run folder says of its run, finished or not.
+// Holds what a run folder records about its run, finished or not.
 struct RunRecord {
-  using Curves = std::map<std::string, std::vector<Curve>>;  // by metric, and then by member
+  using Curves = std::map<std::string, std::vector<Curve>>;  // indexed by metric, then by member
 
-  std::string params;  // as stored
+  std::string params;  // This is the text of params.yaml.
   Config config;
   Curves training;
   Curves evaluation;
   std::vector<Start> starts;
   std::vector<std::string> class_names;
 
-  // Passes over lines and files that a kill has torn. Throws bad input unless it is a run folder.
+  // Skips lines and files that a kill has torn. Throws bad input unless `folder` is a run folder.
   explicit RunRecord(const fs::path& folder);
 };
 
