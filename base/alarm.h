@@ -14,7 +14,7 @@ namespace lockstep {
 // Sleeps, and returns false if it was woken by a stop request.
 bool sleep_unless_stopped(const std::stop_token& stop, Seconds duration);
 
-// A deadline for a call that has none of its own: runs `ring` on another thread, unless destroyed in time.
+// Gives a deadline to a call that has none: it runs `ring` on another thread, unless it is destroyed in time.
 class Alarm {
  public:
   Alarm(Seconds delay, std::function<void()> ring);

@@ -14,13 +14,13 @@ namespace {
 static_assert(std::endian::native == std::endian::little, "arrays are stored as they lie in memory");
 
 constexpr std::size_t kMaxRank = 32;
-constexpr std::int64_t kMaxElements = std::int64_t{1} << 56;  // so that a size in bytes can't overflow
+constexpr std::int64_t kMaxElements = std::int64_t{1} << 56;  // This keeps a size in bytes from overflowing.
 
 struct Traits {
   std::string_view name;
   std::int64_t bytes;
 };
-// In the order of Element.
+// The entries are in the order of Element.
 constexpr std::array<Traits, 14> kTraits{{{"BOOL", 1},
                                           {"U8", 1},
                                           {"U16", 2},
@@ -54,7 +54,7 @@ struct BrainHalf {
   explicit operator float() const { return std::bit_cast<float>(std::uint32_t{bits} << 16); }
 };
 
-// It has no infinity, and one NaN of each sign.
+// E4M3 has no infinity, and one NaN of each sign.
 struct Float8E4M3 {
   std::uint8_t bits;
 
@@ -100,7 +100,7 @@ Element element_named(std::string_view name) {
 
 std::int64_t count_elements(const Shape& shape) {
   if (shape.size() > kMaxRank) throw bad_input("a shape has more than {} dimensions", kMaxRank);
-  std::int64_t span = 1;  // with empty dimensions counted as 1, as strides count them
+  std::int64_t span = 1;  // Empty dimensions count as 1 here, as they do in strides.
   for (const std::int64_t extent : shape) {
     if (extent < 0 || __builtin_mul_overflow(span, std::max<std::int64_t>(extent, 1), &span) ||
         span > kMaxElements)

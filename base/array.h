@@ -28,7 +28,7 @@ enum class Element : std::uint8_t {
 
 std::int64_t size_of(Element type);
 constexpr bool is_floating(Element type) { return type >= Element::kFloat16; }
-// As safetensors spells it: "F32".
+// Returns the type's name in safetensors, such as "F32".
 std::string_view name_of(Element type);
 Element element_named(std::string_view name);
 
@@ -36,23 +36,23 @@ Element element_named(std::string_view name);
 std::int64_t count_elements(const Shape& shape);
 Shape row_major_strides(const Shape& shape);
 
-// Read-only numbers, usually in a mapped file and so not aligned. It needs no tensor library.
+// An array is a read-only view that needs no tensor library. It is usually in a mapped file, and unaligned.
 struct Array {
   Element type = Element::kFloat32;
   Shape shape;
   Shape strides;  // in elements
   std::string_view bytes;
-  std::shared_ptr<const void> owner;  // of `bytes`
+  std::shared_ptr<const void> owner;  // The owner keeps `bytes` alive.
 
   // Throws bad input unless every element lies within `bytes`.
   void check_bounds() const;
 
-  // The elements whose first index is `row`, in row-major order. T is uint8, int64, float or double.
+  // Writes the elements whose first index is `row`, in row-major order. T is uint8, int64, float or double.
   template <typename T>
   void read_row(std::int64_t row, T* out) const;
 };
 
-// `values` in rows of shape `row`.
+// Returns an array that owns `values`, in rows of shape `row`.
 template <typename T>
 Array array_of(Element type, std::vector<T> values, Shape row = {}) {
   const auto owner = std::make_shared<const std::vector<T>>(std::move(values));

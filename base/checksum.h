@@ -9,7 +9,7 @@ struct XXH3_state_s;
 
 namespace lockstep {
 
-// XXH3-64 over everything added. It finds accidents, not forgeries.
+// Computes XXH3-64 over everything added. It detects accidents, not forgeries.
 class Checksum {
  public:
   Checksum();

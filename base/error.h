@@ -12,15 +12,15 @@ namespace lockstep {
 
 enum class ExitCode : std::uint8_t {
   kDone = 0,
-  kFailed = 1,    // a bug or a failed write
-  kBadInput = 2,  // flags, configuration or data
+  kFailed = 1,    // There was a bug or a failed write.
+  kBadInput = 2,  // The flags, the configuration or the data are wrong.
   kDiverged = 3,
   kTargetMissed = 21,
   kRankLost = 69,
-  kStopped = 75,  // after a checkpoint; the same command goes on
+  kStopped = 75,  // The job stopped after a checkpoint, and the same command resumes it.
 };
 
-// A failure with a one-line message for the user. Any other exception is a bug.
+// An Error is a failure with a one-line message for the user. Any other exception is a bug.
 class Error : public std::runtime_error {
  public:
   Error(ExitCode code, const std::string& message) : std::runtime_error(message), code_(code) {}
@@ -45,13 +45,13 @@ inline ExitCode exit_code_of(const std::exception& exception) {
   return error != nullptr ? error->code() : ExitCode::kFailed;
 }
 
-// LibTorch's messages go on with a stack trace.
+// Returns the first line of the message, since LibTorch's messages go on with a stack trace.
 inline std::string first_line(const std::exception& exception) {
   const std::string_view text = exception.what();
   return std::string(text.substr(0, text.find('\n')));
 }
 
-// An error in the user's own code. Its first line names the cause, and a traceback follows.
+// A TracedError comes from the user's own code. Its first line names the cause, and a traceback follows.
 class TracedError : public Error {
  public:
   using Error::Error;

@@ -41,7 +41,7 @@ bool read_once(const fs::path& path, std::size_t limit, std::string& bytes) {
   return true;
 }
 
-// Network file systems fail in passing.
+// Reads are retried because network file systems have transient failures.
 bool with_retries(const std::function<bool()>& read) {
   for (int attempt = 1; !read(); ++attempt) {
     if (attempt == kReadAttempts || (errno != EIO && errno != ESTALE)) return false;
@@ -67,7 +67,7 @@ OutputFile::OutputFile(fs::path path, int flags, mode_t mode)
 }
 
 OutputFile OutputFile::create(const fs::path& path, mode_t mode) {
-  ::unlink(path.c_str());  // a leftover file would keep its own mode
+  ::unlink(path.c_str());  // A leftover file would keep its old mode.
   return {path, O_EXCL, mode};
 }
 
@@ -91,7 +91,7 @@ void OutputFile::sync() {
 
 AtomicFile::AtomicFile(fs::path path, mode_t mode)
     : path_(std::move(path)),
-      // Not the name itself, which a reader such as TensorBoard would pick up.
+      // The partial file has an unrelated name, so that a reader such as TensorBoard does not pick it up.
       partial_(path_.parent_path() /
                fmt::format(".partial-{}", Checksum().add(path_.filename().string()).hex())),
       file_(OutputFile::create(partial_, mode)) {}
@@ -110,7 +110,7 @@ ReadError::ReadError(const fs::path& path, int number)
     : Error(bad_input("cannot read {}: {}", path.string(), describe_errno(number))), number_(number) {}
 
 std::string read_file(const fs::path& path, std::size_t limit) {
-  std::error_code unknown;  // as a pipe's is
+  std::error_code unknown;  // The size may be unknown, as a pipe's is.
   const bool too_large = fs::file_size(path, unknown) > limit && !unknown;
   std::string bytes;
   if (!too_large && !read_all(path, limit, bytes)) throw ReadError(path, errno);
@@ -170,9 +170,9 @@ fs::path private_temporary_folder(std::string_view name) {
   const fs::path folder = fs::temp_directory_path(unknown) / fmt::format("{}-{}", name, ::geteuid());
   ::mkdir(folder.c_str(), 0700);
   struct stat status{};
-  const bool own =
+  const bool is_ours =
       ::lstat(folder.c_str(), &status) == 0 && S_ISDIR(status.st_mode) && status.st_uid == ::geteuid();
-  return own ? folder : fs::path();
+  return is_ours ? folder : fs::path();
 }
 
 void rename_durably(const fs::path& from, const fs::path& to) {

@@ -35,7 +35,7 @@ class Descriptor {
   int number_;
 };
 
-// An unbuffered file whose every failure throws.
+// Writes a file without buffering, and throws on every failure.
 class OutputFile {
  public:
   static OutputFile create(const fs::path& path, mode_t mode = 0666);
@@ -53,7 +53,7 @@ class OutputFile {
   Descriptor descriptor_;
 };
 
-// Becomes `path` on commit(), whole and durable. Until then, and after a failure, `path` is untouched.
+// The file becomes `path` on commit(), whole and durable. Until then, or on failure, `path` is untouched.
 class AtomicFile {
  public:
   explicit AtomicFile(fs::path path, mode_t mode = 0666);
@@ -62,7 +62,7 @@ class AtomicFile {
   ~AtomicFile();
 
   void write(std::string_view bytes) { file_.write(bytes); }
-  // As the last write.
+  // Overwrites the start of the file. This must be the last write.
   void overwrite_start(std::string_view bytes) {
     file_.rewind();
     file_.write(bytes);
@@ -75,7 +75,7 @@ class AtomicFile {
   OutputFile file_;
 };
 
-// Bad input that the system reported, which says nothing about the file's content.
+// A ReadError is bad input that the system reported, so it says nothing about the file's content.
 class ReadError : public Error {
  public:
   ReadError(const fs::path& path, int number);
@@ -88,30 +88,30 @@ class ReadError : public Error {
 // Throws bad input when the file can't be read or holds more than `limit` bytes.
 std::string read_file(const fs::path& path, std::size_t limit = std::string::npos);
 std::optional<std::string> try_read_file(const fs::path& path);
-// Reads a piece at a time, with read_file()'s errors. `start` comes before each attempt's first piece.
+// Reads a piece at a time, and throws like read_file(). `start` is called before each attempt's first piece.
 void read_in_pieces(const fs::path& path, const std::function<void()>& start,
                     const std::function<void(std::string_view)>& take);
 
-// As text, in whole seconds, which is all that some copies keep. Empty for a file that is missing.
+// Returns a file's size and mtime as text, or "" if it is missing. Some copies keep only whole seconds.
 std::string size_and_time(const fs::path& path);
 
 void write_atomically(const fs::path& path, std::string_view bytes, mode_t mode = 0666);
 void make_folder(const fs::path& folder);
-// Whether this process may write in the folder, or may make it.
+// Returns whether this process may write in the folder, or may create it.
 bool can_write_in(const fs::path& folder);
-// In the system's temporary folder, for this user alone. Empty if another user has taken its name.
+// Returns a temporary folder for this user alone, or an empty path if another user has taken its name.
 fs::path private_temporary_folder(std::string_view name);
 
 // Renames, and syncs the folder so that the new name survives a power cut.
 void rename_durably(const fs::path& from, const fs::path& to);
 void sync_folder(const fs::path& folder);
 
-// An exclusive lock that ends with the descriptor or the process. Empty when another process has it. On a
-// file system without locks, it warns and succeeds.
+// Takes an exclusive lock that ends with the descriptor or the process. The result is empty if another
+// process holds the lock. On a file system without locks, it warns and succeeds.
 Descriptor try_lock(const fs::path& file);
-// Whether another descriptor has that lock. It makes no file.
+// Returns whether another descriptor holds the lock of try_lock(). It creates no file.
 bool is_locked(const fs::path& file);
-// The lock, when it is free. The holder must have deadlines of its own.
+// Waits for the lock without a deadline, so the holder must have deadlines of its own.
 Descriptor wait_for_lock(const fs::path& file, const std::function<void()>& while_waiting = {});
 
 template <typename T>

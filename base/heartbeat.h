@@ -11,23 +11,23 @@
 
 namespace lockstep {
 
-// A thread that only naps, and yet finds this much time gone, was suspended with its process.
+// If a short sleep takes this long, the process was suspended.
 constexpr Seconds kSuspensionGap{1};
 
-// A rank's signs of life. Deadlines count from the last beat, so slow work that moves is not a stall.
-// Safe to use from any thread.
+// Tracks a rank's signs of life. Deadlines count from the last beat, so slow work that makes progress is not
+// a stall. The class is thread-safe.
 class Heartbeat {
  public:
   void beat() { last_beat_ = Clock::now(); }
   Seconds own_silence() const { return since(last_beat_); }
-  // Another rank made progress this long ago, which is a reason to wait for it.
+  // Records that another rank made progress this long ago, which is a reason to keep waiting.
   void excuse(Seconds ago);
   Seconds silence() const { return std::min(own_silence(), since(last_excuse_)); }
 
   void set_waiting(bool waiting) { waiting_ = waiting; }
   bool waiting() const { return waiting_; }
 
-  // Once the job has lost a rank, each check throws, which brings the training thread out of its step.
+  // Makes check_interrupt() throw, which brings the training thread out of its step after a rank is lost.
   void interrupt() { interrupted_ = true; }
   void check_interrupt() const;
 

@@ -56,7 +56,7 @@ Server::Server(std::function<Response(const Request&)> handler)
     : implementation_(std::make_unique<Implementation>()) {
   implementation_->new_task_queue = [] { return new httplib::ThreadPool(2, kMaxThreads, kMaxWaiting); };
   implementation_->set_payload_max_length(kMaxBodyBytes);
-  // Not the library's SO_REUSEPORT, under which two jobs would share a port without knowing.
+  // The library's default, SO_REUSEPORT, would let two jobs share a port without knowing.
   implementation_->set_socket_options([](socket_t socket) {
     const int yes = 1;
     ::setsockopt(socket, SOL_SOCKET, SO_REUSEADDR, &yes, sizeof yes);
@@ -80,7 +80,7 @@ Server::~Server() {
 }
 
 std::optional<int> Server::bind(const std::string& address, int port) {
-  implementation_->stop();  // forgets an earlier failure to bind
+  implementation_->stop();  // stop() clears an earlier failure to bind.
   if (port != 0) return implementation_->bind_to_port(address, port) ? std::optional(port) : std::nullopt;
   const int chosen = implementation_->bind_to_any_port(address);
   return chosen > 0 ? std::optional(chosen) : std::nullopt;
@@ -94,7 +94,7 @@ void Server::start() {
 std::vector<std::optional<Response>> ask_all(const std::vector<std::string>& addresses,
                                              const Request& request, Seconds timeout) {
   std::vector<std::optional<Response>> answers(addresses.size());
-  // A thread each, so that the time does not grow with the number that are silent.
+  // Each address gets a thread, so that the time does not grow with the number of silent ones.
   std::vector<std::jthread> threads(addresses.size());
   for (std::size_t i = 0; i < addresses.size(); ++i) {
     threads[i] = std::jthread([&, i] { answers[i] = ask(addresses[i], request, timeout); });

@@ -15,7 +15,7 @@ struct Request {
   std::string method;
   std::string path;
   std::map<std::string, std::string> query;
-  std::string token;  // from "Authorization: Bearer"
+  std::string token;  // The token comes from "Authorization: Bearer".
 };
 
 struct Response {
@@ -40,7 +40,7 @@ class Server {
   std::unique_ptr<Implementation> implementation_;
 };
 
-// The same request to each "host:port", side by side. An answer is empty if none came within `timeout`.
+// Sends the request to each "host:port" in parallel. An answer is empty if none came within `timeout`.
 std::vector<std::optional<Response>> ask_all(const std::vector<std::string>& addresses,
                                              const Request& request, Seconds timeout);
 

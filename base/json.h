@@ -12,7 +12,7 @@ constexpr int kMaxJsonDepth = 64;
 // Throws bad input, which calls the text `name`, if it is not JSON or is past the limits of json_limits.h.
 nlohmann::json parse_json(std::string_view text, std::string_view name, int deepest = kMaxJsonDepth);
 
-// Null instead, for the files of a run folder, which a kill may have torn.
+// Returns null instead of throwing. This suits the files of a run folder, which a kill may have torn.
 nlohmann::json parse_json_or_null(std::string_view text);
 
 // Bytes that are not UTF-8, as in a file's name, become U+FFFD. An `indent` of -1 gives one line.

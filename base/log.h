@@ -7,7 +7,7 @@
 #include <string_view>
 #include <utility>
 
-// The process's console and log file. Information goes to standard output, the rest to standard error.
+// The log goes to the console and a file. Information goes to standard output, the rest to standard error.
 namespace lockstep::log {
 
 enum class Level : std::uint8_t { kInfo, kWarning, kError };

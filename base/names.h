@@ -12,23 +12,23 @@
 
 namespace lockstep {
 
-// The candidate with the smallest edit distance from `name`, ignoring case.
+// Returns the candidate with the smallest edit distance from `name`, ignoring case.
 std::string nearest_name(std::string_view name, const std::vector<std::string>& candidates);
 
-// "unknown model 'resnet19'; did you mean 'resnet18'? (one of: ...)"
+// Returns a message such as "unknown model 'resnet19'; did you mean 'resnet18'? (one of: ...)".
 std::string unknown_name(std::string_view kind, std::string_view name, const std::vector<std::string>& valid);
 
-// Shell-style matching: * ? and [a-z].
+// Returns whether `name` matches a shell pattern, which may use *, ? and [a-z].
 bool matches(const std::string& name, const std::string& pattern);
 
-// The names that match one of `patterns`, or lie under one that does: "layer1" takes "layer1.0.conv1". A
-// pattern that takes none is bad input, which says that `flag` matches no `kind`. With several models,
-// patterns see `prefix` before each name, and those that begin with another model's are passed over.
+// Returns the names that match a pattern or lie under a match: "layer1" selects "layer1.0.conv1". A pattern
+// that selects nothing is bad input, which says that `flag` matches no `kind`. With several models, names are
+// matched with `prefix` in front, and patterns with another model's prefix are skipped.
 std::set<std::string> select_names(const std::vector<std::string>& names,
                                    const std::vector<std::string>& patterns, std::string_view flag,
                                    std::string_view kind, const std::string& prefix = "");
 
-// The entry of `table` whose `name` member matches; bad input when there is none.
+// Returns the entry of `table` with this `name`. Throws bad input if there is none.
 template <typename Table>
 const auto& find_named(const Table& table, std::string_view kind, std::string_view name) {
   std::vector<std::string> names;

@@ -11,10 +11,10 @@ struct Interface {
   bool loopback;
 };
 
-// Those that are up.
+// Returns the IPv4 interfaces that are up.
 std::vector<Interface> network_interfaces();
 
-// "eth0 10.0.0.1, docker0 172.17.0.1", without loopback.
+// Returns a list such as "eth0 10.0.0.1, docker0 172.17.0.1", without loopback.
 std::string describe_interfaces();
 
 std::string host_name();

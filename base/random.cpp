@@ -20,10 +20,10 @@ std::uint64_t mix(std::uint64_t x) {
   return x ^ (x >> 31);
 }
 
-// The logarithm of a draw from Gamma(shape), by Marsaglia and Tsang's method. With a small shape the draw
-// itself would underflow.
+// Returns the logarithm of a draw from Gamma(shape), by Marsaglia and Tsang's method. With a small shape, the
+// draw itself would underflow.
 double log_gamma_draw(Random& random, double shape) {
-  const double d = shape + (2.0 / 3);  // for Gamma(shape + 1), which the last term corrects
+  const double d = shape + (2.0 / 3);  // This draws Gamma(shape + 1), which the last term corrects.
   while (true) {
     const double x = random.normal();
     const double v = std::pow(1 + (x / std::sqrt(9 * d)), 3);

@@ -24,27 +24,27 @@ enum class Purpose : std::uint8_t {
   kMixing
 };
 
-// Counter-based random numbers (SplitMix64): a function of the key alone, so there is no state to save
-// and no dependence on which rank or thread asks.
+// Generates counter-based random numbers (SplitMix64). They depend on the key alone, so there is no state to
+// save, and it does not matter which rank or thread asks.
 class Random {
  public:
   Random(Purpose purpose, std::initializer_list<std::int64_t> key);
 
   std::uint64_t next();
-  // Uniform in [0, bound).
+  // Draws uniformly from [0, bound).
   std::int64_t below(std::int64_t bound);
   double uniform(double low, double high);
-  // With mean 0 and variance 1.
+  // Draws from the standard normal distribution.
   double normal();
-  // From Beta(alpha, alpha).
+  // Draws from Beta(alpha, alpha).
   double beta(double alpha);
 
  private:
   std::uint64_t counter_;
 };
 
-// A random bijection of [0, size) with constant memory and random access: a Feistel network over the next
-// power of four, repeated until the result is in range.
+// Permutes [0, size) randomly, with constant memory and random access. It applies a Feistel network over the
+// next power of four until the result is in range.
 class Permutation {
  public:
   Permutation(std::int64_t size, Random random);

@@ -10,7 +10,7 @@
 namespace lockstep {
 namespace {
 
-constexpr std::uint64_t kMaxHeaderBytes = 100'000'000;  // the format's own limit
+constexpr std::uint64_t kMaxHeaderBytes = 100'000'000;  // This is the format's own limit.
 constexpr int kMaxHeaderDepth = 3;
 
 std::uint64_t bytes_needed(const Array& array) { return count_elements(array.shape) * size_of(array.type); }

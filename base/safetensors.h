@@ -6,7 +6,7 @@
 #include "base/array.h"
 #include "base/input_file.h"
 
-// The safetensors container, apart from any tensor library.
+// These functions read and write the safetensors format without a tensor library.
 namespace lockstep {
 
 using Metadata = std::map<std::string, std::string>;
@@ -19,12 +19,12 @@ struct NamedArray {
 // The arrays point into `file`. Throws bad input unless they cover its data exactly.
 std::vector<NamedArray> read_safetensors(const SharedBytes& file);
 
-// All that comes before the data of `arrays`, which must follow in this order. Reads types and shapes alone.
-// With a `size`, it is filled up to exactly that.
+// Returns all that precedes the data of `arrays`, which must follow in this order. Only their types and
+// shapes are read. With a `size`, the header is padded to exactly that many bytes.
 std::string safetensors_header(const std::vector<NamedArray>& arrays, Metadata metadata = {},
                                std::size_t size = 0);
 
-// The entries of a file's __metadata__ that are text. None if it is no safetensors file.
+// Returns the text entries of a file's __metadata__, or none if it is not a safetensors file.
 Metadata read_metadata(std::string_view file);
 
 }  // namespace lockstep

@@ -34,7 +34,7 @@ std::string mapped(std::string_view text, unsigned options) {
       static_cast<utf8proc_option_t>(options | UTF8PROC_COMPOSE | UTF8PROC_STABLE)));  // NOLINT(*EnumCast*)
   const std::unique_ptr<void, void (*)(void*)> owner(result, std::free);
   std::string normal(reinterpret_cast<const char*>(result), length);
-  // Files that were joined with cat have them in the middle.
+  // Files that were joined with cat have byte-order marks in the middle.
   for (std::size_t at = 0; (at = normal.find(kByteOrderMark, at)) != std::string::npos;)
     normal.erase(at, kByteOrderMark.size());
   return normal;

@@ -3,17 +3,17 @@
 #include <string>
 #include <string_view>
 
-// Each of these takes UTF-8, and throws bad input for anything else.
+// These functions take UTF-8. Except for last_characters(), they throw bad input for anything else.
 namespace lockstep {
 
-// In normal form C, so that an accent is the same however it was typed, and without byte-order marks.
+// Returns the text in NFC, so that an accent is the same however it was typed, without byte-order marks.
 std::string composed(std::string_view text);
-// The same, without differences of case, or of width and the like.
+// Returns the text in NFKC with its case folded, which removes differences of case, width and the like.
 std::string folded(std::string_view text);
 
 std::string_view last_characters(std::string_view text, int count);
 
-// X for a run of capitals, x for one of other letters, d for digits and p for the rest: "Xxpd" for "Win-95".
+// Writes X for a run of capitals, x for other letters, d for digits, p for the rest: "Win-95" gives "Xxpd".
 std::string letter_pattern(std::string_view text);
 
 }  // namespace lockstep
