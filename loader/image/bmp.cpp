@@ -10,14 +10,14 @@ namespace lockstep {
 namespace {
 
 constexpr std::size_t kFileHeaderBytes = 14;
-constexpr std::size_t kCoreHeaderBytes = 12;  // OS/2's, with 16-bit sizes and 3-byte colours
+constexpr std::size_t kCoreHeaderBytes = 12;  // OS/2's header has 16-bit sizes and 3-byte colours.
 constexpr std::size_t kMasksAt = 54;
 constexpr std::uint32_t kUncompressed = 0;
 constexpr std::uint32_t kRuns8 = 1;
 constexpr std::uint32_t kRuns4 = 2;
 constexpr std::uint32_t kBitFields = 3;
 
-using Masks = std::array<std::uint32_t, 3>;  // of red, green and blue
+using Masks = std::array<std::uint32_t, 3>;  // [red, green, blue]
 
 std::uint32_t number_at(std::string_view bytes, std::size_t at, std::size_t size) {
   if (at + size > bytes.size()) throw bad_input("it is truncated");
@@ -39,7 +39,7 @@ Masks masks_of(std::string_view bytes, std::uint32_t compression, std::size_t bi
   return masks;
 }
 
-// Run-length coding: a palette index for each pixel, in the stored order of the rows.
+// Decodes run-length coding into a palette index for each pixel, in the stored order of the rows.
 Pixels unpack_runs(std::string_view runs, std::size_t bits, ImageShape shape) {
   const std::size_t width = shape.width;
   const std::size_t height = shape.height;
@@ -56,15 +56,15 @@ Pixels unpack_runs(std::string_view runs, std::size_t bits, ImageShape shape) {
     const std::uint32_t code = next();
     if (count > 0) {
       for (std::size_t i = 0; i < count; ++i) put(code, i);
-    } else if (code == 0) {  // the end of a row
+    } else if (code == 0) {  // The row ends.
       x = 0;
       ++y;
-    } else if (code == 1) {  // the end of the image
+    } else if (code == 1) {  // The image ends.
       break;
-    } else if (code == 2) {  // a jump
+    } else if (code == 2) {  // The position jumps by the next two bytes.
       x += next();
       y += next();
-    } else {  // that many pixels as they are, padded to 16 bits
+    } else {  // `code` literal pixels follow, padded to 16 bits.
       for (std::size_t i = 0; i < code; ++i) put(number_at(runs, at + (i * bits / 8), 1), i);
       at += ((code * bits) + 15) / 16 * 2;
     }

@@ -20,7 +20,7 @@ constexpr std::size_t kPageBytes = 4096;
 constexpr std::size_t kMaxAspect = 4;
 
 struct SlotHeader {
-  std::uint64_t checksum;  // of the stamp, the shape and the pixels
+  std::uint64_t checksum;  // The checksum covers the stamp, the shape and the pixels.
   ImageShape shape;
   std::int32_t unused;
 };
@@ -53,7 +53,7 @@ ImageShape ImageCache::shrunk_shape(const Patch& whole) const {
   const double scale =
       std::min({1.0, side_ / std::min(height, width), side_ * std::sqrt(kMaxAspect / (height * width))});
   const auto scaled = [&](double extent, double other) {
-    // Down, as torchvision's Resize rounds; the other side is at least 1, however thin the image.
+    // Sizes round down, as in torchvision's Resize. The other side is at least 1, however thin the image.
     const double most = static_cast<double>(kMaxAspect) * side_ * side_ / std::max(1.0, other * scale);
     return static_cast<int>(std::max(1.0, std::min(extent * scale, most) + 1e-9));
   };

@@ -7,14 +7,14 @@
 
 namespace lockstep {
 
-// Decoded, shrunk images in a sparse file with a slot for each, filled on first use. Threads and processes
-// share it without locks: two writers of a slot write the same bytes, and a reader takes a slot whose
-// checksum is wrong for an empty one. That also covers a crash, and a source file that has changed.
+// Caches decoded, shrunk images in a sparse file with a slot for each, filled on first use. Threads and
+// processes share it without locks: two writers of a slot write the same bytes, and a reader treats a slot
+// with a wrong checksum as empty. That also covers a crash, and a source file that has changed.
 class ImageCache {
  public:
   ImageCache(fs::path path, int shorter_side);
 
-  // `stamp` is the source file's. On a miss, `decode` gives the whole image.
+  // `stamp` is the source file's stamp. On a miss, `decode` must return the whole image.
   ImageView fetch(std::int64_t id, std::uint64_t stamp, Pixels& storage,
                   const std::function<Patch(Pixels&)>& decode) const;
 

@@ -9,7 +9,7 @@
 namespace lockstep {
 namespace {
 
-// With those that other loaders would train on: passing over them would change the data in silence.
+// Formats that only other loaders decode are listed too, since skipping them would silently change the data.
 constexpr auto kImageExtensions = std::to_array<std::string_view>(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".ppm", ".pbm", ".pnm", ".pgm", ".tif",
      ".tiff", ".gif", ".heic", ".avif", ".jxl", ".jp2"});

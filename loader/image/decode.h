@@ -13,7 +13,7 @@ constexpr std::int64_t kMaxImagePixels = std::int64_t{1} << 27;
 // Recognises the format by content. `upright` applies a JPEG's EXIF orientation.
 Patch decode_image(std::string_view bytes, const Framing& framing, bool upright, Pixels& storage);
 
-// Whether a file's name promises an image, be it of a kind that can't be decoded.
+// Returns whether a file's name has an image extension, even that of a format which can't be decoded.
 bool has_image_extension(std::string_view name);
 
 Patch decode_jpeg(std::string_view bytes, const Framing& framing, bool upright, Pixels& storage);
@@ -26,7 +26,7 @@ ImageView decode_webp(std::string_view bytes, Pixels& storage);
 
 std::string encode_png(ImageView image);
 
-// For decoders, before they allocate.
+// Throws bad input for an empty or oversized image. Decoders call this before they allocate.
 ImageShape checked_shape(std::int64_t height, std::int64_t width, int channels);
 // `shape` has three channels, and `rgba` four.
 ImageView without_alpha(ImageShape shape, const std::uint8_t* rgba, Pixels& storage);

@@ -8,7 +8,7 @@
 namespace lockstep {
 namespace {
 
-constexpr int kMaxDepth = 16;  // ends a cycle of links
+constexpr int kMaxDepth = 16;  // The limit ends a cycle of symbolic links.
 
 std::string without_image_extension(const std::string& name) {
   return has_image_extension(name) ? name.substr(0, name.rfind('.')) : name;

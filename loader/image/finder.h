@@ -17,11 +17,10 @@ void for_each_image(const fs::path& root, const std::string& folder, const Visit
 // Finds the images that a list names without their folder or their extension.
 class ImageFinder {
  public:
-  // It lists what is under `root` when it is first asked.
+  // The finder lists the images under `root` on the first call to find().
   explicit ImageFinder(fs::path root) : root_(std::move(root)) {}
 
-  // The paths from the root that `name` could mean. Of several, it keeps those in a folder named after
-  // `part`.
+  // Returns the paths from the root that `name` could mean. Folders named after `part` are preferred.
   std::vector<std::string> find(const std::string& name, Part part);
 
  private:

@@ -5,10 +5,10 @@
 #include "base/random.h"
 #include "loader/image/image.h"
 
-// Which part of an image a sample shows. The geometry is torchvision's.
+// These types and functions choose which part of an image a sample shows, with torchvision's geometry.
 namespace lockstep {
 
-// A stretch of one axis, in pixels.
+// An interval lies along one axis, and is measured in pixels.
 struct Interval {
   double begin;
   double length;
@@ -26,10 +26,10 @@ struct Window {
 // Lets a decoder skip what the sample won't show, once it has read the image's size.
 struct Framing {
   std::function<Window(ImageShape)> choose;
-  int side;  // the window's shorter side needs no more pixels than this
+  int side;  // The window's shorter side needs no more pixels than this.
 };
 
-// Pixels that cover a window, and the window in their coordinates.
+// A patch holds the pixels that cover a window, and the window in their coordinates.
 struct Patch {
   ImageView image;
   Window window;
@@ -37,7 +37,7 @@ struct Patch {
 
 Window whole_image(ImageShape image);
 
-// Resize(shorter_side), then CenterCrop(side).
+// Returns the window of Resize(shorter_side) followed by CenterCrop(side).
 Window centre_crop(ImageShape image, int shorter_side, int side);
 
 struct Bounds {
@@ -45,7 +45,7 @@ struct Bounds {
   double high;
 };
 
-// RandomResizedCrop: `area` is a fraction of the image's, and `ratio` is width over height.
+// Draws RandomResizedCrop's window. `area` is a fraction of the image's, and `ratio` is width over height.
 Window random_crop(ImageShape image, Bounds area, Bounds ratio, Random& random);
 
 }  // namespace lockstep

@@ -22,8 +22,8 @@ void check_gif(int status) {
   if (status == GIF_ERROR) throw bad_input("its GIF data is damaged or truncated");
 }
 
-// Reads up to the first frame's pixels. Returns the colour around a frame that is smaller than the image: its
-// transparent one, or else the first.
+// Reads up to the first frame's pixels. Returns the colour to put around a frame that is smaller than the
+// image, which is the frame's transparent colour or else the palette's first.
 int find_first_frame(GifFileType* gif) {
   GraphicsControlBlock control{.TransparentColor = NO_TRANSPARENT_COLOR};
   while (true) {
@@ -42,7 +42,7 @@ int find_first_frame(GifFileType* gif) {
 }
 
 std::vector<int> rows_in_stored_order(const GifImageDesc& frame) {
-  using Passes = std::vector<std::pair<int, int>>;  // the first row, and the step
+  using Passes = std::vector<std::pair<int, int>>;  // (first row, step)
   std::vector<int> rows;
   for (const auto& [first, step] :
        frame.Interlace ? Passes{{0, 8}, {4, 8}, {2, 4}, {1, 2}} : Passes{{0, 1}}) {
@@ -53,7 +53,7 @@ std::vector<int> rows_in_stored_order(const GifImageDesc& frame) {
 
 }  // namespace
 
-// Not through DGifSlurp(), which would decode every frame.
+// DGifSlurp() is avoided because it would decode every frame.
 ImageView decode_gif(std::string_view bytes, Pixels& storage) {
   const std::unique_ptr<GifFileType, void (*)(GifFileType*)> gif(
       DGifOpen(&bytes, take_gif_bytes, nullptr), [](GifFileType* open) { DGifCloseFile(open, nullptr); });

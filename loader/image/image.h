@@ -15,11 +15,11 @@ struct ImageShape {
   bool operator==(const ImageShape&) const = default;
 };
 
-// Rows of pixels of channels, without padding.
+// The pixels are laid out as [height, width, channels], without padding.
 struct ImageView {
   ImageShape shape;
   const std::uint8_t* pixels = nullptr;
-  bool had_16_bits = false;  // in the file that it was decoded from
+  bool had_16_bits = false;  // The source file had 16 bits per channel.
 };
 
 using Pixels = std::vector<std::uint8_t>;

@@ -20,32 +20,33 @@ struct Augmentation {
   std::int64_t seed = 0;
   int padding = 0;
   bool flip = false;
-  std::optional<Crop> random_crop;  // instead of the centre crop
-  PhotometricAugment photometric;   // of bytes only
+  std::optional<Crop> random_crop;  // A random crop replaces the centre crop.
+  PhotometricAugment photometric;   // This applies only to uint8 images.
   // Padding repeats the edge where a target covers the image, since a mask has no value for padding.
   bool repeats_edge = false;
 
   bool jitters() const { return padding > 0 || flip; }
   bool moves_pixels() const { return jitters() || random_crop || photometric.trivial_augment; }
-  // One sample's jitter, and how its window follows from its image's size if that is random.
+  // Draws a sample's jitter and, for a random crop, a function from the image's size to its window.
   std::pair<Jitter, std::function<Window(ImageShape)>> draw(SampleKey key) const;
 };
 
-// Square images in the model's shape, and their targets. With more targets than images, the images repeat.
+// Gives square images in the model's shape, and their targets. With more targets than images, images repeat.
 class ImageDataset : public Dataset {
  public:
   enum class Delivery : std::uint8_t {
     kPixels,  // uint8 [side, side, channels]
-    kPlans,  // int64 {image, dy, dx, mirror}, for a device that holds the plain images and applies the jitter
+    kPlans,   // int64 {image, dy, dx, mirror}; the device holds the plain images and applies the jitter.
   };
 
   struct Options {
     ImageShape shape;
-    int resize_to;  // the shorter side before the centre crop
+    int resize_to;  // The shorter side is resized to this before the centre crop.
     Augmentation augmentation;
     Delivery delivery = Delivery::kPixels;
-    std::int64_t frames = 0;  // unless 0, a sample stacks this many consecutive images, all augmented alike
-    // For targets that cover the image, which must then have the size `stored`.
+    // Unless this is 0, a sample stacks this many consecutive images, all augmented alike.
+    std::int64_t frames = 0;
+    // Targets that cover the image move with it. Every image must then have the size `stored`.
     std::optional<PixelColumn> moving_targets;
     ImageShape stored;
   };
@@ -62,7 +63,7 @@ class ImageDataset : public Dataset {
     return options_.frames == 0 ? source_->file_of(id % source_->size()) : "";
   }
 
-  // Without augmentation.
+  // Reads an image without augmentation.
   void read_plain(std::int64_t image, std::uint8_t* out) const;
 
  private:
@@ -74,7 +75,7 @@ class ImageDataset : public Dataset {
   Options options_;
 };
 
-// Arrays whose first column is images of any type and size. They keep their size and their values.
+// Augments arrays whose first column holds images of any type and size. The images keep their size and range.
 class AugmentedArrays : public ColumnDataset {
  public:
   // `targets` is the layout of the last column, if that covers the image.

@@ -14,7 +14,7 @@ namespace {
 constexpr std::int64_t kMaxFileBytes = std::int64_t{1} << 30;
 constexpr std::size_t kPathBlockBytes = std::size_t{1} << 20;
 constexpr std::int64_t kRangeProbes = 16;
-constexpr std::uint8_t kBrightestOf12Bits = 16;  // in the upper 8 of 16 bits, after rounding
+constexpr std::uint8_t kBrightestOf12Bits = 16;  // This is 4095 in the upper 8 of 16 bits, after rounding.
 
 class DecodedFiles : public ImageSource {
  public:
@@ -113,12 +113,12 @@ void PathList::add_to(Checksum& checksum) const {
 }
 
 void PathList::add_sizes_and_times(Checksum& checksum) const {
-  // A file server answers each question late, but many at once.
+  // A file server has high latency, but answers many requests at once.
   constexpr std::size_t kThreads = 16;
   const auto of_share = [this](std::size_t share) {
-    Checksum own;
-    for (std::size_t i = share; i < starts_.size(); i += kThreads) own.add(size_and_time(root_ / starts_[i]));
-    return own.hex();
+    Checksum sum;
+    for (std::size_t i = share; i < starts_.size(); i += kThreads) sum.add(size_and_time(root_ / starts_[i]));
+    return sum.hex();
   };
   std::array<std::future<std::string>, kThreads> shares;
   for (std::size_t i = 0; i < kThreads; ++i) shares.at(i) = std::async(std::launch::async, of_share, i);

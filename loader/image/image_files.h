@@ -7,7 +7,7 @@
 
 namespace lockstep {
 
-// Where encoded images lie.
+// A file index says where each encoded image is stored.
 class FileIndex {
  public:
   struct Entry {
@@ -20,21 +20,21 @@ class FileIndex {
 
   virtual std::int64_t size() const = 0;
   virtual Entry open(std::int64_t id) const = 0;
-  // For messages; may be slow.
+  // Names an image for messages. It may be slow.
   virtual std::string describe(std::int64_t id) const = 0;
-  // Empty for a member of an archive.
+  // Returns the image's path, or "" for a member of an archive.
   virtual std::string file_of(std::int64_t /*id*/) const { return {}; }
-  // Without the images' content: reading it at each start would take as long as an epoch.
+  // The images' content is left out, since reading it at each start would take as long as an epoch.
   virtual void add_to(Checksum& checksum) const = 0;
   virtual void add_sizes_and_times(Checksum& checksum) const = 0;
 };
 
-// One file per image.
+// Indexes images that each have their own file.
 class PathList : public FileIndex {
  public:
   explicit PathList(fs::path root) : root_(std::move(root)) {}
 
-  // Relative to the root, or absolute.
+  // `path` is relative to the root, or absolute.
   void add(std::string_view path);
 
   std::int64_t size() const override { return std::ssize(starts_); }
@@ -46,18 +46,18 @@ class PathList : public FileIndex {
 
  private:
   fs::path root_;
-  // Paths, each ended by a zero, in blocks that never move, so that growing copies nothing.
+  // The zero-terminated paths are stored in blocks that never move, so that growing copies nothing.
   std::vector<std::vector<char>> blocks_;
   std::vector<const char*> starts_;
 };
 
 struct Decoding {
-  bool upright = false;  // apply EXIF orientation
-  int cache_side = 0;    // unless 0, images are shrunk to this shorter side and kept in `cache_folder`
+  bool upright = false;  // This applies the EXIF orientation.
+  int cache_side = 0;    // Unless this is 0, images are shrunk to this shorter side and cached.
   fs::path cache_folder;
 };
 
-// `origin` tells this data's cache from those of other data with the same file names.
+// `origin` distinguishes this data's cache from those of other data with the same file names.
 std::unique_ptr<ImageSource> decode_files(std::unique_ptr<FileIndex> files, const Decoding& decoding,
                                           const fs::path& origin);
 

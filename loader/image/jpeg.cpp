@@ -17,9 +17,9 @@ namespace {
 
 // A crafted progressive file can hold thousands of scans, each a pass over the whole image.
 constexpr int kMaxScans = 500;
-// The DCT shrinks with a cruder filter than resize(), which therefore keeps at least this much of the work.
+// DCT scaling has a cruder filter than resize(), so at least this factor is left to resize().
 constexpr double kLeastResizeFactor = 1.5;
-// Oddities that cameras write, and that leave the pixels right.
+// Cameras write these oddities, which leave the pixels intact.
 constexpr std::array kHarmlessWarnings{JWRN_JFIF_MAJOR, JWRN_NOT_SEQUENTIAL, JWRN_ADOBE_XFORM,
                                        JWRN_EXTRANEOUS_DATA};
 
@@ -38,14 +38,14 @@ void limit_scans(j_common_ptr common) {
     throw bad_input("it has more than {} scans", kMaxScans);
 }
 
-// The pixels of `extent` that resizing `window` to `side` reads, with a margin for chroma upsampling.
+// Returns the pixel range that resizing `window` to `side` reads, with a margin for chroma upsampling.
 std::pair<JDIMENSION, JDIMENSION> needed_range(Interval window, int side, JDIMENSION extent) {
   const double margin = (window.length / side) + 3;
   return {static_cast<JDIMENSION>(std::max(0.0, window.begin - margin)),
           std::min(extent, static_cast<JDIMENSION>(std::ceil(window.end() + margin)))};
 }
 
-// In place. Files hold their inks inverted, as Adobe wrote them.
+// Converts CMYK to RGB in place. Files store their inks inverted, following Adobe.
 void inks_to_rgb(Pixels& pixels) {
   for (std::size_t i = 0; i < pixels.size() / 4; ++i) {
     const unsigned black = pixels[(4 * i) + 3];
@@ -53,7 +53,7 @@ void inks_to_rgb(Pixels& pixels) {
   }
 }
 
-// libjpeg reports errors by not returning; the exceptions pass through its frames.
+// libjpeg's error handlers must not return, so ours throw exceptions through its frames.
 class Decoder {
  public:
   Decoder() {

@@ -13,7 +13,7 @@ using Histogram = std::array<std::int64_t, 256>;
 
 std::span<std::uint8_t> values_of(Canvas image) { return {image.pixels, image.shape.bytes()}; }
 
-// Valid until this thread's next call.
+// The copy is valid until this thread's next call.
 const Pixels& copy_of(Canvas image) {
   thread_local Pixels copy;
   copy.assign(image.pixels, image.pixels + image.shape.bytes());
@@ -43,7 +43,7 @@ void map_values(Canvas image, const auto& function) {
   for (std::uint8_t& value : values_of(image)) value = table[value];
 }
 
-// `make` gives each channel's table, from its histogram and the least and greatest values in that.
+// `make` builds each channel's look-up table from its histogram and its least and greatest values.
 void map_channels(Canvas image, const auto& make) {
   const std::span values = values_of(image);
   const std::size_t channels = image.shape.channels;
@@ -81,7 +81,7 @@ void adjust_saturation(Canvas image, double factor) {
   }
 }
 
-// Away from a blur of 3x3. The border is its own blur, and may still lose a level to the blend's truncation.
+// Blends with a 3x3 blur. The border is its own blur, but may still lose a level to the blend's truncation.
 void adjust_sharpness(Canvas image, double factor) {
   const std::uint8_t* before = copy_of(image).data();
   const std::ptrdiff_t channels = image.shape.channels;

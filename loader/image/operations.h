@@ -4,10 +4,10 @@
 
 #include "loader/image/image.h"
 
-// torchvision's operators on uint8 images, in place. Each rounds as its form for tensors does.
+// These are torchvision's operators on uint8 images, in place. Each rounds as its tensor version does.
 namespace lockstep {
 
-// Laid out as an ImageView.
+// A canvas is a writable image with the layout of an ImageView.
 struct Canvas {
   ImageShape shape;
   std::uint8_t* pixels;
@@ -18,7 +18,7 @@ void adjust_brightness(Canvas image, double factor);
 void adjust_contrast(Canvas image, double factor);
 void adjust_saturation(Canvas image, double factor);
 void adjust_sharpness(Canvas image, double factor);
-// `turn` is a share of the colour wheel.
+// `turn` is a fraction of the colour wheel.
 void adjust_hue(Canvas image, double turn);
 
 void posterize(Canvas image, int bits);

@@ -6,7 +6,7 @@
 
 namespace lockstep {
 
-// From a JPEG's "Exif" segment: 1 to 8, and 1 (upright) when it says nothing valid.
+// Returns the orientation, 1 to 8, in a JPEG's "Exif" segment, or 1 (upright) if it has no valid one.
 int exif_orientation(std::string_view segment);
 
 ImageView turn_upright(ImageView image, int orientation, Pixels& storage);

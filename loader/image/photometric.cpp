@@ -14,7 +14,7 @@ constexpr Bounds kErasedArea{0.02, 0.33};
 constexpr Bounds kErasedRatio{0.3, 3.3};
 constexpr int kErasingAttempts = 10;
 
-// Each takes a strength from -1 to 1. Shears hold the top left corner.
+// Each operation takes a strength from -1 to 1. Shears keep the top left corner fixed.
 constexpr auto kTrivialOperations = std::to_array<void (*)(Canvas, double)>({
     [](Canvas, double) {},
     [](Canvas image, double s) { warp(image, {1, 0.99 * s, 0.99 * s * image.shape.height / 2, 0, 1, 0}); },
@@ -30,7 +30,7 @@ constexpr auto kTrivialOperations = std::to_array<void (*)(Canvas, double)>({
     [](Canvas image, double s) { adjust_contrast(image, 1 + (0.99 * s)); },
     [](Canvas image, double s) { adjust_sharpness(image, 1 + (0.99 * s)); },
     [](Canvas image, double s) { posterize(image, 8 - static_cast<int>(std::lround(6 * std::abs(s)))); },
-    // In halves, so that no rounding moves a threshold past a whole value.
+    // The threshold is rounded to halves, so that floating-point error can't move it past a whole value.
     [](Canvas image, double s) { solarize(image, std::round(510 * (1 - std::abs(s))) / 2); },
     [](Canvas image, double) { autocontrast(image); },
     [](Canvas image, double) { equalize(image); },

@@ -7,13 +7,13 @@
 
 namespace lockstep {
 
-// What follows the crop and the flip: torchvision's TrivialAugmentWide, ColorJitter and RandomErasing, in
-// that order.
+// Applies torchvision's TrivialAugmentWide, ColorJitter and RandomErasing, in that order, after the crop and
+// the flip.
 struct PhotometricAugment {
   bool trivial_augment = false;
-  std::array<double, 4> color_jitter{};  // brightness, contrast, saturation and hue
-  double erasing = 0;                    // its probability
-  std::array<std::uint8_t, 3> fill{};    // of what is erased
+  std::array<double, 4> color_jitter{};  // [brightness, contrast, saturation, hue]
+  double erasing = 0;                    // This is the probability of erasing.
+  std::array<std::uint8_t, 3> fill{};    // Erased pixels get this colour.
 
   bool jitters_colors() const { return color_jitter != std::array<double, 4>{}; }
   bool changes_pixels() const { return trivial_augment || jitters_colors() || erasing > 0; }

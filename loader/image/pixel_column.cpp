@@ -8,26 +8,26 @@
 namespace lockstep {
 namespace {
 
-constexpr int kLeastShrunkSide = 8;  // below it, a target is more likely a few boxes or points
+constexpr int kLeastShrunkSide = 8;  // A smaller target is more likely a few boxes or points.
 
-// The two stored pixels around an output pixel's centre, along one axis.
+// A tap holds the two stored pixels around an output pixel's centre, along one axis.
 struct Tap {
   bool inside;
   std::int64_t low;
   std::int64_t high;
-  double share;  // of `high`
+  double share;  // This is the weight of `high`.
 };
 
 struct Axis {
-  int stored;  // the image's extent
+  int stored;  // This is the stored image's extent.
   Interval window;
   int shown;
   int shift;
   bool mirror;
 
-  // For a map of `extent` pixels that gives `outputs`.
+  // Returns the taps that resample a map of `extent` pixels to `outputs` pixels.
   std::vector<Tap> taps(int extent, int outputs, bool nearest) const {
-    // As if the window were cut out first.
+    // Taps are clamped to the window, as if it were cropped first.
     const double scale = static_cast<double>(extent) / stored;
     const double first = std::floor(window.begin * scale);
     const double last = std::min<double>(extent, std::ceil((window.begin + window.length) * scale)) - 1;
@@ -61,9 +61,9 @@ std::optional<Planes> planes_over(const Shape& target, ImageShape image) {
   if (!usual) return std::nullopt;
   for (const double scale : {1.0, 2.0, 3.0, 4.0, 8.0, 0.5, 0.25, 0.125}) {
     for (const Planes planes : {*usual, planes_in(target, target.size() == 3 && !usual->channels_last)}) {
-      const ImageShape own = planes.shape;
-      if (own.height == scale * image.height && own.width == scale * image.width &&
-          (scale >= 1 || std::min(own.height, own.width) >= kLeastShrunkSide))
+      const ImageShape map = planes.shape;
+      if (map.height == scale * image.height && map.width == scale * image.width &&
+          (scale >= 1 || std::min(map.height, map.width) >= kLeastShrunkSide))
         return planes;
     }
   }
@@ -81,27 +81,27 @@ Field PixelColumn::field() const {
 template <typename T>
 void PixelColumn::resample(std::int64_t id, const Shot& shot, T* out) const {
   constexpr bool kNearest = std::is_integral_v<T>;
-  const ImageShape own = planes_.shape;
+  const ImageShape map = planes_.shape;
   thread_local std::vector<T> stored;
-  stored.resize(own.bytes());
+  stored.resize(map.bytes());
   column_.values.read_row(id, stored.data());
   const auto rows = Axis{shot.stored.height, shot.window.rows, shot.shown.height, shot.jitter.dy, false}.taps(
-      own.height, height_, kNearest);
+      map.height, height_, kNearest);
   const auto columns =
       Axis{shot.stored.width, shot.window.columns, shot.shown.width, shot.jitter.dx, shot.jitter.mirror}.taps(
-          own.width, width_, kNearest);
+          map.width, width_, kNearest);
 
-  const std::int64_t step = planes_.channels_last ? own.channels : 1;
+  const std::int64_t step = planes_.channels_last ? map.channels : 1;
   const auto blend = [](T low, T high, double share) {
     return share == 0 ? low : static_cast<T>(std::lerp(low, high, share));
   };
-  for (std::int64_t channel = 0; channel < own.channels; ++channel) {
-    const T* from = stored.data() + (planes_.channels_last ? channel : channel * own.height * own.width);
+  for (std::int64_t channel = 0; channel < map.channels; ++channel) {
+    const T* from = stored.data() + (planes_.channels_last ? channel : channel * map.height * map.width);
     std::int64_t to = planes_.channels_last ? channel : channel * height_ * width_;
     for (const Tap& y : rows) {
       for (const Tap& x : columns) {
-        const T* above = from + (y.low * own.width * step);
-        const T* below = from + (y.high * own.width * step);
+        const T* above = from + (y.low * map.width * step);
+        const T* below = from + (y.high * map.width * step);
         const T first = blend(above[x.low * step], above[x.high * step], x.share);
         const T second = blend(below[x.low * step], below[x.high * step], x.share);
         out[to] = shot.jitter.repeats_edge || (y.inside && x.inside) ? blend(first, second, y.share) : T{0};

@@ -8,27 +8,26 @@
 
 namespace lockstep {
 
-// How a sample's numbers form an image: [H, W], [C, H, W], or [H, W, C].
+// Says how a sample's numbers form an image: [H, W], [C, H, W] or [H, W, C].
 struct Planes {
   ImageShape shape;
   bool channels_last = false;
 };
 
-// Channels are taken to come last if there are at most four, and fewer than rows. Empty for another rank.
+// Assumes channels last if there are at most four, and fewer than rows. Returns nothing unless 2-D or 3-D.
 std::optional<Planes> planes_of(const Shape& sample);
-// The layout in which a target covers `image` pixel for pixel, or at a usual multiple or fraction of its
-// size.
+// Returns the layout in which a target covers `image`, at its size or a usual multiple or fraction of it.
 std::optional<Planes> planes_over(const Shape& target, ImageShape image);
 
-// What one sample shows of its image.
+// A shot is what one sample shows of its image.
 struct Shot {
   ImageShape stored;
-  Window window;  // in the stored image
+  Window window;  // in pixels of the stored image
   ImageShape shown;
-  Jitter jitter;  // in the shown one
+  Jitter jitter;  // in pixels of the shown image
 };
 
-// A column of images, masks or other maps, whose rows can be cropped, resized and mirrored. Real numbers are
+// Crops, resizes and mirrors the rows of a column of images, masks or other maps. Real numbers are
 // interpolated bilinearly, and integers take the nearest pixel.
 class PixelColumn {
  public:
@@ -44,7 +43,7 @@ class PixelColumn {
 
   Column column_;
   Planes planes_;
-  int height_;  // of what read() gives
+  int height_;  // read() gives maps of this height and width.
   int width_;
 };
 

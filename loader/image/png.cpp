@@ -9,7 +9,7 @@
 namespace lockstep {
 namespace {
 
-// libpng reports errors by not returning; the exceptions pass through its frames.
+// libpng's error handler must not return, so this one throws an exception through its frames.
 [[noreturn]] void throw_message(png_structp /*png*/, const char* message) { throw bad_input("{}", message); }
 
 // Warnings are about colour profiles and text, not pixels.

@@ -9,7 +9,7 @@
 namespace lockstep {
 namespace {
 
-// Takes the next number, of at most `digits`, off `rest`.
+// Removes the next number, of at most `digits` digits, from `rest` and returns it.
 std::int64_t take_decimal(std::string_view& rest, std::size_t digits = 10) {
   while (true) {
     rest.remove_prefix(std::min(rest.find_first_not_of(" \t\r\n\v\f"), rest.size()));
@@ -35,7 +35,7 @@ ImageView decode_pnm(std::string_view bytes, Pixels& storage) {
   const std::int64_t white = bitmap ? 1 : take_decimal(rest);
   if (white < 1 || white > 0xffff) throw bad_input("its largest value is {}", white);
 
-  const std::size_t pitch = (width + 7) / 8;  // of a binary bitmap
+  const std::size_t pitch = (width + 7) / 8;  // in bytes per row of a binary bitmap
   const std::size_t depth = binary && white > 0xff ? 2 : 1;
   if (rest.size() <= (binary && bitmap ? pitch * shape.height : depth * shape.bytes()))
     throw bad_input("it is truncated");

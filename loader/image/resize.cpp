@@ -9,11 +9,11 @@
 namespace lockstep {
 namespace {
 
-// A pixel and the first value of the next, so that RGB takes one vector operation.
+// A quad holds a pixel and the first value of the next, so that RGB takes one vector operation.
 using Quad = float __attribute__((vector_size(16)));
 constexpr std::size_t kQuadSlack = 4;
 
-// Along one axis. Each output pixel has the same number of taps, so the loops over them predict well.
+// A filter covers one axis. Every output pixel has as many taps, so the loops' branches predict well.
 struct Filter {
   std::ptrdiff_t taps = 0;
   std::vector<std::ptrdiff_t> first;
@@ -59,13 +59,13 @@ LOCKSTEP_VECTORISED void blend_columns(const float* line, const Filter& filter, 
   const std::ptrdiff_t width = std::ssize(filter.first);
   for (std::ptrdiff_t x = 0; x < width; ++x) {
     const float* source = line + (filter.first[x] * channels);
-    Quad sum{0.5F, 0.5F, 0.5F, 0.5F};  // so that the conversion rounds
+    Quad sum{0.5F, 0.5F, 0.5F, 0.5F};  // The halves make the conversion round.
     for (std::ptrdiff_t t = 0; t < taps; ++t) {
       Quad pixel;
       std::memcpy(&pixel, source + (t * channels), sizeof pixel);
       sum += filter.weights[(x * taps) + t] * pixel;
     }
-    std::memcpy(sums + (x * channels), &sum, sizeof sum);  // the next pixel overwrites the excess
+    std::memcpy(sums + (x * channels), &sum, sizeof sum);  // The next pixel overwrites the excess.
   }
   for (std::ptrdiff_t i = 0; i < width * channels; ++i)
     out[i] = static_cast<std::uint8_t>(static_cast<int>(sums[i]));

@@ -7,7 +7,7 @@
 
 namespace lockstep {
 
-// Images as they are stored, of any size.
+// Provides images as they are stored, at any size.
 class ImageSource {
  public:
   virtual ~ImageSource() = default;
@@ -16,17 +16,17 @@ class ImageSource {
   // The result points into the source or into `scratch`.
   virtual Patch read(std::int64_t id, const Framing& framing, Pixels& scratch) const = 0;
   virtual void add_to(Checksum& checksum) const = 0;
-  // As for a Dataset.
+  // Adds the images' contents to the checksum, as Dataset::add_contents() does.
   virtual void add_contents(Checksum& checksum) const = 0;
-  // Whether the images seem to have 16 bits, and values so small that the upper 8 say next to nothing.
+  // Returns whether the images seem to be 16-bit, with values so small that the upper 8 bits say little.
   virtual bool loses_its_range() const { return false; }
   virtual bool decodes() const { return false; }
-  // Whether each image is a file, to which Decoding applies.
+  // Returns whether each image is an encoded file, so that Decoding applies.
   virtual bool has_files() const { return false; }
   virtual std::string file_of(std::int64_t /*id*/) const { return {}; }
 };
 
-// uint8 [N, H, W], [N, H, W, C] or [N, C, H, W], where C is 1 or 3.
+// Reads images from a uint8 array of [N, H, W], [N, H, W, C] or [N, C, H, W], where C is 1 or 3.
 class ImageArray : public ImageSource {
  public:
   static bool fits(const Array& array);

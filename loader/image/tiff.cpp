@@ -15,11 +15,11 @@ namespace {
 
 constexpr tmsize_t kLargestTiffAllocation = 8 * kMaxImagePixels;
 
-// A file in memory, as libtiff's callbacks see it.
+// Presents a file in memory to libtiff's callbacks.
 struct TiffStream {
   std::string_view bytes;
   toff_t position = 0;
-  std::string error;  // the first
+  std::string error;  // Only the first error is kept.
 
   static TiffStream& of(void* handle) { return *static_cast<TiffStream*>(handle); }
   static toff_t size(thandle_t handle) { return of(handle).bytes.size(); }
@@ -47,7 +47,7 @@ struct TiffStream {
                                                                                    TIFFOpenOptionsFree);
     TIFFOpenOptionsSetMaxSingleMemAlloc(options.get(), kLargestTiffAllocation);
     TIFFOpenOptionsSetErrorHandlerExtR(options.get(), keep_error, this);
-    // Warnings are about tags that it does not know.
+    // libtiff's warnings are about unknown tags, so they are ignored.
     TIFFOpenOptionsSetWarningHandlerExtR(
         options.get(), [](TIFF*, void*, const char*, const char*, va_list) { return 1; }, nullptr);
     return {TIFFClientOpenExt(
@@ -84,7 +84,7 @@ ImageView decode_tiff(std::string_view bytes, Pixels& storage) {
   if (tiff_field<std::uint16_t>(tiff.get(), TIFFTAG_SAMPLEFORMAT) != SAMPLEFORMAT_UINT)
     throw bad_input("its pixels are signed or real numbers; save such data as an array");
   keep_colours_under_alpha(tiff.get());
-  // libtiff would mirror the image but not turn it.
+  // The orientation is applied here, since libtiff would mirror the image but not rotate it.
   const int orientation = tiff_field<std::uint16_t>(tiff.get(), TIFFTAG_ORIENTATION);
   TIFFSetField(tiff.get(), TIFFTAG_ORIENTATION, ORIENTATION_TOPLEFT);
 
