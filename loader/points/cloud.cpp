@@ -10,14 +10,14 @@
 namespace lockstep {
 namespace {
 
-constexpr std::int32_t kMaxParts = 1024;  // of one category
+constexpr std::int32_t kMaxParts = 1024;  // per category
 
-// A spreadsheet's #DIV/0! is no comment.
+// A comment's # needs a space or the line's end after it, so that a spreadsheet's #DIV/0! is not one.
 std::vector<std::string> cells_of(std::string_view line) {
   return trim(line) == "#" ? std::vector<std::string>() : split(line.substr(0, line.find("# ")), " \t,;\"");
 }
 
-// Further columns are normals or colours.
+// Columns after the third are normals or colours, and are ignored.
 Point point_of(const std::vector<std::string>& cells) {
   if (cells.size() < 3) throw bad_input("expected x, y and z, not {}", count_of(std::ssize(cells), "number"));
   return {parse_coordinate(cells[0]), parse_coordinate(cells[1]), parse_coordinate(cells[2])};
@@ -103,7 +103,7 @@ std::vector<std::int32_t> parse_parts(std::string bytes, std::string_view source
   std::vector<std::int32_t> parts;
   for_each_line(decode_text(std::move(bytes), source), source, [&](std::string_view line) {
     if (trim(line).empty()) return;
-    const double part = parse_number<double>(trim(line)).value_or(0);  // NumPy writes 1.000e+00
+    const double part = parse_number<double>(trim(line)).value_or(0);  // NumPy writes 1 as 1.000e+00.
     if (part != std::floor(part) || part < 1 || part > kMaxParts)
       throw bad_input("expected a part's number from 1 to {}, not '{}'", kMaxParts, trim(line));
     parts.push_back(static_cast<std::int32_t>(part) - 1);

@@ -26,7 +26,7 @@ fs::path first_of(const fs::path& folder, std::initializer_list<const char*> nam
 }
 
 ByCategory list_shapenet(const fs::path& root, Split split) {
-  std::map<std::string, std::string> names;  // by folder
+  std::map<std::string, std::string> names;  // keyed by folder
   const fs::path table = root / kCategoryFile;
   for_each_line(read_text_file(table), table.string(), [&](std::string_view line) {
     const std::size_t gap = trim(line).find_last_of(" \t");

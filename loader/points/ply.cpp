@@ -40,7 +40,7 @@ struct Property {
   std::int64_t offset;
 };
 
-// What the header says of the vertices, which must be the first element.
+// Holds what the header says about the vertices, which must be the first element.
 struct Header {
   std::string format;
   std::int64_t vertices = 0;
@@ -108,7 +108,7 @@ std::vector<Point> parse_ply(std::string_view bytes, std::string_view source) {
     }
   }
   std::vector<Point> points;
-  for_each_line(bytes, source, [&](std::string_view line) {  // from the top, for the line numbers
+  for_each_line(bytes, source, [&](std::string_view line) {  // Starting at the top keeps the line numbers.
     if (line.data() <= &bytes[end] || std::ssize(points) == header.vertices || trim(line).empty()) return;
     const std::vector<std::string> cells = split(line, " \t");
     if (cells.size() != header.properties.size())

@@ -15,7 +15,7 @@ constexpr double kJitter = 0.02;
 Point operator-(const Point& a, const Point& b) { return {a[0] - b[0], a[1] - b[1], a[2] - b[2]}; }
 double length_of(const Point& point) { return std::hypot(point[0], point[1], point[2]); }
 
-// The running sum of the triangles' areas, doubled.
+// Returns the running sum of the triangles' areas, doubled.
 std::vector<double> areas_of(const Cloud& mesh) {
   std::vector<double> sums;
   for (double sum = 0; const auto& [a, b, c] : mesh.triangles) {
@@ -27,7 +27,7 @@ std::vector<double> areas_of(const Cloud& mesh) {
   return sums;
 }
 
-// A mesh's vertices crowd its corners, and say little of its flat parts.
+// Samples the surface, since a mesh's vertices crowd its corners and say little about its flat parts.
 Point on_surface(const Cloud& mesh, const std::vector<double>& areas, Random& random) {
   const auto [a, b, c] =
       mesh.triangles[std::ranges::lower_bound(areas, random.uniform(0, areas.back())) - areas.begin()];

@@ -6,17 +6,17 @@
 
 namespace lockstep {
 
-// A sample is float32 [points, 3], drawn with replacement, centred and scaled into the unit sphere. Then
-// comes its category; or, for segmentation, each point's part, and the first and the end of its category's
-// parts.
+// A sample is float32 [points, 3], drawn with replacement, centred and scaled into the unit sphere. Its
+// target is its category. For segmentation, the target is each point's part, and a third field holds the
+// [begin, end) range of its category's parts.
 class Shapes : public Dataset {
  public:
   struct Options {
     std::int64_t points;
     std::int64_t seed;
-    bool augment;                     // turn about the y axis, and jitter
-    std::vector<std::int64_t> parts;  // for segmentation: how many each category has
-    std::int64_t noise_samples = 0;   // unless 0, that many of noise take the list's place
+    bool augment;                     // Augmentation rotates about the y axis, and adds jitter.
+    std::vector<std::int64_t> parts;  // For segmentation, this has each category's part count.
+    std::int64_t noise_samples = 0;   // Unless this is 0, this many noise samples replace the list.
   };
 
   Shapes(ShapeList list, Options options);
