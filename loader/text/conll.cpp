@@ -18,13 +18,13 @@ namespace {
 constexpr std::array kUniversalColumns{"id",    "form", "lemma",  "upos", "xpos",
                                        "feats", "head", "deprel", "deps", "misc"};
 
-// "7", or "7-8" for a word of several tokens, or "7.1" for a token that is not in the text.
+// An id is "7", or "7-8" for a word of several tokens, or "7.1" for a token that is not in the text.
 bool is_token_id(std::string_view cell) {
   return !cell.empty() && cell.find_first_not_of("0123456789-.") == std::string_view::npos &&
          cell.find_first_of("-.") != 0;
 }
 
-// Tabs first, since a word of CoNLL-U may hold a space.
+// A line with tabs is split only at those, since a word of CoNLL-U may hold a space.
 std::vector<std::string> columns_of_line(std::string_view line) {
   return split(composed(line), trim(line).find('\t') != std::string_view::npos ? "\t" : " ");
 }
@@ -43,7 +43,7 @@ class Parser {
     if (universal_ && !is_token_id(cells[0]))
       throw bad_input("expected a token's number, not '{}'", cells[0]);
     if (universal_ && !parse_number<std::int64_t>(cells[0])) return;
-    if (universal_ && cells[0] == "1") end_sentence();  // the blank line may have been lost
+    if (universal_ && cells[0] == "1") end_sentence();  // The blank line may have been lost.
 
     TaggedWord& word = sentence_.emplace_back(cells[word_column_ - 1]);
     for (const std::size_t column : columns_) word.tags.push_back(cells[column]);
@@ -102,19 +102,19 @@ class Parser {
 
   bool universal_;
   std::vector<std::string> asked_;
-  std::size_t word_column_;  // from 1
+  std::size_t word_column_;  // counted from 1
   std::size_t width_ = 0;
   std::vector<std::size_t> columns_;
   Sentence sentence_;
   TaggedText text_;
 };
 
-// Words vary more than tags do, and are not just numbers.
+// Checks the choice of columns: words vary more than tags do, and are not all numbers.
 void check_columns(const TaggedText& text, const std::string& source, bool tags_named,
                    const ReadOptions& read_options) {
   constexpr std::size_t kManyTags = 200;
   std::set<std::string> words;
-  std::set<std::string> tags;  // of the first head
+  std::set<std::string> tags;  // Only the first head's tags are checked.
   for (const TaggedWord& word : std::views::join(text.sentences)) {
     words.insert(word.form);
     tags.insert(word.tags.front());

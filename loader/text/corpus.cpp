@@ -30,7 +30,7 @@ void for_each_word(const std::vector<fs::path>& files, const std::function<void(
 
 }  // namespace
 
-// Token files are often made from the text beside them.
+// Token files are preferred, since they are often made from the text beside them.
 Corpus::Corpus(const fs::path& path, Split split, ReadOptions read_options)
     : read_options_(std::move(read_options)),
       split_(split),

@@ -9,21 +9,21 @@ namespace lockstep {
 
 constexpr const char* kMaskWord = "<mask>";
 
-// The files of one split: text of words between spaces, or token files, which are mapped.
+// A corpus is the files of one split: either text with spaces between words, or memory-mapped token files.
 class Corpus {
  public:
   Corpus(const fs::path& path, Split split, ReadOptions read_options = {});
 
   bool is_text() const { return is_text_; }
 
-  // Of text. It starts with <unk>, <eos> and <mask>.
+  // Builds the vocabulary of a text corpus. It starts with <unk>, <eos> and <mask>.
   Vocabulary vocabulary(std::int64_t limit) const;
-  // Of text: one run of ids, in which each line that is not blank ends with <eos>.
+  // Encodes a text corpus as one run of ids, in which each line that is not blank ends with <eos>.
   Column encode(const Vocabulary& vocabulary) const;
 
-  // Of token files: a run of ids for each, named after it.
+  // Returns a run of ids for each token file, named after the file.
   std::vector<Column> tokens() const;
-  // One more than their largest id. Reads all of them.
+  // Returns one more than the largest id in the token files. It reads all of them.
   std::int64_t count_ids() const;
 
  private:

@@ -11,7 +11,7 @@
 namespace lockstep {
 namespace {
 
-// What lies beside a corpus and is none of it.
+// Files with these names lie beside a corpus, but are not part of it.
 constexpr std::string_view kSideFiles =
     "*readme* *licen[cs]e* *copying* *changelog* *citation* *contributing* *notes* *requirements* *vocab* "
     "*merges* "

@@ -4,9 +4,9 @@
 
 namespace lockstep {
 
-// The split's files of text or tokens, among those with `extensions`. If any has one of the `preferred`, the
-// others are taken for its source, and left out. `path` may be the one training file, and a file that the
-// reading names may have any extension.
+// Returns the split's text or token files among those with `extensions`. If any has a `preferred` extension,
+// the others are taken for its source and left out. `path` may be the one training file, and a file that
+// `read_options` names may have any extension.
 //
 // Corpora are often passed around without their training part; validation data then takes its place. Throws
 // bad input if there are no files.

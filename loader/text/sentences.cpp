@@ -13,7 +13,7 @@ namespace lockstep {
 namespace {
 
 constexpr std::int64_t kFeatures = kWordFeatures.size();
-// An unknown word usually has a known ending.
+// Word dropout hides all features only this often, since an unknown word usually has a known ending.
 constexpr double kShareWithoutAnyFeature = 0.2;
 
 std::array<std::string, kFeatures> features_of(const std::string& form) {

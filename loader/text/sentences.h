@@ -7,28 +7,28 @@
 
 namespace lockstep {
 
-// What the tagger sees of a word. The last three let it guess at one that it has never met.
+// The tagger sees these features of a word. The last three let it guess at a word that it has never met.
 constexpr std::array kWordFeatures{"word", "last_three", "last_two", "pattern"};
 
 constexpr std::int64_t kPadding = -1;
-constexpr std::int64_t kUnseenTag = -2;  // one that the training data lacks
+constexpr std::int64_t kUnseenTag = -2;  // This marks a tag that the training data lacks.
 
 struct Lexicon {
-  std::vector<Vocabulary> features;  // as in kWordFeatures
-  std::vector<Vocabulary> tags;      // by head
+  std::vector<Vocabulary> features;  // in the order of kWordFeatures
+  std::vector<Vocabulary> tags;      // indexed by head
 
   static Lexicon of(const TaggedText& training, std::int64_t most_words);
 };
 
-// Samples of two int64 fields: features [length, 4], and tags [length, heads] that end in kPadding. A longer
-// sentence becomes several samples.
+// A sample has two int64 fields: features [length, 4], and tags [length, heads] padded with kPadding. A
+// longer sentence becomes several samples.
 class Sentences : public Dataset {
  public:
   struct Options {
     std::int64_t length;
     std::int64_t seed;
     double word_dropout;
-    std::int64_t samples = 0;  // unless 0, the sentences repeat to make this many
+    std::int64_t samples = 0;  // Unless this is 0, the sentences repeat to make this many samples.
   };
 
   Sentences(const TaggedText& text, const Lexicon& lexicon, Options options);
@@ -43,10 +43,10 @@ class Sentences : public Dataset {
 
   Options options_;
   std::int64_t heads_;
-  std::vector<std::int32_t> unknown_;  // by feature
+  std::vector<std::int32_t> unknown_;  // id of <unk>, indexed by feature
   std::vector<std::int32_t> features_;
   std::vector<std::int32_t> tags_;
-  std::vector<std::int64_t> starts_{0};  // in words; one more for the end
+  std::vector<std::int64_t> starts_{0};  // Each piece starts at this word; a last entry marks the end.
 };
 
 }  // namespace lockstep

@@ -15,7 +15,7 @@ namespace {
 constexpr std::size_t kExaminedBytes = std::size_t{1} << 20;
 constexpr std::size_t kLeastEvidenceBytes = 32;
 
-// llm.c's shards, and those of the nanoGPT speed runs: 256 int32, of which the third is the token count.
+// Shards of llm.c and the nanoGPT speed runs start with 256 int32, of which the third is the token count.
 constexpr std::size_t kShardHeaderBytes = 1024;
 constexpr std::uint32_t kShardOf16Bits = 20240520;
 constexpr std::uint32_t kShardOf32Bits = 20240801;
@@ -28,7 +28,7 @@ T word_at(std::string_view bytes, std::size_t index) {
   return word;
 }
 
-// The length of a header that states how many ids follow it.
+// Returns the length of a header that states how many ids follow it, if the file seems to have one.
 std::optional<std::size_t> likely_header(std::string_view bytes) {
   for (std::size_t word = 0; word < 16; ++word) {
     for (const std::size_t width : {2, 4}) {
@@ -42,11 +42,11 @@ std::optional<std::size_t> likely_header(std::string_view bytes) {
   return std::nullopt;
 }
 
-// What the file more likely holds, if its 16-bit words don't look like ids.
+// Returns the type that the file more likely holds, if its 16-bit words don't look like ids.
 std::optional<std::string> likely_type(std::string_view bytes) {
   if (bytes.size() < kLeastEvidenceBytes) return std::nullopt;
   const std::string_view start = bytes.substr(0, kExaminedBytes);
-  std::array<std::uint16_t, 4> largest{};  // by place in 8 bytes
+  std::array<std::uint16_t, 4> largest{};  // indexed by a word's position within 8 bytes
   for (std::size_t i = 0; i < start.size() / 2; ++i)
     largest.at(i % 4) = std::max(largest.at(i % 4), word_at<std::uint16_t>(start, i));
   const int low = std::max(largest[0], largest[2]);

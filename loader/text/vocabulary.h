@@ -8,26 +8,26 @@
 
 namespace lockstep {
 
-constexpr std::size_t kMaxTextBytes = std::size_t{1} << 30;  // of one file
+constexpr std::size_t kMaxTextBytes = std::size_t{1} << 30;  // per file
 constexpr const char* kUnknownWord = "<unk>";
 
-// Words by number.
+// Maps words to ids and back.
 class Vocabulary {
  public:
   using Counts = std::unordered_map<std::string, std::int64_t>;
 
-  // `reserved`, and then the most frequent words, up to `limit` in all unless that is 0.
+  // Takes the `reserved` words and then the most frequent ones, up to `limit` in all unless that is 0.
   static Vocabulary by_frequency(const Counts& counts, const std::vector<std::string>& reserved = {},
                                  std::int64_t limit = 0);
-  // From text(). Throws bad input that names `source` and the line.
+  // Parses the output of text(). Throws bad input that names `source` and the line.
   static Vocabulary parse(std::string_view text, std::string_view source);
 
   std::int64_t size() const { return std::ssize(words_); }
   const std::vector<std::string>& words() const { return words_; }
   std::optional<std::int32_t> find(const std::string& word) const;
-  // Throws bad input for a word that it lacks.
+  // Throws bad input for a word that the vocabulary lacks.
   std::int32_t id_of(const std::string& word) const;
-  // A word on each line.
+  // Returns the words, one on each line.
   std::string text() const;
 
  private:

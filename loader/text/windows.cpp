@@ -9,7 +9,7 @@
 namespace lockstep {
 namespace {
 
-// Of the tokens to predict. The rest stay as they are.
+// These shares of the tokens to predict are hidden or replaced. The rest stay as they are.
 constexpr double kShareHidden = 0.8;
 constexpr double kShareReplaced = 0.1;
 
@@ -69,7 +69,7 @@ void TokenWindows::read(SampleKey key, std::span<std::byte* const> places) const
     mask(*masking, key, inputs.subspan(wanted - begin), targets.subspan(wanted - begin));
 }
 
-// The count is fixed, so that no sample is left without a target.
+// The number of masked tokens is fixed, so that no sample is left without a target.
 void TokenWindows::mask(const Masking& masking, SampleKey key, std::span<std::int64_t> inputs,
                         std::span<std::int64_t> targets) const {
   const Permutation place(std::ssize(inputs),

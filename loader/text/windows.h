@@ -4,9 +4,8 @@
 
 namespace lockstep {
 
-// Runs of token ids, cut into samples of two fields: `length` inputs, and as many targets. A run's last
-// window reaches back to be full, and has no targets where it overlaps, so nothing is padded and nothing
-// dropped.
+// Cuts runs of token ids into samples of `length` inputs and as many targets. A run's last window reaches
+// back to be full, and has no targets where it overlaps, so nothing is padded or dropped.
 class TokenWindows : public Dataset {
  public:
   struct Masking {
@@ -18,7 +17,7 @@ class TokenWindows : public Dataset {
   struct Options {
     std::int64_t length;
     std::int64_t vocabulary_size;
-    std::optional<Masking> masking;  // without it, the target is the next token
+    std::optional<Masking> masking;  // Without masking, the target is the next token.
   };
 
   TokenWindows(std::vector<Column> runs, Options options);
@@ -37,10 +36,10 @@ class TokenWindows : public Dataset {
 
   std::vector<Column> runs_;
   Options options_;
-  std::vector<std::int64_t> first_windows_{0};  // of each run, and one more for the end
+  std::vector<std::int64_t> first_windows_{0};  // Each run starts at this window; a last entry marks the end.
 };
 
-// Random ids, for `windows` samples of either kind. Runs repeat, so any count fits in memory.
+// Generates random ids for `windows` samples, masked or not. Runs repeat, so any count fits in memory.
 std::vector<Column> noise_tokens(Split split, std::int64_t windows, const TokenWindows::Options& options);
 
 }  // namespace lockstep
