@@ -16,14 +16,14 @@ namespace {
 
 const Extensions kArrayFiles{".npy", ".npz", ".safetensors"};
 constexpr std::array<std::string_view, 5> kTargetNames{"y", "label", "labels", "target", "targets"};
-constexpr std::size_t kMaxNpzBytes = std::size_t{16} << 30;  // it is unpacked into each rank's memory
+constexpr std::size_t kMaxNpzBytes = std::size_t{16} << 30;  // An .npz is unpacked into each rank's memory.
 
 struct StoredArray {
   fs::path file;
   std::string name;
   Array numbers;
-  std::optional<std::vector<std::string>> texts;  // instead
-  std::string stored_name;                        // with its split's word
+  std::optional<std::vector<std::string>> texts;  // An array of strings has these instead of `numbers`.
+  std::string stored_name;                        // This name still has the split's word.
 
   std::int64_t rows() const {
     return texts ? std::ssize(*texts) : numbers.shape.empty() ? 0 : numbers.shape[0];
@@ -71,7 +71,7 @@ std::optional<Part> take_part(std::string& name) {
   return part;
 }
 
-// The split's own files; or else those that may hold every split, such as mnist.npz.
+// Returns the split's own files, or else those that may hold every split, such as mnist.npz.
 std::vector<SplitFile> array_files(const DataRequest& request) {
   std::vector<SplitFile> files = files_of(request.path, request.split, kArrayFiles, request.read_options);
   if (!files.empty() || !request.read_options.files(request.split).empty()) return files;
@@ -84,24 +84,23 @@ std::vector<SplitFile> array_files(const DataRequest& request) {
   return files;
 }
 
-// Sorted by name; none if the split is not there. `others` gets those of no split, such as the classes'
-// names.
+// Returns the split's arrays, if any, sorted by name. `others` gets those of no split, such as class names.
 StoredArrays arrays_of(const DataRequest& request, StoredArrays& others) {
-  const bool own_files = !files_of(request.path, request.split, kArrayFiles, request.read_options).empty();
+  const bool has_files = !files_of(request.path, request.split, kArrayFiles, request.read_options).empty();
   std::map<Part, StoredArrays> parts;
   for (const SplitFile& file : array_files(request)) {
     StoredArrays arrays = arrays_in(file);
     const bool may_split = to_lower(file.path.extension().string()) == ".npz";
-    std::vector<std::optional<Part>> own_parts;
+    std::vector<std::optional<Part>> name_parts;
     for (StoredArray& array : arrays) {
       array.stored_name = array.name;
-      own_parts.push_back(may_split ? take_part(array.name) : std::nullopt);
+      name_parts.push_back(may_split ? take_part(array.name) : std::nullopt);
     }
     const bool splits_itself =
-        std::ranges::any_of(own_parts, [](const auto& part) { return part.has_value(); });
-    const Part usual = own_files && request.split == Split::kEval ? Part::kValidation : Part::kTrain;
+        std::ranges::any_of(name_parts, [](const auto& part) { return part.has_value(); });
+    const Part usual = has_files && request.split == Split::kEval ? Part::kValidation : Part::kTrain;
     for (std::size_t i = 0; i < arrays.size(); ++i)
-      (splits_itself && !own_parts[i] ? others : parts[own_parts[i].value_or(usual)])
+      (splits_itself && !name_parts[i] ? others : parts[name_parts[i].value_or(usual)])
           .push_back(std::move(arrays[i]));
   }
   const auto found =

@@ -14,7 +14,7 @@ constexpr std::size_t kPlane = std::size_t{32} * 32;
 struct Variant {
   std::vector<std::string> train_files;
   std::string test_file;
-  std::size_t label_bytes;  // CIFAR-100 has a coarse label before the fine one
+  std::size_t label_bytes;  // CIFAR-100 has a coarse label before the fine one.
   std::int64_t classes;
 
   bool is_in(const fs::path& folder) const {

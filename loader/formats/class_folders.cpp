@@ -10,7 +10,7 @@
 namespace lockstep {
 namespace {
 
-// How the folders of a download are named when they are not classes.
+// A download's folders with these names are usually not classes.
 constexpr std::string_view kNoClassNames =
     "train test val train[0-9_-]* test[0-9_-]* val[0-9_-]* valid[0-9_-]* *[_-]train *[_-]test training "
     "testing validation "
@@ -29,7 +29,7 @@ fs::path innermost(fs::path folder) {
   return folder;
 }
 
-// The folders whose subfolders are the split's classes.
+// Returns the folders whose subfolders are the split's classes.
 std::vector<fs::path> class_roots(const DataRequest& request) {
   std::vector<fs::path> roots = named_paths(request.path, request.split, request.read_options);
   if (!roots.empty()) {
@@ -38,9 +38,9 @@ std::vector<fs::path> class_roots(const DataRequest& request) {
     return roots;
   }
   if (!fs::is_directory(request.path)) return {};
-  // In one folder of classes, one may well be called "train" or "valid": it then holds images, not folders.
-  const auto own = folder_of(request.path, request.split);
-  if (own && !list_folder(*own).folders.empty()) return {innermost(*own)};
+  // A class may well be called "train" or "valid", but its folder then holds images, not folders.
+  const auto split_folder = folder_of(request.path, request.split);
+  if (split_folder && !list_folder(*split_folder).folders.empty()) return {innermost(*split_folder)};
   if (request.split == Split::kEval) return {};
   return {request.path};
 }
@@ -49,7 +49,7 @@ bool holds_images(const fs::path& folder) {
   return std::ranges::any_of(list_folder(folder).files, has_image_extension);
 }
 
-// A folder that seems to be a split, or some other part of a download.
+// Returns a subfolder that seems to be a split or some other part of a download, not a class.
 std::optional<std::string> ambiguous_class(const fs::path& root) {
   const std::vector<std::string> names = list_folder(root).folders;
   const auto odd = std::ranges::count_if(names, is_no_class_name);
@@ -126,7 +126,7 @@ Targets walk_class_folders(const DataRequest& request,
   if (roots.empty() && request.split == Split::kEval) throw no_evaluation_data(request.path);
   if (roots.empty()) throw bad_input("--train_files names no folder of classes in {}", request.path.string());
   check_layout(request, roots);
-  std::multimap<std::string, fs::path> classes;  // and each one's folder, as seen from the first root
+  std::multimap<std::string, fs::path> classes;  // class name -> folder, relative to the first root
   for (const fs::path& root : roots) {
     const Listing listing = list_folder(root);
     if (listing.folders.empty()) throw bad_input("{} holds no class folders", root.string());
@@ -153,10 +153,10 @@ Targets walk_class_folders(const DataRequest& request,
 
 std::unique_ptr<ImageSource> read_loose_images(const DataRequest& request) {
   if (!fs::is_directory(request.path) || holds_list(request.for_split(Split::kTrain))) return nullptr;
-  const auto own_folder = folder_of(request.path, request.split);
-  const fs::path root = own_folder.value_or(request.path);
+  const auto split_folder = folder_of(request.path, request.split);
+  const fs::path root = split_folder.value_or(request.path);
   if (!holds_images(root)) return nullptr;
-  if (request.split == Split::kEval && !own_folder) throw no_evaluation_data(request.path);
+  if (request.split == Split::kEval && !split_folder) throw no_evaluation_data(request.path);
   auto paths = std::make_unique<PathList>(root);
   for_each_image(root, ".", [&](const std::string& path) { paths->add(path); });
   request.read_options.found(request.split, {root});

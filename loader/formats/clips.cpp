@@ -12,7 +12,7 @@
 namespace lockstep {
 namespace {
 
-// The middle of stretch `frame`, of `frames` equal ones.
+// Cuts a clip into `frames` equal segments, and returns the middle of segment `frame`.
 std::int64_t evenly(std::int64_t frame, std::int64_t frames, std::int64_t length) {
   return ((2 * frame) + 1) * length / (2 * frames);
 }
@@ -30,7 +30,7 @@ Array frames_in(const fs::path& file) {
   }
 }
 
-// Clips that are arrays of frames, as one run of images.
+// Presents clips that are arrays of frames as one run of images.
 class ArrayClips : public ImageSource {
  public:
   using Open = std::function<Array(std::int64_t clip)>;
@@ -54,7 +54,7 @@ class ArrayClips : public ImageSource {
     Pixels unpacked;
     Patch patch = clip.read(evenly(id % frames_, frames_, clip.size()), framing, unpacked);
     scratch.assign(patch.image.pixels,
-                   patch.image.pixels + patch.image.shape.bytes());  // the mapping ends here
+                   patch.image.pixels + patch.image.shape.bytes());  // The mapping ends with `clip`.
     patch.image.pixels = scratch.data();
     return patch;
   }
@@ -135,7 +135,7 @@ class ClipList {
     std::vector<std::string> files = list_folder(root_ / clip).files;
     std::erase_if(files, std::not_fn(has_image_extension));
     if (files.empty()) throw bad_input("{} holds no frames", (root_ / clip).string());
-    // So that frame 2 comes before frame 10.
+    // Names are sorted as versions, so that frame 2 comes before frame 10.
     std::ranges::sort(files, [](const std::string& a, const std::string& b) {
       return ::strverscmp(a.c_str(), b.c_str()) < 0;
     });
@@ -155,7 +155,7 @@ class ClipList {
   bool resampled_;
   std::int64_t frames_;
   std::int64_t clips_ = 0;
-  std::int64_t clips_before_ = 0;  // the class at hand
+  std::int64_t clips_before_ = 0;  // This many clips came before the current class.
   fs::path root_;
   std::string first_;
   std::unique_ptr<PathList> images_;

@@ -10,10 +10,10 @@ namespace {
 
 constexpr std::size_t kMaxTableBytes = std::size_t{1} << 30;
 constexpr std::size_t kSniffedBytes = 1 << 16;
-constexpr std::string_view kSeparatorHint = "sep=";  // Excel's optional first line
+constexpr std::string_view kSeparatorHint = "sep=";  // Excel may write this as the first line.
 
-// The one that is on most lines, outside quotes. A comma loses a tie, since it may be a decimal comma.
-// Spaces count only where most lines have none of the others.
+// Returns the separator that is on most lines, outside quotes. A comma loses a tie, since it may be a decimal
+// comma. Spaces count only where most lines have none of the others.
 char sniff_separator(std::string_view text) {
   if (text.starts_with(kSeparatorHint) && text.size() > kSeparatorHint.size())
     return text[kSeparatorHint.size()];

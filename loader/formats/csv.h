@@ -8,18 +8,18 @@
 
 namespace lockstep {
 
-// The rows of a table as spreadsheets save it: in any encoding that read_text_file() takes, separated by
-// commas, semicolons, tabs, bars or spaces, with or without quotes.
+// Reads the rows of a table as spreadsheets save it: in any encoding that read_text_file() takes, separated
+// by commas, semicolons, tabs, bars or spaces, with or without quotes.
 class CsvReader {
  public:
   explicit CsvReader(fs::path path);
 
-  // The next row that is not blank, with its cells trimmed. False at the end.
+  // Reads the next row that is not blank, and trims its cells. Returns false at the end.
   bool next(std::vector<std::string>& cells);
 
   char separator() const { return separator_; }
   std::int64_t line() const { return row_line_; }
-  // Names the file, and the line where the latest row starts.
+  // Returns an error that names the file, and the line where the latest row starts.
   Error error(std::string_view what) const { return bad_input("{}:{}: {}", path_.string(), row_line_, what); }
 
  private:

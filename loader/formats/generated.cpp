@@ -12,12 +12,12 @@ namespace {
 constexpr ImageShape kDigitShape{28, 28, 1};
 constexpr std::int64_t kNoiseImages = 251;
 
-// In a digit's own box, from -1 to 1 both ways.
+// A segment's coordinates are in its digit's box, which runs from -1 to 1 on both axes.
 struct Segment {
   double left, top, right, bottom;
 };
 
-// Clockwise from the top, then the middle bar; bit i of a digit lights segment i.
+// The segments run clockwise from the top, then comes the middle bar. Bit i of a digit lights segment i.
 constexpr std::array<Segment, 7> kSegments{{{-1, -1, 1, -1},
                                             {1, -1, 1, 0},
                                             {1, 0, 1, 1},

@@ -11,7 +11,7 @@ namespace lockstep {
 namespace {
 
 constexpr std::uint8_t kUnsignedByte = 0x08;
-constexpr std::int64_t kDefaultClasses = 10;  // IDX doesn't say; MNIST and Fashion-MNIST have ten
+constexpr std::int64_t kDefaultClasses = 10;  // IDX stores no count; MNIST and Fashion-MNIST have ten.
 constexpr std::size_t kMaxBytes = std::size_t{1} << 36;
 constexpr std::size_t kMaxDeflateRatio = 1032;
 
@@ -50,7 +50,7 @@ class IdxReader {
       count *= extent;
     }
     Pixels body = read(count);
-    // ReadOptions past the end is also what makes zlib verify the checksum.
+    // Reading past the end is also what makes zlib verify the checksum.
     if (gzgetc(file_.get()) != -1) throw bad_input("{} is longer than its header says", name_);
     check_stream();
     return body;
@@ -67,7 +67,7 @@ class IdxReader {
     if (status != Z_OK) throw bad_input("{} is damaged: it does not decompress", name_);
   }
 
-  // In pieces, so that a header that overstates the size touches no more memory than the file fills.
+  // Reads in pieces, so that a header that overstates the size touches no more memory than the file fills.
   Pixels read(std::size_t count) {
     Pixels bytes;
     bytes.reserve(std::min(count, std::size_t{1} << 30));

@@ -14,10 +14,10 @@ namespace {
 using Texts = std::vector<std::string>;
 using LabelKind = ReadOptions::LabelKind;
 
-// What spreadsheets, R and pandas write for a value that is missing.
+// Spreadsheets, R and pandas write these for a missing value.
 constexpr auto kMissingMarks =
     std::to_array<std::string_view>({"na", "n/a", "#n/a", "<na>", "nan", "null", "?", "-", "-1"});
-constexpr std::int64_t kFewClasses = 16;  // up to here, gaps in the numbers cost nothing and prove nothing
+constexpr std::int64_t kFewClasses = 16;  // Up to this count, gaps in the numbers cost and prove nothing.
 constexpr std::int64_t kManyNumbers = 50;
 constexpr std::int64_t kManyNames = 20;
 
@@ -29,7 +29,7 @@ std::optional<double> finite_number(const std::string& text) {
 bool is_number(const std::string& text) { return finite_number(text).has_value(); }
 bool is_fraction(const std::string& text) { return std::fmod(finite_number(text).value_or(0), 1) != 0; }
 
-// -1 for a label that is none.
+// Returns -1 for a label that is not a class number.
 std::int32_t class_number(const std::string& text) {
   const double number = finite_number(text).value_or(-1);
   return is_fraction(text) || number < 0 || number >= kMaxClasses ? -1 : static_cast<std::int32_t>(number);
@@ -40,7 +40,7 @@ std::int64_t count_of_numbered(const Texts& texts) {
   return class_number(std::ranges::max(texts, {}, class_number)) + 1;
 }
 
-// A folder's name need not be UTF-8.
+// Invalid text is returned unchanged, since a folder's name need not be UTF-8.
 std::string normalised(const std::string& text, std::string (*form)(std::string_view) = composed) {
   try {
     return form(text);
@@ -82,7 +82,7 @@ class LabelReader {
     });
   }
 
-  // "train.csv: sample 7 has label -1"
+  // Describes the first sample with this label, as in "train.csv: sample 7 has label -1".
   std::string first_with(const std::string& text) const {
     const auto place = std::ranges::find(labels_.texts(), text) - labels_.texts().begin();
     return fmt::format("{}: sample {} has label {}", labels_.source(),
@@ -99,7 +99,7 @@ class LabelReader {
     return values;
   }
 
-  // Whether the model gets the numbers as they are written.
+  // Returns whether the model gets the numbers as they are written.
   bool takes_values() const {
     if (request_.targets == TargetUse::kClasses || read_options_.label_kind == LabelKind::kNames)
       return false;
@@ -132,7 +132,7 @@ class LabelReader {
     const auto is_small_integer = [](const std::string& text) {
       return !is_fraction(text) && std::abs(finite_number(text).value_or(0)) < kMaxClasses;
     };
-    // The types are those of release 0.1, since they go into the data's fingerprint.
+    // The types go into the data's fingerprint, so changing them would make stored runs see different data.
     const bool real = request_.targets == TargetUse::kNumbers && labels_.from() == Labels::From::kTable;
     if (real || !std::ranges::all_of(texts_, is_small_integer)) {
       return {{kTargetField, array_of(Element::kFloat64, by_sample<double>([](const std::string& text) {
@@ -220,7 +220,7 @@ class LabelReader {
       const auto [other, fresh] =
           spellings.try_emplace(normalised(text.substr(0, text.find_last_not_of(".,;") + 1), folded), text);
       if (fresh || last_characters(other->first, 1) == other->first)
-        continue;  // letters may be classes in both cases
+        continue;  // Single letters may be different classes in upper and lower case.
       read_options_.ambiguous(
           bad_input("{}: the labels '{}' and '{}' differ only in case, width or punctuation; if they are two "
                     "classes, pass --label_kind names",
@@ -228,7 +228,7 @@ class LabelReader {
     }
   }
 
-  // Such as "16 0", or "rust scab" where "rust" and "scab" occur alone, or in another order.
+  // Finds a label such as "16 0", or "rust scab" where "rust" and "scab" occur alone or in another order.
   std::optional<std::string> label_of_several_classes() const {
     if (folders_) return std::nullopt;
     const std::set<std::string> all(texts_.begin(), texts_.end());
@@ -245,7 +245,7 @@ class LabelReader {
     return std::nullopt;
   }
 
-  // A mark for a missing value, or one of a few labels that keep the rest from being class numbers.
+  // Finds a mark for a missing value, or one of a few labels that keep the rest from being class numbers.
   std::optional<std::string> stray_label() const {
     const auto is_sign = [](const std::string& text) {
       return std::abs(finite_number(text).value_or(0)) == 1;
@@ -261,7 +261,7 @@ class LabelReader {
     return std::nullopt;
   }
 
-  // For evaluation data.
+  // Returns the classes that evaluation data is numbered by.
   Classes given_classes() const {
     read_options_.mark_used("num_classes");
     const auto& known = request_.known;
@@ -299,10 +299,10 @@ class LabelReader {
   const DataRequest& request_;
   const ReadOptions& read_options_;
   bool folders_;
-  Texts texts_;  // those that are not skipped
+  Texts texts_;  // Skipped labels are left out.
 };
 
-// Rows of a number for each class.
+// Converts rows that have a number for each class.
 Targets from_indicators(const Column& values, const std::string& source, const DataRequest& request) {
   const std::int64_t classes = count_elements(values.values.shape) / values.size();
   const bool as_rows = request.model.target_size == classes;
@@ -342,7 +342,7 @@ void Labels::add(const std::string& text, std::int64_t count) {
   if (found == known_.end()) {
     const auto [usual, fresh] = known_.try_emplace(normalised(text), texts_.size());
     if (fresh) texts_.push_back(usual->first);
-    const std::int32_t place = usual->second;  // a rehash may follow
+    const std::int32_t place = usual->second;  // The value is copied, since a rehash may follow.
     found = known_.try_emplace(text, place).first;
   }
   places_.insert(places_.end(), count, found->second);
@@ -352,7 +352,7 @@ Targets placeholder_targets(std::int64_t samples, const DataRequest& request) {
   request.read_options.mark_used("num_classes label_kind skip_labels");
   Classes classes = request.known.value_or(Classes{request.classes});
   if (classes.count == 0 && request.targets == TargetUse::kClasses &&
-      request.known) {  // release 0.1 stored no count
+      request.known) {  // A run may have stored no class count.
     DataRequest labelled = request;
     labelled.read_options.predicts = false;
     classes = training_classes(labelled).value_or(classes);

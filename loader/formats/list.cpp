@@ -11,7 +11,7 @@
 #include "loader/formats/list_layout.h"
 #include "loader/image/decode.h"
 
-// A table of images and their labels.
+// A list is a table of images and their labels.
 namespace lockstep {
 namespace {
 
@@ -19,7 +19,7 @@ using ListMatch = ListLayout::ListMatch;
 using Layouts = std::vector<ListLayout>;
 
 constexpr std::size_t kFewRows = 8;
-constexpr std::size_t kMostTextLists = 16;  // more are captions or boxes, one for each image
+constexpr std::size_t kMostTextLists = 16;  // More text files are captions or boxes, one for each image.
 
 bool is_text(const SplitFile& file) { return !matches(to_lower(file.path.string()), "*.[ct]sv"); }
 
@@ -42,7 +42,7 @@ Layouts layouts_of(std::vector<SplitFile> files, Part part, const ReadOptions& r
   return layouts;
 }
 
-// The best first.
+// Returns the lists that are named for `part`, the best first.
 Layouts named_lists(const DataRequest& request, Part part) {
   std::vector<SplitFile> files = files_of(request.path, part, {".csv", ".tsv", ".txt"}, request.read_options);
   // Beside class folders, a text file only says something about their images.
@@ -67,7 +67,7 @@ bool is_list(const ListLayout& layout, const DataRequest& request) {
   return !describes || !sorted_into_classes(request);
 }
 
-// Whether `list` names the first image of `other`, anywhere.
+// Returns whether any row of `list` names the first image of `other`.
 bool mentions(const ListLayout& list, const ListLayout& other) {
   const auto stem = [](const std::string& cell) { return fs::path(as_path(cell)).stem(); };
   const fs::path wanted = stem(other.examples.front()[other.path]);
@@ -82,7 +82,7 @@ bool share_images(const ListLayout& first, const ListLayout& second) {
   return mentions(first, second) || mentions(second, first);
 }
 
-// The lists that make up one split: all that the user named, or else the best.
+// Returns the lists that make up one split: all that the user named, or else the best.
 Layouts chosen_from(Layouts layouts, const DataRequest& request) {
   if (!request.read_options.files(request.split).empty() || layouts.empty()) return layouts;
   const ListLayout& best = layouts.front();
@@ -110,7 +110,7 @@ Layouts training_lists(const DataRequest& request) {
   return layouts;
 }
 
-// The list that the splits were cut from shares their images. Another with the same columns holds more data.
+// A list that the splits were cut from shares their images. Any other with the same columns is left-out data.
 void check_other_lists(const ListLayout& training, const DataRequest& request) {
   if (training.match < ListMatch::kPlain) return;
   for (const ListLayout& other : unnamed_lists(request)) {
@@ -119,7 +119,7 @@ void check_other_lists(const ListLayout& training, const DataRequest& request) {
   }
 }
 
-// A competition's test list has the training list's columns, but for the labels.
+// A competition's test list has the training list's columns, except the labels.
 bool lacks_labels(const ListLayout& layout, const Layouts& training) {
   if (training.empty() || layout.header.empty() || layout.match == ListMatch::kHeaded) return false;
   const ListLayout& known = training.front();
@@ -141,12 +141,12 @@ Layouts evaluation_lists(const DataRequest& request, const Layouts& training) {
   return {};
 }
 
-// The rows of one part.
+// Holds the rows of one part.
 struct Rows {
   std::unique_ptr<PathList> paths;
   Labels labels;
-  std::vector<double> numbers;  // instead, from several columns
-  std::size_t relabelled = 0;   // rows with the image of the row before, and another label
+  std::vector<double> numbers;  // Several label columns fill this instead of `labels`.
+  std::size_t relabelled = 0;   // This counts rows that give the previous row's image another label.
 };
 
 class RowReader {
@@ -201,7 +201,7 @@ class RowReader {
       throw reader.error(
           fmt::format("'{}' could be {}; name the images' folder with --image_dir", cell, some_of(found, 3)));
     if (!found.empty()) return found.front();
-    // A missing file shows when it is read, where skip_bad_files applies.
+    // A missing file is reported when it is read, where skip_bad_files applies.
     if (cell.empty() || (!layout.finder && !has_image_extension(cell)))
       throw reader.error("this row names no image file");
     return cell;
@@ -226,7 +226,7 @@ class RowReader {
 
   const ReadOptions& read_options_;
   fs::path root_;
-  fs::path folder_;  // of the list's images, from the root
+  fs::path folder_;  // This is the folder of the list's images, relative to the root.
   std::string last_image_;
   std::map<Part, Rows> parts_;
 };
@@ -304,7 +304,7 @@ std::optional<fs::path> list_of_other_classes(const DataRequest& request) {
   for (const ListLayout& layout : unnamed_lists(request)) {
     const bool named_so = layout.match == ListMatch::kPlain && matches(layout.file.name, "*label*");
     if (layout.match != ListMatch::kHeaded && !named_so) continue;
-    std::map<fs::path, std::string> labels;  // by folder
+    std::map<fs::path, std::string> labels;  // keyed by folder
     for (const Cells& cells : layout.examples) {
       const std::string cell = as_path(cells[layout.path]);
       for (const fs::path image :
@@ -322,14 +322,14 @@ StoredData read_list(const DataRequest& request) {
   const Layouts training = training_lists(request);
   Layouts layouts =
       request.split == Split::kEval ? chosen_from(evaluation_lists(request, training), request) : Layouts();
-  const bool own_lists = !layouts.empty();
-  if (!own_lists)
+  const bool eval_lists = !layouts.empty();
+  if (!eval_lists)
     layouts = chosen_from(training.empty() ? named_lists(request, Part::kTrain) : training, for_training);
   if (layouts.empty()) throw bad_input("{} holds no list of images", request.path.string());
   if (request.split == Split::kTrain) check_other_lists(layouts.front(), request);
 
   RowReader reader(request, layouts.front().root);
-  for (const ListLayout& layout : layouts) reader.read(layout, own_lists ? Part::kValidation : Part::kTrain);
+  for (const ListLayout& layout : layouts) reader.read(layout, eval_lists ? Part::kValidation : Part::kTrain);
   const auto found = request.split == Split::kTrain ? reader.parts().find(Part::kTrain)
                                                     : reader.parts().upper_bound(Part::kTrain);
   if (found == reader.parts().end() && request.split == Split::kTrain)

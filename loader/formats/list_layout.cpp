@@ -79,7 +79,7 @@ class LayoutFinder {
     return some_of(names, 6);
   }
 
-  // By its heading, or counted from 1.
+  // Finds a column by its heading, or by its number counted from 1.
   std::optional<std::size_t> column_named(const std::string& name) const {
     if (const auto column = column_headed(layout_.header, name)) return column;
     const std::size_t number = parse_number<std::size_t>(name).value_or(0);
@@ -96,7 +96,7 @@ class LayoutFinder {
     return !cell.empty() && !layout_.finder->find(as_path(cell), layout_.own_part).empty();
   }
 
-  // The first row that names an image. Above it may stand titles and a header.
+  // Finds the first row that names an image. Titles and a header may come above it.
   bool find_first_row() {
     auto first = std::ranges::find_if(
         rows_, [](const Cells& cells) { return std::ranges::any_of(cells, has_image_extension); });
@@ -164,7 +164,7 @@ class LayoutFinder {
     const bool by_name = found.empty();
     if (by_name) found = those([&](std::size_t column) { return holds_ids(column); });
     if (!by_name || found.empty()) layout_.finder = nullptr;
-    // ReadOptions them will say that they are missing.
+    // If no image exists, the extension decides. Reading the files will then report that they are missing.
     if (found.empty())
       found = those([&](std::size_t column) { return count_in(column, has_image_extension) > 0; });
     if (found.empty())
@@ -188,15 +188,15 @@ class LayoutFinder {
     return columns;
   }
 
-  // Of the columns that are headed like labels, or if there are none, of the others.
+  // Checks that only one column is headed like labels or, if none is, that there is only one other column.
   bool choose_one(Columns& headed, const Columns& others) {
     if (read_options_.resumes && !headed.empty()) {
-      headed.resize(1);  // a run that release 0.1 began took the first
+      headed.resize(1);  // A run that is being resumed may have taken the first.
       return true;
     }
     const auto x = column_headed(layout_.header, "x");
     const auto y = column_headed(layout_.header, "y");
-    if (y && (headed.size() > 1 || (x && x != layout_.path))) std::erase(headed, *y);  // a coordinate
+    if (y && (headed.size() > 1 || (x && x != layout_.path))) std::erase(headed, *y);  // y is a coordinate.
     const Columns& candidates = headed.empty() ? others : headed;
     return candidates.size() <= 1 ||
            give_up(ListMatch::kUnclear,
@@ -205,7 +205,7 @@ class LayoutFinder {
   }
 
   bool find_labels() {
-    if (read_options_.predicts) {  // none is read
+    if (read_options_.predicts) {  // A prediction reads no labels.
       layout_.labels = {layout_.path};
       layout_.match = ListMatch::kHeaded;
       return true;

@@ -34,7 +34,7 @@ std::string_view text_after(std::string_view header, std::string_view key) {
   return trim(header.substr(colon + 1));
 }
 
-// Its byte order, its kind and its size: "<f4".
+// Returns the type code, which gives the byte order, the kind and the size, as in "<f4".
 std::string_view parse_code(std::string_view text) {
   if (text.starts_with('[')) throw bad_input("it holds records; save each field as an array of its own");
   const std::string_view code = text.substr(0, text.find_first_of("'\"", 1)).substr(text.empty() ? 0 : 1);
@@ -103,7 +103,7 @@ std::optional<std::vector<std::string>> read_npy_texts(const SharedBytes& file) 
   for (std::size_t at = 0; at < body.size(); at += width) {
     std::string text(body.substr(at, width));
     if (code[1] == 'U') text = to_utf8(text, code[0] == '>' ? "UTF-32BE" : "UTF-32LE", "a string");
-    texts.emplace_back(trim(std::string_view(text).substr(0, text.find('\0'))));  // padded with zeros
+    texts.emplace_back(trim(std::string_view(text).substr(0, text.find('\0'))));  // NumPy pads with zeros.
   }
   return texts;
 }

@@ -8,11 +8,11 @@
 
 namespace lockstep {
 
-// The array of a NumPy .npy file, in either memory order. It points into `file`, unless it is
+// Returns the array of a NumPy .npy file, in either memory order. It points into `file`, unless it is
 // big-endian. uint64 is read as int64.
 Array read_npy(const SharedBytes& file);
 
-// The elements of a file that holds strings, one for each row. Empty for any other .npy file.
+// Returns the strings of a file that holds one for each row, or nothing for a file of any other type.
 std::optional<std::vector<std::string>> read_npy_texts(const SharedBytes& file);
 
 }  // namespace lockstep

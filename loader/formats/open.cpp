@@ -17,7 +17,7 @@ struct Format {
   StoredData (*read)(const DataRequest&);
 };
 
-// One folder is no set of classes, so the list beside it is meant, whatever is wrong with that.
+// A single folder is not a set of classes, so the list beside it is meant, even if that list is faulty.
 bool holds_table_beside_images(const DataRequest& request) {
   return fs::is_directory(request.path) && holds_table(request) && !folder_of(request.path, Split::kTrain) &&
          list_folder(request.path).folders.size() == 1;
@@ -59,7 +59,7 @@ Error no_data(const fs::path& path) {
       path.string());
 }
 
-// The folder itself, or the one in which a publisher's archive or torchvision has put the files.
+// Returns the folder itself, or the one in which a publisher's archive or torchvision has put the files.
 fs::path locate(const DataRequest& request, std::string_view dataset) {
   const fs::path& folder = request.path;
   if (!fs::exists(folder))
@@ -85,7 +85,7 @@ StoredData read_split(DataRequest request) {
   if (training != nullptr && (request.split == Split::kTrain || training->holds(request)))
     return training->read(request);
   if (request.split == Split::kTrain) throw no_data(request.path);
-  if (const Format* own = format_of(request)) return own->read(request);
+  if (const Format* evaluation = format_of(request)) return evaluation->read(request);
 
   const ReadOptions& read_options = request.read_options;
   const bool is_file = !fs::is_directory(request.path);

@@ -11,7 +11,7 @@ namespace {
 
 const Extensions kShardFiles{".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst"};
 
-// Where no shard is named for training, all that are named for no split are.
+// If no shard is named for training, all shards without a split in their name are used for it.
 std::vector<SplitFile> shard_files(const DataRequest& request) {
   std::vector<SplitFile> files = files_of(request.path, request.split, kShardFiles, request.read_options);
   if (files.empty() && request.split == Split::kTrain && !sorted_into_classes(request))
@@ -51,7 +51,7 @@ class Shards : public FileIndex {
     shards_.push_back({shard, plain, std::ssize(samples_)});
   }
 
-  // The fingerprint has the class numbers, whatever each shard calls them.
+  // Stores the class numbers, so that the fingerprint has them whatever each shard calls its classes.
   void number(const Column& targets) {
     for (std::int64_t id = 0; id < size(); ++id) {
       std::int64_t label = 0;
@@ -76,8 +76,8 @@ class Shards : public FileIndex {
  private:
   struct Shard {
     fs::path given;
-    fs::path plain;    // uncompressed, since samples are read in a global random order
-    std::int64_t end;  // of its samples
+    fs::path plain;    // This file is uncompressed, since samples are read in a global random order.
+    std::int64_t end;  // This is one past the id of the shard's last sample.
   };
 
   const Shard& shard_of(std::int64_t id) const {

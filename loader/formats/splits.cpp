@@ -14,7 +14,7 @@ namespace {
 
 using ByPart = std::map<std::optional<Part>, std::vector<SplitFile>>;
 
-// Adds `file` if it has one of the extensions. Unless `part` is given, its name tells.
+// Adds `file` if it has one of the extensions. Unless `part` is given, the file's name decides the part.
 void consider(const fs::path& file, std::optional<Part> part, Extensions extensions, ByPart& found) {
   std::string name = to_lower(file.filename().string());
   const auto* extension =
@@ -124,7 +124,7 @@ Error left_out(const fs::path& path) {
 
 std::vector<fs::path> named_paths(const fs::path& path, Split split, const ReadOptions& read_options) {
   const fs::path folder = fs::is_directory(path) ? path : path.parent_path();
-  std::string escaped;  // the folder's own name is no pattern
+  std::string escaped;  // The folder's name must not be taken for a pattern.
   for (const char c : folder.string()) escaped += c == '/' ? "/" : std::string{'\\', c};
   std::vector<fs::path> paths;
   for (const std::string& pattern : read_options.files(split)) {

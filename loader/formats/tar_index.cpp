@@ -86,7 +86,7 @@ class Scanner {
       throw bad_input("{} holds {} twice", shard_.string(), member.name);
   }
 
-  // The member whose field is `name`, or ends in it.
+  // Returns the member whose field is `name`, or ends in it.
   const Member* member_named(const std::string& name) const {
     const auto found = std::ranges::find_if(
         members_, [&](const auto& entry) { return ("." + entry.first).ends_with("." + to_lower(name)); });
@@ -157,12 +157,12 @@ class Scanner {
   const InputFile& file_;
   const TarFields& fields_;
   std::string key_;
-  std::map<std::string, Member> members_;  // of the sample at hand, by field
+  std::map<std::string, Member> members_;  // These are the current sample's members, keyed by field.
   std::map<std::string, std::int32_t> places_;
   TarIndex index_;
 };
 
-// The labels as a line of JSON, and then the samples' bytes.
+// The stored form is the labels as a line of JSON, and then the samples' bytes.
 std::string to_bytes(const TarIndex& index) {
   return (dump_json(index.labels) + "\n").append(bytes_of(std::span(index.samples)));
 }
@@ -181,7 +181,7 @@ TarIndex index_from(std::string_view bytes) {
 TarIndex index_tar(const fs::path& shard, const fs::path& cache_folder, const TarFields& fields) {
   const InputFile file(shard);
   const fs::path kept = cache_folder / (Checksum().add(fs::canonical(shard).string()).hex() + ".index");
-  // The index follows a checksum of itself and of all that it was made from.
+  // The cached index is preceded by a checksum of itself and of all that it was made from.
   const auto seal_of = [&](std::string_view index) {
     return Checksum()
         .add(fmt::format("{} {} {} {}\n", file.stamp(), fields.image, fields.label, fields.unlabelled))
