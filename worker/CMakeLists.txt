@@ -37,12 +37,12 @@ if(LOCKSTEP_CUDA)
 else()
   set(cuda_source no_cuda.cpp)
 endif()
-lockstep_layer(worker/device USES collectives kernels proto BATCH 8 SET_UP
+lockstep_layer(worker/device USES collectives job kernels BATCH 8 SET_UP
   SOURCES arena.cpp autocast.cpp cores.cpp cpu_device.cpp host_allocator.cpp placement.cpp rdma.cpp
     ${cuda_source}
   LIBRARIES hwloc::hwloc)
 
-lockstep_layer(worker/rank USES device job BATCH 10 SET_UP
+lockstep_layer(worker/rank USES device BATCH 10 SET_UP
   SOURCES activity.cpp arrival.cpp endpoint.cpp guard.cpp profiler.cpp readings.cpp requests.cpp rescue.cpp
     resources.cpp survey.cpp warnings.cpp watchdog.cpp
   LIBRARIES nlohmann_json::nlohmann_json OpenSSL::Crypto)

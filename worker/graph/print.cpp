@@ -19,7 +19,7 @@ std::string text_of(const std::string& text) { return fmt::format("{:?}", text);
 std::string text_of(Value value) { return value.index < 0 ? "None" : fmt::format("%{}", value.index); }
 std::string text_of(Complex number) { return fmt::format("({}{:+}j)", number.real, number.imaginary); }
 std::string text_of(Deferred deferred) {
-  return std::array{"default", "device", "dtype"}.at(static_cast<std::size_t>(deferred));
+  return std::array{"default", "device", "dtype", "autocast_dtype"}.at(static_cast<std::size_t>(deferred));
 }
 template <typename T>
 std::string text_of(const std::vector<T>& list) {

@@ -240,7 +240,7 @@ ExitCode Tuner::conclude() const {
     config.mutable_trainer()->set_num_epochs(best.epochs);
     config.mutable_trainer()->set_model_dir((folder / "again").string());
     // The rank count and the schedule's length have gone into these.
-    const Config used = read_params(best.folder);
+    const Config used = read_config(RunFolder{best.folder}.params());
     find_setting("global_batch_size").copy(used, config);
     if (follows_run_length(config.trainer(), job_.registry)) find_setting("decay_steps").copy(used, config);
 
