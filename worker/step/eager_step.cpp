@@ -33,7 +33,7 @@ class EagerStep : public Step {
     at::Tensor table;
     for (std::int64_t index = 0; index < std::ssize(input_.slices); ++index) {
       const DeviceBatch& slice = input_.slices[index];
-      if (slices_.are_virtual) seed_slice(index);
+      seed(index, 0);
       at::Tensor counted = in(slice.fields);
       if (!counted.defined()) continue;
       for (const Batch& part : slice.ragged) counted = counted + in(part);
@@ -45,18 +45,17 @@ class EagerStep : public Step {
     return divisors(table, if_none);
   }
 
-  at::Tensor counts(const Counter& in, const Shape& shape, IfNone if_none, bool draws) override {
+  at::Tensor counts(const Counter& in, const Shape& shape, IfNone if_none) override {
     const at::Tensor table = new_table(shape);
     for_each_slice(task_, input_.slices.size(), [&](std::int64_t index) {
-      if (slices_.are_virtual) seed_slice(index);
       enter(Phase::kForward);
       const c10::AutoGradMode no_grad(false);
-      for (const Batch& part : micro_batches(input_.slices[index])) {
+      for (int number = 0; const Batch& part : micro_batches(input_.slices[index])) {
+        seed(index, number++);
         const Autocast autocast(rank_.device.where().type(), settings_.mixed_precision);
         table[slices_.first_local_row() + index].add_(in(part));
       }
     });
-    if (draws && !slices_.are_virtual) seed_slice(0);
     seed_task();
     return divisors(table, if_none);
   }
@@ -79,9 +78,9 @@ class EagerStep : public Step {
     const DeviceBatch& slice = input_.slices[index];
     const std::vector<Batch> parts = micro_batches(slice);
     Tensors losses(parts.empty() ? 0 : learner.store.members());
-    if (slices_.are_virtual) seed_slice(index);
     learner.reducer->begin_slice();
-    for (const Batch& part : parts) {
+    for (int number = 0; const Batch& part : parts) {
+      seed(index, number++);
       int member = 0;
       for (int chunk = 0; chunk < learner.store.vmap_chunks(); ++chunk) {
         // Members share no weight, so the gradient of the sum is each one's own.
@@ -155,10 +154,13 @@ class EagerStep : public Step {
     return total.masked_fill(none, 1).to(input_.control.scalar_type());
   }
 
-  // A later update of the same step, as a GAN makes, gets other numbers.
-  void seed_slice(std::int64_t index) const {
-    rank_.device.seed(
-        noise_seed(settings_, input_.step, (updates_ * slices_.count) + slices_.local.begin + index));
+  // Each micro-batch of each update has a seed of its own, so it draws the same numbers when it runs again. A
+  // CUDA graph can't hold a seeding, so a step that may become one goes on from the seed that the stepper has
+  // set.
+  void seed(std::int64_t index, int micro_batch) const {
+    if (!slices_.are_virtual && rank_.device.can_capture() && task_.can_replay()) return;
+    const std::int64_t slice = (updates_ * slices_.count) + slices_.local.begin + index;
+    rank_.device.seed(noise_seed(settings_, input_.step, slice, micro_batch));
   }
 
   // What the task draws outside its virtual ranks' slices must be the same on every rank.
@@ -187,8 +189,11 @@ void run_eagerly(const Rank& rank, const StepSettings& settings, Task& task, con
   task.train(step);
 }
 
-std::uint64_t noise_seed(const StepSettings& settings, std::int64_t step, std::int64_t slice) {
-  return Random(Purpose::kDropout, {settings.seed, step, slice}).next();
+std::uint64_t noise_seed(const StepSettings& settings, std::int64_t step, std::int64_t slice,
+                         int micro_batch) {
+  Random seeds(Purpose::kDropout, {settings.seed, step, slice});
+  for (int earlier = 0; earlier < micro_batch; ++earlier) seeds.next();
+  return seeds.next();
 }
 
 int slices_at_once(Task& task) {

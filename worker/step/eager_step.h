@@ -26,8 +26,9 @@ struct StepInput {
 // Has `task` make one step, operator by operator.
 void run_eagerly(const Rank& rank, const StepSettings& settings, Task& task, const StepInput& input);
 
-// Returns the seed of the random numbers that one slice draws in one step.
-std::uint64_t noise_seed(const StepSettings& settings, std::int64_t step, std::int64_t slice);
+// Returns the seed of the random numbers that one micro-batch of one slice draws in one step.
+std::uint64_t noise_seed(const StepSettings& settings, std::int64_t step, std::int64_t slice,
+                         int micro_batch = 0);
 
 // Returns how many of its slices a rank computes in parallel.
 int slices_at_once(Task& task);

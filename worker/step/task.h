@@ -29,69 +29,71 @@ inline std::string fingerprint_of(const Dataset& dataset) {
   return std::to_string(dataset.size()) + " samples with checksum " + dataset.fingerprint();
 }
 
-// One training step, as a task sees it.
+// A task sees one training step through this interface.
 class Step {
  public:
-  // From a micro-batch, the loss of each member in one of the replica's chunks.
+  // A Loss returns, for a micro-batch, the loss of each member in one of the learner's vmap chunks.
   using Loss = std::function<std::vector<LossTerms>(const Batch& batch, int chunk)>;
   using Counter = std::function<at::Tensor(const Batch& batch)>;
-  // What the next update() does if nothing at all was counted.
+  // This says what the next update() does if nothing at all was counted.
   enum class IfNone : std::uint8_t { kUpdate, kChangeNothing };
 
   virtual ~Step() = default;
 
   virtual std::int64_t global_size() const = 0;
-  // Where its global batch begins.
+  // Returns where the step's global batch begins.
   virtual Cursor cursor() const = 0;
-  // The sum over the ranks of what `in` counts in each one's slice; global_size() if that is undefined.
-  // A total of 0 is given as 1, to divide by.
+  // Returns the sum over all slices of what `in` counts in each, or global_size() if it returns no tensor. A
+  // total of 0 is given as 1, to divide by.
   virtual Count count(const Counter& in, IfNone if_none = IfNone::kUpdate) = 0;
-  // The same for counts that take a part of the model, and so a micro-batch at a time. `in` gives them in
-  // `shape`, [members, terms]. If it `draws`, the next update() gets the same random numbers.
-  virtual at::Tensor counts(const Counter& in, const Shape& shape, IfNone if_none, bool draws) = 0;
-  // Forward and backward over this rank's micro-batches, the sum over ranks, and one update of `learner`.
+  // Sums counts that take a part of the model to compute, and so calls `in` for each micro-batch. The counts
+  // have `shape`, which is [members, terms]. Unless the task can be replayed, `in` draws the same random
+  // numbers as the next update()'s loss will.
+  virtual at::Tensor counts(const Counter& in, const Shape& shape, IfNone if_none) = 0;
+  // Runs forward and backward over this rank's micro-batches, sums over the ranks, and updates `learner`
+  // once.
   virtual void update(Learner& learner, const Loss& loss) = 0;
 };
 
-// Owns its data, models, loss and metrics, and says what a step is. The loop knows no more of it than this.
+// A task owns its data, models, loss and metrics, and says what a step is. The loop knows no more of it than
+// this.
 class Task {
  public:
   virtual ~Task() = default;
 
-  // Asked only for a split that the mode uses.
+  // The task is asked only for a split that the mode uses.
   virtual const Dataset& dataset(Split split) const = 0;
   virtual std::vector<Learner*> learners() = 0;
 
-  // Must make the same updates on every rank. It may be recorded once and replayed, so whatever changes
-  // from step to step has to come from the batch or from tensors.
+  // The step must make the same updates on every rank. It may be captured once as a CUDA graph and replayed,
+  // so whatever changes from step to step has to come from the batch or from tensors.
   virtual void train(Step& step) = 0;
-  // A task that returns false is never recorded, and so may use host values that change.
+  // A task that returns false is never captured, and so may use host values that change.
   virtual bool can_replay() const { return true; }
-  // Whether evaluate(), and the functions that train() gives its Step, may run on several threads at once.
-  // Virtual ranks then run side by side.
+  // Returns whether evaluate(), and the functions that train() gives its Step, may run on several threads at
+  // once. Virtual ranks then run in parallel.
   virtual bool is_thread_safe() const { return false; }
 
-  // For a non-empty batch of `split`, a float64 vector that adds up over batches and ranks: each member's
-  // sums in turn.
+  // Returns, for a non-empty batch of `split`, a float64 vector that adds up over batches and ranks. It has
+  // each member's evaluation_sums() in turn.
   virtual at::Tensor evaluate(const Batch& batch, Split split) = 0;
   virtual std::size_t evaluation_sums() const = 0;
-  // One member's metrics, from its sums over the whole split.
+  // Returns one member's metrics, from its sums over the whole split.
   virtual Evaluation summarise(std::span<const double> sums) const = 0;
 
-  // Whether samples may have no label, and if so, whether all of a non-empty batch have none.
+  // If samples may have no label, the task is asked whether all of a non-empty batch have none.
   virtual bool may_lack_labels() const { return false; }
   virtual bool lacks_labels(const Batch& /*batch*/, Split /*split*/) { return false; }
 
-  // Null for a task that can't predict.
+  // Returns null for a task that can't predict.
   virtual Predictor* predictor() { return nullptr; }
 
-  // A picture of how each member is doing. Called on rank 0 alone, so it must issue no collective.
+  // Only rank 0 calls these two, so they must issue no collective. The first shows how each member is doing.
+  // The second returns up to `count` augmented training samples, if those are images.
   virtual std::vector<Picture> pictures() const { return {}; }
-
-  // Up to `count` augmented training samples, if they are images. Called like pictures().
   virtual std::vector<Example> examples(std::int64_t /*count*/) const { return {}; }
 
-  // These are exported with the weights.
+  // What these return is exported with the weights.
   virtual std::int64_t class_count() const { return 0; }
   virtual bool multi_label() const { return false; }
   virtual std::vector<std::string> class_names() const { return {}; }

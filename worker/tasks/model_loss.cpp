@@ -57,8 +57,7 @@ void ModelLoss::train(Step& step, GraphLearner& learner, const Inputs& inputs_of
       counts == 0 ? at::Tensor()
                   : step.counts([&](const Batch& batch) { return counted(learner, inputs_of(batch)); },
                                 {learner.store.members(), counts},
-                                needs_labels() ? Step::IfNone::kChangeNothing : Step::IfNone::kUpdate,
-                                counts_by_chance_);
+                                needs_labels() ? Step::IfNone::kChangeNothing : Step::IfNone::kUpdate);
   const auto terms_of = [&](const Tensors& outputs, std::int64_t member, std::int64_t samples) {
     LossTerms terms;
     for (std::int64_t count = 0; const TermKind kind : training_.terms) {
