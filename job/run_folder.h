@@ -11,6 +11,7 @@ namespace lockstep {
 // In a checkpoint. An export has the first.
 constexpr std::string_view kModelFile = "model.safetensors";
 constexpr std::string_view kOptimizerFile = "optimizer.safetensors";
+constexpr std::string_view kStateFile = "state.safetensors";  // Only a task with Statefuls has this file.
 constexpr std::string_view kManifestFile = "manifest.json";
 
 // Where everything lies in a --model_dir, for the trainer and the launcher. docs/formats.md describes the

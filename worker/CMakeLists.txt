@@ -53,7 +53,8 @@ lockstep_layer(worker/data USES graph rank BATCH 10 SET_UP
     splits.cpp summary.cpp vocabulary_files.cpp)
 
 lockstep_layer(worker/checkpoint USES rank BATCH 8 SET_UP
-  SOURCES exports.cpp frozen_file.cpp sealed_file.cpp store.cpp tensor_files.cpp watch.cpp writer.cpp
+  SOURCES exports.cpp frozen_file.cpp sealed_file.cpp state_file.cpp store.cpp tensor_files.cpp watch.cpp
+    writer.cpp
   LIBRARIES nlohmann_json::nlohmann_json ZLIB::ZLIB)
 
 lockstep_layer(worker/report USES rank BATCH 8 SET_UP
@@ -81,10 +82,10 @@ lockstep_layer(worker/tasks USES models step BATCH 10 SET_UP
 
 lockstep_layer(worker/train USES checkpoint import report tasks BATCH 8 SET_UP
   SOURCES agreement.cpp best_export.cpp dry_run.cpp evaluation.cpp evaluation_batches.cpp export_repair.cpp
-    first_weights.cpp folder_lock.cpp idle_settings.cpp loop.cpp micro_batch.cpp monitored_metric.cpp
-    user_metrics.cpp plan.cpp platform.cpp provenance.cpp replicated_state.cpp run.cpp
-    training.cpp
-  LIBRARIES nlohmann_json::nlohmann_json)
+    first_weights.cpp folder_lock.cpp idle_settings.cpp load_state.cpp loop.cpp micro_batch.cpp
+    monitored_metric.cpp plan.cpp platform.cpp provenance.cpp replicated_state.cpp run.cpp saver.cpp
+    training.cpp user_metrics.cpp
+LIBRARIES nlohmann_json::nlohmann_json)
 
 lockstep_layer(worker/modes USES train BATCH 7 SET_UP
   SOURCES bench_data.cpp continuous_eval.cpp continuous_finetuning.cpp doctor.cpp eval.cpp example.cpp

@@ -323,8 +323,36 @@ class Misnamed : public Wrapper {
   }
 };
 
+// This task keeps, as state that is no weight, where each step's batch began.
+class Remembering : public Wrapper, Stateful {  // NOLINT(misc-multiple-inheritance): both are interfaces
+ public:
+  explicit Remembering(const Context& context) : Wrapper(make_classification(context)) {}
+
+  Statefuls statefuls() override { return {{"memory", this}}; }
+  bool can_replay() const override { return false; }
+  void train(Step& step) override {
+    positions_.push_back(step.cursor().position + (number("TEST_DRIFT_RANK") == this_rank() ? 1 : 0));
+    Wrapper::train(step);
+  }
+
+ private:
+  StateDict state_dict() const override {
+    return {{{"positions", to_tensor(array_of(Element::kInt64, positions_))}},
+            fmt::format("{{\"steps\": {}}}", positions_.size())};
+  }
+  void load_state_dict(const StateDict& state) override {
+    const at::Tensor& stored = state.tensors.at(0).tensor;
+    positions_.assign(stored.const_data_ptr<std::int64_t>(),
+                      stored.const_data_ptr<std::int64_t>() + stored.numel());
+  }
+
+  std::vector<std::int64_t> positions_;
+};
+
 Registry test_registry() {
   Registry registry = built_ins();
+  registry.tasks.push_back(
+      {"remembering", "", [](const Context& context) { return std::make_unique<Remembering>(context); }});
   registry.tasks.push_back(
       {"slow_loading", "", [](const Context& context) { return std::make_unique<SlowLoading>(context); }});
   registry.tasks.push_back(

@@ -90,7 +90,8 @@ void CheckpointWriter::copy_to_buffer() const {
   }
 }
 
-void CheckpointWriter::save(Manifest manifest, const std::function<void()>& check_folder) {
+void CheckpointWriter::save(Manifest manifest, const std::function<void()>& check_folder,
+                            const std::string& state_file) {
   wait();
   const std::int64_t step = manifest.state().step();
   if (buffered_) copy_to_buffer();
@@ -101,6 +102,7 @@ void CheckpointWriter::save(Manifest manifest, const std::function<void()>& chec
     const c10::ParallelGuard stay_on_this_thread(true);
     naming_the_step(step, check_folder, [&] {
       const std::shared_ptr<Draft> written = draft ? std::move(draft) : write_files(check_folder);
+      if (!state_file.empty()) written->append(std::string(kStateFile), state_file);
       CheckpointStore(settings_.folder.root).commit(manifest, *written, settings_.keep);
     });
   });

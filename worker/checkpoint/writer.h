@@ -35,7 +35,10 @@ class CheckpointWriter {
   CheckpointWriter(const Rank& rank, Settings settings, Contents contents);
 
   // Waits for the previous write, and starts another. Calls each group's `collect` once, on this thread.
-  void save(Manifest manifest, const std::function<void()>& check_folder = [] {});
+  // `state_file` is written beside the tensors, unless it is empty.
+  void save(
+      Manifest manifest, const std::function<void()>& check_folder = [] {},
+      const std::string& state_file = {});
   // poll() and wait() rethrow what the last write threw; only wait() blocks.
   void poll();
   void wait();

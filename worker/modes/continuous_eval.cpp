@@ -34,7 +34,7 @@ class ContinuousEval : public Mode {
       if (is_first) run_ = open_run_of([&] { return checkpoint->folder / kModelFile; }, configuration_, job_);
       const Manifest stored = checkpoint->manifest;
       check_fits(*run_, stored);
-      run_->state().load(std::exchange(checkpoint, std::nullopt));
+      run_->load(std::exchange(checkpoint, std::nullopt));
       if (is_first) fit_micro_batch(*run_, std::nullopt);
       evaluate_loaded(stored);
     }
@@ -84,7 +84,7 @@ class ContinuousEval : public Mode {
     progress_ = at;
     // A trainer that evaluates keeps export/best itself.
     if (stored_config(stored).trainer().mode() == train_mode().name)
-      export_if_best(run_->context(), run_->state(), at, *results);
+      export_if_best(run_->context(), run_->saver(), at, *results);
     report_evaluation(*run_, at, *results);
     on_first_rank(job_.rank.host, [&] {
       write_atomically(folder_.evaluated_step(),

@@ -51,7 +51,7 @@ std::optional<Manifest> open_with_weights(std::unique_ptr<Run>& run, const Confi
   if (!checkpoint && given.empty() && configuration.given("model_dir") && !model.starts_with(folder + "/"))
     log::warn("{} has no checkpoint, so the weights are those that {} was exported with", folder, model);
   if (checkpoint) check_fits(*run, checkpoint->manifest);
-  run->state().load(checkpoint);
+  run->load(checkpoint);
   fit_micro_batch(*run, std::nullopt);
   const std::int64_t step = checkpoint ? checkpoint->manifest.state().step() : 0;
   job.rank.activity.set_step(step);

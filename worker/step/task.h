@@ -8,6 +8,7 @@
 #include "worker/core/assets.h"
 #include "worker/core/batch.h"
 #include "worker/core/metrics.h"
+#include "worker/core/stateful.h"
 #include "worker/step/learner.h"
 #include "worker/step/predictor.h"
 
@@ -64,6 +65,8 @@ class Task {
   // The task is asked only for a split that the mode uses.
   virtual const Dataset& dataset(Split split) const = 0;
   virtual std::vector<Learner*> learners() = 0;
+  // A task that has such objects must return false from can_replay(), since a replay would not change them.
+  virtual Statefuls statefuls() { return {}; }
 
   // The step must make the same updates on every rank. It may be captured once as a CUDA graph and replayed,
   // so whatever changes from step to step has to come from the batch or from tensors.

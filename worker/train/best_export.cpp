@@ -31,8 +31,7 @@ std::optional<std::int64_t> step_in(const std::string& info) {
   return parsed["step"].get<std::int64_t>();
 }
 
-void export_if_best(const Context& context, ReplicatedState& weights, RunState& state,
-                    const Evaluations& results) {
+void export_if_best(const Context& context, Saver& saver, RunState& state, const Evaluations& results) {
   context.rank.activity.enter(Phase::kCheckpoint);
   on_first_rank(context.rank.host, [&] {
     for (int member = 0; member < std::ssize(results); ++member) {
@@ -42,7 +41,7 @@ void export_if_best(const Context& context, ReplicatedState& weights, RunState& 
         continue;
 
       // The weights come first: after a kill in between, the evaluation is repeated and still wins.
-      weights.write_export(member, file.parent_path());
+      saver.write_export(member, file.parent_path());
       nlohmann::ordered_json info{{"step", state.step()},
                                   {"best_ckpt_global_step", state.step()},
                                   {"criterion", state.criterion()},

@@ -4,6 +4,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include "collectives/exchange.h"
+#include "worker/checkpoint/state_file.h"
 #include "worker/device/autocast.h"
 #include "worker/tasks/settings.h"
 
@@ -42,8 +43,10 @@ void dry_run_training(const Run& run, const Batch& batch) {
   const std::vector<Learner*> learners = run.task().learners();
   SoloCommunicator alone(rank.peers.deadline());
   for (Learner* learner : learners) learner->begin_step(alone, /*is_full=*/false);
+  const std::string state = state_file_of(run.task().statefuls());
   const auto restore = c10::make_scope_exit([&] {
     for (Learner* learner : learners) learner->begin_step(rank.peers, /*is_full=*/false);
+    load_state_file(state, run.task().statefuls());
   });
   const std::int64_t rows = std::ssize(batch.sample_ids);
   const DeviceBatch slice{.planned_size = 1,

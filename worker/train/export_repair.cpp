@@ -43,10 +43,10 @@ void rebuild_export(Run& run, const fs::path& file, int member, std::int64_t ste
   Communicator& host = run.context().rank.host;
   Checkpoint checkpoint;
   on_first_rank(host, [&] { checkpoint = CheckpointStore(run.folder().root).read(step); });
-  run.state().load(checkpoint);
+  run.load(checkpoint);
   on_first_rank(host, [&] {
     set_aside(file);
-    run.state().write_export(member, file.parent_path());
+    run.saver().write_export(member, file.parent_path());
     log::info("{} was missing or damaged, and is rebuilt from the checkpoint of step {}", file.string(),
               step);
   });

@@ -69,7 +69,7 @@ TrainingLoop::TrainingLoop(Run& run, RunPlan plan)
 
 ExitCode TrainingLoop::run() {
   on_first_rank(context_.rank.host, [this] { claim_.emplace(run_.folder()); });
-  run_.state().prepare_saves(claim_);
+  run_.saver().prepare_saves(claim_);
   start_log_ = std::make_unique<StartLog>(context_.rank, run_.folder(), at_.step());
   open_streams();
   Rescue& rescuing = run_.job().requests.rescue();
@@ -78,7 +78,7 @@ ExitCode TrainingLoop::run() {
   const auto abort_if_failed = c10::make_scope_exit([this] { context_.rank.peers.defer_abort(false); });
   try {
     train();
-    run_.state().finish_saves();
+    run_.saver().finish_saves();
   } catch (const Error& error) {
     // A data process that is lost has the same exit code, and its error is this rank's to report.
     const bool lost_a_rank =
@@ -178,7 +178,7 @@ void TrainingLoop::launch_step() {
     for (DeviceBatch& slice : slices) slice = {.fields = slice.fields.rows(0, 0), .cursor = slice.cursor};
   }
 
-  run_.state().check_saves();
+  run_.saver().check_saves();
   if (context_.rank.host.rank() == 0 && config_.checkpoint_seconds() > 0 &&
       since(last_save_).count() > config_.checkpoint_seconds()) {
     last_save_ = Clock::now();
@@ -260,7 +260,7 @@ void TrainingLoop::roll_back(const StepResult& divergence) {
   const std::string cause = fmt::format("rank {} on {}, step {}: {}", fault->blamed_rank,
                                         gather_texts(context_.rank.host, host_name())[fault->blamed_rank],
                                         divergence.record.step, describe_fault(fault->kind, loss, config_));
-  run_.state().finish_saves();
+  run_.saver().finish_saves();
   if (claim_) claim_->check();
   reporter_.reset();
   if (at_.skipped_steps_size() >= config_.recovery_max_trials()) {
@@ -275,7 +275,7 @@ void TrainingLoop::roll_back(const StepResult& divergence) {
   }
 
   const std::optional<Checkpoint> checkpoint = find_checkpoint(context_.rank, run_.folder());
-  run_.state().load(checkpoint);
+  run_.load(checkpoint);
   RunState earlier = checkpoint ? checkpoint->manifest.state() : RunState();
   *earlier.mutable_skipped_steps() = at_.skipped_steps();
   earlier.add_skipped_steps(divergence.record.step);
@@ -316,7 +316,7 @@ bool TrainingLoop::evaluate_and_report() {
                         *at_.mutable_members(member)->mutable_schedule());
   }
   if (claim_) claim_->check();
-  export_if_best(context_, run_.state(), at_, *results);
+  export_if_best(context_, run_.saver(), at_, *results);
   context_.rank.activity.enter(Phase::kEvaluation);  // or a blocked log would get the export's io_timeout
   if (reporter_) reporter_->evaluated(at_, *results);
   return true;
@@ -331,7 +331,7 @@ void TrainingLoop::save() {
   at_.clear_rescued();
   at_.set_finished(finished());
   const Manifest manifest = plan_.manifest(at_, context_.rank.host.size());
-  is_new ? run_.state().save(manifest) : run_.state().amend_save(manifest);
+  is_new ? run_.saver().save(manifest) : run_.saver().amend_save(manifest);
   start_log_->update(at_.step());
   last_save_ = Clock::now();
   if (reporter_) reporter_->restart_clock();
@@ -340,7 +340,7 @@ void TrainingLoop::save() {
 // On all ranks, which are sound although the job is about to fail.
 void TrainingLoop::save_before_failing() {
   if (!settle(/*draining=*/true).divergence && at_.step() > 0) save();
-  run_.state().finish_saves();
+  run_.saver().finish_saves();
 }
 
 // On one survivor, after a throw has cut the loop short. Returns whether it has written a checkpoint.
@@ -357,7 +357,7 @@ bool TrainingLoop::rescue() try {
     if (is_logged(record, config_.log_steps(), last_step_))
       state.mutable_last_metrics()->append(train_lines(record, status_of(context_.rank.activity, 0).rate()));
   }
-  const bool saved = run_.state().save_alone(plan_.manifest(state, context_.rank.host.size()));
+  const bool saved = run_.saver().save_alone(plan_.manifest(state, context_.rank.host.size()));
   log::warn("{} step {}, the last that was finished",
             saved ? fmt::format("rank {} has saved", context_.rank.host.rank()) : "a checkpoint already has",
             state.step());

@@ -72,8 +72,15 @@ Run::Run(Configuration configuration, const Job& job)
                &configuration_.resume},
       task_(find_named(job.registry.tasks, "task", context_.config.task().kind()).make(context_)),
       monitored_(context_.config.trainer(), *task_),
-      state_(context_, *task_) {
+      state_(context_, *task_),
+      saver_(context_, *task_, state_) {
   check_idle_settings(configuration_, context_.read_options());
+}
+
+void Run::load(const std::optional<Checkpoint>& checkpoint) {
+  context_.rank.activity.enter(Phase::kCheckpoint);
+  saver_.forget_weights(checkpoint);
+  state_.load(checkpoint);
 }
 
 void Run::set_micro_batch(std::int64_t batch_size, std::int64_t accumulation_steps) {

@@ -5,7 +5,7 @@
 #include "proto/layers.h"
 #include "worker/train/job.h"
 #include "worker/train/monitored_metric.h"
-#include "worker/train/replicated_state.h"
+#include "worker/train/saver.h"
 
 namespace lockstep {
 
@@ -24,6 +24,10 @@ class Run {
   Task& task() const { return *task_; }
   const MonitoredMetric& monitored() const { return monitored_; }
   ReplicatedState& state() { return state_; }
+  Saver& saver() { return saver_; }
+
+  // Loads the state as ReplicatedState::load() does. Collective.
+  void load(const std::optional<Checkpoint>& checkpoint);
 
   // Before the run is planned.
   void set_micro_batch(std::int64_t batch_size, std::int64_t accumulation_steps);
@@ -36,6 +40,7 @@ class Run {
   std::unique_ptr<Task> task_;
   const MonitoredMetric monitored_;
   ReplicatedState state_;
+  Saver saver_;
 };
 
 // Opens it on all ranks, or throws on all. They must have the same model and evaluation data. The caller

@@ -191,7 +191,7 @@ ExitCode Training::run(const Configuration& given, const Options& options) {
   if (loop_->finished()) return conclude_finished_run();
 
   if (stored) repair_best_export(*run_, state());
-  run_->state().load(std::exchange(checkpoint, std::nullopt));
+  run_->load(std::exchange(checkpoint, std::nullopt));
   if (run_->context().config.trainer().auto_batch_size()) {
     fit_micro_batch(*run_, stored);
     make_loop();

@@ -96,6 +96,10 @@ void gather_checkpoint(const fs::path& folder, std::span<const Trial> trials) {
     }
     ++member;
   }
+  // The trials have seen the same batches, and a task's state belongs to no member.
+  if (const auto& first = sources.begin()->second.files; first.contains(kStateFile))
+    files.push_back({std::string(kStateFile),
+                     [&first](const ByteSink& sink) { stream_bytes(first.find(kStateFile)->second, sink); }});
   manifest.clear_files();
   manifest.set_members(static_cast<int>(trials.size()));
   manifest.mutable_state()->clear_members();

@@ -155,7 +155,7 @@ std::int64_t Tuner::bytes_per_member(const Trial& trial) {
   Configuration solo = configure(configuration_, {&trial, 1});
   together(job_.rank.host, [&] { resolve_batches(solo, std::nullopt, job_.rank.host.size()); });
   probed_ = open_run(solo, job_);
-  probed_->state().load(std::nullopt);
+  probed_->load(std::nullopt);
   // Forward's results, and as much again for their gradients. Members that run in turn reuse that memory, but
   // this keeps a search's arrays the same with and without fusion.
   std::int64_t bytes = 2 * profile_one_sample(*probed_).activation_bytes * solo.values.trainer().batch_size();
