@@ -1,5 +1,8 @@
 #include "worker/step/learner.h"
 
+#include "base/log.h"
+#include "base/text.h"
+
 namespace lockstep {
 namespace {
 
@@ -48,7 +51,7 @@ Footprint footprint_of(const std::vector<Learner*>& learners) {
   return all;
 }
 
-void explaining_memory(const Device& device, const std::vector<Learner*>& learners,
+void explaining_memory(Device& device, const std::vector<Learner*>& learners,
                        const std::function<void()>& work) {
   try {
     work();
@@ -58,6 +61,16 @@ void explaining_memory(const Device& device, const std::vector<Learner*>& learne
     parts.activations = use.limit - use.now;  // The activations have been freed by now.
     throw parts.out_of_memory(use.limit);
   }
+}
+
+void logging_memory(Device& device, const std::vector<Learner*>& learners,
+                    const std::function<void()>& work) {
+  device.reset_peak();
+  const std::int64_t before = device.memory_use().now;
+  explaining_memory(device, learners, work);
+  const MemoryUse use = device.memory_use();
+  log::info("rank 0 has {} of memory: {}, activations {}", size_text(use.limit),
+            footprint_of(learners).text(), size_text(use.peak - before));
 }
 
 }  // namespace lockstep

@@ -69,7 +69,10 @@ class Learner {
 Footprint footprint_of(const std::vector<Learner*>& learners);
 
 // Runs `work`. If that runs out of the device's memory, throws an error that says what takes it.
-void explaining_memory(const Device& device, const std::vector<Learner*>& learners,
+void explaining_memory(Device& device, const std::vector<Learner*>& learners,
                        const std::function<void()>& work);
+
+// Does the same, and then logs what the memory has gone to.
+void logging_memory(Device& device, const std::vector<Learner*>& learners, const std::function<void()>& work);
 
 }  // namespace lockstep

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <deque>
 #include <optional>
 
 #include "base/error.h"
@@ -11,20 +10,30 @@
 #include "worker/train/evaluation.h"
 #include "worker/train/folder_lock.h"
 #include "worker/train/plan.h"
-#include "worker/train/run.h"
+#include "worker/train/rescuer.h"
 
 namespace lockstep {
 
-// Trains a task from the plan's start to the end of the run. Every decision in it rests on values that all
-// ranks share, which is what keeps their collectives in one order.
+// This loop trains a task from the plan's start to the end of the run, a step at each call. Every decision in
+// it rests on values that all ranks share, which is what keeps their collectives in one order.
+//
+//   for (loop.start(); loop.has_steps_left();) loop.step();
+//   return loop.finish();
 class TrainingLoop {
  public:
   TrainingLoop(Run& run, RunPlan plan);
 
+  // The run's state must have been loaded. All four calls are made on every rank, and none after one has
+  // thrown.
+  void start();
+  bool has_steps_left() const { return !stopping_ && !has_ended(); }
+  // Trains on one global batch, and then evaluates, saves or rolls back if that is due.
+  void step();
+  ExitCode finish();
+
+  // A run that is finished needs none of those calls.
   bool finished() const { return has_ended() && !evaluation_due() && !at_.rescued(); }
-  // The state must have been loaded, unless the run is finished.
-  ExitCode run();
-  ExitCode conclude() const;
+  std::int64_t last_step() const { return last_step_; }
   const RunPlan& plan() const { return plan_; }
   const RunState& state() const { return at_; }
 
@@ -34,11 +43,10 @@ class TrainingLoop {
     std::optional<StepResult> divergence;
   };
 
-  void train();
+  void rescuing(const std::function<void()>& work);
   void go_to(const RunState& state);
   void open_streams();
   void launch_step();
-  void launch_measuring(const std::function<void()>& launch);
   Outcome settle(bool draining);
   void freeze_diverged(const StepResult& result);
   void roll_back(const StepResult& divergence);
@@ -46,7 +54,6 @@ class TrainingLoop {
   std::optional<Evaluations> evaluate_or_save();
   void save();
   void save_before_failing();
-  bool rescue();
 
   bool has_ended() const;
   bool ends(std::int64_t interval) const;
@@ -57,27 +64,26 @@ class TrainingLoop {
 
   Run& run_;
   const Context& context_;
+  const Rank& rank_;
   const RunPlan plan_;
-  const TrainerConfig& config_;  // the plan's
+  const TrainerConfig& config_;  // This is the plan's, which has more settled than the context's.
   const ScheduleEntry& schedule_;
   const Registry::ModeEntry& mode_;
 
-  RunState at_;  // counts the steps that were launched
-  // For a rescue: at_ as the launch of each step in flight left it, and as that of the last retired one did.
-  // They lack any later evaluation, which rank 0 may never report.
-  std::deque<RunState> launched_;
-  std::optional<RunState> retired_;
-  std::deque<StepRecord> latest_records_;  // as many as rank 0's log may be behind
+  RunState at_;  // It counts the steps that were launched, which may still be in flight.
   std::int64_t last_step_ = 0;
-  std::optional<std::int64_t> saved_step_;  // by this loop
+  std::optional<std::int64_t> saved_step_;  // This loop has saved that step last.
+  bool stopping_ = false;
   bool measured_ = false;
   Clock::time_point last_save_ = Clock::now();
-  std::optional<Reporter> reporter_;  // on rank 0
-  std::optional<FolderClaim> claim_;  // likewise
+  // Only rank 0 has a reporter and a claim.
+  std::optional<Reporter> reporter_;
+  std::optional<FolderClaim> claim_;
   std::unique_ptr<StartLog> start_log_;
   Profiler profiler_;
   std::unique_ptr<Feeder> feeder_;
   std::unique_ptr<Stepper> stepper_;
+  std::optional<Rescuer> rescuer_;
 };
 
 }  // namespace lockstep

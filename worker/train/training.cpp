@@ -10,6 +10,7 @@
 #include "worker/tasks/settings.h"
 #include "worker/train/agreement.h"
 #include "worker/train/best_export.h"
+#include "worker/train/conclusion.h"
 #include "worker/train/dry_run.h"
 #include "worker/train/evaluation.h"
 #include "worker/train/evaluation_batches.h"
@@ -206,7 +207,8 @@ ExitCode Training::run(const Configuration& given, const Options& options) {
   log_plan(*run_);
   if (stored)
     log::info("resuming from step {}, saved by {}", plan.start.step(), count_of(stored->ranks(), "rank"));
-  return loop_->run();
+  for (loop_->start(); loop_->has_steps_left();) loop_->step();
+  return loop_->finish();
 }
 
 ExitCode Training::conclude_finished_run() {
@@ -215,7 +217,7 @@ ExitCode Training::conclude_finished_run() {
   log::info("{} is already finished; raise {} to go on", run_->folder().root.string(),
             out_of_patience(loop_->plan().config.trainer(), state()) ? "--early_stopping_patience"
                                                                      : "--num_epochs or --train_steps");
-  return loop_->conclude();
+  return conclude(*run_, loop_->plan().config, state(), loop_->last_step());
 }
 
 void Training::lock(const RunFolder& folder, bool is_part) {

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "job/manifest.h"
+#include "worker/train/run.h"
+
+namespace lockstep {
+
+// Completes the folder of a finished run, tells the user where its weights are, and judges its accuracy.
+// `config` is the plan's, and a run that ends before `last_step` has stopped early. Collective.
+ExitCode conclude(const Run& run, const Config& config, const RunState& state, std::int64_t last_step);
+
+}  // namespace lockstep
