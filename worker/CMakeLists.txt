@@ -76,7 +76,8 @@ lockstep_layer(worker/step USES compile data optim BATCH 8
   LIBRARIES nlohmann_json::nlohmann_json)
 
 lockstep_layer(worker/tasks USES models step BATCH 10 SET_UP
-  SOURCES causality.cpp classification.cpp context.cpp crf.cpp custom.cpp gan.cpp input.cpp language_model.cpp
+  SOURCES causality.cpp classification.cpp context.cpp crf.cpp custom.cpp gan.cpp input.cpp input_python.cpp
+    input_summary.cpp language_model.cpp
     measures.cpp model_task.cpp multitask.cpp one_model_task.cpp model_loss.cpp points.cpp registry.cpp
     regression.cpp settings.cpp sources.cpp tag_scores.cpp tagger.cpp)
 

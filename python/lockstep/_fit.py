@@ -33,12 +33,13 @@ from lockstep._job import (
     run_job,
 )
 from lockstep._lora import set_alpha, with_unit_alpha
+from lockstep._metrics import Metrics
 from lockstep._precision import expected_autocast
 from lockstep._run import Line, NewLines, Run
 from lockstep._samples import Collate, DataError, Samples
 from lockstep._trainable import Loss, keeping_state
 from lockstep._transformers import as_reference
-from lockstep._worker import Metrics, Source
+from lockstep._worker import Source
 
 PathLike = str | os.PathLike[str]
 LAUNCHER_SETTINGS = ("max_restarts", "min_np", "backoff", "grace")

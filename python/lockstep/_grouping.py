@@ -78,3 +78,15 @@ def balance_lengths(
             too_little = budget
     assert best is not None
     return best
+
+
+def micro_batches(request: Mapping[str, Any], items: list[Any]) -> list[list[int]]:
+    """Returns this rank's micro-batches as indices into `items`, which are one or more ranks' slices."""
+    slices, local = request["slices"], request["local"]
+    rows = range(sum(slices[:local]), sum(slices[: local + 1]))
+    lengths = [length_of(item) for item in items] if request["launch_overhead"] else []
+    if len(set(lengths)) < 2:
+        return in_runs(rows, request["micro_batches"])
+    if not request["tokens"]:  # Other lengths say nothing of what a further pass would cost.
+        return in_runs(sorted(rows, key=lambda row: -lengths[row]), request["micro_batches"])
+    return balance_lengths(lengths, len(slices), request["most_rows"], request["launch_overhead"])[local]

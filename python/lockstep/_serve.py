@@ -18,10 +18,11 @@ from typing import Any
 
 import torch
 
+from lockstep._fields import Message
 from lockstep._job import DATA_PROCESS_VARIABLE
 from lockstep._orphans import die_with
 from lockstep._samples import DataError, check_dataset, seed_generators
-from lockstep._worker import Message, Source, Worker, error_message
+from lockstep._worker import Source, Worker, error_message
 
 
 def call(source: str) -> Any:

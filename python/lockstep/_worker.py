@@ -8,17 +8,18 @@ import mmap
 import os
 import struct
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from lockstep._fields import Message, checked, class_numbers, free_sizes, sent_type
 from lockstep._fingerprints import data_digest, function_digest
-from lockstep._grouping import balance_lengths, in_runs, length_of
+from lockstep._grouping import micro_batches
+from lockstep._metrics import Metrics, compute_metrics
 from lockstep._sample_record import SampleRecord, is_opaque, remembers_draws
 from lockstep._samples import (
-    IGNORED,
     Collate,
     Columns,
     DataError,
@@ -32,13 +33,9 @@ from lockstep._samples import (
     tensor_of,
 )
 
-Message = dict[str, Any]
-Metrics = Callable[[Any, Any], Mapping[str, Any]]
-
 WORKER_STATUS = struct.Struct("4q")  # as in loader/python/processes.cpp
 IDLE, COLLATING = -1, -2
 EVALUATION_PROBES = 128
-OWN_KEYS = ("event", "step", "member", "time", "loss", "count")  # of an evaluation's line
 
 
 @dataclass
@@ -62,14 +59,6 @@ class Source:
             self.evaluation_digest = data_digest(self.eval, staged) + function_digest(self.metrics)
 
 
-def confident(results: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """An untrained model may never predict some class, or be sure of none, which a metric need not allow for.
-
-    A slip in the metric also fails on these random outputs, which have neither flaw.
-    """
-    return {name: 10 * torch.randn_like(t) if t.is_floating_point() else t for name, t in results.items()}
-
-
 def error_message(place: str, error: BaseException) -> Message:
     if isinstance(error, DataError):
         return {"error": f"{place}: {error}"}
@@ -77,81 +66,8 @@ def error_message(place: str, error: BaseException) -> Message:
     return {"error": f"{place} raised {cause}", "traceback": "".join(traceback.format_exception(error))}
 
 
-def sent_type(tensor: torch.Tensor, is_target: bool) -> str:
-    if tensor.is_complex():
-        raise DataError("complex numbers can't be sent; use torch.view_as_real")
-    if tensor.is_floating_point():
-        return "float64" if tensor.dtype == torch.float64 else "float32"
-    return "uint8" if tensor.dtype in (torch.uint8, torch.bool) and not is_target else "int64"
-
-
-def class_numbers(target: torch.Tensor, ids: Sequence[int], classes: int, ignores: bool) -> torch.Tensor:
-    if target.numel() != len(ids):
-        raise DataError(
-            f"a target has the shape {list(target.shape[1:])}, and so is no class number; give a loss"
-        )
-    labels = target.flatten()
-    numbers = labels.long()
-    below = (numbers < 0) & (numbers != IGNORED if ignores else True)
-    if (wrong := (numbers != labels) | below | (numbers >= classes)).any():
-        row = int(wrong.nonzero()[0])
-        raise DataError(
-            f"sample {ids[row]} has the target {labels[row].item()}, "
-            f"but the model's classes are 0 to {classes - 1}; for other targets than classes, give a loss"
-        )
-    return numbers
-
-
-def checked(tensor: torch.Tensor, field: Message, rows: int) -> torch.Tensor:
-    """Against the first sample, from which the trainer has taken the field's shape and type."""
-    name, dtype = field["name"], getattr(torch, field["dtype"])
-    shape = [rows, *field["shape"]]
-    if tensor.dim() != len(shape) or any(
-        size not in (given, -1) for given, size in zip(tensor.shape, shape, strict=True)
-    ):
-        raise DataError(
-            f"'{name}' has the shape {list(tensor.shape)}, and not {shape} like the first sample's. Resize "
-            "or pad all to one, or export with dynamic_shapes, as fit does for the sizes that it sees vary"
-        )
-    sent = tensor.detach().to(dtype).contiguous()
-    if tensor.dtype != dtype and not dtype.is_floating_point and not (sent == tensor).all():
-        raise DataError(f"'{name}' is {tensor.dtype}, but the first sample's was {dtype}")
-    return sent
-
-
 def seed_key(request: Message) -> tuple[int, ...]:
     return () if request["seed"] is None else (request["seed"], request["epoch"])
-
-
-def free_sizes(fields: list[Message], request: Message) -> None:
-    """Puts -1 wherever the model takes any size. The input that no field is named after is the target's."""
-    shapes = dict(zip(request["inputs"], request["shapes"], strict=True))
-    for field in fields:
-        wanted = shapes.pop(field["name"], None)
-        if wanted is None and request["any_target"] and any(-1 in shape for shape in request["shapes"]):
-            wanted = next(iter(shapes.values()), [-1] * len(field["shape"]))
-        if wanted is not None and len(wanted) == len(field["shape"]):
-            field["shape"] = [
-                -1 if free < 0 else size for size, free in zip(field["shape"], wanted, strict=True)
-            ]
-
-
-def micro_batches(request: Message, items: list[Any]) -> list[list[int]]:
-    """This rank's, as places in `items`. Those are the slices of one or more ranks."""
-    slices, local = request["slices"], request["local"]
-    rows = range(sum(slices[:local]), sum(slices[: local + 1]))
-    lengths = [length_of(item) for item in items] if request["launch_overhead"] else []
-    if len(set(lengths)) < 2:
-        return in_runs(rows, request["micro_batches"])
-    if not request["tokens"]:  # other lengths say nothing of what a further pass would cost
-        return in_runs(sorted(rows, key=lambda row: -lengths[row]), request["micro_batches"])
-    return balance_lengths(lengths, len(slices), request["most_rows"], request["launch_overhead"])[local]
-
-
-def joined(results: Mapping[str, torch.Tensor], name: str) -> Any:
-    """The batches `name`.0, `name`.1 and so on as a list of rows. Even sizes come as one batch."""
-    batches = [results[f"{name}.{number}"] for number in range(sum(key.startswith(name) for key in results))]
-    return [row for batch in batches for row in batch] if len(batches) > 1 else next(iter(batches), None)
 
 
 class Worker:
@@ -304,9 +220,12 @@ class Worker:
         }
         batch = self.collate(request, [0, 0])
         if (target := arranged(batch, request["inputs"], request["model_loss"])[1]) is not None:
-            own = tensor_of(target, "target")
+            original = tensor_of(target, "target")
             described["original_target"] = json.dumps(
-                [own.shape[1:] if request["classes"] else None, str(own.dtype).removeprefix("torch.")]
+                [
+                    original.shape[1:] if request["classes"] else None,
+                    str(original.dtype).removeprefix("torch."),
+                ]
             )
         if isinstance(batch, Mapping):
             described["origin"] = f"a {type(data).__name__} with the keys {', '.join(batch)}"
@@ -317,7 +236,7 @@ class Worker:
             digests = []
             described["warning"] = (
                 f"a sample of the {type(data).__name__} differs each time, though Python's, NumPy's and "
-                "torch's global generators are seeded for it. The run will not repeat, unless its own "
+                "torch's global generators are seeded for it. The run will not repeat, unless its original "
                 "generator is seeded from those"
             )
         # Ranks share out only what each can fetch cheaply, and finds equally long.
@@ -365,23 +284,5 @@ class Worker:
         with mmap.mmap(self.memory, WORKER_STATUS.size + request["bytes"]) as shared:
             results = load(shared[WORKER_STATUS.size :])
         os.ftruncate(self.memory, WORKER_STATUS.size)
-        for name in (name for name in results if name.startswith("targets")):
-            shape, dtype = json.loads(request["original_target"])
-            results[name] = (results[name] if shape is None else results[name].view(-1, *shape)).to(
-                getattr(torch, dtype)
-            )
-        seed_generators()
-        try:
-            values = self.source.metrics(joined(results, "outputs"), joined(results, "targets"))
-        except Exception:
-            if "untrained" not in results:
-                raise
-            values = self.source.metrics(joined(confident(results), "outputs"), joined(results, "targets"))
-        if not isinstance(values, Mapping):
-            raise DataError(f"it must return a dict of numbers, and not a {type(values).__name__}")
-        for name in values:
-            if not isinstance(name, str) or not name.strip() or not name.isprintable() or name in OWN_KEYS:
-                raise DataError(
-                    f"{name!r} can't be a metric's name; choose one that is not among {', '.join(OWN_KEYS)}"
-                )
-        return {"values": [[name, repr(float(value))] for name, value in values.items()]}
+        values = compute_metrics(self.source.metrics, results, request["original_target"])
+        return {"values": [[name, repr(value)] for name, value in values.items()]}
