@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "base/text.h"
+#include "job/migrations.h"
 #include "job/run_folder.h"
 #include "proto/json.h"
 
@@ -57,6 +58,7 @@ Manifest open_manifest(std::string_view text) {
   }
   if (Checksum().add(blanked).hex() != manifest.checksum())
     throw bad_input("manifest.json fails its checksum");
+  migrate(manifest);
   return manifest;
 }
 

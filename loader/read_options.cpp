@@ -6,7 +6,7 @@
 namespace lockstep {
 
 void ReadOptions::ambiguous(const Error& question) const {
-  if (!resumes) throw Error(question);
+  if (!keeps_guesses) throw Error(question);
   log::warn("{}; this run goes on as it began", question.what());
 }
 

@@ -30,14 +30,15 @@ std::vector<std::string> split_list(std::string_view text);
 // The words in one piece of text that is given for a setting. Bad input names `origin`.
 std::vector<std::string> words_in(const Setting& setting, const std::string& text, std::string_view origin);
 
-// What the run folder's last start has settled, or the run whose weights are evaluated.
+// This is what the run folder's last start has settled, or the run whose weights are evaluated.
 struct ResumeInfo {
-  bool resumes = false;
-  bool evaluated = false;    // whether such a run was found, and the rest are its own
-  std::int64_t classes = 0;  // 0 if that was not stored
+  bool resumes = false;        // The data is that of a run that has trained on it already.
+  bool keeps_guesses = false;  // Ambiguous data is read as that run read it, with a warning.
+  bool evaluated = false;      // A run whose weights are evaluated was found, and the classes are its own.
+  std::int64_t classes = 0;    // The count is 0 if it was not stored.
   std::vector<std::string> class_names;
   bool multi_label = false;
-  std::string mixed_precision;   // of the run that is resumed; otherwise empty
+  std::string mixed_precision;   // A run that is resumed has computed in this type.
   bool same_samples = false;     // The run is resumed, and its training data may not have changed.
   bool records_samples = false;  // This start trains, and so will hold the run folder.
 };

@@ -170,7 +170,7 @@ class LayoutFinder {
     if (found.empty())
       return give_up(ListMatch::kNoImages,
                      "no column names the image files; see --path_column and --image_dir");
-    if (found.size() > 1 && !read_options_.resumes)
+    if (found.size() > 1 && !read_options_.keeps_guesses)
       return give_up(ListMatch::kUnclear,
                      fmt::format("{} all name images; choose one with --path_column", names_of(found)));
     layout_.path = found.front();
@@ -190,7 +190,7 @@ class LayoutFinder {
 
   // Checks that only one column is headed like labels or, if none is, that there is only one other column.
   bool choose_one(Columns& headed, const Columns& others) {
-    if (read_options_.resumes && !headed.empty()) {
+    if (read_options_.keeps_guesses && !headed.empty()) {
       headed.resize(1);  // A run that is being resumed may have taken the first.
       return true;
     }

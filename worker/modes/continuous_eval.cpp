@@ -1,6 +1,7 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "collectives/exchange.h"
+#include "job/migrations.h"
 #include "proto/json.h"
 #include "worker/checkpoint/watch.h"
 #include "worker/modes/modes.h"
@@ -51,7 +52,7 @@ class ContinuousEval : public Mode {
     return progress_.members_size() > 0 && out_of_patience(configuration_.values.trainer(), progress_);
   }
 
-  // Takes up where an earlier start ended. The file's first line is all that release 0.1 wrote.
+  // Takes up where an earlier start ended.
   void open_folder() {
     std::string text;
     on_first_rank(job_.rank.host, [&] {
@@ -60,12 +61,7 @@ class ContinuousEval : public Mode {
       if (!folder_lock_) throw bad_input("another job is evaluating {}", folder_.root.string());
       text = try_read_file(folder_.evaluated_step()).value_or("");
     });
-    text = broadcast_text(job_.rank.host, text);
-    if (!from_json(text.substr(text.find('\n') + 1), progress_)) progress_.Clear();
-    std::vector<std::string> words = split(text, " \n");
-    words.resize(2);
-    progress_.set_step(parse_number<std::int64_t>(words[0]).value_or(0));
-    progress_.set_best_accuracy(parse_number<double>(words[1]).value_or(0));
+    progress_ = read_evaluation_progress(broadcast_text(job_.rank.host, text));
   }
 
   void evaluate_loaded(const Manifest& stored) {
@@ -86,10 +82,7 @@ class ContinuousEval : public Mode {
     if (stored_config(stored).trainer().mode() == train_mode().name)
       export_if_best(run_->context(), run_->saver(), at, *results);
     report_evaluation(*run_, at, *results);
-    on_first_rank(job_.rank.host, [&] {
-      write_atomically(folder_.evaluated_step(),
-                       fmt::format("{} {}\n{}", at.step(), at.best_accuracy(), to_json(at)));
-    });
+    on_first_rank(job_.rank.host, [&] { write_atomically(folder_.evaluated_step(), to_json(at)); });
   }
 
   const RunFolder folder_{configuration_.values.trainer().model_dir()};

@@ -24,7 +24,7 @@ ReadOptions Context::read_options() const {
           .token_dtype = task.token_dtype() == "auto" ? "" : task.token_dtype(),
           .token_header = task.token_header(),
           .word_column = task.word_column(),
-          .resumes = resume != nullptr && resume->resumes,
+          .keeps_guesses = resume != nullptr && resume->keeps_guesses,
           .evaluates_only = !mode().reads_training_data,
           .predicts = mode().predicts,
           .summary = summary};

@@ -49,7 +49,7 @@ Config config_for(Config config, const std::string& name, const std::string& pat
 struct Subtask {
   Subtask(const Context& run, const std::string& entry)
       : name(entry.substr(0, entry.find('='))),
-        resume{run.read_options().resumes},
+        resume{.keeps_guesses = run.read_options().keeps_guesses},
         config(config_for(run.config, name, entry.substr(entry.find('=') + 1))),
         context{config, run.registry, run.rank, nullptr, &resume},
         input(context, TargetUse::kClasses) {}

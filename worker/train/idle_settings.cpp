@@ -43,7 +43,7 @@ void check_overridden(const Configuration& configuration, const ReadOptions& rea
     idle_if(trainer.mode() != "tune", name, "without --mode tune");
   // A params.yaml has both, since the first start works the rate out.
   const double scaled = trainer.lr_per_sample() * static_cast<double>(trainer.global_batch_size());
-  const bool own_rate = !trainer.lr().empty() && trainer.lr(0) != scaled && !read_options.resumes;
+  const bool own_rate = !trainer.lr().empty() && trainer.lr(0) != scaled && !configuration.resume.resumes;
   idle_if(own_rate && configuration.origin("lr_per_sample") == "--lr_per_sample", "lr_per_sample",
           "while there is an --lr; pass --lr= as well");
 }

@@ -29,11 +29,11 @@ bool has_any_word(std::string_view name, std::string_view patterns) {
   });
 }
 
-bool higher_is_better(const std::vector<Metric>& tasks_own, const std::string& name) {
-  const auto metric = std::ranges::find(tasks_own, name, &Metric::name);
-  const bool is_tasks_own = metric != tasks_own.end();
-  const Goal goal = is_tasks_own && metric->goal != Goal::kUnstated ? metric->goal : goal_of_metric(name);
-  if (goal != Goal::kUnstated || is_tasks_own || name == "score") return goal != Goal::kLower;
+// A task states the goal of its metrics, and only those of the user's metrics function go by their names.
+bool higher_is_better(const std::vector<Metric>& of_task, const std::string& name) {
+  const auto metric = std::ranges::find(of_task, name, &Metric::name);
+  const Goal goal = metric != of_task.end() ? metric->goal : goal_of_metric(name);
+  if (goal != Goal::kUnstated || name == "score") return goal != Goal::kLower;
   throw bad_input(
       "is '{}' better higher or lower? Unless it is misspelt, say which with --best_checkpoint_metric_comp",
       name);

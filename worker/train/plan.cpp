@@ -10,6 +10,7 @@
 #include "base/text.h"
 #include "collectives/exchange.h"
 #include "job/handle.h"
+#include "job/migrations.h"
 #include "proto/members.h"
 #include "worker/train/monitored_metric.h"
 
@@ -69,6 +70,7 @@ Config stored_config(const Manifest& stored) {
 Manifest RunPlan::manifest(const RunState& state, int ranks) const {
   Manifest manifest;
   *manifest.mutable_state() = state;
+  manifest.set_first_version(first_version);
   manifest.set_ranks(ranks);
   manifest.set_members(members);
   manifest.set_data_fingerprint(data_fingerprint);
@@ -103,7 +105,8 @@ RunPlan plan_run(const Context& context, const Task& task, const std::string& da
                .start = stored ? stored->state() : RunState(),
                .data_fingerprint = data_fingerprint,
                .data_contents = contents.training,
-               .model_fingerprint = context.model_fingerprint()};
+               .model_fingerprint = context.model_fingerprint(),
+               .first_version = stored ? stored->first_version() : std::string(version())};
   if (context.mode().reads_evaluation_data()) {
     const Signature* model = context.signature();
     plan.evaluation_fingerprint =
@@ -157,12 +160,7 @@ void resume_from(const Manifest& stored, Configuration& configuration) {
     configuration.values.mutable_trainer()->set_best_checkpoint_metric_comp(
         stored.state().criterion().substr(metric.size() + 2));
   }
-  // In release 0.1, the imagenet preset had no schedule.
-  if (before.task().experiment() != "imagenet" || before.trainer().warmup_epochs() > 0) return;
-  TrainerConfig& trainer = *configuration.values.mutable_trainer();
-  if (!configuration.given("warmup_epochs")) trainer.set_warmup_epochs(0);
-  if (!configuration.given("lr_scheduler_type") && before.trainer().lr_scheduler_type() == "constant")
-    trainer.set_lr_scheduler_type("constant");
+  migrate(stored, configuration);
 }
 
 void resolve_batches(Configuration& configuration, const std::optional<Manifest>& stored, int ranks) {
@@ -195,8 +193,7 @@ void resolve_batches(Configuration& configuration, const std::optional<Manifest>
 void refuse_changes(const Config& config, const std::string& model_fingerprint, const Manifest& stored,
                     About::Role role) {
   Config before = stored_config(stored);
-  // Release 0.1 stored no count, and two files for each member.
-  const int members = stored.members() > 0 ? stored.members() : stored.files_size() / 2;
+  const int members = stored.members();
   if (members != member_count(config)) {
     throw bad_input(
         "{} holds another run: it has {}, not {}; give the same lists, or choose a new --model_dir",

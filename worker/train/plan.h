@@ -41,6 +41,7 @@ struct RunPlan {
   std::string data_fingerprint;
   std::string data_contents;
   std::string model_fingerprint;
+  std::string first_version;
   Platform platform;
 
   Manifest manifest(const RunState& state, int ranks) const;

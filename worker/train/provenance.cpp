@@ -118,7 +118,7 @@ Provenance Provenance::of(const fs::path& weights) {
   found.class_names = stored_or_empty<std::vector<std::string>>(metadata["classes"]);
   found.multi_label = metadata[kMultiLabelKey] == "true";
 
-  // These tell of the data too, and are all that release 0.1 wrote.
+  // A run folder's settings come before the file's, since they describe the data too.
   if (is_checkpoint) {
     const Manifest manifest = open_manifest(read_file(folder / kManifestFile));
     found.settings = {manifest.settings().begin(), manifest.settings().end()};
@@ -169,7 +169,7 @@ void Provenance::apply_to(Configuration& configuration) const {
   const auto& files = configuration.values.task().eval_files();
   const bool other_files =
       configuration.given("eval_files") && !std::ranges::equal(files, run.task().eval_files());
-  configuration.resume.resumes = is_runs_data && !other_files;
+  configuration.resume.resumes = configuration.resume.keeps_guesses = is_runs_data && !other_files;
   const auto is_replaced = [&](const Setting& setting) {
     return other_files || configuration.values.trainer().mode() == "predict"
                ? is_among(setting, "validation_fraction split_seed")
