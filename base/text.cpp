@@ -16,31 +16,24 @@
 namespace lockstep {
 namespace {
 
-constexpr std::size_t kMostGrowth = 3;  // bytes of UTF-8 for a byte of another encoding
+constexpr std::size_t kMostGrowth = 4;  // A byte of another encoding takes up to so many of UTF-8.
 
-std::int64_t line_of_end(std::string_view text) { return 1 + std::ranges::count(text, '\n'); }
+// A line ends with LF, CRLF or CR.
+std::int64_t line_of_end(std::string_view text) {
+  return 1 + std::max(std::ranges::count(text, '\n'), std::ranges::count(text, '\r'));
+}
 
-// Throws for UTF-8 that is damaged in places, as after a cut, since Windows-1252 would garble all the rest.
-bool is_utf8(std::string_view text, std::string_view source) {
+// Returns the length of the text's beginning that is UTF-8. A zero byte ends it, as in UTF-16 without its
+// mark.
+std::size_t utf8_prefix(std::string_view text) {
   const auto* bytes = reinterpret_cast<const utf8proc_uint8_t*>(text.data());
-  std::int64_t sound = 0;  // characters outside ASCII
-  std::int64_t damaged = 0;
-  std::int64_t first_damage = 0;
-  bool in_damage = false;
-  for (std::int64_t at = 0; at < std::ssize(text);) {
-    utf8proc_int32_t code = 0;
+  std::int64_t at = 0;
+  for (utf8proc_int32_t code = 0; at < std::ssize(text);) {
     const std::int64_t length = utf8proc_iterate(bytes + at, std::ssize(text) - at, &code);
-    // The continuation bytes of a damaged character are not further ones.
-    const bool continues = in_damage && (bytes[at] & 0xc0) == 0x80;
-    in_damage = length < 0;
-    if (length > 1) ++sound;
-    if (in_damage && damaged == 0) first_damage = at;
-    if (in_damage && !continues) ++damaged;
-    at += std::max<std::int64_t>(length, 1);
+    if (length < 0 || code == 0) break;
+    at += length;
   }
-  if (damaged == 0 || sound < damaged) return damaged == 0;
-  throw bad_input("{}:{}: this line is not UTF-8, though the rest is", source,
-                  line_of_end(text.substr(0, first_damage)));
+  return at;
 }
 
 }  // namespace
@@ -95,7 +88,8 @@ std::string some_of(std::vector<std::string> items, std::size_t most) {
 std::string to_utf8(std::string bytes, const char* encoding, std::string_view source) {
   iconv_t converter = ::iconv_open("UTF-8", encoding);
   if (reinterpret_cast<std::intptr_t>(converter) == -1)
-    throw failure("cannot decode {}: {}", encoding, describe_errno());
+    throw bad_input("cannot decode {}: this host knows no encoding '{}'; iconv --list names them", source,
+                    encoding);
   std::string text(kMostGrowth * bytes.size(), '\0');
   char* from = bytes.data();
   char* to = text.data();
@@ -105,22 +99,33 @@ std::string to_utf8(std::string bytes, const char* encoding, std::string_view so
   ::iconv_close(converter);
   text.resize(text.size() - room);
   if (unread > 0)
-    throw bad_input("{}:{}: this line is neither UTF-8 nor {}; save the file as UTF-8", source,
-                    line_of_end(text), encoding);
+    throw bad_input("{}:{}: this line is not {}; save the file as UTF-8", source, line_of_end(text),
+                    encoding);
   return text;
 }
 
-std::string read_text_file(const fs::path& path, std::size_t limit) {
-  return decode_text(read_file(path, limit), path.string());
+std::string read_text_file(const fs::path& path, const Encoding& encoding, std::size_t limit) {
+  return decode_text(read_file(path, limit), path.string(), encoding);
 }
 
-std::string decode_text(std::string bytes, std::string_view source) {
+std::string decode_text(std::string bytes, std::string_view source, const Encoding& encoding) {
+  using namespace std::string_view_literals;
   std::string text = std::move(bytes);
-  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff"))
+  if (text.starts_with("\xff\xfe\0\0"sv) || text.starts_with("\0\0\xfe\xff"sv)) {
+    text = to_utf8(std::move(text), "UTF-32", source);
+  } else if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) {
     text = to_utf8(std::move(text), "UTF-16", source);
-  if (text.starts_with("\xef\xbb\xbf")) text.erase(0, 3);
-  if (text.find('\0') != std::string::npos) throw bad_input("{} is not text; save it as UTF-8", source);
-  if (!is_utf8(text, source)) text = to_utf8(std::move(text), "Windows-1252", source);
+  } else if (text.starts_with("\xef\xbb\xbf")) {
+    text.erase(0, 3);
+  } else if (encoding && !encoding->empty() && utf8_prefix(text) < text.size()) {
+    text = to_utf8(std::move(text), encoding->c_str(), source);
+  }
+  if (const std::size_t sound = utf8_prefix(text); sound < text.size()) {
+    throw bad_input(
+        "{}:{}: this line is not UTF-8 text; save the file as UTF-8{}", source,
+        line_of_end(std::string_view(text).substr(0, sound)),
+        encoding && encoding->empty() ? ", or name its encoding, as in --encoding windows-1252" : "");
+  }
   absl::StrReplaceAll({{"\r\n", "\n"}, {"\r", "\n"}, {"\xc2\xa0", " "}}, &text);
   return text;
 }

@@ -9,6 +9,8 @@ void migrate(Manifest& manifest) {
   if (manifest.first_version().empty()) manifest.set_first_version(manifest.lockstep_version());
   // A manifest without a count of members has two files for each.
   if (manifest.members() == 0) manifest.set_members(manifest.files_size() / 2);
+  // Before there was a setting for it, text that was not UTF-8 was read as Windows-1252.
+  manifest.mutable_settings()->insert({"task.encoding", "windows-1252"});
 }
 
 void migrate(const Manifest& stored, Configuration& configuration) {

@@ -50,6 +50,7 @@ struct ReadOptions {
   std::string token_dtype;
   std::int64_t token_header = -1;
   std::int64_t word_column = 0;
+  std::string encoding;
 
   bool keeps_guesses = false;   // A stored run has trained on this data, and may have guessed its meaning.
   bool evaluates_only = false;  // Data that has no splits is then all for evaluation.

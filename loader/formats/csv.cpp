@@ -34,9 +34,9 @@ char sniff_separator(std::string_view text) {
 
 }  // namespace
 
-CsvReader::CsvReader(fs::path path)
+CsvReader::CsvReader(fs::path path, const std::string& encoding)
     : path_(std::move(path)),
-      text_(read_text_file(path_, kMaxTableBytes)),
+      text_(read_text_file(path_, encoding, kMaxTableBytes)),
       separator_(sniff_separator(text_)) {}
 
 bool CsvReader::next(std::vector<std::string>& cells) {

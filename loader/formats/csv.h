@@ -12,7 +12,7 @@ namespace lockstep {
 // by commas, semicolons, tabs, bars or spaces, with or without quotes.
 class CsvReader {
  public:
-  explicit CsvReader(fs::path path);
+  CsvReader(fs::path path, const std::string& encoding);
 
   // Reads the next row that is not blank, and trims its cells. Returns false at the end.
   bool next(std::vector<std::string>& cells);

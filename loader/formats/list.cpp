@@ -68,10 +68,10 @@ bool is_list(const ListLayout& layout, const DataRequest& request) {
 }
 
 // Returns whether any row of `list` names the first image of `other`.
-bool mentions(const ListLayout& list, const ListLayout& other) {
+bool mentions(const ListLayout& list, const ListLayout& other, const std::string& encoding) {
   const auto stem = [](const std::string& cell) { return fs::path(as_path(cell)).stem(); };
   const fs::path wanted = stem(other.examples.front()[other.path]);
-  CsvReader reader(list.file.path);
+  CsvReader reader(list.file.path, encoding);
   for (Cells cells; reader.next(cells);) {
     if (list.path < cells.size() && stem(cells[list.path]) == wanted) return true;
   }
@@ -79,7 +79,8 @@ bool mentions(const ListLayout& list, const ListLayout& other) {
 }
 
 bool share_images(const ListLayout& first, const ListLayout& second) {
-  return mentions(first, second) || mentions(second, first);
+  return mentions(first, second, request.read_options.encoding) ||
+         mentions(second, first, request.read_options.encoding);
 }
 
 // Returns the lists that make up one split: all that the user named, or else the best.
@@ -158,7 +159,7 @@ class RowReader {
   void read(const ListLayout& layout, Part usual) {
     if (layout.match < ListMatch::kPlain) throw bad_input("{}", layout.problem);
     folder_ = layout.root == root_ ? fs::path() : fs::relative(layout.root, root_);
-    CsvReader reader(layout.file.path);
+    CsvReader reader(layout.file.path, read_options_.encoding);
     Cells cells;
     for (std::size_t row = 0; row < layout.rows_above; ++row) reader.next(cells);
     while (reader.next(cells)) {

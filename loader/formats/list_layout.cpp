@@ -49,7 +49,7 @@ class LayoutFinder {
     for (const std::string& word : split(file.path.stem().string(), "_-. ")) {
       if (part != Part::kTrain && part_named(word) == Part::kTest) layout_.own_part = Part::kTest;
     }
-    CsvReader reader(file.path);
+    CsvReader reader(file.path, read_options.encoding);
     for (Cells cells; rows_.size() < kExampleRows && reader.next(cells);) {
       rows_.push_back(cells);
       lines_.push_back(reader.line());

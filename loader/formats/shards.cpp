@@ -45,7 +45,7 @@ class Shards : public FileIndex {
         index_tar(plain, cache,
                   {read_options.path_column,
                    read_options.label_columns.empty() ? "" : read_options.label_columns.front(),
-                   read_options.predicts});
+                   read_options.predicts, read_options.encoding});
     for (const TarSample& sample : index.samples) labels.add(index.labels[sample.label]);
     samples_.insert(samples_.end(), index.samples.begin(), index.samples.end());
     shards_.push_back({shard, plain, std::ssize(samples_)});

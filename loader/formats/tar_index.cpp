@@ -111,7 +111,8 @@ class Scanner {
       throw bad_input("{}: {} is too large for a label", shard_.string(), member.name);
     std::string text(member.size, '\0');
     file_.read(member.offset, text);
-    return std::string(trim(decode_text(std::move(text), member.name)));
+    return std::string(trim(
+        decode_text(std::move(text), fmt::format("{}: {}", shard_.string(), member.name), fields_.encoding)));
   }
 
   std::optional<std::string> label() const {
@@ -184,7 +185,8 @@ TarIndex index_tar(const fs::path& shard, const fs::path& cache_folder, const Ta
   // The cached index is preceded by a checksum of itself and of all that it was made from.
   const auto seal_of = [&](std::string_view index) {
     return Checksum()
-        .add(fmt::format("{} {} {} {}\n", file.stamp(), fields.image, fields.label, fields.unlabelled))
+        .add(fmt::format("{} {} {} {} {}\n", file.stamp(), fields.image, fields.label, fields.unlabelled,
+                         fields.encoding))
         .add(index)
         .hex();
   };

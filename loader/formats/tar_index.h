@@ -24,6 +24,7 @@ struct TarFields {
   std::string image;        // If this is empty, the sample's only image is read.
   std::string label;        // This is a field or a .json key. If empty, .cls or else a usual key is read.
   bool unlabelled = false;  // If this is set, no label is read.
+  std::string encoding;
 };
 
 // Indexes an uncompressed tar file. The index is cached in `cache_folder` if that can be written.

@@ -91,17 +91,18 @@ double parse_coordinate(const std::string& cell) {
   return checked_coordinate(*number);
 }
 
-Cloud parse_cloud(std::string bytes, std::string_view source) {
+Cloud parse_cloud(std::string bytes, std::string_view source, const std::string& encoding) {
   const bool binary = bytes.starts_with("ply") && bytes.find("format binary") != std::string::npos;
-  if (!binary) bytes = decode_text(std::move(bytes), source);
+  if (!binary) bytes = decode_text(std::move(bytes), source, encoding);
   Cloud cloud = bytes.starts_with("ply") ? Cloud{parse_ply(bytes, source)} : parse_text(bytes, source);
   if (cloud.points.empty()) throw bad_input("{} holds no points", source);
   return cloud;
 }
 
-std::vector<std::int32_t> parse_parts(std::string bytes, std::string_view source) {
+std::vector<std::int32_t> parse_parts(std::string bytes, std::string_view source,
+                                      const std::string& encoding) {
   std::vector<std::int32_t> parts;
-  for_each_line(decode_text(std::move(bytes), source), source, [&](std::string_view line) {
+  for_each_line(decode_text(std::move(bytes), source, encoding), source, [&](std::string_view line) {
     if (trim(line).empty()) return;
     const double part = parse_number<double>(trim(line)).value_or(0);  // NumPy writes 1 as 1.000e+00.
     if (part != std::floor(part) || part < 1 || part > kMaxParts)

@@ -18,10 +18,11 @@ struct Cloud {
 };
 
 // Parses PLY, OFF, or text with a point on each line, recognised by content. The result is never empty.
-Cloud parse_cloud(std::string bytes, std::string_view source);
+Cloud parse_cloud(std::string bytes, std::string_view source, const std::string& encoding = "");
 
 // Parses a part number on each line. The file counts from 1, and the result from 0.
-std::vector<std::int32_t> parse_parts(std::string bytes, std::string_view source);
+std::vector<std::int32_t> parse_parts(std::string bytes, std::string_view source,
+                                      const std::string& encoding = "");
 
 // Returns the vertices of an ASCII or binary PLY file.
 std::vector<Point> parse_ply(std::string_view bytes, std::string_view source);

@@ -25,10 +25,10 @@ fs::path first_of(const fs::path& folder, std::initializer_list<const char*> nam
   return found == names.end() ? fs::path() : folder / *found;
 }
 
-ByCategory list_shapenet(const fs::path& root, Split split) {
+ByCategory list_shapenet(const fs::path& root, Split split, const std::string& encoding) {
   std::map<std::string, std::string> names;  // keyed by folder
   const fs::path table = root / kCategoryFile;
-  for_each_line(read_text_file(table), table.string(), [&](std::string_view line) {
+  for_each_line(read_text_file(table, encoding), table.string(), [&](std::string_view line) {
     const std::size_t gap = trim(line).find_last_of(" \t");
     if (trim(line).empty()) return;
     if (gap == std::string_view::npos) throw bad_input("expected a category and its folder");
@@ -41,7 +41,7 @@ ByCategory list_shapenet(const fs::path& root, Split split) {
           ? folder / "shuffled_train_file_list.json"
           : first_of(folder, {"shuffled_val_file_list.json", "shuffled_test_file_list.json"});
   if (list.empty()) throw no_evaluation_data(folder);
-  const auto json = parse_json(read_text_file(list, kMaxListBytes), list.string(), 1);
+  const auto json = parse_json(read_text_file(list, encoding, kMaxListBytes), list.string(), 1);
   if (!json.is_array() || !std::ranges::all_of(json, &nlohmann::json::is_string))
     throw bad_input("{} is not a JSON list of names", list.string());
   ByCategory shapes;
@@ -57,9 +57,9 @@ ByCategory list_shapenet(const fs::path& root, Split split) {
   return shapes;
 }
 
-ByCategory list_modelnet_files(const fs::path& list) {
+ByCategory list_modelnet_files(const fs::path& list, const std::string& encoding) {
   ByCategory shapes;
-  for_each_line(read_text_file(list, kMaxListBytes), list.string(), [&](std::string_view line) {
+  for_each_line(read_text_file(list, encoding, kMaxListBytes), list.string(), [&](std::string_view line) {
     const auto steps = split(line, "/\\");
     if (steps.empty()) return;
     const std::size_t first = steps[0] == "." ? 1 : 0;
@@ -87,26 +87,27 @@ ByCategory list_modelnet_folders(const fs::path& root, Split split) {
   return shapes;
 }
 
-ByCategory list_any(const fs::path& root, Split split) {
-  if (fs::exists(root / kCategoryFile)) return list_shapenet(root, split);
+ByCategory list_any(const fs::path& root, Split split, const std::string& encoding) {
+  if (fs::exists(root / kCategoryFile)) return list_shapenet(root, split, encoding);
   const fs::path training = first_of(root, {"trainval.txt", "train.txt"});
   if (training.empty()) return list_modelnet_folders(root, split);
-  if (split == Split::kTrain) return list_modelnet_files(training);
+  if (split == Split::kTrain) return list_modelnet_files(training, encoding);
   const fs::path list =
       training.stem() == "trainval" ? first_of(root, {"test.txt"}) : first_of(root, {"val.txt", "test.txt"});
-  return list.empty() ? ByCategory() : list_modelnet_files(list);
+  return list.empty() ? ByCategory() : list_modelnet_files(list, encoding);
 }
 
 }  // namespace
 
-ShapeList list_shapes(const fs::path& root, Split split, const std::vector<std::string>& chosen) {
+ShapeList list_shapes(const fs::path& root, Split split, const std::vector<std::string>& chosen,
+                      const std::string& encoding) {
   require_data(root);
-  ByCategory found = fs::is_directory(root) ? list_any(root, Split::kTrain) : ByCategory();
+  ByCategory found = fs::is_directory(root) ? list_any(root, Split::kTrain, encoding) : ByCategory();
   if (found.empty()) {
     throw bad_input("{} holds no shapes: expected {}, trainval.txt, or <class>/train/*.off", root.string(),
                     kCategoryFile);
   }
-  ShapeList shapes{root};
+  ShapeList shapes{.root = root, .encoding = encoding};
   std::vector<std::string> all;
   std::set<std::string> wanted;
   for (const std::string& name : chosen) wanted.insert(folded(name));
@@ -116,7 +117,7 @@ ShapeList list_shapes(const fs::path& root, Split split, const std::vector<std::
   }
   if (!wanted.empty()) throw bad_input("--class_choice: {}", unknown_name("category", *wanted.begin(), all));
 
-  if (split == Split::kEval) found = list_any(root, split);
+  if (split == Split::kEval) found = list_any(root, split, encoding);
   for (auto& [name, entries] : found) {
     if (!std::ranges::binary_search(all, name))
       throw bad_input("{}: '{}' is a category that the training set does not have", root.string(), name);
@@ -138,7 +139,8 @@ std::vector<std::int64_t> count_parts(const ShapeList& shapes) {
       throw bad_input("{} has no part labels; pointnet_seg needs ShapeNet-part's layout",
                       shapes.root.string());
     const fs::path file = shapes.root / entry.parts;
-    for (const std::int64_t part : parse_parts(read_file(file, kMaxCloudBytes), file.string()))
+    for (const std::int64_t part :
+         parse_parts(read_file(file, kMaxCloudBytes), file.string(), shapes.encoding))
       counts[entry.category] = std::max(counts[entry.category], part + 1);
   }
   return counts;

@@ -96,11 +96,12 @@ void Shapes::add_contents(Checksum& checksum) const {
 Shapes::Loaded Shapes::load(std::int64_t id) const try {
   const ShapeList::Entry& entry = list_.entries[id];
   const fs::path file = list_.root / entry.points;
-  Loaded shape{parse_cloud(read_file(file, kMaxCloudBytes), file.string()), {}, entry.category};
+  Loaded shape{
+      parse_cloud(read_file(file, kMaxCloudBytes), file.string(), list_.encoding), {}, entry.category};
   if (options_.parts.empty()) return shape;
 
   const fs::path labels = list_.root / entry.parts;
-  shape.parts = parse_parts(read_file(labels, kMaxCloudBytes), labels.string());
+  shape.parts = parse_parts(read_file(labels, kMaxCloudBytes), labels.string(), list_.encoding);
   if (shape.parts.size() != shape.cloud.points.size())
     throw bad_input("{} has {} labels for {} points", labels.string(), shape.parts.size(),
                     shape.cloud.points.size());

@@ -161,8 +161,8 @@ TaggedText read_conll(const fs::path& path, Split split, const std::vector<std::
       path, split, {".conllu", ".conll", ".txt", ".tsv", ".iob", ".bio"}, {".conllu"}, read_options);
   TaggedText all;
   for (const fs::path& file : files) {
-    TaggedText part =
-        parse_conll(read_text_file(file, kMaxTextBytes), file.string(), columns, read_options.word_column);
+    TaggedText part = parse_conll(read_text_file(file, read_options.encoding, kMaxTextBytes), file.string(),
+                                  columns, read_options.word_column);
     if (!all.heads.empty() && part.heads != all.heads)
       throw bad_input("{} has other columns than {}", file.string(), files.front().string());
     all.heads = part.heads;

@@ -18,9 +18,10 @@ bool has_extension(const fs::path& file, std::string_view extension) {
 
 bool holds_ids(const fs::path& file) { return has_extension(file, ".npy") || has_extension(file, ".bin"); }
 
-void for_each_word(const std::vector<fs::path>& files, const std::function<void(const std::string&)>& visit) {
+void for_each_word(const std::vector<fs::path>& files, const std::string& encoding,
+                   const std::function<void(const std::string&)>& visit) {
   for (const fs::path& file : files) {
-    for_each_line(read_text_file(file, kMaxTextBytes), file.string(), [&](std::string_view line) {
+    for_each_line(read_text_file(file, encoding, kMaxTextBytes), file.string(), [&](std::string_view line) {
       const std::vector<std::string> words = split(composed(line), " \t");
       std::ranges::for_each(words, visit);
       if (!words.empty()) visit(kEndOfLine);
@@ -51,14 +52,14 @@ Corpus::Corpus(const fs::path& path, Split split, ReadOptions read_options)
 
 Vocabulary Corpus::vocabulary(std::int64_t limit) const {
   Vocabulary::Counts counts;
-  for_each_word(files_, [&](const std::string& word) { ++counts[word]; });
+  for_each_word(files_, read_options_.encoding, [&](const std::string& word) { ++counts[word]; });
   return Vocabulary::by_frequency(counts, {kUnknownWord, kEndOfLine, kMaskWord}, limit);
 }
 
 Column Corpus::encode(const Vocabulary& vocabulary) const {
   const std::int32_t unknown = vocabulary.id_of(kUnknownWord);
   std::vector<std::int32_t> ids;
-  for_each_word(files_,
+  for_each_word(files_, read_options_.encoding,
                 [&](const std::string& word) { ids.push_back(vocabulary.find(word).value_or(unknown)); });
   return {files_.front().string(), array_of(Element::kInt32, std::move(ids))};
 }

@@ -6,13 +6,13 @@
 namespace lockstep {
 
 std::optional<Vocabulary> find_vocabulary(const VocabularySources& sources, const std::string& name) {
-  const auto read = [](const fs::path& file) {
-    return Vocabulary::parse(read_text_file(file, kMaxTextBytes), file.string());
+  const auto read = [&](const fs::path& file) {
+    return Vocabulary::parse(read_text_file(file, sources.encoding, kMaxTextBytes), file.string());
   };
   if (name == kWordsFile && !sources.vocab_file.empty()) return read(sources.vocab_file);
-  const fs::path own = sources.run.latest_export() / name;
-  const bool resumes = !checkpoints_in(sources.run.root).empty() && fs::exists(own);
-  if (resumes && (sources.init_checkpoint.empty() || sources.trains)) return read(own);
+  const fs::path exported = sources.run.latest_export() / name;
+  const bool resumes = !checkpoints_in(sources.run.root).empty() && fs::exists(exported);
+  if (resumes && (sources.init_checkpoint.empty() || sources.trains)) return read(exported);
   if (sources.init_checkpoint.empty()) return std::nullopt;
 
   const fs::path given = fs::absolute(sources.init_checkpoint);

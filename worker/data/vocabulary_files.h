@@ -10,14 +10,16 @@ namespace lockstep {
 constexpr const char* kWordsFile = "vocab.txt";
 
 struct VocabularySources {
-  fs::path vocab_file;       // may be empty
-  fs::path init_checkpoint;  // may be empty
+  // Both paths may be empty.
+  fs::path vocab_file;
+  fs::path init_checkpoint;
   RunFolder run;
-  bool trains;  // and so resumes the run, where an evaluation takes init_checkpoint
+  bool trains;  // Training resumes the run, where an evaluation takes init_checkpoint.
+  std::string encoding;
 };
 
-// The vocabulary that was exported as `name` with the weights that will be loaded, since their rows are in
-// its order. For kWordsFile, vocab_file comes first. Empty if there is none.
+// Returns the vocabulary that was exported as `name` with the weights that will be loaded, if there is one,
+// since their rows are in its order. For kWordsFile, vocab_file comes first.
 std::optional<Vocabulary> find_vocabulary(const VocabularySources& sources, const std::string& name);
 
 }  // namespace lockstep

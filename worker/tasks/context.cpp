@@ -24,6 +24,7 @@ ReadOptions Context::read_options() const {
           .token_dtype = task.token_dtype() == "auto" ? "" : task.token_dtype(),
           .token_header = task.token_header(),
           .word_column = task.word_column(),
+          .encoding = task.encoding(),
           .keeps_guesses = resume != nullptr && resume->keeps_guesses,
           .evaluates_only = !mode().reads_training_data,
           .predicts = mode().predicts,

@@ -74,7 +74,7 @@ class PointTask : public OneModelTask {
     std::vector<std::string> chosen(task.class_choice().begin(), task.class_choice().end());
     if (!task.fake_data()) {
       context().read_options().found(split, {data_path(task)});
-      return list_shapes(data_path(task), split, chosen);
+      return list_shapes(data_path(task), split, chosen, task.encoding());
     }
     note_generated(context().read_options(), split, "noise");
     while (task.class_choice().empty() && std::ssize(chosen) < kFakeCategories)

@@ -47,7 +47,8 @@ std::optional<Vocabulary> given_vocabulary(const Context& context, const std::st
   return find_vocabulary({task.vocab_file(),
                           task.init_checkpoint(),
                           {context.config.trainer().model_dir()},
-                          context.mode().reads_training_data},
+                          context.mode().reads_training_data,
+                          task.encoding()},
                          name);
 }
 

@@ -147,12 +147,12 @@ void resume_from(const Manifest& stored, Configuration& configuration) {
   configuration.resume.resumes = true;
   configuration.resume.same_samples = !data_may_change(configuration.values);
   const Config before = stored_config(stored);
-  // A default that depends on the device or the release must not change a run that is under way.
   configuration.resume.mixed_precision = before.runtime().mixed_precision_dtype();
-  if (!configuration.given("tf32")) find_setting("tf32").copy(before, configuration.values);
-  if (!configuration.given("ema_warmup")) find_setting("ema_warmup").copy(before, configuration.values);
-  // Nor must a default delete the checkpoints that an earlier start was told to keep.
-  if (!configuration.given("max_to_keep")) find_setting("max_to_keep").copy(before, configuration.values);
+  // A default that depends on the device or the release must not change a run that is under way, nor delete
+  // the checkpoints that an earlier start was told to keep.
+  for (const char* name : {"tf32", "ema_warmup", "encoding", "max_to_keep"}) {
+    if (!configuration.given(name)) find_setting(name).copy(before, configuration.values);
+  }
   // A metric whose direction would be asked for keeps the one that the run has gone by.
   if (const std::string& metric = configuration.values.trainer().best_checkpoint_eval_metric();
       !configuration.given("best_checkpoint_metric_comp") && goal_of_metric(metric) == Goal::kUnstated &&

@@ -35,7 +35,7 @@ bool selects_data(const Setting& setting) {
       setting,
       "datadir dataset fake_data generated_samples generated_eval_samples validation_fraction split_seed "
       "train_files eval_files path_column image_dir skip_labels token_dtype token_header word_column tasks "
-      "vocab_file");
+      "vocab_file encoding");
 }
 
 bool shapes_evaluation(const Setting& setting) {
