@@ -31,7 +31,7 @@ dependencies:
   - xxhash=0.8
   - yaml-cpp=0.8
   - zlib=1.3
-  # Only for tests. pip builds the wheel with those above.
+  # Only for tests. pip builds the wheel with the packages before gtest.
   - gtest=1.17
   - gmock=1.17
   - rapidcheck=2023.4.13

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import yaml
 from torch import nn
 
 from lockstep._checks import shortened
@@ -293,17 +294,23 @@ def image_settings_of(folder: Path) -> dict[str, Any]:
     stored = json.loads(manifests[-1].read_text())["settings"] if manifests else {}
     if stored.get("task.data_source", '""') != '""':
         return {}
-    defaults = ask_trainer("--print_config", "--experiment=plain").splitlines()
+    defaults = task_section({"experiment": "plain"})
     settings = {name: stored[f"task.{name}"] for name in IMAGE_SETTINGS if f"task.{name}" in stored}
-    return {name: text for name, text in settings.items() if f"  {name}: {text}" not in defaults}
+    return {
+        name: text for name, text in settings.items() if yaml.load(text, yaml.BaseLoader) != defaults[name]
+    }
+
+
+def task_section(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns what the settings add up to in the section `task`, with every value left as text."""
+    return yaml.load(ask_trainer("--print_config", *flags_of(settings)), yaml.BaseLoader)["task"]
 
 
 def stored_data(settings: Mapping[str, Any], folder: Path, predicts: bool) -> Data:
     """Only the trainer knows what its readers make of a path. It gets the section `task` alone."""
     from safetensors import safe_open
 
-    everything = ask_trainer("--print_config", *flags_of(settings))
-    (folder / "task.yaml").write_text(everything.partition("\ntrainer:")[0], "utf-8")
+    (folder / "task.yaml").write_text(yaml.safe_dump({"task": task_section(settings)}), "utf-8")
     mode = "predict_example" if predicts else "example"
     ask_trainer(
         *flags_of(

@@ -1,6 +1,7 @@
 """What the wheel is built with: the user's PyTorch, and conda-forge's compilers and libraries."""
 
 import asyncio
+import itertools
 import os
 import re
 import runpy
@@ -9,7 +10,10 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+import yaml
+
 ENVIRONMENT = Path(__file__).resolve().parents[2] / "environment-cuda.yml"
+FIRST_FOR_TESTS = "gtest"  # The wheel is built with the packages before this one.
 OLDEST_TORCH = (2, 11)
 LOCATE_TORCH = "import importlib.util as u; print(u.find_spec('torch').origin)"
 
@@ -60,9 +64,10 @@ def find_torch() -> Torch | None:
 
 def package_specs(torch: Torch) -> list[str]:
     """The CUDA compiler has PyTorch's own minor version, which the host's driver is known to serve."""
-    listed = ENVIRONMENT.read_text().partition("# Only for tests")[0]
+    listed = yaml.safe_load(ENVIRONMENT.read_text())["dependencies"]
     specs = []
-    for name, version, build in re.findall(r"^  - ([^=\s]+)=([^=\s]+)=?(\S*)", listed, re.M):
+    for entry in itertools.takewhile(lambda entry: not entry.startswith(FIRST_FOR_TESTS), listed):
+        name, version, build = (entry + "=").split("=")[:3]
         if name.startswith("cuda-"):
             if not torch.cuda:
                 continue
