@@ -165,7 +165,7 @@ def uneven_batches(module: Trainable, examples: Tensors, ignores: bool) -> Itera
 def couples_samples(
     module: Trainable, examples: Examples, kind: LossKind, training: bool = True
 ) -> bool | None:
-    """Whether it matters which samples share a forward pass. None if the model's noise hides that."""
+    """Returns whether it matters which samples share a forward pass, or None if no trial could tell."""
     with without_noise(module, training):
         trials = [(examples.batch, examples.rows)] if examples.rows else []
         if kind != "none" or examples.varying or examples.free:
@@ -173,13 +173,15 @@ def couples_samples(
             ignores = not LossTermsMode(module, with_rows(short, 2)).has_ctc  # which would read out of bounds
             for batch in uneven_batches(module, short, ignores):
                 trials.append((batch, [tuple(t[row : row + 1] for t in batch) for row in range(ROWS)]))
+        concluded = not trials
         for whole, rows in trials:
-            with contextlib.suppress(Exception):  # a model may refuse these values, or a single row
+            with contextlib.suppress(Exception):  # A model may refuse these values, or a single row.
                 terms = LossTermsMode(module, whole)
                 if terms.drew_noise:
                     break
                 if not adds_up(terms, rows, kind):
                     return True
+                concluded = True
         else:
-            return False
+            return False if concluded else None
     return (training and couples_samples(module, examples, kind, training=False)) or None
