@@ -24,6 +24,7 @@ namespace {
 constexpr int kPollMilliseconds = 100;
 constexpr int kPollsForLastWords = 10;
 constexpr Seconds kTimeForAStack{0.3};
+constexpr std::size_t kLongestStack = 64 << 10;
 
 // What a worker keeps at the start of its memory, for when it can't be asked. The payload follows.
 struct WorkerStatus {
@@ -66,6 +67,12 @@ bool receive_some(const Descriptor& socket, std::string& text) {
   return count > 0;
 }
 
+std::string contents_of(const Descriptor& file) {
+  std::string text(kLongestStack, '\0');
+  text.resize(std::max<ssize_t>(0, ::pread(file.get(), text.data(), text.size(), 0)));
+  return text;
+}
+
 TracedError traced(ExitCode code, const std::string& cause, std::string_view traceback) {
   traceback = traceback.substr(0, traceback.find_last_not_of('\n') + 1);
   return {code, traceback.empty() ? cause : fmt::format("{}\n{}", cause, traceback)};
@@ -80,10 +87,13 @@ DataProcesses::DataProcesses(Options options) : options_(std::move(options)), wo
     std::array ends{-1, -1};
     // Unlike shm_open's, this memory is not limited by the size of /dev/shm, and needs no cleaning up.
     worker.memory = Descriptor(::memfd_create("lockstep-batches", MFD_CLOEXEC));
-    if (!worker.memory || ::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0)
+    worker.stack = Descriptor(::memfd_create("lockstep-stack", MFD_CLOEXEC));
+    if (!worker.memory || !worker.stack ||
+        ::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0)
       throw failure("cannot connect {} data processes: {}", options_.workers, describe_errno());
     worker.socket = Descriptor(ends[0]);
-    inherited.insert(inherited.end(), {far_ends.emplace_back(ends[1]).get(), worker.memory.get()});
+    inherited.insert(inherited.end(),
+                     {far_ends.emplace_back(ends[1]).get(), worker.memory.get(), worker.stack.get()});
     free_.push_back(&worker);
   }
   spawn(inherited);
@@ -149,20 +159,20 @@ nlohmann::json DataProcesses::exchange(Worker& worker, const nlohmann::json& req
   return reply;
 }
 
-// A reply is the last line. Before it may stand the stack that Python's faulthandler has dumped.
+// A reply is one line. If the worker dies, the supervisor sends one that says so.
 nlohmann::json DataProcesses::await_reply(const Worker& worker, const Payload& payload) const {
   std::string text;
   WorkerStatus last;
   // Counted in polls, so that a job that is suspended as a whole goes on when it is woken.
   for (Seconds idle(0); receive_some(worker.socket, text);
        idle += std::chrono::milliseconds(kPollMilliseconds)) {
-    const std::size_t start = text.size() < 2 ? 0 : text.rfind('\n', text.size() - 2) + 1;
-    if (text.ends_with("}\n") && text[start] == '{') {
-      auto reply = parse_json(text.substr(start), "the data process's reply");
+    if (text.ends_with('\n')) {
+      // A line that the worker had begun may stand before the supervisor's.
+      auto reply = parse_json(split(text, "\n").back(), "the data process's reply");
       if (!reply.contains("died")) return reply;
       throw traced(ExitCode::kRankLost,
                    WorkerStatus::of(worker.memory).text(reply["died"].get<std::string>()),
-                   text.substr(0, start));
+                   contents_of(worker.stack));
     }
     if (payload.while_waiting) payload.while_waiting();
     const WorkerStatus now = WorkerStatus::of(worker.memory);
@@ -171,8 +181,9 @@ nlohmann::json DataProcesses::await_reply(const Worker& worker, const Payload& p
         !payload.wanted && now.sample == -1 ? options_.other_timeout : options_.sample_timeout;
     if (idle < limit) continue;
     if (now.pid > 0) ::kill(static_cast<pid_t>(now.pid), SIGUSR2);
-    for (const auto asked = Clock::now(); since(asked) < kTimeForAStack;) receive_some(worker.socket, text);
-    throw traced(ExitCode::kRankLost, now.text(fmt::format("has hung for {:g} s", limit.count())), text);
+    std::this_thread::sleep_for(kTimeForAStack);
+    throw traced(ExitCode::kRankLost, now.text(fmt::format("has hung for {:g} s", limit.count())),
+                 contents_of(worker.stack));
   }
   const std::string end = end_of_supervisor();
   if (WorkerStatus::of(worker.memory).pid > 0 || end.starts_with("was killed"))

@@ -48,7 +48,8 @@ class DataProcesses {
   struct Worker {
     Descriptor socket;
     Descriptor memory;
-    std::exception_ptr loss;  // it answers no more
+    Descriptor stack;         // Python's faulthandler writes here when the worker crashes or hangs.
+    std::exception_ptr loss;  // With this error, the worker answers no more.
   };
 
   void spawn(const std::vector<int>& inherited);

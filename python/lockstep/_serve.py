@@ -1,7 +1,7 @@
 """One rank's data processes: a supervisor that runs the user's function, and the workers that it forks.
 
 loader/python/processes.cpp starts it with SOURCE, the rank's pid, the first descriptor and the number of
-workers. Each worker has two descriptors: a socket, and shared memory.
+workers. Each worker has three descriptors: a socket, shared memory, and a file for its stack.
 """
 
 import faulthandler
@@ -67,10 +67,10 @@ def send(socket: int, message: Message) -> None:
         stream.write(json.dumps(message, ensure_ascii=False) + "\n")
 
 
-def work(source: Source, socket: int, memory: int) -> None:
-    # A stack goes where the trainer looks for a reply: on a crash, and when the trainer has given up waiting.
-    faulthandler.enable(socket, all_threads=False)
-    faulthandler.register(signal.SIGUSR2, socket, all_threads=False)
+def work(source: Source, socket: int, memory: int, stack: int) -> None:
+    # The stack is written on a crash, and when the trainer has given up waiting.
+    faulthandler.enable(stack, all_threads=False)
+    faulthandler.register(signal.SIGUSR2, stack, all_threads=False)
     worker = Worker(source, memory)
     with open(socket, closefd=False) as requests:
         for line in requests:
@@ -93,7 +93,7 @@ def main(name: str, rank: int, first: int, workers: int) -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
         signal.signal(number, lambda *_: None)
     torch.set_num_threads(1)
-    sockets = range(first, first + 2 * workers, 2)
+    sockets = range(first, first + 3 * workers, 3)
     try:
         source = load(name)
     except BaseException as error:
@@ -107,7 +107,7 @@ def main(name: str, rank: int, first: int, workers: int) -> None:
         if (pid := os.fork()) == 0:
             try:
                 die_with(supervisor, signal.SIGKILL)
-                work(source, socket, socket + 1)
+                work(source, socket, socket + 1, socket + 2)
             finally:
                 os._exit(0)
         socket_of[pid] = socket
