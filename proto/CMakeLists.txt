@@ -1,6 +1,6 @@
 lockstep_layer(proto USES base messages BATCH 9 SET_UP
-  SOURCES choices.cpp command_line.cpp foreign.cpp help.cpp json.cpp layers.cpp members.cpp param_groups.cpp
-    presets.cpp scalars.cpp schema.cpp search_space.cpp validate.cpp yaml.cpp
+  SOURCES choices.cpp command_line.cpp conflicts.cpp effects.cpp foreign.cpp help.cpp json.cpp layers.cpp
+    members.cpp param_groups.cpp presets.cpp scalars.cpp schema.cpp search_space.cpp validate.cpp yaml.cpp
   LIBRARIES CLI11::CLI11 yaml-cpp::yaml-cpp)
 
 # A target of its own, so that the linters can have the headers without a build, and skip them.

@@ -9,25 +9,30 @@ namespace lockstep {
 
 struct Configuration;
 
-// One value of a setting whose values are a registry's entries, such as --optimizer.
+// A Choice is one value of a setting whose values are a registry's entries, such as --optimizer.
 struct Choice {
   std::string name;
   std::string summary;
-  // Separated by spaces. A setting that any value lists is refused with the values that don't.
+  // The entry reads these settings, separated by spaces. A setting that any entry lists is refused with the
+  // others.
   std::string settings;
-  // Throws bad input for a configuration that this value can't run with. May be empty.
+  // If there is a check, it throws bad input for a configuration that this entry can't run with.
   std::function<void(const Configuration&)> check;
-  // What it makes of settings that the user leaves out, as in --params_override: "momentum=0.95".
+  // The entry gives these values to settings that the user leaves out, as in --params_override:
+  // "momentum=0.95".
   std::string defaults;
+
+  bool reads(const std::string& setting) const;
 };
 
-// By flag. A setting that is missing here takes any value. So does one that is not `registered`: its
-// entries only settle the spelling.
+// The entries are listed by flag. A setting that is missing here takes any value. So does one that is not
+// `registered`, such as --model, which may name a file.
 using Choices = std::map<std::string, std::vector<Choice>>;
 
 std::vector<std::string> names_of(const std::vector<Choice>& values);
 
-// Null if `flag` is not in `choices`. Throws bad input for a name that it does not have.
+// Returns null for a name that the setting takes without an entry. Throws bad input for one that it does not
+// take.
 const Choice* find_choice(const Choices& choices, const std::string& flag, const std::string& name);
 
 }  // namespace lockstep

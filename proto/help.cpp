@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/text.h"
+#include "proto/conflicts.h"
 #include "proto/layers.h"
 
 namespace lockstep {
@@ -78,7 +79,7 @@ std::string reference_markdown(const Choices& choices) {
                         fmt::join(split(type_of(setting, choices), "|"), ", "), default_of(setting, "`"),
                         setting.about().role() == About::FREE ? "" : "yes", setting.about().help());
   }
-  return text;
+  return text + conflicts_markdown();
 }
 
 }  // namespace lockstep

@@ -177,6 +177,22 @@ std::vector<std::string> words_in(const Setting& setting, const std::string& tex
   return setting.is_list() ? split_list(text) : std::vector{text};
 }
 
+std::vector<const Choice*> Configuration::entries(const std::string& flag) const {
+  std::vector<const Choice*> selected;
+  const auto add = [&](const std::string& name, std::string_view setting) {
+    try {
+      if (const Choice* entry = find_choice(choices, flag, name)) selected.push_back(entry);
+    } catch (const Error& error) {
+      throw bad_input("{}: {}", origin(setting), error.what());
+    }
+  };
+  add(find_setting(flag).word(values), flag);
+  for (const ParamGroup& group : values.trainer().param_groups()) {
+    if (flag == "optimizer" && !group.optimizer().empty()) add(group.optimizer(), "param_groups");
+  }
+  return selected;
+}
+
 std::string Configuration::origin(std::string_view name) const {
   const Setting& setting = find_setting(name);
   const auto found = origins.find(setting.key());

@@ -56,6 +56,9 @@ struct Configuration {
   // Whether the user expects an effect of it. A params.yaml gives every setting, so from a file only a value
   // counts that is neither the schema's nor the preset's.
   bool chosen(const Setting& setting) const;
+  // Returns the entries that a setting of `choices` selects: its own, and then those that parameter groups
+  // name.
+  std::vector<const Choice*> entries(const std::string& flag) const;
   // Where the user set it, or else its flag.
   std::string origin(std::string_view name) const;
   // Unless it `holds`, throws bad input that says where `setting` was set.

@@ -7,105 +7,14 @@
 #include "base/error.h"
 #include "base/names.h"
 #include "base/text.h"
+#include "proto/conflicts.h"
+#include "proto/effects.h"
 #include "proto/members.h"
 
 namespace lockstep {
 namespace {
 
-// `settings` act only while `selector` matches one of `patterns`.
-struct Scope {
-  std::string_view settings;
-  std::string_view selector;
-  std::string_view patterns;
-};
-
-constexpr std::array kScopes{
-    Scope{"stem", "model", "resnet*"},
-    Scope{"hidden_sizes", "model", "mlp convnet"},
-    Scope{"dropout", "model", "mlp convnet mobilenet* transformer bert bilstm pointnet_cls assemblenet"},
-    Scope{"num_layers", "model", "convnet transformer bert bilstm assemblenet"},
-    Scope{"num_heads feed_forward_size", "model", "transformer bert"},
-    Scope{"blocks", "model", "assemblenet"},
-    Scope{"width", "task", "transformer bert tagger video multitask"},
-    Scope{"label_smoothing mixup cutmix", "task", "classification video"},
-    Scope{"sequence_length vocab_size vocab_file", "task", "transformer bert tagger"},
-    Scope{"mask_fraction mask_token", "task", "bert"},
-    Scope{"tag_columns use_crf word_dropout", "task", "tagger"},
-    Scope{"latent_size generator_width discriminator_width", "task", "dcgan"},
-    Scope{"num_points feature_transform class_choice", "task", "pointnet_cls pointnet_seg"},
-    Scope{"num_frames", "task", "video"},
-    Scope{"tasks task_weights task_sampler", "task", "multitask"},
-    Scope{"task_weights", "task_sampler", "joint proportional annealed"},
-    Scope{"anneal_epochs", "task_sampler", "annealed"},
-    Scope{"crop_scale crop_ratio", "random_resized_crop", "true"},
-    Scope{"split_seed", "validation_fraction", "0.* *e-*"},
-    Scope{"ema_warmup", "ema_decay", "0.*[1-9]* *e-*"},
-    Scope{"trials", "search", "random"},
-    Scope{"eta skip_last", "search", "hyperband"},
-    Scope{"early_stopping_min_delta", "early_stopping_patience", "[1-9]*"},
-    Scope{"profile_steps profile_operators", "profile_step", "[1-9]*"},
-    Scope{"slice_threads", "virtual_ranks", "[1-9]*"},
-    Scope{"loss_scale", "mixed_precision_dtype", "float16"},
-    Scope{"download_url", "download", "true"},
-};
-
-// The reverse: these act unless it matches, since a task that a program adds may well take them.
-constexpr std::array kExceptions{
-    Scope{
-        "image_size channels mean stddev crop_padding flip resize_size random_resized_crop exif_orientation "
-        "cache download trivial_augment color_jitter random_erasing",
-        "task", "transformer bert tagger pointnet_*"},
-    Scope{"num_classes", "task", "transformer bert tagger dcgan multitask"},
-    Scope{"download", "task", "video"},
-    Scope{"data_source", "task", "transformer bert tagger pointnet_* dcgan video multitask"},
-    Scope{"datadir dataset download fake_data", "data_source", "*:*"},
-    Scope{"warmup_epochs warmup_ratio", "warmup_steps", "[1-9]*"},
-    Scope{"warmup_ratio", "warmup_epochs", "*[1-9]*"},
-    Scope{"compile", "fusion", "on"},
-    Scope{"augment", "task", "transformer bert tagger"},
-    Scope{"device_data", "task", "transformer bert tagger pointnet_* multitask"},
-    Scope{"width", "model", "*.*"},
-    Scope{"vocab_file", "fake_data", "true"},
-    Scope{"target_accuracy", "task", "dcgan"},
-};
-
-// For each setting that a value lists, the values that do.
-std::map<std::string, std::string> readers_of_settings(const std::vector<Choice>& values) {
-  std::map<std::string, std::string> readers;
-  for (const Choice& value : values) {
-    try {
-      for (const std::string& setting : split(value.settings, " "))
-        readers[find_setting(setting).flag()] += value.name + " ";
-    } catch (const Error& error) {
-      throw failure("the registry's entry '{}' lists an {}", value.name, error.what());
-    }
-  }
-  return readers;
-}
-
-// The entries that a registered setting selects: its own, and then those that parameter groups name.
-std::vector<const Choice*> chosen(const Configuration& configuration, const std::string& flag) {
-  std::vector<const Choice*> entries;
-  const auto add = [&](const std::string& name, std::string_view setting) {
-    try {
-      entries.push_back(find_choice(configuration.choices, flag, name));
-    } catch (const Error& error) {
-      throw bad_input("{}: {}", configuration.origin(setting), error.what());
-    }
-  };
-  if (!find_setting(flag).about().registered()) return entries;
-  add(find_setting(flag).word(configuration.values), flag);
-  for (const ParamGroup& group : configuration.values.trainer().param_groups()) {
-    if (flag == "optimizer" && !group.optimizer().empty()) add(group.optimizer(), "param_groups");
-  }
-  return entries;
-}
-
-bool reads(const Choice& entry, const std::string& setting) {
-  return std::ranges::count(split(entry.settings, " "), setting) > 0;
-}
-
-// The preset's value stands where the entry has no default, or is the preset's own.
+// The preset's value stands where the entry has no default, or is the preset's with_default.
 Config with_default_of(const Choice& entry, const Setting& setting, const Configuration& configuration,
                        const std::string& flag) {
   Config config = configuration.preset;
@@ -121,14 +30,15 @@ void apply_defaults(Configuration& configuration, const std::string& flag) {
   const auto settle = [&](const Setting& setting) {
     setting.copy(configuration.preset, configuration.values);  // a trial begins as another entry's
     const Choice* first = nullptr;
-    for (const Choice* entry : chosen(configuration, flag)) {
-      if (!reads(*entry, setting.flag())) continue;
-      const Config own = with_default_of(*entry, setting, configuration, flag);
-      if (first != nullptr && setting.text(own) != setting.text(configuration.values)) {
+    for (const Choice* entry : configuration.entries(flag)) {
+      if (!entry->reads(setting.flag())) continue;
+      const Config with_default = with_default_of(*entry, setting, configuration, flag);
+      if (first != nullptr && setting.text(with_default) != setting.text(configuration.values)) {
         throw bad_input("{} and {} share --{}, but would take {} and {} by default; give it", first->name,
-                        entry->name, setting.flag(), setting.text(configuration.values), setting.text(own));
+                        entry->name, setting.flag(), setting.text(configuration.values),
+                        setting.text(with_default));
       }
-      setting.copy(own, configuration.values);
+      setting.copy(with_default, configuration.values);
       first = entry;
     }
   };
@@ -137,41 +47,6 @@ void apply_defaults(Configuration& configuration, const std::string& flag) {
       if (!configuration.given(value.setting->key())) settle(*value.setting);
     }
   }
-}
-
-bool is_read_otherwise(const Configuration& configuration, const std::string& flag,
-                       const std::string& setting) {
-  if (setting == "decay_steps" && std::ranges::max(configuration.values.trainer().warmup_ratio()) > 0)
-    return true;
-  return std::ranges::any_of(chosen(configuration, flag),
-                             [&](const Choice* entry) { return reads(*entry, setting); });
-}
-
-// A params.yaml lists every setting, so only a value that is neither the schema's nor the preset's can be
-// told to be the user's choice.
-void refuse_settings_without_effect(const Configuration& configuration, const Config& preset) {
-  const Config defaults = default_config();
-  const auto check = [&](const Scope& scope, bool must_match) {
-    const std::string selected = find_setting(scope.selector).text(configuration.values);
-    const auto patterns = split(scope.patterns, " ");
-    const auto is_selected = [&](const std::string& pattern) { return matches(selected, pattern); };
-    if (std::ranges::any_of(patterns, is_selected) == must_match) return;
-    const bool names_values = must_match && scope.patterns.find_first_of("[.:") == std::string_view::npos;
-    for (const std::string& name : split(scope.settings, " ")) {
-      const Setting& setting = find_setting(name);
-      const std::string value = setting.text(configuration.values);
-      if (value == setting.text(defaults) || value == setting.text(preset)) continue;
-      throw bad_input("{} has no effect with --{} {}{}", configuration.origin(name), scope.selector, selected,
-                      names_values ? fmt::format("; it needs {}", fmt::join(patterns, " or ")) : "");
-    }
-  };
-  for (const auto& [flag, values] : configuration.choices) {
-    for (const auto& [setting, readers] : readers_of_settings(values)) {
-      if (!is_read_otherwise(configuration, flag, setting)) check({setting, flag, readers}, true);
-    }
-  }
-  for (const Scope& scope : kScopes) check(scope, true);
-  for (const Scope& scope : kExceptions) check(scope, false);
 }
 
 void check_member_lists(const Configuration& configuration) {
@@ -231,7 +106,6 @@ void complete(Configuration& configuration) {
 
 void check_data(const Configuration& configuration) {
   const TaskConfig& task = configuration.values.task();
-  const RuntimeConfig& runtime = configuration.values.runtime();
   const auto require = std::bind_front(&Configuration::require, &configuration);
   // An imported model has yet to say how many channels it takes.
   const std::int64_t channels =
@@ -242,49 +116,29 @@ void check_data(const Configuration& configuration) {
   require(per_channel(task.stddev_size()), "stddev", "expected one value, or one per channel");
   require(task.dataset().find('/') == std::string::npos, "dataset",
           "takes a name; give a path with --datadir");
-  require(!task.fake_data() || !task.download(), "download", "can't be combined with --fake_data");
   require(!task.download() || task.dataset() != "demo", "download",
           "the demo set is generated; name another with --dataset or --experiment");
   const auto bounds = [](const auto& values) { return values.size() == 2 && values[0] <= values[1]; };
   require(bounds(task.crop_scale()), "crop_scale", "expected the least and the greatest value");
   require(bounds(task.crop_ratio()), "crop_ratio", "expected the least and the greatest value");
-  require(task.eval_files().empty() || task.validation_fraction() == 0, "eval_files",
-          "can't be combined with --validation_fraction");
   require(task.data_source().empty() || matches(task.data_source(), "?*:?*"), "data_source",
           "expected file.py:function");
   require(task.init_exclude().empty() || !task.init_checkpoint().empty(), "init_exclude",
           "needs an --init_checkpoint");
-  for (const auto& [flag, on] : {std::pair("random_resized_crop", task.random_resized_crop()),
-                                 {"trivial_augment", task.trivial_augment()},
-                                 {"color_jitter", !task.color_jitter().empty()},
-                                 {"random_erasing", task.random_erasing() > 0}})
-    require(runtime.device_data() != "true" || !task.augment() || !on, "device_data",
-            fmt::format("can't be combined with --{}", flag));
   require(task.color_jitter_size() != 2 && task.color_jitter_size() <= 4, "color_jitter",
           "expected one value, or brightness, contrast, saturation and optionally hue");
   require(task.color_jitter_size() < 4 || task.color_jitter(3) <= 0.5, "color_jitter",
           "the hue can change by at most 0.5");
-  require(runtime.device_data() != "true" || !task.skip_bad_files(), "device_data",
-          "can't be combined with --skip_bad_files");
 }
 
 void check_training(const Configuration& configuration) {
   const TrainerConfig& trainer = configuration.values.trainer();
   const RuntimeConfig& runtime = configuration.values.runtime();
   const auto require = std::bind_front(&Configuration::require, &configuration);
-  require(trainer.recovery_max_trials() == 0 || member_count(configuration.values) == 1,
-          "recovery_max_trials",
-          "an array does not roll back: a member that diverges is frozen, and the rest go on");
   require(trainer.decay_steps() == 0 || trainer.decay_steps() > trainer.warmup_steps(), "decay_steps",
           "must be larger than --warmup_steps");
   require(trainer.global_batch_size() == 0 || trainer.global_batch_size() >= trainer.accumulation_steps(),
           "accumulation_steps", "can't exceed --global_batch_size");
-  require(trainer.virtual_ranks() == 0 || !runtime.sync_batchnorm(), "sync_batchnorm",
-          "can't be combined with --virtual_ranks, whose slices don't all run at once");
-  require(trainer.virtual_ranks() == 0 || !trainer.auto_batch_size(), "virtual_ranks",
-          "needs a number for --batch_size, since the micro-batches decide the bits");
-  require(runtime.mixed_precision_dtype() == "none" || runtime.dtype() == "float32", "dtype",
-          "mixed precision needs float32 weights");
   const double scale = parse_number<double>(runtime.loss_scale()).value_or(0);
   require(runtime.loss_scale() == "dynamic" || (scale > 0 && scale < 1e38), "loss_scale",
           "expected 'dynamic' or a number above 0");
@@ -308,11 +162,12 @@ void complete_and_validate(Configuration& configuration, const Config& preset) {
   complete(configuration);
   std::vector<const Choice*> choices;
   for (const auto& [flag, values] : configuration.choices) {
-    std::ranges::copy(chosen(configuration, flag), std::back_inserter(choices));
+    std::ranges::copy(configuration.entries(flag), std::back_inserter(choices));
     apply_defaults(configuration, flag);
   }
   check_member_lists(configuration);
   refuse_settings_without_effect(configuration, preset);
+  refuse_conflicts(configuration);
   check_data(configuration);
   for (const Choice* choice : choices) {
     if (choice->check) choice->check(configuration);

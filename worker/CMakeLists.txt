@@ -84,7 +84,7 @@ lockstep_layer(worker/tasks USES models step BATCH 10 SET_UP
 lockstep_layer(worker/train USES checkpoint import report tasks BATCH 8 SET_UP
   SOURCES agreement.cpp best_export.cpp conclusion.cpp divergence.cpp dry_run.cpp evaluation.cpp
     evaluation_batches.cpp export_repair.cpp rescuer.cpp
-    first_weights.cpp folder_lock.cpp idle_settings.cpp load_state.cpp loop.cpp micro_batch.cpp
+    first_weights.cpp folder_lock.cpp load_state.cpp loop.cpp micro_batch.cpp
     monitored_metric.cpp plan.cpp platform.cpp provenance.cpp replicated_state.cpp run.cpp saver.cpp
     training.cpp user_metrics.cpp
 LIBRARIES nlohmann_json::nlohmann_json)

@@ -16,20 +16,20 @@ namespace {
 constexpr std::string_view kAugmentationSettings =
     "augment crop_padding flip random_resized_crop crop_scale crop_ratio";
 
-using Takes = Registry::ModelEntry::Takes;
-
-Takes model_takes(const Context& context) {
-  if (context.imported != nullptr) return Takes::kFeatures;
+// Returns a blank entry for an imported model, and for a name that will be refused when the model is built.
+Registry::ModelEntry model_entry(const Context& context) {
   const auto& models = context.registry.models;
-  const auto entry = std::ranges::find(models, context.config.task().model(), &Registry::ModelEntry::name);
-  return entry == models.end() ? Takes::kUnstated : entry->takes;
+  const auto entry = std::ranges::find(models.rbegin(), models.rend(), context.config.task().model(),
+                                       &Registry::ModelEntry::name);
+  return entry == models.rend() ? Registry::ModelEntry() : *entry;
 }
 
 // A view of images as [N, C, H, W], where the model needs that.
 Array laid_out_for_model(Array images, Planes planes, const Context& context) {
   const Shape wanted{planes.shape.channels, planes.shape.height, planes.shape.width};
   const Signature* model = context.signature();
-  if (model != nullptr ? model->inputs[0].shape != wanted : model_takes(context) != Takes::kImages)
+  if (model != nullptr ? model->inputs[0].shape != wanted
+                       : model_entry(context).takes != Registry::ModelEntry::Takes::kImages)
     return images;
   for (Shape* list : {&images.shape, &images.strides}) {
     if (list->size() == 3) list->insert(list->begin() + 1, 1);
@@ -115,7 +115,7 @@ std::shared_ptr<const Dataset> Input::open_arrays(const StoredData& data, Split 
   std::vector<std::string> names;
   std::ranges::transform(columns, std::back_inserter(names), &Column::name);
   if (data.targets) columns.push_back({kTargetField, data.targets->column.values});
-  if (model_takes(context_) == Takes::kUnstated) read_options.mark_used("image_size channels");
+  read_options.mark_used(model_entry(context_).settings);
 
   ImageSettings settings = image_settings(context_);
   settings.augmentation.photometric = {};

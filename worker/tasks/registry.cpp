@@ -13,7 +13,10 @@ Choices Registry::choices() const {
   const auto names = [](const auto& entries) {
     std::vector<Choice> choices;
     choices.reserve(entries.size());
-    for (const auto& entry : entries) choices.push_back({std::string(entry.name)});
+    for (const auto& entry : entries) {
+      Choice& choice = choices.emplace_back(std::string(entry.name));
+      if constexpr (requires { entry.settings; }) choice.settings = entry.settings;
+    }
     return choices;
   };
   std::vector<Choice> sets = names(datasets);
@@ -30,7 +33,6 @@ Choices Registry::choices() const {
 Model Registry::make_model(const ModelRequest& request, std::string_view task) const {
   const std::string& name = request.config.model();
   if (!names_a_file(name)) {
-    // A program's own model comes after ours, and keeps its name if a later release takes that too.
     const auto last = std::ranges::find(models.rbegin(), models.rend(), name, &ModelEntry::name);
     if (last == models.rend()) refuse_foreign("model=" + name, "--model " + name);
     const ModelEntry& entry = last != models.rend() ? *last : find_named(models, "model", name);

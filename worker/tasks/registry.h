@@ -18,22 +18,27 @@ class Task;
 struct Context;
 struct Job;
 
-// Everything that the configuration can name. A program extends a copy of built_ins().
+// A registry has everything that the configuration can name. A program extends a copy of built_ins().
+//
+// Models and tasks list the `settings` that they read, separated by spaces. A setting that any model lists is
+// refused with the models that don't, and likewise for tasks.
 struct Registry {
   struct ModelEntry {
     std::string name;
     std::string summary;
     std::function<Model(const ModelRequest&)> make;
-    std::string task;  // the one task that can train it; empty for a model of one input and one output
-    // With kImages, arrays of images reach it as [channels, height, width]. With kUnstated it is taken to
-    // read the image settings itself.
-    enum class Takes : std::uint8_t { kUnstated, kImages, kFeatures } takes = Takes::kUnstated;
+    std::string
+        task;  // Only this task can train the model. It is empty for a model of one input and one output.
+    // With kImages, arrays of images reach the model as [channels, height, width].
+    enum class Takes : std::uint8_t { kFeatures, kImages } takes = Takes::kFeatures;
+    std::string settings;
   };
   struct TaskEntry {
     std::string name;
     std::string summary;
-    // Must issue no collective, so that a rank whose data is bad can say so in good order.
+    // This must issue no collective, so that a rank whose data is bad can say so in good order.
     std::function<std::unique_ptr<Task>(const Context&)> make;
+    std::string settings;
   };
 
   struct DatasetEntry {
@@ -49,13 +54,12 @@ struct Registry {
     std::function<std::unique_ptr<Mode>(const Configuration&, const Job&)> make;
     Evaluates evaluates = Evaluates::kAtIntervals;
     bool reads_training_data = true;
-    bool predicts = false;  // so the data needs no labels
+    bool predicts = false;  // The data then needs no labels.
 
     bool reads_evaluation_data() const { return evaluates != Evaluates::kNever; }
   };
 
-  // Programs initialise entries by position, so a new member comes last.
-  std::vector<DatasetEntry> datasets;  // besides the published sets
+  std::vector<DatasetEntry> datasets;  // These come besides the published sets.
   std::vector<ModelEntry> models;
   std::vector<TaskEntry> tasks;
   std::function<std::unique_ptr<Device>()> open_cpu;
@@ -63,7 +67,7 @@ struct Registry {
   std::vector<ScheduleEntry> schedules;
   std::vector<ModeEntry> modes;
 
-  // The optimizers, schedules and modes, for the configuration to be checked against.
+  // Returns the entries as the configuration is checked against them.
   Choices choices() const;
   // Builds the model that --model names. Throws bad input unless its entry's `task` is this one.
   Model make_model(const ModelRequest& request, std::string_view task) const;

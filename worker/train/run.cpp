@@ -1,13 +1,16 @@
 #include "worker/train/run.h"
 
+#include <algorithm>
+#include <array>
+
 #include "base/log.h"
 #include "base/names.h"
 #include "collectives/exchange.h"
+#include "proto/effects.h"
 #include "proto/validate.h"
 #include "worker/import/adapters.h"
 #include "worker/import/import.h"
 #include "worker/train/agreement.h"
-#include "worker/train/idle_settings.h"
 
 namespace lockstep {
 namespace {
@@ -62,6 +65,17 @@ Configuration completed(Configuration configuration, const std::optional<Model>&
   return configuration;
 }
 
+// Only the user can know that a target of several numbers does not say where something is.
+void check_unasked_augmentation(const Configuration& configuration, const ReadOptions& read_options) {
+  const std::array names{"augment", "crop_padding", "flip", "random_resized_crop", "trivial_augment"};
+  if (!read_options.summary->may_leave_coordinates ||
+      std::ranges::any_of(names, [&](const char* name) { return configuration.given(name); }))
+    return;
+  read_options.ambiguous(bad_input(
+      "the preset shifts or mirrors the images, but would not move targets that are coordinates; pass "
+      "--augment=false, or --augment if they are something else"));
+}
+
 }  // namespace
 
 Run::Run(Configuration configuration, const Job& job)
@@ -74,7 +88,12 @@ Run::Run(Configuration configuration, const Job& job)
       monitored_(context_.config.trainer(), *task_),
       state_(context_, *task_),
       saver_(context_, *task_, state_) {
-  check_idle_settings(configuration_, context_.read_options());
+  const ReadOptions read_options = context_.read_options();
+  const DataSummary& data = *context_.summary;
+  for (const Error& error : find_settings_without_effect(
+           configuration_, data.settings, data.origins.empty() ? "" : data.origins.begin()->second))
+    read_options.ambiguous(error);
+  check_unasked_augmentation(configuration_, read_options);
 }
 
 void Run::load(const std::optional<Checkpoint>& checkpoint) {

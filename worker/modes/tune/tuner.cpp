@@ -52,12 +52,6 @@ void check_search(const Configuration& configuration) {
   configuration.require(!trainer.search_space().empty(), "mode", "tune needs a --search_space");
   configuration.require(trainer.train_steps() == 0, "train_steps",
                         "a search counts epochs; see --num_epochs");
-  configuration.require(trainer.early_stopping_patience() == 0, "early_stopping_patience",
-                        "a search ends its poor trials itself; see --search and --eta");
-  configuration.require(member_count(configuration.values) == 1, "mode",
-                        "tune makes its own arrays; move the lists into the --search_space");
-  configuration.require(trainer.recovery_max_trials() == 0, "recovery_max_trials",
-                        "a search does not roll back: a trial that diverges is dropped, and the rest go on");
 }
 
 }  // namespace

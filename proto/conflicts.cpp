@@ -1,0 +1,105 @@
+#include "proto/conflicts.h"
+
+#include <fmt/format.h>
+
+#include <array>
+
+#include "proto/members.h"
+
+namespace lockstep {
+namespace {
+
+struct Feature {
+  std::string_view setting;
+  std::string_view name;     // Messages call it this.
+  std::string_view example;  // These flags turn it on.
+  bool (*is_on)(const Config&);
+};
+
+constexpr Feature kArray{"lr", "an array", "--lr 0.1,0.2",
+                         [](const Config& c) { return member_count(c) > 1; }};
+constexpr Feature kAutoBatch{"auto_batch_size", "--batch_size auto", "--batch_size auto",
+                             [](const Config& c) { return c.trainer().auto_batch_size(); }};
+constexpr Feature kDeviceData{"device_data", "--device_data true", "--device_data true",
+                              [](const Config& c) { return c.runtime().device_data() == "true"; }};
+constexpr Feature kDownload{"download", "--download", "--dataset mnist --download",
+                            [](const Config& c) { return c.task().download(); }};
+constexpr Feature kEarlyStopping{"early_stopping_patience", "early stopping", "--early_stopping_patience 2",
+                                 [](const Config& c) { return c.trainer().early_stopping_patience() > 0; }};
+constexpr Feature kEvalFiles{"eval_files", "--eval_files", "--eval_files test.csv",
+                             [](const Config& c) { return !c.task().eval_files().empty(); }};
+constexpr Feature kFakeData{"fake_data", "--fake_data", "--fake_data",
+                            [](const Config& c) { return c.task().fake_data(); }};
+constexpr Feature kFloat64{"dtype", "--dtype float64", "--dtype float64",
+                           [](const Config& c) { return c.runtime().dtype() != "float32"; }};
+constexpr Feature kHoldOut{"validation_fraction", "--validation_fraction", "--validation_fraction 0.1",
+                           [](const Config& c) { return c.task().validation_fraction() > 0; }};
+constexpr Feature kMixedPrecision{
+    "mixed_precision_dtype", "mixed precision", "--mixed_precision_dtype bfloat16",
+    [](const Config& c) { return c.runtime().mixed_precision_dtype() != "none"; }};
+constexpr Feature kRecovery{"recovery_max_trials", "--recovery_max_trials", "--recovery_max_trials 1",
+                            [](const Config& c) { return c.trainer().recovery_max_trials() > 0; }};
+constexpr Feature kSearch{"mode", "a search", "--mode tune --search_space space.yaml",
+                          [](const Config& c) { return c.trainer().mode() == "tune"; }};
+constexpr Feature kSkipBadFiles{"skip_bad_files", "--skip_bad_files", "--skip_bad_files",
+                                [](const Config& c) { return c.task().skip_bad_files(); }};
+constexpr Feature kSyncBatchNorm{"sync_batchnorm", "--sync_batchnorm", "--sync_batchnorm",
+                                 [](const Config& c) { return c.runtime().sync_batchnorm(); }};
+constexpr Feature kVirtualRanks{"virtual_ranks", "--virtual_ranks", "--virtual_ranks 2",
+                                [](const Config& c) { return c.trainer().virtual_ranks() > 0; }};
+constexpr Feature kResizedCrop{
+    "random_resized_crop", "--random_resized_crop", "--random_resized_crop",
+    [](const Config& c) { return c.task().augment() && c.task().random_resized_crop(); }};
+constexpr Feature kTrivialAugment{
+    "trivial_augment", "--trivial_augment", "--trivial_augment",
+    [](const Config& c) { return c.task().augment() && c.task().trivial_augment(); }};
+constexpr Feature kColorJitter{"color_jitter", "--color_jitter", "--color_jitter 0.4", [](const Config& c) {
+                                 return c.task().augment() && !c.task().color_jitter().empty();
+                               }};
+constexpr Feature kErasing{
+    "random_erasing", "--random_erasing", "--random_erasing 0.25",
+    [](const Config& c) { return c.task().augment() && c.task().random_erasing() > 0; }};
+
+struct Conflict {
+  Feature feature;  // The message says where this one was set.
+  Feature other;
+  std::string_view reason;
+};
+
+constexpr std::string_view kOnTheHost = "only the host's loader does that";
+
+constexpr auto kConflicts = std::to_array<Conflict>({
+    {kSyncBatchNorm, kVirtualRanks, "their slices don't all run at once"},
+    {kVirtualRanks, kAutoBatch, "the micro-batches decide the bits, so it needs a number for --batch_size"},
+    {kRecovery, kArray, "an array does not roll back: a member that diverges is frozen, and the rest go on"},
+    {kRecovery, kSearch, "a search does not roll back: a trial that diverges is dropped, and the rest go on"},
+    {kEarlyStopping, kSearch, "a search ends its poor trials itself; see --search and --eta"},
+    {kSearch, kArray, "tune makes its own arrays; move the lists into the --search_space"},
+    {kFloat64, kMixedPrecision, "mixed precision needs float32 weights"},
+    {kDownload, kFakeData, "generated data needs no files"},
+    {kEvalFiles, kHoldOut, "both say what to evaluate on"},
+    {kDeviceData, kResizedCrop, kOnTheHost},
+    {kDeviceData, kTrivialAugment, kOnTheHost},
+    {kDeviceData, kColorJitter, kOnTheHost},
+    {kDeviceData, kErasing, kOnTheHost},
+    {kDeviceData, kSkipBadFiles, kOnTheHost},
+});
+
+}  // namespace
+
+void refuse_conflicts(const Configuration& configuration) {
+  for (const auto& [feature, other, reason] : kConflicts) {
+    if (feature.is_on(configuration.values) && other.is_on(configuration.values))
+      configuration.require(false, feature.setting,
+                            fmt::format("can't be combined with {}: {}", other.name, reason));
+  }
+}
+
+std::string conflicts_markdown() {
+  std::string text = "\n### Features that don't combine\n\n| This | With this | Why not |\n|---|---|---|\n";
+  for (const auto& [feature, other, reason] : kConflicts)
+    text += fmt::format("| `{}` | `{}` | {} |\n", feature.example, other.example, reason);
+  return text;
+}
+
+}  // namespace lockstep

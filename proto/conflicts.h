@@ -1,0 +1,14 @@
+#pragma once
+
+#include "proto/layers.h"
+
+// All features combine, except the pairs in one table. Validation, the manual and a test all read it.
+namespace lockstep {
+
+// Throws bad input for the first pair that the configuration has.
+void refuse_conflicts(const Configuration& configuration);
+
+// Returns the table as a section of the manual.
+std::string conflicts_markdown();
+
+}  // namespace lockstep
