@@ -30,8 +30,9 @@ class Output {
     if (level < threshold_) return;
     const Line line{spdlog::log_clock::now(), to_spdlog(level), std::string(text)};
     if (!status_.empty()) draw("");
-    emit(level == Level::kInfo ? out_ : err_, line);
-    if (!status_.empty() && level == Level::kInfo) draw(status_);
+    if (level > Level::kProgress || shows_progress_) emit(level <= Level::kInfo ? out_ : err_, line);
+    if (!status_.empty() && level <= Level::kInfo) draw(status_);
+    if (level == Level::kError && on_error_) on_error_(text);
     if (file_) {
       emit(*file_, line);
     } else if (early_.size() < kEarlyLinesKept) {
@@ -42,6 +43,16 @@ class Output {
   void set_threshold(Level level) {
     const std::scoped_lock lock(mutex_);
     threshold_ = level;
+  }
+
+  void hide_progress() {
+    const std::scoped_lock lock(mutex_);
+    shows_progress_ = false;
+  }
+
+  void observe_errors(std::function<void(std::string_view)> observer) {
+    const std::scoped_lock lock(mutex_);
+    on_error_ = std::move(observer);
   }
 
   void copy_to(const std::filesystem::path& path) {
@@ -71,7 +82,7 @@ class Output {
   };
 
   static spdlog::level::level_enum to_spdlog(Level level) {
-    if (level == Level::kInfo) return spdlog::level::info;
+    if (level <= Level::kInfo) return spdlog::level::info;
     return level == Level::kWarning ? spdlog::level::warn : spdlog::level::err;
   }
 
@@ -86,7 +97,9 @@ class Output {
   }
 
   std::mutex mutex_;
-  Level threshold_ = Level::kInfo;
+  Level threshold_ = Level::kProgress;
+  bool shows_progress_ = true;
+  std::function<void(std::string_view)> on_error_;
   spdlog::logger out_{"out", std::make_shared<spdlog::sinks::stdout_sink_st>()};
   spdlog::logger err_{"err", std::make_shared<spdlog::sinks::stderr_sink_st>()};
   std::optional<spdlog::logger> file_;
@@ -103,6 +116,10 @@ Output& output() {
 
 void write(Level level, std::string_view line) { output().write(level, line); }
 void set_threshold(Level level) { output().set_threshold(level); }
+void hide_progress() { output().hide_progress(); }
+void observe_errors(std::function<void(std::string_view)> observer) {
+  output().observe_errors(std::move(observer));
+}
 void copy_to(const std::filesystem::path& file) { output().copy_to(file); }
 void show_status_line(std::string_view text) { output().show_status_line(text); }
 

@@ -4,18 +4,25 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <string_view>
 #include <utility>
 
 // The log goes to the console and a file. Information goes to standard output, the rest to standard error.
 namespace lockstep::log {
 
-enum class Level : std::uint8_t { kInfo, kWarning, kError };
+enum class Level : std::uint8_t { kProgress, kInfo, kWarning, kError };
 
 void write(Level level, std::string_view line);
 
 // Drops lines below `level`. Every rank but the first keeps only warnings and errors.
 void set_threshold(Level level);
+
+// Keeps the lines of kProgress off the console. The log file still gets them.
+void hide_progress();
+
+// Has `observer` called with each error, after that has been written.
+void observe_errors(std::function<void(std::string_view)> observer);
 
 // Appends this process's lines to `file` as well, those already written included.
 void copy_to(const std::filesystem::path& file);

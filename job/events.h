@@ -9,22 +9,34 @@
 
 namespace lockstep {
 
-// trainrun sets it. Under any other launcher, nothing would take the events out of the output.
+// trainrun sets this variable. Under any other launcher, nothing would take the events out of the output.
 constexpr const char* kEventsVariable = "LOCKSTEP_LAUNCHER_EVENTS";
 
-// One line, with its end.
+// A program that runs trainrun or the trainer sets this variable to get the events that are meant for it, on
+// standard error. With the value "bar" it draws the progress itself, so the lines about steps go only to the
+// log file.
+constexpr const char* kCallerVariable = "LOCKSTEP_CALLER_EVENTS";
+
+// Returns the event as one line, with its end.
 std::string event_line(LauncherEvent::Kind kind, int ranks = 0, const std::string& folder = "");
 void tell_launcher(LauncherEvent::Kind kind, int ranks = 0, const std::string& folder = "");
 
-// Takes the events out of a stream that arrives in pieces.
+// These do nothing unless the caller has asked for events. After the first, each error that is logged is one
+// too.
+void report_to_caller();
+void tell_caller(LauncherEvent::Kind kind, std::string_view text = "", std::int64_t step = 0,
+                 std::int64_t last_step = 0);
+
+// A filter takes the launcher's events out of a stream that arrives in pieces. The caller's stay in it,
+// whole.
 class EventFilter {
  public:
   // Returns the other text. What may be the start of an event is held until the next piece.
   std::string pass(std::string_view piece);
-  // At the end of the stream: the text that is still held.
+  // Returns the text that is still held, for the end of the stream.
   const std::string& held() const { return held_; }
   bool saw(LauncherEvent::Kind kind) const;
-  // Removes the oldest of its kind.
+  // Removes and returns the oldest event of that kind.
   std::optional<LauncherEvent> take(LauncherEvent::Kind kind);
 
  private:

@@ -28,6 +28,7 @@ struct RunFolder {
   fs::path latest_export() const { return root / "export" / "latest"; }
   fs::path best_export() const { return root / "export" / "best"; }
 
+  fs::path result() const { return root / "result.json"; }
   fs::path metrics() const { return root / "metrics.jsonl"; }
   fs::path timing() const { return root / "timing.csv"; }
   fs::path tensorboard() const { return root / "tensorboard"; }

@@ -1,6 +1,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/text.h"
+#include "job/events.h"
 #include "launcher/client.h"
 #include "launcher/daemon.h"
 #include "launcher/plan.h"
@@ -34,6 +35,7 @@ int trainrun(std::vector<std::string> arguments) {
 }  // namespace lockstep
 
 int main(int argc, char** argv) {
+  lockstep::report_to_caller();
   try {
     return lockstep::trainrun({argv + 1, argv + argc});
   } catch (const std::exception& error) {

@@ -123,7 +123,9 @@ class CommandBuilder {
 
   void tell_ranks() {
     send(kEventsVariable, "1");
-    if (environment_value(kOwnerVariable)) add({"-x", kOwnerVariable});
+    for (const char* name : {kOwnerVariable, kCallerVariable}) {
+      if (environment_value(name)) add({"-x", name});
+    }
     // Where Open MPI links UCX, loading it spins for 0.4 s to patch mmap. One host has no use for that.
     if (placement_.is_on_one_host() && !environment_value("UCX_MEM_EVENTS")) send("UCX_MEM_EVENTS", "no");
     if (options_.base_port) send(kBasePortVariable, std::to_string(*options_.base_port));

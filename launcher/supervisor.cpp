@@ -134,6 +134,7 @@ class Supervisor {
       if (delay > Seconds(0)) finish_teardown();
       log::warn("the job failed with exit code {}; restart {} of {} in {:g} s", result, ++restarts,
                 options_.max_restarts, delay.count());
+      tell_caller(LauncherEvent::RESTARTING);
       for (const auto waiting = Clock::now(); since(waiting) < delay && !stop_asked_;) take_signal(kTick);
     }
   }

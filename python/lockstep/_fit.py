@@ -35,7 +35,7 @@ from lockstep._job import (
 from lockstep._lora import set_alpha, with_unit_alpha
 from lockstep._metrics import Metrics
 from lockstep._precision import expected_autocast
-from lockstep._run import Line, NewLines, Run
+from lockstep._run import Line, Run
 from lockstep._samples import Collate, DataError, Samples
 from lockstep._trainable import Loss, keeping_state
 from lockstep._transformers import as_reference
@@ -109,19 +109,17 @@ class Call:
         sizes = (self.settings.get("batch_size"), self.settings.get("global_batch_size"))
         return python_data(self.source, self.model, scratch, one_by_one=1 in sizes)
 
-    def command(
-        self, problem: ExportSpec, digests: tuple[str, str], scratch: Path, folder: Path
-    ) -> list[str]:
-        own = folder / "fit"
+    def command(self, spec: ExportSpec, digests: tuple[str, str], scratch: Path, folder: Path) -> list[str]:
+        fit_folder = folder / "fit"
         resumes = has_run(folder)
         autocast = expected_autocast(self.model, self.settings)
-        archive = archive_in(own, problem, *digests, autocast, resumes=resumes, trains=not self.predicts)
-        settings = {"task": problem.task} | self.settings | {"model": archive, "model_dir": folder}
+        archive = archive_in(fit_folder, spec, *digests, autocast, resumes=resumes, trains=not self.predicts)
+        settings = {"task": spec.task} | self.settings | {"model": archive, "model_dir": folder}
         launch = list(self.launch)
         if not self.from_files:
             for name in (DATA_FILE, SOURCE_FILE):
-                (scratch / name).replace(own / name)
-            settings["data_source"] = f"{own / SOURCE_FILE}:load"
+                (scratch / name).replace(fit_folder / name)
+            settings["data_source"] = f"{fit_folder / SOURCE_FILE}:load"
             home = Path(__file__).parents[1]
             search_path = [str(home)] * (home.name != "site-packages") + os.environ.get(
                 "PYTHONPATH", ""
@@ -144,9 +142,9 @@ class Call:
                 folder, self.model, self.allowed_changes | ({"weights"} if from_a_file else set())
             )
 
-    def digests(self, problem: ExportSpec) -> tuple[str, str]:
+    def digests(self, spec: ExportSpec) -> tuple[str, str]:
         """Of the graph, and of the weights."""
-        return graph_key(problem), digest_of(self.model.state_dict().values())
+        return graph_key(spec), digest_of(self.model.state_dict().values())
 
 
 @contextlib.contextmanager
@@ -165,11 +163,11 @@ def load_back(model: nn.Module, weights: dict[str, torch.Tensor]) -> None:
 
 
 def unnamed_folders(
-    runs: Path, call: Call, problem: ExportSpec, digests: tuple[str, str], identity: Identity
+    runs: Path, call: Call, spec: ExportSpec, digests: tuple[str, str], identity: Identity
 ) -> Iterator[Path]:
     """Those in which this very call was interrupted, and new ones."""
     train = call.source.train
-    data = (digest_of(problem.examples.batch), len(train) if isinstance(train, Sized) else 0)
+    data = (digest_of(spec.examples.batch), len(train) if isinstance(train, Sized) else 0)
     mark = hashlib.sha256(repr((digests, data, flags_of(call.settings))).encode()).hexdigest()[:6]
     name = re.sub(r"\W", "", type(call.model).__name__).lower()
     for folder in (runs / f"{name}-{mark}-{number}" for number in itertools.count(1)):
@@ -236,15 +234,15 @@ def fit(
                     raise TrainingError("metrics need eval_data, or a validation_fraction")
                 call.settings.setdefault("mode", "train")
             with keeping_state(model):
-                problem = export_spec_of(model, data.first_batch, loss, settings.get("task"), call.from_files)
+                spec = export_spec_of(model, data.first_batch, loss, settings.get("task"), call.from_files)
             identity = Identity([weights_digest(model)], data.digest, data.collator_digest)
-            data.add_shapes_to(problem)
-            digests, folder = call.digests(problem), place
+            data.add_shapes_to(spec)
+            digests, folder = call.digests(spec), place
             if not named:
-                folder, token = first_free(unnamed_folders(place, call, problem, digests, identity), held)
+                folder, token = first_free(unnamed_folders(place, call, spec, digests, identity), held)
             before = {*folder.glob("fit/*.pt2"), *folder.glob(CHANGING_FILE)}
             call.refuse_another_run(folder, identity)
-            command = call.command(problem, digests, scratch, folder)
+            command = call.command(spec, digests, scratch, folder)
             new_files = {*folder.glob("fit/*.pt2"), *folder.glob(CHANGING_FILE)} - before
             return folder, Launch(command, token, new_files if has_run(folder) else set()), identity
 
@@ -264,18 +262,11 @@ def fit(
 
 
 def train(folder: Path, launch: Launch, on_event: Callable[[Line], object] | None) -> Run:
-    new_lines = NewLines(folder) if on_event else ()
-
-    def report() -> None:
-        for line in new_lines:
-            assert on_event is not None
-            on_event(line)
-
     unfinished, starts = folder / UNFINISHED_FILE, set(folder.glob("starts/*"))
     added = launch.new_files | (set() if unfinished.exists() or not has_run(folder) else {unfinished})
     unfinished.touch()
     try:
-        run_job(launch.command, launch.token, report)
+        run_job(launch.command, launch.token, on_event)
     except KeyboardInterrupt:
         print(f"to go on, call it again with model_dir={str(folder)!r}", file=sys.stderr)
         raise
@@ -319,9 +310,9 @@ def predict(
         def prepare() -> list[str]:
             with frozen(call.model), keeping_state(call.model), as_reference(call.model):
                 taken = call.take_data(scratch)
-                problem = prediction_spec(call.model, taken.first_batch)
-                taken.add_shapes_to(problem)
-                return call.command(problem, call.digests(problem), scratch, folder)
+                spec = prediction_spec(call.model, taken.first_batch)
+                taken.add_shapes_to(spec)
+                return call.command(spec, call.digests(spec), scratch, folder)
 
         command = preferring_the_cpu(call.model, prepare)
         with on_the_cpu(call.model):

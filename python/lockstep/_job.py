@@ -3,19 +3,20 @@
 import contextlib
 import json
 import os
-import re
 import selectors
 import shutil
 import signal
 import subprocess
 import sys
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from lockstep._events import CALLER_VARIABLE, Event, EventReader
 from lockstep._orphans import die_with
 
 BAD_INPUT = 2
@@ -23,8 +24,9 @@ POLL_SECONDS = 0.1
 # How torchrun, Accelerate, Open MPI, MPICH and srun tell a process how many there are of it.
 PROCESS_COUNTS = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 DATA_PROCESS_VARIABLE = "LOCKSTEP_DATA_PROCESS"
-STEP_LINE = re.compile(r"\S+ epoch \d+ +step (\d+)/(\d+) .* (loss.*?) +\d+ samples/s")
-OTHER_MESSAGE = re.compile(r"error: |warning: |\d\d:\d\d:\d\d |-{20}")
+LAST_LINES_SHOWN = 12
+
+OnLine = Callable[[dict[str, Any]], object]
 
 
 class TrainingError(RuntimeError):
@@ -56,24 +58,22 @@ def flags_of(settings: Mapping[str, Any]) -> list[str]:
     return [f"--{name}={text(value)}" for name, value in settings.items() if value is not None]
 
 
-def failure(lines: Sequence[str], exit_code: int) -> TrainingError:
-    first = next((place for place, line in enumerate(lines) if line.startswith("error: ")), None)
-    if first is None:
-        return TrainingError(
-            "\n".join([f"the job ended with exit code {exit_code}", *lines[-12:]]), exit_code
-        )
-    end = next((place for place in range(first + 1, len(lines)) if OTHER_MESSAGE.match(lines[place])), None)
-    return TrainingError("\n".join(lines[first:end]).removeprefix("error: "), exit_code)
+def failure(events: Sequence[Event], exit_code: int) -> TrainingError:
+    """The first error is the cause of the others. A process that was killed has sent none."""
+    errors = [event.text for event in events if event.kind == "ERROR"]
+    output = [event.text for event in events if event.kind == "OUTPUT"][-LAST_LINES_SHOWN:]
+    return TrainingError(
+        errors[0] if errors else "\n".join([f"the job ended with exit code {exit_code}", *output]), exit_code
+    )
 
 
 def ask_trainer(*flags: str) -> str:
-    variables = {"UCX_MEM_EVENTS": "no"} | dict(os.environ)  # it has no peer, and this halves its start
-    done = subprocess.run(
-        [program("trainer"), *flags], capture_output=True, text=True, errors="replace", env=variables
-    )
+    # The trainer has no peer here, and starts in half the time without UCX's hooks.
+    variables = {"UCX_MEM_EVENTS": "no"} | dict(os.environ) | {CALLER_VARIABLE: "log"}
+    done = subprocess.run([program("trainer"), *flags], capture_output=True, env=variables)
     if done.returncode != 0:
-        raise failure(done.stderr.splitlines(), done.returncode)
-    return done.stdout
+        raise failure(list(EventReader().feed(done.stderr)), done.returncode)
+    return done.stdout.decode(errors="replace")
 
 
 def refuse_other_launchers() -> None:
@@ -105,23 +105,17 @@ def refuse_unused_gpus(settings: Mapping[str, Any]) -> None:
 
 
 class Console:
-    """The job's output. In a terminal or a notebook, its lines about steps become a bar."""
+    """Shows the job's output. In a terminal or a notebook, a bar takes the place of its lines about steps."""
 
     def __init__(self) -> None:
         self.has_bar = "ipykernel" in sys.modules or (sys.stderr.isatty() and not os.environ.get("NO_COLOR"))
         self.bar: Any = None
-        self.lines: list[str] = []  # of the last start, without those about steps
 
-    def show(self, line: str) -> None:
-        step = STEP_LINE.match(line)
-        if step and self.has_bar:
-            self.advance(int(step[1]), int(step[2]), step[3])
-            return
-        if line.startswith("warning: the job failed"):
-            self.lines.clear()
-        if not step:
-            self.lines.append(line)
-        self.bar.write(line) if self.bar is not None else print(line, flush=True)
+    def show(self, event: Event) -> None:
+        if event.kind == "OUTPUT":
+            self.bar.write(event.text) if self.bar is not None else print(event.text, flush=True)
+        elif event.kind == "PROGRESS" and self.has_bar:
+            self.advance(event.step, event.last_step, event.text)
 
     def advance(self, step: int, last: int, loss: str) -> None:
         if self.bar is None:
@@ -140,59 +134,72 @@ class Console:
 
 class JobProcess:
     def __init__(self, command: Sequence[str], token: str) -> None:
-        caller = os.getpid()
-        # In a session of its own, a terminal's Ctrl-C reaches it once, through watch().
+        caller, self.console = os.getpid(), Console()
+        # In a session of its own, the job gets a terminal's Ctrl-C only once, from stop().
         self.process = subprocess.Popen(
             command,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            env=os.environ | {"LOCKSTEP_OWNER": token},
+            stderr=subprocess.PIPE,
+            env=os.environ
+            | {"LOCKSTEP_OWNER": token, CALLER_VARIABLE: "bar" if self.console.has_bar else "log"},
             start_new_session=True,
             preexec_fn=lambda: die_with(caller, signal.SIGTERM),
         )
-        self.console, self.unfinished = Console(), b""
+        self.readers = {
+            stream.fileno(): EventReader() for stream in (self.process.stdout, self.process.stderr) if stream
+        }
+        self.errors: list[Event] = []  # These are the errors of the latest start.
+        self.last_output: deque[Event] = deque(maxlen=LAST_LINES_SHOWN)
 
-    def pieces(self) -> Iterator[bytes]:
-        """Its output as it comes, and nothing at each poll."""
-        assert self.process.stdout is not None
+    def events(self) -> Iterator[Event]:
+        """A rank that outlives trainrun may keep the pipes open, so this also ends when trainrun has."""
         with selectors.DefaultSelector() as selector:
-            selector.register(self.process.stdout, selectors.EVENT_READ)
-            while True:
+            for descriptor in self.readers:
+                selector.register(descriptor, selectors.EVENT_READ)
+            while selector.get_map():
                 ended = self.process.poll() is not None
-                if not selector.select(0 if ended else POLL_SECONDS):
-                    if ended:
-                        return
-                    yield b""
-                elif piece := os.read(self.process.stdout.fileno(), 1 << 16):
-                    yield piece
-                else:
+                ready = selector.select(0 if ended else POLL_SECONDS)
+                if ended and not ready:
                     return
+                for key, _ in ready:
+                    if piece := os.read(key.fd, 1 << 16):
+                        yield from self.readers[key.fd].feed(piece)
+                    else:
+                        selector.unregister(key.fd)
 
-    def follow(self, poll: Callable[[], None]) -> None:
-        for piece in self.pieces():
-            *lines, self.unfinished = (self.unfinished + piece.replace(b"\0", b"")).split(b"\n")
-            for line in lines:
-                self.console.show(line.decode(errors="replace"))
-            poll()
+    def follow(self, on_line: OnLine | None) -> None:
+        for event in self.events():
+            self.console.show(event)
+            if event.kind == "OUTPUT":
+                self.last_output.append(event)
+            elif event.kind == "ERROR":
+                self.errors.append(event)
+            elif event.kind == "RESTARTING":
+                self.errors.clear()
+            elif event.kind == "METRICS" and on_line:
+                for line in event.text.split("\n")[:-1]:
+                    on_line(json.loads(line))
         self.process.wait()
-        poll()
 
     def stop(self) -> None:
-        """It saves first, unless a second interrupt comes."""
+        """The job saves first, unless a second interrupt comes."""
         while self.process.poll() is None:
             self.process.send_signal(signal.SIGINT)
             with contextlib.suppress(KeyboardInterrupt):
-                self.follow(lambda: None)
+                self.follow(None)
 
 
-def run_job(command: Sequence[str], token: str, poll: Callable[[], None] = lambda: None) -> None:
-    """`token` is the run folder's owner's. Whatever `poll` raises stops the job as an interrupt does."""
+def run_job(command: Sequence[str], token: str, on_line: OnLine | None = None) -> None:
+    """`token` is that of the run folder's owner, and `on_line` gets each new line of metrics.jsonl.
+
+    Whatever `on_line` raises stops the job as an interrupt does.
+    """
     job = JobProcess(command, token)
     with job.process, contextlib.closing(job.console):
         try:
-            job.follow(poll)
+            job.follow(on_line)
         finally:
             job.stop()
     if job.process.returncode != 0:
-        raise failure(job.console.lines, job.process.returncode)
+        raise failure([*job.errors, *job.last_output], job.process.returncode)

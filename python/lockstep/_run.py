@@ -2,9 +2,7 @@
 
 import json
 import math
-import os
 import zlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -34,30 +32,6 @@ def lines_in(path: Path) -> list[Line]:
     return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
 
 
-class NewLines:
-    """The lines that a run's metrics.jsonl gains from now on, or those of a search's arrays."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.places: dict[Path, tuple[int, int]] = {}  # the file's inode, and how far it has been read
-        self.seen: set[int] = set()  # a start rewrites the file with the lines that it keeps
-        for _ in self:
-            pass
-
-    def __iter__(self) -> Iterator[Line]:
-        for path in [*self.folder.glob("metrics.jsonl"), *sorted(self.folder.glob("arrays/*/metrics.jsonl"))]:
-            with path.open("rb") as file:
-                inode = os.fstat(file.fileno()).st_ino
-                known, offset = self.places.get(path, (inode, 0))
-                file.seek(offset if known == inode else 0)
-                *lines, unfinished = file.read().split(b"\n")
-                self.places[path] = (inode, file.tell() - len(unfinished))
-            for line in lines:
-                if hash(line) not in self.seen:
-                    self.seen.add(hash(line))
-                    yield json.loads(line)
-
-
 class Run:
     """What lockstep.fit returns.
 
@@ -67,72 +41,33 @@ class Run:
     member: the best member of an array; otherwise None.
     export: which weights the model has got: "best" with early stopping, and otherwise "latest".
     metrics: that member's evaluation line for those weights; empty if nothing was evaluated.
+    lora_alpha: the alpha that those weights were trained with, if the setting was given.
     """
 
     def __init__(self, path: Path, command: list[str]) -> None:
         self.path, self.command = path, command
-        best = json.loads((path / "best/info.json").read_text()) if (path / "search.json").exists() else None
-        self._trained = path / "arrays" / best["array"] if best else path
+        result = json.loads((path / "result.json").read_text())
+        self._trained: Path = path / result["folder"]
         self.history = lines_in(self._trained / "metrics.jsonl")
-        self.member: int | None = None
-        if any("member" in line for line in self.history):
-            self.member = best["member"] if best else self._best_member()
-        self.export, self.metrics = "latest", self._last("eval", self.member)
-        info = self._trained / f"export/best/info{self._suffix}.json"
-        if int(self._settings.get("trainer.early_stopping_patience", 0)) > 0 and info.exists():
-            self.export = "best"
-            self.metrics = (
-                self._last("eval", self.member, json.loads(info.read_text())["step"]) or self.metrics
-            )
-
-    @property
-    def _suffix(self) -> str:
-        return "" if self.member is None else f"-{self.member}"
-
-    @property
-    def _settings(self) -> dict[str, str]:
-        """All that the run had, by key and as in params.yaml."""
-        return self._manifest()["settings"]
+        self.member: int | None = result.get("member")
+        self.export: str = result["export"]
+        self.lora_alpha: float | None = result.get("lora_alpha")
+        evaluations = [
+            line for line in self.history if (line["event"], line.get("member")) == ("eval", self.member)
+        ]
+        of_export = [line for line in evaluations if line["step"] == result.get("step")]
+        self.metrics: Line = (of_export or evaluations or [{}])[-1]
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r}, {self.metrics})"
-
-    def _last(self, event: str, member: int | None, step: int | None = None) -> Line:
-        lines = (
-            line for line in reversed(self.history) if (line["event"], line.get("member")) == (event, member)
-        )
-        return next((line for line in lines if step in (None, line["step"])), {})
-
-    def _manifest(self) -> Any:
-        return json.loads(max(self._trained.glob("checkpoints/step-*[0-9]/manifest.json")).read_text())
-
-    def _best_member(self) -> int:
-        """As the trainer ranks them; or, if nothing was evaluated, by the last training loss."""
-        stored = self._manifest()
-
-        def standing(member: int) -> tuple[bool, float, float]:
-            state = (stored["state"].get("members", []) + [{}] * stored["members"])[member]
-            loss = (self._last("eval", member) or self._last("train", member)).get("loss")
-            return (
-                "diverged_step" not in state,
-                state.get("score", -math.inf),
-                -math.inf if loss is None else -loss,
-            )
-
-        return max(range(stored["members"]), key=standing)
-
-    @property
-    def lora_alpha(self) -> float | None:
-        """That of weights(), if the setting was given."""
-        alphas = json.loads(self._settings.get("task.lora_alpha", "[]"))
-        return (alphas[self.member or 0] if alphas else None) if isinstance(alphas, list) else alphas
 
     def weights(self, export: str = "latest") -> dict[str, torch.Tensor]:
         """The state dict at the end, or with "best", at the best evaluation."""
         from safetensors import safe_open
         from safetensors.torch import load_file
 
-        path = self._trained / f"export/{export}/model{self._suffix}.safetensors"
+        suffix = "" if self.member is None else f"-{self.member}"
+        path = self._trained / f"export/{export}/model{suffix}.safetensors"
         with safe_open(path, "pt") as file:
             frozen, seal = map(file.metadata().get, ("lockstep.frozen", SEAL_KEY))
         if seal and not passes_checksum(path, seal):

@@ -6,6 +6,7 @@
 #include "base/files.h"
 #include "base/log.h"
 #include "base/text.h"
+#include "job/events.h"
 
 namespace lockstep {
 namespace {
@@ -35,9 +36,12 @@ void Console::log_step(const StepRecord& record, double smoothed_rate, double ov
   std::string losses;
   for (const StepRecord::Member& member : record.members)
     losses += member.frozen ? " -" : fmt::format(" {:.5f}", member.loss);
-  log::info("epoch {}  step {}/{}  [{}/{} {:3}%]  loss{}  {:.0f} samples/s ({:.0f} overall)", record.epoch,
-            record.step, extent_.last_step, record.epoch_samples, extent_.samples_per_epoch,
-            100 * record.epoch_samples / extent_.samples_per_epoch, losses, smoothed_rate, overall_rate);
+  log::write(log::Level::kProgress,
+             fmt::format("epoch {}  step {}/{}  [{}/{} {:3}%]  loss{}  {:.0f} samples/s ({:.0f} overall)",
+                         record.epoch, record.step, extent_.last_step, record.epoch_samples,
+                         extent_.samples_per_epoch, 100 * record.epoch_samples / extent_.samples_per_epoch,
+                         losses, smoothed_rate, overall_rate));
+  tell_caller(LauncherEvent::PROGRESS, "loss" + losses, record.step, extent_.last_step);
 }
 
 void Console::show_progress(const StepRecord& record, Seconds step_time) {

@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 #include <set>
 
@@ -34,15 +35,21 @@ std::string outcome_of(const Member& member, const std::string& monitored) {
   return parts.empty() ? "not evaluated" : fmt::format("{}", fmt::join(parts, "  "));
 }
 
+// Visits the lines of metrics.jsonl about the members' training, in which each step stands once.
+void for_each_loss(const Config& config, int members,
+                   const std::function<void(int member, const nlohmann::json& line)>& visit) {
+  for (const std::string& line :
+       split(try_read_file(RunFolder{config.trainer().model_dir()}.metrics()).value_or(""), "\n")) {
+    auto json = parse_json_or_null(line);
+    if (json.is_object() && json["event"] == "train" && json["member"].is_number_unsigned() &&
+        json["member"] < members && json.contains("loss") && json.contains("step"))
+      visit(json["member"], json);
+  }
+}
+
 void log_table(const Config& config, const RunState& state) {
-  std::vector<int> order(state.members_size());
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater(), [&](int index) {
-    const Member& member = state.members(index);
-    return std::pair(!member.has_diverged_step(), standing_of(member));
-  });
   log::info("place  member  {:<30}  settings", "result");
-  for (int place = 0; const int index : order)
+  for (int place = 0; const int index : rank_members(config, state))
     log::info("{:>5}  {:>6}  {:<30}  {}", ++place, index,
               outcome_of(state.members(index), monitored_metric_name(state)), describe_member(config, index));
 }
@@ -69,19 +76,29 @@ std::string convergence_table(const Config& config, int members) {
                          : fmt::format(",{}: {}", member, describe_member(config, member));
 
   std::map<std::int64_t, std::vector<std::string>> rows;
-  for (const std::string& line :
-       split(try_read_file(RunFolder{trainer.model_dir()}.metrics()).value_or(""), "\n")) {
-    auto json = parse_json_or_null(line);
-    if (!json.is_object() || json["event"] != "train" || !json["member"].is_number_unsigned() ||
-        json["member"] >= members)
-      continue;
-    rows.try_emplace(json["step"], members).first->second[json["member"]] = json["loss"].dump();
-  }
+  for_each_loss(config, members, [&](int member, const nlohmann::json& line) {
+    rows.try_emplace(line["step"], members).first->second[member] = line["loss"].dump();
+  });
   for (const auto& [step, losses] : rows) text += fmt::format("\n{},{}", step, fmt::join(losses, ","));
   return text + "\n";
 }
 
 }  // namespace
+
+std::vector<int> rank_members(const Config& config, const RunState& state) {
+  std::vector<double> last_losses(state.members_size(), INFINITY);
+  for_each_loss(config, state.members_size(), [&](int member, const nlohmann::json& line) {
+    last_losses[member] = line["loss"].is_number() ? line["loss"].get<double>() : INFINITY;
+  });
+  std::vector<int> order(state.members_size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater(), [&](int index) {
+    const Member& member = state.members(index);
+    return std::tuple(!member.has_diverged_step(), standing_of(member),
+                      member.has_score() ? 0 : -last_losses[index]);
+  });
+  return order;
+}
 
 void report_members(const Config& config, const RunState& state) {
   const fs::path folder = config.trainer().model_dir();

@@ -6,6 +6,7 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "base/text.h"
+#include "job/events.h"
 #include "loader/image/decode.h"
 #include "proto/members.h"
 
@@ -30,6 +31,11 @@ std::int64_t keep_lines(const fs::path& path, std::string_view header,
   return count;
 }
 
+void append_metrics(OutputFile& file, std::string_view lines) {
+  file.write(lines);
+  tell_caller(LauncherEvent::METRICS, lines);
+}
+
 OutputFile open_metrics(const RunFolder& folder, const std::optional<LogCut>& cut) {
   make_folder(folder.root);
   const fs::path path = folder.metrics();
@@ -45,7 +51,7 @@ OutputFile open_metrics(const RunFolder& folder, const std::optional<LogCut>& cu
   OutputFile file = OutputFile::append_to(path);
   for (const std::string& line : split(cut->last_lines, "\n")) {
     if (auto json = parse_json_or_null(line); json.is_object() && json["step"] > last_logged)
-      file.write(line + "\n");
+      append_metrics(file, line + "\n");
   }
   return file;
 }
@@ -133,7 +139,7 @@ void Reporter::log_step(const StepRecord& record) {
     add_scalars(parts, "/train", scalars);
     tensorboards_[index].write(record.step, scalars);
   }
-  metrics_.write(train_lines(record, rate));
+  append_metrics(metrics_, train_lines(record, rate));
 }
 
 void Reporter::log_epoch(std::int64_t epoch) {
@@ -158,7 +164,7 @@ void Reporter::log_evaluation(std::int64_t step, int member, const Evaluation& e
   add_metrics(evaluation.metrics, line);
   add_scalars(evaluation.metrics, kEvaluationTagSuffix, scalars);
   line["time"] = unix_time();
-  metrics_.write(dump_json(line) + "\n");
+  append_metrics(metrics_, dump_json(line) + "\n");
   tensorboards_[member].write(step, scalars);
 }
 

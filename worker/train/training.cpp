@@ -233,6 +233,7 @@ void Training::prepare_folder(const RunPlan& plan, bool resuming) const {
   const RunFolder folder = run_->folder();
   const CheckpointStore store(folder.root);
   store.tidy(plan.start.step());
+  fs::remove(folder.result());
   if (plan.start.finished()) store.reopen(plan.start.step());
   const std::string& criterion = plan.start.criterion();
   if (!resuming) set_aside(folder.latest_export());

@@ -131,6 +131,7 @@ ExitCode join_and_run(const Configuration& configuration, const std::exception_p
 
 int run_trainer(const std::vector<std::string>& arguments, const Registry& registry) {
   keep_freed_memory();
+  report_to_caller();
   const Launch launch = launch_from_environment().value_or(Launch{});
   try {
     CommandLine command;

@@ -17,6 +17,7 @@
 #include "worker/checkpoint/frozen_file.h"
 #include "worker/checkpoint/writer.h"
 #include "worker/train/agreement.h"
+#include "worker/train/conclusion.h"
 #include "worker/train/dry_run.h"
 #include "worker/train/evaluation.h"
 #include "worker/train/folder_lock.h"
@@ -132,9 +133,9 @@ void Tuner::size_arrays() {
                         (job_.rank.device.is_gpu() ? 1 : job_.ranks_on_host);
   for (const Trial& trial : std::views::join(drawn_)) {
     if (array_sizes_.contains(trial.group())) continue;
-    const auto own = static_cast<std::int64_t>(memory / static_cast<double>(bytes_per_member(trial)));
+    const auto most = static_cast<std::int64_t>(memory / static_cast<double>(bytes_per_member(trial)));
     std::int64_t size = kUsualArrayLimit;
-    for (const std::string& fits : gather_texts(job_.rank.host, std::to_string(own)))
+    for (const std::string& fits : gather_texts(job_.rank.host, std::to_string(most)))
       size = std::min<std::int64_t>(size, std::stoll(fits));
     array_sizes_[trial.group()] = asked > 0 ? asked : std::max<std::int64_t>(size, 1);
   }
@@ -234,7 +235,7 @@ ExitCode Tuner::conclude() const {
     config.mutable_trainer()->set_num_epochs(best.epochs);
     config.mutable_trainer()->set_model_dir((folder / "again").string());
     // The rank count and the schedule's length have gone into these.
-    const Config used = read_config(RunFolder{best.folder}.params());
+    Config used = read_config(RunFolder{best.folder}.params());
     find_setting("global_batch_size").copy(used, config);
     if (follows_run_length(config.trainer(), job_.registry)) find_setting("decay_steps").copy(used, config);
 
@@ -246,6 +247,8 @@ ExitCode Tuner::conclude() const {
                      member_file(kModelFile, best.member, best.members))
         .write(folder / kModelFile);
     copy_assets(RunFolder{best.folder}.latest_export(), folder);
+    used.mutable_trainer()->set_model_dir(best.folder.string());
+    write_result(folder_, used, best.member);
   });
   const auto& metrics = best.result.metrics();
   const std::string& metric = monitored_metric_;
