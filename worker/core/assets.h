@@ -5,10 +5,10 @@
 
 namespace lockstep {
 
-// Files without which the weights make no sense, such as a vocabulary: their contents, by name.
+// Assets map file names to the contents of files that the weights depend on, such as a vocabulary.
 using Assets = std::map<std::string, std::string>;
 
-// Empty if there are no assets.
+// Returns a checksum of the assets, or an empty string if there are none.
 std::string fingerprint_of(const Assets& assets);
 
 }  // namespace lockstep

@@ -11,7 +11,7 @@ std::vector<std::string> names_of(const std::vector<Field>& fields);
 
 // A batch holds samples of a data set, stacked into one tensor for each of its fields.
 struct Batch {
-  Tensors tensors;  // in the data set's order
+  Tensors tensors;  // in the data set's field order
   std::vector<std::string> names;
   // Each row has its number in the data set. The numbers stay on the host, so a step that reads them can't be
   // replayed as a CUDA graph.

@@ -11,12 +11,12 @@
 
 namespace lockstep {
 
-// Which way a metric is better.
+// A Goal says in which direction a metric improves.
 enum class Goal : std::uint8_t { kUnstated, kLower, kHigher };
 
 struct Metric {
   std::string name;
-  std::variant<std::int64_t, double> value;  // integers are counts, and get no curve
+  std::variant<std::int64_t, double> value;  // An integer is a count, and gets no curve.
   Goal goal = Goal::kUnstated;
 
   double number() const {
@@ -26,12 +26,12 @@ struct Metric {
 
 struct Evaluation {
   std::vector<Metric> metrics;
-  std::string summary;             // for the log
-  std::optional<double> accuracy;  // in percent, for target_accuracy
-  double score = 0;                // ranks the members of an array; higher is better
-  std::string main_metric;         // the one that `score` is, or is the negative of
+  std::string summary;             // The log prints this summary.
+  std::optional<double> accuracy;  // in percent; compared with target_accuracy
+  double score = 0;                // The score ranks the members of an array, and higher is better.
+  std::string main_metric;         // `score` is this metric or its negative.
 
-  // Makes one of `metrics` the main one. It must state its goal.
+  // Makes the named metric the main one. That metric must state its goal.
   void rank_by(const std::string& name) {
     const Metric& metric = find_named(metrics, "metric", name);
     if (metric.goal == Goal::kUnstated) throw failure("the metric '{}' states no goal", name);
@@ -45,37 +45,37 @@ struct Picture {
   Pixels pixels;
 };
 
-// A training sample as the model gets it, for people to look at.
+// An Example is a training sample as the model gets it, for people to look at.
 struct Example {
   Picture image;
-  std::optional<Picture> mask;  // a target that covers the image
+  std::optional<Picture> mask;  // The mask shows a target that covers the image.
   std::string label;
 };
 
-using Evaluations = std::vector<Evaluation>;  // by member
+using Evaluations = std::vector<Evaluation>;  // indexed by member
 
-// A finished step.
+// A StepRecord describes a finished step.
 struct StepRecord {
   std::int64_t step = 0;
   std::int64_t epoch = 0;
-  std::int64_t samples = 0;        // over all ranks; 0 for a step that was skipped
-  std::int64_t epoch_samples = 0;  // of this epoch so far
+  std::int64_t samples = 0;        // This counts all ranks' samples, and is 0 for a skipped step.
+  std::int64_t epoch_samples = 0;  // The epoch has had this many samples so far.
   bool ends_epoch = false;
   struct Member {
     double lr = 0;
     double loss = 0;
-    bool frozen = false;        // since it diverged
-    std::vector<Metric> parts;  // of the loss, if the task has several models
+    bool frozen = false;        // A member is frozen once it has diverged.
+    std::vector<Metric> parts;  // A task with several models reports each one's part of the loss.
   };
   std::vector<Member> members;
 };
 
-// What a run's logs hold when it goes on from a checkpoint. Anything later is about to be written again.
+// A LogCut says what a run's logs keep when it resumes from a checkpoint. Anything later is written again.
 struct LogCut {
   std::int64_t step = 0;
-  std::int64_t epoch = 0;  // the first whose timing is not final
-  bool evaluated = false;  // at `step`
-  std::string last_lines;  // of metrics.jsonl, for where they are missing
+  std::int64_t epoch = 0;  // This is the first epoch whose timing is not final.
+  bool evaluated = false;  // The logs keep the evaluation at `step` if this is true.
+  std::string last_lines;  // These lines complete a metrics.jsonl that lacks them.
 
   bool keeps(std::int64_t at, bool is_evaluation) const {
     return at < step || (at == step && (evaluated || !is_evaluation));

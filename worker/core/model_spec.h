@@ -20,10 +20,10 @@ struct Init {
 struct TensorSpec {
   enum class Role : std::uint8_t {
     kParameter,
-    kFrozen,    // It has the weights' type, and never changes.
-    kBuffer,    // It has the weights' type, and forward changes it.
-    kCounter,   // It is an int64, and forward changes it.
-    kConstant,  // It keeps the type of `stored`, never changes, and is shared by all members of an array.
+    kFrozen,    // A frozen tensor has the weights' type, and never changes.
+    kBuffer,    // A buffer has the weights' type, and forward changes it.
+    kCounter,   // A counter is an int64, and forward changes it.
+    kConstant,  // A constant keeps the type of `stored`, never changes, and is shared by all members.
   };
 
   std::string name;

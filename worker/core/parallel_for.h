@@ -6,14 +6,14 @@
 
 namespace lockstep {
 
-// Calls work(0) to work(count - 1) at once: the first on this thread, and the others on LibTorch's inter-op
-// threads. Each of those has a CPU generator of its own. Throws the first one's error, once all have ended.
+// Calls work(0) to work(count - 1) in parallel: the first on this thread, the others on LibTorch's inter-op
+// threads, which have a CPU generator each. Once all have ended, throws the first failed call's error.
 void parallel_for(int count, const std::function<void(int)>& work);
 
-// Within such a call, its number; elsewhere 0.
+// Returns the index of the enclosing parallel_for() call, or 0 outside one.
 int parallel_index();
 
-// What the operators on this thread draw from.
+// Returns the generator that the operators on this thread draw from.
 at::Generator current_generator(at::Device device);
 
 }  // namespace lockstep

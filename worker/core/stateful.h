@@ -10,8 +10,8 @@ struct StateDict {
   std::string json;
 };
 
-// An object implements this to have state that is no weight saved in checkpoints, such as a counter or a
-// replay buffer. The state must be the same on every rank, and may change only within a training step.
+// A Stateful object saves state other than weights in checkpoints, such as a counter or a replay buffer. The
+// state must be the same on every rank, and may change only within a training step.
 class Stateful {
  public:
   virtual ~Stateful() = default;

@@ -12,14 +12,14 @@
 namespace lockstep {
 namespace {
 
-// In the order of Element.
+// These types are in the order of Element.
 constexpr std::array kScalarTypes{at::kBool,  at::kByte,   at::kUInt16,        at::kUInt32,     at::kChar,
                                   at::kShort, at::kInt,    at::kLong,          at::kHalf,       at::kBFloat16,
                                   at::kFloat, at::kDouble, at::kFloat8_e4m3fn, at::kFloat8_e5m2};
 
 constexpr std::int64_t kSliceBytes = std::int64_t{4} << 20;
 
-// Consecutive parts in row-major order, and at least one.
+// Cuts the tensor into one or more consecutive parts in row-major order.
 Tensors slices_of(const at::Tensor& tensor) {
   const std::int64_t most = kSliceBytes / tensor.element_size();
   if (tensor.numel() <= most) return {tensor};
@@ -87,7 +87,7 @@ at::Tensor tensor_over(const std::shared_ptr<void>& memory, at::IntArrayRef shap
                        at::Device where) {
   const auto options = at::TensorOptions(type).device(where);
   if (c10::multiply_integers(shape) == 0)
-    return at::empty(shape, options);  // there may be no address to ask CUDA about
+    return at::empty(shape, options);  // An empty tensor may have no address to ask CUDA about.
   return at::from_blob(memory.get(), shape, [memory](void*) {}, options);
 }
 

@@ -28,31 +28,31 @@ using ByteSink = std::function<void(std::string_view)>;
 
 at::ScalarType scalar_type(Element type);
 std::optional<Element> element_of(at::ScalarType type);
-// A host copy, since nothing aligns an array within its file.
+// Returns a copy on the host, since an array need not be aligned within its file.
 at::Tensor to_tensor(const Array& array);
-// The same for reading only, which spares the copy if the array is aligned.
+// Returns a host tensor that must not be written to. It copies the array only if that is misaligned.
 at::Tensor read_only_tensor(const Array& array);
 
-// These two go a slice at a time, and so take little memory whatever the tensor's size.
+// copy_array() and stream_bytes() work a slice at a time, so they take little memory for any tensor.
 
-// Converts to the type, strides and device of `target`. A mapped file's pages are dropped behind it.
+// Copies `array` into `target`, of any type, strides and device, and drops the mapped pages that it has read.
 void copy_array(const Array& array, const at::Tensor& target);
-// In row-major order, from any device.
+// Passes the tensor's bytes to `sink` in row-major order, from any device.
 void stream_bytes(const at::Tensor& tensor, const ByteSink& sink);
 
-// A floating tensor in 32 bits or more, since a sum over a large batch can overflow 16.
+// Widens a floating tensor to at least 32 bits, since a sum over a large batch can overflow 16.
 at::Tensor upcast(const at::Tensor& tensor);
 
-// A batch's mask that hides nothing comes as one element, 1, that is expanded. So the host can tell without
-// waiting for the device.
+// Returns whether `mask` is a single 1, expanded. A batch's mask that hides nothing has that form, so that
+// the host can tell without waiting for the device.
 inline bool is_expanded_one(const at::Tensor& mask) {
   return mask.dim() > 0 && std::ranges::count(mask.strides(), 0) == mask.dim();
 }
 
-// The same rows of each field.
+// Returns the same rows of each field.
 Tensors rows_of(const Tensors& batch, std::int64_t begin, std::int64_t count);
 
-// A tensor over `memory`, which it keeps alive.
+// Returns a tensor that views `memory` and keeps it alive.
 at::Tensor tensor_over(const std::shared_ptr<void>& memory, at::IntArrayRef shape, at::ScalarType type,
                        at::Device where);
 
