@@ -143,8 +143,7 @@ class EagerStep : public Step {
     return input_.control.new_zeros(shape, at::kDouble);
   }
 
-  // Sums a table of counts over all slices, and returns the totals in the weights' type, with 1 in place of
-  // 0.
+  // Sums a table of counts over all slices, and returns the totals in the weights' type. A 0 becomes 1.
   at::Tensor divisors(const at::Tensor& table, IfNone if_none) {
     enter(Phase::kCollectives);
     rank_.all_reduce(table);
@@ -154,9 +153,8 @@ class EagerStep : public Step {
     return total.masked_fill(none, 1).to(input_.control.scalar_type());
   }
 
-  // Each micro-batch of each update has a seed of its own, so it draws the same numbers when it runs again. A
-  // CUDA graph can't hold a seeding, so a step that may become one goes on from the seed that the stepper has
-  // set.
+  // Each micro-batch of each update has its own seed, so it draws the same numbers when it runs again. A CUDA
+  // graph can't capture seeding, so a step that may be captured continues from the stepper's seed.
   void seed(std::int64_t index, int micro_batch) const {
     if (!slices_.are_virtual && rank_.device.can_capture() && task_.can_replay()) return;
     const std::int64_t slice = (updates_ * slices_.count) + slices_.local.begin + index;
@@ -177,7 +175,7 @@ class EagerStep : public Step {
   const StepInput& input_;
   Task& task_;
   Slices slices_;
-  at::Tensor labelled_;  // It tells the next update whether anything was counted, by member or for all.
+  at::Tensor labelled_;  // This tells the next update whether anything was counted, by member or for all.
   std::int64_t updates_ = 0;
   std::int64_t task_seeds_ = 0;
 };

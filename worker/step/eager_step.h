@@ -9,7 +9,7 @@ namespace lockstep {
 struct StepSettings {
   BatchPlan batches;
   std::int64_t seed;
-  std::string mixed_precision;  // It is the name that Autocast takes.
+  std::string mixed_precision;  // Autocast takes this name.
   bool sync_batch_norm;
   std::int64_t steps_in_flight;  // With 0, the stepper chooses.
   bool cuda_graphs;
@@ -23,7 +23,7 @@ struct StepInput {
   bool is_dry_run = false;  // A dry run stops after backward, and leaves the learners as they were.
 };
 
-// Has `task` make one step, operator by operator.
+// Runs one step of `task`, operator by operator.
 void run_eagerly(const Rank& rank, const StepSettings& settings, Task& task, const StepInput& input);
 
 // Returns the seed of the random numbers that one micro-batch of one slice draws in one step.

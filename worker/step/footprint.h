@@ -13,14 +13,14 @@ struct Footprint {
   std::int64_t frozen = 0;
   std::int64_t gradients = 0;
   std::int64_t optimizer = 0;
-  std::int64_t activations = 0;  // They include all else that a step needs only while it runs.
+  std::int64_t activations = 0;  // This includes all else that a step needs only while it runs.
 
   // Predicts the footprint of a learner that is yet to be made.
   static Footprint of(const ModelSpec& model, const LearnerSetup& setup, const std::string& prefix);
 
   // Describes all parts except the activations.
   std::string text() const;
-  // The error names the largest part, and what lowers it.
+  // Returns an error that names the largest part, and what lowers it.
   Error out_of_memory(std::int64_t limit) const;
 };
 

@@ -110,7 +110,7 @@ std::unique_ptr<Executable> GraphLearner::with_generated_code(const inductor::Se
       std::make_shared<inductor::Cache>(settings, rank_.device.where(), settings_.deterministic);
   options.blocks = repeated_blocks(model_);
   if (options.sync_batch_norm) {
-    // Each rank fills its cache at a time of its local.
+    // The ranks fill their caches at different times, so a run that fills one must issue no collective.
     options.sync_batch_norm = [sum = options.sync_batch_norm,
                                cache = options.code_cache](const at::Tensor& sums) {
       if (!cache->is_filling()) sum(sums);

@@ -13,9 +13,8 @@ struct GraphSettings {
   bool mixed_precision = false;
   bool deterministic = false;
   bool print_graphs = false;
-  std::vector<std::string> unfused;  // Modules that match these patterns keep LibTorch's operators.
-  std::vector<std::string>
-      recompute;  // Backward recomputes the modules that match these, or chooses for "auto".
+  std::vector<std::string> unfused;    // Modules that match these patterns keep LibTorch's operators.
+  std::vector<std::string> recompute;  // Backward recomputes matching modules. With "auto", it chooses them.
   std::optional<inductor::Settings> compile;
 };
 
@@ -26,15 +25,14 @@ struct GraphLearnerSetup : LearnerSetup {
 // This learner's model is a pair of graphs, which it compiles and runs over its store's tensors.
 class GraphLearner : public Learner {
  public:
-  // A model that depends on its tensors' strides gets neither vmap nor channels last, whatever `setup` asks
-  // for.
+  // A model that depends on its tensors' strides gets neither vmap nor channels last, even if `setup` asks.
   GraphLearner(const Model& model, const GraphLearnerSetup& setup, const std::string& prefix = "");
 
-  // Each of these returns the outputs of each member of the vmap chunk. Evaluation uses the moving average.
+  // These two return the outputs of each member of the vmap chunk. Evaluation uses the moving average.
   std::vector<Tensors> train(int chunk, const Tensors& inputs, Feed feed = Feed::kShared) const;
   std::vector<Tensors> evaluate(int chunk, const Tensors& inputs, Feed feed = Feed::kShared) const;
-  // Runs the training graph within another model's update: the weights get no gradient, and the running
-  // statistics stay.
+  // Runs the training graph within another model's update, without changing the running statistics or giving
+  // the weights a gradient.
   std::vector<Tensors> forward_frozen(int chunk, const Tensors& inputs, Feed feed = Feed::kShared);
   // Runs the graph that counts the denominators of the model's loss.
   std::vector<Tensors> count(int chunk, const Tensors& inputs) const;
@@ -49,7 +47,7 @@ class GraphLearner : public Learner {
   // Each thread of virtual ranks has its own bindings. The vectors are indexed by chunk.
   struct Thread {
     std::vector<Tensors> trained;
-    std::vector<Tensors> detached;  // The first forward_frozen() makes them.
+    std::vector<Tensors> detached;  // The first forward_frozen() makes these views.
     std::uint64_t evaluation_seed = 0;
   };
 

@@ -14,12 +14,12 @@ struct LearnerSetup {
   Rank rank;
   StoreSettings store;
   BucketSettings buckets;
-  bool overlaps_backward = true;  // See make_bucketed_reducer().
+  bool overlaps_backward = true;  // make_bucketed_reducer() explains this setting.
   OptimizerSettings optimizer;
   AverageSettings average;
 };
 
-// A forward pass can report this much about its model.
+// A ForwardProfile holds what a forward pass reports about its model.
 struct ForwardProfile {
   std::optional<std::string>
       single_value_batch_norm;  // This module was the first to get one value per channel.
@@ -31,7 +31,7 @@ struct ForwardProfile {
 // Step::update(). A task has one learner or, like a GAN, several.
 class Learner {
  public:
-  // Where a task has several, each needs a `prefix` such as "generator." for its tensors' names in files.
+  // A task with several learners gives each a `prefix`, such as "generator.", for tensor names in files.
   Learner(const ModelSpec& model, const LearnerSetup& setup, const std::string& prefix = "");
   virtual ~Learner() = default;
 
@@ -50,8 +50,7 @@ class Learner {
   virtual void rebind_frozen(bool /*loaded*/) {}
   // A step begins, whose forward and backward must use `peers` for any collective. Its batch may not be full.
   virtual void begin_step(Communicator& /*peers*/, bool /*is_full*/) {}
-  // A model that draws random numbers in evaluation must start each batch from the seed that it was given
-  // last.
+  // A model that draws random numbers in evaluation must start each batch from the seed that was set last.
   virtual bool draws_in_evaluation() const { return false; }
   virtual void set_evaluation_seed(std::uint64_t /*seed*/) {}
   // Forward passes add to `profile` until it is set to null.
@@ -72,7 +71,7 @@ Footprint footprint_of(const std::vector<Learner*>& learners);
 void explaining_memory(Device& device, const std::vector<Learner*>& learners,
                        const std::function<void()>& work);
 
-// Does the same, and then logs what the memory has gone to.
+// Runs `work` as explaining_memory() does, and then logs what the memory has gone to.
 void logging_memory(Device& device, const std::vector<Learner*>& learners, const std::function<void()>& work);
 
 }  // namespace lockstep

@@ -10,13 +10,13 @@
 namespace lockstep {
 namespace {
 
-// cuDNN's tuning, cuBLAS's workspace and NCCL's connections all come on first use, and none can be recorded.
+// cuDNN's tuning, cuBLAS's workspace and NCCL's connections all come on first use, and none can be captured.
 constexpr std::int64_t kStepsBeforeCapture = 3;
-// After so many, the recording is taken to be of a rare form, and is made again.
+// After this many misses, the CUDA graph is taken to be of a rare form, and is captured again.
 constexpr std::int64_t kMostMissesInARow = 8;
 constexpr Seconds kDrainPoll{0.001};
 
-// Whether most of its full batches have one form, and some may have another.
+// Returns whether most of the data set's full batches have one form, while some may have another.
 bool has_a_usual_form(const Dataset& dataset) {
   const std::vector<Field> fields = dataset.fields();
   return !dataset.shapes_vary() &&
@@ -104,7 +104,7 @@ bool Stepper::undo_unfinished_steps() {
   rank_.peers.give_up();
   const auto drained = rank_.device.make_event();
   for (drained->record(); !drained->done();) std::this_thread::sleep_for(kDrainPoll);
-  graph_ = nullptr;  // NCCL's abort does not end while a graph refers to it
+  graph_ = nullptr;  // NCCL's abort does not end while a CUDA graph refers to the communicator.
   for (; !in_flight_.empty() && in_flight_.back()->was_aborted(); in_flight_.pop_back()) {
     if (!std::ranges::all_of(in_flight_.back()->arrived_statuses(), &StepStatus::aborted)) return false;
   }
@@ -154,7 +154,7 @@ void Stepper::try_to_capture(const DeviceBatch& batch) {
              [&] { graph_ = rank_.device.capture([this, batch] { run({&batch, 1}); }, rank_.peers); });
   } catch (const AgreedError& error) {
     graph_ = nullptr;
-    // As bad flags, since trainrun would restart anything else into the same failure.
+    // The error counts as bad input, since trainrun would restart any other into the same failure.
     if (any_rank(rank_.host, rank_.peers.failed())) {
       throw AgreedError(
           ExitCode::kBadInput,
@@ -176,13 +176,13 @@ void Stepper::make_room(bool may_outgrow_a_step) {
 }
 
 void Stepper::drop_graph() {
-  rank_.synchronize();  // freeing its memory would wait too, but without a deadline
+  rank_.synchronize();  // Freeing the graph's memory would wait too, but without a deadline.
   graph_ = nullptr;
 }
 
 StepResult Stepper::retire() {
   const PendingStep& pending = *in_flight_.front();
-  // Only if need be, so that a finished step can be retired after the communicator has failed.
+  // A finished step skips the wait, so that it can be retired after the communicator has failed.
   if (!pending.arrived->done()) rank_.peers.block_until([&] { return pending.arrived->done(); });
   if (pending.was_aborted())
     throw Error(ExitCode::kRankLost, fmt::format("{} was aborted", rank_.peers.name()));

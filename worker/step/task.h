@@ -36,7 +36,7 @@ class Step {
   // A Loss returns, for a micro-batch, the loss of each member in one of the learner's vmap chunks.
   using Loss = std::function<std::vector<LossTerms>(const Batch& batch, int chunk)>;
   using Counter = std::function<at::Tensor(const Batch& batch)>;
-  // This says what the next update() does if nothing at all was counted.
+  // IfNone says what the next update() does if nothing at all was counted.
   enum class IfNone : std::uint8_t { kUpdate, kChangeNothing };
 
   virtual ~Step() = default;
@@ -51,13 +51,11 @@ class Step {
   // have `shape`, which is [members, terms]. Unless the task can be replayed, `in` draws the same random
   // numbers as the next update()'s loss will.
   virtual at::Tensor counts(const Counter& in, const Shape& shape, IfNone if_none) = 0;
-  // Runs forward and backward over this rank's micro-batches, sums over the ranks, and updates `learner`
-  // once.
+  // Runs forward and backward on this rank's micro-batches, sums over the ranks, and updates `learner` once.
   virtual void update(Learner& learner, const Loss& loss) = 0;
 };
 
-// A task owns its data, models, loss and metrics, and says what a step is. The loop knows no more of it than
-// this.
+// A task owns its data, models, loss and metrics, and defines a step. The loop sees only this interface.
 class Task {
  public:
   virtual ~Task() = default;
@@ -65,7 +63,7 @@ class Task {
   // The task is asked only for a split that the mode uses.
   virtual const Dataset& dataset(Split split) const = 0;
   virtual std::vector<Learner*> learners() = 0;
-  // A task that has such objects must return false from can_replay(), since a replay would not change them.
+  // A task with Statefuls must return false from can_replay(), since a replay would not change them.
   virtual Statefuls statefuls() { return {}; }
 
   // The step must make the same updates on every rank. It may be captured once as a CUDA graph and replayed,
@@ -91,12 +89,12 @@ class Task {
   // Returns null for a task that can't predict.
   virtual Predictor* predictor() { return nullptr; }
 
-  // Only rank 0 calls these two, so they must issue no collective. The first shows how each member is doing.
-  // The second returns up to `count` augmented training samples, if those are images.
+  // Only rank 0 calls pictures() and examples(), so they must issue no collective. pictures() shows how each
+  // member is doing. examples() returns up to `count` augmented training samples, if those are images.
   virtual std::vector<Picture> pictures() const { return {}; }
   virtual std::vector<Example> examples(std::int64_t /*count*/) const { return {}; }
 
-  // What these return is exported with the weights.
+  // The results of these four functions are exported with the weights.
   virtual std::int64_t class_count() const { return 0; }
   virtual bool multi_label() const { return false; }
   virtual std::vector<std::string> class_names() const { return {}; }
