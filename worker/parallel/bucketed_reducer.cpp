@@ -115,7 +115,7 @@ void BucketedReducer::backward(const at::Tensor& loss, int /*chunk*/, bool last)
 // Buckets go out by index, not as they fill, so that all ranks issue them in one order.
 void BucketedReducer::on_gradient(std::size_t bucket, std::size_t leaf, at::Tensor& gradient) {
   rank_.activity.heartbeat().beat();
-  // The gradient moves to the flat buffer, or else autograd would hold a second set of them.
+  // The gradient moves to the flat buffer, or else autograd would hold a second set of gradients.
   if (accumulating_) views_.accumulate(leaf, std::exchange(gradient, {}));
   if (!sending_) return;
   --pending_[bucket];
@@ -162,7 +162,7 @@ void BucketedReducer::send(std::size_t bucket) {
   if (last) rank_.peers.all_reduce(part(begin + size, sums_.flat.numel()), rank_.device.stream());
 }
 
-// The last bucket stays, since the rest of the sums travel with it.
+// The last bucket is held back, since the rest of the sums travel with it.
 void BucketedReducer::end_slice(const SliceOutcome& outcome) {
   for (; next_bucket_ + 1 < buckets_.size(); ++next_bucket_) {
     pack(next_bucket_);

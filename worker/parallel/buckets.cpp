@@ -7,13 +7,13 @@ namespace {
 
 // The last bucket can't overlap with backward, so it is kept small.
 constexpr double kLastBucketBytes = 1 << 20;
-// Below this, the second exchange costs more than the smaller update saves.
+// Below this size, the second exchange costs more than the smaller update saves.
 constexpr std::size_t kLeastShardedBytes = std::size_t{4} << 20;
 
 }  // namespace
 
-// The gather comes after the update, where nothing hides it, so by default only memory has to carry it.
-// Virtual ranks gather the gradients anyway, so for them it would be a second one.
+// Nothing hides the all-gather after the update, so by default only ranks that share memory are sharded.
+// Virtual ranks all-gather the gradients anyway, so for them it would be a second one.
 bool wants_shards(std::size_t bytes, const Communicator& peers, const BucketSettings& settings) {
   if (peers.size() == 1 || settings.sharding == BucketSettings::Sharding::kOff) return false;
   if (settings.sharding == BucketSettings::Sharding::kOn) return true;

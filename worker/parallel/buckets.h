@@ -12,16 +12,16 @@ struct BucketSettings {
   int virtual_ranks = 0;
 };
 
-// Whether each rank updates one slice of trained weights of this size.
+// Returns whether the update of `bytes` of trained weights should be sharded across the ranks.
 bool wants_shards(std::size_t bytes, const Communicator& peers, const BucketSettings& settings);
 
-// How a replica's weights are cut for communication, and which part of them this rank updates.
+// Buckets cut a store's weights for communication, and say which part of them this rank updates.
 class Buckets {
  public:
   struct Bucket {
     std::size_t first_slot;
-    std::size_t end_slot;  // once these have their gradients, the span is complete
-    Range span;            // a whole number of aligned elements per rank; may be empty
+    std::size_t end_slot;  // The span is complete once the slots before this one have their gradients.
+    Range span;            // The span has a whole number of aligned elements per rank, and may be empty.
   };
 
   Buckets(const ParameterStore& store, const Rank& rank, const BucketSettings& settings);
@@ -29,13 +29,12 @@ class Buckets {
   std::size_t size() const { return buckets_.size(); }
   const Bucket& operator[](std::size_t i) const { return buckets_[i]; }
 
-  // When sharded, each rank sums and updates its share of every bucket, and holds optimizer state for that
-  // alone.
+  // With sharding, each rank sums, updates and holds optimizer state for only its share of every bucket.
   bool sharded() const { return sharded_; }
   const std::vector<Range>& local() const { return local_; }
-  std::vector<Range> ranges_of(int rank) const;  // when sharded
-  // Whether a norm is the sum of each rank's own ranges. With virtual ranks, its bits must not depend on
-  // those, so each rank measures all.
+  std::vector<Range> ranges_of(int rank) const;  // This applies only with sharding.
+  // Returns whether a norm is summed from each rank's local ranges. With virtual ranks, its bits must not
+  // depend on those ranges, so each rank measures everything.
   bool shards_norms() const { return shards_norms_; }
   std::vector<Range> measured() const;
   // Completes `flat`, of which each rank has filled its own ranges.

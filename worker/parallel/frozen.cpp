@@ -27,7 +27,7 @@ bool have_same_values(const Array& one, const Array& other) {
   return same;
 }
 
-// Only rank 0 has the values from which they follow.
+// Rank 0 decides the forms, since only it has the values.
 std::vector<Form> agree_on_forms(Communicator& host, const std::vector<Slot>& slots, at::ScalarType weights,
                                  const std::vector<Arrays>& values) {
   std::vector<Form> forms(slots.size());

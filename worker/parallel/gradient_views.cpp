@@ -36,7 +36,8 @@ void GradientViews::accumulate(std::size_t leaf, const at::Tensor& gradient) {
   const at::Tensor& view = leaves_[leaf].gradient;
   if (std::exchange(leaves_[leaf].begun, true)) {
     view.add_(gradient);
-  } else if (gradient.const_data_ptr() != view.const_data_ptr()) {  // or a kernel has put it there
+  } else if (gradient.const_data_ptr() != view.const_data_ptr()) {
+    // A kernel may have written the gradient into the view already.
     view.copy_(gradient);
   }
 }

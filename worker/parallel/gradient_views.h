@@ -8,15 +8,15 @@
 
 namespace lockstep {
 
-// The place of each leaf's gradient in a StepSums, and what has reached it since reset(). Leaves are numbered
-// slot x chunks + chunk.
+// GradientViews locate each leaf's gradient in a StepSums, and track what has reached it since reset(). A
+// leaf's number is slot x chunks + chunk.
 class GradientViews {
  public:
   GradientViews(const ParameterStore& store, const StepSums& sums);
 
   std::size_t size() const { return leaves_.size(); }
   const at::Tensor& operator[](std::size_t leaf) const { return leaves_[leaf].gradient; }
-  // Whether accumulate() has written to it.
+  // Returns whether accumulate() has written to the leaf's view.
   bool has_begun(std::size_t leaf) const { return leaves_[leaf].begun; }
 
   void reset();
@@ -24,7 +24,7 @@ class GradientViews {
   GradientBuffers lend_to_kernels();
   // Adds one micro-batch's gradient.
   void accumulate(std::size_t leaf, const at::Tensor& gradient);
-  // For a leaf that got no gradient.
+  // Zeroes the view of a leaf that got no gradient, and marks the leaf as unused.
   void mark_unused(std::size_t leaf) const;
 
  private:
@@ -37,7 +37,7 @@ class GradientViews {
 
   at::Tensor used_;
   std::vector<Leaf> leaves_;
-  std::unordered_map<const void*, std::size_t> leaf_at_;  // on a CPU, by the parameter's memory
+  std::unordered_map<const void*, std::size_t> leaf_at_;  // keyed by the parameter's address; CPU only
 };
 
 }  // namespace lockstep

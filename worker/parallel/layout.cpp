@@ -8,8 +8,8 @@
 
 namespace lockstep {
 
-// Not a view to autograd: views share a version counter, so one BatchNorm's update would seem to have
-// changed every tensor that backward has saved.
+// Autograd must not see the result as a view. Views share a version counter, so one BatchNorm's update would
+// seem to have changed every tensor that backward has saved.
 at::Tensor Slot::view_in(const at::Tensor& flat, std::int64_t member) const {
   return flat.as_strided(shape, strides, flat.storage_offset() + offset + (member * length)).variable_data();
 }

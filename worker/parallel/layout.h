@@ -5,26 +5,26 @@
 
 namespace lockstep {
 
-constexpr std::int64_t kAlignment = 64;  // elements: enough for any vector load and for cuDNN
+constexpr std::int64_t kAlignment = 64;  // in elements; enough for any vector load and for cuDNN
 
-// Where one tensor lies in a flat buffer. In an array, the members' copies follow each other without a gap.
+// A Slot says where one tensor lies in a flat buffer. The members' copies follow each other without a gap.
 struct Slot {
   std::string name;
   Shape shape;
   Shape strides;
   std::int64_t offset;
-  std::int64_t length;  // of one member's
+  std::int64_t length;  // in elements, for one member
 
   at::Tensor view_in(const at::Tensor& flat, std::int64_t member) const;
-  // Several members' tensors as one, [members, ...].
+  // Returns several members' tensors as one view, [members, ...].
   at::Tensor view_in(const at::Tensor& flat, Range members) const;
 };
 
-// Zeros, in memory that the communicator reduces best.
+// Returns zeros in the memory that the communicator reduces best.
 at::Tensor flat_zeros(const Rank& rank, std::int64_t length, at::ScalarType type);
 
-// The parts of `slots` that lie within `ranges`, which are in order. Block i belongs to member i % members;
-// empty blocks keep it so. Their state is laid out as the ranges would be, back to back.
+// Returns the parts of `slots` that lie within `ranges`, which must be sorted. Block i belongs to member i %
+// members, and empty blocks fill the gaps. The blocks' state is laid out as the ranges, back to back.
 std::vector<Block> cut_into_blocks(std::span<const Slot> slots, int members, std::span<const Range> ranges);
 
 }  // namespace lockstep

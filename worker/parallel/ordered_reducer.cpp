@@ -10,8 +10,7 @@
 namespace lockstep {
 namespace {
 
-// One exchange has so many elements. That bounds the memory for what is received, and shows progress on a
-// slow link.
+// An exchange has this many elements, which bounds the receive buffer and shows progress on a slow link.
 constexpr std::int64_t kPieceLength = 4 << 20;
 
 std::vector<Block> all_blocks(const ParameterStore& store) {
@@ -48,7 +47,7 @@ class OrderedReducer : public Reducer {
   SumTree tree_;
   DeviceArray<Block> blocks_;
   std::vector<Tensors> leaves_;        // indexed by chunk
-  std::vector<Workspace> workspaces_;  // The first one lies in the total's memory.
+  std::vector<Workspace> workspaces_;  // The first workspace lies in the total's memory.
   Tensors partial_sums_;               // This is the tree's stack.
   at::Tensor received_;                // Each place on the stack gets a piece from each rank.
 };
@@ -87,7 +86,7 @@ void OrderedReducer::begin_slice() {
     store_.slice_flats()[parallel_index()][kind].copy_(store_.flats()[kind]);
 }
 
-// Threads share the leaves, so nothing may accumulate in those.
+// Threads share the leaves, so no gradient may accumulate in them.
 void OrderedReducer::backward(const at::Tensor& loss, int chunk, bool /*last*/) {
   if (!loss.requires_grad()) return;
   GradientViews& views = workspaces_[parallel_index()].gradients;

@@ -16,7 +16,7 @@ struct StoreSettings {
   at::ScalarType dtype = at::kFloat;
   bool channels_last = false;
   std::vector<std::string> freeze;  // Parameters that match these patterns are not trained.
-  int slices_at_once = 0;           // So many virtual ranks run in parallel; it is 0 without virtual ranks.
+  int slices_at_once = 0;           // This many virtual ranks run in parallel; it is 0 without them.
   bool trains = true;               // A model that is only evaluated needs no trainable weight.
 };
 
@@ -62,14 +62,12 @@ class ParameterStore {
   const at::Tensor& counters() const { return flats_[kCounters]; }
   // Returns the length of a flat buffer before it is padded to equal shards.
   std::int64_t length(Kind kind) const { return lengths_[kind]; }
-  // Each thread of virtual ranks trains with the same weights and with buffers of its own, by
-  // parallel_index().
+  // Each thread of virtual ranks has the same weights and its own buffers. parallel_index() is the index.
   const std::vector<Flats>& slice_flats() const { return slice_flats_; }
-  // Constants are no weights, never change, and are the same for all members.
+  // Constants are not weights, never change, and are the same for all members.
   NamedTensors constants() const;
 
-  // Returns the frozen weights as hold_frozen() gives them. Until they are loaded, they are on the meta
-  // device.
+  // Returns the frozen weights as hold_frozen() gives them. They are on the meta device until loaded.
   NamedTensors frozen() const;
   // Returns the part of the state dict that is frozen and shared by all members.
   NamedTensors shared_frozen() const;
@@ -82,7 +80,7 @@ class ParameterStore {
     return std::span(leaves_).subspan(slot * vmap_chunks(), vmap_chunks());
   }
 
-  // Both return the named tensors of each chunk. Only those of trainable_for() get gradients.
+  // These two functions return each chunk's named tensors. Only those of trainable_for() get gradients.
   std::vector<Tensors> trainable_for(const std::vector<std::string>& names, const Flats& flats) const;
   std::vector<Tensors> views_for(const std::vector<std::string>& names, const Flats& flats) const;
 
@@ -118,7 +116,7 @@ class ParameterStore {
   std::array<std::int64_t, kKinds> lengths_{};
   Flats flats_;
   std::vector<Flats> slice_flats_;
-  Tensors frozen_;  // by slot
+  Tensors frozen_;  // indexed by slot
   std::vector<Leaf> leaves_;
 };
 

@@ -5,11 +5,11 @@
 
 namespace lockstep {
 
-// A slice adds this to a step, besides its gradients.
+// A SliceOutcome is what a slice adds to a step, besides its gradients.
 struct SliceOutcome {
   std::int64_t number;  // Slices are numbered over all ranks.
-  Tensors losses;       // These are its parts of the members' mean losses. An empty slice has none.
-  double share;         // It has this fraction of the global batch's samples.
+  Tensors losses;       // These are the slice's parts of the members' mean losses. An empty slice has none.
+  double share;         // The slice has this fraction of the global batch's samples.
   at::Tensor control;   // These are the rank's ControlWords.
 };
 
@@ -20,15 +20,14 @@ struct SliceOutcome {
 //
 // Members are the last dimension.
 struct StepSums {
-  at::Tensor gradients;    // If the update is sharded, only this rank's ranges are summed.
-  at::Tensor used;         // For each parameter, it counts the slices that gave it a gradient.
-  at::Tensor rank_losses;  // [slices, members]
-  at::Tensor
-      rank_squares;    // [slices, members]; an entry is not finite if those gradients or buffers were not.
-  at::Tensor control;  // indexed by ControlWord
+  at::Tensor gradients;     // If the update is sharded, only this rank's ranges are summed.
+  at::Tensor used;          // This counts, for each parameter, the slices that gave it a gradient.
+  at::Tensor rank_losses;   // [slices, members]
+  at::Tensor rank_squares;  // [slices, members]; not finite if a gradient or buffer was not
+  at::Tensor control;       // indexed by ControlWord
   at::Tensor buffer_changes;
   at::Tensor counter_changes;
-  at::Tensor agreement;  // It spans the losses, the squares and the control words.
+  at::Tensor agreement;  // This view spans the losses, the squares and the control words.
   at::Tensor flat;
 
   static std::int64_t length(const ParameterStore& store, const Slices& slices);
@@ -41,7 +40,7 @@ struct StepSums {
   void note_outcome(const SliceOutcome& outcome, const at::Tensor& block_squares) const;
 };
 
-// These return blocks that cover the gradients of `slots`, or the buffer changes, in the flat buffer.
+// These two return blocks that cover the gradients of `slots`, or the buffer changes, in the flat buffer.
 std::vector<Block> gradient_blocks(const ParameterStore& store, std::span<const Slot> slots);
 std::vector<Block> buffer_change_blocks(const ParameterStore& store);
 

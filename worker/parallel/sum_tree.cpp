@@ -5,7 +5,7 @@
 namespace lockstep {
 namespace {
 
-// Returns how many additions it completes. The subtree that ends with the last slice may be short.
+// Pushes `right`, and returns how many additions that completes. The last slice's subtree may be short.
 int push_subtree(std::vector<Range>& stack, Range right, int slices) {
   int additions = 0;
   for (; !stack.empty(); ++additions, stack.pop_back()) {
