@@ -11,7 +11,7 @@
 namespace lockstep {
 namespace {
 
-// By slot, the first entry that matches it under any of its names, or else the number of entries.
+// Returns, for each slot, the first entry that matches any of its names, or else the number of entries.
 std::vector<std::size_t> first_matches(const ModelSpec& model, const ParameterStore& store,
                                        const std::vector<GroupSettings>& entries) {
   std::map<std::string, std::size_t> slots;
@@ -40,7 +40,7 @@ std::vector<std::size_t> first_matches(const ModelSpec& model, const ParameterSt
   return matched;
 }
 
-// By parameter, how many layers follow its own. Empty without layer decay.
+// Returns, for each parameter, how many layers follow its own. The result is empty without layer decay.
 std::map<std::string, int> layers_after(const ModelSpec& model, const std::vector<double>& layer_decay) {
   std::map<std::string, int> after;
   if (std::ranges::min(layer_decay) == 1) return after;
@@ -80,7 +80,7 @@ std::string values_of(const std::vector<Hyper>& hypers, double Hyper::* field) {
   return fmt::format("{:.4g}", fmt::join(values, ", "));
 }
 
-// Number `entries` is the group of what no entry matches.
+// The group whose `number` equals `entries` holds the parameters that no entry matches.
 std::string group_name(std::size_t number, std::size_t entries, int layer, int layers) {
   std::string name = number < entries ? fmt::format("group {}", number + 1) : entries > 0 ? "the rest" : "";
   if (layers > 0) name += fmt::format("{}layer {} of {}", name.empty() ? "" : ", ", layer, layers);

@@ -32,7 +32,7 @@ void MovingAverage::set_step(std::int64_t step) {
 
 void MovingAverage::update(const at::Tensor& only_if) {
   for (const auto kind : kAveraged) {
-    // Without the padding, whose length depends on the rank count, and would move the threads' shares.
+    // The padding is left out, since its length depends on the rank count and would move the threads' shares.
     const at::Tensor now = store_.flats()[kind].narrow(0, 0, store_.length(kind));
     const at::Tensor average = flats_[kind].narrow(0, 0, store_.length(kind));
     if (weight_.defined()) {

@@ -32,7 +32,7 @@ std::vector<Hyper> all_hypers(const std::vector<ParameterGroup>& groups) {
   return hypers;
 }
 
-// By tensor, whether its group has a weight decay.
+// Returns, for each tensor, whether its group has a weight decay.
 at::Tensor in_decayed_group(const std::vector<ParameterGroup>& groups, std::int64_t tensors) {
   std::vector<std::byte> flags(tensors);
   for (const ParameterGroup& group : groups) {
@@ -72,7 +72,7 @@ Optimizer::Optimizer(const ModelSpec& model, const ParameterStore& store, Gradie
   plan_passes(cut_into_blocks(store.slots(), store.members(), gradients.buckets().local()), settings);
 }
 
-// The groups of one optimizer share its stage, so that it can spread all their work over the ranks.
+// One optimizer's groups share its per-tensor update, which can then spread their work over the ranks.
 void Optimizer::plan_passes(const std::vector<Block>& blocks, const OptimizerSettings& settings) {
   const at::Tensor may_decay = decay_flags(store_, settings.no_decay);
   const at::Tensor has_decay = may_decay.logical_and(in_decayed_group(groups_, may_decay.numel()));
@@ -124,7 +124,7 @@ at::Tensor Optimizer::scaled(int member, const at::Tensor& loss) const {
                                                          : loss * scales_[member].to(loss.scalar_type());
 }
 
-// Parts of each member's squared norm, the same on every rank.
+// Returns partial sums of each member's squared gradient norm, which are the same on every rank.
 const at::Tensor& Optimizer::measure_gradients() {
   const at::Tensor& gradients = gradients_.sums().gradients;
   rank_.device.kernels().sum_squares(dtype_of(gradients), gradients.data_ptr(),

@@ -13,27 +13,27 @@ class Config;
 class TrainerConfig;
 struct WholeTensors;
 
-// Once a step, between a kernel that leaves directions and the step along them. Collective.
+// This collective runs once a step, between a kernel that leaves directions and the step along them.
 using PerTensorUpdate = std::function<void()>;
 
-// How one member's gradients become new weights. Clipping, loss scaling and the decision to skip a step are
-// the same for all rules, and stay outside.
+// An UpdateRule says how one member's gradients become new weights. Clipping, loss scaling and the decision
+// to skip a step are the same for all rules, and stay outside.
 struct UpdateRule {
-  Rule kernel;                     // the same for all members of an array, as is `state`
-  std::vector<std::string> state;  // PyTorch's names for what the kernel keeps of each parameter
-  Hyper hyper;                     // with the fields that are the rule's own
+  Rule kernel;                     // All members of an array have the same `kernel` and `state`.
+  std::vector<std::string> state;  // These are PyTorch's names for the kernel's per-parameter state.
+  Hyper hyper;                     // The rule sets only the fields that are specific to it.
 };
 
-// A value of --optimizer.
+// An OptimizerEntry defines one value of --optimizer.
 struct OptimizerEntry : Choice {
   std::function<UpdateRule(const TrainerConfig&, int member)> make;
-  // For a kernel that leaves directions.
+  // Only a kernel that leaves directions has a per-tensor update.
   std::function<PerTensorUpdate(const Config&, const WholeTensors&)> make_per_tensor_update;
-  // If it is for hidden matrices alone: the entry that takes the other parameters.
+  // An optimizer for hidden matrices alone names here the entry that takes the other parameters.
   std::string for_the_rest;
 };
 
-// The member's --eps, or `usual` if there is none.
+// Returns the member's --eps, or `usual` if there is none.
 double eps_of(const TrainerConfig& config, int member, double usual);
 
 OptimizerEntry sgd_optimizer();

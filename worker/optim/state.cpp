@@ -64,7 +64,7 @@ void OptimizerState::collect(std::size_t kind) {
   if (!shared_) throw std::logic_error("go_alone() has refused");
   for (int rank = 0; const auto& memory : shared_->of_all())
     copy_shards(buckets_.ranges_of(rank++), whole_, kind_in(memory, kind));
-  check_shards();  // a frozen rank may have woken meanwhile
+  check_shards();  // A frozen rank may have woken during the copy.
 }
 
 void OptimizerState::distribute(std::size_t kind, const std::function<void()>& fill) {
@@ -82,7 +82,7 @@ void OptimizerState::share() {
 void OptimizerState::go_alone() {
   if (!buckets_.sharded() || kinds_.empty()) return;
   check_shards();
-  whole_ = whole_.new_empty(whole_.sizes());  // the other ranks can write to the scratch memory
+  whole_ = whole_.new_empty(whole_.sizes());  // The other ranks can write to the scratch memory.
   is_alone_ = true;
 }
 

@@ -23,8 +23,8 @@ std::vector<Block> blocks_by_tensor(const WholeTensors& tensors) {
   return blocks;
 }
 
-// Scales each tensor's step to the norm of its weights. The norms are summed by blocks, as the gradient's is,
-// so ranks with different thread counts still agree.
+// TrustRatios scale each tensor's step to the norm of its weights. The norms are summed by blocks, as the
+// gradient's is, so ranks with different thread counts still agree.
 class TrustRatios {
  public:
   TrustRatios(const WholeTensors& tensors, const std::vector<Block>& blocks)
@@ -47,7 +47,7 @@ class TrustRatios {
                                    sums, device.stream());
       sums += blocks_.size();
     }
-    // The checks of its safe form would wait for the device.
+    // The checks of the safe segment_reduce would wait for the device.
     squares_.copy_(at::segment_reduce(block_squares_, "sum", lengths_, {}, {}, 0, /*unsafe=*/true, 0));
     if (tensors_.buckets.shards_norms()) tensors_.rank.all_reduce(squares_);
     const at::Tensor norms = squares_.view({2, -1}).sqrt();
@@ -59,9 +59,9 @@ class TrustRatios {
   WholeTensors tensors_;
   at::Tensor has_decay_;
   DeviceArray<Block> blocks_;
-  at::Tensor block_squares_;  // of the weights, and then of the directions
-  at::Tensor squares_;        // likewise, by tensor
-  at::Tensor lengths_;        // of each tensor's run in block_squares_
+  at::Tensor block_squares_;  // [weights or directions, blocks], flattened
+  at::Tensor squares_;        // [weights or directions, tensors], flattened
+  at::Tensor lengths_;        // Each tensor has this many consecutive entries in block_squares_.
 };
 
 UpdateRule lamb(const TrainerConfig& config, int member) {

@@ -11,7 +11,7 @@
 namespace lockstep {
 namespace {
 
-// Jordan's quintic iteration. It takes singular values to between 0.5 and 1.5, which trains as well as 1.
+// Jordan's quintic iteration takes singular values to between 0.5 and 1.5, which trains as well as 1.
 constexpr int kNewtonSchulzSteps = 5;
 constexpr double kLinearTerm = 3.4445;
 constexpr double kCubicTerm = -4.775;
@@ -38,7 +38,7 @@ struct Matrix {
   }
 };
 
-// The costliest first, each to the rank that has least to do so far.
+// Assigns the matrices, the costliest first, each to the rank that has least to do so far.
 void share_out(std::vector<Matrix>& matrices, int ranks) {
   std::ranges::stable_sort(matrices, std::greater(), &Matrix::cost);
   std::vector<double> loads(ranks);
@@ -52,8 +52,7 @@ PerTensorUpdate orthogonalisation(const Config& config, const WholeTensors& tens
   const int members = tensors.store.members();
   std::vector<Matrix> matrices;
   for (const std::int64_t index : tensors.slots) {
-    // A convolution has a row for each filter. The order of the columns, which is the memory's, changes
-    // nothing.
+    // A convolution has a row for each filter. The columns are in memory order, which changes nothing.
     const Slot& slot = tensors.store.slots()[index];
     for (int member = 0; member < members; ++member)
       matrices.push_back({tensors.directions.narrow(0, slot.offset + (member * slot.length), slot.length)

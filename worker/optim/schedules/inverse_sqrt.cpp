@@ -5,7 +5,7 @@
 namespace lockstep {
 namespace {
 
-constexpr double kTimescaleWithoutWarmup = 10'000;  // Hugging Face's
+constexpr double kTimescaleWithoutWarmup = 10'000;  // This is Hugging Face's default.
 
 double inverse_sqrt_rate(const TrainerConfig& /*config*/, int /*member*/, double base, SchedulePoint at) {
   if (at.step < at.warmup) return base * at.ramp();

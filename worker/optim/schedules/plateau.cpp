@@ -9,7 +9,7 @@
 namespace lockstep {
 namespace {
 
-constexpr double kLeastRelativeGain = 1e-4;  // ReduceLROnPlateau's threshold
+constexpr double kLeastRelativeGain = 1e-4;  // This is ReduceLROnPlateau's threshold.
 
 void check_plateau(const Configuration& configuration) {
   const TrainerConfig& config = configuration.values.trainer();
