@@ -32,7 +32,7 @@ bool has_only_right_padding(const Batch& host) {
 
 void drop_attention_mask(Batch& batch, const at::Tensor& one) {
   at::Tensor& mask = batch.tensors.at(place_of_mask(batch));
-  // Unlike expand(), this gives a dimension of one element a stride of 0 too.
+  // Unlike expand(), as_strided() gives a stride of 0 to a dimension of one element too.
   mask = one.as_strided(mask.sizes(), Shape(mask.dim(), 0));
 }
 

@@ -13,7 +13,7 @@ namespace {
 constexpr std::int64_t kClipClasses = 10;
 constexpr std::int64_t kClipFrames = 8;
 
-// Noise that fits an imported model. Its last input is taken for the target of the loss that it carries.
+// Returns noise that fits an imported model. If the model returns its loss, its last input is the target.
 StoredData noise_for(const Signature& model, Split split, std::int64_t count, TargetUse use) {
   StoredData data;
   for (const IoSpec& io : model.inputs) {

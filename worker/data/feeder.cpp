@@ -26,7 +26,7 @@ int loader_threads(const Rank& rank, const Dataset& dataset) {
   return std::max(1, rank.device.is_gpu() ? rank.cores - 1 : rank.cores / 4);
 }
 
-// For the rank's first slice.
+// Returns the loader's options for the rank's first slice.
 IndexedSource::Options prefetching(const Rank& rank, const FeederSettings& settings, const Dataset& dataset,
                                    Cursor start, std::int64_t batches) {
   const Slices slices(rank.host, settings.virtual_ranks);
@@ -94,7 +94,7 @@ std::vector<const HostBatch*> Feeder::take_batches() const {
 }
 
 std::vector<DeviceBatch> Feeder::next_slices() {
-  // Taking a batch hands the last one's memory back to the loader.
+  // Taking a batch hands the previous batch's memory back to the loader.
   const auto is_idle = [](const Channel& channel) {
     return std::ranges::all_of(channel.uploaders, &Uploader::idle);
   };
@@ -139,7 +139,7 @@ DeviceBatch Feeder::upload(const Channel& channel, const HostBatch& batch) const
   return result;
 }
 
-// They lie on the host, in the loader's memory.
+// The returned micro-batches lie on the host, in the loader's memory.
 std::vector<Batch> Feeder::micro_batches_of(const HostBatch& batch) const {
   std::vector<Batch> parts;
   for (auto ids = batch.sample_ids.begin(); const RaggedBatch& part : batch.ragged) {
@@ -213,7 +213,7 @@ void Feeder::check_balancing(const HostBatch& batch) const {
 }
 
 std::int64_t Feeder::count_skipped(const std::vector<std::string>& reasons, std::int64_t global_size) {
-  static std::set<std::string> named;  // across feeders, since each evaluation has a new one
+  static std::set<std::string> named;  // The set outlives the feeder, since each evaluation has a new one.
   for (const std::string& reason : reasons) {
     if (named.size() < kBadFilesNamed && named.insert(reason).second) log::warn("{}; leaving it out", reason);
   }

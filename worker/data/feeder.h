@@ -7,55 +7,54 @@
 
 namespace lockstep {
 
-// One slice of a global batch, on the device.
+// A DeviceBatch is one slice of a global batch, on the device.
 struct DeviceBatch {
   // Full batches of one form, other than kIrregular, have the same shapes and addresses, as a replay needs.
   enum class Form : std::uint8_t { kUsual, kWithoutMask, kIrregular };
 
-  std::int64_t planned_size = 0;  // global_size and the bad files that were left out; 0 if none is left
+  std::int64_t planned_size = 0;  // This is global_size plus the skipped files, or 0 if no sample is left.
   std::int64_t global_size = 0;
   std::int64_t size = 0;
   Batch fields;
   Cursor cursor;
-  // Where shapes vary, and there is a BatchPlan: the micro-batches. `fields` then has no rows.
+  // Where shapes vary and there is a BatchPlan, `ragged` holds the micro-batches, and `fields` has no rows.
   std::vector<Batch> ragged;
   Form form = Form::kUsual;
-  Cursor next;  // The next global batch begins here.
-  std::int64_t positions =
-      0;  // The global batch takes up so many positions of its epoch, bad files included.
+  Cursor next;                 // The next global batch begins here.
+  std::int64_t positions = 0;  // The global batch spans this many positions of its epoch, bad files included.
 };
 
 struct FeederSettings {
-  int threads;  // -1 chooses
+  int threads;  // With -1, the feeder chooses.
   int prefetch_batches;
   bool skip_bad_files;
-  std::optional<BatchPlan> micro_batches;  // without it, a slice is one
-  std::int64_t launch_overhead = 0;        // as in a RaggedRequest; read only with a BatchPlan
+  std::optional<BatchPlan> micro_batches;  // Without a plan, a slice is one micro-batch.
+  std::int64_t launch_overhead = 0;  // This is a RaggedRequest's launch_overhead, and needs a BatchPlan.
   int virtual_ranks = 0;
-  bool drops_right_padding = false;  // as a Signature may allow
-  // If any rank fails to read a file or Python data, all ranks call this before that one throws.
+  bool drops_right_padding = false;  // A model's Signature says whether this is allowed.
+  // If a rank fails to read a file or Python data, all ranks call this before that rank throws.
   std::function<void()> before_failing;
 };
 
-// A data set's batches, loaded ahead and brought to the device.
+// A Feeder loads a data set's batches ahead, and brings them to the device.
 class Feeder {
  public:
   Feeder(const Rank& rank, const FeederSettings& settings, const Dataset& dataset, SampleOrder order,
          Cursor start, std::int64_t batches);
 
-  // This rank's slices of the next global batch. Work on the previous one must have been launched.
+  // Returns this rank's slices of the next global batch, once all work on the previous one has been launched.
   // Collective.
   std::vector<DeviceBatch> next_slices();
-  // Without virtual ranks, there is one.
+  // Returns the only slice that a rank has without virtual ranks.
   DeviceBatch next() { return next_slices().front(); }
-  // The bad files that all ranks have left out so far.
+  // Returns how many bad files all ranks have left out so far.
   std::int64_t skipped() const { return skipped_; }
 
  private:
-  // What brings one slice.
+  // A Channel loads and uploads one slice.
   struct Channel {
     std::unique_ptr<BatchSource> source;
-    // One, or for ragged batches of the usual shapes, one for each micro-batch.
+    // Ragged batches of the usual shapes have an uploader for each micro-batch. Other batches use one.
     std::vector<std::unique_ptr<Uploader>> uploaders;
   };
 
@@ -80,7 +79,7 @@ class Feeder {
   std::vector<Field> typical_;
   std::vector<Channel> channels_;
   std::unique_ptr<Event> ragged_uploaded_;
-  at::Tensor one_;  // stands in for attention masks, if they may be dropped
+  at::Tensor one_;  // This scalar stands in for attention masks, if they may be dropped.
 };
 
 }  // namespace lockstep

@@ -43,7 +43,7 @@ ImagePipeline::ImagePipeline(at::Device device, ImageSettings settings)
   if (std::ssize(settings_.mean) > shape_.channels || std::ssize(settings_.stddev) > shape_.channels)
     throw bad_input("the model takes grey images, so --mean and --stddev take one value each");
 
-  // As long as a row of pixels, since a loop over three channels does not vectorise.
+  // The constants are as long as a row of pixels, since a loop over three channels does not vectorise.
   const auto as_row = [&](const at::Tensor& values) {
     return values.expand({side, shape_.channels}).contiguous().to(device_, settings_.dtype);
   };
@@ -100,17 +100,17 @@ std::shared_ptr<const Dataset> ImagePipeline::open(const std::shared_ptr<const I
   return dataset;
 }
 
-// Unless an imported model takes them at the size that they have.
+// The targets keep their size if an imported model takes them at that size.
 PixelColumn ImagePipeline::resized_like_the_image(const Column& targets, Planes planes,
                                                   ImageShape stored) const {
-  const ImageShape own = planes.shape;
-  if (!std::ranges::search(settings_.target_shape, Shape{own.height, own.width}).empty())
-    return {targets, planes, own.height, own.width};
-  const int side = std::max(1, shape_.height * own.height / stored.height);
+  const ImageShape planes_shape = planes.shape;
+  if (!std::ranges::search(settings_.target_shape, Shape{planes_shape.height, planes_shape.width}).empty())
+    return {targets, planes, planes_shape.height, planes_shape.width};
+  const int side = std::max(1, shape_.height * planes_shape.height / stored.height);
   return {targets, planes, side, side};
 }
 
-// apply_jitter() for a whole batch. Positions outside an image are clamped onto its frame or its edge.
+// Does apply_jitter() for a whole batch. Positions outside an image are clamped onto its frame or its edge.
 at::Tensor ImagePipeline::gather(const Part& part, const at::Tensor& plans) const {
   if (!part.augmented) return part.resident.index_select(0, plans.select(1, 0));
   const Tensors plan = plans.split(1, 1);  // image, dy, dx, mirror; each [N, 1]
@@ -127,7 +127,7 @@ at::Tensor ImagePipeline::prepare(const at::Tensor& field, Split split, bool cha
   const Part& part = parts_.at(split);
   const at::Tensor pixels = part.resident.defined() ? gather(part, field) : field;
   const at::Tensor images = pixels.to(scale_.scalar_type()).mul_(scale_).add_(shift_).movedim(-1, 1);
-  // contiguous() would leave a grey image's strides as they are, and a convolution goes by those.
+  // contiguous() would leave a grey image's strides as they are, and a convolution picks its layout by them.
   return channels_last ? images : images.clone(at::MemoryFormat::Contiguous);
 }
 

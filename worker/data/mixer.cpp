@@ -30,23 +30,24 @@ Mixer::Mixer(const Dataset& samples, MixingSettings settings, const Shape& input
   pairs_ = mixed_pairs(samples, std::move(settings));
 }
 
-at::Tensor Mixer::mixed(const at::Tensor& own, const at::Tensor& partners, const Batch& batch,
+at::Tensor Mixer::mixed(const at::Tensor& samples, const at::Tensor& partners, const Batch& batch,
                         int member) const {
-  Shape by_sample(own.dim(), 1);
-  by_sample[0] = own.size(0);
+  Shape by_sample(samples.dim(), 1);
+  by_sample[0] = samples.size(0);
   const auto column = [&, all = plans(batch, member)](std::size_t offset) {
     return all.select(1, static_cast<std::int64_t>(offset / sizeof(double))).reshape(by_sample);
   };
   const auto within = [&](std::int64_t axis, std::size_t begin, std::size_t end) {
-    Shape shape(own.dim(), 1);
-    shape[axis] = own.size(axis);
-    const at::Tensor positions = at::arange(own.size(axis), own.options().dtype(at::kDouble)).view(shape);
+    Shape shape(samples.dim(), 1);
+    shape[axis] = samples.size(axis);
+    const at::Tensor positions =
+        at::arange(samples.size(axis), samples.options().dtype(at::kDouble)).view(shape);
     return positions.ge(column(begin)).logical_and(positions.lt(column(end)));
   };
 
-  // In a copy of `own`, whose strides the convolutions go by.
-  at::Tensor result =
-      own.to(own.is_floating_point() ? own.scalar_type() : at::kFloat, /*non_blocking=*/false, /*copy=*/true);
+  // The mixing works in a copy of `samples`, since convolutions pick their layout by its strides.
+  at::Tensor result = samples.to(samples.is_floating_point() ? samples.scalar_type() : at::kFloat,
+                                 /*non_blocking=*/false, /*copy=*/true);
   const at::Tensor theirs = partners.to(result.scalar_type());
   if (blends_)
     result.lerp_(theirs, (1 - column(offsetof(MixingPlan, blend_weight))).to(result.scalar_type()));
@@ -56,7 +57,7 @@ at::Tensor Mixer::mixed(const at::Tensor& own, const at::Tensor& partners, const
             .logical_and(within(row_axis_ + 1, offsetof(MixingPlan, left), offsetof(MixingPlan, right)));
     at::where_out(result, pasted, theirs, result);
   }
-  return own.is_floating_point() ? result : result.round_().to(own.scalar_type());
+  return samples.is_floating_point() ? result : result.round_().to(samples.scalar_type());
 }
 
 }  // namespace lockstep

@@ -6,7 +6,7 @@
 
 namespace lockstep {
 
-// Mixup and CutMix: the training data in pairs, and their mixing on the device.
+// A Mixer implements Mixup and CutMix: it pairs the training samples, and mixes the pairs on the device.
 class Mixer {
  public:
   // `input` is one sample's shape as the model gets it; its rows are the dimension `row_axis` of that, and
@@ -14,12 +14,13 @@ class Mixer {
   Mixer(const Dataset& samples, MixingSettings settings, const Shape& input, std::int64_t row_axis);
 
   const Dataset& dataset() const { return *pairs_; }
-  // Whether the members of an array get different inputs.
+  // Returns whether the members of an array get different inputs.
   bool differs_by_member() const { return by_member_; }
 
-  // These take a batch of dataset(). `own` and `partners` are its two inputs, ready for the model.
-  at::Tensor mixed(const at::Tensor& own, const at::Tensor& partners, const Batch& batch, int member) const;
-  // Each sample's own share of its label.
+  // Mixes a batch of dataset(), whose two inputs `samples` and `partners` must be ready for the model.
+  at::Tensor mixed(const at::Tensor& samples, const at::Tensor& partners, const Batch& batch,
+                   int member) const;
+  // Returns the weight of each sample's own label, for a batch of dataset().
   at::Tensor label_weights(const Batch& batch, int member) const { return plans(batch, member).select(1, 0); }
 
  private:
@@ -31,7 +32,7 @@ class Mixer {
   bool by_member_;
   bool blends_ = false;
   bool cuts_ = false;
-  std::int64_t row_axis_;  // in a batch
+  std::int64_t row_axis_;  // This axis counts the batch dimension too.
 };
 
 }  // namespace lockstep

@@ -10,7 +10,7 @@ namespace {
 constexpr std::int64_t kDemoClasses = 10;
 constexpr std::int64_t kImagenetClasses = 1000;
 
-// Also refuses a name that nothing answers to.
+// Returns the data set's usual number of classes, and throws for an unknown name.
 std::int64_t usual_classes(const SourceSettings& source) {
   struct Known {
     std::string name;
@@ -44,7 +44,7 @@ StoredData open_samples(const SourceSettings& source) {
   }
   if (source.fake) return generated(fake_samples(source.generated, classes), source, "noise");
   if (source.dataset != "demo" || source.path_given) return open_data(source.files, source.dataset);
-  class_count(source.files, kDemoClasses);  // refuses a --num_classes that is too small
+  class_count(source.files, kDemoClasses);  // The call refuses a --num_classes that is too small.
   return generated(generate_digits(source.files.split, source.generated.count), source, "generated digits");
 }
 

@@ -6,26 +6,26 @@
 
 namespace lockstep {
 
-// Where one split's samples come from.
+// SourceSettings say where one split's samples come from.
 struct SourceSettings {
   std::string dataset;
-  std::vector<std::string> added_datasets;  // a program's own names, which it opens itself
+  std::vector<std::string> added_datasets;  // A program has registered these names, and opens them itself.
   DataRequest files;
-  bool path_given;  // otherwise the demo set is generated
+  bool path_given;  // Without a path, the demo set is generated.
   bool download;
-  std::string download_url;  // a mirror, if not empty
+  std::string download_url;  // A URL that is not empty names a mirror.
   bool fake;
-  FakeRequest generated;  // its count is the demo set's too
-  std::int64_t frames;    // of a clip; 0 for all
+  FakeRequest generated;  // The demo set takes its count from this request too.
+  std::int64_t frames;    // per clip; 0 takes all frames
   std::function<void()> on_progress;
 };
 
-// For the findings: the split is not read but made.
+// Notes in the data summary that the split is generated, and not read.
 void note_generated(const ReadOptions& read_options, Split split, const std::string& what);
 
-// Images or arrays: generated, downloaded, or read from files.
+// Returns images or arrays that are generated, downloaded, or read from files.
 StoredData open_samples(const SourceSettings& source);
-// The same, or else a folder of images without labels.
+// Works like open_samples(), and also takes a folder of images without labels.
 StoredData open_images(const SourceSettings& source);
 StoredData open_video(const SourceSettings& source);
 

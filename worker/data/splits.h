@@ -10,14 +10,14 @@ namespace lockstep {
 
 using Datasets = std::map<Split, std::shared_ptr<const Dataset>>;
 
-// Gives the samples that are stored as `source`, prepared for `use`. The two differ when evaluation runs on a
-// held-out part of the training data.
+// An OpenSplit returns the samples that are stored as `source`, prepared for `use`. The two differ when
+// evaluation runs on a held-out part of the training data.
 using OpenSplit = std::function<std::shared_ptr<const Dataset>(Split source, Split use)>;
 
 struct SplitSettings {
   bool train;
   bool eval;
-  double held_out;  // the share of the training data that is evaluated on; 0 for the stored split
+  double held_out;  // Evaluation takes this share of the training data, or with 0 the stored split.
   std::int64_t seed;
 };
 

@@ -14,7 +14,7 @@ struct VocabularySources {
   fs::path vocab_file;
   fs::path init_checkpoint;
   RunFolder run;
-  bool trains;  // Training resumes the run, where an evaluation takes init_checkpoint.
+  bool trains;  // Training prefers the run's own export, and an evaluation prefers init_checkpoint.
   std::string encoding;
 };
 
