@@ -4,7 +4,7 @@
 #include "proto/config.pb.h"
 #include "worker/step/stepper.h"
 
-// These functions tell the user of steps that went wrong numerically.
+// These functions report steps that went wrong numerically.
 namespace lockstep {
 
 // An overflow of float16 only skips an update. Every other fault means that the member has diverged.

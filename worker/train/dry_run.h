@@ -8,8 +8,7 @@
 // rank may run out of memory at any point of it, so the rank runs alone, on a communicator of one rank.
 namespace lockstep {
 
-// Returns the largest of the few samples that this rank looks at, or nothing if some rank has none.
-// Collective.
+// Returns the largest of a few samples on this rank, or nothing if some rank has none. Collective.
 std::optional<Batch> largest_sample(const Run& run, Split split);
 
 // Runs forward and backward on one micro-batch.

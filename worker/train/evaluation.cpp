@@ -15,7 +15,7 @@
 namespace lockstep {
 namespace {
 
-// A random choice, since data in class folders or of several tasks comes sorted.
+// The samples are chosen at random, since data in class folders or of several tasks comes sorted.
 std::unique_ptr<Dataset> shortened(const Dataset& whole, std::int64_t samples) {
   const double fraction = static_cast<double>(samples) / static_cast<double>(whole.size());
   if (fraction <= 0 || fraction >= 1) return nullptr;
@@ -50,7 +50,7 @@ void record_member(const Evaluation& result, double least_gain, RunState::Member
   if (improved) member.set_score_to_beat(result.score);
 }
 
-// The rate stays what a schedule has reduced it to.
+// The schedule's reductions of the rate are kept.
 void forget_scores(RunState::Member& member) {
   const std::int64_t reductions = member.schedule().reductions();
   member.Clear();
@@ -67,13 +67,14 @@ void record_members(const TrainerConfig& config, const MonitoredMetric& monitore
     result.score = monitored.score(result);
     if (state.criterion() != monitored.text()) forget_scores(member);
     record_member(result, config.early_stopping_min_delta(), member);
-    if (const auto accuracy = result.accuracy; accuracy && std::isfinite(*accuracy))  // of nothing, it is NaN
+    // The accuracy of no samples is NaN.
+    if (const auto accuracy = result.accuracy; accuracy && std::isfinite(*accuracy))
       state.set_best_accuracy(std::max(*accuracy, state.best_accuracy()));
   }
   state.set_criterion(monitored.text());
 }
 
-// It evaluates all samples if `samples` is 0.
+// Evaluates that many `samples`, or all of them if it is 0.
 std::optional<Evaluations> evaluate_samples(const Run& run, std::int64_t samples, bool is_trial,
                                             RunState& state, const std::function<void()>& before_failing) {
   const Context& context = run.context();
@@ -88,7 +89,7 @@ std::optional<Evaluations> evaluate_samples(const Run& run, std::int64_t samples
     user_metrics.emplace(context.rank.host, *predictor, is_trial);
 
   Tensors totals(context.slices().local.size);
-  // The sums come last, behind what is kept.
+  // The sums come last, after the kept tensors.
   const auto compute = [&](const Batch& batch) {
     Tensors kept;
     const at::Tensor sums =

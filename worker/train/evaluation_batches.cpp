@@ -20,14 +20,14 @@ namespace {
 // A model that draws noise gets the same samples together, from the same seed, on any number of ranks.
 constexpr std::int64_t kSamplesPerSeed = 8;
 
-// Filled up with its first sample, so that no rank's slice is ever short.
+// Pads the data set with its first sample, so that no rank's slice is ever short.
 std::unique_ptr<Dataset> in_whole_batches(const Dataset& dataset, std::int64_t global_batch) {
   std::vector<std::int64_t> ids(divide_up(dataset.size(), global_batch) * global_batch);
   std::iota(ids.begin(), ids.begin() + dataset.size(), 0);
   return subset({std::shared_ptr<void>(), &dataset}, std::move(ids));
 }
 
-// Drops the filling, and seeds the noise by the first sample.
+// Drops the padding samples, and seeds the noise by the slice's first sample.
 void fix_noise(DeviceBatch& batch, std::int64_t samples, Task& task) {
   const std::vector<std::int64_t>& ids = batch.fields.sample_ids;
   batch.size = std::ranges::lower_bound(ids, samples) - ids.begin();
@@ -75,7 +75,7 @@ std::optional<std::int64_t> for_each_evaluation_batch(const Run& run, const Data
     });
     explaining_memory(context.rank.device, learners, [&] { pass.collect(std::move(results)); });
   }
-  context.rank.synchronize();  // before the feeder's memory goes
+  context.rank.synchronize();  // The device must finish before the feeder's memory is freed.
   return feeder.skipped();
 }
 
@@ -87,13 +87,13 @@ void refuse_unlabelled(const Run& run, Split split) {
     bool found = false;
     for (std::int64_t i = 0; i < batches && !found; ++i) {
       const DeviceBatch batch = feeder.next();
-      const bool own = batch.size > 0 && !run.task().lacks_labels(batch.fields, split);
-      found = any_rank(context.rank.host, own || run.job().requests.stop_wanted());
+      const bool has_label = batch.size > 0 && !run.task().lacks_labels(batch.fields, split);
+      found = any_rank(context.rank.host, has_label || run.job().requests.stop_wanted());
     }
     return found;
   };
   context.rank.activity.enter(Phase::kLoading);
-  // Nearly always, the first sample of each rank settles it.
+  // The first sample of each rank nearly always has a label, so that is tried first.
   const SampleOrder all{dataset.size(), context.config.trainer().batch_size() * context.rank.host.size()};
   if (finds_a_label({dataset.size(), context.rank.host.size()}, 1) ||
       finds_a_label(all, all.steps_per_epoch()))
@@ -110,13 +110,13 @@ std::string serialised(const NamedTensors& tensors) {
   return bytes;
 }
 
-std::vector<Tensors> gather_rows(Communicator& host, const std::vector<SliceResult>& own) {
-  NamedTensors named;  // "<slice> <place>", in names that sort like the slices
-  for (std::size_t slice = 0; slice < own.size(); ++slice) {
-    for (std::size_t place = 0; const at::Tensor& tensor : own[slice].tensors) {
-      if (tensor.dim() == 0 || tensor.size(0) != own[slice].rows)
+std::vector<Tensors> gather_rows(Communicator& host, const std::vector<SliceResult>& local) {
+  NamedTensors named;  // The names are "<slice> <place>", and sort like the slices.
+  for (std::size_t slice = 0; slice < local.size(); ++slice) {
+    for (std::size_t place = 0; const at::Tensor& tensor : local[slice].tensors) {
+      if (tensor.dim() == 0 || tensor.size(0) != local[slice].rows)
         throw bad_input("the model's first output has the shape {} for {} samples, and so no row for each",
-                        tensor.sizes(), own[slice].rows);
+                        tensor.sizes(), local[slice].rows);
       named.push_back({fmt::format("{:09} {}", slice, place++), tensor.cpu()});
     }
   }

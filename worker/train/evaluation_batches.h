@@ -5,19 +5,19 @@
 
 namespace lockstep {
 
-// What was computed from one slice. An empty slice has no tensors.
+// A SliceResult holds what was computed from one slice. An empty slice has no tensors.
 struct SliceResult {
   Tensors tensors;
   std::int64_t rows = 0;
 };
 
 struct EvaluationPass {
-  // Without gradients and in the run's precision. It may be called side by side.
+  // `compute` runs without gradients and in the run's precision. It may be called in parallel.
   std::function<Tensors(const Batch&)> compute;
-  // After each global batch, with this rank's slices. It may issue collectives.
+  // `collect` gets this rank's slices after each global batch. It may issue collectives.
   std::function<void(std::vector<SliceResult>)> collect;
   bool one_by_one = false;
-  std::function<void()> before_failing;  // as for a Feeder
+  std::function<void()> before_failing;  // The pass hands this function to its Feeder.
 };
 
 // Goes once through `dataset`, in order and shared between the ranks. Returns the number of bad files that
@@ -28,11 +28,11 @@ std::optional<std::int64_t> for_each_evaluation_batch(const Run& run, const Data
 // Throws if no sample of the split has a label. It reads only as far as the first that has one. Collective.
 void refuse_unlabelled(const Run& run, Split split);
 
-// On rank 0, for each place in the results, all slices' tensors in order and on the host; on the others,
-// none. Collective.
-std::vector<Tensors> gather_rows(Communicator& host, const std::vector<SliceResult>& own);
+// Returns on rank 0, for each place in the results, all slices' tensors in order and on the host. The other
+// ranks get none. Collective.
+std::vector<Tensors> gather_rows(Communicator& host, const std::vector<SliceResult>& local);
 
-// A safetensors file.
+// Returns the tensors as the bytes of a safetensors file.
 std::string serialised(const NamedTensors& tensors);
 
 }  // namespace lockstep

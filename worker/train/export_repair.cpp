@@ -31,7 +31,7 @@ bool has_sound_checkpoint(const fs::path& folder, std::int64_t step) {
          finds_no_damage([&] { CheckpointStore(folder).read(step); });
 }
 
-// Whether `question`, which rank 0 answers for all, holds.
+// Asks `question` on rank 0, and returns the answer on all ranks.
 bool first_rank_finds(Communicator& host, const std::function<bool()>& question) {
   bool found = false;
   on_first_rank(host, [&] { found = question(); });
@@ -82,7 +82,7 @@ void repair_best_export(Run& run, const RunState& state) {
     const fs::path info_file = best_info_file(context.config, member);
     std::string info;
     const auto can_be_rebuilt = [&] {
-      // The file is the newer of the two if the run was killed before it had saved again.
+      // The info file is newer than the checkpoint's copy if the run was killed before it had saved again.
       info = try_read_file(info_file).value_or("");
       const bool has_info = step_in(info).has_value();
       if (!has_info) info = state.members(member).best_info();

@@ -6,11 +6,11 @@
 // may leave any checkpoint's state loaded.
 namespace lockstep {
 
-// For a run that has finished at `state`, and so will write no more.
+// Repairs the export of a run that has finished at `state`, and so will write no more.
 void repair_latest_export(Run& run, const RunState& state);
 
-// If no checkpoint has the best weights any more, that is bad input under early stopping, where they are the
-// result. Otherwise the next evaluation takes their place.
+// If no checkpoint has the best weights any more, this throws bad input under early stopping, where they are
+// the result. Otherwise the next evaluation takes their place.
 void repair_best_export(Run& run, const RunState& state);
 
 }  // namespace lockstep

@@ -13,7 +13,7 @@ namespace {
 
 constexpr std::size_t kMaxIndexBytes = std::size_t{64} << 20;
 
-// Endings of names, today's and the older one.
+// Each pair has the current ending of a name, and then the older one.
 constexpr std::array<std::pair<std::string_view, std::string_view>, 4> kOlderEndings{{
     {"LayerNorm.weight", "LayerNorm.gamma"},
     {"LayerNorm.bias", "LayerNorm.beta"},
@@ -29,7 +29,7 @@ std::map<std::string, std::string> shards_by_tensor(const fs::path& index) {
   return *map;
 }
 
-// The ways in which a file may spell `name`: of a model with or without a head, today or in the past.
+// Returns the ways in which a file may spell `name`: with or without the base prefix, and with older endings.
 std::vector<std::string> spellings(const std::string& name, const std::string& base_prefix) {
   std::vector<std::string> all{name};
   if (const std::string prefix = base_prefix + "."; !base_prefix.empty())
@@ -43,7 +43,7 @@ std::vector<std::string> spellings(const std::string& name, const std::string& b
   return all;
 }
 
-// Nothing unless the pieces are of one type, and fill `shape`.
+// Returns nothing unless the pieces are of one type, and fill `shape`.
 std::optional<Array> concatenated(const std::vector<Array>& pieces, const Shape& shape) {
   if (pieces.size() == 1) return pieces[0];
   const auto bytes = std::make_shared<std::string>();

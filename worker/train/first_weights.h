@@ -3,14 +3,13 @@
 #include "worker/checkpoint/tensor_files.h"
 #include "worker/graph/graph.h"
 
-// Weights as Hugging Face's libraries save them, for --init_checkpoint.
+// These functions read weights for --init_checkpoint, as Hugging Face's libraries save them.
 namespace lockstep {
 
-// Of a safetensors file with its frozen weights, or of all the shards that a .json index names.
+// Reads a safetensors file with its frozen weights, or all the shards that a .json index names.
 Arrays read_weights(const fs::path& path);
 
-// Gives `stored` the names that from_pretrained would. What already has a name of `wanted`, or fits none,
-// stays.
+// Renames `stored` as from_pretrained would. An array keeps a name that is in `wanted`, or that fits none.
 Arrays renamed_for(const NamedTensors& wanted, const CheckpointNames& names, Arrays stored);
 
 }  // namespace lockstep

@@ -28,7 +28,7 @@ void refuse_to_start_afresh(const fs::path& folder) {
       *earlier, host_name(), folder.string());
 }
 
-// An owner tells its own trainers the token that it has written into its lock.
+// A folder's owner tells its trainers the token that it has written into its lock.
 bool has_another_owner(const fs::path& folder) {
   const fs::path file = RunFolder{folder}.owner_lock();
   return try_read_file(file) != environment_value(kOwnerVariable) && is_locked(file);
@@ -57,7 +57,7 @@ Descriptor lock_run_folder(const fs::path& folder, bool is_part) {
 
 FolderClaim::FolderClaim(const RunFolder& folder)
     : folder_(folder), token_(fmt::format("{} {} {}\n", host_name(), ::getpid(), unix_time())) {
-  // In place: a new file would not be the one that is locked.
+  // The token is written in place, since a new file would not be the one that is locked.
   fs::resize_file(folder.lock(), 0);
   OutputFile::append_to(folder.lock()).write(token_);
 }

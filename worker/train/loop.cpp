@@ -45,7 +45,7 @@ void TrainingLoop::start() {
   open_streams();
   rescuer_.emplace(run_, plan_);
   if (!evaluation_due() && !has_ended()) return;
-  rescuing([this] {  // The last start ended before it had done with its last step.
+  rescuing([this] {  // The previous start ended before it had evaluated or saved its last step.
     stopping_ = evaluation_due() && !evaluate_and_report();
     save();
   });
@@ -59,7 +59,7 @@ void TrainingLoop::step() {
     stopping_ = outcome.flags.stop;
     if (!stopping_ && evaluation_due()) {
       if (outcome.flags.save || checkpoint_due())
-        save();  // An evaluation may fail or be killed, so this is first.
+        save();  // The save comes first, since an evaluation may fail or be killed.
       stopping_ = !evaluate_and_report();
     }
     if (stopping_ || outcome.flags.save || checkpoint_due()) {
@@ -109,7 +109,7 @@ void TrainingLoop::go_to(const RunState& state) {
   rank_.activity.set_step(at_.step());
 }
 
-// Streams are new after a rollback too: the loader has read ahead, and a captured step reads the old one's
+// A rollback reopens the streams, since the loader has read ahead and a captured step reads the old one's
 // memory.
 void TrainingLoop::open_streams() {
   on_first_rank(rank_.host, [&] {
@@ -200,7 +200,7 @@ TrainingLoop::Outcome TrainingLoop::settle(bool draining) {
   return outcome;
 }
 
-// The device has frozen the model at fault already; a member's other models follow.
+// The device has already frozen the model at fault, and this freezes the member's other models.
 void TrainingLoop::freeze_diverged(const StepResult& result) {
   for (int index = 0; index < at_.members_size(); ++index) {
     if (!is_divergence(result.faults[index])) continue;
@@ -254,7 +254,7 @@ std::optional<Evaluations> TrainingLoop::evaluate_or_save() {
   }
 }
 
-// Returns false if a stop cut it short.
+// Returns false if a stop request cut the evaluation short.
 bool TrainingLoop::evaluate_and_report() {
   const std::optional<Evaluations> results = evaluate_or_save();
   if (!results) return false;
@@ -296,7 +296,7 @@ void TrainingLoop::save_before_failing() {
 
 bool TrainingLoop::has_ended() const { return at_.step() >= last_step_ || out_of_patience(config_, at_); }
 
-// An interval of 0 is each epoch.
+// An interval of 0 means one epoch.
 bool TrainingLoop::ends(std::int64_t interval) const {
   return (interval > 0 ? at_.step() % interval : at_.position()) == 0;
 }

@@ -23,15 +23,15 @@ class TrainingLoop {
  public:
   TrainingLoop(Run& run, RunPlan plan);
 
-  // The run's state must have been loaded. All four calls are made on every rank, and none after one has
-  // thrown.
+  // Call start() after the run's state is loaded. Every rank makes the same calls to start(),
+  // has_steps_left(), step() and finish(), and none after one has thrown.
   void start();
   bool has_steps_left() const { return !stopping_ && !has_ended(); }
   // Trains on one global batch, and then evaluates, saves or rolls back if that is due.
   void step();
   ExitCode finish();
 
-  // A run that is finished needs none of those calls.
+  // A run that is finished needs no call to start(), step() or finish().
   bool finished() const { return has_ended() && !evaluation_due() && !at_.rescued(); }
   std::int64_t last_step() const { return last_step_; }
   const RunPlan& plan() const { return plan_; }
@@ -66,13 +66,13 @@ class TrainingLoop {
   const Context& context_;
   const Rank& rank_;
   const RunPlan plan_;
-  const TrainerConfig& config_;  // This is the plan's, which has more settled than the context's.
+  const TrainerConfig& config_;  // The plan's configuration has more settled than the context's.
   const ScheduleEntry& schedule_;
   const Registry::ModeEntry& mode_;
 
-  RunState at_;  // It counts the steps that were launched, which may still be in flight.
+  RunState at_;  // This state counts launched steps, which may still be in flight.
   std::int64_t last_step_ = 0;
-  std::optional<std::int64_t> saved_step_;  // This loop has saved that step last.
+  std::optional<std::int64_t> saved_step_;  // The loop saved this step last.
   bool stopping_ = false;
   bool measured_ = false;
   Clock::time_point last_save_ = Clock::now();

@@ -14,7 +14,7 @@
 namespace lockstep {
 namespace {
 
-// The rest is for fragmentation, and for samples that are larger than those seen.
+// The rest of the memory is for fragmentation, and for samples that are larger than those seen.
 constexpr double kShareForActivations = 0.8;
 
 using Attempt = std::function<void(const Batch&)>;
@@ -25,7 +25,7 @@ Batch repeated(Batch sample, std::int64_t rows) {
   return sample;
 }
 
-// The greatest share of its room that any rank needs for `work`; above 1 if that does not suffice.
+// Returns the greatest share of its free memory that any rank needs for `work`, or over 1 if one runs out.
 double share_of_room(const Context& context, const std::function<void()>& work) {
   Device& device = context.rank.device;
   const MemoryUse before = device.memory_use();
@@ -45,10 +45,10 @@ double share_of_room(const Context& context, const std::function<void()>& work) 
   return std::ranges::max(shares);
 }
 
-// Up to `most` rows. Sizes that cut those into equally many micro-batches count as one.
+// Returns at most `most` rows. Sizes that cut `most` into equally many micro-batches count as one size.
 std::int64_t most_rows_that_fit(const Run& run, Split split, std::int64_t most, const Attempt& attempt) {
   const std::optional<Batch> sample = largest_sample(run, split);
-  if (!sample) return most;  // no rank ever has more than one
+  if (!sample) return most;  // Without a sample on each rank, none ever has more than one.
   std::int64_t fits = 1;
   std::int64_t may_fit = most;
   while (divide_up(most, fits) > divide_up(most, may_fit)) {
@@ -56,7 +56,7 @@ std::int64_t most_rows_that_fit(const Run& run, Split split, std::int64_t most, 
     const double share = share_of_room(run.context(), [&] { attempt(repeated(*sample, rows)); });
     if (share > 1) {
       may_fit = rows - 1;
-    } else {  // memory grows at most in proportion, so more rows may need no trial
+    } else {  // Memory grows at most in proportion, so more rows may need no trial.
       fits = static_cast<std::int64_t>(std::min<double>(may_fit, static_cast<double>(rows) / share));
     }
   }

@@ -10,7 +10,7 @@
 namespace lockstep {
 namespace {
 
-// Patterns of the words in a name.
+// These patterns are matched against each word of a metric's name.
 constexpr std::string_view kLowerIsBetter =
     "*loss *error errors err *perplexity ppl *mse *mae mape smape rmsle msle wer cer ter der eer nll bpc bpb "
     "fid "
@@ -49,7 +49,7 @@ Goal goal_of_metric(std::string_view name) {
 MonitoredMetric::MonitoredMetric(const TrainerConfig& config, Task& task)
     : metric_(config.best_checkpoint_eval_metric()),
       is_tasks_score_(metric_.empty() && config.best_checkpoint_metric_comp() == "auto") {
-  // Of made-up sums, for the names alone: a mistake should show now, and not after the first epoch.
+  // Made-up sums give the metrics' names, so that a mistake shows now, and not after the first epoch.
   const Evaluation example = task.summarise(std::vector<double>(task.evaluation_sums(), 1));
   if (metric_.empty()) metric_ = example.main_metric.empty() ? "score" : example.main_metric;
   std::ranges::replace(metric_, '|', '/');

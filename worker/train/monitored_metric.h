@@ -5,18 +5,18 @@
 
 namespace lockstep {
 
-// The direction that is usual for a metric of this name, as in "val_auc" or "wer", if there is one.
+// Returns the usual goal of a metric with this name, such as "val_auc" or "wer", if there is one.
 Goal goal_of_metric(std::string_view name);
 
-// What makes one evaluation better than another.
+// A MonitoredMetric decides which of two evaluations is better.
 class MonitoredMetric {
  public:
   // Throws bad input for a metric that the task does not report, or whose direction is unknown.
   MonitoredMetric(const TrainerConfig& config, Task& task);
 
-  // Higher is better.
+  // A higher score is better.
   double score(const Evaluation& evaluation) const;
-  // "perplexity, lower".
+  // Returns the name and direction, as in "perplexity, lower".
   std::string text() const;
 
  private:

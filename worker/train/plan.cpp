@@ -45,7 +45,7 @@ void refuse_other_data(const RunPlan& plan, const Manifest& stored) {
     refuse("the training data has changed, in its values or in the size or time of a file");
 }
 
-// Scores of other data or metrics say nothing about these, so the last step is evaluated again.
+// Scores of other data or metrics can't be compared with new ones, so the last step is evaluated again.
 void forget_other_evaluations(RunPlan& plan) {
   RunState& state = plan.start;
   plan.compares_afresh = !plan.evaluation_fingerprint.empty() && !state.evaluation_fingerprint().empty() &&

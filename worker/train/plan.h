@@ -10,7 +10,7 @@
 #include "worker/tasks/context.h"
 #include "worker/train/platform.h"
 
-// From the configuration, the rank count and the checkpoint to the run that will take place.
+// These functions plan a run from the configuration, the rank count and the checkpoint.
 namespace lockstep {
 
 // Gives a new run the defaults that a stored one may not have had.
@@ -30,14 +30,14 @@ void refuse_changes(const Config& config, const std::string& model_fingerprint, 
 
 Config stored_config(const Manifest& stored);
 
-// All that is settled about a training run before its first step.
+// A RunPlan holds all that is settled about a training run before its first step.
 struct RunPlan {
-  Config config;  // as params.yaml and the checkpoints record it
+  Config config;  // params.yaml and the checkpoints record this configuration.
   int members;
   SampleOrder order;
   RunState start;
-  std::string evaluation_fingerprint;  // empty if the mode does not evaluate
-  bool compares_afresh = false;        // the stored scores are of another evaluation
+  std::string evaluation_fingerprint;  // This is empty if the mode does not evaluate.
+  bool compares_afresh = false;  // The comparison restarts if the stored scores are of another evaluation.
   std::string data_fingerprint;
   std::string data_contents;
   std::string model_fingerprint;
@@ -47,15 +47,15 @@ struct RunPlan {
   Manifest manifest(const RunState& state, int ranks) const;
 };
 
-// Whether the rate does, and so reads decay_steps.
+// Returns whether the learning rate depends on the run's length, and so reads decay_steps.
 bool follows_run_length(const TrainerConfig& config, const Registry& registry);
 
-// Dataset::add_contents() of each split, as rank 0 finds it.
+// DataContents hold the checksum from Dataset::add_contents() of each split, as rank 0 finds it.
 struct DataContents {
   std::string training;
   std::string evaluation;
 };
-// Collective.
+// Returns rank 0's checksums on every rank. Collective.
 DataContents contents_of_data(const Context& context, const Task& task);
 
 // Throws bad input if `stored` is another run's. Unless `schedule_epochs` is 0, the rate's schedule takes the

@@ -20,11 +20,11 @@ namespace {
 
 constexpr std::string_view kBetweenKinds = " beside ";
 
-// Of x86 and of Arm. The brand name would tell apart processors that compute alike.
+// These keys identify x86 and Arm processors. The brand name would tell apart ones that compute alike.
 constexpr std::array<std::string_view, 5> kProcessorKeys{"vendor_id", "cpu family", "model",
                                                          "CPU implementer", "CPU part"};
 
-// A resume may change these, and they change the rounding.
+// A resume may change these settings, and they change the rounding.
 constexpr std::array kRoundingSettings{"batch_size",      "accumulation_steps",
                                        "group_by_length", "own_kernels",
                                        "compile",         "channels_last",
@@ -57,11 +57,11 @@ Platform local_platform(const Device& device) {
 }  // namespace
 
 Platform platform_of_job(const Context& context) {
-  std::string own;
+  std::string local;
   for (const auto& [name, value] : local_platform(context.rank.device))
-    own += fmt::format("{}={}\n", name, value);
+    local += fmt::format("{}={}\n", name, value);
   std::set<std::string> lines;
-  for (const std::string& text : gather_texts(context.rank.host, own))
+  for (const std::string& text : gather_texts(context.rank.host, local))
     std::ranges::copy(split(text, "\n"), std::inserter(lines, lines.end()));
   Platform platform;
   for (const std::string& line : lines) {

@@ -6,12 +6,12 @@
 #include "job/manifest.h"
 #include "worker/tasks/context.h"
 
-// What decides a run's bits, and yet may change when it resumes.
+// A Platform lists what decides a run's bits, and yet may change when the run resumes.
 namespace lockstep {
 
 using Platform = std::map<std::string, std::string>;
 
-// The kind of processor and the library versions; where the ranks' differ, all of them. Collective.
+// Returns the kind of processor and the library versions, listing all where the ranks differ. Collective.
 Platform platform_of_job(const Context& context);
 
 // Warns if the run may not have the bits that it would have had on one platform, undisturbed.

@@ -29,7 +29,7 @@ bool is_among(const Setting& setting, std::string_view flags) {
   return std::ranges::count(split(flags, " "), setting.flag()) > 0;
 }
 
-// Which samples there are. They hold for the run's own data only.
+// Returns whether the setting selects samples. Such a setting holds only for the run's own data.
 bool selects_data(const Setting& setting) {
   return is_among(
       setting,
@@ -49,7 +49,7 @@ T stored_or_empty(const std::string& json) {
   try {
     return parse_json_or_null(json).get<T>();
   } catch (const nlohmann::json::exception&) {
-    return {};  // another program's metadata
+    return {};  // Another program has written this metadata.
   }
 }
 
@@ -64,7 +64,7 @@ bool same_data(const Configuration& configuration, const TaskConfig& run) {
          (!configuration.given("fake_data") || task.fake_data() == run.fake_data());
 }
 
-// Of an array's list, if the file is one member's.
+// Reduces an array's list of lora_alpha to one value, if the file is one member's.
 void keep_members_alpha(SettingTexts& settings, const fs::path& file) {
   const auto alphas = settings.find(find_setting("lora_alpha").key());
   const std::vector<std::string> words = split_list(alphas != settings.end() ? alphas->second : "");
@@ -78,8 +78,8 @@ void keep_members_alpha(SettingTexts& settings, const fs::path& file) {
 Metadata provenance_of(const Config& config, const Task& task) {
   SettingTexts settings;
   for (const Setting& setting : all_settings()) {
-    const bool is_path =
-        setting.flag() == "model" && names_a_file(config.task().model());  // weights get passed on
+    // A local path stays out, since weights get passed on.
+    const bool is_path = setting.flag() == "model" && names_a_file(config.task().model());
     if (shapes_evaluation(setting) && !is_path) settings[setting.key()] = setting.text(config);
   }
   return {{kSettingsKey, dump_json(settings)},
@@ -177,16 +177,16 @@ void Provenance::apply_to(Configuration& configuration) const {
   };
   std::vector<std::string> taken;
   for (const Setting& setting : all_settings()) {
-    const std::string own = setting.text(configuration.values);
+    const std::string current = setting.text(configuration.values);
     const bool carries_over =
         shapes_evaluation(setting) || (is_runs_data && selects_data(setting) && !is_replaced(setting));
-    if (!carries_over || !settings.contains(setting.key()) || own == setting.text(run)) continue;
+    if (!carries_over || !settings.contains(setting.key()) || current == setting.text(run)) continue;
     if (!configuration.given(setting.key())) {
       setting.copy(run, configuration.values);
       taken.push_back(fmt::format("{} {}", setting.flag(), setting.text(run)));
     } else if (!selects_data(setting) && setting.flag() != "model") {
-      log::info("{} is {}, though the weights were trained with {}", configuration.origin(setting.key()), own,
-                setting.text(run));
+      log::info("{} is {}, though the weights were trained with {}", configuration.origin(setting.key()),
+                current, setting.text(run));
     }
   }
   if (!taken.empty()) log::info("as in the run that made the weights: {}", fmt::join(taken, ", "));
@@ -194,7 +194,7 @@ void Provenance::apply_to(Configuration& configuration) const {
 
 void Provenance::check(const Task& task) const {
   const std::vector<std::string> names = task.class_names();
-  // As they were stored, since a folder's name need not be UTF-8.
+  // Names are compared as they were stored, since a folder's name need not be UTF-8.
   const auto alike = [](const std::string& one, const std::string& other) {
     return composed(dump_json(one)) == composed(dump_json(other));
   };

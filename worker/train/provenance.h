@@ -4,29 +4,29 @@
 #include "proto/layers.h"
 #include "worker/step/task.h"
 
-// What a run's weights need beside them to be evaluated rightly, and finding it again.
+// These functions store and recover what a run's weights need in order to be evaluated correctly.
 namespace lockstep {
 
-// For an export's metadata: the settings that shape the model and its input, and its classes.
+// Returns an export's metadata: the settings that shape the model and its input, and its classes.
 Metadata provenance_of(const Config& config, const Task& task);
 
-// The file that --init_checkpoint means: the weights, or the index of their shards.
+// Returns the file that --init_checkpoint means: the weights, or the index of their shards.
 fs::path weights_file_at(const fs::path& path);
 
 // Throws bad input if `weights` were trained with a --lora_alpha that the model's adapters do not have.
 void refuse_other_alpha(const Signature& model, const fs::path& weights);
 
-// The run that made some weights.
+// A Provenance describes the run that made some weights.
 struct Provenance {
-  std::map<std::string, std::string> settings;  // as to_texts() gives them; none if no run is known
+  std::map<std::string, std::string> settings;  // These are to_texts() of the run, if it is known.
   std::int64_t classes = 0;
   std::vector<std::string> class_names;
   bool multi_label = false;
-  fs::path assets;  // the folder that they were exported to
+  fs::path assets;  // The assets were exported to this folder.
 
-  // Of a checkpoint's or an export's weights file, which need not exist yet.
+  // Returns the provenance of a checkpoint's or an export's weights file, which need not exist yet.
   static Provenance of(const fs::path& weights);
-  // Collective: every rank gets rank 0's, but for `assets`.
+  // Gives every rank the provenance of rank 0, except `assets`. Collective.
   void share(Communicator& host);
 
   // Takes the settings that an evaluation depends on, unless the user has given them.

@@ -26,7 +26,7 @@ class ReplicatedState {
   // Returns the selected tensors of every learner, each under its learner's prefix.
   NamedTensors of_all(const Selection& tensors) const;
   NamedTensors model_tensors(int member) const;
-  // The optimizer's file has the tensors of these two. The sharded ones hold their values only while they are
+  // The optimizer's file holds both lists. The sharded tensors have their values only while they are
   // gathered.
   NamedTensors optimizer_tensors(int member) const;
   NamedTensors sharded_tensors(int member) const;
@@ -38,7 +38,7 @@ class ReplicatedState {
     std::vector<Arrays> sharded;
   };
 
-  // These parts of load() lie in load_state.cpp with it.
+  // These parts of load() are defined with it in load_state.cpp.
   void initialise(Pending& pending);
   void read_checkpoint(const Checkpoint& checkpoint, Pending& pending);
   void read_first_weights(Pending& pending);
@@ -49,7 +49,7 @@ class ReplicatedState {
   Task& task_;
   std::vector<Learner*> learners_;
   int members_;
-  std::string first_state_file_;  // A roll-back to step 0 returns to this.
+  std::string first_state_file_;  // A rollback to step 0 restores this state.
   bool frozen_verified_ = false;
 };
 

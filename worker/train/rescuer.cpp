@@ -38,7 +38,7 @@ void Rescuer::save_if_a_rank_is_lost(const Error& error, std::int64_t last_step,
     offer_.serve([&] { return save(last_step, drain); });
 }
 
-// Returns whether it has written a checkpoint.
+// Returns whether a checkpoint was written.
 bool Rescuer::save(std::int64_t last_step, const std::function<void()>& drain) try {
   rank_.activity.heartbeat().set_waiting(false);
   rank_.activity.enter(Phase::kCheckpoint);

@@ -9,12 +9,11 @@
 
 namespace lockstep {
 
-// One configuration's task, opened: its data, its models and their state. It changes no file of the run
-// folder.
+// A Run is one configuration's opened task: its data, models and state. It changes no file of the run folder.
 class Run {
  public:
-  // Not collective. An imported model completes the configuration, which only set_micro_batch() changes
-  // from then on.
+  // The constructor is not collective. An imported model completes the configuration, which only
+  // set_micro_batch() changes from then on.
   Run(Configuration configuration, const Job& job);
 
   const Job& job() const { return job_; }
@@ -29,7 +28,7 @@ class Run {
   // Loads the state as ReplicatedState::load() does. Collective.
   void load(const std::optional<Checkpoint>& checkpoint);
 
-  // Before the run is planned.
+  // Call this before the run is planned.
   void set_micro_batch(std::int64_t batch_size, std::int64_t accumulation_steps);
 
  private:
@@ -43,8 +42,8 @@ class Run {
   Saver saver_;
 };
 
-// Opens it on all ranks, or throws on all. They must have the same model and evaluation data. The caller
-// keeps it as a member, since a collective that a throw interrupts may still be using its buffers.
+// Opens the run on all ranks, or throws on all. The ranks must have the same model and evaluation data. The
+// caller keeps the run as a member, since a collective that a throw interrupts may still use its buffers.
 std::unique_ptr<Run> open_run(Configuration configuration, const Job& job);
 
 }  // namespace lockstep

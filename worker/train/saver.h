@@ -27,8 +27,8 @@ class Saver {
   void check_saves();
   // Returns when the last checkpoint is on disk.
   void finish_saves();
-  // After a rank is lost, one survivor writes the checkpoint with this, and waits for it. Returns false if
-  // the checkpoint is there already, and throws the reason if it can't be written.
+  // One survivor of a lost rank calls this to write the checkpoint, and waits for it. Returns false if the
+  // checkpoint is there already, and throws the reason if it can't be written.
   bool save_alone(Manifest manifest);
 
  private:
@@ -47,7 +47,7 @@ class Saver {
   int members_;
   Export without_weights_;
   Manifest::File loaded_frozen_file_;  // This file has passed its checksum, so it need not be written again.
-  std::optional<Manifest::File> frozen_file_;  // It is set once the frozen weights are on disk.
+  std::optional<Manifest::File> frozen_file_;  // This is set once the frozen weights are on disk.
   std::optional<FolderClaim> claim_;
   std::optional<CheckpointWriter> writer_;
 };

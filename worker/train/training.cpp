@@ -39,7 +39,7 @@ void refuse_single_value_batch_norm(const Run& run, const RunPlan& plan) {
   });
 }
 
-// Inductor tunes such code to the first shapes that a rank happens to see.
+// Inductor tunes code for varying shapes to the first shapes that a rank happens to see.
 void refuse_unrepeatable_code(const Run& run) {
   if (run.context().virtual_ranks() == 0 || !run.context().config.runtime().compile() ||
       !run.task().dataset(Split::kTrain).shapes_vary())
@@ -49,7 +49,7 @@ void refuse_unrepeatable_code(const Run& run) {
       "where the batches' shapes vary, --compile can't keep the bits that --virtual_ranks promises");
 }
 
-// Starting at step 0 beside them would look like a resume.
+// Starting at step 0 beside another trainer's checkpoints would look like a resume.
 void refuse_foreign_checkpoints(const RunFolder& folder) {
   std::error_code missing;
   for (const fs::directory_entry& entry : fs::directory_iterator(folder.root, missing)) {
@@ -80,7 +80,7 @@ void refuse_folder_for_new_run(const RunFolder& folder, const Config& config) {
     refuse_own_export_as_first_weights(folder, config.task().init_checkpoint());
 }
 
-// These would otherwise show only in the middle of training, or at its first evaluation.
+// These problems would otherwise show only in the middle of training, or at its first evaluation.
 void refuse_what_would_fail_later(const Run& run, const RunPlan& plan, bool resumes) {
   refuse_single_value_batch_norm(run, plan);
   refuse_unrepeatable_code(run);
@@ -150,7 +150,7 @@ ExitCode Training::run(const Configuration& given, const Options& options) {
   // An earlier start settles the batch and the rate, so it is read first. A new folder is made only once the
   // data and the model have proved good.
   const auto has_started = [&] {
-    std::error_code unreadable;  // locking the folder will say so
+    std::error_code unreadable;  // Locking the folder will report this error.
     return any_rank(host, host.rank() == 0 && fs::exists(folder.checkpoints(), unreadable));
   };
   const bool started = has_started();
@@ -179,7 +179,7 @@ ExitCode Training::run(const Configuration& given, const Options& options) {
   if (!options.is_part) on_first_rank(host, [&] { check_lag_of_average(loop_->plan(), stored.has_value()); });
   if (!started) {
     lock(folder, options.is_part);
-    if (has_started()) {  // a trainer that was ending has saved meanwhile
+    if (has_started()) {  // A trainer that was ending has saved meanwhile.
       loop_.reset();
       run_.reset();
       return run(given, options);
@@ -241,7 +241,7 @@ void Training::prepare_folder(const RunPlan& plan, bool resuming) const {
     set_aside(folder.best_export());
   if (!plan.config.task().data_source().empty()) {
     if (!run_->configuration().resume.same_samples) fs::remove(folder.sample_digests());
-    OutputFile::append_to(folder.sample_digests());  // Data processes write only where they find it.
+    OutputFile::append_to(folder.sample_digests());  // Data processes write to this file only if it exists.
   }
   write_atomically(folder.params(), to_yaml(plan.config));
 }

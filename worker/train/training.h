@@ -4,19 +4,19 @@
 
 namespace lockstep {
 
-// A run that trains, from its configuration to its run folder. It refuses bad input before it changes a file.
+// A Training takes a run from its configuration to its folder. It refuses bad input before it changes a file.
 class Training {
  public:
   struct Options {
-    bool is_part = false;              // of a larger job, which holds the folder above
-    std::int64_t schedule_epochs = 0;  // the length that the rate's schedule assumes, if not the run's
+    bool is_part = false;              // A part belongs to a larger job, which holds the parent folder.
+    std::int64_t schedule_epochs = 0;  // Unless it is 0, the schedule assumes this length, and not the run's.
   };
 
   explicit Training(const Job& job) : job_(job) {}
 
-  // Starts or resumes. Collective, and called once.
+  // Starts or resumes the run. Call it only once. Collective.
   ExitCode run(const Configuration& given, const Options& options);
-  // Where run() has left it.
+  // Returns the state in which run() has left the run.
   const RunState& state() const { return loop_->state(); }
 
  private:
@@ -24,7 +24,7 @@ class Training {
   void lock(const RunFolder& folder, bool is_part);
   void prepare_folder(const RunPlan& plan, bool resuming) const;
 
-  // Members, so that what a collective is using outlives a throw.
+  // These objects are members so that what a collective is using outlives a throw.
   const Job& job_;
   Descriptor folder_lock_;
   std::unique_ptr<Run> run_;

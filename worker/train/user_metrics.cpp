@@ -12,7 +12,7 @@
 namespace lockstep {
 namespace {
 
-// As NAME.0, NAME.1 and so on, or as one if their samples' shapes agree.
+// Adds the batches as NAME.0, NAME.1 and so on, or as one tensor if their samples' shapes agree.
 void add_batches(NamedTensors& results, std::string_view name, Tensors batches) {
   const auto differ = [](const at::Tensor& a, const at::Tensor& b) {
     return a.sizes().slice(1) != b.sizes().slice(1);
@@ -61,7 +61,7 @@ void UserMetrics::add_to(Evaluations& results, const RunState& state, const Moni
       result.summary += fmt::format("  {} {:.4g}", metric.name, metric.number());
       if (metric.name == result.main_metric) result.rank_by(metric.name);
     }
-    together(host_, [&] { monitored.score(result); });  // only now can its name be checked
+    together(host_, [&] { monitored.score(result); });  // The metric's name can be checked only now.
   }
 }
 

@@ -7,17 +7,17 @@
 
 namespace lockstep {
 
-// The user's metrics for one evaluation. Rank 0 holds all its predictions and targets. Every call is
-// collective.
+// UserMetrics computes the user's metrics for one evaluation. Rank 0 holds all the predictions and targets.
+// Every call is collective.
 class UserMetrics {
  public:
   // In a trial before training, the function may refuse the untrained model's outputs if it takes others.
   UserMetrics(Communicator& host, Predictor& predictor, bool is_trial)
       : host_(host), predictor_(predictor), is_trial_(is_trial) {}
 
-  // What Predictor::evaluate_keeping() kept of this rank's slices.
+  // Gathers on rank 0 what Predictor::evaluate_keeping() kept of each rank's slices.
   void gather(const std::vector<SliceResult>& kept);
-  // For the members that have not diverged. A metric replaces the task's of the same name.
+  // Adds the metrics of the members that have not diverged. A metric replaces the task's of the same name.
   void add_to(Evaluations& results, const RunState& state, const MonitoredMetric& monitored);
 
  private:
@@ -26,7 +26,7 @@ class UserMetrics {
   Communicator& host_;
   Predictor& predictor_;
   bool is_trial_;
-  std::vector<Tensors> batches_;  // by member, and then of the targets
+  std::vector<Tensors> batches_;  // indexed by member; the targets come last
 };
 
 }  // namespace lockstep
