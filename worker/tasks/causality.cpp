@@ -13,16 +13,16 @@
 namespace lockstep {
 namespace {
 
-constexpr double kRoundingShare = 1e-5;  // of the largest logit
+constexpr double kRoundingShare = 1e-5;  // relative to the largest logit
 
-// The evaluation graph on the archive's own tensors, where they lie.
+// An ArchivedModel runs the evaluation graph on the archive's tensors, in place.
 class ArchivedModel {
  public:
   explicit ArchivedModel(const Model& model) : model_(model) {
     CompileOptions options{.weights = at::kFloat};
     for (const auto& [name, value] : model.evaluation.tensors) {
       const TensorSpec& spec = *std::ranges::find(model.tensors, name, &TensorSpec::name);
-      // What a setting has replaced belongs to an adapter, which sees one token at a time.
+      // A tensor without stored values belongs to an adapter, which sees one token at a time.
       tensors_.push_back(spec.stored ? read_only_tensor(*spec.stored) : at::zeros(spec.shape));
       const bool keeps_type =
           spec.role == TensorSpec::Role::kConstant || spec.role == TensorSpec::Role::kCounter;
@@ -31,7 +31,7 @@ class ArchivedModel {
     executable_ = compile(model.evaluation, options);
   }
 
-  // The logits of the first `positions` of one row of ids.
+  // Returns the logits of the first `positions` of one row of ids.
   at::Tensor logits(const std::vector<IoSpec>& specs, const at::Tensor& ids, std::int64_t positions) const {
     Tensors inputs;
     for (const IoSpec& input : specs) {
@@ -55,7 +55,7 @@ class ArchivedModel {
 }  // namespace
 
 bool sees_later_tokens(const Model& model, std::int64_t length, std::int64_t ids) {
-  // Noise would look the same.
+  // Random noise would look like a dependence on later tokens.
   if (!model.signature || length < 2 || draws_noise(model.evaluation)) return false;
   const c10::AutoGradMode no_grad(false);
   const std::int64_t shared = length / 2;

@@ -21,7 +21,7 @@ namespace {
 
 constexpr std::int64_t kTop = 5;
 
-// Whether an imported model's prediction comes out of a sigmoid, and so is no logit.
+// Returns whether an imported model's prediction comes out of a sigmoid, and so is not a logit.
 bool ends_in_sigmoid(const Model& model, bool returns_loss) {
   Value value = model.evaluation.outputs.at(returns_loss ? 1 : 0);
   for (const Node& node : std::views::reverse(model.evaluation.nodes)) {
@@ -37,7 +37,7 @@ bool ends_in_sigmoid(const Model& model, bool returns_loss) {
   return false;
 }
 
-// One class for each sample, by softmax or by one logit; or any number of classes, by a logit each.
+// This task gives a sample one class, by softmax or one logit, or any number of classes, by a logit each.
 class Classification : public ModelTask {
  public:
   Classification(const Context& context, const OpenSource& open,
@@ -76,7 +76,7 @@ class Classification : public ModelTask {
     if (!binary_) return summed_cross_entropy(logits, labels, smoothing);
     const at::Tensor wanted =
         (labels.reshape(logits.sizes()).to(logits.scalar_type()) * (1 - smoothing)) + (smoothing / 2);
-    // Autocast refuses the first of these.
+    // Autocast refuses binary_cross_entropy.
     const c10::impl::ExcludeDispatchKeyGuard full_precision(c10::autocast_dispatch_keyset);
     return (probabilities_
                 ? at::binary_cross_entropy(logits, wanted, {}, at::Reduction::Sum)
@@ -85,7 +85,7 @@ class Classification : public ModelTask {
   }
 
  private:
-  // The trainer's own readers have left out the samples without a label.
+  // Only Python data has ignored labels, since the native readers leave out the samples without a label.
   bool ignores_labels() const {
     return input().python() != nullptr && input().target() && !binary_ &&
            (signature() == nullptr || !signature()->returns_loss);
@@ -100,7 +100,7 @@ class Classification : public ModelTask {
     }
     const at::Tensor labels = target.dim() > 1 && target.size(1) > 1
                                   ? target.argmax(1)
-                                  : target;  // one-hot, for the model's own loss
+                                  : target;  // A model's own loss may take one-hot targets.
     const at::Tensor best = std::get<1>(logits.topk(std::min(kTop, logits.size(1)), 1));
     return {logits.argmax(1).eq(labels).sum(), best.eq(labels.unsqueeze(1)).sum(),
             labels.ne(kNoTarget).sum()};
@@ -124,11 +124,11 @@ class Classification : public ModelTask {
   }
 
   double smoothing_;
-  bool binary_;  // each output answers yes or no
+  bool binary_;  // In a binary task, each output answers yes or no.
   bool probabilities_ = false;
 };
 
-// No loss but cross-entropy says what a mixed label costs.
+// Only cross-entropy defines what a mixed label costs.
 Logits own_logits(Graph training) {
   std::optional<Logits> logits = logits_of_plain_loss(std::move(training));
   if (!logits)
@@ -138,7 +138,7 @@ Logits own_logits(Graph training) {
   return std::move(*logits);
 }
 
-// Trains on mixed pairs of samples, and evaluates on plain ones.
+// MixedClassification trains on mixed pairs of samples, and evaluates on plain ones.
 class MixedClassification : public Classification {
  public:
   MixedClassification(const Context& context, const OpenSource& open, MixingSettings settings)
@@ -181,11 +181,11 @@ class MixedClassification : public Classification {
       return input().prepare({batch[field], batch[kFirstTarget]}, Split::kTrain,
                              learner().store.channels_last());
     };
-    const Sample own = prepared(kFirstInput);
+    const Sample first = prepared(kFirstInput);
     const at::Tensor partners = prepared(kPartnerInput).inputs[0];
     std::vector<Tensors> by_input;
     for (int member = first_member; member < first_member + members; ++member) {
-      Tensors inputs = arranged({{mixer_.mixed(own.inputs[0], partners, batch, member)}, own.target});
+      Tensors inputs = arranged({{mixer_.mixed(first.inputs[0], partners, batch, member)}, first.target});
       if (members == 1) return inputs;
       by_input.resize(inputs.size());
       for (std::size_t i = 0; i < inputs.size(); ++i) by_input[i].push_back(inputs[i]);

@@ -17,7 +17,7 @@ struct Context {
   const Config& config;
   const Registry& registry;
   const Rank rank;
-  const Model* imported = nullptr;  // It is null unless --model names a file.
+  const Model* imported = nullptr;  // This is null unless --model names a file.
   const ResumeInfo* resume = nullptr;
   // The task's readers fill the summary in. Unless it stays empty, a run refuses the settings that it lacks.
   std::shared_ptr<DataSummary> summary = std::make_shared<DataSummary>();

@@ -9,8 +9,7 @@
 
 namespace lockstep {
 
-// The true paths' score is the same sum over paths, with every other tag forbidden, so one recursion does
-// both.
+// A true path's score is the same sum over paths with every other tag forbidden, so one recursion does both.
 at::Tensor Crf::negative_log_likelihood(const at::Tensor& emissions, const at::Tensor& tags,
                                         const at::Tensor& present) const {
   const at::Tensor wanted = tags.unsqueeze(2);

@@ -4,18 +4,18 @@
 
 namespace lockstep {
 
-// A linear-chain conditional random field. A path's score is the sum of its tags' emissions [N, T, K], of the
-// transitions between them, and of how it starts and ends. `present` [N, T] is true up to each sentence's
-// end.
+// A Crf is a linear-chain conditional random field. A path's score is the sum of its tags' emissions [N, T,
+// K], of the transitions between them, and of its start and end. `present` [N, T] is true up to each
+// sentence's end.
 struct Crf {
   at::Tensor transitions;  // [from, to]
   at::Tensor start;
   at::Tensor end;
 
-  // Summed over the sentences. A negative tag stands for any tag.
+  // Returns the sum over the sentences. A negative tag stands for any tag.
   at::Tensor negative_log_likelihood(const at::Tensor& emissions, const at::Tensor& tags,
                                      const at::Tensor& present) const;
-  // [N, T], by Viterbi's algorithm.
+  // Returns the best tags, [N, T], by Viterbi's algorithm.
   at::Tensor best_paths(const at::Tensor& emissions, const at::Tensor& present) const;
 };
 

@@ -14,14 +14,14 @@ namespace lockstep {
 namespace {
 
 constexpr std::int64_t kGridSide = 8;
-constexpr std::int64_t kGridEpoch = -1;  // keys the grid's noise, which no sample gets
+constexpr std::int64_t kGridEpoch = -1;  // This epoch seeds the grid's noise, which no sample gets.
 
 void draw_noise(std::int64_t seed, SampleKey key, std::span<float> noise) {
   Random random(Purpose::kNoise, {seed, key.epoch, key.id});
   std::ranges::generate(noise, [&] { return random.normal(); });
 }
 
-// Puts the generator's input before each image's fields.
+// WithNoise puts the generator's input before each image's fields.
 class WithNoise : public Dataset {
  public:
   WithNoise(const Dataset& images, std::int64_t seed, std::int64_t size)
@@ -47,7 +47,7 @@ class WithNoise : public Dataset {
   std::int64_t size_;
 };
 
-// Binary cross-entropy of the discriminator's logits, summed.
+// These two return the summed binary cross-entropy of the discriminator's logits.
 at::Tensor loss_if_real(const Tensors& logits) { return at::log_sigmoid(upcast(logits[0])).sum().neg(); }
 at::Tensor loss_if_fake(const Tensors& logits) { return loss_if_real({logits[0].neg()}); }
 
@@ -58,7 +58,7 @@ Tensors per_member(const std::vector<Tensors>& generated) {
   return {images.size() == 1 ? images[0].unsqueeze(0) : at::stack(images)};
 }
 
-// Each model passes over the other's patterns, so one that is for neither would go unnoticed.
+// Each model ignores the other's patterns, so a pattern for neither would go unnoticed.
 void check_patterns(const Config& config) {
   std::vector lists{&config.task().freeze(), &config.trainer().no_decay(), &config.runtime().unfused()};
   for (const ParamGroup& group : config.trainer().param_groups()) lists.push_back(&group.match());

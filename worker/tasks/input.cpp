@@ -24,7 +24,7 @@ Registry::ModelEntry model_entry(const Context& context) {
   return entry == models.rend() ? Registry::ModelEntry() : *entry;
 }
 
-// A view of images as [N, C, H, W], where the model needs that.
+// Returns a view of the images as [N, C, H, W], if the model needs that.
 Array laid_out_for_model(Array images, Planes planes, const Context& context) {
   const Shape wanted{planes.shape.channels, planes.shape.height, planes.shape.width};
   const Signature* model = context.signature();
@@ -71,12 +71,13 @@ void Input::open_stored(TargetUse use, const OpenSource& open) {
     describe(*dataset, {}, true);
     return dataset;
   });
-  if (context_.mode().predicts) {  // the readers have made them up
+  if (context_.mode().predicts) {  // The readers have made the targets up.
     first_targets.reset();
     target_.reset();
   }
   log_understanding(first_targets);
-  if (added != context_.registry.datasets.end()) context_.summary->settings.clear();  // it may have read any
+  // A registered data set may have read any setting.
+  if (added != context_.registry.datasets.end()) context_.summary->settings.clear();
 }
 
 Input::~Input() = default;
@@ -126,7 +127,7 @@ std::shared_ptr<const Dataset> Input::open_arrays(const StoredData& data, Split 
     planes->channels_last =
         planes->channels_last && columns[0].values.strides == data.arrays[0].values.strides;
     planes_ = planes;
-    // They keep their size, so these two can only confirm it.
+    // Arrays keep their size, so --image_size and --channels can only confirm it.
     if (shape.height == settings.shape.height && shape.width == settings.shape.width)
       read_options.mark_used("image_size");
     if (shape.channels == settings.shape.channels) read_options.mark_used("channels");

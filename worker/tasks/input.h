@@ -9,13 +9,13 @@ namespace lockstep {
 class ImagePipeline;
 class PythonSource;
 
-// A micro-batch on the device, as a model and a loss take it.
+// A Sample is a micro-batch on the device, as a model and a loss take it.
 struct Sample {
   Tensors inputs;
-  at::Tensor target;  // undefined if the data has none
+  at::Tensor target;  // The target is undefined if the data has none.
 };
 
-// The configured data, from its files to the model's inputs.
+// An Input takes the configured data from its files to the model's inputs.
 class Input {
  public:
   // Downloads if asked to, and opens the splits that the mode uses.
@@ -25,23 +25,23 @@ class Input {
   const Dataset& dataset(Split split) const { return *datasets_.at(split); }
   const Datasets& datasets() const { return datasets_; }
   bool takes_images() const { return images_ != nullptr; }
-  // One sample's inputs. Images are [channels, height, width], and clips [channels, frames, height, width].
+  // These are a sample's inputs. Images are [C, H, W], and clips [C, frames, H, W].
   const std::vector<IoSpec>& inputs() const { return inputs_; }
   const std::optional<IoSpec>& target() const { return target_; }
-  // 0 unless the targets are class numbers, and it knows how many.
+  // Returns 0 unless the targets are class numbers, and the number of classes is known.
   std::int64_t classes() const { return classes_; }
   const std::vector<std::string>& class_names() const { return class_names_; }
-  // Whether a target is a 0 or 1 for each class.
+  // Returns whether a target is a 0 or 1 for each class.
   bool multi_label() const { return multi_label_; }
-  // The dimension of the first input that an image's rows would lie along. Its columns come next.
+  // Returns the dimension of the first input that an image's rows would lie along. The columns come next.
   std::int64_t row_axis() const;
-  // Null unless the data is a data_source.
+  // Returns null unless the data comes from a data_source.
   PythonSource* python() const { return python_.get(); }
-  // As Task::examples().
+  // Returns the samples for Task::examples().
   std::vector<Example> examples(std::int64_t count) const;
 
   Sample prepare(const Tensors& fields, Split split, bool channels_last) const;
-  // What prepare() gives as the target, without preparing the inputs.
+  // Returns the target that prepare() would give, without preparing the inputs.
   at::Tensor target_of(const Tensors& fields) const;
 
  private:
@@ -63,7 +63,7 @@ class Input {
   std::int64_t classes_ = 0;
   std::vector<std::string> class_names_;
   bool multi_label_ = false;
-  std::optional<Planes> planes_;  // of the one input, if it is an image
+  std::optional<Planes> planes_;  // This is the layout of the only input, if that is an image.
 };
 
 }  // namespace lockstep

@@ -39,10 +39,10 @@ void Input::describe(const Dataset& dataset, const std::vector<std::string>& nam
   std::vector<IoSpec> before = inputs_;
   if (target_) before.push_back(*target_);
   if (has_target) specs.back().name = kTargetField;
-  // One split's values may happen to be whole numbers.
+  // The targets of one split may happen to be whole numbers.
   if (has_target && target_ && (is_floating(target_->type) || is_floating(specs.back().type)))
     before.back().type = specs.back().type = Element::kFloat32;
-  // Evaluation may take any size where training has one.
+  // Evaluation may take any size where training has a fixed one.
   for (std::size_t i = 0; i < std::min(before.size(), specs.size()); ++i) {
     const auto allows = [](std::int64_t free, std::int64_t size) { return free == size || free < 0; };
     if (std::ranges::equal(specs[i].shape, before[i].shape, allows)) specs[i].shape = before[i].shape;
@@ -54,7 +54,7 @@ void Input::describe(const Dataset& dataset, const std::vector<std::string>& nam
   inputs_.assign(specs.begin(), specs.end() - (has_target ? 1 : 0));
 }
 
-// A stray folder or a misspelt label shows here, as a class too many.
+// A stray folder or a misspelt label shows in this log, as a class too many.
 void Input::log_understanding(const std::optional<Targets>& targets) const {
   if (targets && targets->classes > 0)
     log_classes(count_classes(*targets), class_names_,
@@ -96,7 +96,7 @@ std::vector<Example> Input::examples(std::int64_t count) const {
     }
     const Sample sample = prepare(fields, Split::kTrain, false);
     at::Tensor image = sample.inputs[0][0];
-    if (image.dim() == 4) image = image.select(1, 0);  // a clip's first frame
+    if (image.dim() == 4) image = image.select(1, 0);  // A clip shows its first frame.
     images.push_back(images_ ? images_->restored(image) : image);
     Example& example = examples.emplace_back();
     if (!target_) continue;

@@ -21,7 +21,7 @@ namespace {
 
 constexpr std::int64_t kFakeVocabulary = 10000;
 
-// The number of ids that an imported model predicts.
+// Checks an imported model's signature, and returns the number of ids that it predicts.
 std::int64_t checked_ids(const Signature& model, const TaskConfig& task) {
   const bool takes_mask = model.inputs.size() == 2 && model.inputs[1].name == "attention_mask";
   const IoSpec& input = model.inputs[0];
@@ -87,7 +87,7 @@ class LanguageModel : public OneModelTask {
   }
 
  private:
-  // How many ids the data uses. For text, it settles the vocabulary.
+  // Returns how many ids the data uses. For text, it also settles the vocabulary.
   std::int64_t choose_ids(std::int64_t imported_ids) {
     const std::int64_t limit = task_.vocab_size() > 0 ? task_.vocab_size() : imported_ids;
     if (task_.fake_data()) return limit > 0 ? limit : kFakeVocabulary;
@@ -115,8 +115,7 @@ class LanguageModel : public OneModelTask {
 
   Corpus corpus(Split split) const { return {data_path(task_), split, context().read_options()}; }
 
-  // A model with exactly as many ids as the text has words was made for it. Any other has a tokenizer of its
-  // own.
+  // A model with exactly as many ids as the text has words was made for it. Any other has its own tokenizer.
   void check_numbering(std::int64_t imported_ids) const {
     if (corpus(Split::kTrain).vocabulary(0).size() == imported_ids) return;
     context().read_options().ambiguous(
@@ -127,7 +126,7 @@ class LanguageModel : public OneModelTask {
                   imported_ids));
   }
 
-  // Whatever the mode, so that all modes build the same model.
+  // The evaluation ids count in every mode, so that all modes build the same model.
   std::int64_t count_evaluation_ids() const {
     if (files_of(data_path(task_), Split::kEval, {".npy", ".bin"}, context().read_options()).empty())
       return 0;
@@ -199,9 +198,9 @@ class LanguageModel : public OneModelTask {
   }
 
   const TaskConfig& task_;
-  std::int64_t data_ids_ = 0;             // without a mask that is added to them
-  std::optional<Vocabulary> vocabulary_;  // of text
-  bool graphs_have_loss_ = false;         // so that the logits never exist whole
+  std::int64_t data_ids_ = 0;             // This count leaves out a mask token that is added.
+  std::optional<Vocabulary> vocabulary_;  // Only text has a vocabulary.
+  bool graphs_have_loss_ = false;         // With the loss in the graphs, the logits never exist whole.
 };
 
 }  // namespace

@@ -93,14 +93,14 @@ at::Tensor ModelLoss::summed_over_samples(const Tensors& outputs, std::int64_t s
   return sum;
 }
 
-// Each counted term's sum, then their counts, then the scores.
+// The result has each counted term's sum, then their counts, and then the scores.
 Tensors ModelLoss::other_sums(const Tensors& outputs) const {
-  Tensors own;
-  for (std::size_t i = 0; own.size() < sums(); ++i) {
+  Tensors others;
+  for (std::size_t i = 0; others.size() < sums(); ++i) {
     if (i >= evaluation_.terms.size() || evaluation_.terms[i] == TermKind::kSumOverCount)
-      own.push_back(outputs[i]);
+      others.push_back(outputs[i]);
   }
-  return own;
+  return others;
 }
 
 std::size_t ModelLoss::sums() const {

@@ -26,7 +26,7 @@ bool fits(const IoSpec& given, const IoSpec& wanted) {
                             [](std::int64_t a, std::int64_t b) { return a == b || b < 0; });
 }
 
-// By name, unless only one reading is possible.
+// Matches the model's inputs to the data's by name, unless only one match is possible.
 std::vector<std::size_t> match_inputs(const Signature& model, const Input& data, bool predicts) {
   std::vector<IoSpec> offered = data.inputs();
   std::vector<std::size_t> sources;
@@ -57,7 +57,7 @@ std::vector<std::size_t> match_inputs(const Signature& model, const Input& data,
 
   if (const auto& io = data.target()) offered.push_back(*io);
   for (std::size_t i = 0; i < sources.size(); ++i) {
-    if (sources[i] == offered.size()) continue;  // a prediction needs no target
+    if (sources[i] == offered.size()) continue;  // A prediction needs no target.
     const IoSpec& given = offered[sources[i]];
     const IoSpec& wanted = model.inputs[i];
     if (fits(given, wanted)) continue;
@@ -80,7 +80,7 @@ std::int64_t count_outputs(const Context& context, const Input& data, TargetUse 
                                                           : 1;
 }
 
-// For a loss that no one will look at. Sizes that may vary follow the first input's.
+// Returns zeros as the target of a loss that is discarded. Sizes that may vary follow the first input's.
 at::Tensor stand_in_target(Shape shape, const at::Tensor& first) {
   for (std::int64_t dim = 0; dim < std::ssize(shape); ++dim) {
     if (shape[dim] < 0)
@@ -139,11 +139,11 @@ std::size_t ModelTask::evaluation_sums() const {
 
 Evaluation ModelTask::summarise(std::span<const double> sums) const {
   if (!model_loss_) return OneModelTask::summarise(sums);
-  const std::span own = sums.last(model_loss_->sums());
-  std::vector<double> usual(sums.begin(), own.begin());  // the samples, their summed loss, and the measures
-  usual[1] += usual[0] * model_loss_->mean_of_the_rest(own);
+  const std::span loss_sums = sums.last(model_loss_->sums());
+  std::vector<double> usual(sums.begin(), loss_sums.begin());  // [samples, summed loss, measures...]
+  usual[1] += usual[0] * model_loss_->mean_of_the_rest(loss_sums);
   Evaluation evaluation = OneModelTask::summarise(usual);
-  model_loss_->report(own, evaluation);
+  model_loss_->report(loss_sums, evaluation);
   return evaluation;
 }
 

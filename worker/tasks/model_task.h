@@ -6,7 +6,7 @@
 
 namespace lockstep {
 
-// A task whose data are the configured inputs and targets, and whose model, built in or imported, makes one
+// A ModelTask trains on the configured inputs and targets. Its model, built in or imported, makes one
 // prediction. A subclass says what the loss is and what to measure.
 class ModelTask : public OneModelTask, protected Predictor {
  public:
@@ -30,16 +30,16 @@ class ModelTask : public OneModelTask, protected Predictor {
   ModelTask(const Context& context, TargetUse use, const OpenSource& open = open_source,
             const std::function<Graph(Graph)>& for_training = {}, bool measures_prediction = true);
 
-  // The loss, summed over the samples. Not called for a model that returns its own loss.
+  // Returns the loss, summed over the samples. It is not called for a model that returns its own loss.
   virtual at::Tensor loss(const at::Tensor& prediction, const at::Tensor& target, bool training) const = 0;
-  // As many scalars as measures() says, each summed over the samples.
+  // Returns as many scalars as measures() says, each summed over the samples.
   virtual Tensors measure(const at::Tensor& /*prediction*/, const at::Tensor& /*target*/) const { return {}; }
 
   const Input& input() const { return input_; }
-  // Null for a built-in model.
+  // Returns null for a built-in model.
   const Signature* signature() const { return context().signature(); }
   std::int64_t outputs() const { return outputs_; }
-  // A micro-batch in the order, shapes and types that the model takes.
+  // Returns a micro-batch in the order, shapes and types that the model takes.
   Tensors arranged(const Sample& sample) const;
 
  private:
@@ -55,7 +55,7 @@ class ModelTask : public OneModelTask, protected Predictor {
   bool returns_loss() const { return signature() != nullptr && signature()->returns_loss; }
 
   Input input_;
-  // For each input of an imported model, its place in the inputs and then the target.
+  // Each input of an imported model has an index here into the data's inputs, which the target follows.
   std::vector<std::size_t> sources_;
   std::int64_t outputs_;
   bool keeps_prediction_;

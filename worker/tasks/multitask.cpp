@@ -18,7 +18,7 @@
 namespace lockstep {
 namespace {
 
-constexpr std::size_t kSums = 3;  // of one task: count, loss, correct
+constexpr std::size_t kSums = 3;  // Each task sums its count, its loss and its correct answers.
 
 std::vector<std::string> task_entries(const TaskConfig& task) {
   if (!task.tasks().empty()) return {task.tasks().begin(), task.tasks().end()};
@@ -33,7 +33,7 @@ std::vector<std::string> task_entries(const TaskConfig& task) {
   return folders;
 }
 
-// The run's configuration, pointed at one task's data.
+// Returns the run's configuration, pointed at one task's data.
 Config config_for(Config config, const std::string& name, const std::string& path) {
   TaskConfig& task = *config.mutable_task();
   const bool published = std::ranges::count(published_sets(), name, &PublishedSet::name) > 0;
@@ -42,7 +42,7 @@ Config config_for(Config config, const std::string& name, const std::string& pat
   task.set_datadir((base / path).string());
   task.set_dataset(published ? name : "demo");
   task.set_download(task.download() && published);
-  config.mutable_runtime()->set_device_data("false");  // a batch mixes the tasks' images
+  config.mutable_runtime()->set_device_data("false");  // A batch mixes the images of several tasks.
   return config;
 }
 
@@ -176,15 +176,15 @@ class Multitask : public Task {
     double loss = 0;
     double accuracy = 0;
     for (const Subtask& task : tasks_) {
-      const auto own = std::exchange(sums, sums.subspan(kSums));
+      const auto totals = std::exchange(sums, sums.subspan(kSums));
       each_task.metrics.insert(each_task.metrics.end(),
-                               {{task.name + "/loss", own[1] / own[0], Goal::kLower},
-                                {task.name + "/count", static_cast<std::int64_t>(own[0])},
-                                {task.name + "/accuracy", 100 * own[2] / own[0], Goal::kHigher}});
-      each_task.summary += fmt::format("  {} {:.2f}%", task.name, 100 * own[2] / own[0]);
-      samples += own[0];
-      loss += own[1] / own[0] / static_cast<double>(tasks_.size());
-      accuracy += 100 * own[2] / own[0] / static_cast<double>(tasks_.size());
+                               {{task.name + "/loss", totals[1] / totals[0], Goal::kLower},
+                                {task.name + "/count", static_cast<std::int64_t>(totals[0])},
+                                {task.name + "/accuracy", 100 * totals[2] / totals[0], Goal::kHigher}});
+      each_task.summary += fmt::format("  {} {:.2f}%", task.name, 100 * totals[2] / totals[0]);
+      samples += totals[0];
+      loss += totals[1] / totals[0] / static_cast<double>(tasks_.size());
+      accuracy += 100 * totals[2] / totals[0] / static_cast<double>(tasks_.size());
     }
     Evaluation all = evaluation_of_loss(loss * samples, samples);
     all.metrics.push_back({"accuracy", accuracy, Goal::kHigher});
@@ -224,7 +224,7 @@ class Multitask : public Task {
   }
 
   bool joint_;
-  std::list<Subtask> tasks_;  // each refers to itself, so none may move
+  std::list<Subtask> tasks_;  // Each subtask refers to itself, so none may move.
   TaskSampler sampler_;
   GraphLearner learner_;
   at::ScalarType real_;

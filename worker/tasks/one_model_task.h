@@ -6,14 +6,14 @@
 
 namespace lockstep {
 
-// A task with one model and one loss, on any data set. A subclass says what those are and what to measure;
-// ranks, micro-batches and the members of an array are handled here.
+// A OneModelTask has one model and one loss, on any data set. A subclass says what those are and what to
+// measure, and this class handles ranks, micro-batches and the members of an array.
 class OneModelTask : public Task {
  public:
   const Dataset& dataset(Split split) const override { return *datasets_.at(split); }
   std::vector<Learner*> learners() override { return {learner_.get()}; }
   void train(Step& step) override;
-  // What it calls in a subclass is const.
+  // The task is thread-safe because it calls only const methods of a subclass.
   bool is_thread_safe() const override { return true; }
   at::Tensor evaluate(const Batch& batch, Split split) override;
   std::size_t evaluation_sums() const override { return 2 + measures(); }
@@ -21,7 +21,7 @@ class OneModelTask : public Task {
 
  protected:
   explicit OneModelTask(const Context& context) : context_(context) {}
-  // The last thing that a subclass's constructor does, since the model's size depends on the data.
+  // A subclass's constructor calls start() last, since the model's size depends on the data.
   void start(Datasets datasets, const Model& model);
 
   const Context& context() const { return context_; }
@@ -31,14 +31,14 @@ class OneModelTask : public Task {
                                 const std::function<void(const Tensors&)>& observe) const;
 
   virtual Tensors model_inputs(const Batch& batch, Split split) const = 0;
-  // The loss's denominator in this batch, such as its number of tokens. Undefined stands for its samples.
+  // Returns the loss's denominator in this batch, such as its tokens. An undefined tensor means its samples.
   virtual at::Tensor count(const Batch& /*batch*/) const { return {}; }
-  // The loss, summed over what count() counts.
+  // Returns the loss, summed over what count() counts.
   virtual at::Tensor summed_loss(const Tensors& outputs, const Batch& batch, bool training) const = 0;
-  // That of each member of a vmap chunk, from a forward pass in training.
+  // Runs forward in training, and returns the summed loss of each member of a vmap chunk.
   virtual Tensors summed_training_losses(const Batch& batch, int chunk) const;
 
-  // Tensors that add up over batches, with as many numbers in all as measures() says.
+  // Returns tensors that add up over batches, with as many numbers in all as measures() says.
   virtual Tensors summed_measures(const Tensors& /*outputs*/, const Batch& /*batch*/) const { return {}; }
   virtual std::size_t measures() const { return 0; }
   // Adds metrics to an evaluation, which has the loss already. `sums` and `count` are of the whole split.

@@ -19,9 +19,9 @@ namespace {
 
 constexpr double kPenalty = 0.001;
 constexpr std::int64_t kFakeCategories = 16;
-constexpr std::int64_t kFakeParts = 3;  // of each
+constexpr std::int64_t kFakeParts = 3;  // per category
 
-// How far each sample's transform is from a rotation, summed.
+// Returns how far each sample's transform is from a rotation, summed over the samples.
 at::Tensor skew_of(const at::Tensor& transforms) {
   const c10::impl::ExcludeDispatchKeyGuard full_precision(c10::autocast_dispatch_keyset);
   const at::Tensor identity = at::eye(transforms.size(1), transforms.options());
@@ -86,7 +86,7 @@ class PointTask : public OneModelTask {
     return {batch.field("points").to(context().weight_type())};
   }
 
-  // Every shape has as many points, so a mean over shapes is one over points.
+  // All shapes have equally many points, so a mean over shapes is a mean over points.
   at::Tensor summed_loss(const Tensors& outputs, const Batch& batch, bool training) const override {
     const at::Tensor& labels = batch.field(kTargetField);
     const at::Tensor loss =
@@ -116,20 +116,19 @@ class PartSegmentation : public PointTask {
   explicit PartSegmentation(const Context& context) : PointTask(context, true) {}
 
  private:
-  // ShapeNet's convention: only its category's parts compete for a shape, and one that is rightly absent
-  // scores 1.
+  // As in ShapeNet, only the parts of a shape's category compete, and a part that is rightly absent scores 1.
   Tensors summed_measures(const Tensors& outputs, const Batch& batch) const override {
     const at::Tensor& labels = batch.field(kTargetField);
     const at::Tensor& range = batch.field("part_range");
     const at::Tensor parts = at::arange(outputs[0].size(2), labels.options());
-    const at::Tensor own = parts.ge(range.narrow(1, 0, 1)).logical_and(parts.lt(range.narrow(1, 1, 1)));
-    const at::Tensor chosen = outputs[0].masked_fill(own.logical_not().unsqueeze(1), -INFINITY).argmax(2);
+    const at::Tensor allowed = parts.ge(range.narrow(1, 0, 1)).logical_and(parts.lt(range.narrow(1, 1, 1)));
+    const at::Tensor chosen = outputs[0].masked_fill(allowed.logical_not().unsqueeze(1), -INFINITY).argmax(2);
     const at::Tensor predicted = chosen.unsqueeze(2).eq(parts);
     const at::Tensor actual = labels.unsqueeze(2).eq(parts);
     const at::Tensor both = predicted.logical_and(actual).sum(1, false, at::kDouble);
     const at::Tensor either = predicted.logical_or(actual).sum(1, false, at::kDouble);
     const at::Tensor overlap = at::where(either > 0, both / either, 1.0);
-    return {both.sum(), ((overlap * own).sum(1) / own.sum(1)).sum()};
+    return {both.sum(), ((overlap * allowed).sum(1) / allowed.sum(1)).sum()};
   }
   std::size_t measures() const override { return 2; }
 

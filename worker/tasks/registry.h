@@ -27,8 +27,7 @@ struct Registry {
     std::string name;
     std::string summary;
     std::function<Model(const ModelRequest&)> make;
-    std::string
-        task;  // Only this task can train the model. It is empty for a model of one input and one output.
+    std::string task;  // Only this task can train the model. It is empty for one input and output.
     // With kImages, arrays of images reach the model as [channels, height, width].
     enum class Takes : std::uint8_t { kFeatures, kImages } takes = Takes::kFeatures;
     std::string settings;
@@ -36,7 +35,7 @@ struct Registry {
   struct TaskEntry {
     std::string name;
     std::string summary;
-    // This must issue no collective, so that a rank whose data is bad can say so in good order.
+    // `make` must issue no collective, so that a rank whose data is bad can say so in good order.
     std::function<std::unique_ptr<Task>(const Context&)> make;
     std::string settings;
   };
@@ -54,12 +53,12 @@ struct Registry {
     std::function<std::unique_ptr<Mode>(const Configuration&, const Job&)> make;
     Evaluates evaluates = Evaluates::kAtIntervals;
     bool reads_training_data = true;
-    bool predicts = false;  // The data then needs no labels.
+    bool predicts = false;  // A mode that predicts needs no labels.
 
     bool reads_evaluation_data() const { return evaluates != Evaluates::kNever; }
   };
 
-  std::vector<DatasetEntry> datasets;  // These come besides the published sets.
+  std::vector<DatasetEntry> datasets;  // These data sets are offered besides the published ones.
   std::vector<ModelEntry> models;
   std::vector<TaskEntry> tasks;
   std::function<std::unique_ptr<Device>()> open_cpu;

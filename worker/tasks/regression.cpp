@@ -6,7 +6,7 @@
 namespace lockstep {
 namespace {
 
-// Never broadcasts: [N] against [N, 1] would compare every pair.
+// The subtraction must never broadcast, since [N] against [N, 1] would compare every pair.
 at::Tensor errors(const at::Tensor& prediction, const at::Tensor& target) {
   return prediction - target.reshape(prediction.sizes()).to(prediction.scalar_type());
 }

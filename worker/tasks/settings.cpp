@@ -17,7 +17,7 @@ namespace lockstep {
 namespace {
 
 constexpr double kFirstDynamicScale = 65536;
-// In tokens: what a forward and backward pass costs whatever its size, for reading the weights and adding up
+// These are the fixed costs of a forward and backward pass, in tokens, for reading the weights and adding up
 // their gradients. The GPU's is an estimate, from the time to launch a transformer's kernels.
 constexpr std::int64_t kCpuLaunchOverhead = 64;
 constexpr std::int64_t kGpuLaunchOverhead = 4096;
@@ -78,13 +78,13 @@ std::optional<Classes> classes_of_evaluated_run(const Context& context) {
                  run.class_names, run.multi_label};
 }
 
-// Of the target that an imported model's loss takes, or else of its prediction.
+// Returns the shape of the target that an imported model's loss takes, or else of its prediction.
 Shape target_shape(const Signature* model) {
   if (model != nullptr && model->returns_loss) return model->inputs.back().shape;
   return model != nullptr && model->prediction ? model->prediction->shape : Shape();
 }
 
-// Only where it can't matter which samples share a forward pass.
+// Returns 0, which turns length balancing off, if it could matter which samples share a forward pass.
 std::int64_t launch_overhead(const Context& context) {
   if (!context.config.task().group_by_length() || context.config.runtime().sync_batchnorm() ||
       context.imported == nullptr || context.signature()->may_couple_samples)
@@ -95,7 +95,7 @@ std::int64_t launch_overhead(const Context& context) {
 }
 
 std::optional<inductor::Settings> inductor_settings(const Context& context) {
-  constexpr int kMostCompilers = 8;  // each may take 1 GB, on a GPU too
+  constexpr int kMostCompilers = 8;  // Each compiler may take 1 GB, on a GPU too.
   if (!context.config.runtime().compile()) return std::nullopt;
   return inductor::Settings{
       .python = context.config.task().python(),
@@ -126,7 +126,7 @@ std::vector<double> by_member(const google::protobuf::RepeatedField<double>& val
   return values.size() == 1 ? std::vector(members, values[0]) : std::vector(values.begin(), values.end());
 }
 
-// With the one that takes what it leaves.
+// Adds the named optimizer, and the one that takes the parameters which it leaves.
 void add_rule(const Context& context, const std::string& name, std::map<std::string, RuleSettings>& rules) {
   if (rules.contains(name)) return;
   const TrainerConfig& trainer = context.config.trainer();
@@ -220,7 +220,7 @@ DataProcesses::Options data_process_settings(const Context& context) {
   return {.python = context.config.task().python(),
           .source = context.config.task().data_source(),
           .workers = std::max(1, asked >= 0 ? asked : std::min(context.rank.cores, kMostUnaskedProcesses)),
-          // Before the watchdog, which could only name the rank.
+          // A sample times out before the watchdog does, which could only name the rank.
           .sample_timeout = Seconds(0.75 * runtime.collective_timeout()),
           .other_timeout = Seconds(runtime.io_timeout())};
 }
@@ -251,7 +251,7 @@ FeederSettings training_feeder_settings(const Context& context) {
   FeederSettings settings = feeder_settings(context);
   settings.micro_batches = step_settings(context).batches;
   settings.virtual_ranks = context.virtual_ranks();
-  // In float32, a CPU's own attention kernel skips what a mask hides, and so gains nothing without one.
+  // In float32, the native CPU attention kernel skips what a mask hides, so dropping the mask gains nothing.
   settings.drops_right_padding =
       context.signature() != nullptr && context.signature()->ignores_right_padding && runtime.own_kernels() &&
       (context.rank.device.can_capture() || runtime.compile() || runtime.mixed_precision_dtype() != "none");

@@ -9,18 +9,18 @@
 #include "worker/step/stepper.h"
 #include "worker/tasks/context.h"
 
-// From the configuration to the settings of each component below the tasks.
+// These functions derive the settings of each component below the tasks from the configuration.
 namespace lockstep {
 
 SourceSettings source_settings(const Context& context, Split split, TargetUse use);
 ImageSettings image_settings(const Context& context);
-// Nothing unless the run mixes samples.
+// Returns nothing unless the run mixes samples.
 std::optional<MixingSettings> mixing_settings(const Context& context);
 FeederSettings feeder_settings(const Context& context);
 DataProcesses::Options data_process_settings(const Context& context);
 
 FeederSettings training_feeder_settings(const Context& context);
-// How many samples a rank evaluates in one forward pass.
+// Returns how many samples a rank evaluates in one forward pass.
 std::int64_t evaluation_rows(const Context& context);
 StepSettings step_settings(const Context& context);
 

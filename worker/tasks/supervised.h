@@ -7,8 +7,7 @@
 
 namespace lockstep {
 
-// With an imported model that returns its own loss, these two train on that loss and report their own
-// metrics.
+// If a model returns its own loss, classification and regression train on it and report their usual metrics.
 std::unique_ptr<Task> make_classification(const Context& context);
 std::unique_ptr<Task> make_regression(const Context& context);
 

@@ -23,7 +23,7 @@ TagScores::TagScores(std::vector<std::string> tags)
       marks_spans_(
           std::ranges::all_of(tags_, [](const std::string& tag) { return tag == "O" || is_in_span(tag); })) {}
 
-// As CoNLL's evaluation does, a span may begin with I- too.
+// A span may also begin with I-, as in CoNLL's evaluation.
 std::vector<TagScores::Span> TagScores::spans_in(std::span<const std::int64_t> path) const {
   std::vector<Span> spans;
   bool open = false;
@@ -69,9 +69,9 @@ std::vector<Metric> TagScores::f1(std::span<const double> counts) const {
   double sum = 0;
   double occurring = 0;
   for (std::size_t tag = 0; tag < tags_.size(); ++tag) {
-    const auto own = counts.subspan(tag * kCounts, kCounts);
-    sum += f1_of(own);
-    if (own[kPredicted] + own[kActual] > 0) ++occurring;
+    const auto of_tag = counts.subspan(tag * kCounts, kCounts);
+    sum += f1_of(of_tag);
+    if (of_tag[kPredicted] + of_tag[kActual] > 0) ++occurring;
   }
   std::vector<Metric> metrics{{"f1", sum / occurring, Goal::kHigher}};
   if (marks_spans_) metrics.push_back({"span_f1", f1_of(counts.last(kCounts)), Goal::kHigher});

@@ -8,7 +8,7 @@
 
 namespace lockstep {
 
-// Counts that add up over sentences, for one set of tags, and the metrics that follow from them.
+// TagScores keeps counts that add up over sentences, for one set of tags, and derives metrics from them.
 class TagScores {
  public:
   explicit TagScores(std::vector<std::string> tags);
@@ -19,7 +19,7 @@ class TagScores {
              std::span<double> counts) const;
 
   double correct(std::span<const double> counts) const;
-  // In percent: f1, the mean over the tags that occur; and for tags such as B-PER, span_f1 of whole spans.
+  // Returns f1, the mean over the tags that occur, and for tags like B-PER also span_f1. Both are in percent.
   std::vector<Metric> f1(std::span<const double> counts) const;
 
  private:

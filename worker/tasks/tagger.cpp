@@ -21,7 +21,7 @@
 namespace lockstep {
 namespace {
 
-constexpr std::size_t kOutputsWithCrf = 4;  // per head: the emissions, and the three tensors of a Crf
+constexpr std::size_t kOutputsWithCrf = 4;  // Each head outputs its emissions and the three tensors of a Crf.
 
 std::string file_of_feature(std::size_t feature) {
   return feature == 0 ? kWordsFile : fmt::format("vocab-{}.txt", kWordFeatures.at(feature));
@@ -90,7 +90,7 @@ class Tagger : public OneModelTask {
   }
 
  private:
-  // One head's part of the outputs and the batch, without the padding that the model never saw.
+  // A Head is one head's part of the outputs and the batch, without the padding that the model never saw.
   struct Head {
     at::Tensor emissions;
     at::Tensor tags;
@@ -122,17 +122,17 @@ class Tagger : public OneModelTask {
   }
 
   Head head_of(const Tensors& outputs, const Batch& batch, std::size_t index) const {
-    const auto own = std::span(outputs).subspan(index * (task_.use_crf() ? kOutputsWithCrf : 1));
+    const auto head = std::span(outputs).subspan(index * (task_.use_crf() ? kOutputsWithCrf : 1));
     const at::Tensor tags =
-        batch.field("tags").select(2, static_cast<std::int64_t>(index)).narrow(1, 0, own[0].size(1));
-    return {own[0], tags, tags.ne(kPadding),
-            task_.use_crf() ? std::optional(Crf{own[1], own[2], own[3]}) : std::nullopt};
+        batch.field("tags").select(2, static_cast<std::int64_t>(index)).narrow(1, 0, head[0].size(1));
+    return {head[0], tags, tags.ne(kPadding),
+            task_.use_crf() ? std::optional(Crf{head[1], head[2], head[3]}) : std::nullopt};
   }
 
-  // The features, and the order that reverses each sentence and leaves its padding behind it.
+  // Returns the features, and the order that reverses each sentence and leaves its padding behind it.
   Tensors model_inputs(const Batch& batch, Split /*split*/) const override {
     const at::Tensor lengths = words_present(batch).sum(1, /*keepdim=*/true);
-    std::int64_t longest = task_.sequence_length();  // a GPU would have to be waited for
+    std::int64_t longest = task_.sequence_length();  // On a GPU, the host would wait for the lengths.
     if (lengths.is_cpu()) longest = lengths.numel() > 0 ? lengths.max().item<std::int64_t>() : 1;
     const at::Tensor places = at::arange(longest, lengths.options());
     return {batch.field("features").narrow(1, 0, longest),
@@ -201,7 +201,7 @@ class Tagger : public OneModelTask {
   const TaskConfig& task_;
   std::vector<std::string> heads_;
   Lexicon lexicon_;
-  std::vector<TagScores> scores_;  // by head
+  std::vector<TagScores> scores_;  // indexed by head
 };
 
 }  // namespace

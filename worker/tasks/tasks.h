@@ -4,7 +4,7 @@
 
 #include "worker/tasks/supervised.h"
 
-// The built-in tasks that come with their own data and models.
+// These built-in tasks come with their own data and models.
 namespace lockstep {
 
 std::unique_ptr<Task> make_causal_language_model(const Context& context);
