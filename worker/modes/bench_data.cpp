@@ -10,7 +10,7 @@
 namespace lockstep {
 namespace {
 
-// Loads the run's batches, and logs each epoch's rate.
+// BenchData loads the run's batches, and logs each epoch's rate.
 class BenchData : public Mode {
  public:
   using Mode::Mode;

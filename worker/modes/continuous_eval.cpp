@@ -30,7 +30,7 @@ class ContinuousEval : public Mode {
     while (!has_lost_patience()) {
       std::optional<Checkpoint> checkpoint = watch.next();
       if (!checkpoint) break;
-      // Only now, since this job may start before the run whose settings it takes.
+      // The run opens only now, since this job may start before the run whose settings it takes.
       const bool is_first = !run_;
       if (is_first) run_ = open_run_of([&] { return checkpoint->folder / kModelFile; }, configuration_, job_);
       const Manifest stored = checkpoint->manifest;
@@ -52,7 +52,7 @@ class ContinuousEval : public Mode {
     return progress_.members_size() > 0 && out_of_patience(configuration_.values.trainer(), progress_);
   }
 
-  // Takes up where an earlier start ended.
+  // Locks the folder for evaluation, and reads where an earlier start ended.
   void open_folder() {
     std::string text;
     on_first_rank(job_.rank.host, [&] {
@@ -76,7 +76,7 @@ class ContinuousEval : public Mode {
     }
     job_.rank.activity.set_step(at.step());
     const std::optional<Evaluations> results = evaluate(*run_, evaluation_global_batch(*run_, stored), at);
-    if (!results) return;  // it was stopped, and the watch will say so
+    if (!results) return;  // The evaluation was stopped, and the watch will say so.
     progress_ = at;
     // A trainer that evaluates keeps export/best itself.
     if (stored_config(stored).trainer().mode() == train_mode().name)
@@ -88,7 +88,7 @@ class ContinuousEval : public Mode {
   const RunFolder folder_{configuration_.values.trainer().model_dir()};
   Descriptor folder_lock_;
   std::unique_ptr<Run> run_;
-  RunState progress_;  // after the last evaluation
+  RunState progress_;  // This is the state after the last evaluation.
 };
 
 }  // namespace

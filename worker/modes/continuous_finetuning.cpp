@@ -43,7 +43,7 @@ ExitCode ContinuousFinetuning::run() {
     job_.publish();
   });
   step = std::stoll(broadcast_text(job_.rank.host, std::to_string(step)));
-  // It may be unfinished. If not, this only finds that it has the same settings.
+  // The last fine-tuning may be unfinished. If not, this only checks that its settings are the same.
   if (step > 0 && !fine_tune(step)) return ExitCode::kStopped;
 
   const TrainerConfig& config = configuration_.values.trainer();
@@ -101,7 +101,7 @@ std::int64_t ContinuousFinetuning::open_folder() {
   return last;
 }
 
-// The watched run may clean its checkpoint up before this one has a checkpoint of its own.
+// The watched run may delete its checkpoint before the fine-tuning has saved one.
 void ContinuousFinetuning::keep_weights(const Checkpoint& checkpoint) const {
   if (!checkpoint.files.contains(kModelFile))
     throw bad_input("{} holds an array; only a solo run can be watched", watched_.string());
@@ -113,23 +113,23 @@ void ContinuousFinetuning::keep_weights(const Checkpoint& checkpoint) const {
 
 bool ContinuousFinetuning::fine_tune(std::int64_t step) {
   log::info("fine-tuning from step {} of {}", step, watched_.string());
-  Configuration own = configuration_;
-  own.values.mutable_task()->set_init_checkpoint((folder_of(step) / kFirstWeights).string());
-  TrainerConfig& trainer = *own.values.mutable_trainer();
+  Configuration tuning = configuration_;
+  tuning.values.mutable_task()->set_init_checkpoint((folder_of(step) / kFirstWeights).string());
+  TrainerConfig& trainer = *tuning.values.mutable_trainer();
   trainer.set_mode("train_and_eval");
   trainer.set_model_dir(folder_of(step).string());
   trainer.set_target_accuracy(0);
-  trainer.add_allow_change("init_checkpoint");  // it lies within, so it moves with the folder
+  trainer.add_allow_change("init_checkpoint");  // The first weights move with the folder that they lie in.
   for (const char* name : {"pretrain_steps", "continuous_eval_timeout"})
-    find_setting(name).copy(default_config(), own.values);
+    find_setting(name).copy(default_config(), tuning.values);
 
-  const ExitCode ending = training_.emplace(job_).run(own, {.is_part = true});
+  const ExitCode ending = training_.emplace(job_).run(tuning, {.is_part = true});
   if (ending == ExitCode::kStopped) return false;
   best_accuracy_ = std::max(best_accuracy_, training_->state().best_accuracy());
   on_first_rank(job_.rank.host, [&] {
     write_metrics(step, training_->state());
     write_atomically(RunFolder{folder_}.params(),
-                     to_yaml(configuration_.values));  // now that they have been accepted
+                     to_yaml(configuration_.values));  // A run has now accepted these settings.
   });
   return true;
 }

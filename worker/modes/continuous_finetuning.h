@@ -6,8 +6,8 @@
 
 namespace lockstep {
 
-// continuous_train_and_eval: fine-tunes from each checkpoint of the run that init_checkpoint names. Each is
-// an ordinary run in a folder of its own, so each resumes, and nothing has to be deleted to make room.
+// The mode continuous_train_and_eval fine-tunes from each checkpoint of the run that init_checkpoint names.
+// Each fine-tuning is an ordinary run in its own folder, so it resumes, and nothing is deleted to make room.
 class ContinuousFinetuning : public Mode {
  public:
   using Mode::Mode;
@@ -18,7 +18,7 @@ class ContinuousFinetuning : public Mode {
   std::int64_t open_folder();
   void refuse_another_source() const;
   void keep_weights(const Checkpoint& checkpoint) const;
-  // False if it was stopped.
+  // Returns false if the fine-tuning was stopped.
   bool fine_tune(std::int64_t step);
   void write_metrics(std::int64_t step, const RunState& state) const;
   fs::path folder_of(std::int64_t step) const;

@@ -8,8 +8,8 @@
 namespace lockstep {
 namespace {
 
-constexpr std::uintmax_t kSharedMemoryPerRank = 16 << 20;  // Open MPI's segment
-constexpr std::uintmax_t kSharedMemoryPerGpu = 128 << 20;  // NCCL's advice is 1 GB for eight
+constexpr std::uintmax_t kSharedMemoryPerRank = 16 << 20;  // This is the size of Open MPI's segment.
+constexpr std::uintmax_t kSharedMemoryPerGpu = 128 << 20;  // NCCL advises 1 GB for eight GPUs.
 constexpr std::int64_t kProbeElements = 4 << 20;
 constexpr int kProbeRounds = 5;
 constexpr std::int64_t kExamples = 48;
@@ -32,7 +32,7 @@ std::string check_shared_memory(const Rank& rank, std::int64_t local_ranks) {
 double all_reduce_bytes_per_second(const Rank& rank) {
   const at::Tensor probe = flat_zeros(rank, kProbeElements, at::kFloat);
   Clock::time_point began;
-  for (int round = -1; round < kProbeRounds; ++round) {  // the first sets up the connections
+  for (int round = -1; round < kProbeRounds; ++round) {  // Round -1 sets up the connections.
     if (round == 0) began = Clock::now();
     rank.all_reduce(probe);
     rank.synchronize();
@@ -61,7 +61,7 @@ ExitCode examine_hosts(const Configuration& configuration, const Job& job) {
     if (rank.host.rank() == 0) examples = run.task().examples(kExamples);
     return data = fingerprint_of(run.task().dataset(Split::kTrain));
   });
-  // Only rank 0 writes, but after a restart any host may hold it.
+  // Only rank 0 writes, but after a restart any host may run rank 0.
   check("run folder", [&] { return check_run_folder(configuration.values.trainer().model_dir()); });
   if (!examples.empty()) {
     check("contact sheet", [&] {
@@ -89,7 +89,7 @@ ExitCode examine_hosts(const Configuration& configuration, const Job& job) {
   return ExitCode::kDone;
 }
 
-// Checks each host for what a long run needs, measures the all-reduce, and prints a table.
+// Doctor checks each host for what a long run needs, measures the all-reduce, and prints a table.
 class Doctor : public Mode {
  public:
   using Mode::Mode;

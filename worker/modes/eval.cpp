@@ -22,7 +22,7 @@ class Eval : public Mode {
       log::info("stopped on request");
       return ExitCode::kStopped;
     }
-    // A run's logs are about its own weights.
+    // A run's logs are about its own weights, so the results of other weights are only printed.
     if (!stored && any_rank(host, host.rank() == 0 && fs::exists(run_->folder().params()))) {
       for (const Evaluation& result : *results) log::info("{}", result.summary);
     } else {

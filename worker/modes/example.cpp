@@ -10,7 +10,7 @@
 namespace lockstep {
 namespace {
 
-// Writes one sample as a model would get it, for lockstep.export. It needs no model.
+// WriteExample writes one sample as a model would get it, for lockstep.export. It needs no model.
 template <Split kSplit>
 class WriteExample : public Mode {
  public:
@@ -54,7 +54,7 @@ class WriteExample : public Mode {
     } catch (const NoEvaluationData&) {
       return false;
     } catch (const Error&) {
-      return true;  // a run that evaluates will say what is wrong with it
+      return true;  // A run that evaluates will say what is wrong with the data.
     }
   }
 };

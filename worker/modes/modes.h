@@ -7,14 +7,14 @@
 
 namespace lockstep {
 
-// What one value of --mode does. The session keeps it until the job has ended or failed, so a mode holds as
-// members whatever a collective may be using when something throws.
+// A Mode implements one value of --mode. The session keeps it until the job has ended or failed, so a mode
+// holds as members whatever a collective may be using when something throws.
 class Mode {
  public:
   Mode(Configuration configuration, const Job& job) : configuration_(std::move(configuration)), job_(job) {}
   virtual ~Mode() = default;
 
-  // Collective.
+  // Every rank calls run().
   virtual ExitCode run() = 0;
 
  protected:
@@ -22,7 +22,7 @@ class Mode {
   const Job& job_;
 };
 
-// For an entry's `make`.
+// make_mode() serves as the `make` of a registry entry.
 template <typename Kind>
 std::unique_ptr<Mode> make_mode(const Configuration& configuration, const Job& job) {
   return std::make_unique<Kind>(configuration, job);

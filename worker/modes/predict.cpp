@@ -61,7 +61,7 @@ class Predict : public Mode {
     return run_->folder().root / member_file(name, member, member_count(run_->context().config));
   }
 
-  // The next rows of each member, by rank.
+  // Writes the next rows, which are indexed by member and then by rank.
   void write(const std::vector<Tensors>& members, const Predictor& predictor) {
     for (std::size_t rank = 0; rank < members.front().size(); ++rank) {
       Tensors rows;
@@ -89,7 +89,7 @@ class Predict : public Mode {
   }
 
   std::unique_ptr<Run> run_;
-  // On rank 0, by member.
+  // Rank 0 holds a file and a table for each member.
   std::deque<PredictionFile> files_;
   std::deque<PredictionTable> tables_;
   std::int64_t written_ = 0;

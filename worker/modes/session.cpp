@@ -50,7 +50,7 @@ void refuse_rank_count(const Config& config, int ranks) {
 
 }  // namespace
 
-// In order of dependence, so that each is destroyed before what it uses.
+// The parts are in order of dependence, so that each is destroyed before what it uses.
 struct Session::Parts {
   RankResources resources;
   std::unique_ptr<Endpoint> endpoint;
@@ -104,12 +104,12 @@ ExitCode Session::run() {
 }
 
 void Session::refuse_disagreement() const {
-  std::string own = fmt::format("version {}\n", version());
+  std::string local = fmt::format("version {}\n", version());
   for (const Setting& setting : all_settings()) {
     if (!setting.about().per_host())
-      own += fmt::format("{} {}\n", setting.key(), setting.text(configuration_.values));
+      local += fmt::format("{} {}\n", setting.key(), setting.text(configuration_.values));
   }
-  check_same_on_all_ranks(host_, own);
+  check_same_on_all_ranks(host_, local);
 }
 
 void Session::publish() const {
@@ -124,7 +124,7 @@ void Session::announce_failure() const {
 }
 
 void Session::close() {
-  // NCCL can't end while a CUDA graph refers to it.
+  // NCCL can't close a communicator while a CUDA graph refers to it.
   parts_->mode.reset();
   // An orderly end needs every rank. Otherwise the destructor aborts.
   if (parts_->device_peers && !any_rank(host_, parts_->device_peers->failed())) parts_->device_peers->close();

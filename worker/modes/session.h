@@ -11,8 +11,8 @@
 
 namespace lockstep {
 
-// One start of the trainer on one rank: it takes its device, joins its peers and runs the mode. Whatever a
-// collective may use is a member, and so outlives a throw.
+// A Session is one start of the trainer on one rank: it takes its device, joins its peers and runs the mode.
+// Whatever a collective may use is a member, and so outlives a throw.
 class Session {
  public:
   Session(Configuration configuration, const Registry& registry, const World& world, Communicator& host,
@@ -20,9 +20,9 @@ class Session {
   ~Session();
 
   ExitCode run();
-  // On all ranks together, before MPI ends.
+  // All ranks call close() together, before MPI ends.
   void close();
-  // Before this rank ends the job by itself.
+  // A rank calls this before it ends the job by itself.
   void announce_failure() const;
 
  private:

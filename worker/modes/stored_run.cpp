@@ -66,7 +66,7 @@ std::optional<Manifest> open_with_weights(std::unique_ptr<Run>& run, const Confi
 void check_fits(const Run& run, const Manifest& stored) {
   const Context& context = run.context();
   together(context.rank.host, [&] {
-    // Other data has nothing to hold out.
+    // Nothing is held out of other data, so the settings for that are not compared.
     Config config = context.config;
     if (!run.configuration().resume.resumes || context.mode().predicts) {
       for (const char* name : {"validation_fraction", "split_seed"})
@@ -90,7 +90,7 @@ std::int64_t evaluation_global_batch(const Run& run, const std::optional<Manifes
 void report_evaluation(const Run& run, const RunState& state, const Evaluations& results) {
   const Config& config = run.context().config;
   on_first_rank(run.context().rank.host, [&] {
-    // A new one each time, since a trainer that resumes replaces the files.
+    // Each report opens a new reporter, since a trainer that resumes replaces the files.
     Reporter reporter({run.folder(), member_count(config), config.trainer().log_steps()}, std::nullopt, {});
     reporter.evaluated(state, results);
     reporter.show(state.step(), draw_pictures(run.task()));

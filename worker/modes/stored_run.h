@@ -2,11 +2,11 @@
 
 #include "worker/train/run.h"
 
-// What the modes share that evaluate a run folder's checkpoints.
+// The modes that evaluate a run folder's checkpoints share these functions.
 namespace lockstep {
 
-// Opens a run with the settings and classes of the one that made `weights`. Rank 0 asks for their file, which
-// may be empty. Collective.
+// Opens a run with the settings and classes of the run that made the weights. Rank 0 calls `weights` for
+// their path, which may be empty. Collective.
 std::unique_ptr<Run> open_run_of(const std::function<fs::path()>& weights, Configuration configuration,
                                  const Job& job);
 
@@ -18,7 +18,7 @@ std::optional<Manifest> open_with_weights(std::unique_ptr<Run>& run, const Confi
 // Throws bad input, on all ranks, unless the checkpoint is of the run's model and vocabularies.
 void check_fits(const Run& run, const Manifest& stored);
 
-// What validation_steps counts in: the flag's, or else the training run's.
+// Returns the batch that validation_steps counts: --global_batch_size, or else the training run's.
 std::int64_t evaluation_global_batch(const Run& run, const std::optional<Manifest>& stored);
 
 // Adds an evaluation to the run folder's logs. Collective.

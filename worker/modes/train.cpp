@@ -22,7 +22,7 @@ void refuse_interval(const Configuration& configuration) {
 
 }  // namespace
 
-// It takes the timeout so that one file can configure it and the job that evaluates it.
+// This mode takes the timeout so that one file can configure both it and the job that evaluates it.
 Registry::ModeEntry train_mode() {
   return {{"train", "no evaluation", "continuous_eval_timeout"},
           make_mode<Train>,

@@ -6,16 +6,16 @@
 
 namespace lockstep {
 
-// The best `trials` of the round before go on until they have had `epochs` in all.
+// In a Rung, the best `trials` of the round before train until they have had `epochs` in all.
 struct Rung {
   std::int64_t trials;
   std::int64_t epochs;
 };
 
-// Its first round draws new trials.
+// A bracket's first round draws new trials.
 using Bracket = std::vector<Rung>;
 
-// Hyperband's (Li et al., 2018), or for a random search one bracket of one round.
+// Returns Hyperband's brackets (Li et al., 2018), or for a random search one bracket of one round.
 std::vector<Bracket> plan_search(const TrainerConfig& config);
 
 }  // namespace lockstep

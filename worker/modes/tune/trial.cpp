@@ -15,7 +15,7 @@
 namespace lockstep {
 namespace {
 
-// An array's time in training, shared among its members.
+// Returns the trial's share of its array's time in training.
 double seconds_of(const Trial& trial) {
   double seconds = 0;
   for (const std::string& line : split(try_read_file(RunFolder{trial.folder}.timing()).value_or(""), "\n")) {
@@ -49,15 +49,14 @@ Configuration configure(Configuration base, std::span<const Trial> trials) {
     base.origins[setting->key()] = origin;
   }
   TrainerConfig& trainer = *base.values.mutable_trainer();
-  // Trials that differ in nothing are still members.
+  // A list as long as the trials makes each a member, even if they differ in nothing.
   while (trainer.clip_norm_size() < std::ssize(trials)) trainer.add_clip_norm(trainer.clip_norm(0));
   trainer.set_mode("train_and_eval");
   base.is_trial = true;
   const Config defaults = default_config();
   for (const char* name : {"search_space", "search", "trials", "eta", "skip_last", "max_array_size"})
     find_setting(name).copy(defaults, base.values);
-  // As its own preset, since a setting may well have no effect in some trials: momentum, where Adam was
-  // drawn.
+  // The values serve as their own preset, since a trial may ignore a setting, as Adam does momentum.
   complete_and_validate(base, Config(base.values));
   return base;
 }
@@ -89,8 +88,8 @@ void gather_checkpoint(const fs::path& folder, std::span<const Trial> trials) {
   for (int member = 0; const Trial& trial : trials) {
     for (const std::string_view name : {kModelFile, kOptimizerFile}) {
       const auto produce = [&source = sources.at(trial.folder), same_frozen,
-                            own = member_file(name, trial.member, trial.members)](const ByteSink& sink) {
-        same_frozen ? stream_bytes(source.files.at(own), sink) : WholeWeights::of(source, own).write(sink);
+                            file = member_file(name, trial.member, trial.members)](const ByteSink& sink) {
+        same_frozen ? stream_bytes(source.files.at(file), sink) : WholeWeights::of(source, file).write(sink);
       };
       files.push_back({member_file(name, member, static_cast<int>(trials.size())), produce});
     }

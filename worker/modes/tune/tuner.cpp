@@ -26,9 +26,9 @@ namespace lockstep {
 namespace {
 
 constexpr std::int64_t kUsualArrayLimit = 32;
-// The rest is for what the estimate misses: workspaces, the data, and fragmentation.
+// The rest of the memory is for what the estimate misses: workspaces, the data, and fragmentation.
 constexpr double kUsableMemory = 0.5;
-// Weights, two copies of the gradients, three of optimizer state, an average, and a checkpoint's copies.
+// This counts the weights, two gradients, three optimizer states, an average, and a checkpoint's copies.
 constexpr std::int64_t kCopiesOfTheWeights = 12;
 constexpr std::int64_t kOnlyAtTheEnd = std::numeric_limits<std::int64_t>::max();
 
@@ -39,7 +39,7 @@ std::string describe(const Trial& trial) {
   return fmt::format("{}", fmt::join(parts, " "));
 }
 
-// Of all that decides which trial trains where, and for how long.
+// Returns a checksum of all that decides which trial trains where, and for how long.
 std::string fingerprint_of(const std::vector<Bracket>& brackets,
                            const std::vector<std::vector<Trial>>& drawn) {
   Checksum checksum;
@@ -98,7 +98,7 @@ void Tuner::draw_trials() {
   for (const Bracket& bracket : brackets_) {
     for (Trial& trial : drawn_.emplace_back(bracket[0].trials)) {
       trial = {id, space.draw(Random(Purpose::kSearch, {config.seed(), id}))};
-      configure(configuration_, {&trial, 1});  // so that a bad one is refused now, and not hours in
+      configure(configuration_, {&trial, 1});  // A bad trial is refused now, and not hours into the search.
       ++id;
     }
   }
@@ -145,14 +145,14 @@ void Tuner::size_arrays() {
   });
 }
 
-// An estimate of the device's memory that one more member would take.
+// Estimates the device memory that one more member would take.
 std::int64_t Tuner::bytes_per_member(const Trial& trial) {
   Configuration solo = configure(configuration_, {&trial, 1});
   together(job_.rank.host, [&] { resolve_batches(solo, std::nullopt, job_.rank.host.size()); });
   probed_ = open_run(solo, job_);
   probed_->load(std::nullopt);
-  // Forward's results, and as much again for their gradients. Members that run in turn reuse that memory, but
-  // this keeps a search's arrays the same with and without fusion.
+  // The activations count twice, for their gradients. Members that run in turn reuse that memory, but
+  // counting it keeps a search's arrays the same with and without fusion.
   std::int64_t bytes = 2 * profile_one_sample(*probed_).activation_bytes * solo.values.trainer().batch_size();
   for (const Learner* learner : probed_->task().learners()) {
     for (const at::Tensor& buffer : learner->flat_buffers())
@@ -189,7 +189,7 @@ bool Tuner::run_array(std::span<Trial> trials, const fs::path& folder, std::int6
   if (!array.given("max_to_keep")) trainer.set_max_to_keep(2);
   if (trials[0].epochs > 0) {
     on_first_rank(job_.rank.host, [&] { gather_checkpoint(folder, trials); });
-    // That checkpoint lists the values of another array's members.
+    // The gathered checkpoint lists the values of another array's members.
     for (const char* name : {"clip_norm", "decay_steps"}) trainer.add_allow_change(name);
     for (const Assignment& assignment : trials[0].settings) {
       if (assignment.setting->about().per_member()) trainer.add_allow_change(assignment.setting->flag());
@@ -234,7 +234,7 @@ ExitCode Tuner::conclude() const {
     Config config = configure(configuration_, {&best, 1}).values;
     config.mutable_trainer()->set_num_epochs(best.epochs);
     config.mutable_trainer()->set_model_dir((folder / "again").string());
-    // The rank count and the schedule's length have gone into these.
+    // The global batch and decay_steps come from the array, since the rank count and the search decided them.
     Config used = read_config(RunFolder{best.folder}.params());
     find_setting("global_batch_size").copy(used, config);
     if (follows_run_length(config.trainer(), job_.registry)) find_setting("decay_steps").copy(used, config);

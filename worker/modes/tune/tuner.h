@@ -7,9 +7,9 @@
 
 namespace lockstep {
 
-// A search over hyper-parameters, as a series of training arrays, each an ordinary run in a folder of its
-// own. The series is a function of the configuration and the results, so after a kill the search simply
-// starts again: finished arrays answer from their checkpoints, and the interrupted one resumes.
+// A Tuner searches over hyper-parameters with a series of arrays, each an ordinary run in its own folder. The
+// series is a function of the configuration and the results, so after a kill the search simply starts again:
+// finished arrays answer from their checkpoints, and the interrupted one resumes.
 class Tuner : public Mode {
  public:
   using Mode::Mode;
@@ -20,7 +20,7 @@ class Tuner : public Mode {
   void draw_trials();
   void size_arrays();
   std::int64_t bytes_per_member(const Trial& trial);
-  // These return false after a stop.
+  // run_round() and run_array() return false after a stop request.
   bool run_round(std::vector<Trial>& trials, const std::string& name, std::int64_t epochs);
   bool run_array(std::span<Trial> trials, const fs::path& folder, std::int64_t epochs);
   ExitCode conclude() const;
@@ -29,8 +29,8 @@ class Tuner : public Mode {
   std::string monitored_metric_;
   Descriptor folder_lock_;
   std::vector<Bracket> brackets_;
-  std::vector<std::vector<Trial>> drawn_;            // by bracket
-  std::map<std::string, std::int64_t> array_sizes_;  // by group
+  std::vector<std::vector<Trial>> drawn_;            // indexed by bracket
+  std::map<std::string, std::int64_t> array_sizes_;  // keyed by Trial::group()
   std::vector<Trial> history_;
   std::unique_ptr<Run> probed_;
   std::optional<Training> training_;
