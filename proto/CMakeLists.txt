@@ -3,7 +3,7 @@ lockstep_layer(proto USES base messages BATCH 9 SET_UP
     members.cpp param_groups.cpp presets.cpp scalars.cpp schema.cpp search_space.cpp validate.cpp yaml.cpp
   LIBRARIES CLI11::CLI11 yaml-cpp::yaml-cpp)
 
-# A target of its own, so that the linters can have the headers without a build, and skip them.
+# A separate target lets the linters get the generated headers without a build, and skip them.
 set(generated "${PROJECT_BINARY_DIR}/generated")
 foreach(name config control event manifest)
   set(outputs "${generated}/proto/${name}.pb.cc" "${generated}/proto/${name}.pb.h")

@@ -13,8 +13,8 @@ struct Configuration;
 struct Choice {
   std::string name;
   std::string summary;
-  // The entry reads these settings, separated by spaces. A setting that any entry lists is refused with the
-  // others.
+  // The entry reads these settings, separated by spaces. A setting that some entries list is refused with the
+  // entries that don't.
   std::string settings;
   // If there is a check, it throws bad input for a configuration that this entry can't run with.
   std::function<void(const Configuration&)> check;
@@ -25,14 +25,14 @@ struct Choice {
   bool reads(const std::string& setting) const;
 };
 
-// The entries are listed by flag. A setting that is missing here takes any value. So does one that is not
+// Choices lists the entries by flag. A setting that is missing here takes any value. So does one that is not
 // `registered`, such as --model, which may name a file.
 using Choices = std::map<std::string, std::vector<Choice>>;
 
 std::vector<std::string> names_of(const std::vector<Choice>& values);
 
-// Returns null for a name that the setting takes without an entry. Throws bad input for one that it does not
-// take.
+// Returns the entry called `name`, or null if the setting takes that name without an entry. Throws bad input
+// for a name that the setting does not take.
 const Choice* find_choice(const Choices& choices, const std::string& flag, const std::string& name);
 
 }  // namespace lockstep

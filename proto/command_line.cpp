@@ -57,7 +57,7 @@ void add_setting(CLI::App& app, const Setting& setting, Assignments& flags) {
     return true;
   };
   CLI::Option* option = app.add_option(fmt::format("--{}", fmt::join(setting.flags(), ",--")), record);
-  option->trigger_on_parse();  // once per mention, in order, so that the last one wins
+  option->trigger_on_parse();  // The callback runs for each mention in order, so that the last one wins.
   if (setting.is_list() && !setting.is_groups())
     option->expected(1, CLI::detail::expected_max_vector_size)->allow_extra_args();
   if (setting.is_switch() || setting.about().choices() == "auto true false")
@@ -115,7 +115,7 @@ CommandLine parse_command_line(std::vector<std::string> arguments, const Choices
   };
   for (const std::string& file : files) add(parse_document(read_text_file(file), file));
   for (const std::string& text : overrides) add(parse_overrides(text));
-  // After the files, since a params.yaml sets everything.
+  // The variables override the files, since a params.yaml sets everything.
   for (const auto& [variable, name] :
        {std::pair(kBasePortVariable, "base_port"), std::pair(kInterfaceVariable, "network_interface")}) {
     if (const auto value = environment_value(variable)) add({{&find_setting(name), {*value}, variable}});

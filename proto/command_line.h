@@ -16,10 +16,10 @@ struct CommandLine {
   enum class Action : std::uint8_t { kRun, kHelp, kHelpAll, kReference, kList, kVersion, kPrintConfig };
 
   Action action = Action::kRun;
-  Configuration configuration;  // for kRun and kPrintConfig
+  Configuration configuration;  // Only kRun and kPrintConfig have a configuration.
 };
 
-// The trainer's arguments, without the program's name. Reads the files that they name.
+// Parses the trainer's arguments, given without the program's name, and reads the files that they name.
 CommandLine parse_command_line(std::vector<std::string> arguments, const Choices& choices);
 
 }  // namespace lockstep

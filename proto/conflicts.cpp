@@ -11,8 +11,8 @@ namespace {
 
 struct Feature {
   std::string_view setting;
-  std::string_view name;     // Messages call it this.
-  std::string_view example;  // These flags turn it on.
+  std::string_view name;     // Messages call the feature by this name.
+  std::string_view example;  // These flags turn the feature on.
   bool (*is_on)(const Config&);
 };
 
@@ -61,7 +61,7 @@ constexpr Feature kErasing{
     [](const Config& c) { return c.task().augment() && c.task().random_erasing() > 0; }};
 
 struct Conflict {
-  Feature feature;  // The message says where this one was set.
+  Feature feature;  // The error message says where `feature` was set.
   Feature other;
   std::string_view reason;
 };

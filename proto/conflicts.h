@@ -5,10 +5,9 @@
 // All features combine, except the pairs in one table. Validation, the manual and a test all read it.
 namespace lockstep {
 
-// Throws bad input for the first pair that the configuration has.
+// Throws bad input for the first conflicting pair of features that the configuration has.
 void refuse_conflicts(const Configuration& configuration);
 
-// Returns the table as a section of the manual.
 std::string conflicts_markdown();
 
 }  // namespace lockstep

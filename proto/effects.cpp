@@ -12,7 +12,6 @@
 namespace lockstep {
 namespace {
 
-// The predicates below read the configuration through this.
 struct View {
   const TaskConfig& task;
   const TrainerConfig& trainer;
@@ -37,7 +36,7 @@ struct View {
     return any_above_0(trainer.weight_decay()) ||
            std::ranges::any_of(trainer.param_groups(), any_above_0, &ParamGroup::weight_decay);
   }
-  // A params.yaml has both settings, since the first start works the rate out.
+  // A params.yaml has both lr and lr_per_sample, since the first start computes one from the other.
   bool overrides_scaled_rate() const {
     return !trainer.lr().empty() && !all.resume.resumes && all.origin("lr_per_sample") == "--lr_per_sample" &&
            trainer.lr(0) != trainer.lr_per_sample() * static_cast<double>(trainer.global_batch_size());
@@ -125,7 +124,7 @@ void apply_rules(std::span<const Rule> rules, const Configuration& configuration
   }
 }
 
-// Returns, for each setting that any entry lists, the entries that do.
+// Maps each setting that any entry lists to the names of the entries that list it.
 std::map<std::string, std::vector<std::string>> readers_of_settings(const std::vector<Choice>& entries) {
   std::map<std::string, std::vector<std::string>> readers;
   for (const Choice& entry : entries) {

@@ -6,8 +6,8 @@
 #include "proto/layers.h"
 
 // A setting that the user chooses must have an effect, or else it is refused. Three things say which settings
-// have one: the registry's entries list those that they read, the data's readers mark those that they have
-// used, and the rules in effects.cpp have those that other settings switch off.
+// have one: the registry's entries list the settings that they read, the data's readers mark the settings
+// that they have used, and the rules in effects.cpp list the settings that others switch off.
 namespace lockstep {
 
 // Refuses what the configuration alone shows to have no effect. `preset` is the configuration before the

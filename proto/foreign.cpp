@@ -15,7 +15,7 @@ struct Advice {
 };
 
 constexpr auto kAdvice = std::to_array<Advice>({
-    // Hardware and strategies.
+    // These names concern hardware and distribution strategies.
     {"tpu tpu_* *_tpu_* use_optimized_kwargs pjrt_distributed device=tpu device=xla "
      "distribution_strategy=tpu",
      "there is no TPU or XLA back end; use --device cuda or cpu"},
@@ -40,7 +40,7 @@ constexpr auto kAdvice = std::to_array<Advice>({
     {"mixed_precision_dtype=float32", "use none"},
     {"use_sync_bn", "use --sync_batchnorm"},
 
-    // Configuration and modes.
+    // These names concern configuration and modes.
     {"gin_file", "there is no Gin; use --config_file"},
     {"gin_params", "there is no Gin; use --params_override"},
     {"mode=train_and_validate eval", "use --mode train_and_eval, which is the default"},
@@ -61,7 +61,7 @@ constexpr auto kAdvice = std::to_array<Advice>({
     {"recovery_begin_steps", "use --recovery_max_trials and --loss_upper_bound"},
     {"manualseed", "use --seed"},
 
-    // Models and weights.
+    // These names concern models, weights and training recipes.
     {"use_torchvision",
      "--model resnet18 --stem imagenet is torchvision's; export any other with lockstep.export"},
     {"version", "use --model mobilenet_v2, mobilenet_v3_small or mobilenet_v3_large"},
@@ -99,14 +99,14 @@ constexpr auto kAdvice = std::to_array<Advice>({
     {"trainer_type", "use --task_sampler"},
     {"task_sampler=annealing", "use annealed"},
 
-    // Hugging Face's Trainer.
+    // These names come from Hugging Face's Trainer.
     {"bf16 fp16", "use --mixed_precision_dtype bfloat16 or float16"},
     {"fsdp fsdp_* deepspeed", "every rank holds the whole model; --shard_update splits the optimizer"},
     {"callbacks", "give lockstep.fit an on_event=, and see --early_stopping_patience"},
     {"sampler batch_sampler",
      "samples come in a seeded order; see --shuffle, or repeat some in the data set"},
 
-    // Data.
+    // These names concern data.
     {"train_data validation_data input_path", "use --datadir, --global_batch_size and --validation_fraction"},
     {"dataset_type classes",
      "the format is recognised from --datadir, and LMDB is not read; see --fake_data"},

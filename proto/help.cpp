@@ -40,10 +40,10 @@ std::string type_of(const Setting& setting, const Choices& choices) {
 // A run without --experiment starts from the demo preset, and not from the schema alone.
 std::string default_of(const Setting& setting, std::string_view quote) {
   static const Configuration kUsual = resolve_layers({}, {});
-  const std::string own = setting.text(default_config());
+  const std::string initial = setting.text(default_config());
   const std::string usual = setting.text(kUsual.preset);
-  return fmt::format("{0}{1}{0}{2}", quote, own,
-                     own == usual ? "" : fmt::format("; {0}{1}{0} without --experiment", quote, usual));
+  return fmt::format("{0}{1}{0}{2}", quote, initial,
+                     initial == usual ? "" : fmt::format("; {0}{1}{0} without --experiment", quote, usual));
 }
 
 }  // namespace

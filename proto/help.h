@@ -6,10 +6,10 @@
 
 namespace lockstep {
 
-// --help, and with `all` --help_all.
+// Returns the text of --help, or with `all`, of --help_all.
 std::string help_text(bool all, const Choices& choices);
 
-// The tables of docs/configuration.md.
+// Returns the tables of docs/configuration.md.
 std::string reference_markdown(const Choices& choices);
 
 }  // namespace lockstep

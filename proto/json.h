@@ -9,10 +9,10 @@ class Message;
 
 namespace lockstep {
 
-// With the schema's own field names, and every field present.
+// Returns the message as JSON, with the schema's field names and with every field present.
 std::string to_json(const google::protobuf::Message& message);
 
-// Passes over fields that a later version has added. Returns whether the text parsed.
+// Parses `text` into `message`, and returns whether it could. Fields from a later version are ignored.
 bool from_json(std::string_view text, google::protobuf::Message& message);
 
 }  // namespace lockstep

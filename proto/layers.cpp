@@ -25,7 +25,7 @@ decltype(auto) at_origin(std::string_view origin, const Function& function) {
 }
 
 std::vector<std::string> words_of(const Setting& setting, const YAML::Node& value) {
-  if (value.IsNull()) {  // Python's None turns a setting off
+  if (value.IsNull()) {  // Python's None turns a setting off.
     const std::string& initial = setting.about().initial();
     if (initial.empty())
       return setting.is_list() ? std::vector<std::string>() : std::vector{setting.word_for_nothing()};
@@ -60,7 +60,7 @@ bool names_a_setting(const std::string& name) {
 void read_map(const YAML::Node& map, const std::string& prefix, std::string_view source, Assignments& layer) {
   for (const auto& entry : entries_of(map, source)) {
     const std::string name = prefix + entry.first.Scalar();
-    // Such as `defaults: &defaults`, which is there to be referred to.
+    // An entry such as `defaults: &defaults` is skipped, because it exists only to be referred to.
     if (prefix.empty() && !is_section(name) && !names_a_setting(name) && is_aliased(entry.second, map))
       continue;
     const std::string place = fmt::format("{}:{}", source, entry.first.Mark().line + 1);
@@ -115,7 +115,8 @@ void apply(const Assignment& assignment, Config& config) {
   at_origin(assignment.origin, [&] { assignment.setting->assign(config, assignment.words); });
 }
 
-// "auto" leaves batch_size its number, from which the global batch may follow. A later number undoes it.
+// Turns a batch_size of "auto" into auto_batch_size, which a later number undoes. batch_size keeps its value,
+// since the global batch may follow from it.
 Assignments with_auto_batch_size(const Assignments& given) {
   const Setting& automatic = find_setting("auto_batch_size");
   Assignments layer;

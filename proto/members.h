@@ -14,11 +14,11 @@ class Setting;
 
 struct MemberList {
   const Setting* setting;
-  std::string part;  // within param_groups: ".2.lr_scale"
+  std::string part;  // the path within param_groups, such as ".2.lr_scale"
   std::vector<std::string> words;
 };
 
-// Those of more than one value.
+// Returns the per-member lists that have more than one value.
 std::vector<MemberList> member_lists(const Config& config);
 int member_count(const Config& config);
 
@@ -27,13 +27,13 @@ T member_value(const google::protobuf::RepeatedField<T>& values, int member) {
   return values[values.size() == 1 ? 0 : member];
 }
 
-// What tells it from the others: "lr=0.1 momentum=0.9".
+// Returns the settings that tell a member from the others, such as "lr=0.1 momentum=0.9".
 std::string describe_member(const Config& config, int member);
 
-// The configuration of the member's solo run.
+// Returns the configuration that would train the member as a solo run.
 Config solo_config(const Config& config, int member);
 
-// "model.safetensors" for a solo run, and "model-3.safetensors" in an array.
+// Returns a member's file name: "model.safetensors" in a solo run, and "model-3.safetensors" in an array.
 std::string member_file(std::string_view solo_name, int member, int members);
 
 }  // namespace lockstep

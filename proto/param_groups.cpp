@@ -15,7 +15,7 @@ namespace {
 constexpr std::string_view kExpected =
     "expected a list of maps, such as [{match: ['head', '*.bias'], lr_scale: 10}]";
 
-// A list, or one value with commas, as other settings take them.
+// Returns the values of a YAML list, or of one scalar with commas, as other settings take them.
 std::vector<std::string> values_under(const YAML::Node& value) {
   if (value.IsScalar()) return split(value.Scalar(), ",");
   if (value.IsMap()) throw bad_input("expected a value or a list, not a map");

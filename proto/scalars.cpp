@@ -11,7 +11,7 @@
 namespace lockstep {
 namespace {
 
-// Python and YAML 1.1 take 10_000 and 0x10.
+// Rewrites numbers such as 10_000 and 0x10, which Python and YAML 1.1 take, as plain decimals.
 std::string plain_number(std::string word) {
   if (!word.starts_with('_') && !word.ends_with('_')) std::erase(word, '_');
   std::int64_t number = 0;

@@ -24,8 +24,8 @@ std::string checked_choice(const std::string& word, const Setting& setting) {
   // YAML 1.1 reads on and off as true and false, and writes them back so.
   for (const char* spellings : {"on true yes 1", "off false no 0"}) {
     const auto alike = split(spellings, " ");
-    const auto own = std::ranges::find_first_of(valid, alike);
-    if (own != valid.end() && std::ranges::count(alike, lower) > 0) return *own;
+    const auto listed = std::ranges::find_first_of(valid, alike);
+    if (listed != valid.end() && std::ranges::count(alike, lower) > 0) return *listed;
   }
   refuse_foreign(setting.flag() + "=" + lower, "'" + word + "'");
   throw bad_input("{}", unknown_name("value", word, valid));
@@ -159,7 +159,7 @@ const Setting& find_setting(std::string_view name) {
       flags.push_back(flag);
     }
   }
-  // By the last part alone, so that a key in the wrong section finds its own.
+  // The suggestion goes by the last part alone, so that a key in the wrong section finds the right one.
   const std::string last_part = wanted.substr(wanted.rfind('.') + 1);
   refuse_foreign(last_part, fmt::format("'{}'", name));
   const Setting& nearest = find_setting(nearest_name(last_part, flags));

@@ -9,29 +9,29 @@
 
 namespace lockstep {
 
-// One field of config.proto, with its text forms.
+// A Setting is one field of config.proto, and converts its value to and from text.
 class Setting {
  public:
   Setting(const google::protobuf::FieldDescriptor* section, const google::protobuf::FieldDescriptor* field);
 
-  const std::string& key() const { return key_; }                   // "trainer.num_epochs"
-  const std::vector<std::string>& flags() const { return flags_; }  // "num_epochs", "epochs"
+  const std::string& key() const { return key_; }                   // such as "trainer.num_epochs"
+  const std::vector<std::string>& flags() const { return flags_; }  // such as "num_epochs", "epochs"
   const std::string& flag() const { return flags_.front(); }
   const About& about() const;
   bool is_list() const;
-  bool is_groups() const;  // a list of ParamGroup
+  bool is_groups() const;  // Returns whether the setting is a list of ParamGroup.
   bool is_switch() const;
   bool is_integer() const;
   std::string type_name() const;
 
-  // Parses, checks and stores. A setting that is not a list takes exactly one word.
+  // Parses and checks `words`, and stores them in `config`. A setting that is not a list takes exactly one.
   void assign(Config& config, const std::vector<std::string>& words) const;
   void copy(const Config& from, Config& to) const;
-  // "false", "0" or "".
+  // Returns the zero value of the setting's type: "false", "0" or "".
   std::string word_for_nothing() const;
-  // The value as YAML.
+  // Returns the setting's value as YAML.
   std::string text(const Config& config) const;
-  // The value of a setting that is one piece of text, without quotes.
+  // Returns the value of a setting that is a single string, without quotes.
   std::string word(const Config& config) const;
 
  private:
@@ -46,12 +46,11 @@ class Setting {
 
 const std::vector<Setting>& all_settings();
 
-// By key or by flag, with - and _ alike. Throws bad input that names the nearest one.
+// Finds a setting by key or by flag, treating - and _ alike. Throws bad input that names the nearest one.
 const Setting& find_setting(std::string_view name);
 
 Config default_config();
 
-// The text of params.yaml.
 std::string to_yaml(const Config& config);
 
 }  // namespace lockstep

@@ -7,7 +7,7 @@
 
 namespace lockstep {
 
-// The settings that a search varies. Each is a list of choices, or a range:
+// A SearchSpace holds the settings that a search varies. Each is a list of choices, or a range:
 //
 //   batch_size: [64, 128]
 //   lr: {low: 1e-4, high: 1, log: true}
@@ -16,7 +16,7 @@ class SearchSpace {
   // Throws bad input, with file and line, for anything that a trial could not run with.
   explicit SearchSpace(const std::filesystem::path& file, const Choices& choices = {});
 
-  // A value for every setting, in the order of their names.
+  // Draws a value for every setting of the space, in the order of their names.
   Assignments draw(Random random) const;
 
  private:

@@ -14,7 +14,7 @@
 namespace lockstep {
 namespace {
 
-// The preset's value stands where the entry has no default, or is the preset's with_default.
+// Returns the preset with the entry's default for `setting`, if it has one and is not the preset's own entry.
 Config with_default_of(const Choice& entry, const Setting& setting, const Configuration& configuration,
                        const std::string& flag) {
   Config config = configuration.preset;
@@ -28,7 +28,7 @@ Config with_default_of(const Choice& entry, const Setting& setting, const Config
 // A setting that the user has left out is decided by the chosen entries that read it, which have to agree.
 void apply_defaults(Configuration& configuration, const std::string& flag) {
   const auto settle = [&](const Setting& setting) {
-    setting.copy(configuration.preset, configuration.values);  // a trial begins as another entry's
+    setting.copy(configuration.preset, configuration.values);  // A trial may have another entry's default.
     const Choice* first = nullptr;
     for (const Choice* entry : configuration.entries(flag)) {
       if (!entry->reads(setting.flag())) continue;
@@ -74,7 +74,7 @@ void check_member_lists(const Configuration& configuration) {
   }
 }
 
-// "MLP" is the model mlp, unless a program has registered both.
+// Corrects the case of `name`, so that "MLP" is the model mlp unless a program has registered both.
 void respell(std::string& name, const std::vector<Choice>& known) {
   const auto alike =
       std::ranges::find(known, to_lower(name), [](const Choice& choice) { return to_lower(choice.name); });

@@ -8,7 +8,7 @@ namespace lockstep {
 // would leave a setting without effect. `preset` is the configuration before the user's layers.
 void complete_and_validate(Configuration& configuration, const Config& preset);
 
-// Whether --model names a file rather than a built-in model.
+// Returns whether --model names a file rather than a built-in model.
 inline bool names_a_file(std::string_view model) {
   return model.find_first_of("./") != std::string_view::npos && !model.ends_with('.');
 }

@@ -14,13 +14,13 @@
 namespace lockstep {
 namespace {
 
-// Every value comes with one of these, and costs the parser most of a kilobyte.
+// Every value comes with one of these characters, and costs the parser most of a kilobyte.
 constexpr std::string_view kMarks = ",:-?[{";
 constexpr std::int64_t kMaxMarks = 100'000;
 
 // At a comma outside all brackets, yaml-cpp finds one empty document after another without moving on.
 void refuse_endless_documents(const std::string& text) {
-  struct Starts : YAML::EmitFromEvents {  // which answers all other events
+  struct Starts : YAML::EmitFromEvents {  // The base class handles all other events.
     using EmitFromEvents::EmitFromEvents;
     void OnDocumentStart(const YAML::Mark& mark) override {
       if (std::exchange(last, mark.pos) == mark.pos)
@@ -37,7 +37,7 @@ void refuse_endless_documents(const std::string& text) {
 
 using Entries = std::vector<std::pair<YAML::Node, YAML::Node>>;
 
-// Aliases can form a cycle, or stand for far more than the file holds.
+// These limits are needed because aliases can form a cycle, or stand for far more than the file holds.
 constexpr std::size_t kMostMergedMaps = 100;
 constexpr std::size_t kMostVisits = 10'000;
 
@@ -53,14 +53,14 @@ std::vector<YAML::Node> values_of(const YAML::Node& node) {
 
 Entries entries_of(const YAML::Node& map, std::string_view source) {
   Entries entries;
-  std::set<std::string> hidden;  // by the maps before
+  std::set<std::string> hidden;  // Keys of earlier maps hide the same keys in later ones.
   std::list<YAML::Node> maps{map};
   for (auto next = maps.begin(); next != maps.end(); ++next) {
-    std::set<std::string> own;
+    std::set<std::string> keys;
     for (const auto& entry : *next) {
       if (entry.first.Scalar() != "<<") {
         if (!hidden.contains(entry.first.Scalar())) entries.emplace_back(entry.first, entry.second);
-        own.insert(entry.first.Scalar());
+        keys.insert(entry.first.Scalar());
         continue;
       }
       const auto merged =
@@ -70,7 +70,7 @@ Entries entries_of(const YAML::Node& map, std::string_view source) {
                         kMostMergedMaps);
       maps.insert(std::next(next), merged.begin(), merged.end());
     }
-    hidden.merge(own);
+    hidden.merge(keys);
   }
   return entries;
 }
