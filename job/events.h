@@ -17,21 +17,21 @@ constexpr const char* kEventsVariable = "LOCKSTEP_LAUNCHER_EVENTS";
 // log file.
 constexpr const char* kCallerVariable = "LOCKSTEP_CALLER_EVENTS";
 
-// Returns the event as one line, with its end.
+// Returns the event as one line, with its newline.
 std::string event_line(LauncherEvent::Kind kind, int ranks = 0, const std::string& folder = "");
 void tell_launcher(LauncherEvent::Kind kind, int ranks = 0, const std::string& folder = "");
 
-// These do nothing unless the caller has asked for events. After the first, each error that is logged is one
-// too.
+// These two functions do nothing unless the caller has asked for events. After report_to_caller(), each
+// logged error is also sent as an event.
 void report_to_caller();
 void tell_caller(LauncherEvent::Kind kind, std::string_view text = "", std::int64_t step = 0,
                  std::int64_t last_step = 0);
 
-// A filter takes the launcher's events out of a stream that arrives in pieces. The caller's stay in it,
-// whole.
+// An EventFilter takes the launcher's events out of a stream that arrives in pieces. Events that are meant
+// for the caller stay in the stream, whole.
 class EventFilter {
  public:
-  // Returns the other text. What may be the start of an event is held until the next piece.
+  // Returns the text without the launcher's events. A possible start of an event waits for the next piece.
   std::string pass(std::string_view piece);
   // Returns the text that is still held, for the end of the stream.
   const std::string& held() const { return held_; }

@@ -8,36 +8,33 @@
 #include "base/http.h"
 #include "proto/control.pb.h"
 
-// What the launcher and the workers agree on.
 namespace lockstep {
 
 constexpr int kDefaultBasePort = 2410;
-// For the launcher to hear from every host, or to give up on it, when it is asked to resize a job.
+// When it is asked to resize a job, the launcher has this long to hear from every host or to give up on it.
 constexpr Seconds kResizeTime{20};
-// A rank's answers to that.
+// A rank gives one of these answers to a request to resize.
 constexpr std::string_view kResizeAccepted = "restarting";
 constexpr std::string_view kResizeDeclined = "unchanged";
 constexpr std::string_view kResizeUnsupervised = "unsupervised";
 
-// From the launcher to its workers. Variables rather than flags, because it can launch any program.
+// The launcher passes these to its workers as variables rather than flags, because it can launch any program.
 constexpr const char* kBindingVariable = "LOCKSTEP_BINDING";  // "share" or "keep"
 constexpr const char* kOwnerVariable = "LOCKSTEP_OWNER";      // the token in RunFolder::owner_lock()
-constexpr const char* kEarlierFirstHostVariable =
-    "LOCKSTEP_EARLIER_FIRST_HOST";  // where rank 0 ran before a restart
+constexpr const char* kEarlierFirstHostVariable = "LOCKSTEP_EARLIER_FIRST_HOST";  // rank 0's previous host
 
-// The ranks of a running job, and the right to ask them.
+// A JobHandle has the addresses of a running job's ranks, and the token that authorises requests to them.
 struct JobHandle {
   Cluster cluster;
   std::string token;
 
-  // The same job, with only these ranks to ask.
   JobHandle only(std::span<const int> ranks) const;
   std::vector<std::optional<http::Response>> ask_all(http::Request request, Seconds timeout) const;
-  // By rank; empty for one that gave no answer.
+  // Returns each rank's status, indexed by rank. The entry of a rank that did not answer is empty.
   std::vector<std::optional<RankStatus>> statuses(Seconds timeout) const;
 };
 
-// One Chrome trace from each rank's comma-separated events.
+// Merges each rank's comma-separated events into one Chrome trace.
 std::string merge_traces(const std::vector<std::string>& events);
 
 }  // namespace lockstep

@@ -13,18 +13,18 @@ namespace lockstep {
 // Only a checkpoint that leaves its frozen weights out needs format 2. The others are written in format 1.
 constexpr int kCheckpointFormat = 2;
 
-// "step-00000100".
+// Returns the name of a checkpoint's folder, such as "step-00000100".
 std::string checkpoint_name(std::int64_t step);
-// The folders of a run's checkpoints, by step.
+// Returns the folders of a run's checkpoints, keyed by step.
 std::map<std::int64_t, std::filesystem::path> checkpoints_in(const std::filesystem::path& run_folder);
 
-// "accuracy", of the criterion "accuracy, higher"; empty before the first evaluation.
+// Returns "accuracy" for the criterion "accuracy, higher". The name is empty before the first evaluation.
 std::string monitored_metric_name(const RunState& state);
 
-// Orders members, the best last: by their score, and where that is equal by the lower loss.
+// Returns a key that sorts the best member last. The higher score wins, and the lower loss breaks a tie.
 std::tuple<bool, double, double> standing_of(const RunState::Member& member);
 
-// The text of manifest.json, sealed with its own checksum.
+// Returns the text of manifest.json, sealed with its own checksum.
 std::string seal_manifest(Manifest manifest);
 
 // Throws bad input when the text is not as it was sealed. The format version is the caller's to check.

@@ -7,9 +7,9 @@ namespace lockstep {
 
 void migrate(Manifest& manifest) {
   if (manifest.first_version().empty()) manifest.set_first_version(manifest.lockstep_version());
-  // A manifest without a count of members has two files for each.
+  // A manifest without a count of members has two files for each member.
   if (manifest.members() == 0) manifest.set_members(manifest.files_size() / 2);
-  // Before there was a setting for it, text that was not UTF-8 was read as Windows-1252.
+  // Before the setting `encoding` existed, text that was not UTF-8 was read as Windows-1252.
   manifest.mutable_settings()->insert({"task.encoding", "windows-1252"});
 }
 
@@ -26,7 +26,7 @@ void migrate(const Manifest& stored, Configuration& configuration) {
     trainer.set_lr_scheduler_type("constant");
 }
 
-// Version 0.1 began the file with a line of the step and the best accuracy, which was all of it at first.
+// Version 0.1 began the file with a line of the step and the best accuracy. Its earliest files have no more.
 RunState read_evaluation_progress(std::string_view text) {
   RunState progress;
   if (from_json(text, progress)) return progress;

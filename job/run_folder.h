@@ -8,20 +8,20 @@
 
 namespace lockstep {
 
-// In a checkpoint. An export has the first.
+// A checkpoint holds these files. An export has kModelFile too.
 constexpr std::string_view kModelFile = "model.safetensors";
 constexpr std::string_view kOptimizerFile = "optimizer.safetensors";
 constexpr std::string_view kStateFile = "state.safetensors";  // Only a task with Statefuls has this file.
 constexpr std::string_view kManifestFile = "manifest.json";
 
-// Where everything lies in a --model_dir, for the trainer and the launcher. docs/formats.md describes the
-// files.
+// A RunFolder gives the paths within a --model_dir, for the trainer and the launcher. docs/formats.md
+// describes the files.
 struct RunFolder {
   fs::path root;
 
   fs::path params() const { return root / "params.yaml"; }
   fs::path lock() const { return root / ".lock"; }
-  // Held across restarts by trainrun, or by lockstep.fit for its whole call. It has the holder's token.
+  // trainrun holds this lock across restarts, or lockstep.fit for its whole call. It has the holder's token.
   fs::path owner_lock() const { return root / ".owner"; }
   fs::path sample_digests() const { return root / ".samples"; }
   fs::path checkpoints() const { return root / "checkpoints"; }
@@ -34,10 +34,10 @@ struct RunFolder {
   fs::path tensorboard() const { return root / "tensorboard"; }
   fs::path samples() const { return root / "samples"; }
   fs::path contact_sheet() const { return samples() / "contact-sheet.html"; }
-  // Starts count from 1.
+  // Returns the record of one start of the run. Starts are numbered from 1.
   fs::path start(int number) const;
 
-  // Of a running job.
+  // These two files let a client reach the running job.
   fs::path cluster() const { return root / "cluster.json"; }
   fs::path token() const { return root / "control.token"; }
   fs::path logs() const { return root / "logs"; }
@@ -45,17 +45,17 @@ struct RunFolder {
   fs::path launcher_log() const { return logs() / "trainrun.log"; }
   fs::path launcher_lock() const { return logs() / ".trainrun.lock"; }
 
-  // Of a continuous evaluation: its lock, and the last step that it evaluated with the best accuracy so far.
+  // A continuous evaluation holds this lock, and records its last step and best accuracy in evaluated_step().
   fs::path evaluation_lock() const { return root / ".evaluation.lock"; }
   fs::path evaluated_step() const { return root / "evaluated_step"; }
 
-  // Of a search.
+  // A search keeps its state and its training arrays here.
   fs::path search() const { return root / "search.json"; }
   fs::path arrays() const { return root / "arrays"; }
 };
 
-// Where a folder that a user names may hold weights, in order: as a checkpoint or an export, as the export/
-// of a run, or as a run folder.
+// Returns the places where a folder that a user names may hold weights. They treat it, in order, as a
+// checkpoint or an export, as the export/ of a run, and as a run folder.
 std::vector<fs::path> weight_folders(const fs::path& folder);
 
 }  // namespace lockstep
