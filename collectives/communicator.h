@@ -73,18 +73,17 @@ class Communicator {
   // Sums the ranks' buffers. Every rank gets the same bits.
   Ticket all_reduce(Buffer buffer, Stream stream = nullptr);
   Ticket broadcast(Buffer buffer, int root, Stream stream = nullptr);
-  // `buffer` has one equal part per rank, of which the caller has filled its own.
+  // Gathers all parts of `buffer`, which has one equal part per rank. The caller fills its part first.
   Ticket all_gather(Buffer buffer, Stream stream = nullptr);
-  // `buffer` has one equal part per rank. The caller's own gets the sum, and the others hold anything.
+  // Sums part i of `buffer`, which has one equal part per rank, onto rank i. Other parts become undefined.
   Ticket reduce_scatter(Buffer buffer, Stream stream = nullptr);
   // Part i of `buffer` goes to rank i, and part i of `received`, which is as long, comes from rank i. It is
   // the one collective that is not in place, and so needs at least two ranks.
   Ticket all_to_all(Buffer buffer, void* received, Stream stream = nullptr);
 
-  // Makes the results of that collective and of all earlier ones visible: to the host, or, without blocking
-  // the host, to later work on `stream`. Later collectives may still be running.
+  // Makes the results of the ticket's collective and of all earlier ones visible: to the host, or, without
+  // blocking the host, to later work on `stream`. Later collectives may still be running.
   virtual void wait_for(Ticket ticket, Stream stream) = 0;
-  // Waits in that way for every collective that has been started.
   void wait(Stream stream = nullptr) { wait_for(started_, stream); }
 
   // Returns a communicator over the ranks that pass the same colour, in their present order. All ranks call
@@ -95,16 +94,17 @@ class Communicator {
   // a device whose work may include a collective.
   void block_until(const std::function<bool()>& done);
 
-  // A device goes on with its queued work after an abort, on whatever the collectives have left. `flag`, a
-  // bool in host memory that the device reads, becomes true before that. So work that finds it false follows
-  // only collectives that have succeeded, unless a peer has aborted.
+  // Registers `flag`, a bool in host memory that the device reads, and sets it before any abort. A device
+  // goes on with its queued work after an abort, on whatever the collectives have left. Work that finds the
+  // flag false follows only collectives that have succeeded, unless a peer has aborted.
   void flag_abort_in(const std::shared_ptr<void>& flag);
-  // Returns that flag, or null if none was given.
+  // Returns the flag that flag_abort_in() has registered, or null.
   const bool* abort_flag() const { return abort_flag_.get(); }
   // Aborts the communicator, once. With an abort flag, any thread may call this.
   void give_up();
-  // An abort also ends the peers' collectives, with garbage, and their flags don't know. So while a peer may
-  // still save, a failure only sets the flag. Once this is off again, a communicator that has failed aborts.
+  // With `defers`, a failure only sets the abort flag, and the abort follows once `defers` is false. This
+  // protects a peer that may still save: an abort ends its collectives with garbage, but leaves its flag
+  // unset.
   void defer_abort(bool defers);
 
   // Ends the communicator in good order, on all ranks together. The destructor talks to no peer.
@@ -117,7 +117,7 @@ class Communicator {
   virtual void start(const Collective& collective, Ticket ticket, Stream stream) = 0;
   // Throws if the back end has failed in the background.
   virtual void check_health() {}
-  // Stops touching buffers and peers.
+  // Stops the back end from touching buffers and peers.
   virtual void abort() = 0;
 
   Heartbeat& heartbeat() const { return deadline_.heartbeat; }

@@ -6,7 +6,7 @@
 namespace lockstep {
 namespace {
 
-// Empty on success; otherwise the exit code as one byte, then the message.
+// Runs `action`. Returns nothing on success, and otherwise the exit code as one byte followed by the message.
 std::string outcome_of(const std::function<void()>& action) {
   try {
     action();

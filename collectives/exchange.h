@@ -10,13 +10,13 @@
 #include "base/network.h"
 #include "collectives/communicator.h"
 
-// Small, blocking exchanges over a host communicator.
+// These functions are small, blocking exchanges over a host communicator.
 namespace lockstep {
 
-// Every rank's text, by rank.
+// Returns every rank's text, indexed by rank.
 std::vector<std::string> gather_texts(Communicator& host, std::string_view local);
 
-// Every rank's value, by rank. Its bytes must be all there is to it.
+// Returns every rank's value, indexed by rank. T must be trivially copyable, and hold no pointers.
 template <typename T>
 std::vector<T> gather_values(Communicator& host, T local) {
   std::vector<T> all(host.size());
@@ -26,7 +26,7 @@ std::vector<T> gather_values(Communicator& host, T local) {
   return all;
 }
 
-// Rank 0's text.
+// Returns rank 0's text on every rank.
 std::string broadcast_text(Communicator& host, std::string text);
 
 void sum_over_ranks(Communicator& host, std::span<double> values);
@@ -36,14 +36,14 @@ struct Dissent {
   int rank;
   std::string host;
   std::string text;
-  int usual_rank;  // the first with the most common text
+  int usual_rank;  // This is the first rank that has the most common text.
   std::string usual_text;
 };
 
-// The first rank whose text is not the most common one; empty when all agree.
+// Returns the first rank whose text is not the most common one, or nothing when all ranks agree.
 std::optional<Dissent> odd_one_out(Communicator& host, std::string_view local);
 
-// A failure that all ranks throw together, so that one can report it and all can leave in order.
+// All ranks throw an AgreedError together, so that one can report it and all can exit in order.
 class AgreedError : public Error {
  public:
   using Error::Error;
@@ -53,7 +53,7 @@ class AgreedError : public Error {
 // rank's error, which names the rank unless all had the same.
 void together(Communicator& host, const std::function<void()>& action);
 
-// The same for work that rank 0 does for all.
+// Runs `action` on rank 0 alone. If it throws, all ranks throw its error.
 void on_first_rank(Communicator& host, const std::function<void()>& action);
 
 }  // namespace lockstep

@@ -11,7 +11,7 @@ namespace {
 
 constexpr std::size_t kPieceBytes = std::size_t{16} << 20;
 
-// Null where the system has no shared memory to give.
+// Returns a new region, or null if the system has no shared memory to give.
 std::shared_ptr<SharedRegion> try_region(std::size_t bytes) {
   try {
     return std::make_shared<SharedRegion>(bytes);
@@ -45,7 +45,7 @@ void HostCopy::broadcast() const {
     host_.broadcast({place, std::min(kPieceBytes, bytes_ - at), DataType::kByte}, 0);
     host_.wait();
   }
-  any_rank(host_, false);  // the others may read once the owner is here
+  any_rank(host_, false);  // This barrier keeps the other ranks from reading before the owner has written.
 }
 
 }  // namespace lockstep

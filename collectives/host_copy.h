@@ -4,24 +4,23 @@
 
 namespace lockstep {
 
-// Memory with the same content on every rank, of which each host holds one copy. A rank that can't reach its
-// host's copy, as from another container, holds its own.
+// A HostCopy is memory with the same content on every rank, of which each host holds one copy. A rank that
+// can't reach its host's copy, as from another container, holds a private one.
 class HostCopy {
  public:
-  // Collective.
+  // All ranks must call the constructor together.
   HostCopy(Communicator& host, std::size_t bytes);
 
   const std::shared_ptr<void>& memory() const { return memory_; }
-  // How many ranks hold this copy.
   int sharers() const { return sharers_; }
-  // Collective: gives every copy what rank 0 has written. No rank may write afterwards.
+  // Gives every copy what rank 0 has written. All ranks call this together, and none may write afterwards.
   void broadcast() const;
 
  private:
   Communicator& host_;
   std::size_t bytes_;
   std::shared_ptr<void> memory_;
-  int owner_;  // the rank that fills this copy
+  int owner_;  // The owner is the rank that fills this copy.
   int sharers_;
 };
 

@@ -9,15 +9,15 @@ namespace lockstep {
 
 class SharedRegion;
 
-// Zeroed memory of the same size on each rank, which the others on its host can read even after it has died.
+// PeerMemory is zeroed memory of one size on each rank. The host's other ranks can read it after a rank dies.
 class PeerMemory {
  public:
   explicit PeerMemory(std::size_t bytes);
 
   std::shared_ptr<void> local() const;
-  // Collective.
+  // Maps the other ranks' memory. All ranks call this together.
   void attach(Communicator& host);
-  // By rank. Empty until attach(), and if any is out of reach.
+  // Returns each rank's memory, indexed by rank. It is empty before attach(), and if any is out of reach.
   const std::vector<std::shared_ptr<std::byte>>& of_all() const { return of_all_; }
 
  private:

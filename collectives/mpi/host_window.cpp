@@ -12,9 +12,9 @@ namespace lockstep {
 namespace {
 
 constexpr std::size_t kPageBytes = 4096;
-// A page for the counter, and one to align with.
+// A segment has one page for the counter and one for alignment, besides the staging buffers.
 constexpr std::size_t kSegmentBytes = (2 * kPageBytes) + (2 * HostWindow::kStagingBytes);
-// MPI's own buffers grow in the same place.
+// The window asks for spare room, because MPI's own buffers grow in the same file system.
 constexpr std::size_t kRoomFactor = 2;
 
 std::atomic_ref<std::uint64_t> counter_in(std::byte* segment) {
@@ -56,7 +56,7 @@ std::unique_ptr<HostWindow> HostWindow::open(MPI_Comm host, bool wanted, std::st
   MPI_Comm_rank(MPI_COMM_WORLD, &world_rank);
   if (over_all_ranks(wanted ? 1 : 0, MPI_MIN) == 0 || over_all_ranks(size, MPI_MAX) == 1) return nullptr;
 
-  // Asked first, because a full tmpfs shows only later, as a bus error.
+  // The free space is checked first, because a full tmpfs shows only later, as a bus error.
   const std::string folder = environment_value("OMPI_MCA_osc_sm_backing_directory").value_or("/dev/shm");
   std::error_code error;
   const std::uintmax_t available = std::filesystem::space(folder, error).available;
@@ -83,7 +83,7 @@ std::unique_ptr<HostWindow> HostWindow::open(MPI_Comm host, bool wanted, std::st
     self->segments_.push_back(segment + (-reinterpret_cast<std::uintptr_t>(segment) % kPageBytes));
   }
   counter_in(self->segments_[self->rank_]).store(0);
-  self->lanes_ = over_all_ranks(size, MPI_MIN);  // also the barrier after that store
+  self->lanes_ = over_all_ranks(size, MPI_MIN);  // This is also the barrier after the counters' reset.
   self->regions_reachable_ = can_reach_regions(host, self->rank_, size);
   if (size < world_size) {
     MPI_Comm_split(MPI_COMM_WORLD, self->rank_ < self->lanes_ ? self->rank_ : MPI_UNDEFINED, world_rank,

@@ -10,34 +10,34 @@
 
 namespace lockstep {
 
-// A little memory that the ranks of a host share: for each, a counter and two staging buffers. Its size does
-// not depend on the model's, so it fits a container's /dev/shm, and what passes through it stays in the
-// cache.
+// A HostWindow is memory that the ranks of a host share, with a counter and two staging buffers for each. Its
+// size does not depend on the model's, so it fits a container's /dev/shm, and what passes through it stays in
+// the cache.
 class HostWindow {
  public:
   static constexpr std::size_t kStagingBytes = std::size_t{1} << 20;
 
-  // Collective over all ranks, and blocking. Null on all if any host can't have one, with the reason in `why`
-  // unless there is nothing to gain.
+  // Opens the window in a blocking collective over all ranks. Returns null on every rank if any host can't
+  // have one, and puts the reason in `why` unless a window would gain nothing.
   static std::unique_ptr<HostWindow> open(MPI_Comm host, bool wanted, std::string& why);
-  // Collective. The destructor talks to no peer.
+  // Frees the window on all ranks together. The destructor talks to no peer.
   void close();
 
   int rank() const { return rank_; }
   int size() const { return static_cast<int>(segments_.size()); }
-  // The first lanes() ranks of each host own a part of every sum, and add it up with the same rank of the
-  // others.
+  // The first lanes() ranks of each host own a part of every sum, and reduce it with the same local rank of
+  // the other hosts.
   int lanes() const { return lanes_; }
-  // Whether each rank can map the SharedRegions of the others on its host.
+  // Returns whether each rank can map the SharedRegions of the others on its host.
   bool regions_reachable() const { return regions_reachable_; }
-  // MPI_COMM_NULL on one host, or beyond the lanes.
+  // Returns this lane's communicator across hosts, or MPI_COMM_NULL on one host or for a rank without a lane.
   MPI_Comm across_hosts() const { return across_hosts_; }
 
   // Rounds alternate between a rank's two buffers, and only that rank writes them. It may write one again
   // after the barrier that follows its readers' barrier.
   std::byte* staging_buffer(int owner, std::uint64_t round) const;
 
-  // A barrier that does not block.
+  // arrive() and all_arrived() form a barrier that does not block.
   void arrive();
   bool all_arrived() const;
 

@@ -22,9 +22,9 @@ constexpr std::size_t kLeastRegionBytes = std::size_t{64} << 10;
 // queues.
 std::mutex mpi_mutex;
 
-// This communicator works through a queue of stages. A caller that waits drives them itself. While it
-// computes, a thread nudges them, so that the network works meanwhile; within one host there is only copying,
-// which would take the same core as the computing.
+// This communicator works through a queue of stages, which a waiting caller drives itself. While the caller
+// computes, a background thread drives them, so that the network stays busy. Within one host there is no such
+// thread, since its copying would compete with the computation for the same core.
 class MpiCommunicator : public Communicator {
  public:
   // Only the communicator of all ranks can have a window.
@@ -102,7 +102,7 @@ class MpiCommunicator : public Communicator {
     queue_.clear();  // MPI can't cancel a collective, but one that is never tested again stands still.
   }
 
-  // Returns whether that collective has finished. The caller holds the lock.
+  // Runs stages, and returns whether the collective `until` has finished. The caller holds the lock.
   bool advance(Ticket until) {
     while (finished_ < until && !queue_.empty()) {
       if (!queue_.front()()) return false;

@@ -10,7 +10,7 @@
 namespace lockstep {
 namespace {
 
-// 0 unless it is a file of `bytes`.
+// Returns the inode of `path`, or 0 unless it is a file of `bytes` bytes.
 std::uint64_t inode_of(const fs::path& path, std::size_t bytes) {
   struct stat status{};
   return ::stat(path.c_str(), &status) == 0 && std::cmp_equal(status.st_size, bytes) ? status.st_ino : 0;

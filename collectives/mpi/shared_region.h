@@ -8,16 +8,16 @@
 
 namespace lockstep {
 
-// Memory that the other ranks of a host can map, so that a collective reads and writes it where it lies. It
-// is an anonymous file: no limit of /dev/shm applies, making one needs no collective, and a kill leaves
-// nothing.
+// A SharedRegion is memory that the other ranks of a host can map, so that a collective works on it in place.
+// It is an anonymous file: no limit of /dev/shm applies, making one needs no collective, and a killed process
+// leaves nothing behind.
 class SharedRegion {
  public:
-  // How a peer finds it.
+  // A peer finds the region by its Address.
   struct Address {
     int process;
     int descriptor;
-    std::uint64_t inode;  // tells it from what that process has in another PID namespace
+    std::uint64_t inode;  // The inode guards against a process with the same id in another PID namespace.
   };
 
   explicit SharedRegion(std::size_t bytes);
@@ -28,12 +28,12 @@ class SharedRegion {
 
   // Maps the region of the same size that each rank made at the same point. Throws if one is out of reach.
   void attach(const std::vector<Address>& addresses, int this_rank);
-  // Maps the region of `bytes` that another process of this host has made. Null if it is out of reach.
+  // Maps a region of `bytes` that another process on this host made. Returns null if it is out of reach.
   static std::shared_ptr<std::byte> map_peer(const Address& address, std::size_t bytes);
-  // What is `place` in this region, in that of `rank`.
+  // Translates `place`, an address in this region, to the same offset in the region of `rank`.
   std::byte* in_rank(int rank, const void* place) const;
 
-  bool announced = false;  // whether attach() has been queued
+  bool announced = false;  // This becomes true once attach() has been queued.
 
  private:
   std::size_t bytes_;

@@ -40,7 +40,7 @@ Buffer piece_of(Buffer whole, std::size_t begin, std::size_t count) {
           std::min(count, whole.count - begin), whole.type};
 }
 
-// Returns a stage that makes one non-blocking call, and ends with it.
+// Returns a stage that makes one non-blocking MPI call, and is done when that call completes.
 Stage mpi_stage(std::function<int(MPI_Request*)> issue) {
   return [issue = std::move(issue), request = MPI_REQUEST_NULL]() mutable {
     if (request == MPI_REQUEST_NULL) check_mpi(issue(&request));
@@ -98,7 +98,7 @@ struct StagingPass {
   std::uint64_t number;
   Buffer whole;
   std::size_t first;
-  std::size_t stride;  // from one lane's chunk to the next
+  std::size_t stride;  // in elements, between the chunks of two lanes
   std::size_t length;
 
   Buffer chunk(int lane) const { return piece_of(whole, first + (lane * stride), length); }
@@ -107,9 +107,9 @@ struct StagingPass {
   }
   bool owns_lane() const { return window->rank() < window->lanes(); }
 
-  bool offer(bool own_chunk) const {
+  bool offer(bool local_chunk) const {
     for (int lane = 0; lane < window->lanes(); ++lane) {
-      if ((lane == window->rank()) == own_chunk)
+      if ((lane == window->rank()) == local_chunk)
         std::memcpy(staged(window->rank(), lane), chunk(lane).data, chunk(lane).bytes());
     }
     window->arrive();
@@ -158,7 +158,7 @@ void plan_attachment(const std::shared_ptr<SharedRegion>& region, HostWindow& wi
   });
 }
 
-// `local` lies in this rank's part, which no other rank touches in any region.
+// Reduces or gathers `local`, which lies in this rank's part. No other rank touches that part of any region.
 void exchange_in_place(Kind kind, Buffer local, const SharedRegion& region, const HostWindow& window) {
   const std::size_t step = kind == Kind::kAllReduce ? kStripBytes / size_of(local.type) : local.count;
   for (std::size_t at = 0; at < local.count; at += step) {

@@ -19,7 +19,6 @@ class SharedRegion;
 using Stage = std::function<bool()>;
 using Stages = std::deque<Stage>;
 
-// Throws if `status` is one of MPI's errors.
 void check_mpi(int status);
 
 // Plans any collective with MPI's own, over the `ranks` of `group`.

@@ -24,7 +24,7 @@ struct LauncherVariables {
   const char* local_size;
 };
 
-// Innermost first: any of them inside a Slurm job leaves Slurm's too.
+// Slurm comes last, because the other launchers leave its variables set when they run inside a Slurm job.
 constexpr std::array kLaunchers{
     LauncherVariables{"mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"},
     LauncherVariables{"torchrun", "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"},
@@ -42,7 +42,7 @@ std::optional<int> environment_number(const char* name) {
   return parse_number<int>(environment_value(name).value_or(""));
 }
 
-// Unless Slurm has started only another launcher's daemons.
+// Returns Slurm's task count for this node, or nothing if Slurm has started only another launcher's daemons.
 std::optional<int> tasks_on_this_node(int ranks) {
   const std::vector<int> tasks = counts_by_node(environment_value("SLURM_STEP_TASKS_PER_NODE").value_or(""));
   const int node = environment_number("SLURM_NODEID").value_or(-1);
@@ -51,7 +51,7 @@ std::optional<int> tasks_on_this_node(int ranks) {
   return tasks[node];
 }
 
-// Defaults only: whatever the user set, by variable or by --mca, stands.
+// Sets defaults for Open MPI. Whatever the user has set, by variable or by --mca, takes precedence.
 void tune_open_mpi(const std::optional<Launch>& launch) {
   // For a non-blocking all-reduce the default is a tree that moves the whole buffer at every level.
   ::setenv("OMPI_MCA_coll_libnbc_iallreduce_algorithm", "rabenseifner", 0);
@@ -64,7 +64,7 @@ void tune_open_mpi(const std::optional<Launch>& launch) {
   ::setenv("OMPI_MCA_btl", !launch ? "self" : kOpenMpiVersion < 5 ? "self,vader" : "self,sm", 0);
 }
 
-// Open MPI 5 finds its peers through PMIx alone, and the others through PMI too.
+// Open MPI 5 finds its peers through PMIx alone, while other MPI libraries can also use PMI.
 bool can_find_peers() {
   return environment_value("PMIX_RANK") || (kOpenMpiVersion < 5 && environment_value("PMI_FD"));
 }
@@ -80,7 +80,7 @@ Error alone_in_mpi(const Launch& launch) {
       launch.launcher, launch.size, fmt::join(words, " "), kOpenMpiVersion > 0 ? "pmix" : "pmi2");
 }
 
-// The files in /dev/shm through which Open MPI's ranks on this host send each other messages.
+// Returns the files in /dev/shm through which Open MPI's ranks on this host send each other messages.
 std::vector<fs::path> mapped_segments() {
   std::vector<fs::path> segments;
   for (const std::string& line : split(try_read_file("/proc/self/maps").value_or(""), "\n")) {
@@ -136,7 +136,7 @@ World::~World() = default;
 
 void World::leave() {
   if (window_) window_->close();
-  // Open MPI leaves these to mpirun, which may have been killed.
+  // Open MPI leaves the removal of these files to mpirun, which may have been killed.
   const std::vector<fs::path> segments = mapped_segments();
   MPI_Finalize();
   for (const fs::path& segment : segments) ::unlink(segment.c_str());

@@ -7,24 +7,24 @@
 
 namespace lockstep {
 
-// This process's place in the job, as its launcher's environment states it. Known before MPI starts.
+// A Launch is this process's place in the job, read from the launcher's environment before MPI starts.
 struct Launch {
   std::string_view launcher;
   int rank = 0;
   int size = 1;
-  std::optional<int> local_size;  // on this host
+  std::optional<int> local_size;  // ranks on this host
 };
 std::optional<Launch> launch_from_environment();
 
 class HostWindow;
 
-// MPI's lifetime. One per process.
+// A World initialises and finalises MPI. A process has only one.
 class World {
  public:
-  // Blocks until all ranks have come, with no deadline of its own. Throws bad input when the launcher
-  // started several processes but MPI joins none of them. `on_all_started` comes between the
-  // launcher's word that all ranks are there and the first use of the network between them.
-  // With `share_memory`, the ranks of a host add up in shared memory, where there is room for it.
+  // Blocks, with no deadline, until all ranks have come. Throws bad input when the launcher started several
+  // processes but MPI joins none of them. `on_all_started` is called after the launcher has confirmed that
+  // all ranks are there, and before the first use of the network between them. With `share_memory`, the ranks
+  // of a host reduce in shared memory, where there is room for it.
   explicit World(bool share_memory = true, const std::function<void()>& on_all_started = [] {});
   World(const World&) = delete;
   World& operator=(const World&) = delete;
@@ -35,10 +35,10 @@ class World {
   int local_rank() const { return local_rank_; }
   int local_size() const { return local_size_; }
 
-  // For host memory. Only one may be in use at a time.
+  // Returns a communicator for host memory. Only one may be in use at a time.
   std::unique_ptr<Communicator> connect(Deadline deadline) const;
 
-  // On all ranks together. A rank that fails alone just exits, and its launcher ends the rest.
+  // Finalises MPI on all ranks together. A rank that fails alone just exits, and its launcher ends the rest.
   void leave();
 
  private:

@@ -19,7 +19,7 @@ namespace {
 // ncclCommAbort waits for every CUDA graph that captured the communicator, which a failing process may
 // never destroy.
 constexpr Seconds kAbortPatience{2};
-// Tickets share these in turn. One whose event has been reused waits for a later collective, which is safe.
+// Tickets take the events in turn. One whose event was reused waits for a later collective, which is safe.
 constexpr std::size_t kEvents = 64;
 
 void check_cuda(cudaError_t status) {
@@ -165,8 +165,8 @@ class NcclCommunicator : public Communicator {
     return ncclGroupEnd();
   }
 
-  // A call that is in progress may not have its kernel on the stream yet: an event recorded now would come
-  // before it, and another call would be refused.
+  // Waits for an NCCL call that is in progress, whose kernel may not be on the stream yet. An event recorded
+  // earlier would come before the kernel, and another call would be refused.
   void settle(ncclResult_t status) {
     if (check(status) == ncclInProgress) block_until([this] { return state() == ncclSuccess; });
   }
@@ -201,7 +201,7 @@ class NcclCommunicator : public Communicator {
   std::unique_ptr<Communicator> split_host_;  // A group that split() has made owns its host communicator.
   std::shared_ptr<Handle> handle_ = std::make_shared<Handle>();
   cudaStream_t stream_ = nullptr;
-  // A stream's wait takes an event as it stands then, so this one serves all collectives.
+  // cudaStreamWaitEvent takes the event's state at the time of the call, so one event serves all collectives.
   cudaEvent_t produced_ = nullptr;
   std::array<cudaEvent_t, kEvents> finished_{};
   Ticket awaited_ = 0;
