@@ -26,11 +26,11 @@ constexpr int kPollsForLastWords = 10;
 constexpr Seconds kTimeForAStack{0.3};
 constexpr std::size_t kLongestStack = 64 << 10;
 
-// What a worker keeps at the start of its memory, for when it can't be asked. The payload follows.
+// A worker keeps its status at the start of its memory, for when it can't answer. The payload follows.
 struct WorkerStatus {
   std::int64_t pid = 0;
-  std::int64_t fetches = 0;  // so far
-  std::int64_t sample = -1;  // that it is fetching; -2 while it collates
+  std::int64_t fetches = 0;  // A change in this count shows that the worker makes progress.
+  std::int64_t sample = -1;  // the sample being fetched; -1 when idle, -2 while collating
   std::int64_t evaluation = 0;
 
   static WorkerStatus of(const Descriptor& memory) {
@@ -57,7 +57,7 @@ void transfer_all(Transfer transfer, const Descriptor& memory, std::span<Byte> b
   }
 }
 
-// Appends what comes within one poll. False at the end of the stream.
+// Appends to `text` what arrives within one poll. Returns false at the end of the stream.
 bool receive_some(const Descriptor& socket, std::string& text) {
   pollfd ready{socket.get(), POLLIN, 0};
   if (::poll(&ready, 1, kPollMilliseconds) <= 0) return true;
@@ -139,7 +139,7 @@ nlohmann::json DataProcesses::exchange(Worker& worker, const nlohmann::json& req
   if (worker.loss) std::rethrow_exception(worker.loss);
   off_t offset = sizeof(WorkerStatus);
   transfer_all(::pwrite, worker.memory, std::span(payload.given), offset);
-  // If the worker is gone, its last words say why.
+  // A failed send is ignored, because await_reply() reports why the worker is gone.
   const std::string line = dump_json(request) + "\n";
   TEMP_FAILURE_RETRY(::send(worker.socket.get(), line.data(), line.size(), MSG_NOSIGNAL));
 
@@ -163,7 +163,7 @@ nlohmann::json DataProcesses::exchange(Worker& worker, const nlohmann::json& req
 nlohmann::json DataProcesses::await_reply(const Worker& worker, const Payload& payload) const {
   std::string text;
   WorkerStatus last;
-  // Counted in polls, so that a job that is suspended as a whole goes on when it is woken.
+  // Idle time is counted in polls, so that a job that was suspended as a whole does not time out on waking.
   for (Seconds idle(0); receive_some(worker.socket, text);
        idle += std::chrono::milliseconds(kPollMilliseconds)) {
     if (text.ends_with('\n')) {
@@ -193,7 +193,7 @@ nlohmann::json DataProcesses::await_reply(const Worker& worker, const Payload& p
       options_.python, end, options_.source);
 }
 
-// It is left for the destructor to reap, so that its number stays taken.
+// Describes how the supervisor ended. Only the destructor reaps it, so that its pid is not reused.
 std::string DataProcesses::end_of_supervisor() const {
   for (int poll = 0; poll < kPollsForLastWords; ++poll) {
     siginfo_t end{};

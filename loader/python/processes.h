@@ -14,23 +14,23 @@
 
 namespace lockstep {
 
-// One rank's Python processes: a supervisor, which runs the user's function, and the workers that it then
-// forks. Each worker has a socket for a line of JSON each way, and anonymous shared memory for the tensors.
-// python/lockstep/_serve.py is the other side.
+// DataProcesses runs one rank's Python processes: a supervisor, which calls the user's function, and the
+// workers that it then forks. Each worker has a socket for a line of JSON each way, and anonymous shared
+// memory for the tensors. python/lockstep/_serve.py is the other side.
 class DataProcesses {
  public:
   struct Options {
     std::string python;
     std::string source;  // file.py:function
     int workers;
-    Seconds sample_timeout;  // for fetching one sample, or collating a batch
-    Seconds other_timeout;   // for starting, and for metrics
+    Seconds sample_timeout;  // the limit for fetching one sample or collating a batch
+    Seconds other_timeout;   // the limit for starting and for metrics
   };
 
-  // What goes with a request.
+  // A Payload has the bytes that travel with a request and its reply, through shared memory.
   struct Payload {
     std::string_view given;
-    // From the reply, where the bytes that come with it go.
+    // `wanted` takes the reply, and returns the places that the reply's bytes are copied to.
     std::function<std::vector<std::span<std::byte>>(const nlohmann::json& reply)> wanted;
     std::function<void()> while_waiting;
   };
@@ -41,7 +41,7 @@ class DataProcesses {
   DataProcesses& operator=(const DataProcesses&) = delete;
   ~DataProcesses();
 
-  // Has the next free worker answer. Throws if that raises, hangs or dies. For any thread.
+  // Returns the next free worker's reply, or throws if it raises, hangs or dies. Any thread may call this.
   nlohmann::json ask(const nlohmann::json& request, const Payload& payload = {});
 
  private:
@@ -49,7 +49,7 @@ class DataProcesses {
     Descriptor socket;
     Descriptor memory;
     Descriptor stack;         // Python's faulthandler writes here when the worker crashes or hangs.
-    std::exception_ptr loss;  // With this error, the worker answers no more.
+    std::exception_ptr loss;  // Once the worker is lost, each request to it throws this error.
   };
 
   void spawn(const std::vector<int>& inherited);
@@ -58,7 +58,7 @@ class DataProcesses {
   std::string end_of_supervisor() const;
 
   Options options_;
-  pid_t supervisor_ = 0;  // also their process group
+  pid_t supervisor_ = 0;  // The supervisor's pid is also the id of the process group.
   std::vector<Worker> workers_;
   std::mutex mutex_;
   std::condition_variable freed_;

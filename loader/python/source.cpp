@@ -11,7 +11,7 @@
 namespace lockstep {
 namespace {
 
-// Every rank of them fetches all their samples, so a job's ranks trade in groups of a host's size.
+// Each rank in a length-balancing group fetches all the group's samples, so a group has only a host's size.
 constexpr int kBalancingRanks = 8;
 constexpr std::int64_t kFieldAlignment = 64;
 
@@ -26,7 +26,7 @@ Field field_from(const nlohmann::json& described) {
 
 class PythonSource::Samples : public Dataset {
  public:
-  // `request` asks for rows of these samples, once it has their ids and epoch.
+  // `request` is the template for reading these samples. Each read adds the ids and the epoch.
   Samples(std::shared_ptr<PythonSource> source, nlohmann::json request, const nlohmann::json& described)
       : source_(std::move(source)),
         request_(std::move(request)),
@@ -100,7 +100,7 @@ class PythonSource::Samples : public Dataset {
     return batch;
   }
 
-  // Gives each field of each batch its place.
+  // Reserves one buffer for all batches, and gives each field an aligned place in it.
   static Spans lay_out(std::vector<RaggedBatch>& batches,
                        const std::function<std::byte*(std::size_t)>& reserve) {
     const auto room_for = [](std::size_t bytes) {
@@ -169,7 +169,7 @@ std::vector<std::pair<std::string, double>> PythonSource::metrics(
       processes_.ask({{"do", "metrics"}, {"bytes", results.size()}, {"original_target", original_target_}},
                      {.given = results, .while_waiting = while_waiting});
   std::vector<std::pair<std::string, double>> values;
-  // As text, since JSON has no NaN.
+  // The values come as text, since JSON has no NaN.
   for (const auto& pair : reply.at("values"))
     values.emplace_back(pair.at(0), parse_number<double>(pair.at(1).get<std::string>()).value_or(NAN));
   return values;

@@ -9,24 +9,24 @@
 
 namespace lockstep {
 
-// The data sets and the metrics that a Python function returns.
+// A PythonSource gives the data sets and the metrics that a Python function returns.
 class PythonSource : public std::enable_shared_from_this<PythonSource> {
  public:
-  // What the data has to be made into.
+  // A BatchSpec describes the batches that the model needs.
   struct BatchSpec {
-    std::vector<std::string> inputs;  // the model's, by name
-    bool model_loss = false;          // so one of those may be the target
-    std::int64_t classes = 0;         // unless 0, a target must be a class number
+    std::vector<std::string> inputs;  // the names of the model's inputs
+    bool model_loss = false;          // The model computes its loss, so an input may be the target.
+    std::int64_t classes = 0;         // Unless this is 0, a target must be a class number below it.
     std::int64_t seed = 0;
-    bool ignores = false;        // or else kNoTarget
-    bool any_target = false;     // no task reads it, so it may vary as the inputs do
-    std::vector<Shape> shapes;   // of the inputs, if the model says
-    bool may_vary = false;       // so fields are ragged where those have a -1
-    bool probes_shapes = false;  // or else ragged fields are taken to vary, without a look at a few samples
-    bool one_size_in_training = false;  // as mixing needs
-    std::string run_folder;             // in which training samples are recorded; empty if they are not
-    bool same_samples = false;          // They must equal those of the record.
-    bool takes_digests = false;         // Only rank 0 of a start that trains needs those of all the data.
+    bool ignores = false;        // If true, a target may also be kNoTarget.
+    bool any_target = false;     // No task reads the target, so its shape may vary as the inputs' do.
+    std::vector<Shape> shapes;   // the inputs' shapes, if the model states them
+    bool may_vary = false;       // If true, a field is ragged where `shapes` has a -1.
+    bool probes_shapes = false;  // If false, ragged fields are assumed to vary without probing samples.
+    bool one_size_in_training = false;  // Mixup and CutMix need training samples of one size.
+    std::string run_folder;             // Training samples are recorded here, unless it is empty.
+    bool same_samples = false;          // The training samples must equal the recorded ones.
+    bool takes_digests = false;         // Only rank 0 of a start that trains needs digests of all the data.
   };
 
   struct Opened {
@@ -39,11 +39,11 @@ class PythonSource : public std::enable_shared_from_this<PythonSource> {
   PythonSource(const DataProcesses::Options& options, BatchSpec spec);
 
   bool has(Split split) const { return splits_[static_cast<int>(split)]; }
-  // The samples of `source`, drawn as for `use`: in evaluation, the seed and the epoch have no say.
+  // Opens the split `source` for the purpose `use`. Evaluation samples depend on neither seed nor epoch.
   Opened open(Split source, Split use);
 
   bool has_metrics() const { return has_metrics_; }
-  // `results` is a safetensors file of `outputs.0` and so on, and of `targets.0` if there are any.
+  // Calls the user's metrics on `results`, a safetensors file of `outputs.N` and of any `targets.N`.
   std::vector<std::pair<std::string, double>> metrics(std::string_view results,
                                                       const std::function<void()>& while_waiting);
 
@@ -56,7 +56,7 @@ class PythonSource : public std::enable_shared_from_this<PythonSource> {
   std::array<bool, 2> splits_{};
   bool collates_ = false;
   bool has_metrics_ = false;
-  std::string original_target_;  // its shape and type before it was sent, which the metrics get back
+  std::string original_target_;  // The metrics get the target back in this shape and type.
 };
 
 }  // namespace lockstep
