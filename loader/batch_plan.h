@@ -10,10 +10,10 @@ namespace lockstep {
 // step, the loader and the data processes all take their bounds from it.
 struct BatchPlan {
   std::int64_t global_batch;
-  std::int64_t accumulation_steps;  // A full batch has so many micro-batches in each slice.
-  int ranks;                        // These are the virtual ranks, if there are any.
+  std::int64_t accumulation_steps;  // micro-batches in each slice of a full batch
+  int ranks;                        // With virtual ranks, this is their number.
 
-  // No micro-batch has more rows than this.
+  // Returns the most rows that a micro-batch can have.
   std::int64_t most_rows() const { return divide_up(divide_up(global_batch, ranks), accumulation_steps); }
   // Cuts a slice of `rows` samples, from a global batch of `global_size`. Every slice gets the same number of
   // micro-batches, so the last ones of a short slice may be empty.

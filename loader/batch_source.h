@@ -16,7 +16,7 @@ struct HostBatch {
   std::int64_t global_size = 0;
   std::int64_t size = 0;  // A slice may be empty.
   std::vector<std::shared_ptr<void>> fields;
-  std::vector<std::string> skipped;      // Each bad sample has its reason here, and `size` does not count it.
+  std::vector<std::string> skipped;      // one reason per bad sample; not counted in `size`
   std::vector<std::int64_t> sample_ids;  // indexed by row
   // Ragged fields come as micro-batches, whose rows follow each other in `sample_ids`. `fields` then has the
   // memory that they lie in.
@@ -29,9 +29,9 @@ class BatchSource {
  public:
   virtual ~BatchSource() = default;
 
-  // The batch is valid until the next call. Throws what reading one of its samples threw.
+  // Returns the next batch, which is valid until the next call. Rethrows any error from reading its samples.
   virtual const HostBatch& next() = 0;
-  // Each field's memory has room for so many rows.
+  // Returns the number of rows that each field's memory has room for.
   virtual std::int64_t capacity() const = 0;
 };
 

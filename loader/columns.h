@@ -9,7 +9,7 @@
 
 namespace lockstep {
 
-// One field of all samples: an array with a row for each. Integers come out as int64.
+// A Column holds one field of all samples, as an array with a row for each. Integers are read as int64.
 struct Column {
   std::string name;
   Array values;
@@ -17,25 +17,24 @@ struct Column {
   std::int64_t size() const { return values.shape.front(); }
   Field field() const;
   void read(std::int64_t id, std::byte* place) const;
-  // Of a column past 64 MiB, evenly spaced rows stand for the whole.
+  // Adds the column to `checksum`. For a column larger than 64 MiB, evenly spaced rows stand for the whole.
   void add_to(Checksum& checksum) const;
   // Adds what add_to() leaves out. Of a column larger than 4 GiB, it adds 4 GiB in evenly spaced blocks.
   void add_contents(Checksum& checksum) const;
 };
 
-// What a model should learn to predict.
+// Targets are what a model should learn to predict.
 struct Targets {
   Column column;
   std::int64_t classes = 0;              // 0 unless the targets are class numbers
-  std::vector<std::string> class_names;  // empty when the data has none
-  bool multi_label = false;              // a target is a 0 or 1 for each class
-  std::vector<std::int64_t> unlabelled;  // the samples that skip_labels leaves out, in order
+  std::vector<std::string> class_names;  // empty when the data names no classes
+  bool multi_label = false;              // If true, a target is a 0 or 1 for each class.
+  std::vector<std::int64_t> unlabelled;  // skip_labels leaves out these samples, listed in order.
 };
 
 Targets class_targets(std::vector<std::int32_t> labels, std::int64_t classes,
                       std::vector<std::string> names = {});
 
-// Samples that are rows of arrays.
 class ColumnDataset : public Dataset {
  public:
   explicit ColumnDataset(std::vector<Column> columns) : columns_(std::move(columns)) {}

@@ -21,16 +21,16 @@ constexpr const char* kTargetField = "target";
 
 enum class Split : std::uint8_t { kTrain, kEval };
 
-// One tensor of a sample. A batch stacks it along a new first dimension. An extent of -1 varies between
-// micro-batches.
+// A Field is one tensor of a sample. A batch stacks it along a new first dimension. An extent of -1 varies
+// between micro-batches.
 struct Field {
   enum class Type : std::uint8_t { kUint8, kInt64, kFloat32, kFloat64 };
 
   Type type;
   std::vector<std::int64_t> shape;
-  std::string name;  // A task that goes by position needs no names.
+  std::string name;  // The name may be empty if the task takes its fields by position.
 
-  // Whether a sample of one fits the other, whatever their names.
+  // Two fields are equal if their types and shapes are, whatever their names.
   bool operator==(const Field& other) const { return type == other.type && shape == other.shape; }
   std::size_t bytes() const {
     std::size_t total = type == Type::kUint8 ? 1 : type == Type::kFloat32 ? 4 : 8;
@@ -47,73 +47,72 @@ inline bool is_ragged(const std::vector<Field>& fields) {
 struct SampleKey {
   std::int64_t id;
   std::int64_t epoch;
-  std::int64_t batch_position = 0;  // where in the epoch its global batch begins
+  std::int64_t batch_position = 0;  // the global batch's first position in the epoch
 };
 
-// What read() throws when one sample's file is missing or damaged, and the others may be fine.
+// Dataset::read() throws BadSample when one sample's file is missing or damaged, and the others may be fine.
 class BadSample : public Error {
  public:
   explicit BadSample(const std::string& message) : Error(ExitCode::kBadInput, message) {}
 };
 
-// This asks for one rank's part of a global batch, as micro-batches that have shapes of their own.
+// A RaggedRequest asks for one rank's part of a global batch, as micro-batches with shapes of their own.
 struct RaggedRequest {
-  std::vector<SampleKey> keys;       // These are the slices of the ranks that balance their lengths together.
-  std::vector<std::int64_t> slices;  // Each slice has its size here.
-  int local = 0;                     // This rank's slice has this index.
+  std::vector<SampleKey> keys;       // The keys cover the slices of all ranks that balance lengths together.
+  std::vector<std::int64_t> slices;  // the size of each rank's slice
+  int local = 0;                     // the index of this rank's slice
   std::vector<std::int64_t>
-      micro_batches;           // Unless lengths are balanced, that slice is cut into these sizes.
-  std::int64_t most_rows = 0;  // No micro-batch may have more.
-  std::int64_t launch_overhead =
-      0;  // A further micro-batch costs so many tokens. With 0, slices stay in order.
+      micro_batches;                 // Without length balancing, this rank's slice is cut to these sizes.
+  std::int64_t most_rows = 0;        // the most rows in one micro-batch
+  std::int64_t launch_overhead = 0;  // A further micro-batch costs this many tokens. 0 turns balancing off.
   // The data set calls this once, for the memory of all the fields.
   std::function<std::byte*(std::size_t bytes)> reserve;
 };
 
 struct RaggedBatch {
-  std::vector<std::int64_t> rows;  // places among the request's keys
-  std::vector<Field> fields;       // with the shapes that they have here
+  std::vector<std::int64_t> rows;  // indices into the request's keys
+  std::vector<Field> fields;       // The fields have this micro-batch's shapes.
   std::vector<std::byte*> places;
 };
 
-// Samples by number.
+// A Dataset gives samples by index, as a map-style PyTorch data set does.
 class Dataset {
  public:
   virtual ~Dataset() = default;
 
   virtual std::int64_t size() const = 0;
   virtual std::vector<Field> fields() const = 0;
-  // Equal on two hosts, or two starts, when the samples are.
+  // Returns a digest that is equal on two hosts, or in two starts, when the samples are equal.
   virtual std::string fingerprint() const = 0;
-  // What the fingerprint only samples or leaves out, such as the sizes and times of files. It may be slow,
-  // and may differ between hosts.
+  // Adds what the fingerprint only samples or leaves out, such as the sizes and times of files. It may be
+  // slow, and its result may differ between hosts.
   virtual void add_contents(Checksum& /*checksum*/) const {}
-  // Whether read() is much more than a copy, and so deserves several threads.
+  // Returns whether read() is much more than a copy, and so deserves several threads.
   virtual bool decodes() const { return false; }
 
-  // Fills one place per field. Called from several threads; the result may depend on `key` alone.
+  // Fills one place per field. Several threads call this, and the result must depend only on `key`.
   virtual void read(SampleKey key, std::span<std::byte* const> places) const = 0;
 
-  // How a data set that is best asked for several samples at once wants to be read.
+  // Batching says how to read a data set that is best asked for several samples at once.
   struct Batching {
     int threads;
-    bool whole_micro_batches;  // since a sample's fields depend on the others', as with a collate_fn
-    int balancing_ranks = 1;   // for read_ragged(): each of them reads the samples of all
+    bool whole_micro_batches;  // A sample's fields depend on its micro-batch, as with a collate_fn.
+    int balancing_ranks = 1;   // In read_ragged(), this many ranks each read the samples of them all.
   };
   virtual std::optional<Batching> batching() const { return std::nullopt; }
-  // Called instead of read() if there is a batching(). Fills consecutive rows from each of `places` on.
+  // Replaces read() if there is a batching(). It fills consecutive rows, starting at each of `places`.
   virtual void read_rows(std::span<const SampleKey> /*keys*/, std::span<std::byte* const> /*places*/) const {}
 
-  // Called instead of either if the fields are ragged. Leaves out micro-batches that would be empty.
+  // Replaces read() and read_rows() if the fields are ragged. It leaves out empty micro-batches.
   virtual std::vector<RaggedBatch> read_ragged(const RaggedRequest& /*request*/) const { return {}; }
 
-  // fields(), with sizes that a model can take in place of each -1: for a batch without rows.
+  // Returns fields() with each -1 replaced by a size that a model can take, for a batch without rows.
   virtual std::vector<Field> typical_fields() const { return fields(); }
 
-  // Whether batches usually differ in shape. If not, one with ragged fields still may, now and then.
+  // Returns whether batches usually differ in shape. With ragged fields, a few may differ anyway.
   virtual bool shapes_vary() const { return is_ragged(fields()); }
 
-  // The sample's file, if it is one.
+  // Returns the path of the sample's file, or an empty string if the sample is not a file.
   virtual std::string file_of(std::int64_t /*id*/) const { return {}; }
 };
 

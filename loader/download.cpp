@@ -61,7 +61,7 @@ std::string fetch(const std::string& url, const std::function<void()>& on_progre
   curl_easy_setopt(curl.get(), CURLOPT_ERRORBUFFER, reason.data());
   curl_easy_setopt(curl.get(), CURLOPT_WRITEFUNCTION, receive);
   curl_easy_setopt(curl.get(), CURLOPT_WRITEDATA, &transfer);
-  // The curl program reads these, but its library does not.
+  // The curl program reads these variables, but libcurl does not.
   for (const auto& [variable, option] : {std::pair("SSL_CERT_DIR", CURLOPT_CAPATH),
                                          {"SSL_CERT_FILE", CURLOPT_CAINFO},
                                          {"CURL_CA_BUNDLE", CURLOPT_CAINFO}}) {
@@ -96,7 +96,7 @@ auto open_gzip(std::string_view bytes, int format) {
   return reader;
 }
 
-// As much as decompresses.
+// Returns as much of `bytes` as can be decompressed.
 std::string gunzip(std::string_view bytes) {
   const auto reader = open_gzip(bytes, ARCHIVE_FORMAT_RAW);
   std::string content;
@@ -181,9 +181,9 @@ std::span<const PublishedSet> published_sets() {
 }
 
 void download(const PublishedSet& set, const fs::path& folder, const std::function<void()>& on_progress) {
-  // Before the lock, so that a complete folder may be read-only.
+  // This check comes before the lock, so that a complete folder may be read-only.
   if (is_complete(set, folder) || is_complete(set, folder / set.subfolder)) return;
-  // A subfolder, because sets that share a folder have the same file names.
+  // Each set gets a subfolder, because sets that share a folder may have the same file names.
   const fs::path target = folder / set.subfolder;
   make_folder(target);
   const Descriptor turn = wait_for_lock(target / ".download.lock", on_progress);

@@ -11,14 +11,14 @@ namespace lockstep {
 struct PublishedSet {
   struct File {
     std::string name;
-    std::string md5;                   // the publisher's
-    std::string content_md5;           // of a gzip file's content, since mirrors recompress
-    std::vector<std::string> members;  // of an archive: the files to keep
+    std::string md5;                   // as published
+    std::string content_md5;           // Mirrors recompress, so a gzip file's content has a checksum too.
+    std::vector<std::string> members;  // Only these files of an archive are kept.
   };
 
   std::string name;
   std::string url;
-  std::string subfolder;  // where the archive, or torchvision, puts the files
+  std::string subfolder;  // The archive, or torchvision, puts the files here.
   std::int64_t classes;
   std::vector<File> files;
 };

@@ -30,14 +30,14 @@ class Subset : public Dataset {
   }
   std::optional<Batching> batching() const override { return whole_->batching(); }
   void read_rows(std::span<const SampleKey> keys, std::span<std::byte* const> places) const override {
-    std::vector<SampleKey> own(keys.begin(), keys.end());
-    for (SampleKey& key : own) key.id = ids_[key.id];
-    whole_->read_rows(own, places);
+    std::vector<SampleKey> mapped(keys.begin(), keys.end());
+    for (SampleKey& key : mapped) key.id = ids_[key.id];
+    whole_->read_rows(mapped, places);
   }
   std::vector<RaggedBatch> read_ragged(const RaggedRequest& request) const override {
-    RaggedRequest own = request;
-    for (SampleKey& key : own.keys) key.id = ids_[key.id];
-    return whole_->read_ragged(own);
+    RaggedRequest mapped = request;
+    for (SampleKey& key : mapped.keys) key.id = ids_[key.id];
+    return whole_->read_ragged(mapped);
   }
   std::string file_of(std::int64_t id) const override { return whole_->file_of(ids_[id]); }
 

@@ -6,11 +6,11 @@
 
 namespace lockstep {
 
-// One side of a seeded cut of `whole`: `fraction` of its samples for evaluation, or the rest for training.
+// Returns one side of a seeded split of `whole`. Evaluation gets `fraction` of it, and training the rest.
 std::unique_ptr<Dataset> hold_out(std::shared_ptr<const Dataset> whole, Split side, double fraction,
                                   std::int64_t seed);
 
-// The samples of `whole` with these ids, in that order.
+// Returns the samples of `whole` that have these ids, in the order of `ids`.
 std::unique_ptr<Dataset> subset(std::shared_ptr<const Dataset> whole, std::vector<std::int64_t> ids);
 
 }  // namespace lockstep

@@ -20,7 +20,7 @@ class IndexedSource : public BatchSource {
  public:
   struct Options {
     Cursor start;
-    std::int64_t batches = 0;  // Nothing past these batches is read.
+    std::int64_t batches = 0;  // The source reads no more than this many batches.
     int rank = 0;
     int ranks = 1;
     int threads = 1;  // With no threads, next() does the loading.
@@ -28,8 +28,8 @@ class IndexedSource : public BatchSource {
     std::function<std::shared_ptr<void>(std::size_t)> allocate;
     bool skip_bad_samples = false;
     std::optional<BatchPlan> plan;     // Without a plan, a slice is one micro-batch.
-    std::int64_t launch_overhead = 0;  // See RaggedRequest.
-    bool balances_lengths = true;      // With a launch_overhead, ranks may then take each other's samples.
+    std::int64_t launch_overhead = 0;  // in tokens, as in RaggedRequest
+    bool balances_lengths = true;      // With a launch_overhead, ranks may take each other's samples.
   };
 
   // `dataset` must outlive the source.
@@ -49,7 +49,7 @@ class IndexedSource : public BatchSource {
     std::int64_t filled = 0;
     std::map<std::int64_t, std::string> bad_rows;
     std::exception_ptr error;
-    std::size_t room = 0;  // For ragged fields, the batch's last buffer has so many bytes.
+    std::size_t room = 0;  // bytes in the last buffer of a ragged batch
   };
 
   RingEntry& entry_of(std::int64_t batch) { return ring_[batch % std::ssize(ring_)]; }
@@ -71,7 +71,7 @@ class IndexedSource : public BatchSource {
   const Options options_;
   const bool ragged_;
   const bool reads_whole_micro_batches_;
-  std::vector<std::size_t> field_bytes_;  // It is empty for ragged fields.
+  std::vector<std::size_t> field_bytes_;  // empty for ragged fields
 
   std::mutex mutex_;
   std::condition_variable work_available_;
@@ -83,7 +83,7 @@ class IndexedSource : public BatchSource {
   std::int64_t loading_ = 0;
   std::int64_t opened_ = 0;
   bool stopping_ = false;
-  std::vector<std::jthread> threads_;  // They come last, so that they end before the rest.
+  std::vector<std::jthread> threads_;  // The threads come last, so that they end before the other members.
 };
 
 }  // namespace lockstep

@@ -57,7 +57,7 @@ class MixedPairs : public Dataset {
     samples_.read(key, std::array{places[kFirstInput], places[kFirstTarget]});
     try {
       samples_.read(partner_of(key), std::array{places[kPartnerInput], places[kPartnerTarget]});
-    } catch (const BadSample&) {  // it is reported when its own turn comes
+    } catch (const BadSample&) {  // A bad partner is reported when it is read as a sample itself.
       std::memcpy(places[kPartnerInput], places[kFirstInput], input_.bytes());
       std::memcpy(places[kPartnerTarget], places[kFirstTarget], target_.bytes());
     }

@@ -6,7 +6,7 @@
 
 namespace lockstep {
 
-// One member's alphas. 0 turns a kind off.
+// MixingAlphas holds one member's alphas. An alpha of 0 turns that kind of mixing off.
 struct MixingAlphas {
   double mixup;
   double cutmix;
@@ -16,22 +16,22 @@ struct MixingAlphas {
 
 struct MixingSettings {
   std::int64_t seed;
-  std::vector<MixingAlphas> alphas;  // by member, or one for all
-  std::int64_t height = 1;           // of the images, for CutMix
+  std::vector<MixingAlphas> alphas;  // indexed by member, or one entry for all
+  std::int64_t height = 1;           // CutMix needs the images' height and width.
   std::int64_t width = 1;
 };
 
-// How a sample is mixed: blended with its partner, whose own pixels then fill a rectangle.
+// A MixingPlan blends a sample with its partner, and then fills a rectangle with the partner's pixels.
 struct MixingPlan {
   double label_weight = 1;  // the sample's share of the result
-  double blend_weight = 1;  // its share outside the rectangle
+  double blend_weight = 1;  // the sample's share outside the rectangle
   double top = 0;
   double bottom = 0;
   double left = 0;
   double right = 0;
 };
 
-// The fields of mixed_pairs(). A sample's own stay first and last.
+// MixedField numbers the fields of mixed_pairs(). The sample's input stays first, and its target last.
 enum MixedField : std::uint8_t { kFirstInput, kPartnerInput, kPartnerTarget, kMixingPlans, kFirstTarget };
 
 // Gives each sample of one input and a target a partner from the whole data set, and a plan for each of the

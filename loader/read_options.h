@@ -14,7 +14,7 @@ namespace lockstep {
 
 class ImageFinder;
 
-// This says how a model's outputs are numbered.
+// Classes says how a model's outputs are numbered.
 struct Classes {
   std::int64_t count = 0;          // The count is 0 if it is not known.
   std::vector<std::string> names;  // There are no names if the labels are the numbers.
@@ -24,23 +24,23 @@ struct Classes {
 // The readers note here what they understood, for the start log and for the check that no setting went
 // unread.
 struct DataSummary {
-  std::map<Split, std::string> origins;  // One reads "train.csv, with labels in 'breed'".
+  std::map<Split, std::string> origins;  // For example, an origin reads "train.csv, with labels in 'breed'".
   std::set<fs::path> paths;              // The readers have read from these files and folders.
   std::set<std::string> settings;        // These settings have an effect on this data.
-  std::optional<Classes> classes;        // These are the training split's, once it has been read.
-  bool may_leave_coordinates = false;    // Images move, and a target of several numbers does not.
+  std::optional<Classes> classes;        // These are the training split's classes, once it has been read.
+  bool may_leave_coordinates = false;    // Augmentation moves images but not targets that may be coordinates.
 
-  // These two are kept by folder, so that each folder is walked once.
+  // These two caches are keyed by folder, so that each folder is walked once.
   std::map<fs::path, std::shared_ptr<ImageFinder>> finders;
   std::map<fs::path, bool> sorted_into_classes;
 };
 
-// These options are what the user has said about the meaning of the data. Where one is empty, the data must
-// prove it.
+// ReadOptions holds what the user has said about the meaning of the data. Where an option is empty, the data
+// itself must leave only one meaning.
 struct ReadOptions {
   enum class LabelKind : std::uint8_t { kAuto, kNames, kNumbers };
 
-  std::vector<std::string> train_files;  // These are patterns, within the data's folder.
+  std::vector<std::string> train_files;  // These patterns are relative to the data's folder.
   std::vector<std::string> eval_files;
   std::string path_column;
   std::vector<std::string> label_columns;
@@ -53,8 +53,8 @@ struct ReadOptions {
   std::string encoding;
 
   bool keeps_guesses = false;   // A stored run has trained on this data, and may have guessed its meaning.
-  bool evaluates_only = false;  // Data that has no splits is then all for evaluation.
-  bool predicts = false;        // Labels may then be missing, and mean nothing.
+  bool evaluates_only = false;  // If true, data that has no splits is all for evaluation.
+  bool predicts = false;        // If true, labels may be missing, and are ignored.
   std::shared_ptr<DataSummary> summary = std::make_shared<DataSummary>();
 
   const std::vector<std::string>& files(Split split) const {

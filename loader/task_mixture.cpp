@@ -15,7 +15,7 @@ constexpr double kLastExponent = 0.2;
 
 class Mixture : public Dataset {
  public:
-  // The task of a sample's part, and its place in that task's endless run of samples.
+  // A Locate returns the task of a sample's part, and the part's index in that task's endless run of samples.
   using Locate = std::function<std::pair<std::size_t, std::int64_t>(SampleKey, std::size_t part)>;
 
   Mixture(TaskSets sets, std::int64_t size, std::size_t parts, Locate locate)
@@ -27,10 +27,10 @@ class Mixture : public Dataset {
   std::vector<Field> fields() const override {
     std::vector<Field> all;
     for (std::size_t part = 0; part < parts_; ++part) {
-      std::vector<Field> own = sets_[0]->fields();
-      own.push_back({Field::Type::kInt64, {}, kTaskField});
-      for (Field& field : own) field.name = mixed_name(part, field.name);
-      std::ranges::copy(own, std::back_inserter(all));
+      std::vector<Field> part_fields = sets_[0]->fields();
+      part_fields.push_back({Field::Type::kInt64, {}, kTaskField});
+      for (Field& field : part_fields) field.name = mixed_name(part, field.name);
+      std::ranges::copy(part_fields, std::back_inserter(all));
     }
     return all;
   }
@@ -50,9 +50,9 @@ class Mixture : public Dataset {
     for (std::size_t part = 0; part < parts_; ++part) {
       const auto [task, place] = locate_(key, part);
       const Dataset& set = *sets_[task];
-      const auto own = places.subspan(part * each, each);
-      set.read({place % set.size(), place / set.size()}, own.first(each - 1));
-      *reinterpret_cast<std::int64_t*>(own.back()) = static_cast<std::int64_t>(task);
+      const auto part_places = places.subspan(part * each, each);
+      set.read({place % set.size(), place / set.size()}, part_places.first(each - 1));
+      *reinterpret_cast<std::int64_t*>(part_places.back()) = static_cast<std::int64_t>(task);
     }
   }
 
