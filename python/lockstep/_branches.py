@@ -1,4 +1,4 @@
-"""An export keeps one side of each Python branch. These become assertions, so that the other is noticed."""
+"""Turns a model's Python branches into assertions, since an export keeps only one side of each."""
 
 import ast
 import contextlib
@@ -32,20 +32,20 @@ def caller(skipped: tuple[str, ...]) -> FrameType:
 
 
 def place_of(frame: FrameType) -> str:
-    return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"  # its folder may be private
+    return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"  # The folder may be private.
 
 
 def is_decided(condition: torch.SymBool, least_size: int) -> bool:
-    expression = condition.node._expr  # before the exporter's guards have simplified it
+    expression = condition.node._expr  # The exporter's guards have not simplified _expr.
     sizes = {size: ValueRanges(least_size, int_oo) for size in expression.free_symbols}
     return bool(bound_sympy(expression, sizes).is_singleton())
 
 
 @contextlib.contextmanager
 def asserting_sizes(least_size: int) -> Iterator[None]:
-    """For the model's own branches on sizes from `least_size` on. Torch's own change no result.
+    """Asserts the outcome of each of the model's branches on sizes from `least_size` on.
 
-    A size of which any function is taken as a plain int, as for the length of a loop, becomes fixed.
+    Torch's own branches change no result. A size that is used as a plain int, as for a loop, becomes fixed.
     """
     decide, to_int = torch.SymBool.__bool__, SymNode.guard_int
 
@@ -73,7 +73,7 @@ def asserting_sizes(least_size: int) -> Iterator[None]:
 
 
 def passing_value(frame: FrameType) -> bool | None:
-    """What the frame's condition has to be, if it is that of an `assert`, or of an `if` that only raises."""
+    """Returns the value with which the frame's `assert` or raising `if` passes, or None for other code."""
     source = "".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals))
     for node in ast.walk(ast.parse(source)):
         raises = isinstance(node, ast.If) and isinstance(node.body[-1], ast.Raise)
@@ -87,7 +87,7 @@ def passing_value(frame: FrameType) -> bool | None:
 
 
 class AssertingChecks(TorchFunctionMode):
-    """For a model's checks of its input's values, which an export could not decide at all."""
+    """Turns a model's checks of its input's values, which an export can't decide, into assertions."""
 
     def __torch_function__(
         self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None

@@ -1,4 +1,4 @@
-"""Comparisons of an exported graph with the eager model."""
+"""Compares an exported graph with the eager model."""
 
 import contextlib
 import functools
@@ -18,12 +18,12 @@ BATCH_SIZES = (1, 2, 5)
 RANDOM_TRIALS = 50
 SHORT_LENGTHS = (32, 256)
 TOLERANCE = 1e-4
-GRADIENT_TOLERANCE = 1e-2  # a GPU's backward does not repeat exactly
-LEAST_BATCH_LIMIT = 2**16 - 1  # from here on, a limit is a kernel's and not the model's
+GRADIENT_TOLERANCE = 1e-2  # A GPU's backward does not repeat exactly.
+LEAST_BATCH_LIMIT = 2**16 - 1  # A limit this high comes from a kernel and not from the model.
 
 
 def run_graph(program: ExportedProgram, inputs: Tensors) -> Tensors:
-    """As the trainer does: the graph alone, without the guards that torch.export puts around it."""
+    """Runs the bare graph as the trainer does, without the guards that torch.export puts around it."""
     stored = {**program.state_dict, **program.constants}
     given = iter(inputs)
     specs = program.graph_signature.input_specs
@@ -33,13 +33,13 @@ def run_graph(program: ExportedProgram, inputs: Tensors) -> Tensors:
 
 
 def shortened(module: Trainable, examples: Examples) -> Tensors | None:
-    """The first cut of the varying axes that the model takes. The end of a text may have its only labels."""
+    """Returns the batch with its varying axes cut short, or None if the model takes no such cut."""
     if examples.batch[0].is_cuda:  # A GPU does not survive an index that the cut leaves out of range.
         return None
     axes = examples.varying | examples.free
     longest = max((examples.batch[place].shape[dim] for place, dim in axes), default=0)
     for length in (length for length in SHORT_LENGTHS if length < longest):
-        for from_end in (False, True):
+        for from_end in (False, True):  # The end of a text may have its only labels.
             batch = examples.narrowed(axes, functools.partial(min, length), from_end)
             with contextlib.suppress(Exception), in_mode(module, training=False), leaving_no_trace(module):
                 module(*batch)  # Any row may hold a position that the cut has left out of range.
@@ -49,7 +49,7 @@ def shortened(module: Trainable, examples: Examples) -> Tensors | None:
 
 
 def passes_when_short(check: Callable[[Tensors], None], examples: Examples) -> bool:
-    """A failure proves nothing, since the export may rightly have fixed or bounded an axis that was cut."""
+    """Returns whether `check` passes on the short batch. It may fail only because a cut axis is bounded."""
     if examples.short is not None:
         with contextlib.suppress(Exception):
             check(examples.short)
@@ -58,14 +58,14 @@ def passes_when_short(check: Callable[[Tensors], None], examples: Examples) -> b
 
 
 def varied_rows(examples: Tensors, rows: int) -> Tensors:
-    """Rows of the examples that differ from each other. Zeros, or copies of one row, hide most faults."""
+    """Returns rows of the examples that differ from each other, since zeros or copies hide most faults."""
     generator = torch.Generator().manual_seed(0)
 
     def varied(t: torch.Tensor) -> torch.Tensor:
         if t.dtype == torch.bool or t.is_complex() or not (t == t[:1]).all():
             return t
         shares = torch.rand(t.shape, generator=generator).to(t.device)
-        if t.is_floating_point():  # within the range that the model is known to take, or else 0 to 1
+        if t.is_floating_point():  # The values stay in the range that the model is known to take, or 0 to 1.
             return (t * shares if t.any() else shares).to(t.dtype)
         # A GPU does not survive an index of 1 that is out of range.
         return t if t.any() or t.is_cuda else shares.round().to(t.dtype)
@@ -82,7 +82,7 @@ def check_graph(module: Trainable, program: ExportedProgram, examples: Examples,
     def check(batch: Tensors) -> None:
         before = python_random_state()
         compare_outputs(module, program, batch, mode, BATCH_SIZES)
-        if python_random_state() != before:  # a draw may decide something only now and then
+        if python_random_state() != before:  # A random draw may decide something only now and then.
             compare_outputs(module, program, batch, mode, (2,) * RANDOM_TRIALS)
 
     if passes_when_short(check, examples):
@@ -99,7 +99,7 @@ def compare_others(
         try:
             with leaving_no_trace(module):
                 expected = module(*with_rows(batch, 2))
-        except Exception:  # the model itself can't take these sizes
+        except Exception:  # The model itself can't take these sizes.
             continue
         shapes = ", ".join(str(list(tensor.shape[1:])) for tensor in batch)
         compare(
@@ -108,7 +108,8 @@ def compare_others(
 
 
 def differs_at_size_one(module: Trainable, program: ExportedProgram, examples: Examples) -> bool:
-    """On a GPU it is taken to differ, since the trial may leave a length or a position out of range."""
+    """Returns whether the graph differs from the model where a varying axis has size 1. On a GPU it is
+    assumed to differ, since the trial may leave a length or a position out of range."""
     if examples.batch[0].is_cuda:
         return bool(examples.of_size_one())
     try:
@@ -135,7 +136,7 @@ def compare(
 
 
 def inputs_and_outputs(module: Trainable, examples: Tensors, rows: int) -> tuple[Tensors, Tensors]:
-    """A model may refuse other values than its examples', such as an id of 1."""
+    """Runs the model on varied rows, or on the examples' rows if it refuses values such as an id of 1."""
     with contextlib.suppress(Exception), leaving_no_trace(module):
         return varied_rows(examples, rows), module(*varied_rows(examples, rows))
     with leaving_no_trace(module):
@@ -149,14 +150,14 @@ def compare_outputs(
         try:
             inputs, expected = inputs_and_outputs(module, examples, rows)
         except ValueError:
-            if rows == 1:  # BatchNorm may refuse one sample, as it then does in the trainer
+            if rows == 1:  # BatchNorm may refuse one sample, as it then does in the trainer.
                 continue
             raise
         compare(module, program, inputs, expected, f"the {mode} graph", f"at batch size {rows}")
 
 
 def check_gradients(module: Trainable, program: ExportedProgram, examples: Examples) -> None:
-    """An export keeps only the forward of a torch.autograd.Function, and no hook."""
+    """Compares gradients, because an export drops hooks and the backward of a torch.autograd.Function."""
     check = functools.partial(compare_gradients, module, program)
     if not passes_when_short(check, examples):
         check(examples.batch)

@@ -38,7 +38,7 @@ from lockstep._shapes import axes_of, differing_axes
 from lockstep._worker import Source, error_message
 
 IMAGE_SETTINGS = ("image_size", "resize_size", "channels", "mean", "stddev", "exif_orientation")
-RECOLLATIONS = 8  # to see whether a collate_fn draws random numbers
+RECOLLATIONS = 8  # Collating this often shows whether a collate_fn draws random numbers.
 SOURCE_TEXT = '''"""The data of a lockstep.fit call, for --data_source."""
 
 import sys
@@ -59,35 +59,35 @@ class Data:
     first_batch: Batch
     has_evaluation: bool
     collates: bool = False
-    probes: list[Batch] = field(default_factory=list)  # samples from all over it, each collated alone
-    rows: list[Batch] = field(default_factory=list)  # those among them that make the first batch
+    probes: list[Batch] = field(default_factory=list)  # samples from all over the data, each collated alone
+    rows: list[Batch] = field(default_factory=list)  # the probes that make up the first batch
     collates_by_chance: bool = False
-    shorter: list[Batch] = field(default_factory=list)  # one sample, and each cut of it that is padded
+    shorter: list[Batch] = field(default_factory=list)  # one sample, and each cut of it that gets padded
     one_by_one: bool = False
-    digest: str = ""  # of the training data, unless the trainer's own readers open it
+    digest: str = ""  # the training data's digest; empty if the trainer's readers open the data
     collator_digest: str = ""
 
-    def add_shapes_to(self, problem: ExportSpec) -> None:
-        examples = problem.examples
-        probes = [problem.inputs_of(probe) for probe in self.probes]
+    def add_shapes_to(self, spec: ExportSpec) -> None:
+        examples = spec.examples
+        probes = [spec.inputs_of(probe) for probe in self.probes]
         examples.varying = differing_axes([examples.batch, *probes])
-        if self.collates:  # texts that are mostly cut to one length may look even in all the probes
+        if self.collates:  # Texts that are mostly cut to one length may look even in all the probes.
             examples.free = {
                 axis for axis in axes_of(examples.batch) if not examples.batch[axis[0]].is_floating_point()
             }
         examples.padding_is_untried = bool(examples.free) and not self.rows
-        # Any other size that a batch could have may look even too, as of sounds that are cut to one length.
+        # Other axes may also look even in the probes and still vary, as with sounds cut to one length.
         if self.one_by_one:
             examples.spare = axes_of(examples.batch)
         elif self.shorter:
-            examples.spare = differing_axes([problem.inputs_of(batch) for batch in self.shorter])
+            examples.spare = differing_axes([spec.inputs_of(batch) for batch in self.shorter])
         examples.spare -= examples.free | examples.varying
         examples.free |= examples.spare
-        examples.short = shortened(problem.module, examples)
+        examples.short = shortened(spec.module, examples)
         if examples.varying:
             examples.others = [min(probes, key=size_of)]
-            examples.rows = [problem.inputs_of(row) for row in self.rows]
-        if self.collates_by_chance:  # so a sample alone got other masks
+            examples.rows = [spec.inputs_of(row) for row in self.rows]
+        if self.collates_by_chance:  # A sample that was collated alone got other random masks.
             examples.rows = [
                 tuple(
                     whole[number : number + 1][tuple(map(slice, alone.shape))]
@@ -99,7 +99,7 @@ class Data:
 
 @dataclass
 class OnlyKeys:
-    """A collate_fn that gets only what the model takes, as under Transformers' Trainer."""
+    """Wraps a collate_fn so that it gets only the keys that the model takes, as in Transformers' Trainer."""
 
     collate_fn: Collate
     keys: set[str]
@@ -117,12 +117,12 @@ def is_path(data: Any) -> bool:
 
 
 def store(source: Source, folder: Path) -> Source:
-    """Returns a copy, as the data processes will get it. Fetching from that leaves the user's own alone."""
+    """Saves the source and returns a copy as the data processes load it, so fetches spare the user's data."""
     import cloudpickle
 
-    (folder / DATA_FILE).unlink(missing_ok=True)  # an earlier copy may have it mapped
+    (folder / DATA_FILE).unlink(missing_ok=True)  # An earlier copy may have the file mapped.
     try:
-        # Unlike pickle, it writes a tensor once however many views there are of it, and can map it again.
+        # Unlike pickle, torch.save writes a tensor once for all its views, and the file can be mapped.
         with open(folder / DATA_FILE, "wb", opener=functools.partial(os.open, mode=0o600)) as file:
             torch.save(vars(source), file, cloudpickle, pickle.HIGHEST_PROTOCOL)
     except (pickle.PicklingError, TypeError) as error:
@@ -142,7 +142,7 @@ def store(source: Source, folder: Path) -> Source:
 
 
 def probed_items(source: Source) -> list[Any]:
-    """A sample that raises is reported when its turn comes, by the rank that meets it."""
+    """Returns a few items from all over both splits. A sample that raises is left for its rank to report."""
     items = []
     for data in (source.train, source.eval):
         for index in probed_ids(len(data)) if data is not None else ():
@@ -153,7 +153,7 @@ def probed_items(source: Source) -> list[Any]:
 
 
 def splits_differ_in_size(source: Source, model: nn.Module) -> bool:
-    """As when evaluation has larger images than training."""
+    """Returns whether the splits' first samples differ in shape, as when evaluation has larger images."""
     shapes = set()
     for data in (source.train, source.eval):
         with contextlib.suppress(Exception):
@@ -165,12 +165,12 @@ def splits_differ_in_size(source: Source, model: nn.Module) -> bool:
 
 def batch_from(source: Source, model: nn.Module, items: list[Any], seed: int = 0) -> Batch:
     seed_generators(seed)
-    own = copy.deepcopy(items)  # which a collate_fn may change
-    return batch_of(collated(own, source.collate_fn), model)
+    copies = copy.deepcopy(items)  # A collate_fn may change its items.
+    return batch_of(collated(copies, source.collate_fn), model)
 
 
 def padded_cuts(source: Source, model: nn.Module, item: Any) -> list[Batch]:
-    """The item alone, and then each cut of it that the collate_fn pads beside the whole."""
+    """Returns a batch of the item alone, and one of each cut of it that the collate_fn can pad."""
     found = [batch_from(source, model, [item])]
     for cut in shorter_items(item):
         with contextlib.suppress(Exception):
@@ -180,7 +180,7 @@ def padded_cuts(source: Source, model: nn.Module, item: Any) -> list[Batch]:
 
 
 def collator_digest(source: Source, model: nn.Module) -> str:
-    """Of one batch of several training samples. Empty if they can't be collated, or differ each time."""
+    """Returns the digest of one collated training batch, or "" if collating fails or differs each time."""
 
     def digest() -> str:
         return digest_of(batch_from(source, model, probed_items(Source(source.train))).tensors())
@@ -192,7 +192,7 @@ def collator_digest(source: Source, model: nn.Module) -> str:
 
 
 def collated_data(source: Source, model: nn.Module, first: list[Any], probed: list[Any]) -> Data:
-    """Where sizes vary, the first batch has the smallest sample, and the largest in each dimension."""
+    """Collates the first batch. Where sizes vary, it has the smallest sample and the largest on each axis."""
 
     batch = functools.partial(batch_from, source, model)
     has_evaluation, collates = source.eval is not None, source.collate_fn is not None
@@ -208,7 +208,7 @@ def collated_data(source: Source, model: nn.Module, first: list[Any], probed: li
     probes_alike = [probes[number] for number in numbers]
     try:
         together = batch([probed[number] for number in chosen])
-    except Exception:  # nothing pads them, which will do for micro-batches of one
+    except Exception:  # Nothing pads the samples, which is fine for micro-batches of one.
         return Data(batch([probed[largest[0]]] * 2), has_evaluation, collates, probes_alike)
     again = (batch([probed[number] for number in chosen], seed).tensors() for seed in range(1, RECOLLATIONS))
     by_chance = any(not all(map(torch.equal, other, together.tensors())) for other in again)
@@ -218,7 +218,7 @@ def collated_data(source: Source, model: nn.Module, first: list[Any], probed: li
 
 
 def python_data(source: Source, model: nn.Module, folder: Path, one_by_one: bool) -> Data:
-    """Within a split, sizes can vary only under a collate_fn, or if the model takes samples `one_by_one`."""
+    """Stores and probes the data. Sizes can vary within a split only with a collate_fn or `one_by_one`."""
     given = {"training": source.train, "evaluation": source.eval}
     for role, data in given.items():
         if is_path(data):
@@ -262,7 +262,7 @@ def keys_of(model: nn.Module) -> set[str]:
 
 
 def needs_fewer_keys(source: Source, model: nn.Module, items: list[Any]) -> bool:
-    """A tokenized data set often keeps its text, which a collator that pads can't make a tensor of."""
+    """Returns whether the collate_fn works only without unused keys, such as a tokenized data set's text."""
 
     def takes_them(collate_fn: Collate) -> bool:
         with contextlib.suppress(Exception):
@@ -289,7 +289,7 @@ def path_settings(model: nn.Module, data: Any, eval_data: Any) -> dict[str, Any]
 
 
 def image_settings_of(folder: Path) -> dict[str, Any]:
-    """Those with which the run in `folder` read its images. The trainer would refuse a default as idle."""
+    """Returns the image settings of the run in `folder`, except defaults, which the trainer might refuse."""
     manifests = sorted(folder.glob("**/checkpoints/step-*[0-9]/manifest.json"))
     stored = json.loads(manifests[-1].read_text())["settings"] if manifests else {}
     if stored.get("task.data_source", '""') != '""':
@@ -307,7 +307,7 @@ def task_section(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def stored_data(settings: Mapping[str, Any], folder: Path, predicts: bool) -> Data:
-    """Only the trainer knows what its readers make of a path. It gets the section `task` alone."""
+    """Asks the trainer for a first batch, since only its readers know what a path holds."""
     from safetensors import safe_open
 
     (folder / "task.yaml").write_text(yaml.safe_dump({"task": task_section(settings)}), "utf-8")

@@ -22,7 +22,7 @@ def is_on_a_gpu(model: nn.Module) -> bool:
 
 
 def move(model: nn.Module, places: dict[str, torch.device]) -> None:
-    """Each tensor stays the same object, since the user's optimizer or another module may hold it."""
+    """Moves tensors in place, since the user's optimizer or another module may hold the same objects."""
     for name, tensor in tensors_of(model).items():
         if name in places:
             tensor.data = tensor.data.to(places[name])
@@ -48,8 +48,8 @@ def on_the_cpu(model: nn.Module) -> Iterator[None]:
 
 
 def preferring_the_cpu(model: nn.Module, work: Callable[[], Result]) -> Result:
-    """An export takes several times the weights' memory, and its trials may give the model an index that is
-    out of range, which a GPU does not survive. So only a model that can't run on the CPU stays on its GPU."""
+    """Runs `work` with the model on the CPU, unless it runs only on its GPU. An export takes several times
+    the weights' memory, and its trials may index out of range, which a GPU does not survive."""
     if not is_on_a_gpu(model):
         return work()
     try:

@@ -10,7 +10,7 @@ PREFIX = b"\036lockstep "
 
 
 class Event(NamedTuple):
-    kind: str  # This is one of LauncherEvent's kinds, or OUTPUT for a line that is meant for people.
+    kind: str  # The kind is one of LauncherEvent's, or OUTPUT for a line that is meant for people.
     text: str
     step: int = 0
     last_step: int = 0

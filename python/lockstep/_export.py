@@ -1,4 +1,4 @@
-"""lockstep.export: two graphs and one set of weights, in one torch.export archive."""
+"""Implements lockstep.export, which writes two graphs and one set of weights into a torch.export archive."""
 
 import contextlib
 import json
@@ -52,7 +52,7 @@ from lockstep._transformers import (
 )
 
 FORMAT = 1
-TRACED_ROWS = 2  # torch.export takes a size of 1 for a constant
+TRACED_ROWS = 2  # torch.export takes a size of 1 for a constant.
 COUPLED = (
     "a sample's {} depends on the other samples of its micro-batch, or on their padding, so the rank count "
     "and batch_size change the training. Pad on the right, and mask it; a loss that is not a mean over "
@@ -103,7 +103,7 @@ def unwrapped(model: nn.Module) -> nn.Module:
         raise TypeError(f"expected an nn.Module, not {type(model).__name__}")
     if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
         model = model.module
-    return getattr(model, "_orig_mod", model)  # of torch.compile
+    return getattr(model, "_orig_mod", model)  # torch.compile keeps the model in _orig_mod.
 
 
 def write_archive(
@@ -114,8 +114,8 @@ def write_archive(
     autocast: torch.dtype | None = None,
     report: Callable[[str], None] = lambda _: None,
 ) -> None:
-    """Unless it `trains`, the evaluation graph stands for both. `autocast` is the type of the mixed precision
-    that the graphs should suit best. `report` is told of each stage."""
+    """Exports, checks and saves the graphs. Without `trains`, the evaluation graph stands for both. The
+    graphs suit the mixed-precision type `autocast` best, and `report` is told of each stage."""
     found, programs = {}, []
     if trains:
         report("checking the model's loss")
@@ -172,7 +172,7 @@ def example_tensors(module: Trainable, example_args: Any, target: torch.Tensor |
         )
     if (weight := next(module.model.parameters(), None)) is not None:
         given = [t.to(weight.device) for t in given]
-    if pretrained_parts(module):  # which are exported in float32
+    if pretrained_parts(module):  # Transformers' models are exported in float32.
         given = [t.float() if t.dtype in (torch.float16, torch.bfloat16) else t for t in given]
     examples = tuple(given[: len(examples)])
     if module.lockstep_loss is None or target is not None:
@@ -202,7 +202,7 @@ def tracing(module: Trainable, examples: Examples, least_size: int) -> Iterator[
         traceable_experts(module),
         warnings.catch_warnings(),
     ):
-        # PyTorch's own RNNs do this, and users can't change that.
+        # PyTorch's own RNNs cause this warning, and users can't change that.
         warnings.filterwarnings("ignore", r"The tensor attributes \S+\._flat_weights\[")
         yield
 
@@ -226,9 +226,9 @@ def varying_program(module: Trainable, examples: Examples) -> ExportedProgram:
 def faithful_program(
     module: Trainable, examples: Examples, mode: str, autocast: torch.dtype | None, least_size: int
 ) -> ExportedProgram:
-    """One graph serves every precision, so it must hold the regions that only autocast opens."""
-    own = weight_type(module)
-    idle = own if own in NARROW_TYPES.values() else torch.float32
+    """Exports and checks one graph for every precision, with the regions that only autocast opens."""
+    weight_dtype = weight_type(module)
+    idle = weight_dtype if weight_dtype in NARROW_TYPES.values() else torch.float32
 
     def checked_export(dtype: torch.dtype | None) -> ExportedProgram:
         is_narrow = dtype not in (None, idle)
@@ -244,13 +244,13 @@ def faithful_program(
         check_graph(module, program, examples, mode)
         return program
 
-    if autocast is not None and own == torch.float32:
+    if autocast is not None and weight_dtype == torch.float32:
         # This fails for a model that names the 16-bit type itself, or computes something else in it.
         with contextlib.suppress(Exception):
             return checked_export(autocast)
     try:
         return checked_export(idle)
-    except Exception as error:  # what goes wrong without autocast too is raised again below
+    except Exception as error:  # An error that also occurs without autocast is raised again below.
         cause = str(error).partition("\n")[0].partition(". ")[0]
     with naming_branches():
         program = checked_export(None)
@@ -286,10 +286,10 @@ def save(training: ExportedProgram, evaluation: ExportedProgram, extras: dict[st
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".lockstep-") as folder:
         first, second = Path(folder, "model.pt2"), Path(folder, "evaluation.pt2")
         for name, frozen in list(training.named_parameters()):
-            if not frozen.requires_grad and frozen in NARROW_VALUES:  # which the trainer holds as stored
+            if not frozen.requires_grad and frozen in NARROW_VALUES:  # The trainer keeps their stored type.
                 training.state_dict[name] = nn.Parameter(NARROW_VALUES[frozen], requires_grad=False)
         torch.export.save(training, first)
-        for name, _ in list(evaluation.named_parameters()):  # the first has their values already
+        for name, _ in list(evaluation.named_parameters()):  # The training program has the values.
             evaluation.state_dict[name] = nn.Parameter(torch.empty(0))
         torch.export.save(evaluation, second)
         with zipfile.ZipFile(first, "a") as archive, zipfile.ZipFile(second) as other:

@@ -18,31 +18,31 @@ from lockstep._export_spec import ExportSpec
 from lockstep._precision import NARROW_TYPES, type_name
 from lockstep._trainable import in_mode, leaving_no_trace
 
-# Of a stored run whose archive has no type in its name: in float32, and with no spare axes.
+# This marks a stored run's archive with no type in its name. It was traced in float32, without spare axes.
 FIRST_TRACING = "first"
 
 
 def digest_of(tensors: Iterable[Any]) -> str:
     digest = hashlib.sha256()
     for tensor in tensors:
-        if isinstance(tensor, torch.Tensor):  # a state dict may have other entries
+        if isinstance(tensor, torch.Tensor):  # A state dict may have other entries.
             digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
     return digest.hexdigest()
 
 
 class CallLog(TorchFunctionMode):
-    """Every call that a forward pass makes into torch, and where each of its tensors came from."""
+    """Logs every call that a forward pass makes into torch, and where each of its tensors came from."""
 
     def __init__(self, named: Mapping[str, Any]) -> None:
         super().__init__()
         self.lines: list[str] = []
-        self.names = WeakIdKeyDictionary()  # so that activations are freed as in any forward pass
+        self.names = WeakIdKeyDictionary()  # Weak keys let activations be freed as in any forward pass.
         self.names.update(
             (tensor, name) for name, tensor in named.items() if isinstance(tensor, torch.Tensor)
         )
 
     def describe(self, tensor: torch.Tensor) -> str:
-        if tensor not in self.names:  # a constant, whose values go into the archive
+        if tensor not in self.names:  # An unknown tensor is a constant, whose values go into the archive.
             self.names[tensor] = digest_of([tensor])
         return f"{self.names[tensor]} {tensor.dtype} {list(tensor.shape)} {tensor.requires_grad}"
 
@@ -59,12 +59,13 @@ class CallLog(TorchFunctionMode):
         return result
 
 
-def graph_key(problem: ExportSpec) -> str:
-    """Differs if the graphs would. A hash of the source would miss attributes, globals and libraries.
+def graph_key(spec: ExportSpec) -> str:
+    """Returns a key that changes whenever the exported graphs would.
 
-    The examples are not cut for this, since a sliding window, say, shows only in texts that are longer.
+    A hash of the source would miss attributes, globals and libraries. The examples are not cut short, since a
+    sliding window, say, shows only in longer texts.
     """
-    module, examples = problem.module, problem.examples.batch
+    module, examples = spec.module, spec.examples.batch
     state = module.model.state_dict(keep_vars=True)
     log = CallLog(state | {f"input {place}": tensor for place, tensor in enumerate(examples)})
     for training in (True, False):
@@ -75,7 +76,7 @@ def graph_key(problem: ExportSpec) -> str:
             log.lines += map(log.describe, outputs)
             del outputs
     shapes = {name: getattr(tensor, "shape", None) for name, tensor in state.items()}
-    axes = sorted(problem.examples.varying | problem.examples.without_spare_axes().free)
+    axes = sorted(spec.examples.varying | spec.examples.without_spare_axes().free)
     return hashlib.sha256(
         repr((FORMAT, torch.__version__, module.input_names, shapes, axes, log.lines)).encode()
     ).hexdigest()
@@ -86,27 +87,26 @@ def show_stage(text: str) -> None:
 
 
 def tracing_of(archive: Path) -> str:
-    """The type under whose autocast it was traced, which ends its name."""
+    """Returns the autocast type that the archive was traced under, which ends its file name."""
     return "-".join(archive.stem.split("-")[3:]) or FIRST_TRACING
 
 
 def archive_in(
     folder: Path,
-    problem: ExportSpec,
+    spec: ExportSpec,
     key: str,
     weights: str,
     autocast: torch.dtype | None,
     resumes: bool,
     trains: bool,
 ) -> Path:
-    """A resume takes its weights from the checkpoint, so the archive's may be any."""
+    """Returns the archive, and exports it if need be. A resume ignores its weights, so any will do then."""
     if resumes and (any_earlier := next(folder.glob("model-*.pt2"), None)):
-        tracing = tracing_of(
-            any_earlier
-        )  # The run's graph must come out again, whatever the settings are now.
+        # The run's graph must come out again, whatever the settings are now.
+        tracing = tracing_of(any_earlier)
     else:
         tracing = type_name(autocast or torch.float32)
-    examples = problem.examples.without_spare_axes() if tracing == FIRST_TRACING else problem.examples
+    examples = spec.examples.without_spare_axes() if tracing == FIRST_TRACING else spec.examples
     rest = hashlib.sha256(repr((weights, sorted(examples.spare))).encode()).hexdigest()
     path = folder / f"model-{key[:12]}-{rest[:12]}-{tracing}.pt2"
     if path.exists():
@@ -119,7 +119,7 @@ def archive_in(
     options = (path, trains, NARROW_TYPES.get(tracing), show_stage)
     if examples.spare:
         with contextlib.suppress(Exception):  # What fails without those axes too is raised again below.
-            write_archive(problem.module, examples, *options)
+            write_archive(spec.module, examples, *options)
             return path
-    write_archive(problem.module, examples.without_spare_axes() if examples.spare else examples, *options)
+    write_archive(spec.module, examples.without_spare_axes() if examples.spare else examples, *options)
     return path

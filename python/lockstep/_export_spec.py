@@ -1,4 +1,4 @@
-"""From a model, a loss and a first batch to the module that is exported, and the trainer's task."""
+"""Derives the export spec, a module and the trainer's task, from a model, a loss and a first batch."""
 
 import contextlib
 import inspect
@@ -20,12 +20,12 @@ TARGET_NAMES = (*LABEL_KEYS, "target", "targets", "y")
 
 @dataclass
 class Batch:
-    """A call of the model, and its target."""
+    """A Batch holds the arguments of one call of the model, and the target."""
 
     args: list[torch.Tensor] = field(default_factory=list)
     kwargs: dict[str, torch.Tensor] = field(default_factory=dict)
     target: torch.Tensor | None = None
-    by_name: bool = False  # so the model may take the target as `labels`
+    by_name: bool = False  # If true, the model may take the target as `labels`.
     constants: dict[str, Any] = field(default_factory=dict)  # further arguments, the same in every batch
 
     def tensors(self) -> Tensors:
@@ -37,11 +37,11 @@ class ExportSpec:
     module: Trainable
     examples: Examples
     task: str
-    inputs_of: Callable[[Batch], Tensors]  # the module's, of any batch
+    inputs_of: Callable[[Batch], Tensors]  # maps any batch to the module's inputs
 
 
 def parameters_of(model: nn.Module) -> tuple[list[str], int, bool]:
-    """The names that forward takes, how many of them it needs, and whether it takes any others by name."""
+    """Returns the names that forward takes, how many of them it requires, and whether it has **kwargs."""
     every = inspect.signature(signature_holder(model).forward).parameters.values()
     named = [p for p in every if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     return (
@@ -73,7 +73,7 @@ def batch_of(columns: Columns, model: nn.Module) -> Batch:
 
 
 def as_the_model_takes_it(batch: Batch, model: nn.Module) -> Batch:
-    """The trainer converts real numbers to the weights' type, whatever the data's."""
+    """Moves the batch to the weights' device, and converts real numbers to their type as the trainer does."""
     weight = next((p for p in model.parameters() if p.is_floating_point()), torch.zeros(()))
 
     def converted(tensor: torch.Tensor) -> torch.Tensor:
@@ -85,12 +85,12 @@ def as_the_model_takes_it(batch: Batch, model: nn.Module) -> Batch:
 
 
 def is_distribution(target: torch.Tensor) -> bool:
-    """Over the second dimension, as far as probabilities that were stored in 16 bits can be."""
+    """Returns whether `target` holds probabilities over its second dimension, within 16-bit rounding."""
     return target.is_floating_point() and bool(target.min() >= 0 and (target.sum(1) - 1).abs().max() < 0.02)
 
 
 def cross_entropy_for(logits: torch.Tensor, target: torch.Tensor) -> Loss:
-    """Of the first output, whose classes may also come last, as a language model's do."""
+    """Returns a cross-entropy of the first output, whose classes may come last, as a language model's do."""
     classes_last = logits.dim() > 2 and logits.shape[:-1] == target.shape
     if classes_last and logits.shape[2:] == target.shape[1:]:
         raise DataError("the classes could be the second or the last dimension of the output; give a loss")
@@ -111,7 +111,7 @@ def cross_entropy_for(logits: torch.Tensor, target: torch.Tensor) -> Loss:
 
 @contextlib.contextmanager
 def refusing_broadcasts() -> Iterator[None]:
-    """PyTorch only warns when a loss compares every output with every target, as with [N, 1] and [N]."""
+    """Raises where PyTorch only warns that a loss broadcasts, as with the shapes [N, 1] and [N]."""
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Using a target size")
         try:
@@ -123,7 +123,7 @@ def refusing_broadcasts() -> Iterator[None]:
 def attempt(
     model: nn.Module, batch: Batch, loss: Loss | None, target_as: str | None = None
 ) -> tuple[ExportSpec, Tensors]:
-    """The spec as a custom task, and its outputs."""
+    """Runs the model once, and returns its export spec, with the task "custom", and its outputs."""
     kwargs = batch.kwargs | ({target_as: batch.target} if target_as and batch.target is not None else {})
     module = Trainable(model, batch.args, kwargs | batch.constants, loss, loss_first=True)
 
@@ -133,7 +133,7 @@ def attempt(
     examples = inputs_of(batch)
     with in_mode(module, training=False):
         if any(nn.parameter.is_lazy(p) for p in model.parameters()):
-            module(*examples)  # they draw their weights from the user's generator
+            module(*examples)  # Lazy modules draw their weights from the user's generator.
         with leaving_no_trace(module), refusing_broadcasts():
             return ExportSpec(module, Examples(examples), "custom", inputs_of), module(*examples)
 
@@ -145,14 +145,14 @@ def is_one_class_each(prediction: torch.Tensor, target: torch.Tensor) -> bool:
 
 
 def with_its_task(spec: ExportSpec, outputs: Tensors, target: torch.Tensor | None) -> ExportSpec:
-    """A classifier gets its accuracy, whichever loss it has."""
+    """Sets the task to classification if the outputs fit, so that any classifier gets an accuracy."""
     if target is not None and len(outputs) > 1 and is_one_class_each(outputs[1], target):
         spec.task = "classification"
     return spec
 
 
 def without_a_loss(model: nn.Module, batch: Batch) -> tuple[ExportSpec, Tensors]:
-    """The model gets the target if it needs it, or if it then returns its own loss."""
+    """Tries the model with no loss. It gets the target if it needs it, or then returns its own loss."""
     names, needed, takes_any = parameters_of(model)
     free = [name for name in names[len(batch.args) :] if name not in batch.kwargs]
     name = next((name for name in free if name in (LABEL_KEYS if batch.by_name else TARGET_NAMES)), None)
@@ -160,7 +160,7 @@ def without_a_loss(model: nn.Module, batch: Batch) -> tuple[ExportSpec, Tensors]
         spec, outputs = attempt(model, batch, None, name)
         if outputs[0].dim() == 0 or names.index(name) < needed:
             return spec, outputs
-    elif takes_any:  # a wrapper, which may hand `labels` on to a module that has no such argument
+    elif takes_any:  # A wrapper may hand `labels` on to a module that has no such argument.
         with contextlib.suppress(TypeError):
             spec, outputs = attempt(model, batch, None, "labels")
             if outputs[0].dim() == 0:
@@ -171,7 +171,8 @@ def without_a_loss(model: nn.Module, batch: Batch) -> tuple[ExportSpec, Tensors]
 def export_spec_of(
     model: nn.Module, batch: Batch, loss: Loss | None, task: str | None, from_files: bool
 ) -> ExportSpec:
-    """`task` is the user's choice. The trainer's own readers tell one class for each sample from several."""
+    """Chooses the loss and the task. `task` is the user's choice, if there is one. With `from_files`, the
+    trainer's readers tell single-label from multi-label data themselves."""
     batch = as_the_model_takes_it(batch, model)
     target = batch.target
     if isinstance(loss, type):
@@ -197,7 +198,7 @@ def export_spec_of(
         spec.task = "classification"
         return spec
     spec, outputs = attempt(model, batch, cross_entropy_for(outputs[0], target))
-    spec.task = "classification" if outputs[1].dim() == 2 else "custom"  # of labels that are shares
+    spec.task = "classification" if outputs[1].dim() == 2 else "custom"  # The labels may be probabilities.
     return spec
 
 

@@ -1,4 +1,4 @@
-"""Digests of the data and functions that a call is given. They are equal in another process if those are."""
+"""Computes digests of a call's data and functions. Equal objects have equal digests in any process."""
 
 import argparse
 import contextlib
@@ -20,25 +20,25 @@ import numpy as np
 import torch
 
 PLAIN = (bool, int, float, complex, str, bytes, np.generic, os.PathLike, types.NoneType)
-# Their state moves on as they are used, and says nothing of the data.
+# A generator's state changes as it is used, and says nothing about the data.
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 # Objects of these libraries hold no samples, and change as they are used.
 TOOLS = ("logging", "tokenizers", "transformers")
-# A function may take its settings from these.
+# A function may take its settings from objects of these types.
 HOLDERS = (dict, list, tuple, set, np.ndarray, torch.Tensor, argparse.Namespace, types.SimpleNamespace)
 BYTES_AT_ONCE = 1 << 26
 MOST_MAPPED_BYTES = 1 << 30  # A larger memory map is known by its file's size and time.
 MOST_SETTINGS = 64  # A list or dict with more entries is taken for data.
-LONGEST_SETTING = 4096  # So is a longer text.
+LONGEST_SETTING = 4096  # A longer text is taken for data.
 
 
 def is_users(code: Any) -> bool:
-    """Whether a class or function goes to the data processes whole, and not by its name."""
+    """Returns whether a class or function is pickled by value for the data processes, and not by name."""
     return getattr(code, "__module__", "") == "__main__" or "<locals>" in getattr(code, "__qualname__", "")
 
 
 def is_in_project(code: Any) -> bool:
-    """Whether a module, or that of a class or function, is a file of the user's and not an installed one."""
+    """Returns whether a module, class or function comes from a user's file and not from an installed one."""
     module = code if inspect.ismodule(code) else sys.modules.get(getattr(code, "__module__", None) or "")
     path = Path(getattr(module, "__file__", None) or "")
     is_installed = path.is_relative_to(sysconfig.get_path("stdlib")) or any(
@@ -48,7 +48,7 @@ def is_in_project(code: Any) -> bool:
 
 
 def is_cache(name: Any, value: Any) -> bool:
-    """Whether an attribute fills as samples are fetched. One that is whole from the start is data."""
+    """Returns whether an attribute fills as samples are fetched. One that is full from the start is data."""
     is_whole = isinstance(value, torch.Tensor | np.ndarray) or (
         isinstance(value, list) and not any(item is None for item in value)
     )
@@ -56,13 +56,13 @@ def is_cache(name: Any, value: Any) -> bool:
 
 
 def named_by(function: types.FunctionType) -> Iterator[Any]:
-    """Its defaults, its closure, and the globals that it or a function within it names."""
+    """Yields a function's defaults, its closure, and the globals that it or a nested function reads."""
     yield from (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
     for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # raised by a cell that is still empty
+        with contextlib.suppress(ValueError):  # A cell that is still empty raises ValueError.
             yield cell.cell_contents
     steps = [step for code in codes_in(function.__code__) for step in dis.get_instructions(code)]
-    assigned = {step.argval for step in steps if step.opname == "STORE_GLOBAL"}  # such as a counter
+    assigned = {step.argval for step in steps if step.opname == "STORE_GLOBAL"}  # A global may be a counter.
     read = dict.fromkeys(step.argval for step in steps if step.opname == "LOAD_GLOBAL")
     yield from (function.__globals__[name] for name in read if name in function.__globals__.keys() - assigned)
 
@@ -75,7 +75,7 @@ def codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
 
 
 class DataDigest:
-    """Of all tensors, arrays and collections that an object reaches, and of the files that those name.
+    """Hashes all tensors, arrays and collections that an object reaches, and the files that those name.
 
     A lone number or short text, in an attribute or a small dict, is left out. It is as likely a setting that
     the data does not depend on, a temporary path or a counter. Within a row of a long list, it counts.
@@ -83,7 +83,7 @@ class DataDigest:
 
     def __init__(self) -> None:
         self.digest: Any = hashlib.sha256()
-        self.seen: dict[int, Any] = {}  # It keeps the objects, so that no id is used twice.
+        self.seen: dict[int, Any] = {}  # The dict keeps the objects alive, so that no id is used twice.
         self.in_rows = False
 
     def add_text(self, value: Any) -> None:
@@ -158,10 +158,10 @@ class DataDigest:
         if library in TOOLS and not isinstance(value, Mapping):
             return
         self.add(type(value))
-        if library == "datasets" and hasattr(value, "table"):  # which pickles only the path of its file
+        if library == "datasets" and hasattr(value, "table"):  # Such a table pickles only its file's path.
             is_large_file = hasattr(value, "path") and value.table.nbytes > MOST_MAPPED_BYTES
             return self.add_file(value.path) if is_large_file else self.add(value.table)
-        try:  # The pickled state leaves out what an object has only remembered.
+        try:  # The pickled state leaves out what an object has only cached.
             _, arguments, state, items, entries = (*value.__reduce_ex__(4), None, None, None)[:5]
         except Exception:  # What can't be pickled does not reach the data processes.
             return
@@ -204,7 +204,7 @@ class DataDigest:
         elif isinstance(value, types.MethodType):
             self.add((value.__self__, value.__func__))
         elif isinstance(value, type):
-            before, self.in_rows = self.in_rows, False  # What its methods name is no part of a row.
+            before, self.in_rows = self.in_rows, False  # What a class's methods name is no part of a row.
             for base in filter(is_users, value.__mro__):
                 self.add(
                     tuple(
@@ -219,7 +219,7 @@ class DataDigest:
 
 
 class FunctionDigest(DataDigest):
-    """Also of the code of the functions that an object reaches, and of the lone values that those name."""
+    """Also hashes the code of the functions that an object reaches, and the lone values that those name."""
 
     def add_lone(self, value: Any) -> None:
         if not isinstance(value, os.PathLike) and not (isinstance(value, str) and os.sep in value):
@@ -231,7 +231,7 @@ class FunctionDigest(DataDigest):
         names = [name for code in codes_in(function.__code__) for name in code.co_names]
         for value in named_by(function):
             if isinstance(value, list) and "append" in names:
-                continue  # It may be a log of the function's results.
+                continue  # The list may be a log of the function's results.
             if inspect.ismodule(value) and is_in_project(value):
                 self.add(tuple(vars(value)[name] for name in names if name in vars(value)))
             elif isinstance(value, PLAIN + HOLDERS) or is_users(value) or is_in_project(value):
@@ -239,7 +239,7 @@ class FunctionDigest(DataDigest):
 
 
 class StagedDataDigest(DataDigest):
-    """For data that is made anew at each start, so that its files may have another folder and time."""
+    """Hashes data that is staged anew at each start, and so ignores its files' folders and times."""
 
     def add_file(self, path: Any) -> None:
         with contextlib.suppress(OSError, ValueError):
@@ -259,7 +259,7 @@ class Crc32:
 
 
 class SampleDigest(StagedDataDigest):
-    """Every number in a sample counts, and its class does not. A CRC keeps it quick."""
+    """Hashes every number in a sample, but not the sample's class. A CRC keeps it quick."""
 
     def __init__(self) -> None:
         self.digest, self.seen, self.in_rows = Crc32(), {}, True
@@ -280,7 +280,7 @@ def data_digest(data: Any, staged: bool = False) -> str:
     if isinstance(data, list | tuple):
         digest.add_rows(data)
     else:
-        digest.add_items([data])  # so that a small dict of samples is not taken for settings
+        digest.add_items([data])  # As an item, a small dict of samples is not taken for settings.
     return str(digest.digest.hexdigest())
 
 

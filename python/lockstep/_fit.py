@@ -1,4 +1,4 @@
-"""lockstep.fit and lockstep.predict: export, run the trainer, and bring back the result."""
+"""Implements lockstep.fit and lockstep.predict, which export, run the trainer and bring back the result."""
 
 import contextlib
 import hashlib
@@ -43,18 +43,18 @@ from lockstep._worker import Source
 
 PathLike = str | os.PathLike[str]
 LAUNCHER_SETTINGS = ("max_restarts", "min_np", "backoff", "grace")
-UNFINISHED_FILE = "fit/interrupted"  # from the start of a call until it has returned the weights
+UNFINISHED_FILE = "fit/interrupted"  # This file exists from a call's start until it has returned the weights.
 ARGUMENTS = ("model", "datadir", "dataroot", "data_source", "python")
 
 
 class Launch(NamedTuple):
     command: list[str]
-    token: str  # of the run folder's owner
-    new_files: set[Path]  # They were made for a resume, and go again if the trainer refuses that.
+    token: str  # the token of the run folder's owner
+    new_files: set[Path]  # These files were made for a resume, and are deleted if the trainer refuses it.
 
 
 class Call:
-    """What fit and predict share. Its files go into the subfolder fit/ of the run folder."""
+    """A Call holds what fit and predict share. Its files go into the subfolder fit/ of the run folder."""
 
     def __init__(
         self,
@@ -71,7 +71,7 @@ class Call:
             raise TrainingError(f"{taken[0]} is no setting here, since the model and the data are arguments")
         self.launch = [] if nproc is None else ["-np", str(nproc)]
         self.launch += ["--oversubscribe"] if hostfile is None else ["--hostfile", os.path.abspath(hostfile)]
-        self.launch += ["--allow-run-as-root"] * (os.geteuid() == 0)  # as in a container or a hosted notebook
+        self.launch += ["--allow-run-as-root"] * (os.geteuid() == 0)  # Containers and notebooks run as root.
         for name in LAUNCHER_SETTINGS:
             if (value := settings.pop(name, None)) is not None:
                 self.launch += ["--" + name.replace("_", "-"), str(value)]
@@ -105,7 +105,7 @@ class Call:
     def take_data(self, scratch: Path) -> Data:
         if self.from_files:
             return stored_data(self.settings, scratch, self.predicts)
-        ask_trainer("--print_config", *flags_of(self.settings))  # refuses a wrong setting at once
+        ask_trainer("--print_config", *flags_of(self.settings))  # This refuses a wrong setting at once.
         sizes = (self.settings.get("batch_size"), self.settings.get("global_batch_size"))
         return python_data(self.source, self.model, scratch, one_by_one=1 in sizes)
 
@@ -128,7 +128,7 @@ class Call:
         return [program("trainrun"), *launch, program("trainer"), *flags_of(settings)]
 
     def refuse_another_run(self, folder: Path, identity: Identity) -> None:
-        """A resume takes all weights from the run, the frozen ones too, which then replace the model's."""
+        """Raises if `folder` holds another run, whose weights, frozen or not, would replace the model's."""
         from_a_file = "init_checkpoint" in self.settings
         record = folder / "fit/frozen.txt"
         base = digest_of(p for p in self.model.parameters() if not p.requires_grad)
@@ -143,7 +143,7 @@ class Call:
             )
 
     def digests(self, spec: ExportSpec) -> tuple[str, str]:
-        """Of the graph, and of the weights."""
+        """Returns the digests of the graph and of the weights."""
         return graph_key(spec), digest_of(self.model.state_dict().values())
 
 
@@ -156,7 +156,8 @@ def as_training_errors() -> Iterator[None]:
 
 
 def load_back(model: nn.Module, weights: dict[str, torch.Tensor]) -> None:
-    """Rounding to 16 bits would lose much of an update, and a model of two types would not run."""
+    """Loads the weights. A model that trains 16-bit weights becomes all float32 first, since rounding would
+    lose much of an update, and a model of two types would not run."""
     if any(p.requires_grad and p.element_size() == 2 for p in model.parameters()):
         model.float()
     model.load_state_dict(weights)
@@ -165,7 +166,7 @@ def load_back(model: nn.Module, weights: dict[str, torch.Tensor]) -> None:
 def unnamed_folders(
     runs: Path, call: Call, spec: ExportSpec, digests: tuple[str, str], identity: Identity
 ) -> Iterator[Path]:
-    """Those in which this very call was interrupted, and new ones."""
+    """Yields the run folders in which this very call was interrupted, and new ones."""
     train = call.source.train
     data = (digest_of(spec.examples.batch), len(train) if isinstance(train, Sized) else 0)
     mark = hashlib.sha256(repr((digests, data, flags_of(call.settings))).encode()).hexdigest()[:6]
@@ -215,7 +216,7 @@ def fit(
     with_its_loss = nn.ModuleList([model, *([loss] if isinstance(loss, nn.Module) else [])])
 
     def prepare() -> tuple[Path, Launch, Identity]:
-        held.close()  # what a first attempt has taken
+        held.close()  # This releases the folder that a first attempt has taken.
         token = held.enter_context(owning(place)) if named else ""
         with (
             as_training_errors(),
@@ -287,9 +288,9 @@ def predict(
     hostfile: PathLike | None = None,
     **settings: Any,
 ) -> torch.Tensor | list[torch.Tensor]:
-    """The model's first output for every sample, in order and in evaluation mode. The data needs no labels.
+    """Returns the model's first output for every sample, in order and in evaluation mode.
 
-    They are one tensor, or a list where their sizes vary.
+    The result is one tensor, or a list where the outputs' sizes vary. The data needs no labels.
 
     With a `model_dir`, the files stay in its subfolder predict/, and images are read as that run read them.
     """
@@ -297,7 +298,7 @@ def predict(
 
     named = settings.pop("model_dir", None)
     given: Any = data
-    # Other hosts don't have this one's temporary folder.
+    # Other hosts can't see this host's temporary folder.
     across_hosts = hostfile is not None or "SLURM_JOB_ID" in os.environ
     place = named or ("runs" if across_hosts else tempfile.gettempdir())
     if named and is_path(data):
@@ -327,7 +328,7 @@ def predict(
 
 @contextlib.contextmanager
 def frozen(model: nn.Module) -> Iterator[None]:
-    """The trainer holds a frozen weight in its stored type, and gives it no gradient."""
+    """Freezes all weights for a while, so that the trainer keeps their stored type and makes no gradients."""
     trained = [p for p in model.parameters() if p.requires_grad]
     try:
         for parameter in trained:

@@ -1,4 +1,4 @@
-"""Who owns a run folder, and the private files that a call has in it."""
+"""Locks a run folder for a call, and manages the private files that the call has in it."""
 
 import contextlib
 import errno
@@ -14,7 +14,7 @@ from pathlib import Path
 from lockstep._job import TrainingError
 
 DATA_FILE, SOURCE_FILE = "data.pt", "lockstep_source.py"
-OWNER_FILE = ".owner"  # as in job/run_folder.h
+OWNER_FILE = ".owner"  # The name must match job/run_folder.h.
 SCRATCH_PREFIX = ".lockstep-"
 PATIENCE_SECONDS = 3  # A job that was just stopped may take a moment to let go.
 
@@ -24,7 +24,7 @@ class FolderInUseError(TrainingError):
 
 
 def try_lock(descriptor: int) -> bool:
-    """A file system without locks refuses nobody, as for the trainer."""
+    """Returns whether the lock was taken. As in the trainer, a file system without locks refuses nobody."""
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
@@ -42,7 +42,7 @@ def is_held(path: Path) -> bool:
 
 @contextlib.contextmanager
 def made(folder: Path) -> Iterator[None]:
-    """What this had to make goes again if it stays empty, so that a refused call leaves no folder."""
+    """Makes `folder`, and later removes new folders that stay empty, so that a refused call leaves none."""
     missing = [path for path in (folder, *folder.parents) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     try:
@@ -70,24 +70,24 @@ def take_lock(folder: Path) -> int:
 
 @contextlib.contextmanager
 def owning(folder: Path) -> Iterator[str]:
-    """Holds the folder, and at the end deletes the user's data from it. Gives the token for its trainers."""
-    own = folder / "fit"
-    with made(own):
+    """Locks the folder, yields the token for its trainers, and finally deletes the user's data from it."""
+    fit_folder = folder / "fit"
+    with made(fit_folder):
         descriptor, token = take_lock(folder), secrets.token_hex(8)
         try:
             os.ftruncate(descriptor, 0)
             os.write(descriptor, token.encode())
-            for leftover in own.glob(f"{SCRATCH_PREFIX}*"):
+            for leftover in fit_folder.glob(f"{SCRATCH_PREFIX}*"):
                 shutil.rmtree(leftover, ignore_errors=True)
             yield token
         finally:
-            for path in (own / DATA_FILE, own / SOURCE_FILE, folder / OWNER_FILE):
+            for path in (fit_folder / DATA_FILE, fit_folder / SOURCE_FILE, folder / OWNER_FILE):
                 path.unlink(missing_ok=True)
             os.close(descriptor)
 
 
 def first_free(folders: Iterator[Path], held: contextlib.ExitStack) -> tuple[Path, str]:
-    """Takes it for as long as `held` lasts, and gives its token too."""
+    """Locks the first free folder for as long as `held` lasts, and returns it with its token."""
     while True:
         with contextlib.suppress(FolderInUseError):
             folder = next(folders)
@@ -100,7 +100,7 @@ def has_run(folder: Path) -> bool:
 
 @contextlib.contextmanager
 def scratch_in(folder: Path) -> Iterator[Path]:
-    """A private folder on that file system, so that files can be moved. Those of killed calls are removed."""
+    """Yields a private folder in `folder`, so that files can be moved. Those of killed calls are removed."""
     with made(folder):
         for lock in folder.glob(f"{SCRATCH_PREFIX}*/.in-use"):
             with contextlib.suppress(OSError):
@@ -111,5 +111,5 @@ def scratch_in(folder: Path) -> Iterator[Path]:
             open(f"{name}/new", "wb") as file,
         ):
             try_lock(file.fileno())
-            os.rename(file.name, f"{name}/.in-use")  # only now, or another call might take it for a leftover
+            os.rename(file.name, f"{name}/.in-use")  # Before the lock, this name would mark a leftover.
             yield Path(name)

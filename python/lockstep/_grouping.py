@@ -1,4 +1,4 @@
-"""Which samples of a global batch share a micro-batch and a rank, so that little of the work is padding."""
+"""Decides which samples share a micro-batch and a rank, so that little of the work is padding."""
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,12 +10,12 @@ CHARACTERS_PER_TOKEN = 4
 
 
 def length_of(item: Any) -> int:
-    """That of its longest part. Text counts only where the item has no numbers to go by."""
+    """Returns the length of the item's longest part. Text counts only if the item has no numbers to go by."""
 
     def sizes(part: Any) -> tuple[int, int]:
         if isinstance(part, str):
             return 0, len(part) // CHARACTERS_PER_TOKEN
-        if hasattr(part, "shape") or hasattr(part, "getbands"):  # a tensor, an array, or a PIL image
+        if hasattr(part, "shape") or hasattr(part, "getbands"):  # The part is a tensor, array or PIL image.
             return int(np.prod(part.shape if hasattr(part, "shape") else part.size)), 0
         if isinstance(part, list | tuple) and all(
             isinstance(x, int | float) for x in part[:1] and (part[0], part[-1])
@@ -87,6 +87,6 @@ def micro_batches(request: Mapping[str, Any], items: list[Any]) -> list[list[int
     lengths = [length_of(item) for item in items] if request["launch_overhead"] else []
     if len(set(lengths)) < 2:
         return in_runs(rows, request["micro_batches"])
-    if not request["tokens"]:  # Other lengths say nothing of what a further pass would cost.
+    if not request["tokens"]:  # Only token counts say what a further pass would cost.
         return in_runs(sorted(rows, key=lambda row: -lengths[row]), request["micro_batches"])
     return balance_lengths(lengths, len(slices), request["most_rows"], request["launch_overhead"])[local]

@@ -1,4 +1,4 @@
-"""param_groups whose `match` holds parameters or modules, as patterns for the trainer."""
+"""Turns the parameters and modules in a param_groups `match` into name patterns for the trainer."""
 
 import glob
 from collections.abc import Iterable, Mapping
@@ -25,12 +25,12 @@ def patterns_of(match: Any, names: Mapping[int, str]) -> list[str]:
     if not isinstance(match, Iterable):
         raise TrainingError(f"param_groups: match takes patterns, parameters and modules, not {match!r}")
     if isinstance(match, tuple) and len(match) == 2 and isinstance(match[0], str) and id(match[1]) in names:
-        return patterns_of(match[1], names)  # an item of named_parameters()
+        return patterns_of(match[1], names)  # The pair is an item of named_parameters().
     return [pattern for part in match for pattern in patterns_of(part, names)]
 
 
 def with_patterns(groups: Any, model: nn.Module) -> Any:
-    """What it does not understand stays, for the trainer to refuse."""
+    """Returns `groups` with each `match` as patterns. Anything unknown stays, for the trainer to refuse."""
     if isinstance(groups, str) or not isinstance(groups, Iterable):
         return groups
     names = {id(parameter): name for name, parameter in model.named_parameters()}
@@ -51,9 +51,8 @@ def with_patterns(groups: Any, model: nn.Module) -> Any:
             )
         if not (patterns := patterns_of(group.get("match", ()), names)):
             raise TrainingError(f"param_groups: the 'match' of group {number} holds no parameter that trains")
-        return plain | {
-            "match": sorted(set(patterns))
-        }  # a set of parameters has another order in each process
+        # The patterns are sorted, because a set of parameters has another order in each process.
+        return plain | {"match": sorted(set(patterns))}
 
     listed = [groups] if isinstance(groups, Mapping) else groups
     return [converted(group, number) for number, group in enumerate(listed, start=1)]

@@ -1,4 +1,4 @@
-"""What a run was started with, so that a resume is the same run or is refused by name."""
+"""Records what a run was started with, so that a resume is the same run or is told what differs."""
 
 import contextlib
 import json
@@ -15,12 +15,12 @@ from lockstep._run import Run
 from lockstep._transformers import NARROW_VALUES
 
 IDENTITY_FILE = "fit/identity.json"
-# A call that changes the data leaves this until it returns. Meanwhile only the trainer compares the data.
+# This file exists while a call that changes the data runs. Meanwhile only the trainer compares the data.
 CHANGING_FILE = "fit/changing-data"
 
 
 def changing_state(model: nn.Module) -> dict[str, torch.Tensor]:
-    """The trained weights and the buffers, in the type that they came in."""
+    """Returns the trained weights and the buffers, in their original types."""
     return {
         name: NARROW_VALUES.get(tensor, tensor)
         for name, tensor in model.state_dict(keep_vars=True).items()
@@ -33,24 +33,26 @@ def weights_digest(model: nn.Module) -> str:
 
 
 def holds_an_export(model: nn.Module, folder: Path) -> bool:
-    """As after model.load_state_dict(run.weights("best"))."""
+    """Returns whether the model has the run's weights, as after load_state_dict(run.weights("best"))."""
     from safetensors import SafetensorError
 
     for export in ("latest", "best"):
         with contextlib.suppress(OSError, KeyError, ValueError, SafetensorError):
             stored = Run(folder, []).weights(export)
-            if all(torch.equal(stored[name].to(own), own) for name, own in changing_state(model).items()):
+            if all(
+                torch.equal(stored[name].to(value), value) for name, value in changing_state(model).items()
+            ):
                 return True
     return False
 
 
 @dataclass
 class Identity:
-    """Digests. The trainer itself compares the graph, the settings, and data that its own readers open."""
+    """Holds a run's digests. The trainer itself compares the graph, the settings, and data that it reads."""
 
-    weights: list[str]  # the first, and those of the run's own results
+    weights: list[str]  # digests of the first weights and of the run's results
     data: str
-    collator: str  # of what it makes of a few samples; empty if that differs each time
+    collator: str  # the digest of a few collated samples; empty if it differs each time
 
     @staticmethod
     def stored_in(folder: Path) -> "Identity | None":
@@ -70,7 +72,7 @@ class Identity:
         return None
 
     def resume(self, folder: Path, model: nn.Module, allowed: Collection[str]) -> None:
-        """Refuses the run in `folder` unless it is this one, whose weights it then takes over."""
+        """Raises unless the run in `folder` has this identity, and then adopts its digests of the weights."""
         if (earlier := Identity.stored_in(folder)) is None:
             return
         change = None if (folder / CHANGING_FILE).exists() else self.data_change_since(earlier)

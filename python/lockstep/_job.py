@@ -21,7 +21,7 @@ from lockstep._orphans import die_with
 
 BAD_INPUT = 2
 POLL_SECONDS = 0.1
-# How torchrun, Accelerate, Open MPI, MPICH and srun tell a process how many there are of it.
+# In these variables, torchrun, Accelerate, Open MPI, MPICH and srun give the number of processes.
 PROCESS_COUNTS = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 DATA_PROCESS_VARIABLE = "LOCKSTEP_DATA_PROCESS"
 LAST_LINES_SHOWN = 12
@@ -30,7 +30,7 @@ OnLine = Callable[[dict[str, Any]], object]
 
 
 class TrainingError(RuntimeError):
-    """The trainer's first line about a failure, and the traceback if it was in Python."""
+    """The message is the trainer's first line about a failure, with the traceback if it was in Python."""
 
     def __init__(self, message: str, exit_code: int = BAD_INPUT) -> None:
         super().__init__(message)
@@ -38,7 +38,7 @@ class TrainingError(RuntimeError):
 
 
 def program(name: str) -> str:
-    """A notebook's kernel often runs without its environment on PATH."""
+    """Finds a program beside Python or on PATH. A notebook's kernel often lacks its environment on PATH."""
     if found := shutil.which(name, path=Path(sys.executable).parent) or shutil.which(name):
         return os.path.abspath(found)
     raise TrainingError(f"{name} is not on PATH; the Python package needs Lockstep's programs too")
@@ -59,7 +59,7 @@ def flags_of(settings: Mapping[str, Any]) -> list[str]:
 
 
 def failure(events: Sequence[Event], exit_code: int) -> TrainingError:
-    """The first error is the cause of the others. A process that was killed has sent none."""
+    """Returns the first error, which caused the others, or the last output if a killed process sent none."""
     errors = [event.text for event in events if event.kind == "ERROR"]
     output = [event.text for event in events if event.kind == "OUTPUT"][-LAST_LINES_SHOWN:]
     return TrainingError(
@@ -77,7 +77,7 @@ def ask_trainer(*flags: str) -> str:
 
 
 def refuse_other_launchers() -> None:
-    """Each of a launcher's processes would start a whole job of its own."""
+    """Raises under another launcher or in a data process, where each process would start a whole job."""
     if DATA_PROCESS_VARIABLE in os.environ:
         raise TrainingError(
             "a module that the data comes from calls Lockstep when it is imported, which would start jobs "
@@ -92,7 +92,7 @@ def refuse_other_launchers() -> None:
 
 
 def refuse_unused_gpus(settings: Mapping[str, Any]) -> None:
-    """A trainer without CUDA would start a rank for each GPU, and compute on the CPU."""
+    """Raises if PyTorch sees GPUs but the trainer lacks CUDA, and would run a rank per GPU on the CPU."""
     if (
         settings.get("device") in (None, "auto")
         and torch.cuda.is_available()
@@ -120,7 +120,7 @@ class Console:
     def advance(self, step: int, last: int, loss: str) -> None:
         if self.bar is None:
             with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "IProgress not found")  # its text bar does as well
+                warnings.filterwarnings("ignore", "IProgress not found")  # tqdm's text bar will do.
                 from tqdm.auto import tqdm
             self.bar = tqdm(total=last, initial=step, unit="step")
         self.bar.total = last
@@ -153,7 +153,7 @@ class JobProcess:
         self.last_output: deque[Event] = deque(maxlen=LAST_LINES_SHOWN)
 
     def events(self) -> Iterator[Event]:
-        """A rank that outlives trainrun may keep the pipes open, so this also ends when trainrun has."""
+        """Yields events until the pipes close or trainrun ends, since a rank may keep the pipes open."""
         with selectors.DefaultSelector() as selector:
             for descriptor in self.readers:
                 selector.register(descriptor, selectors.EVENT_READ)
@@ -183,7 +183,7 @@ class JobProcess:
         self.process.wait()
 
     def stop(self) -> None:
-        """The job saves first, unless a second interrupt comes."""
+        """Stops the job, which saves first unless a second interrupt comes."""
         while self.process.poll() is None:
             self.process.send_signal(signal.SIGINT)
             with contextlib.suppress(KeyboardInterrupt):
@@ -191,9 +191,9 @@ class JobProcess:
 
 
 def run_job(command: Sequence[str], token: str, on_line: OnLine | None = None) -> None:
-    """`token` is that of the run folder's owner, and `on_line` gets each new line of metrics.jsonl.
+    """Runs the job to its end, and raises TrainingError if it fails. `token` is the run folder owner's.
 
-    Whatever `on_line` raises stops the job as an interrupt does.
+    `on_line` gets each new line of metrics.jsonl. Whatever it raises stops the job as an interrupt does.
     """
     job = JobProcess(command, token)
     with job.process, contextlib.closing(job.console):

@@ -1,4 +1,4 @@
-"""The LoRA layers of a peft model, whose alpha the trainer's lora_alpha replaces."""
+"""Reads and sets the alpha of a peft model's LoRA layers, which the trainer's lora_alpha replaces."""
 
 import contextlib
 import sys
@@ -9,7 +9,7 @@ from torch import nn
 
 
 def lora_layers(model: nn.Module) -> dict[str, tuple[Any, str]]:
-    """By name, with their adapter's. None if any layer has several that are active."""
+    """Returns each LoRA layer and its active adapter by layer name, or {} if any layer has several active."""
     if (library := sys.modules.get("peft.tuners.lora")) is None:
         return {}
     active = {
@@ -31,7 +31,7 @@ def scalings(model: nn.Module) -> dict[str, dict[str, float]]:
 
 
 def set_alpha(model: nn.Module, alpha: float) -> None:
-    """Also in the configuration that save_pretrained writes."""
+    """Sets the alpha in every LoRA layer, and in the configuration that save_pretrained writes."""
     for layer, adapter in lora_layers(model).values():
         layer.scaling[adapter] = layer.scaling[adapter] / layer.lora_alpha[adapter] * alpha
         layer.lora_alpha[adapter] = alpha
@@ -44,12 +44,12 @@ def set_alpha(model: nn.Module, alpha: float) -> None:
 
 @contextlib.contextmanager
 def with_unit_alpha(model: nn.Module) -> Iterator[None]:
-    """So that the graph is the same before and after a fit has set the model's alpha."""
+    """Sets alpha to 1 for a while, so that the graph is the same before and after a fit has changed it."""
     layers = lora_layers(model).values()
     before = [(layer.scaling[adapter], layer.lora_alpha[adapter]) for layer, adapter in layers]
     try:
         for layer, adapter in layers:
-            # Without the rounding of the division, which depends on the alpha.
+            # Keeping 13 digits drops the division's rounding error, which depends on the alpha.
             unit = float(f"{layer.scaling[adapter] / layer.lora_alpha[adapter]:.13g}")
             layer.scaling[adapter], layer.lora_alpha[adapter] = unit, 1
         yield

@@ -1,4 +1,4 @@
-"""Whether the losses of a batch's slices add up to the whole batch's, as the trainer adds them."""
+"""Checks whether the losses of a batch's slices add up to the whole batch's, as the trainer adds them."""
 
 import contextlib
 import inspect
@@ -24,12 +24,12 @@ STATED_EXCEPTIONS = (
     nn.RNNBase,
     nn.MultiheadAttention,
 )
-CPU_TOLERANCE, GPU_TOLERANCE = 2e-5, 2e-3  # a GPU may compute in TensorFloat-32
+CPU_TOLERANCE, GPU_TOLERANCE = 2e-5, 2e-3  # A GPU may compute in TensorFloat-32.
 
 
 class LossTermsMode(TorchFunctionMode):
-    """Runs the model without dropout, and weighs the terms that worker/graph/loss_terms.cpp finds as that
-    does: by the counts of the whole batch."""
+    """Runs the model without dropout, and weighs each term of the loss by its count in the whole batch, as
+    worker/graph/loss_terms.cpp does."""
 
     def __init__(self, module: Trainable, whole: Tensors) -> None:
         super().__init__()
@@ -39,7 +39,7 @@ class LossTermsMode(TorchFunctionMode):
         self.whole = self.first_output(whole, 1)
 
     def first_output(self, batch: Tensors, share: float) -> torch.Tensor:
-        """For a loss, what has to be multiplied by the batch's `share` of the whole."""
+        """Returns the model's first output. A loss must still be multiplied by the batch's `share`."""
         self.share, self.terms = share, 0
         self.module.divide = self.weighed
         try:
@@ -93,7 +93,7 @@ def random_states(device: torch.device) -> list[Any]:
 
 @contextlib.contextmanager
 def without_noise(module: Trainable, training: bool) -> Iterator[None]:
-    """With the layers in evaluation mode whose dependence on the micro-batch is a stated exception."""
+    """Puts dropout, BatchNorm and the other layers that may depend on the micro-batch in evaluation mode."""
     with in_mode(module, training):
         for part in module.modules():
             if isinstance(part, STATED_EXCEPTIONS) or type(part).__name__ in ("DropPath", "StochasticDepth"):
@@ -102,7 +102,7 @@ def without_noise(module: Trainable, training: bool) -> Iterator[None]:
 
 
 def kind_of_loss(module: Trainable, examples: Tensors) -> LossKind:
-    """Refuses a sum, whose size would follow the batch's, unless it is CTC's, for which that is usual."""
+    """Classifies the loss. A sum grows with the batch and is refused, except for CTC, where it is usual."""
     # Examples are often zeros, whose loss may be zero either way.
     examples = with_rows([t if t.any() or not t.is_floating_point() else t + 0.5 for t in examples], 2)
     with without_noise(module, training=False):
@@ -130,18 +130,18 @@ def adds_up(terms: LossTermsMode, rows: Sequence[Tensors], kind: LossKind) -> bo
     parts = [terms.first_output(row, 1 / len(rows)) for row in rows]
     expected = terms.whole.double()
     if kind == "none" and any(part.shape[1:] != expected.shape[1:] for part in parts):
-        return True  # outputs for the padding, which only a loss could tell from the others
+        return True  # The outputs include padding, which only a loss could tell from the rest.
     joined = (
         torch.cat(parts) if kind == "none" else torch.stack(parts).sum() / (1 if kind == "sum" else len(rows))
     )
     rounding = max(
         GPU_TOLERANCE if expected.is_cuda else CPU_TOLERANCE, 4 * torch.finfo(terms.whole.dtype).eps
     )
-    return not (joined.double() - expected).norm() > rounding * expected.norm()  # a NaN shows nothing
+    return not (joined.double() - expected).norm() > rounding * expected.norm()  # A NaN proves nothing.
 
 
 def uneven_batches(module: Trainable, examples: Tensors, ignores: bool) -> Iterator[Tensors]:
-    """Examples seldom have masks or ignored labels, so the first row of some gets those."""
+    """Yields trial batches. Some get masks or ignored labels in row 0, which examples seldom have."""
 
     def with_gaps(tensor: torch.Tensor, value: int) -> torch.Tensor:
         tensor = tensor.contiguous().clone()
@@ -170,7 +170,7 @@ def couples_samples(
         trials = [(examples.batch, examples.rows)] if examples.rows else []
         if kind != "none" or examples.varying or examples.free:
             short = examples.short or examples.batch
-            ignores = not LossTermsMode(module, with_rows(short, 2)).has_ctc  # which would read out of bounds
+            ignores = not LossTermsMode(module, with_rows(short, 2)).has_ctc  # CTC would overrun on -100.
             for batch in uneven_batches(module, short, ignores):
                 trials.append((batch, [tuple(t[row : row + 1] for t in batch) for row in range(ROWS)]))
         concluded = not trials

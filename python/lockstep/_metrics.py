@@ -16,13 +16,13 @@ RESERVED_KEYS = (
     "time",
     "loss",
     "count",
-)  # An evaluation's line has these.
+)  # An evaluation's line in metrics.jsonl already has these keys.
 
 
 def confident(results: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """An untrained model may never predict some class, or be sure of none, which a metric need not allow for.
+    """Returns random, confident outputs in place of an untrained model's, on which a sound metric may fail.
 
-    A slip in the metric also fails on these random outputs, which have neither flaw.
+    An untrained model may never predict some class, or be sure of none. A faulty metric fails on these too.
     """
     return {name: 10 * torch.randn_like(t) if t.is_floating_point() else t for name, t in results.items()}
 
@@ -36,7 +36,7 @@ def joined(results: Mapping[str, torch.Tensor], name: str) -> Any:
 def compute_metrics(
     metrics: Metrics, results: dict[str, torch.Tensor], original_target: str
 ) -> dict[str, float]:
-    """`original_target` has the shape and type that the targets had before they were sent to the trainer."""
+    """Calls `metrics`, with the targets restored to the shape and type that `original_target` gives."""
     for name in (name for name in results if name.startswith("targets")):
         shape, dtype = json.loads(original_target)
         results[name] = (results[name] if shape is None else results[name].view(-1, *shape)).to(

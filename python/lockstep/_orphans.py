@@ -1,4 +1,4 @@
-"""No process outlives the one that started it."""
+"""Keeps a process from outliving the one that started it."""
 
 import ctypes
 import os
@@ -9,5 +9,5 @@ PR_SET_PDEATHSIG = 1
 def die_with(parent: int, signal_number: int) -> None:
     """Has Linux send this process the signal when `parent` ends, however that happens."""
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(signal_number))
-    if os.getppid() != parent:  # it has already
+    if os.getppid() != parent:  # The parent has already ended.
         os._exit(1)

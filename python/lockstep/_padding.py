@@ -1,4 +1,4 @@
-"""Whether a model may train without its attention_mask, on texts that are padded on the right."""
+"""Decides whether a model may train without its attention_mask, on texts that are padded on the right."""
 
 import contextlib
 from collections.abc import Sequence
@@ -12,12 +12,12 @@ from lockstep._shapes import Examples
 from lockstep._trainable import Trainable, leaving_no_trace, with_rows
 from lockstep._transformers import is_causal_library_model
 
-MASK_ARGUMENT = 3  # of scaled_dot_product_attention
+MASK_ARGUMENT = 3  # the position of attn_mask in scaled_dot_product_attention
 TOLERANCE = 1e-6
 
 
 def ignores_right_padding(module: Trainable, program: ExportedProgram, examples: Examples) -> bool:
-    """Whether the loss stays the same under a mask of ones, if the padding has no labels.
+    """Returns whether the loss stays the same under a mask of ones, if the padding has no labels.
 
     A trial on the first weights can't see a head that starts at zero, or a term as small as a balancing loss.
     So the model must also be one of Transformers' own, whose graph gives the mask to nothing but attention.
@@ -33,7 +33,7 @@ def ignores_right_padding(module: Trainable, program: ExportedProgram, examples:
 
 
 def only_attention_reads(program: ExportedProgram, place: int) -> bool:
-    """Whether the values of that input reach the outputs in no other way than as attention's mask."""
+    """Returns whether the values of input `place` reach the outputs only as attention's mask."""
     name = program.graph_signature.user_inputs[place]
     reached: set[torch.fx.Node] = set()
     for node in program.graph.nodes:
@@ -51,7 +51,7 @@ def only_attention_reads(program: ExportedProgram, place: int) -> bool:
 
 
 def passes_trial(module: Trainable, examples: Examples, place: int) -> bool:
-    """On one text whose second half stands for padding."""
+    """Returns whether the loss ignores the mask and the padding, on one text whose second half is padding."""
     batch = list(with_rows(examples.short or examples.batch, 1))
     mask, labels = batch[place], batch[-1]
     if mask.dim() != 2 or labels.shape != mask.shape or labels.dtype != torch.int64 or labels.is_cuda:

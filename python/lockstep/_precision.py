@@ -1,4 +1,4 @@
-"""Tracing under autocast, such that one float32 graph serves every precision.
+"""Traces under autocast in such a way that one float32 graph serves every precision.
 
 A model may read an activation's type, as in `x.to(query.dtype)`. An export keeps the answer and not the
 question, so the model is traced under real autocast. Each mention of the 16-bit type then becomes float32,
@@ -19,15 +19,15 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from lockstep._transformers import NARROW_VALUES
 
 NARROW_TYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
-AUTOCAST_MARK = {"lockstep": "autocast_type"}  # worker/import/program.cpp reads it
-# CUDA's autocast computes these in float32, where the CPU's leaves them in 16 bits.
+AUTOCAST_MARK = {"lockstep": "autocast_type"}  # worker/import/program.cpp reads this mark.
+# CUDA's autocast computes these functions in float32, while the CPU's leaves them in 16 bits.
 WIDE_ON_CUDA = {
     "__pow__", "__rdiv__", "__rpow__", "__rtruediv__", "acos", "asin", "cosh", "cosine_similarity", "cumprod",
     "cumsum", "dist", "erfinv", "exp", "expm1", "group_norm", "interpolate", "layer_norm", "log", "log10",
     "log1p", "log2", "log_softmax", "logsumexp", "norm", "normalize", "pow", "reciprocal", "renorm",
     "rms_norm", "rsqrt", "sinh", "softmax", "softmin", "softplus", "sum", "tan",
 }  # fmt: skip
-WIDENING = torch.ops.aten._autocast_to_full_precision.default  # which no model calls itself
+WIDENING = torch.ops.aten._autocast_to_full_precision.default  # No model calls this operator itself.
 
 
 def type_name(dtype: torch.dtype) -> str:
@@ -35,7 +35,7 @@ def type_name(dtype: torch.dtype) -> str:
 
 
 def stored_type(model: nn.Module) -> torch.dtype:
-    """The type in which most of the model's weights came. A 16-bit base may have adapters in float32."""
+    """Returns the type in which most of the weights came. A 16-bit base may have adapters in float32."""
     sizes: collections.Counter[torch.dtype] = collections.Counter()
     for parameter in model.parameters():
         sizes[NARROW_VALUES.get(parameter, parameter).dtype] += parameter.numel()
@@ -43,13 +43,13 @@ def stored_type(model: nn.Module) -> torch.dtype:
 
 
 def weight_type(model: nn.Module) -> torch.dtype:
-    """The type that the model computes in now: that of its trained weights, if it has any."""
+    """Returns the type that the model computes in now, which is that of its trained weights if it has any."""
     weights = [p for p in model.parameters() if p.is_floating_point()]
     return next((p.dtype for p in [p for p in weights if p.requires_grad] or weights), torch.float32)
 
 
 def expected_autocast(model: nn.Module, settings: Mapping[str, Any]) -> torch.dtype | None:
-    """The 16-bit type that a run with these settings is likely to compute in. The trainer decides."""
+    """Returns the 16-bit type that a run with these settings is likely to use. The trainer decides."""
     default = torch.float16 if settings.get("amp") else stored_type(model)
     return NARROW_TYPES.get(type_name(settings.get("mixed_precision_dtype", default)))
 
@@ -93,7 +93,7 @@ class AsOnCuda(TorchFunctionMode):
 
 
 def widen(program: ExportedProgram, narrow: torch.dtype) -> None:
-    """Turns a program that was traced under autocast into a float32 one, with the marks."""
+    """Turns a program that was traced under autocast into a float32 one, and marks the changed nodes."""
 
     def wide_type(dtype: torch.dtype) -> torch.dtype:
         return torch.float32 if dtype == narrow else dtype

@@ -1,4 +1,4 @@
-"""A run folder, as Python reads it."""
+"""Reads the results in a run folder."""
 
 import json
 import math
@@ -17,7 +17,7 @@ SEAL_KEY = "lockstep.crc32"
 
 
 def passes_checksum(path: Path, digits: str) -> bool:
-    """worker/checkpoint/sealed_file.h describes it."""
+    """Returns whether the file matches its CRC-32 `digits`, as worker/checkpoint/sealed_file.h defines it."""
     with path.open("rb") as file:
         header = (length := file.read(8)) + file.read(int.from_bytes(length, "little"))
         crc = zlib.crc32(
@@ -33,7 +33,7 @@ def lines_in(path: Path) -> list[Line]:
 
 
 class Run:
-    """What lockstep.fit returns.
+    """A Run is the result of lockstep.fit.
 
     path: the run folder.
     command: the trainrun command line that it ran.
@@ -62,7 +62,7 @@ class Run:
         return f"Run({str(self.path)!r}, {self.metrics})"
 
     def weights(self, export: str = "latest") -> dict[str, torch.Tensor]:
-        """The state dict at the end, or with "best", at the best evaluation."""
+        """Returns the state dict at the end of the run, or with "best", at the best evaluation."""
         from safetensors import safe_open
         from safetensors.torch import load_file
 
@@ -75,7 +75,7 @@ class Run:
         return load_file(path) | (load_file(self._trained / Path(frozen).name) if frozen else {})
 
     def plot(self) -> "Figure":
-        """A curve for each metric, in training and evaluation, and for each member. Needs matplotlib."""
+        """Plots each metric in training and evaluation, with a curve for each member. It needs matplotlib."""
         from matplotlib import pyplot
 
         curves: dict[str, dict[str, list[tuple[int, float]]]] = {}

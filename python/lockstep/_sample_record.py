@@ -1,4 +1,4 @@
-"""Digests of the training samples that a run has read, by which a resume finds one that has changed.
+"""Records digests of the training samples that a run has read, so that a resume finds a changed one.
 
 A data set that reads a database or builds its own paths shows its samples only when they are fetched.
 """
@@ -20,18 +20,18 @@ from torch.utils.data import TensorDataset
 from lockstep._fingerprints import sample_digest
 from lockstep._samples import DataError, Samples, keeping_generators, seed_generators
 
-RECORD_FILE = ".samples"  # as in job/run_folder.h
-PARTS = 4  # Each has a digest, so that a label is still checked beside an input that never repeats.
+RECORD_FILE = ".samples"  # The name must match job/run_folder.h.
+PARTS = 4  # Each part has a digest, so that a label is still checked beside an input that never repeats.
 ENTRY = struct.Struct(f"<qII{PARTS}I")
-MOST_ENTRIES = 1 << 20  # A larger data set has one for every few samples.
-FEWEST_CHECKS, SECONDS_OF_CHECKS = 64, 1  # at the start of a resume
+MOST_ENTRIES = 1 << 20  # A larger data set has one entry for every few samples.
+FEWEST_CHECKS, SECONDS_OF_CHECKS = 64, 1  # These bound the checks at the start of a resume.
 MOST_REFETCHES, SECONDS_OF_REFETCHES = 1000, 10
 
 
 class Entry(NamedTuple):
     seed: int
     epoch: int
-    start: int  # a mark of the start that wrote it; 0 for a sample that was never read
+    start: int  # a mark of the start that wrote the entry; 0 for a sample that was never read
     digests: list[int]
 
     @staticmethod
@@ -41,24 +41,24 @@ class Entry(NamedTuple):
 
 
 def is_opaque(data: Samples) -> bool:
-    """Whether its samples may depend on more than what it holds, which is hashed whole."""
+    """Returns whether the samples may depend on more than the data set's contents, which are hashed whole."""
     return type(data) not in (list, tuple, TensorDataset)
 
 
 def remembers_draws(data: Samples) -> bool:
-    """Whether it caches a randomly transformed sample, which then depends on when it was first fetched."""
+    """Returns whether the data set caches random transforms, so that a sample depends on its first fetch."""
 
     def draws_after_fetch() -> tuple[float, ...]:
         seed_generators()
-        with contextlib.suppress(Exception):  # It is reported when its turn comes.
-            data[len(data) * 3 // 7]  # The user may have looked at the first or the last.
+        with contextlib.suppress(Exception):  # The rank that reads the sample reports the error.
+            data[len(data) * 3 // 7]  # The user may already have fetched the first or the last sample.
         return random.random(), np.random.random(), torch.rand(()).item()
 
     return draws_after_fetch() != draws_after_fetch()
 
 
 def digests_of(sample: Any) -> list[int]:
-    """A sample with more than PARTS fields has several in one digest."""
+    """Returns PARTS digests of the sample's fields. With more fields than that, several share a digest."""
     if isinstance(sample, Mapping):
         fields = [sample[key] for key in sorted(sample, key=str)]
     else:
@@ -71,13 +71,13 @@ def differing(first: list[int], second: list[int]) -> set[int]:
 
 
 class SampleRecord:
-    """All data processes that see the run folder share the file. Entries stand alone, and need no lock."""
+    """Keeps the digests in one file for all data processes. Entries are independent, and need no lock."""
 
     def __init__(self, folder: str, data: Samples, must_match: bool) -> None:
         self.path, self.data, self.must_match = Path(folder, RECORD_FILE), data, must_match
         self.stride = -(-len(data) // MOST_ENTRIES)
         self.noted = bytearray(MOST_ENTRIES)
-        self.random_parts: set[int] = set()  # They draw from a generator of the data set's own.
+        self.random_parts: set[int] = set()  # These parts draw from the data set's own generator.
         self.descriptor: int | None = None
         self.start = 0
 
@@ -86,7 +86,7 @@ class SampleRecord:
         return digests_of(self.data[index])
 
     def refuse_change(self, index: int, entry: Entry) -> None:
-        """A random part also differs from the entry, but not in the same way each time."""
+        """Raises if the sample has changed, except in random parts, which differ between refetches."""
         with keeping_generators():
             now, deadline = self.refetched(index, entry), time.monotonic() + SECONDS_OF_REFETCHES
             for _ in range(MOST_REFETCHES):
@@ -113,10 +113,10 @@ class SampleRecord:
                     return
 
     def is_open(self) -> bool:
-        """Rank 0 makes the file once the run is accepted, and other hosts may never see it."""
+        """Opens the file if it exists. Rank 0 makes it for an accepted run; other hosts may never see it."""
         if self.descriptor is None and self.path.exists():
             self.descriptor = os.open(self.path, os.O_RDWR)
-            self.start = zlib.crc32(self.path.with_name(".lock").read_bytes()) or 1  # of this start's token
+            self.start = zlib.crc32(self.path.with_name(".lock").read_bytes()) or 1  # .lock holds the token.
         return self.descriptor is not None
 
     def note(self, index: int, sample: Any, seed: int, epoch: int) -> None:

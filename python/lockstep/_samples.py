@@ -1,4 +1,4 @@
-"""From a data set's items to the tensors of a batch."""
+"""Turns a data set's items into the tensors of a batch."""
 
 import contextlib
 import hashlib
@@ -15,8 +15,8 @@ Collate = Callable[[list[Any]], Any]
 Columns = Mapping[str, Any] | Sequence[Any]
 LABEL_KEYS = ("labels", "label")
 PROBES = 16
-MOST_EMPTY_ITEMS = 1000  # at the start of a data set
-IGNORED = -100  # a label that no loss counts
+MOST_EMPTY_ITEMS = 1000  # The search for a non-empty item gives up after this many.
+IGNORED = -100  # No loss counts a label of this value.
 
 
 class Samples(Protocol):
@@ -44,7 +44,7 @@ def check_dataset(data: Any, role: str) -> None:
 
 
 def seed_generators(*key: int) -> None:
-    """Each gets a seed of its own, since all three are the same Mersenne Twister."""
+    """Seeds Python, NumPy and torch from `key`. Their seeds differ, since all use the Mersenne Twister."""
     digest = hashlib.blake2b(struct.pack(f"<{len(key)}q", *key), digest_size=12).digest()
     for_python, for_numpy, for_torch = struct.unpack("<3I", digest)
     random.seed(for_python)
@@ -64,12 +64,12 @@ def keeping_generators() -> Iterator[None]:
 
 
 def probed_ids(size: int, probes: int = PROBES) -> list[int]:
-    """The samples that stand for a data set: for its shapes, and in its fingerprint."""
+    """Returns the evenly spaced samples that stand for a data set, for its shapes and in its fingerprint."""
     return sorted({(size - 1) * probe // (probes - 1) for probe in range(probes)})
 
 
 def is_empty(item: Any) -> bool:
-    """Whether one of its sequences is, as the ids of a blank line are."""
+    """Returns whether any sequence in the item is empty, as the ids of a blank line are."""
     parts = item.values() if isinstance(item, Mapping) else item if isinstance(item, tuple) else [item]
     return any(
         0 in part.shape if hasattr(part, "shape") else isinstance(part, list) and not part for part in parts
@@ -77,7 +77,7 @@ def is_empty(item: Any) -> bool:
 
 
 def first_full_item(data: Samples) -> Any:
-    """Or else the first, if a sequence that no one reads is always empty."""
+    """Returns the first item with no empty sequence, or else item 0, as an unused one may always be empty."""
     with keeping_generators():
         for index in (*range(min(len(data), MOST_EMPTY_ITEMS)), 0):
             seed_generators(index)
@@ -87,7 +87,7 @@ def first_full_item(data: Samples) -> Any:
 
 
 def shorter_items(item: Any) -> Iterator[Any]:
-    """For each size that a real-valued part of `item` has, a copy in which all parts have one less of it."""
+    """Yields, for each size above 2 of a floating-point part, a copy of `item` with that size cut by one."""
     is_sequence = isinstance(item, tuple | list)
     parts = dict(item if isinstance(item, Mapping) else enumerate(item if is_sequence else [item]))
     tensors = {}
@@ -98,7 +98,7 @@ def shorter_items(item: Any) -> Iterator[Any]:
     def cut(key: Any, size: int) -> Any:
         if key not in tensors or size not in tensors[key].shape:
             return parts[key]
-        index = tuple(slice(size - 1 if own == size else None) for own in tensors[key].shape)
+        index = tuple(slice(size - 1 if extent == size else None) for extent in tensors[key].shape)
         return tensors[key][index].tolist() if isinstance(parts[key], list) else parts[key][index]
 
     for size in {size for t in tensors.values() if t.is_floating_point() for size in t.shape if size > 2}:
@@ -107,7 +107,7 @@ def shorter_items(item: Any) -> Iterator[Any]:
 
 
 def collated(items: list[Any], collate_fn: Collate | None) -> Columns:
-    """Without a collate_fn a column stays a list, so that those which no one reads need not be numbers."""
+    """Collates the items. Without a collate_fn, columns stay lists, so unused ones need not be numbers."""
     if collate_fn is not None:
         batch = collate_fn(items)
         return batch if isinstance(batch, Mapping | tuple | list) else [batch]
@@ -149,7 +149,7 @@ def label_key(batch: Mapping[str, Any]) -> str | None:
 
 
 def keys_of_inputs(batch: Mapping[str, Any], inputs: Sequence[str]) -> list[str]:
-    """By name. A model of one input also takes a mapping's only entry besides the labels."""
+    """Returns the key of each input. A model of one input also takes the only entry besides the labels."""
     others = [key for key in batch if key not in LABEL_KEYS]
     if len(inputs) == len(others) == 1:
         return others
@@ -160,7 +160,7 @@ def keys_of_inputs(batch: Mapping[str, Any], inputs: Sequence[str]) -> list[str]
 
 
 def arranged(batch: Columns, inputs: Sequence[str], model_loss: bool) -> tuple[list[tuple[str, Any]], Any]:
-    """The columns for an exported model's inputs, by name, and the target's if there is one."""
+    """Returns the named columns for an exported model's inputs, and the target's column or None."""
     names = list(inputs)
     if isinstance(batch, Mapping):
         label = label_key(batch)
@@ -171,7 +171,7 @@ def arranged(batch: Columns, inputs: Sequence[str], model_loss: bool) -> tuple[l
         columns = [batch[key] for key in keys_of_inputs(batch, names)]
         return list(zip(names, columns, strict=True)), batch[label] if label else None
 
-    if model_loss and len(names) > 1 and len(batch) <= len(names):  # its last input is the target
+    if model_loss and len(names) > 1 and len(batch) <= len(names):  # The model's last input is the target.
         names.pop()
     if len(batch) - len(names) not in (0, 1):
         raise DataError(f"the model takes ({', '.join(inputs)}), but a sample has {len(batch)} parts")

@@ -1,4 +1,4 @@
-"""One rank's data processes: a supervisor that runs the user's function, and the workers that it forks.
+"""Runs one rank's data processes: a supervisor that calls the user's function, and the workers that it forks.
 
 loader/python/processes.cpp starts it with SOURCE, the rank's pid, the first descriptor and the number of
 workers. Each worker has three descriptors: a socket, shared memory, and a file for its stack.
@@ -34,7 +34,7 @@ def call(source: str) -> Any:
         and (spec := importlib.util.spec_from_file_location("lockstep_data_source", place))
         and spec.loader
     ):
-        sys.path.insert(0, str(Path(place).absolute().parent))  # as for a script
+        sys.path.insert(0, str(Path(place).absolute().parent))  # Python does the same for a script.
         module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
     else:
@@ -46,7 +46,7 @@ def call(source: str) -> Any:
 
 def load(name: str) -> Source:
     sys.argv = [name.rpartition(":")[0]]
-    seed_generators()  # so that a random_split() is the same on every rank and in every start
+    seed_generators()  # This makes a random_split() the same on every rank and in every start.
     parts = call(name)
     if isinstance(parts, tuple) and len(parts) == 2:
         parts = {"train": parts[0], "eval": parts[1]}
@@ -89,7 +89,7 @@ def ending_of(status: int) -> str:
 def main(name: str, rank: int, first: int, workers: int) -> None:
     die_with(rank, signal.SIGKILL)
     os.environ[DATA_PROCESS_VARIABLE] = "1"
-    # A scheduler sends these to every process of a job, and the rank needs its data until it has saved.
+    # A scheduler sends these signals to every process of a job, and the rank needs data until it has saved.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
         signal.signal(number, lambda *_: None)
     torch.set_num_threads(1)
@@ -100,9 +100,9 @@ def main(name: str, rank: int, first: int, workers: int) -> None:
         send(first, error_message(name, error))
         return
 
-    # It fetches nothing itself: a file that the first sample opens would be shared by all the workers.
+    # The supervisor fetches nothing, since all workers would share a file that the first sample opens.
     supervisor, socket_of = os.getpid(), {}
-    warnings.filterwarnings("ignore", "This process .* is multi-threaded")  # a DataLoader forks alike
+    warnings.filterwarnings("ignore", "This process .* is multi-threaded")  # DataLoader forks likewise.
     for socket in sockets:
         if (pid := os.fork()) == 0:
             try:
@@ -112,7 +112,7 @@ def main(name: str, rank: int, first: int, workers: int) -> None:
                 os._exit(0)
         socket_of[pid] = socket
 
-    # From here on, whatever the workers have started goes with them.
+    # From here on, any process that the workers have started dies with them.
     signal.signal(signal.SIGHUP, lambda *_: os.killpg(0, signal.SIGKILL))
     die_with(rank, signal.SIGHUP)
     try:

@@ -1,4 +1,4 @@
-"""The batches that a model is exported and checked with, and which of their dimensions vary."""
+"""Describes the batches that a model is exported and checked with, and which of their dimensions vary."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,22 +9,22 @@ from torch.export import Dim, ExportedProgram
 
 from lockstep._trainable import ExportError, Tensors
 
-Axis = tuple[int, int]  # an input's place, and one of its dimensions after the batch
+Axis = tuple[int, int]  # (input index, dimension), never the batch dimension
 
 
 class FixedSizeError(ExportError):
-    """A size that varies in the data does not in the export."""
+    """The export has fixed a size that varies in the data."""
 
 
 @dataclass
 class Examples:
     batch: Tensors
     varying: set[Axis] = field(default_factory=set)
-    free: set[Axis] = field(default_factory=set)  # these vary too, if the model lets them
-    spare: set[Axis] = field(default_factory=set)  # those among `free` that the export can do without
+    free: set[Axis] = field(default_factory=set)  # These axes may vary too, if the model lets them.
+    spare: set[Axis] = field(default_factory=set)  # The export can do without these axes of `free`.
     others: list[Tensors] = field(default_factory=list)  # batches of other sizes
-    rows: list[Tensors] = field(default_factory=list)  # those of `batch`, each as if collated alone
-    padding_is_untried: bool = False  # there is a collate_fn, but it has had nothing to pad
+    rows: list[Tensors] = field(default_factory=list)  # the rows of `batch`, each as if collated alone
+    padding_is_untried: bool = False  # There is a collate_fn, but it has had nothing to pad.
     short: Tensors | None = None  # `batch` with long axes cut, for the checks that run the model many times
 
     def narrowed(self, axes: set[Axis], size_of: Callable[[int], int], from_end: bool = False) -> Tensors:
@@ -40,7 +40,7 @@ class Examples:
         return replace(self, free=self.free - self.spare, spare=set(), short=None)
 
     def of_size_one(self) -> list[Tensors]:
-        """Dimensions of one size are likely to belong together, as ids and their mask do."""
+        """Returns batches with varying axes cut to 1. Axes of one size, as of ids and mask, go together."""
         groups: dict[int, set[Axis]] = {}
         for place, dim in sorted(self.varying | self.free):
             groups.setdefault(self.batch[place].shape[dim], set()).add((place, dim))
@@ -79,7 +79,7 @@ def differing_axes(batches: Sequence[Tensors]) -> set[Axis]:
 
 
 def as_declared(batch: Tensors, dynamic_shapes: Any, places: Mapping[str | int, int | None]) -> Examples:
-    """From torch.export's `dynamic_shapes`. `places` has each argument's place in `batch`."""
+    """Builds Examples from torch.export's `dynamic_shapes`. `places` has each argument's index in `batch`."""
     examples = Examples(batch)
     if not isinstance(dynamic_shapes, Mapping | tuple | list):
         raise ExportError("dynamic_shapes must be a dict by argument name, or a tuple")
@@ -104,6 +104,7 @@ def as_declared(batch: Tensors, dynamic_shapes: Any, places: Mapping[str | int, 
                     (place, dim % batch[place].dim())
                 )
     if axes := examples.varying | examples.free:
-        examples.free |= {axis for axis in axes_of(batch) if axis[0] not in places.values()}  # the target's
+        # The target's axes may vary too.
+        examples.free |= {axis for axis in axes_of(batch) if axis[0] not in places.values()}
         examples.others = [examples.narrowed(axes | examples.free, lambda size: (size + 1) // 2)]
     return examples

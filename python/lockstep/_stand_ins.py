@@ -1,4 +1,4 @@
-"""What stands in, while a model is traced, for calls that torch.export can't follow."""
+"""Provides stand-ins, while a model is traced, for calls that torch.export can't follow."""
 
 import contextlib
 import inspect
@@ -20,7 +20,7 @@ def symbolic_len(sized: Any) -> Any:
 
 @contextlib.contextmanager
 def symbolic_lengths(model: nn.Module, loss: Callable[..., Any] | None) -> Iterator[None]:
-    """Python's len() gives an int, which would fix the batch size, so the model's files get another."""
+    """Gives the model's modules a symbolic len(), since Python's returns an int and fixes the batch size."""
     homes = {getattr(owner, "__module__", None) or "torch" for owner in (*map(type, model.modules()), loss)}
     scopes = [
         vars(sys.modules[name])
@@ -37,7 +37,7 @@ def symbolic_lengths(model: nn.Module, loss: Callable[..., Any] | None) -> Itera
             del scope["len"]
 
 
-# ATen's own has an inner result whose size depends on the labels, and so can't be traced.
+# ATen's ctc_loss has an inner result whose size depends on the labels, and so can't be traced.
 OPERATORS = torch.library.Library("lockstep", "FRAGMENT")
 OPERATORS.define(
     str(torch.ops.aten.ctc_loss.Tensor._schema)
@@ -82,7 +82,7 @@ def restore_ctc(program: ExportedProgram) -> None:
 
 
 class SpelledOutSoftLabels(TorchFunctionMode):
-    """Before PyTorch 2.13, a cross-entropy with class probabilities for its target fixes the batch size."""
+    """Spells out cross-entropy on class probabilities, which fixes the batch size before PyTorch 2.13."""
 
     def __torch_function__(
         self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None
@@ -98,7 +98,7 @@ class SpelledOutSoftLabels(TorchFunctionMode):
         shares = shares * (1 - smoothing) + smoothing / scores.shape[1]
         if weight is not None:
             shares = shares * weight.view(-1, *[1] * (scores.dim() - 2))
-        scores = scores * shares.new_ones(1)  # under autocast, this widens them as the operator would
+        scores = scores * shares.new_ones(1)  # Under autocast, this upcasts the scores as the operator would.
         losses = -(scores.log_softmax(1) * shares).sum(1)
         reduction = call.arguments["reduction"]
         return losses if reduction == "none" else getattr(losses, reduction)()

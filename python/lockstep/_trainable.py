@@ -1,4 +1,4 @@
-"""A model and its loss as one module, from tensors to tensors."""
+"""Wraps a model and its loss as one module, from tensors to tensors."""
 
 import contextlib
 import inspect
@@ -15,7 +15,7 @@ Loss = Callable[..., torch.Tensor | tuple[torch.Tensor, Any]]
 
 
 class ExportError(ValueError):
-    """The trainer would not train this as PyTorch does."""
+    """The trainer would not train the model as PyTorch does."""
 
 
 def tensors_in(result: Any) -> Iterator[torch.Tensor]:
@@ -52,7 +52,7 @@ class Trainable(nn.Module):
         self.model = model
         self.lockstep_loss = loss
         self.loss_first = loss_first
-        self.loss_is_ratio = False  # known after a call
+        self.loss_is_ratio = False  # This is known only after a call.
         self.divide: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] = torch.div
         self.keywords = list(kwargs)
         values = [*args, *kwargs.values()]
@@ -66,7 +66,7 @@ class Trainable(nn.Module):
         self.constants = [None if isinstance(value, torch.Tensor) else value for value in values]
 
     def places_by_argument(self) -> dict[str | int, int | None]:
-        """By an argument's name, and by its number: its place among the tensors, if it is one."""
+        """Maps each argument's name and number to its index among the tensors, or else to None."""
         numbered = dict.fromkeys(range(len(self.constants))) | {
             at: place for place, at in enumerate(self.places)
         }
@@ -80,7 +80,7 @@ class Trainable(nn.Module):
         return self.model(*values[:positional], **dict(zip(self.keywords, values[positional:], strict=True)))
 
     def mean_of(self, loss: Any) -> torch.Tensor:
-        """The trainer takes the division apart again, to divide by the whole global batch's count."""
+        """Returns the loss as a mean. The trainer undoes the division, to use the global batch's count."""
         self.loss_is_ratio = isinstance(loss, tuple | list) and len(loss) == 2
         total = loss[0] if self.loss_is_ratio else loss
         if not isinstance(total, torch.Tensor):
@@ -98,13 +98,15 @@ class Trainable(nn.Module):
         result = self.call_model(tensors)
         if self.lockstep_loss is not None:
             return (self.mean_of(self.lockstep_loss(result, tensors[-1])), *tensors_in(result))
-        own = result.get("loss") if isinstance(result, Mapping) else getattr(result, "loss", None)
-        return tuple(sorted(tensors_in(result), key=lambda output: not (self.loss_first and output is own)))
+        model_loss = result.get("loss") if isinstance(result, Mapping) else getattr(result, "loss", None)
+        return tuple(
+            sorted(tensors_in(result), key=lambda output: not (self.loss_first and output is model_loss))
+        )
 
 
 @contextlib.contextmanager
 def in_mode(module: Trainable, training: bool) -> Iterator[None]:
-    """A model that is in training mode keeps the layers that its owner has put in evaluation mode."""
+    """Sets the mode for a while. A model already in training mode keeps its layers that are in eval mode."""
     before = {part: part.training for part in module.modules()}
     if not (training and module.model.training):
         module.train(training)
@@ -120,7 +122,7 @@ def in_mode(module: Trainable, training: bool) -> Iterator[None]:
 
 @contextlib.contextmanager
 def leaving_no_trace(module: nn.Module) -> Iterator[None]:
-    """Draws the same random numbers each time, and afterwards restores those and the buffers."""
+    """Runs with a fixed seed and no gradients, and afterwards restores the generators and the buffers."""
     before = [(buffer, buffer.clone()) for buffer in module.buffers()]
     gpus = {p.device.index for p in module.parameters() if p.is_cuda}
     try:
@@ -150,13 +152,13 @@ def keeping_state(model: nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
-        for part, own_values, own_buffers in zip(parts, values, buffers, strict=True):
-            vars(part).update(own_values)
-            part._buffers.update(own_buffers)
+        for part, part_values, part_buffers in zip(parts, values, buffers, strict=True):
+            vars(part).update(part_values)
+            part._buffers.update(part_buffers)
         for weight, before in tables:
             weight.detach().copy_(before)
 
 
 def with_rows(tensors: Sequence[torch.Tensor], rows: int) -> Tensors:
-    """The examples' own rows, repeated as far as needed."""
+    """Returns `rows` rows of each tensor, repeating its rows as far as needed."""
     return tuple(t.detach()[torch.arange(rows, device=t.device) % len(t)] for t in tensors)

@@ -1,4 +1,4 @@
-"""What Hugging Face's Transformers needs that a plain nn.Module does not. It is never imported for others."""
+"""Handles what Hugging Face's Transformers models need, without importing that library for other models."""
 
 import contextlib
 import re
@@ -10,12 +10,12 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-EXPERTS = "lockstep"  # our name among the implementations of a mixture of experts
-NARROW_VALUES = WeakIdKeyDictionary()  # of the tensors that as_reference has in float32
+EXPERTS = "lockstep"  # route() is registered under this name as an implementation of a mixture of experts.
+NARROW_VALUES = WeakIdKeyDictionary()  # This maps each tensor that as_reference upcasts to its 16-bit values.
 
 
 def pretrained_parts(model: nn.Module) -> dict[str, Any]:
-    """The outermost Transformers models within `model`, by name."""
+    """Returns the outermost Transformers models within `model`, by name."""
     if (library := sys.modules.get("transformers.modeling_utils")) is None:
         return {}
     if isinstance(model, library.PreTrainedModel):
@@ -28,7 +28,7 @@ def pretrained_parts(model: nn.Module) -> dict[str, Any]:
 
 
 def left_in_evaluation_mode(model: nn.Module) -> dict[str, Any]:
-    """As from_pretrained leaves them. One that is frozen is taken to be meant so."""
+    """Returns the parts that from_pretrained left in evaluation mode. A frozen part is meant to stay so."""
     return {
         name: part
         for name, part in pretrained_parts(model).items()
@@ -37,7 +37,7 @@ def left_in_evaluation_mode(model: nn.Module) -> dict[str, Any]:
 
 
 def signature_holder(model: nn.Module) -> Any:
-    """A peft model takes most of its base model's arguments as **kwargs."""
+    """Returns the module whose forward names the arguments. A peft model takes most of them as **kwargs."""
     return (
         model.get_base_model()
         if hasattr(model, "peft_config") and hasattr(model, "get_base_model")
@@ -46,20 +46,20 @@ def signature_holder(model: nn.Module) -> Any:
 
 
 def is_causal_library_model(model: nn.Module) -> bool:
-    """Whether it is one of Transformers' own classes, perhaps under peft, and all its attention is causal."""
+    """Returns whether the model is a Transformers class, perhaps under peft, with only causal attention."""
     attentions = [part.is_causal for part in model.modules() if hasattr(part, "is_causal")]
     is_own = type(signature_holder(model)).__module__.startswith("transformers.")
     return is_own and bool(attentions) and all(attentions)
 
 
 def switches(model: nn.Module, arguments: list[str]) -> dict[str, bool]:
-    """No cache, which only generation reads; and the loss of a contrastive model, which has no labels."""
+    """Returns arguments that turn off the generation cache, and turn on a contrastive model's loss."""
     wanted = {"use_cache": False, "return_loss": True} if pretrained_parts(model) else {}
     return {name: value for name, value in wanted.items() if name in arguments}
 
 
 def host_randomness(model: nn.Module) -> list[str]:
-    """The settings that would turn off what the model decides in Python, anew at each step."""
+    """Returns the settings that would turn off the random choices that the model makes in Python."""
     remedies = []
     for part in pretrained_parts(model).values():
         config = vars(part.config)
@@ -73,8 +73,8 @@ def host_randomness(model: nn.Module) -> list[str]:
 
 @contextlib.contextmanager
 def as_reference(model: nn.Module) -> Iterator[None]:
-    """In the form that an export is compared with: 16-bit tensors in float32, as the trainer computes, and
-    experts by the plain loop, which takes any type."""
+    """Puts the model in the form that an export is compared with. Its 16-bit tensors become float32, as in
+    the trainer, and its experts run by the plain loop, which takes any type."""
     narrow = [
         (tensor, tensor.data)
         for tensor in ([*model.parameters(), *model.buffers()] if pretrained_parts(model) else [])
@@ -93,7 +93,7 @@ def as_reference(model: nn.Module) -> Iterator[None]:
 
 
 def route(experts: Any, tokens: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    """Every expert in turn, on the tokens that chose it. Transformers' own loop skips the idle ones."""
+    """Runs every expert in turn on the tokens that chose it. Transformers' own loop skips the idle ones."""
 
     def layer(name: str) -> list[tuple[torch.Tensor, Any]]:
         # Unlike indexing, unbind's backward makes one gradient for all the experts.
@@ -138,10 +138,10 @@ def traceable_experts(model: nn.Module) -> contextlib.AbstractContextManager[Non
 
 
 def saved_names(model: Any) -> dict[str, list[str]]:
-    """For each tensor that save_pretrained renames or cuts up, the names of its consecutive pieces."""
+    """Maps each tensor that save_pretrained renames or cuts up to the names of its consecutive pieces."""
     try:
         from transformers.core_model_loading import dot_natural_key, revert_weight_conversion
-    except ImportError:  # before version 5, files have the model's own names
+    except ImportError:  # Before version 5, files have the model's own names.
         return {}
     state = model.state_dict()
     saved = revert_weight_conversion(model, dict(state))
@@ -151,7 +151,7 @@ def saved_names(model: Any) -> dict[str, list[str]]:
         if id(state[name]) in renamed:
             names[name] = [renamed[id(state[name])]]
             continue
-        with contextlib.suppress(Exception):  # joined with others: --init_checkpoint will name it as missing
+        with contextlib.suppress(Exception):  # --init_checkpoint will report a merged tensor as missing.
             pieces = revert_weight_conversion(model, {name: state[name]})
             order = sorted(pieces, key=dot_natural_key)
             if torch.equal(torch.cat([pieces[key].flatten() for key in order]), state[name].flatten()):
@@ -160,7 +160,7 @@ def saved_names(model: Any) -> dict[str, list[str]]:
 
 
 def checkpoint_names(model: Any) -> dict[str, Any]:
-    """How from_pretrained reads a file, for --init_checkpoint to do the same."""
+    """Describes how from_pretrained reads a file, so that --init_checkpoint can do the same."""
     if "" not in pretrained_parts(model):
         return {}
     unexpected = sorted(model._keys_to_ignore_on_load_unexpected or [])

@@ -1,4 +1,4 @@
-"""What a data process answers. loader/python/source.cpp asks."""
+"""Answers, in a data process, the requests that loader/python/source.cpp sends."""
 
 import contextlib
 import copy
@@ -33,7 +33,7 @@ from lockstep._samples import (
     tensor_of,
 )
 
-WORKER_STATUS = struct.Struct("4q")  # as in loader/python/processes.cpp
+WORKER_STATUS = struct.Struct("4q")  # The layout must match loader/python/processes.cpp.
 IDLE, COLLATING = -1, -2
 EVALUATION_PROBES = 128
 
@@ -44,14 +44,14 @@ class Source:
     eval: Samples | None = None
     collate_fn: Collate | None = None
     metrics: Metrics | None = None
-    training_digest: str = ""  # of all that `train` holds
-    evaluation_digest: str = ""  # of all that `eval` holds, and of `metrics`
+    training_digest: str = ""  # covers all that `train` holds
+    evaluation_digest: str = ""  # covers all that `eval` holds, and `metrics`
 
     def take_digests(self, staged: bool = False) -> None:
-        """This comes before any sample is fetched, which may leave traces in a data set.
+        """Computes the digests. It must run before any fetch, which may leave traces in a data set.
 
         A data_source's function may stage its files at each start. Its collate_fn is known by its code, while
-        fit compares what one makes.
+        fit compares the batches that a collate_fn makes.
         """
         if self.train is not None and not self.training_digest:
             collator = function_digest(self.collate_fn) if staged else ""
@@ -78,7 +78,7 @@ class Worker:
         self.pid, self.fetches, self.sample = os.getpid(), 0, IDLE
         self.full_items: dict[str, Any] = {}
         self.record: SampleRecord | None = None
-        self.batch: Sequence[int] = [0]  # the last that was collated
+        self.batch: Sequence[int] = [0]  # the ids of the last batch that was collated
         self.move_to(IDLE)
 
     def move_to(self, sample: int, split: str = "") -> None:
@@ -88,7 +88,7 @@ class Worker:
     def answer(self, request: Message) -> Message:
         try:
             return getattr(self, request["do"])(request)
-        except BaseException as error:  # sys.exit() in __getitem__ too
+        except BaseException as error:  # This also catches a sys.exit() in __getitem__.
             return error_message(self.place_in(request), error)
         finally:
             self.move_to(IDLE)
@@ -123,14 +123,14 @@ class Worker:
 
     def collate(self, request: Message, ids: Sequence[int], items: list[Any] | None = None) -> Columns:
         if items is None:
-            items = self.fetch(request, ids)  # collating goes on from the last sample's generators
+            items = self.fetch(request, ids)  # Collating continues from the last sample's generators.
         else:
             seed_generators(*seed_key(request), ids[-1], COLLATING)
         self.batch = ids
         self.move_to(COLLATING)
         if self.source.collate_fn is None or not all(map(is_empty, items)):
             return collated(items, self.source.collate_fn)
-        # No model takes a length of 0, so they are padded beside another sample, whose row is then dropped.
+        # No model takes a length of 0, so empty items are padded beside a full one, whose row is dropped.
         if request["split"] not in self.full_items:
             self.full_items[request["split"]] = first_full_item(getattr(self.source, request["split"]))
         batch = collated([*items, copy.deepcopy(self.full_items[request["split"]])], self.source.collate_fn)
@@ -143,7 +143,7 @@ class Worker:
     def tensors(
         self, request: Message, ids: Sequence[int], items: list[Any] | None = None
     ) -> tuple[list[tuple[str, torch.Tensor]], bool]:
-        """The fields by name, and whether the last is a target."""
+        """Returns the batch's named fields, and whether the last is a target."""
         inputs, target = arranged(self.collate(request, ids, items), request["inputs"], request["model_loss"])
         tensors = [(name, tensor_of(column, name)) for name, column in inputs]
         if target is not None:
@@ -157,7 +157,7 @@ class Worker:
         return {name: part is not None for name, part in vars(self.source).items()}
 
     def digest(self, request: Message, ids: Sequence[int]) -> bytes:
-        """A sample that raises is reported when its turn comes, by the rank that meets it."""
+        """Returns the digest of a batch, or b"" if a sample raises, which the rank that reads it reports."""
         try:
             tensors, _ = self.tensors(request, ids)
         except Exception:
@@ -167,7 +167,7 @@ class Worker:
         ).digest()
 
     def sizes_vary(self, request: Message) -> bool:
-        """Among a few samples from all over the split."""
+        """Returns whether shapes differ among a few samples from all over the split."""
         shapes = set()
         for index in probed_ids(len(getattr(self.source, request["split"]))):
             with contextlib.suppress(Exception):
@@ -175,11 +175,11 @@ class Worker:
         return len(shapes) > 1
 
     def contents(self, request: Message, evaluates: bool, repeats: bool) -> str:
-        """A digest of what the fingerprint leaves out."""
+        """Returns a digest of what the fingerprint leaves out."""
         if not evaluates:
             return self.source.training_digest
         data = getattr(self.source, request["split"])
-        is_probed = request["takes_digests"] and repeats and is_opaque(data)  # Its samples have no record.
+        is_probed = request["takes_digests"] and repeats and is_opaque(data)  # These samples have no record.
         ids = probed_ids(len(data), EVALUATION_PROBES) if is_probed else []
         return self.source.evaluation_digest + "".join(self.digest(request, [index]).hex() for index in ids)
 
@@ -239,7 +239,7 @@ class Worker:
                 "torch's global generators are seeded for it. The run will not repeat, unless its original "
                 "generator is seeded from those"
             )
-        # Ranks share out only what each can fetch cheaply, and finds equally long.
+        # Length balancing needs samples that every rank can fetch cheaply, and finds equally long.
         described["tokens"] = bool(digests) and all(
             field["dtype"] == "int64" or (field["dtype"] == "uint8" and len(field["shape"]) < 2)
             for field in fields

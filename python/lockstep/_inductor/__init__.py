@@ -1,1 +1,1 @@
-"""The compiler of `trainer --compile`. worker/compile/inductor/ is the other side."""
+"""This package is the compiler behind `trainer --compile`. worker/compile/inductor/ is the other side."""

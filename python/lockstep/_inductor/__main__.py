@@ -1,4 +1,4 @@
-"""python -m lockstep._inductor TRAINER_PID: compiles the jobs on standard input into their cache folders.
+"""`python -m lockstep._inductor TRAINER_PID` compiles the jobs on standard input into their cache folders.
 
 Several processes, of any ranks, may get the same jobs. Each takes those that no other has locked.
 """
@@ -21,8 +21,8 @@ from lockstep._inductor.build import build
 from lockstep._inductor.replay import Json
 from lockstep._orphans import die_with
 
-FORMAT = 1  # of requests and manifests
-UNUSABLE = 2  # the exit code after a line that says why
+FORMAT = 1  # the version of requests and manifests
+UNUSABLE = 2  # The process prints the reason, and then exits with this code.
 
 
 def missing_for_gpus() -> str | None:
@@ -58,7 +58,7 @@ def missing_tool(request: Json, device: torch.device) -> str | None:
 
 
 def fault_of_the_host(error: BaseException | None) -> BaseException | None:
-    """Inductor wraps what it catches. A C++ compiler that rejects its code is no such fault."""
+    """Returns the host's fault, such as a full disk, that Inductor has wrapped. Rejected C++ is not one."""
     while error is not None and not isinstance(error, OSError | MemoryError | torch.OutOfMemoryError):
         if isinstance(error, exc.CppCompileError) and (
             found := re.search(r".*(Killed|No space left).*", error.output)
@@ -70,12 +70,12 @@ def fault_of_the_host(error: BaseException | None) -> BaseException | None:
 
 def compile_job(job: Json, device: torch.device) -> None:
     folder = Path(job["folder"])
-    shutil.rmtree(folder, ignore_errors=True)  # of a compiler that was killed
+    shutil.rmtree(folder, ignore_errors=True)  # A compiler that was killed may have left files.
     folder.mkdir()
     try:
         manifest = build(job["request"], job["hints"], device, folder)
     except Exception as error:
-        if fault := fault_of_the_host(error):  # which the cache must not remember
+        if fault := fault_of_the_host(error):  # The cache must not remember a fault of the host.
             print(f"{type(fault).__name__}: {fault}".partition("\n")[0])
             raise SystemExit(UNUSABLE) from error
         (folder / "error.txt").write_text(traceback.format_exc())
@@ -90,9 +90,9 @@ def compile_job(job: Json, device: torch.device) -> None:
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, lambda *_: os.killpg(0, signal.SIGKILL))  # the C++ compiler too
+    signal.signal(signal.SIGTERM, lambda *_: os.killpg(0, signal.SIGKILL))  # This kills the C++ compiler too.
     die_with(int(sys.argv[1]), signal.SIGTERM)
-    os.environ["TENSORIFY_PYTHON_SCALARS"] = "0"  # a pass that would have Dynamo start again
+    os.environ["TENSORIFY_PYTHON_SCALARS"] = "0"  # This pass would make Dynamo start again.
     order = json.load(sys.stdin)
     device = torch.device(order["device"])
     if missing := missing_tool(order["jobs"][0]["request"], device):

@@ -18,7 +18,7 @@ AUTOCAST = {"Half": torch.float16, "BFloat16": torch.bfloat16}
 
 
 class Arguments:
-    """Fake tensors in the forms that the trainer will pass. A size of -1 takes the next of the hints."""
+    """Makes fake tensors in the forms that the trainer will pass. A size of -1 takes the next hint."""
 
     def __init__(self, forms: list[Json], hints: list[int], device: torch.device) -> None:
         self.forms, self.hints, self.device = forms, iter(hints), device
@@ -42,7 +42,7 @@ class Arguments:
         return fake
 
     def as_inputs(self, tensors: tuple[torch.Tensor, ...]) -> list[object]:
-        """The block's inputs: constants are in the forms, and a size that varies comes as a tensor's."""
+        """Returns the block's inputs. Forms hold the constants, and a varying size is a tensor's length."""
         rest = iter(tensors)
         inputs: list[object] = []
         for form in self.forms:
@@ -59,7 +59,7 @@ def compile_graph(module: fx.GraphModule, folder: Path) -> None:
         torch._inductor.aot_compile(
             module, examples, options={"aot_inductor.output_path": f"{folder}/model.so"}
         )
-    for operators in folder.glob("*.wrapper.json"):  # those without a C interface, for LibTorch's runner
+    for operators in folder.glob("*.wrapper.json"):  # LibTorch runs these operators, which lack a C API.
         operators.rename(folder / "model.json")
     for pattern in ("*.cpp", "*.o", "*_metadata.json"):
         for leftover in folder.glob(pattern):
@@ -68,20 +68,20 @@ def compile_graph(module: fx.GraphModule, folder: Path) -> None:
 
 def settings_for(request: Json, device: torch.device) -> dict[str, Any]:
     return {
-        "compile_threads": 1,  # the trainer starts several processes
+        "compile_threads": 1,  # The trainer starts several processes instead.
         "cpp.threads": request["threads"],
         # A CPU draws faster with LibTorch's generator than with Inductor's.
         "fallback_random": device.type == "cpu",
-        "aot_inductor.compile_wrapper_opt_level": "O0",  # it only calls the kernels
+        "aot_inductor.compile_wrapper_opt_level": "O0",  # The wrapper only calls the kernels.
         "deterministic": request["deterministic"],
-        # These would give backward other strides than the saved tensors have.
+        # These two options would give backward other strides than the saved tensors have.
         "comprehensive_padding": False,
         "layout_optimization": False,
     }
 
 
 def build(request: Json, hints: list[int], device: torch.device, folder: Path) -> Json:
-    """Returns the manifest, which says how to call the libraries."""
+    """Compiles the block into `folder`, and returns the manifest, which says how to call the libraries."""
     # A CPU's threads would otherwise add up an index's gradient atomically, in no fixed order.
     torch.use_deterministic_algorithms(request["deterministic"] or device.type == "cpu", warn_only=True)
     torch.backends.cuda.enable_cudnn_sdp(request["cudnn_attention"])

@@ -1,11 +1,11 @@
-"""What compiled code assumes of its symbolic sizes, in terms that the trainer can evaluate."""
+"""Encodes what compiled code assumes of its symbolic sizes, in terms that the trainer can evaluate."""
 
 import functools
 
 import sympy
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-# By SymPy's class: the names of worker/graph/arithmetic.cpp.
+# This table maps SymPy's class names to the names in worker/graph/arithmetic.cpp.
 FUNCTIONS = {
     "Add": "add", "Mul": "mul", "Pow": "pow", "PowByNatural": "pow", "FloatPow": "pow",
     "FloorDiv": "floordiv", "CleanDiv": "floordiv", "Mod": "mod", "PythonMod": "mod",
@@ -17,7 +17,7 @@ FUNCTIONS = {
 
 
 def encoded(expression: sympy.Basic, symbols: list[sympy.Symbol]) -> object:
-    """A number, {"size": the symbol's position}, or [function, *operands]."""
+    """Encodes an expression as a number, as {"size": the symbol's position}, or as [function, *operands]."""
     if expression.is_Symbol:
         return {"size": symbols.index(expression)}
     if expression.is_Number:
@@ -33,6 +33,6 @@ def encoded(expression: sympy.Basic, symbols: list[sympy.Symbol]) -> object:
 
 def guards_of(shapes: ShapeEnv, symbols: list[sympy.Symbol]) -> list[object]:
     deferred = [check for checks in shapes.deferred_runtime_asserts.values() for check in checks]
-    # In their order, since one may divide by what an earlier one has shown not to be 0.
+    # The guards keep their order, since one may divide by what an earlier one has shown not to be 0.
     conditions = dict.fromkeys(check.expr for check in (*shapes.guards, *deferred))
     return [encoded(condition, symbols) for condition in conditions]

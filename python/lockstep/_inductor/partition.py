@@ -15,9 +15,9 @@ from torch._inductor.decomposition import select_decomp_table
 
 @dataclass
 class Partition:
-    forward: fx.GraphModule  # from the block's arguments to its outputs, and then to more that backward reads
-    backward: fx.GraphModule | None = None  # from the saved tensors, and then the tangents
-    saved: list[int] = field(default_factory=list)  # among forward's arguments, and then its results
+    forward: fx.GraphModule  # Forward maps the block's arguments to its outputs, then saved values.
+    backward: fx.GraphModule | None = None  # Backward takes the saved tensors, then the tangents.
+    saved: list[int] = field(default_factory=list)  # indices into forward's arguments, then its results
     tangents: list[dict[str, Any]] = field(default_factory=list)
     gradients: list[dict[str, Any]] = field(default_factory=list)
 
@@ -40,7 +40,7 @@ def set_results(module: fx.GraphModule, results: list[fx.Node]) -> None:
 
 
 def dimension_order(tensor: torch.Tensor) -> list[int]:
-    """As its namesake in the trainer gives it."""
+    """Returns the dimensions from outermost to innermost, as the trainer's dimension_order() does."""
 
     def hint(size: int | torch.SymInt) -> int:
         return size.node.hint if isinstance(size, torch.SymInt) else size
@@ -100,11 +100,11 @@ def connect(forward: fx.GraphModule, backward: fx.GraphModule, differentiable: l
 
 
 def partitioned(function: Callable[..., list[torch.Tensor]], arguments: list[torch.Tensor]) -> Partition:
-    """`function` must write to none of its arguments, which are fake."""
+    """Traces `function` and cuts it into forward and backward. It must not write to its fake arguments."""
     differentiable: list[bool] = []
 
     def without_aliases(*given: torch.Tensor) -> list[torch.Tensor]:
-        """AOTAutograd would leave an output that is a view to its own wrapper, in Python."""
+        """Calls `function` and clones outputs that are views, which AOTAutograd would handle in Python."""
         outputs: list[torch.Tensor] = []
         for output in function(*given):
             is_shared = any(torch._C._is_alias_of(output, other) for other in (*given, *outputs))
@@ -113,7 +113,7 @@ def partitioned(function: Callable[..., list[torch.Tensor]], arguments: list[tor
         return outputs
 
     def refuse_side_effects(forward: fx.GraphModule, results: int) -> None:
-        """AOTAutograd adds a result for an argument that is written to, and a token for any other effect."""
+        """Raises if AOTAutograd has added a result for a mutated argument, or a token for another effect."""
         if (len(inputs_of(forward)), results) != (len(arguments), len(differentiable)):
             raise ValueError("an operator has a side effect")
 

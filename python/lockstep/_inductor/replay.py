@@ -1,4 +1,4 @@
-"""A block of the trainer's graph, as a Python function."""
+"""Turns a block of the trainer's graph into a Python function."""
 
 import contextlib
 import math
@@ -39,7 +39,7 @@ def decoded(argument: object, values: dict[int, Any], device: torch.device) -> o
                 if torch.is_autocast_enabled(device.type)
                 else weight_type
             )
-        case str() if not re.fullmatch(r"[\w ,.>-]*", argument):  # it may end up in generated source
+        case str() if not re.fullmatch(r"[\w ,.>-]*", argument):  # The text may end up in generated source.
             raise ValueError(f"an operator takes the text {argument!r}")
     return argument
 
