@@ -110,7 +110,7 @@ ExitCode join_and_run(const Configuration& configuration, const std::exception_p
   if (world->rank() != 0) log::set_threshold(log::Level::kWarning);
   const auto host = world->connect({timeout + kWatchdogHeadStart, activity.heartbeat()});
 
-  // Outside the handlers, so that buffers which a collective may still be using outlive a failure.
+  // The session is outside the handlers, so buffers that a collective may be using outlive a failure.
   Session session(configuration, registry, *world, *host, activity, requests);
   const ExitCode code = reporting_failures(session, *host, activity, [&] {
     together(*host, [&] {
@@ -139,7 +139,7 @@ int run_trainer(const std::vector<std::string>& arguments, const Registry& regis
     try {
       command = parse_command_line(arguments, registry.choices());
     } catch (const Error&) {
-      // Held until the ranks can compare notes: a file may be missing on one host only.
+      // The error waits until the ranks can compare notes, since a file may be missing on one host only.
       if (launch.size == 1) throw;
       refusal = std::current_exception();
       command.configuration.values = default_config();

@@ -9,7 +9,7 @@ namespace lockstep {
 
 Registry built_ins();
 
-// The whole of `trainer`, for a program that adds models or tasks of its own. Returns the exit code. It
+// Runs the whole `trainer`, for a program that adds its own models or tasks, and returns the exit code. It
 // starts and ends MPI, so a process calls it once.
 int run_trainer(const std::vector<std::string>& arguments, const Registry& registry);
 
