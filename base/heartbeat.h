@@ -19,10 +19,10 @@ constexpr Seconds kSuspensionGap{1};
 class Heartbeat {
  public:
   void beat() { last_beat_ = Clock::now(); }
-  Seconds own_silence() const { return since(last_beat_); }
+  Seconds local_silence() const { return since(last_beat_); }
   // Records that another rank made progress this long ago, which is a reason to keep waiting.
   void excuse(Seconds ago);
-  Seconds silence() const { return std::min(own_silence(), since(last_excuse_)); }
+  Seconds silence() const { return std::min(local_silence(), since(last_excuse_)); }
 
   void set_waiting(bool waiting) { waiting_ = waiting; }
   bool waiting() const { return waiting_; }

@@ -80,7 +80,7 @@ std::size_t TaskSampler::operator()(Cursor step) const {
   return std::ranges::lower_bound(sums, draw) - sums.begin();
 }
 
-std::unique_ptr<Dataset> side_by_side(TaskSets sets) {
+std::unique_ptr<Dataset> zipped(TaskSets sets) {
   const std::int64_t size = largest_size(sets);
   const std::size_t parts = sets.size();
   return std::make_unique<Mixture>(std::move(sets), size, parts, [size](SampleKey key, std::size_t part) {

@@ -11,7 +11,7 @@ namespace lockstep {
 
 constexpr const char* kTaskField = "task";
 
-// Returns the name of a field in a mixture. Only side_by_side() has more than one part.
+// Returns the name of a field in a mixture. Only zipped() has more than one part.
 inline std::string mixed_name(std::size_t part, const std::string& name) {
   return part == 0 ? name : name + "." + std::to_string(part);
 }
@@ -29,8 +29,8 @@ struct TaskSampler {
 
 // Returns a training set in which each sample holds one sample of every task. It is as large as the largest
 // set. The smaller sets wrap around, and continue in the next epoch from where they stopped.
-std::unique_ptr<Dataset> side_by_side(TaskSets sets);
-// Returns a training set in which each step has one task's samples. It is sized and wraps as side_by_side().
+std::unique_ptr<Dataset> zipped(TaskSets sets);
+// Returns a training set in which each step has one task's samples. It is sized and wraps as zipped().
 std::unique_ptr<Dataset> interleaved(TaskSets sets, TaskSampler sampler);
 
 // Returns an evaluation set that has every sample of every task once.

@@ -34,7 +34,8 @@ struct View {
       return !values.empty() && std::ranges::max(values) > 0;
     };
     return any_above_0(trainer.weight_decay()) ||
-           std::ranges::any_of(trainer.param_groups(), any_above_0, &ParamGroup::weight_decay);
+           std::ranges::any_of(trainer.param_groups(),
+                               [&](const ParamGroup& group) { return any_above_0(group.weight_decay()); });
   }
   // A params.yaml has both lr and lr_per_sample, since the first start computes one from the other.
   bool overrides_scaled_rate() const {

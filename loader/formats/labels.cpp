@@ -148,7 +148,7 @@ class LabelReader {
   }
 
   Classes find_classes() const {
-    Classes classes = own_classes();
+    Classes classes = classes_found();
     if (read_options_.label_kind != LabelKind::kNames)
       classes.names.empty() ? check_numbers(classes.count) : check_names();
     if (texts_.size() == 1) check_several_classes(labels_.source(), texts_.front(), request_);
@@ -157,7 +157,7 @@ class LabelReader {
   }
 
   // Whole numbers are class numbers. Other labels, and folders, are names.
-  Classes own_classes() const {
+  Classes classes_found() const {
     const bool automatic = read_options_.label_kind == LabelKind::kAuto;
     const bool all_numbers = !folders_ && std::ranges::all_of(texts_, is_number);
     const bool numbered = automatic ? all_numbers && (std::ranges::all_of(texts_, is_class_number) ||
@@ -268,7 +268,7 @@ class LabelReader {
     const bool numbers = std::ranges::all_of(texts_, is_class_number);
     if (known && (!known->names.empty() || (numbers && known->count > 0))) return *known;
     Classes classes = training_classes(request_).value_or(Classes{});
-    if (classes.count == 0) classes = own_classes();
+    if (classes.count == 0) classes = classes_found();
     if (known && numbers) classes = {std::max(classes.count, count_of_numbered(texts_))};
     classes.count = std::max(classes.count, request_.classes);
     return classes;

@@ -78,9 +78,8 @@ bool mentions(const ListLayout& list, const ListLayout& other, const std::string
   return false;
 }
 
-bool share_images(const ListLayout& first, const ListLayout& second) {
-  return mentions(first, second, request.read_options.encoding) ||
-         mentions(second, first, request.read_options.encoding);
+bool share_images(const ListLayout& first, const ListLayout& second, const std::string& encoding) {
+  return mentions(first, second, encoding) || mentions(second, first, encoding);
 }
 
 // Returns the lists that make up one split: all that the user named, or else the best.
@@ -90,7 +89,9 @@ Layouts chosen_from(Layouts layouts, const DataRequest& request) {
   for (const ListLayout& other : layouts | std::views::drop(1)) {
     const bool worse =
         std::pair(other.match, other.file.name.empty()) < std::pair(best.match, best.file.name.empty());
-    if (other.match < ListMatch::kPlain || (worse && share_images(best, other))) continue;
+    if (other.match < ListMatch::kPlain ||
+        (worse && share_images(best, other, request.read_options.encoding)))
+      continue;
     throw bad_input("{} and {} are lists of the same split; name one or both in --{}_files",
                     best.file.path.string(), other.file.path.string(),
                     request.split == Split::kTrain ? "train" : "eval");
@@ -115,7 +116,8 @@ Layouts training_lists(const DataRequest& request) {
 void check_other_lists(const ListLayout& training, const DataRequest& request) {
   if (training.match < ListMatch::kPlain) return;
   for (const ListLayout& other : unnamed_lists(request)) {
-    if (other.match >= ListMatch::kPlain && other.header == training.header && !share_images(training, other))
+    if (other.match >= ListMatch::kPlain && other.header == training.header &&
+        !share_images(training, other, request.read_options.encoding))
       request.read_options.ambiguous(left_out(other.file.path));
   }
 }
@@ -182,7 +184,7 @@ class RowReader {
                      .first->second;
     if (!rows.paths) rows.paths = std::make_unique<PathList>(root_);
     const std::string image =
-        image_of(layout, as_path(cells[layout.path]), layout.part ? part : layout.own_part, reader);
+        image_of(layout, as_path(cells[layout.path]), layout.part ? part : layout.named_part, reader);
     rows.paths->add((folder_ / image).string());
     if (const std::string top = image.substr(0, image.find('/')); top != image)
       read_options_.summary->paths.insert(layout.root / top);
@@ -276,7 +278,7 @@ void note_origin(const Layouts& layouts, const DataRequest& request) {
   labels.reserve(first.labels.size());
   for (const std::size_t column : first.labels) labels.push_back(first.name_of(column));
   const auto example = first.finder
-                           ? first.finder->find(as_path(first.examples.front()[first.path]), first.own_part)
+                           ? first.finder->find(as_path(first.examples.front()[first.path]), first.named_part)
                            : std::vector<std::string>();
   request.read_options.mark_used("train_files eval_files path_column label_column image_dir");
   request.read_options.found(

@@ -45,9 +45,9 @@ class LayoutFinder {
     auto& finder = read_options.summary->finders[layout_.root];
     if (!finder) finder = std::make_shared<ImageFinder>(layout_.root);
     layout_.finder = finder;
-    layout_.own_part = part;
+    layout_.named_part = part;
     for (const std::string& word : split(file.path.stem().string(), "_-. ")) {
-      if (part != Part::kTrain && part_named(word) == Part::kTest) layout_.own_part = Part::kTest;
+      if (part != Part::kTrain && part_named(word) == Part::kTest) layout_.named_part = Part::kTest;
     }
     CsvReader reader(file.path, read_options.encoding);
     for (Cells cells; rows_.size() < kExampleRows && reader.next(cells);) {
@@ -93,7 +93,7 @@ class LayoutFinder {
   }
 
   bool is_found(const std::string& cell) const {
-    return !cell.empty() && !layout_.finder->find(as_path(cell), layout_.own_part).empty();
+    return !cell.empty() && !layout_.finder->find(as_path(cell), layout_.named_part).empty();
   }
 
   // Finds the first row that names an image. Titles and a header may come above it.

@@ -23,7 +23,7 @@ struct ListLayout {
   std::size_t path = 0;
   std::vector<std::size_t> labels;
   std::optional<std::size_t> part;
-  Part own_part = Part::kTrain;  // The file's name gives this part, which picks the folder of a bare name.
+  Part named_part = Part::kTrain;  // The file's name gives this part, which picks the folder of a bare name.
 
   fs::path root;                        // Image paths are relative to this folder.
   std::shared_ptr<ImageFinder> finder;  // The finder is null if the cells are whole paths from `root`.

@@ -16,16 +16,16 @@ constexpr std::size_t kZipBlockBytes = std::size_t{16} << 20;
 // libarchive converts names to the thread's locale, and loses those that it can't.
 class Utf8Locale {
  public:
-  Utf8Locale() : own_(::newlocale(LC_CTYPE_MASK, "C.UTF-8", nullptr)), before_(::uselocale(own_)) {}
+  Utf8Locale() : utf8_(::newlocale(LC_CTYPE_MASK, "C.UTF-8", nullptr)), before_(::uselocale(utf8_)) {}
   Utf8Locale(const Utf8Locale&) = delete;
   Utf8Locale& operator=(const Utf8Locale&) = delete;
   ~Utf8Locale() {
     ::uselocale(before_);
-    if (own_ != nullptr) ::freelocale(own_);
+    if (utf8_ != nullptr) ::freelocale(utf8_);
   }
 
  private:
-  locale_t own_;
+  locale_t utf8_;
   locale_t before_;
 };
 

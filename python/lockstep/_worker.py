@@ -236,7 +236,7 @@ class Worker:
             digests = []
             described["warning"] = (
                 f"a sample of the {type(data).__name__} differs each time, though Python's, NumPy's and "
-                "torch's global generators are seeded for it. The run will not repeat, unless its original "
+                "torch's global generators are seeded for it. The run will not repeat, unless its own "
                 "generator is seeded from those"
             )
         # Length balancing needs samples that every rank can fetch cheaply, and finds equally long.

@@ -36,7 +36,7 @@ Graph with_upcasts(Graph graph, const std::set<std::string>& half) {
       return result;
     };
     const auto upcast_tensor = [&](Value& value) {
-      if (weights.contains(value.index)) value = add(kWiden, {value, is_product(node)}, graph.new_value());
+      if (weights.contains(value.index)) value = add(kUpcast, {value, is_product(node)}, graph.new_value());
     };
     // An embedding reads few rows of its table, so only those rows are upcast.
     if (node.op == "aten::embedding" && weights.contains(node.inputs().at(0).index)) {
@@ -52,11 +52,11 @@ Graph with_upcasts(Graph graph, const std::set<std::string>& half) {
 
 BoundOperators Upcaster::operators(const std::shared_ptr<Upcaster>& upcaster) {
   static const c10::FunctionSchema kSchema =
-      torch::jit::parseSchema("lockstep::widen(Tensor weight, bool is_factor) -> Tensor");
+      torch::jit::parseSchema("lockstep::upcast(Tensor weight, bool is_factor) -> Tensor");
   const auto call = [upcaster](Stack& stack) {
     stack = {upcaster->upcast_tensor(stack[0].toTensor(), stack[1].toBool())};
   };
-  return {{kWiden, {call, &kSchema}}};
+  return {{kUpcast, {call, &kSchema}}};
 }
 
 at::Tensor Upcaster::upcast_tensor(const at::Tensor& half, bool is_factor) {

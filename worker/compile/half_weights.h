@@ -9,7 +9,7 @@
 // Frozen weights that are stored in half precision are upcast only while an operator reads them.
 namespace lockstep {
 
-constexpr const char* kWiden = "lockstep::widen";
+constexpr const char* kUpcast = "lockstep::upcast";
 
 // Inserts an upcast before each node that reads one of the tensors named in `half`.
 Graph with_upcasts(Graph graph, const std::set<std::string>& half);

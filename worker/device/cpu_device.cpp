@@ -54,7 +54,7 @@ bool CpuDevice::is_fast_in([[maybe_unused]] at::ScalarType type) const {
 void CpuDevice::seed(std::uint64_t key) { current_generator(at::kCPU).set_current_seed(key); }
 
 Device::CapturedGraph CpuDevice::capture(const std::function<void()>& /*work*/, Communicator& /*peers*/) {
-  throw std::logic_error("a CPU can't record its work");
+  throw std::logic_error("a CPU can't capture a graph");
 }
 
 }  // namespace lockstep

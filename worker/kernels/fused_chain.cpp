@@ -83,9 +83,9 @@ class FusedChain::Function : public torch::autograd::Function<Function> {
       gradients[input] = results[i++].to(of_result[0].scalar_type());
     if (call->differentiates_statistics()) {
       const auto is_it = [&](const at::Tensor& other) { return other.is_same(results[0]); };
-      const bool is_own = !is_it(of_result[0]) && std::ranges::count_if(results, is_it) == 1;
+      const bool is_unshared = !is_it(of_result[0]) && std::ranges::count_if(results, is_it) == 1;
       gradients[0] = normalisation_backward(inputs[0], call->layout, call->statistics, moments,
-                                            {results[0], is_own, results.end()[-2], results.back()});
+                                            {results[0], is_unshared, results.end()[-2], results.back()});
     }
     return gradients;
   }

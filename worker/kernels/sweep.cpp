@@ -89,9 +89,9 @@ class Sweep {
         outputs_(args.outputs.size()),
         sums_(args.sums.size()) {
     for (std::size_t step = 0; step < slots_.size(); ++step) {
-      slots_[step].data = own_tile(step);
+      slots_[step].data = scratch_tile(step);
       if (const Formula::Step& given = args.formula->steps()[step]; given.op == Formula::Op::kConstant) {
-        hn::Store(splat(static_cast<T>(given.number)), Tag<T>(), own_tile(step));
+        hn::Store(splat(static_cast<T>(given.number)), Tag<T>(), scratch_tile(step));
         slots_[step].row_stride = 0;
       }
     }
@@ -136,7 +136,7 @@ class Sweep {
     return steps;
   }
 
-  T* own_tile(std::size_t step) const { return tiles_.get() + (step * kTileLength); }
+  T* scratch_tile(std::size_t step) const { return tiles_.get() + (step * kTileLength); }
 
   void go_to(int64_t row) {
     const auto slot_of = [&]<typename U>(U* data, const Dimensions& strides) {
@@ -160,10 +160,10 @@ class Sweep {
       slots_[step] = input;
       return;
     }
-    slots_[step] = {own_tile(step), input.row_stride == 0 ? 0 : kLanes<T>};
+    slots_[step] = {scratch_tile(step), input.row_stride == 0 ? 0 : kLanes<T>};
     for (int row = 0; row < (input.row_stride == 0 ? 1 : rows); ++row) {
       const T* const from = input.at(column) + (row * input.row_stride);
-      T* const to = own_tile(step) + (row * kLanes<T>);
+      T* const to = scratch_tile(step) + (row * kLanes<T>);
       if (input.column_stride <= 1) {
         hn::Store(input.column_stride == 0 ? splat(*from) : load_some(from, count), Tag<T>(), to);
       } else {

@@ -77,7 +77,7 @@ void Optimizer::plan_passes(const std::vector<Block>& blocks, const OptimizerSet
   const at::Tensor may_decay = decay_flags(store_, settings.no_decay);
   const at::Tensor has_decay = may_decay.logical_and(in_decayed_group(groups_, may_decay.numel()));
   decays_ = may_decay.to(rank_.device.where());
-  std::map<std::string, WholeTensors> staged;
+  std::map<std::string, WholeTensors> by_optimizer;
   for (const ParameterGroup& group : groups_) {
     std::vector<Block> of_group;
     std::ranges::copy_if(blocks, std::back_inserter(of_group), [&](const Block& block) {
@@ -89,7 +89,7 @@ void Optimizer::plan_passes(const std::vector<Block>& blocks, const OptimizerSet
         passes_.emplace_back(rule.kernel, rule.state, DeviceArray<Block>(of_group, rank_.device.where()));
     if (!rule.make_per_tensor_update) continue;
     WholeTensors& tensors =
-        staged
+        by_optimizer
             .try_emplace(group.optimizer, WholeTensors{store_,
                                                        gradients_.buckets(),
                                                        rank_,
@@ -101,7 +101,7 @@ void Optimizer::plan_passes(const std::vector<Block>& blocks, const OptimizerSet
     tensors.slots.insert(tensors.slots.end(), group.slots.begin(), group.slots.end());
     pass.step_scales = tensors.step_scales;
   }
-  for (auto& [optimizer, tensors] : staged) {
+  for (auto& [optimizer, tensors] : by_optimizer) {
     std::ranges::sort(tensors.slots);
     per_tensor_updates_.push_back(settings.rules.at(optimizer).make_per_tensor_update(tensors));
   }
@@ -159,7 +159,7 @@ void Optimizer::step(const at::Tensor& labelled) {
        .aborted = rank_.peers.abort_flag()},
       rank_.device.stream());
   for (std::size_t group = 0; group < passes_.size(); ++group) update(group, passes_[group].rule);
-  for (const PerTensorUpdate& stage : per_tensor_updates_) stage();
+  for (const PerTensorUpdate& per_tensor_update : per_tensor_updates_) per_tensor_update();
   for (std::size_t group = 0; group < passes_.size(); ++group) {
     if (passes_[group].step_scales.defined()) update(group, Rule::kFollow);
   }

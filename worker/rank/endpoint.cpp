@@ -37,7 +37,7 @@ std::string new_token() {
 
 // Returns loopback for a job on one host. Otherwise it returns the first address that no other host has too,
 // which rules out the bridges that container runtimes put on every host.
-std::string own_address(Communicator& host, const std::string& interface) {
+std::string local_address(Communicator& host, const std::string& interface) {
   std::vector<std::string> candidates;
   for (const Interface& entry : network_interfaces()) {
     if (!entry.loopback && (interface.empty() || entry.name == interface))
@@ -64,7 +64,7 @@ Endpoint::Endpoint(const EndpointSettings& settings, Communicator& host, int loc
       requests_(requests),
       server_([this](const http::Request& request) { return serve(request); }) {
   job_.token = broadcast_text(host, rank_ == 0 ? new_token() : "");
-  const std::string address = own_address(host, settings.network_interface);
+  const std::string address = local_address(host, settings.network_interface);
   Cluster::Rank local;
   together(host, [&] {
     local.set_address(fmt::format("{}:{}", address, bind(settings, address, local_rank)));

@@ -22,7 +22,7 @@ RankStatus status_of(Activity& activity, int rank) {
   status.set_phase(kPhaseNames[static_cast<std::size_t>(snapshot.phase)]);
   status.set_collectives(activity.heartbeat().collectives_started());
   status.set_last_collective(activity.heartbeat().last_collective());
-  status.set_idle_seconds(activity.heartbeat().own_silence().count());
+  status.set_idle_seconds(activity.heartbeat().local_silence().count());
   status.set_stalled_seconds(activity.heartbeat().silence().count());
   status.set_waiting(activity.heartbeat().waiting());
   for (std::size_t phase = 0; phase < kPhaseNames.size(); ++phase) {

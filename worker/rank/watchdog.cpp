@@ -117,7 +117,8 @@ void Watchdog::await_own_save() {
   if (const auto peers = device_peers_.load().lock()) peers->give_up();
   for (const auto began = Clock::now(); rescue.is_asked(); std::this_thread::sleep_for(kTick)) {
     if (in_patient_work()) heartbeat.beat();
-    if (since(began) > kAnswerTime && heartbeat.own_silence() > timeout_) return;  // This rank is stuck too.
+    if (since(began) > kAnswerTime && heartbeat.local_silence() > timeout_)
+      return;  // This rank is stuck too.
   }
 }
 

@@ -96,7 +96,7 @@ class Classification : public ModelTask {
       const at::Tensor right = logits.gt(probabilities_ ? 0.5 : 0)
                                    .eq(target.reshape(logits.sizes()).gt(0.5))
                                    .reshape({-1, outputs()});
-      return {right.sum(), right.all(1).sum(), samples_in({logits})};
+      return {right.sum(), right.all(1).sum(), samples_in({.tensors = {logits}})};
     }
     const at::Tensor labels = target.dim() > 1 && target.size(1) > 1
                                   ? target.argmax(1)
@@ -129,7 +129,7 @@ class Classification : public ModelTask {
 };
 
 // Only cross-entropy defines what a mixed label costs.
-Logits own_logits(Graph training) {
+Logits logits_of_loss(Graph training) {
   std::optional<Logits> logits = logits_of_plain_loss(std::move(training));
   if (!logits)
     throw bad_input(
@@ -142,11 +142,12 @@ Logits own_logits(Graph training) {
 class MixedClassification : public Classification {
  public:
   MixedClassification(const Context& context, const OpenSource& open, MixingSettings settings)
-      : Classification(context, open, [](Graph training) { return own_logits(std::move(training)).graph; }),
+      : Classification(context, open,
+                       [](Graph training) { return logits_of_loss(std::move(training)).graph; }),
         mixer_(input().dataset(Split::kTrain), std::move(settings), input().inputs()[0].shape,
                input().row_axis()),
         smoothing_(signature() != nullptr && signature()->returns_loss
-                       ? own_logits(context.imported->training).label_smoothing
+                       ? logits_of_loss(context.imported->training).label_smoothing
                        : context.config.task().label_smoothing()) {
     const TaskConfig& task = context.config.task();
     log::info("samples are mixed in pairs, with alphas of {:g} for mixup and {:g} for CutMix",

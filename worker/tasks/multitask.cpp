@@ -122,7 +122,7 @@ class Multitask : public Task {
       TaskSets sets;
       for (const Subtask& each : tasks_) sets.push_back(each.input.datasets().at(split));
       datasets_[split] = split == Split::kEval ? back_to_back(sets)
-                         : joint_              ? side_by_side(sets)
+                         : joint_              ? zipped(sets)
                                                : interleaved(sets, sampler_);
       input_name_ = sets.front()->fields().front().name;
     }

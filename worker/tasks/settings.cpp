@@ -137,8 +137,9 @@ void add_rule(const Context& context, const std::string& name, std::map<std::str
                   first.state.size(), state_count(first.kernel));
   }
   if (leaves_directions(first.kernel) != (entry.make_per_tensor_update != nullptr))
-    throw failure("the optimizer '{}' needs a stage if, and only if, its kernel leaves directions",
-                  entry.name);
+    throw failure(
+        "the optimizer '{}' needs a per-tensor update if, and only if, its kernel leaves directions",
+        entry.name);
   RuleSettings& rule = rules[name] = {first.kernel, first.state, {}, {}, entry.for_the_rest};
   if (entry.make_per_tensor_update)
     rule.make_per_tensor_update = std::bind_front(entry.make_per_tensor_update, std::cref(context.config));

@@ -8,7 +8,7 @@ namespace lockstep {
 namespace {
 
 // Each tag has these three counts, and after them come the spans'.
-enum Count : std::uint8_t { kHits, kPredicted, kActual, kCounts };
+enum Tally : std::uint8_t { kHits, kPredicted, kActual, kCounts };
 
 bool is_in_span(const std::string& tag) { return matches(tag, "[BIESLU]-*"); }
 

@@ -93,7 +93,7 @@ class Cutter {
 
   // Returns whether the node may run ahead of the open block, so that it does not cut the block.
   bool may_go_first(const Node& node) const {
-    const bool is_pure = is_on_sizes(node) || node.op == kWiden || node.op.starts_with(kMaskUnlessCausal);
+    const bool is_pure = is_on_sizes(node) || node.op == kUpcast || node.op.starts_with(kMaskUnlessCausal);
     return is_pure && std::ranges::none_of(node.inputs(), [&](Value value) { return is_made_inside(value); });
   }
 
