@@ -102,7 +102,7 @@ def test_search(tmp_path):
     compare(tmp_path, 2, small(tmp_path, **search, lr_scheduler_type="cosine"))
 
 
-@pytest.mark.parametrize("changes", [SHARDED | dict(dropout=0.2, ema_decay=0.9, ema_warmup=False), ARRAY])
+@pytest.mark.parametrize("changes", [SHARDED | dict(dropout=0.2, ema_decay=0.5, ema_warmup=False), ARRAY])
 def test_resume_of_the_old_builds_checkpoint(changes, tmp_path):
     options = small(tmp_path, **changes)
     for name in ("old", "new"):

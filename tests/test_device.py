@@ -22,8 +22,10 @@ def network_run(new_run, tmp_path):
     return lambda **options: new_run(**usual | options)
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize("resident", [False, True])
+# On a CPU, one rank without resident data is the reference itself.
+@pytest.mark.parametrize(
+    ("ranks", "resident"), [(1, True), (2, False), (2, True), *[(1, False)] * (DEVICE != "cpu")]
+)
 def test_matches_the_cpu(ranks, resident, network_run):
     flags = dict(optimizer="adamw", lr=0.001, eps=1e-4, weight_decay=0.1, clip_norm=1, sync_batchnorm=True)
     reference = network_run(**flags, device="cpu").train()
@@ -88,37 +90,27 @@ def test_resume_is_exact(precision, ranks, network_run):
     assert_identical(resumed, network_run(**flags).train(ranks, GRAPHS))
 
 
-@pytest.mark.parametrize(("precision", "epsilon"), [("bfloat16", 2**-8), ("float16", 2**-11)])
-def test_mixed_precision_follows_pytorchs_autocast(precision, epsilon, new_run, data, tmp_path):
-    model = models.Mlp([36, 256, 128, 10])
-    flags = dict(
-        device=DEVICE, dtype="float32", tf32=False, train_steps=5, **oracle.starting_from(model, tmp_path)
-    )
-    run = new_run(**flags, mixed_precision_dtype=precision).train(2)
-    optimizer = torch.optim.SGD(model.parameters(), 0.05, 0.9)
-    losses = oracle.train(model, optimizer, data, steps=5, autocast=getattr(torch, precision))
-    assert run.column("loss") == pytest.approx(losses, rel=epsilon)
-    assert_close(run.weights(), model.state_dict(), epsilon)
-    assert run.column("loss") != new_run(**flags).train(2).column("loss")
-
-
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
-def test_a_mixed_precision_update_is_autocasts_and_not_float32s(precision, new_run, data, tmp_path):
+def test_mixed_precision_follows_autocast_and_not_float32(precision, new_run, data, tmp_path):
     model = models.Mlp([36, 256, 128, 10])
-    flags = dict(
-        device=DEVICE, dtype="float32", tf32=False, train_steps=1, **oracle.starting_from(model, tmp_path)
-    )
+    flags = dict(device=DEVICE, dtype="float32", tf32=False, **oracle.starting_from(model, tmp_path))
     flags |= dict(loss_scale=1) if precision == "float16" else {}
-    ours = new_run(**flags, mixed_precision_dtype=precision).train().weights()
 
-    def distance(autocast):
-        peer = copy.deepcopy(model)
-        oracle.train(peer, torch.optim.SGD(peer.parameters(), 0.05, 0.9), data, steps=1, autocast=autocast)
-        return torch.cat(
-            [(ours[name] - tensor).flatten() for name, tensor in peer.state_dict().items()]
-        ).norm()
+    def distance(run, steps, autocast):
+        peer, ours = copy.deepcopy(model), run.weights()
+        losses = oracle.train(
+            peer, torch.optim.SGD(peer.parameters(), 0.05, 0.9), data, steps=steps, autocast=autocast
+        )
+        weights = torch.cat([(ours[name] - tensor).flatten() for name, tensor in peer.state_dict().items()])
+        return weights.norm(), (torch.tensor(run.column("loss")) - torch.tensor(losses)).norm()
 
-    assert distance(getattr(torch, precision)) < distance(None) / 10
+    # One rank rounds exactly where autocast does. Two also round each slice's gradient.
+    dtype = getattr(torch, precision)
+    alone = new_run(**flags, mixed_precision_dtype=precision, train_steps=1).train()
+    assert distance(alone, 1, dtype)[0] < distance(alone, 1, None)[0] / 10
+    pair = new_run(**flags, mixed_precision_dtype=precision, train_steps=5).train(2)
+    assert distance(pair, 5, dtype)[1] < distance(pair, 5, None)[1]
+    assert distance(pair, 5, dtype)[1] < torch.finfo(dtype).eps / 2
 
 
 def test_an_overflow_skips_the_update_and_halves_the_scale_on_all_ranks(new_run, tmp_path):

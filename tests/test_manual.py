@@ -7,23 +7,27 @@ from pathlib import Path
 
 import pytest
 
-from harness import execute
+from harness import Run, assert_identical, execute
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
 VARIABLES = {"PYTHONPATH": ROOT / "python", "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe"}
 
 
-def follow(page, folder, not_run=("yaml",)):
-    """A block whose first line is a file's name is saved as that file."""
+def follow(page, folder, prelude=""):
+    """Returns the output of the blocks. One whose first line is a file's name is saved as that file."""
+    output = ""
     for language, text in re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.M | re.S):
         if text.startswith("./run demo"):
             continue
         if named := re.match(r"# (\S+\.\w+)\n", text):
             (folder / named[1]).write_text(text)
-        if language not in not_run:
-            program = {"sh": ["bash", "-e"], "python": [sys.executable]}[language]
-            execute([*program, "-c", text], env=VARIABLES, cwd=folder).expect(0)
+        if language != "yaml":
+            command = {"sh": ["bash", "-ec", text], "python": [sys.executable, "-c", prelude + text]}[
+                language
+            ]
+            output += execute(command, env=VARIABLES, cwd=folder).expect(0).out
+    return output
 
 
 def test_the_demo():
@@ -42,18 +46,26 @@ def test_the_readme(tmp_path):
 
 
 def test_the_page_on_memory(tmp_path):
-    follow(ROOT / "docs/memory.md", tmp_path, not_run=["python"])
-    assert "recompute: [auto]" in (tmp_path / "runs/recompute/params.yaml").read_text()
+    prelude = """
+import lockstep, peft, torch, transformers
+sizes = dict(hidden_size=16, intermediate_size=16, num_attention_heads=2, num_hidden_layers=2, vocab_size=20)
+base = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
+train = test = [dict(input_ids=ids, labels=ids) for ids in torch.randint(20, (8, 6))]
+"""
+    output = follow(ROOT / "docs/memory.md", tmp_path, prelude)
+    assert "an array of 4 members" in output
+    assert re.findall(r"backward recomputes (\d+) modules", output) == ["2", "8"]
 
 
 def test_the_page_on_virtual_ranks(tmp_path):
     follow(ROOT / "docs/virtual-ranks.md", tmp_path)
-    assert "virtual_ranks: 8" in (tmp_path / "runs/one/params.yaml").read_text()
+    assert_identical(Run(tmp_path / "runs/one"), Run(tmp_path / "runs/two"))
 
 
 def test_the_recipes(tmp_path):
-    follow(ROOT / "docs/recipes.md", tmp_path)
-    assert "optimizer: muon" in (tmp_path / "runs/recipe/params.yaml").read_text()
+    assert re.search(r"muon for \d+ weights", follow(ROOT / "docs/recipes.md", tmp_path))
+    losses = Run(tmp_path / "runs/recipe").column("loss")
+    assert losses[-1] < losses[0]
 
 
 def test_the_tutorial(tmp_path):

@@ -49,15 +49,17 @@ def test_hyperband_beats_the_preset_on_fashion_mnist(unless, tmp_path):
     data = dict(experiment="mnist", datadir=FASHION_MNIST)
     flags = data | dict(validation_fraction=0.1, epochs=9, lr_scheduler_type="cosine")
     Run(tmp_path / "search", **flags, mode="tune", search_space=tmp_path / "space.yaml").train(2, timeout=800)
-    Run(tmp_path / "preset", **flags).train(2)
+    for seed in range(3):
+        Run(tmp_path / f"preset-{seed}", **flags, init_seed=seed).train(2)
 
     def test_accuracy(weights):
-        run = Run(tmp_path / f"test-{weights.parent.name}", **data, mode="eval", init_checkpoint=weights)
-        return run.train().column("accuracy", "eval")[0]
+        folder = tmp_path / f"test-{weights.name}"
+        return Run(folder, **data, mode="eval", init_checkpoint=weights).train().column("accuracy", "eval")[0]
 
-    found, usual = test_accuracy(tmp_path / "search/best"), test_accuracy(tmp_path / "preset")
+    found = test_accuracy(tmp_path / "search/best")
+    usual = [test_accuracy(tmp_path / f"preset-{seed}") for seed in range(3)]
     print(f"search {found}, preset {usual}")
-    assert found > usual
+    assert found > max(usual)
 
 
 def cifar10_accuracy_in_pytorch(folder, seed):

@@ -6,6 +6,7 @@ import itertools
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -31,6 +32,7 @@ KEEP_THE_RESULT = {
     "faults": "collective_timeout io_timeout recovery_max_trials skip_bad_files allow_change",
     "which subfolder, if datadir holds several published sets": "dataset",
     "what is printed": "metrics_debug print_graphs",
+    "text that is not UTF-8": "encoding",
 }
 
 # Values to try, where the next choice, the other truth value or a larger number would say nothing.
@@ -186,6 +188,13 @@ KINDS = {name: case[:2] for name, case in CASES.items() if name != "tagger_crf"}
     "tokens": (tokens, CASES["bert"][1]),
 }
 QUICK = "real images"
+
+
+def test_each_exempt_setting_is_given_by_another_test():
+    others = [path for path in Path(__file__).parent.rglob("test_*.py") if path.name != Path(__file__).name]
+    given = set(re.findall(r"""(?:--|["'])(\w+)|(\w+)=""", "".join(map(Path.read_text, others))))
+    names = {name for pair in given for name in pair}
+    assert [name for name in " ".join(KEEP_THE_RESULT.values()).split() if name not in names] == []
 
 
 @pytest.mark.parametrize(
