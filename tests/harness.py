@@ -216,6 +216,16 @@ class Run:
     def checkpoints(self):
         return sorted(path for path in (self.folder / "checkpoints").glob("step-*") if not path.suffix)
 
+    def edit_manifest(self, edit):
+        """Has `edit` change the newest checkpoint's manifest in place, and seals it again."""
+        import xxhash  # The GPU bundle does without it.
+
+        path = self.checkpoints()[-1] / "manifest.json"
+        manifest = json.loads(path.read_text()) | {"checksum": "0" * 16}
+        edit(manifest)
+        text = json.dumps(manifest)
+        path.write_text(text.replace("0" * 16, xxhash.xxh3_64_hexdigest(text.encode()), 1))
+
     def weights(self, member=None, export="latest"):
         suffix = "" if member is None else f"-{member}"
         return load_file(self.folder / f"export/{export}/model{suffix}.safetensors")

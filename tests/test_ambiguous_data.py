@@ -182,11 +182,14 @@ def test_rows_that_are_not_a_class_for_each_image(reader, folder):
     assert reader(mode="train_and_eval", eval_files="test.csv").train().column("count", "eval") == [12]
 
 
-def test_a_run_that_has_begun_goes_on_with_a_warning(reader, folder):
+def test_only_a_run_that_began_under_version_0_1_keeps_its_guess(reader, folder):
     put_images(folder, "train/{name}/{number}.png")
     run = reader().train()
     put_images(folder, "extra/{name}/{number}.png", 6, 12)
-    run.attempt(train_steps=2).expect(0, "would be left out", "goes on as it began")
+    run.attempt(train_steps=2).expect(2, "would be left out")
+    run.edit_manifest(lambda manifest: manifest.update(first_version="", lockstep_version="0.1.0"))
+    for steps in (2, 3):
+        run.attempt(train_steps=steps).expect(0, "would be left out", "goes on as it began")
 
 
 @pytest.mark.parametrize("mark", ["-1", "NA", "?", "unknown"])

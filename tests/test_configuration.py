@@ -169,6 +169,18 @@ def test_the_reference_is_current():
     )
 
 
+def test_the_manuals_conflicts_are_refused_and_each_side_alone_is_not():
+    table = (Path(__file__).parents[1] / "docs/configuration.md").read_text().partition("don't combine\n")[2]
+    rows = re.findall(r"^\| `(.+)` \| `(.+)` \| (.+) \|$", table, re.M)
+    assert len(rows) > 10
+    for one, other, reason in rows:
+        execute(["trainer", "--print_config", *one.split(), *other.split()]).expect(
+            2, "can't be combined", reason
+        )
+    for flags in {flags for row in rows for flags in row[:2]}:
+        execute(["trainer", "--print_config", *flags.split()]).expect(0)
+
+
 def test_params_yaml_repeats_the_run(tmp_path):
     first = Run(
         tmp_path / "a",

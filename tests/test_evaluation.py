@@ -186,3 +186,11 @@ def test_continuous_evaluation_runs_out_of_patience(new_run):
     watcher.attempt(2).expect(0, "stopped early")
     assert watcher.train().column("step", "eval") == [2, 4, 6]
     assert watcher.train(early_stopping_patience=3).column("step", "eval") == [2, 4, 6, 8]
+
+
+def test_continuous_evaluation_goes_on_from_the_file_of_version_0_1(new_run):
+    run = new_run(mode="train", checkpoint_interval=5, max_to_keep=0).train()
+    (run.folder / "evaluated_step").write_text("10 99.5\n")
+    assert Run(run.folder, mode="continuous_eval").train().column("step", "eval") == [15, 20]
+    progress = json.loads((run.folder / "evaluated_step").read_text())
+    assert (int(progress["step"]), progress["best_accuracy"]) == (20, 99.5)

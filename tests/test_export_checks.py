@@ -1,6 +1,8 @@
 """The checks of an export on long texts, which they cut short to save time and memory."""
 
+import json
 import weakref
+import zipfile
 
 import pytest
 import torch
@@ -78,3 +80,16 @@ def test_a_position_beyond_the_cut_of_a_long_text_is_no_error():
     )
     lockstep.fit(model, data, collate_fn=collate, loss=nn.CrossEntropyLoss(), **IN_ORDER)
     assert_close(model.state_dict(), expected.state_dict())
+
+
+def test_a_loss_that_refuses_a_single_row_may_couple_samples():
+    def pairs_only(output, target):
+        if len(output) == 1:
+            raise ValueError("needs a pair")
+        return (output - output.mean(0) - target).square().mean()
+
+    batch = torch.randn(4, 3), torch.randn(4, 2)
+    lockstep.export(nn.Linear(3, 2), batch[0], "model.pt2", loss=pairs_only, example_target=batch[1])
+    with zipfile.ZipFile("model.pt2") as archive:
+        extras = next(name for name in archive.namelist() if name.endswith("lockstep/extras.json"))
+        assert json.loads(archive.read(extras))["may_couple_samples"]

@@ -197,7 +197,7 @@ def test_lists_as_spreadsheets_save_them(top, row, encoding, same_as_folders, sa
             for path, _, label in rows
         ]
         (tmp_path / f"set/{split}.csv").write_bytes((top + "".join(lines)).encode(encoding))
-    run = same_as_folders("set")
+    run = same_as_folders("set", encoding=encoding if encoding == "cp1252" else None)
     if "{name}" in row:
         assert json.loads((run.folder / "export/latest/classes.json").read_text()) == NAMES
 

@@ -218,11 +218,14 @@ def test_another_program_s_flags_work_where_they_can():
     )
 
 
-@pytest.mark.parametrize(
-    ("metric", "goal"), [("bits", "lower"), ("negated_loss", "higher"), ("unstated_error", "lower")]
-)
+@pytest.mark.parametrize(("metric", "goal"), [("bits", "lower"), ("negated_loss", "higher")])
 def test_the_best_weights_go_by_the_goal_that_a_metric_states(metric, goal, new_run):
     run = new_run(task="misnamed", best_checkpoint_eval_metric=metric).train(env={"TEST_SLEEP": 0})
     best = json.loads((run.folder / "export/best/info.json").read_text())
     assert best["criterion"] == f"{metric}, {goal}"
     assert best["loss"] == min(run.column("loss", "eval")) < max(run.column("loss", "eval"))
+
+
+def test_the_goal_of_a_tasks_metric_is_not_guessed_from_its_name(new_run):
+    run = new_run(task="misnamed", best_checkpoint_eval_metric="unstated_error")
+    run.attempt(env={"TEST_SLEEP": 0}).expect(2, "better higher or lower")

@@ -5,6 +5,7 @@ import signal
 
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import save_file
 
 from harness import assert_close, assert_identical, to_pixels, wait_for, write_images
@@ -24,6 +25,16 @@ NOISY = dict(
 def test_a_resumed_run_equals_an_unbroken_one(new_run):
     resumed = new_run(**NOISY).train(2, train_steps=3).train(2, train_steps=7).train(2)
     assert_identical(resumed, new_run(**NOISY).train(2))
+
+
+def test_a_tasks_state_is_saved_and_comes_back_on_every_rank(new_run):
+    run, with_test_tasks = new_run(task="remembering", checksum_interval=1), {"TEST_SLEEP": 0}
+    run.train(2, with_test_tasks, train_steps=3).train(3, with_test_tasks, train_steps=9, batch_size="auto")
+    with safe_open(run.checkpoints()[-1] / "state.safetensors", "pt") as file:
+        assert json.loads(file.metadata()["state.memory"]) == {"steps": 9}
+        assert file.get_tensor("memory/positions").tolist() == [0, 16, 32, 48, 64, 80, 96, 0, 16]
+    run.attempt(2, {"TEST_DRIFT_RANK": 1}).expect(1, "step 10", "drifted")
+    run.attempt(task="classification", allow_change="task").expect(2, "has the state of [memory]")
 
 
 @pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGTERM])

@@ -16,7 +16,7 @@ from task_models import Transformer
 SAVED = {
     "byte-order mark and CRLF": lambda text: b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode(),
     "UTF-16": lambda text: text.encode("utf-16"),
-    "Windows-1252": lambda text: text.encode("cp1252"),
+    "UTF-32": lambda text: text.encode("utf-32"),
     "decomposed accents": lambda text: unicodedata.normalize("NFD", text).encode(),
     "blank lines and stray spaces": lambda text: ("\n\n" + text.replace("\n", " \n") + "\n\n").encode(),
 }
@@ -44,6 +44,11 @@ def test_text_as_people_save_it_reads_like_clean_text(name, tmp_path):
         run = case.run().train()
         assert_close(run.weights(), clean.weights(), 0)
         assert "café" in (run.folder / "export/latest/vocab.txt").read_text().split()
+
+    for path, text in texts.items():
+        path.write_bytes(text.encode("cp1252"))
+    case.run().attempt().expect(2, case.data, "this line is not UTF-8", "--encoding")
+    assert_close(case.run(encoding="windows-1252").train().weights(), clean.weights(), 0)
 
 
 def test_every_token_is_a_target_once_and_perplexity_is_per_token(tmp_path):

@@ -7,7 +7,6 @@ import peft
 import pytest
 import torch
 import transformers as tf
-import xxhash
 
 import hugging_face
 import lockstep
@@ -197,11 +196,7 @@ def test_a_resume_on_another_processor_says_that_the_bits_may_differ(new_run):
 
 def test_so_does_a_resume_with_another_libtorch(new_run):
     run = new_run(virtual_ranks=2).train(train_steps=1)
-    path = run.checkpoints()[-1] / "manifest.json"
-    manifest = json.loads(path.read_text()) | {"checksum": "0" * 16}
-    manifest["platform"]["LibTorch"] = "2.0.1"
-    text = json.dumps(manifest)
-    path.write_text(text.replace("0" * 16, xxhash.xxh3_64_hexdigest(text.encode()), 1))
+    run.edit_manifest(lambda manifest: manifest["platform"].update(LibTorch="2.0.1"))
     now = torch.__version__.split("+")[0]
     run.attempt(train_steps=2).expect(
         0, f"may differ: LibTorch is {now} but was 2.0.1", "resuming from step 1"
