@@ -10,7 +10,6 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "base/error.h"
 #include "base/files.h"
 
 namespace lockstep {
@@ -88,8 +87,7 @@ std::string some_of(std::vector<std::string> items, std::size_t most) {
 std::string to_utf8(std::string bytes, const char* encoding, std::string_view source) {
   iconv_t converter = ::iconv_open("UTF-8", encoding);
   if (reinterpret_cast<std::intptr_t>(converter) == -1)
-    throw bad_input("cannot decode {}: this host knows no encoding '{}'; iconv --list names them", source,
-                    encoding);
+    throw bad_input("{}: this host knows no encoding '{}'; iconv --list names them", source, encoding);
   std::string text(kMostGrowth * bytes.size(), '\0');
   char* from = bytes.data();
   char* to = text.data();
@@ -99,8 +97,8 @@ std::string to_utf8(std::string bytes, const char* encoding, std::string_view so
   ::iconv_close(converter);
   text.resize(text.size() - room);
   if (unread > 0)
-    throw bad_input("{}:{}: this line is not {}; save the file as UTF-8", source, line_of_end(text),
-                    encoding);
+    throw EncodingError(fmt::format("{}:{}: this line is not {}; save the file as UTF-8", source,
+                                    line_of_end(text), encoding));
   return text;
 }
 
@@ -121,10 +119,10 @@ std::string decode_text(std::string bytes, std::string_view source, const Encodi
     text = to_utf8(std::move(text), encoding->c_str(), source);
   }
   if (const std::size_t sound = utf8_prefix(text); sound < text.size()) {
-    throw bad_input(
+    throw EncodingError(fmt::format(
         "{}:{}: this line is not UTF-8 text; save the file as UTF-8{}", source,
         line_of_end(std::string_view(text).substr(0, sound)),
-        encoding && encoding->empty() ? ", or name its encoding, as in --encoding windows-1252" : "");
+        encoding && encoding->empty() ? ", or name its encoding, as in --encoding windows-1252" : ""));
   }
   absl::StrReplaceAll({{"\r\n", "\n"}, {"\r", "\n"}, {"\xc2\xa0", " "}}, &text);
   return text;

@@ -9,6 +9,8 @@
 #include <string_view>
 #include <vector>
 
+#include "base/error.h"
+
 namespace lockstep {
 
 std::string_view version();
@@ -34,6 +36,12 @@ std::string size_text(std::int64_t bytes);
 
 // Returns text such as "a, b and 3 more".
 std::string some_of(std::vector<std::string> items, std::size_t most);
+
+// This bad input is a file whose bytes are not text in the encoding that it was read in.
+class EncodingError : public Error {
+ public:
+  explicit EncodingError(const std::string& message) : Error(ExitCode::kBadInput, message) {}
+};
 
 // Converts from `encoding`, which is a name that iconv knows. Throws bad input that names `source` and the
 // line.

@@ -123,6 +123,7 @@ void check_data(const Configuration& configuration) {
   require(bounds(task.crop_ratio()), "crop_ratio", "expected the least and the greatest value");
   require(task.data_source().empty() || matches(task.data_source(), "?*:?*"), "data_source",
           "expected file.py:function");
+  if (!task.encoding().empty()) to_utf8("", task.encoding().c_str(), configuration.origin("encoding"));
   require(task.init_exclude().empty() || !task.init_checkpoint().empty(), "init_exclude",
           "needs an --init_checkpoint");
   require(task.color_jitter_size() != 2 && task.color_jitter_size() <= 4, "color_jitter",

@@ -182,6 +182,17 @@ def test_rows_that_are_not_a_class_for_each_image(reader, folder):
     assert reader(mode="train_and_eval", eval_files="test.csv").train().column("count", "eval") == [12]
 
 
+@pytest.mark.parametrize("name", ["val.txt", "labels.csv"])
+def test_a_list_in_an_unknown_encoding_is_not_passed_over(name, reader, folder):
+    put_images(folder, "{number}.png")
+    put_list(folder / "train.csv", "path,label", "{number}.png,{name}")
+    put(folder / "notes.txt", "Déjà vu".encode("cp1252"))
+    reader().train()
+    put(folder / name, "0.png,ant\n1.png,bée\n".encode("cp1252"))
+    reader(mode="train_and_eval").attempt().expect(2, f"{name}:2", "--encoding")
+    reader(encoding="cp1252x").attempt().expect(2, "--encoding", "knows no encoding 'cp1252x'")
+
+
 def test_only_a_run_that_began_under_version_0_1_keeps_its_guess(reader, folder):
     put_images(folder, "train/{name}/{number}.png")
     run = reader().train()

@@ -23,6 +23,20 @@ constexpr std::size_t kMostTextLists = 16;  // More text files are captions or b
 
 bool is_text(const SplitFile& file) { return !matches(to_lower(file.path.string()), "*.[ct]sv"); }
 
+// A list in an unknown encoding must be refused, while notes beside the data do no harm in any. Latin-1 takes
+// every byte, and so shows which of the two a file is.
+ListLayout layout_in_any_encoding(const SplitFile& file, Part part, ReadOptions read_options,
+                                  std::exception_ptr& refusal) {
+  try {
+    return find_layout(file, part, read_options);
+  } catch (const EncodingError&) {
+    read_options.encoding = "latin1";
+    ListLayout layout = find_layout(file, part, read_options);
+    if (layout.match != ListMatch::kNoImages) refusal = std::current_exception();
+    return layout;
+  }
+}
+
 Layouts layouts_of(std::vector<SplitFile> files, Part part, const ReadOptions& read_options) {
   if (std::cmp_greater(std::ranges::count_if(files, is_text), kMostTextLists)) std::erase_if(files, is_text);
   Layouts layouts;
@@ -30,11 +44,13 @@ Layouts layouts_of(std::vector<SplitFile> files, Part part, const ReadOptions& r
     if (matches(file.name, "*submission*") || matches(file.name, "*readme*") ||
         matches(file.name, "*licen[cs]e*"))
       continue;
+    std::exception_ptr refusal;
     try {
-      layouts.push_back(find_layout(file, part, read_options));
+      layouts.push_back(layout_in_any_encoding(file, part, read_options, refusal));
     } catch (const Error& error) {
       layouts.push_back({file, is_text(file) ? ListMatch::kNoImages : ListMatch::kUnclear, error.what()});
     }
+    if (refusal) std::rethrow_exception(refusal);
   }
   std::ranges::stable_sort(layouts, std::greater(), [](const ListLayout& layout) {
     return std::pair(layout.match, layout.file.name.empty());
