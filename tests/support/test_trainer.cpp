@@ -329,7 +329,6 @@ class Remembering : public Wrapper, Stateful {  // NOLINT(misc-multiple-inherita
   explicit Remembering(const Context& context) : Wrapper(make_classification(context)) {}
 
   Statefuls statefuls() override { return {{"memory", this}}; }
-  bool can_replay() const override { return false; }
   void train(Step& step) override {
     positions_.push_back(step.cursor().position + (number("TEST_DRIFT_RANK") == this_rank() ? 1 : 0));
     Wrapper::train(step);

@@ -22,7 +22,8 @@ class EagerStep : public Step {
         settings_(settings),
         input_(input),
         task_(task),
-        slices_(rank.host, settings.virtual_ranks) {
+        slices_(rank.host, settings.virtual_ranks),
+        seeds_(slices_.are_virtual || !rank.device.can_capture() || !is_replayable(task)) {
     seed_task();
   }
 
@@ -156,14 +157,17 @@ class EagerStep : public Step {
   // Each micro-batch of each update has its own seed, so it draws the same numbers when it runs again. A CUDA
   // graph can't capture seeding, so a step that may be captured continues from the stepper's seed.
   void seed(std::int64_t index, int micro_batch) const {
-    if (!slices_.are_virtual && rank_.device.can_capture() && task_.can_replay()) return;
+    if (!seeds_) return;
     const std::int64_t slice = (updates_ * slices_.count) + slices_.local.begin + index;
     rank_.device.seed(noise_seed(settings_, input_.step, slice, micro_batch));
   }
 
-  // What the task draws outside its virtual ranks' slices must be the same on every rank.
+  // What the task draws outside its losses has seeds that no slice has. With virtual ranks, it must be the
+  // same on every rank.
   void seed_task() {
-    if (slices_.are_virtual) rank_.device.seed(noise_seed(settings_, input_.step, -++task_seeds_));
+    const std::int64_t key = (++task_seeds_ * slices_.ranks) + rank_.host.rank();
+    if (seeds_)
+      rank_.device.seed(noise_seed(settings_, input_.step, slices_.are_virtual ? -task_seeds_ : -key));
   }
 
   void enter(Phase phase) const {
@@ -175,6 +179,7 @@ class EagerStep : public Step {
   const StepInput& input_;
   Task& task_;
   Slices slices_;
+  bool seeds_;
   at::Tensor labelled_;  // This tells the next update whether anything was counted, by member or for all.
   std::int64_t updates_ = 0;
   std::int64_t task_seeds_ = 0;

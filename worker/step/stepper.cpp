@@ -138,7 +138,7 @@ void Stepper::run(std::span<const DeviceBatch> slices) {
 }
 
 void Stepper::try_to_capture(const DeviceBatch& batch) {
-  if (!rank_.device.can_capture() || !settings_.cuda_graphs || !task_.can_replay()) return;
+  if (!rank_.device.can_capture() || !settings_.cuda_graphs || !is_replayable(task_)) return;
   if (settings_.virtual_ranks > 0)
     return log::info(
         "steps run eagerly, and not as a CUDA graph, because each virtual rank has its own seed");

@@ -63,7 +63,7 @@ class Task {
   // The task is asked only for a split that the mode uses.
   virtual const Dataset& dataset(Split split) const = 0;
   virtual std::vector<Learner*> learners() = 0;
-  // A task with Statefuls must return false from can_replay(), since a replay would not change them.
+  // A task with Statefuls is never captured, since a replay would not change them.
   virtual Statefuls statefuls() { return {}; }
 
   // The step must make the same updates on every rank. It may be captured once as a CUDA graph and replayed,
@@ -100,5 +100,7 @@ class Task {
   virtual std::vector<std::string> class_names() const { return {}; }
   virtual Assets assets() const { return {}; }
 };
+
+inline bool is_replayable(Task& task) { return task.can_replay() && task.statefuls().empty(); }
 
 }  // namespace lockstep
