@@ -125,13 +125,17 @@ void apply_rules(std::span<const Rule> rules, const Configuration& configuration
   }
 }
 
-// Maps each setting that any entry lists to the names of the entries that list it.
-std::map<std::string, std::vector<std::string>> readers_of_settings(const std::vector<Choice>& entries) {
+// Maps each setting that any entry lists to the names of the entries that list it. A model that lists a setting
+// of the data only gives it an effect on any data, and takes it from no other model.
+std::map<std::string, std::vector<std::string>> readers_of_settings(const std::string& flag,
+                                                                    const std::vector<Choice>& entries) {
   std::map<std::string, std::vector<std::string>> readers;
   for (const Choice& entry : entries) {
     try {
       for (const std::string& setting : split(entry.settings, " "))
-        readers[find_setting(setting).flag()].push_back(entry.name);
+        if (const Setting& listed = find_setting(setting);
+            !listed.about().data_dependent() || flag != "model")
+          readers[listed.flag()].push_back(entry.name);
     } catch (const Error& error) {
       throw failure("the registry's entry '{}' lists an {}", entry.name, error.what());
     }
@@ -156,7 +160,7 @@ void refuse_settings_without_effect(const Configuration& configuration, const Co
     return value != setting.text(defaults) && value != setting.text(preset);
   };
   for (const auto& [flag, entries] : configuration.choices) {
-    for (const auto& [setting, readers] : readers_of_settings(entries)) {
+    for (const auto& [setting, readers] : readers_of_settings(flag, entries)) {
       if (!is_chosen(find_setting(setting)) || is_read(configuration, flag, setting)) continue;
       throw bad_input("{} has no effect with --{} {}; it needs {}", configuration.origin(setting), flag,
                       find_setting(flag).text(configuration.values), fmt::join(readers, " or "));
