@@ -8,15 +8,6 @@
 #include "proto/scalars.h"
 
 namespace lockstep {
-namespace {
-
-void keep_only(int member, google::protobuf::RepeatedField<double>& values) {
-  if (values.size() <= 1) return;
-  values[0] = values[member];
-  values.Truncate(1);
-}
-
-}  // namespace
 
 std::vector<MemberList> member_lists(const Config& config) {
   std::vector<MemberList> lists;
@@ -48,18 +39,6 @@ std::string describe_member(const Config& config, int member) {
       parts.push_back(fmt::format("{}{}={}", setting->flag(), part, words[member]));
   }
   return fmt::format("{}", fmt::join(parts, " "));
-}
-
-Config solo_config(const Config& config, int member) {
-  Config solo = config;
-  for (const auto& [setting, part, words] : member_lists(config)) {
-    if (part.empty()) setting->assign(solo, {words[member]});
-  }
-  for (ParamGroup& group : *solo.mutable_trainer()->mutable_param_groups()) {
-    keep_only(member, *group.mutable_lr_scale());
-    keep_only(member, *group.mutable_weight_decay());
-  }
-  return solo;
 }
 
 std::string member_file(std::string_view solo_name, int member, int members) {

@@ -30,9 +30,6 @@ T member_value(const google::protobuf::RepeatedField<T>& values, int member) {
 // Returns the settings that tell a member from the others, such as "lr=0.1 momentum=0.9".
 std::string describe_member(const Config& config, int member);
 
-// Returns the configuration that would train the member as a solo run.
-Config solo_config(const Config& config, int member);
-
 // Returns a member's file name: "model.safetensors" in a solo run, and "model-3.safetensors" in an array.
 std::string member_file(std::string_view solo_name, int member, int members);
 

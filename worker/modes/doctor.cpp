@@ -1,5 +1,4 @@
 #include "base/files.h"
-#include "base/text.h"
 #include "collectives/exchange.h"
 #include "worker/modes/modes.h"
 #include "worker/report/contact_sheet.h"

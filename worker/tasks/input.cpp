@@ -4,7 +4,6 @@
 #include <ranges>
 
 #include "base/log.h"
-#include "base/names.h"
 #include "base/text.h"
 #include "loader/hold_out.h"
 #include "worker/data/image_pipeline.h"

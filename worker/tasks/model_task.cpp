@@ -6,7 +6,6 @@
 #include <numeric>
 
 #include "base/log.h"
-#include "base/names.h"
 #include "base/text.h"
 #include "loader/python/source.h"
 #include "proto/layers.h"
