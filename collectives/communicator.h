@@ -82,7 +82,8 @@ class Communicator {
   Ticket all_to_all(Buffer buffer, void* received, Stream stream = nullptr);
 
   // Makes the results of the ticket's collective and of all earlier ones visible: to the host, or, without
-  // blocking the host, to later work on `stream`. Later collectives may still be running.
+  // blocking the host, to later work on `stream`. Later collectives may still be running. One stream consumes
+  // all results.
   virtual void wait_for(Ticket ticket, Stream stream) = 0;
   void wait(Stream stream = nullptr) { wait_for(started_, stream); }
 
