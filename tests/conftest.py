@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-import lockstep
+import lockstep._fit
 from harness import SMALL, Run, write_images
 
 torch.set_num_threads(1)
