@@ -113,7 +113,8 @@ def test_a_changed_branch_that_only_evaluation_takes_is_evaluated():
     assert first["accuracy"] + second["accuracy"] == 100 < 2 * first["accuracy"]
 
 
-def test_the_float32_result_of_a_16_bit_model_resumes():
+def test_the_float32_result_of_a_16_bit_model_resumes(with_test_trainer):
+    with_test_trainer(TEST_FAST_TYPES=1)  # The run then computes in bfloat16 on any processor.
     data = TensorDataset(X, Y)
     expected = fit(network()[1].bfloat16(), data, epochs=2, model_dir="whole").weights()
     fit(model := network()[1].bfloat16(), data)

@@ -39,14 +39,16 @@ void adopt_input_shape(Configuration& configuration, const Signature& model) {
     task.set_image_size(shape[1]);
 }
 
-// A model that is stored in 16 bits computes in them, as it would in PyTorch, unless that would be slower.
+// A model that is stored in 16 bits computes in them, as it would in PyTorch, unless that would be slower. A
+// resume keeps the run's choice, even for the float32 model that an earlier call of fit has handed back.
 void adopt_precision(Configuration& configuration, const Signature& model, const Job& job) {
   RuntimeConfig& runtime = *configuration.values.mutable_runtime();
   const bool is_chosen =
       configuration.given("mixed_precision_dtype") || runtime.mixed_precision_dtype() != "none";
-  if (is_chosen || runtime.dtype() != "float32" || !model.stored_type.ends_with("16")) return;
+  if (is_chosen || runtime.dtype() != "float32") return;
   if (const std::string& resumed = configuration.resume.mixed_precision; !resumed.empty())
     return runtime.set_mixed_precision_dtype(resumed);
+  if (!model.stored_type.ends_with("16")) return;
   const bool is_fast = job.fast_types.contains(model.stored_type);
   if (is_fast) runtime.set_mixed_precision_dtype(model.stored_type);
   log::info("the model is stored in {}, and computes in {} (--mixed_precision_dtype)", model.stored_type,
