@@ -19,13 +19,13 @@ def test_units(program):
 def test_collectives_contract(ranks):
     gpu = DEVICE == "cuda"
     result = execute(mpirun(ranks, ["contract_nccl" if gpu else "contract_mpi", ranks], gpu)).expect(0)
-    assert passes(result, 10) == ranks
+    assert passes(result, 12) == ranks
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 4])
 def test_collectives_contract_with_messages_alone(ranks):
     result = execute(mpirun(ranks, ["contract_mpi", ranks]), env={"TEST_WITHOUT_SHARED_MEMORY": 1}).expect(0)
-    assert passes(result, 10) == ranks
+    assert passes(result, 12) == ranks
 
 
 def test_the_contract_fails_at_another_rank_count():
@@ -36,4 +36,4 @@ def test_the_contract_fails_at_another_rank_count():
 def test_nccl_against_its_double(ranks):
     faults = [] if ranks == 2 else ["--gtest_filter=-NcclFaults.*"]
     result = execute(mpirun(ranks, ["contract_nccl_double", *faults, ranks])).expect(0)
-    assert passes(result, 10 if faults else 16) == ranks
+    assert passes(result, 12 if faults else 18) == ranks
