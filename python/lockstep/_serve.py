@@ -4,6 +4,11 @@ loader/python/processes.cpp starts it with SOURCE, the rank's pid, the first des
 workers. Each worker has three descriptors: a socket, shared memory, and a file for its stack.
 """
 
+# ruff: noqa: E402
+import gc
+
+gc.disable()  # The imports leave no garbage, and looking for some would take a third of their time.
+
 import faulthandler
 import importlib
 import importlib.util
@@ -87,6 +92,8 @@ def ending_of(status: int) -> str:
 
 
 def main(name: str, rank: int, first: int, workers: int) -> None:
+    gc.freeze()  # Later collections skip what the imports made, so forked workers keep sharing its pages.
+    gc.enable()
     die_with(rank, signal.SIGKILL)
     os.environ[DATA_PROCESS_VARIABLE] = "1"
     # A scheduler sends these signals to every process of a job, and the rank needs data until it has saved.
