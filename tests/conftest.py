@@ -1,3 +1,4 @@
+import gc
 import itertools
 import os
 import shutil
@@ -23,6 +24,13 @@ collect_ignore = (
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _quick_collections():
+    """Each call of fit collects garbage, and would otherwise walk all that earlier tests have imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture
