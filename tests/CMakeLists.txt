@@ -6,6 +6,9 @@ add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-O1>)
 lockstep_program(test_trainer support/operator_log.cpp support/test_trainer.cpp)
 target_link_libraries(test_trainer PRIVATE lockstep_worker)
 
+lockstep_program(fork_server support/fork_server.cpp)
+target_link_libraries(fork_server PRIVATE lockstep_worker nlohmann_json::nlohmann_json)
+
 # Never built here: a test builds it against an installed copy. This shows it to the linter.
 add_library(example OBJECT EXCLUDE_FROM_ALL "${PROJECT_SOURCE_DIR}/examples/extension/waves.cpp")
 target_link_libraries(example PRIVATE lockstep_worker)

@@ -15,12 +15,19 @@ import torch
 from safetensors.torch import load_file
 
 from bench.idx import write_split
+from fork_server import ForkedTrainer, can_fork
 
 DEVICE = os.environ.get("LOCKSTEP_TEST_DEVICE", "cpu")
 TIMEOUT = 120
 IS_MPICH = "mpich" in os.environ.get("LOCKSTEP_MPICXX", "")
 RANK_VARIABLE = "PMI_RANK" if IS_MPICH else "OMPI_COMM_WORLD_RANK"
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
+DEFAULT_VARIABLES = {
+    "GTEST_COLOR": "no",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "OMP_WAIT_POLICY": "passive",  # A spinning thread would take a core from another test.
+    "UCX_MEM_EVENTS": "no",  # UCX's memory hooks would take a third of a short run.
+}
 
 # 101 samples of 6x6 in global batches of 16: slices are uneven, and each epoch ends with a short batch.
 SMALL = dict(model="mlp", image_size=6, global_batch_size=16, train_steps=20, log_steps=1, dtype="float64",
@@ -80,23 +87,17 @@ class Result:
 class Job:
     """A command in a session of its own, all of which is killed at the end."""
 
-    def __init__(self, command, env=None, cwd=None):
+    def __init__(self, command, env=None, cwd=None, may_fork=False):
         self.files = [tempfile.TemporaryFile("w+", errors="replace") for _ in range(2)]  # noqa: SIM115
-        variables = (
-            os.environ
-            # UCX's memory hooks would take a third of a short run.
-            | {"NCCL_SOCKET_IFNAME": "lo", "GTEST_COLOR": "no", "UCX_MEM_EVENTS": "no"}
-            | {k: str(v) for k, v in (env or {}).items()}
-        )
-        self.process = subprocess.Popen(
-            list(map(str, command)),
-            env=variables,
-            cwd=cwd,
-            start_new_session=True,
-            stdin=subprocess.DEVNULL,
-            stdout=self.files[0],
-            stderr=self.files[1],
-        )
+        command = list(map(str, command))
+        variables = os.environ | DEFAULT_VARIABLES | {k: str(v) for k, v in (env or {}).items()}
+        options = dict(env=variables, cwd=cwd, stdout=self.files[0], stderr=self.files[1])
+        if may_fork and can_fork(command):
+            self.process = ForkedTrainer(command, **options)
+        else:
+            self.process = subprocess.Popen(
+                command, start_new_session=True, stdin=subprocess.DEVNULL, **options
+            )
 
     def owns(self, pid):
         # MPICH's ranks have sessions of their own.
@@ -145,8 +146,8 @@ class Job:
             file.close()
 
 
-def execute(command, timeout=TIMEOUT, **keywords):
-    with Job(command, **keywords) as job:
+def execute(command, timeout=TIMEOUT, env=None, cwd=None):
+    with Job(command, env, cwd, may_fork=not env) as job:
         return job.finish(timeout)
 
 

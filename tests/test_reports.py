@@ -91,10 +91,10 @@ def test_threads_follow_the_affinity_and_mpiruns_one_core_binding_is_widened(new
 def test_a_steady_step_faults_in_no_new_pages(tmp_path):
     def page_faults(steps):
         before = resource.getrusage(resource.RUSAGE_CHILDREN).ru_minflt
-        Run(
-            tmp_path / str(steps), mode="train", train_steps=steps, batch_size=128, checkpoint_interval=steps
-        ).train()
+        flags = dict(mode="train", train_steps=steps, batch_size=128, checkpoint_interval=steps)
+        with Run(tmp_path / str(steps), **flags).start() as job:  # It must be a child of this process.
+            job.finish().expect(0)
         return resource.getrusage(resource.RUSAGE_CHILDREN).ru_minflt - before
 
     # One step's first activation alone is 720 pages.
-    assert page_faults(220) - page_faults(20) < 200 * 50
+    assert 0 < page_faults(220) < page_faults(20) + 200 * 50
