@@ -11,7 +11,8 @@ _thread = threading.local()
 
 
 def can_fork(command):
-    """The GPU bundle has no server, and a test may have put a trainer of its own on PATH."""
+    """The GPU bundle has no server, and a test may have put a trainer of its own on PATH. JSON can't
+    carry every file name."""
     folders = {os.path.dirname(shutil.which(name) or name) for name in ("trainer", "fork_server")}
     return command[0] == "trainer" and len(folders) == 1 and all(map(str.isascii, command))
 

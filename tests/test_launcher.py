@@ -195,7 +195,8 @@ def test_a_busy_default_port_gives_way_and_a_busy_chosen_one_is_an_error(new_run
         assert len({*first, *second}) == 4
         port = first[0].split(":")[1]
         execute(["trainrun", "--base-port", port, *new_run().command()]).expect(2, f"port {port}")
-        new_run(profiler_port=port).attempt().expect(2, f"port {port}")
+        for flag in ("base_port", "profiler_port"):
+            new_run(**{flag: port}).attempt().expect(2, f"port {port}")
 
 
 def test_status_points_out_a_rank_that_computes_slowly(new_run):

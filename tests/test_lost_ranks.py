@@ -86,6 +86,15 @@ def test_a_long_save_is_not_a_stall_and_a_stop_waits_for_it(new_run, tmp_path):
     assert len(run.checkpoints()) == 1
 
 
+def test_a_save_that_outlasts_the_io_timeout_ends_the_job(new_run):
+    run = new_run(train_steps=1, collective_timeout=2, io_timeout=2, mode="train")
+    run.attempt(1, {"TEST_SLOW_SYNC": 600}, timeout=30).expect(69, "rank 0", "checkpoint")
+
+
+def test_an_interface_that_is_not_there_is_refused_with_those_that_are(new_run):
+    new_run(network_interface="absent0").attempt().expect(2, "no interface 'absent0'", "; it has")
+
+
 def test_a_full_disk_is_loud_and_keeps_what_was_there(new_run, unless, tmp_path):
     (tmp_path / "disk").mkdir()
     mounted = subprocess.run(

@@ -82,6 +82,8 @@ def test_threads_follow_the_affinity_and_mpiruns_one_core_binding_is_widened(new
     execute([*two, "mpirun", "-np", "1", *new_run().command()]).expect(
         0, "2 compute threads", "moved from mpirun's"
     )
+    unmoved = execute([*two, "mpirun", "-np", "1", *new_run(rebind=False).command()])
+    assert "moved from" not in unmoved.expect(0, "1 compute thread ").out
     execute([*two, *new_run().command(2)]).expect(0, "1 compute thread ")
     execute(["mpirun", "-np", "1", "--bind-to", "core", *new_run().command()]).expect(
         0, "1 compute thread ", "--bind-to none"

@@ -64,7 +64,9 @@ COMPANIONS = dict(
     gamma=dict(step_size=1),
     validation_steps=dict(global_batch_size=5, drop_last=True),
     anneal_epochs=dict(task_weights=[1, 50], num_epochs=4),
-    early_stopping_patience=dict(validation_interval=1, best_checkpoint_eval_metric="count"),
+    early_stopping_patience=dict(
+        validation_interval=1, best_checkpoint_eval_metric="count", best_checkpoint_metric_comp="higher"
+    ),
 )
 # What keeps a run with that setting small, and off the network.
 BOUNDS = dict(

@@ -36,6 +36,11 @@ def test_a_sharded_update_resumes_bit_for_bit(new_run):
     assert_identical(new_run(**flags).train(3, train_steps=9).train(3), new_run(**flags).train(3))
 
 
+def test_the_depth_of_prefetching_changes_no_bit(new_run):
+    shallow, deep = (new_run(crop_padding=1, prefetch_batches=depth).train() for depth in (1, 64))
+    assert_identical(shallow, deep)
+
+
 def test_without_room_in_shared_memory_ranks_use_messages_and_say_so(new_run, tmp_path):
     run = new_run()
     result = run.attempt(2, {"OMPI_MCA_osc_sm_backing_directory": tmp_path / "absent"}).expect(
