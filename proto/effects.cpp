@@ -125,8 +125,8 @@ void apply_rules(std::span<const Rule> rules, const Configuration& configuration
   }
 }
 
-// Maps each setting that any entry lists to the names of the entries that list it. A model that lists a setting
-// of the data only gives it an effect on any data, and takes it from no other model.
+// Maps each setting that any entry lists to the names of the entries that list it. A model that lists a
+// setting of the data only gives it an effect on any data, and takes it from no other model.
 std::map<std::string, std::vector<std::string>> readers_of_settings(const std::string& flag,
                                                                     const std::vector<Choice>& entries) {
   std::map<std::string, std::vector<std::string>> readers;

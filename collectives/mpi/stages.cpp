@@ -71,6 +71,7 @@ LOCKSTEP_VECTORISED void add(Buffer sum, const void* term) {
 template <DataType kType>
 MPI_Op custom_sum() {
   static MPI_Op op = MPI_OP_NULL;
+  // NOLINTNEXTLINE(readability-non-const-parameter): MPI fixes the signature.
   const auto function = [](void* term, void* sum, int* count, MPI_Datatype* /*type*/) {
     add({sum, static_cast<std::size_t>(*count), kType}, term);
   };

@@ -14,8 +14,8 @@ Choices Registry::choices() const {
     std::vector<Choice> choices;
     choices.reserve(entries.size());
     for (const auto& entry : entries) {
-      Choice& choice = choices.emplace_back(std::string(entry.name));
-      if constexpr (requires { entry.settings; }) choice.settings = entry.settings;
+      choices.emplace_back(std::string(entry.name));
+      if constexpr (requires { entry.settings; }) choices.back().settings = entry.settings;
     }
     return choices;
   };

@@ -105,7 +105,9 @@ class Tagger : public OneModelTask {
     return noise_sentences(split, task_.sequence_length(), columns);
   }
 
-  at::Tensor words_present(const Batch& batch) const { return batch.field("tags").select(2, 0).ne(kPadding); }
+  static at::Tensor words_present(const Batch& batch) {
+    return batch.field("tags").select(2, 0).ne(kPadding);
+  }
 
   void log_tags(const TaggedText& text) const {
     for (std::size_t head = 0; head < heads_.size(); ++head) {

@@ -43,7 +43,7 @@ void TrainingLoop::start() {
   run_.saver().prepare_saves(claim_);
   start_log_ = std::make_unique<StartLog>(rank_, run_.folder(), at_.step());
   open_streams();
-  rescuer_.emplace(run_, plan_);
+  rescuer_ = std::make_unique<Rescuer>(run_, plan_);
   if (!evaluation_due() && !has_ended()) return;
   rescuing([this] {  // The previous start ended before it had evaluated or saved its last step.
     stopping_ = evaluation_due() && !evaluate_and_report();

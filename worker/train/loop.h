@@ -83,7 +83,7 @@ class TrainingLoop {
   Profiler profiler_;
   std::unique_ptr<Feeder> feeder_;
   std::unique_ptr<Stepper> stepper_;
-  std::optional<Rescuer> rescuer_;
+  std::unique_ptr<Rescuer> rescuer_;
 };
 
 }  // namespace lockstep
