@@ -21,6 +21,8 @@ from lockstep._inductor.partition import partitioned
 COMPILING = "with TorchInductor"
 INTERPRETED = "--compile leaves to the interpreter"
 SECONDS = 400
+# These tests compile for half a minute each on two cores. gpu-check must run them, and leaves out large ones.
+large_on_a_cpu = pytest.mark.large if DEVICE == "cpu" else lambda test: test
 
 
 @pytest.fixture(scope="module")
@@ -76,6 +78,7 @@ class Convolutional(nn.Module):
         return self.head(x.flatten(1)), *asides
 
 
+@large_on_a_cpu
 def test_batch_norm_tied_weights_and_writes_in_place_equal_pytorch(new_run, data, compiled, tmp_path):
     model = Convolutional()
     run = new_run(**exported(model, tmp_path), **compiled, shuffle=False, train_steps=9, weight_decay=0.1)
@@ -136,6 +139,7 @@ def test_two_ranks_compile_once_without_an_alarm_and_equal_the_interpreter(decod
     assert_identical(stopped, run)
 
 
+@large_on_a_cpu
 def test_accumulation_recomputation_and_arrays(decoder, compiled):
     flags = dict(accumulation_steps=2, lr=[0.05, 0.02], fusion="off")
     kept, recomputed = decoder(**compiled, **flags), decoder(**compiled, **flags, recompute="auto")
@@ -154,6 +158,7 @@ def test_a_resume_may_turn_it_on_or_off(first, decoder, compiled):
     assert_close(run.weights(), decoder(accumulation_steps=2, own_kernels=False).train().weights())
 
 
+@large_on_a_cpu
 def test_mixed_precision_rounds_as_little_as_the_interpreter(decoder, compiled):
     def gradients(**flags):
         run = decoder(lr=0, train_steps=4, **flags)
@@ -170,6 +175,7 @@ def test_mixed_precision_rounds_as_little_as_the_interpreter(decoder, compiled):
     assert interpreters / 10 < error < 2 * interpreters
 
 
+@large_on_a_cpu
 @pytest.mark.filterwarnings("ignore:a sample's output depends")  # on padding, of which it gets none
 def test_lengths_that_vary_and_a_mask_that_is_causal_only_for_the_short(compiled, tmp_path):
     model = Decoder(window=5).double()
@@ -217,6 +223,7 @@ class Untraceable(nn.Module):
         return self.head(x * rows.sum(0).tanh()), ignored
 
 
+@large_on_a_cpu
 def test_what_cannot_be_compiled_is_named_and_interpreted(new_run, compiled, tmp_path):
     flags = exported(Untraceable(), tmp_path) | dict(train_steps=5)
     run = new_run(**flags, **compiled)

@@ -4,11 +4,14 @@ import re
 import sys
 from pathlib import Path
 
+import pytest
+
 from harness import execute
 
 ROOT = Path(__file__).parents[1]
 
 
+@pytest.mark.large
 def test_all_sides_run_and_learn_the_same():
     command = [sys.executable, "-m", "bench", "fit_race", "--device", "cpu", "--ranks", 1, "--repeats", 1]
     output = execute(command, 600, env={"PYTHONPATH": f"{ROOT}:{ROOT / 'python'}"}).expect(0).out
