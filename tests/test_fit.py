@@ -346,6 +346,20 @@ def test_a_script_that_is_interrupted_saves_and_the_same_call_goes_on(number, tm
         assert resumed.splitlines()[-1] == anew.splitlines()[-1]
 
 
+def test_on_event_gets_the_steps_that_end_while_the_job_stops():
+    events = []
+
+    def interrupt_once(line):
+        events.append(line)
+        if len(events) == 1:
+            wait_for(lambda: Path("run/metrics.jsonl").read_text().count("\n") > 1)
+            signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt):
+        lockstep.fit(network(), Points(), model_dir="run", epochs=10**6, log_steps=1, on_event=interrupt_once)
+    assert events == list(map(json.loads, Path("run/metrics.jsonl").read_text().splitlines()))
+
+
 def test_a_notebook_gets_a_bar_and_a_plot(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(HELPER["PYTHONPATH"]))
     notebook = nbformat.v4.new_notebook(

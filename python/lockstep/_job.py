@@ -149,6 +149,9 @@ class JobProcess:
         self.readers = {
             stream.fileno(): EventReader() for stream in (self.process.stdout, self.process.stderr) if stream
         }
+        # Both queues outlast an interrupt, so that nothing that has been read is lost.
+        self.unseen: deque[Event] = deque()
+        self.lines: deque[str] = deque()  # These lines of metrics.jsonl have not been delivered.
         self.errors: list[Event] = []  # These are the errors of the latest start.
         self.last_output: deque[Event] = deque(maxlen=LAST_LINES_SHOWN)
 
@@ -157,14 +160,16 @@ class JobProcess:
         with selectors.DefaultSelector() as selector:
             for descriptor in self.readers:
                 selector.register(descriptor, selectors.EVENT_READ)
-            while selector.get_map():
+            while selector.get_map() or self.unseen:
+                while self.unseen:
+                    yield self.unseen.popleft()
                 ended = self.process.poll() is not None
                 ready = selector.select(0 if ended else POLL_SECONDS)
                 if ended and not ready:
                     return
                 for key, _ in ready:
                     if piece := os.read(key.fd, 1 << 16):
-                        yield from self.readers[key.fd].feed(piece)
+                        self.unseen.extend(self.readers[key.fd].feed(piece))
                     else:
                         selector.unregister(key.fd)
 
@@ -177,10 +182,14 @@ class JobProcess:
                 self.errors.append(event)
             elif event.kind == "RESTARTING":
                 self.errors.clear()
-            elif event.kind == "METRICS" and on_line:
-                for line in event.text.split("\n")[:-1]:
-                    on_line(json.loads(line))
+            elif event.kind == "METRICS":
+                self.lines.extend(event.text.split("\n")[:-1])
+                self.deliver(on_line)
         self.process.wait()
+
+    def deliver(self, on_line: OnLine | None) -> None:
+        while on_line and self.lines:
+            on_line(json.loads(self.lines.popleft()))
 
     def stop(self) -> None:
         """Stops the job, which saves first unless a second interrupt comes."""
@@ -199,6 +208,10 @@ def run_job(command: Sequence[str], token: str, on_line: OnLine | None = None) -
     with job.process, contextlib.closing(job.console):
         try:
             job.follow(on_line)
+        except KeyboardInterrupt:
+            job.stop()
+            job.deliver(on_line)  # A resume will not repeat the steps that ended while the job stopped.
+            raise
         finally:
             job.stop()
     if job.process.returncode != 0:
