@@ -119,10 +119,12 @@ std::string decode_text(std::string bytes, std::string_view source, const Encodi
     text = to_utf8(std::move(text), encoding->c_str(), source);
   }
   if (const std::size_t sound = utf8_prefix(text); sound < text.size()) {
-    throw EncodingError(fmt::format(
-        "{}:{}: this line is not UTF-8 text; save the file as UTF-8{}", source,
-        line_of_end(std::string_view(text).substr(0, sound)),
-        encoding && encoding->empty() ? ", or name its encoding, as in --encoding windows-1252" : ""));
+    constexpr std::string_view kHint =
+        ", or if all of it is in another encoding, give --encoding windows-1252, cp932, gbk, utf-16le or the "
+        "like";
+    throw EncodingError(fmt::format("{}:{}: this line is not UTF-8 text; save the file as UTF-8{}", source,
+                                    line_of_end(std::string_view(text).substr(0, sound)),
+                                    encoding && encoding->empty() ? kHint : ""));
   }
   absl::StrReplaceAll({{"\r\n", "\n"}, {"\r", "\n"}, {"\xc2\xa0", " "}}, &text);
   return text;

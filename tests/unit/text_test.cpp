@@ -30,7 +30,7 @@ TEST(Text, ThatIsNotUtf8IsReadInTheEncodingThatIsNamed) {
 
 TEST(Text, ThatNoEncodingExplainsIsRefusedByLine) {
   EXPECT_THAT([] { decode_text("cat\r\xea\xee\xf2", "f", ""); },
-              refuses("f:2: this line is not UTF-8 text; save the file as UTF-8, or name its encoding"));
+              refuses("f:2: this line is not UTF-8 text; save the file as UTF-8, or if all of it is"));
   EXPECT_THAT([] { decode_text("é é\n\xc0\xaf", "f"); }, refuses("f:2: this line is not UTF-8"))
       << "an overlong /";
   EXPECT_THAT([] { decode_text("caf\xe9\n\n\x81", "f", "windows-1252"); },
