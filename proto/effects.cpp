@@ -160,6 +160,10 @@ void refuse_settings_without_effect(const Configuration& configuration, const Co
     return value != setting.text(defaults) && value != setting.text(preset);
   };
   for (const auto& [flag, entries] : configuration.choices) {
+    // A misspelt model is refused when it is built, with the nearest name.
+    if (flag == "model" && configuration.entries(flag).empty() &&
+        !names_a_file(configuration.values.task().model()))
+      continue;
     for (const auto& [setting, readers] : readers_of_settings(flag, entries)) {
       if (!is_chosen(find_setting(setting)) || is_read(configuration, flag, setting)) continue;
       throw bad_input("{} has no effect with --{} {}; it needs {}", configuration.origin(setting), flag,

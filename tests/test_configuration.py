@@ -139,6 +139,7 @@ def test_a_bad_file_is_refused_once_by_line(text, words, tmp_path):
         ("--lr nan", "expected a number"),
         ("--lr", "--lr needs a value"),
         ("--model_dir --seed 3", "--model_dir needs a value"),
+        ("--model mpl --hidden_sizes 3", "did you mean 'mlp'"),
         ("--beta1 0.5", "no effect with --optimizer sgd"),
         ("--amp --dtype float64", "float32 weights"),
         ("--all_reduce_alg nccl --device cpu", "needs --device cuda"),
