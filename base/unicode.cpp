@@ -14,10 +14,6 @@ namespace {
 
 constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
 
-bool is_ascii(std::string_view text) {
-  return std::ranges::all_of(text, [](unsigned char byte) { return byte < 0x80; });
-}
-
 const utf8proc_uint8_t* units(std::string_view text) {
   return reinterpret_cast<const utf8proc_uint8_t*>(text.data());
 }
@@ -29,9 +25,9 @@ utf8proc_ssize_t checked(utf8proc_ssize_t length) {
 
 std::string mapped(std::string_view text, unsigned options) {
   utf8proc_uint8_t* result = nullptr;
-  const utf8proc_ssize_t length = checked(utf8proc_map(
-      units(text), std::ssize(text), &result,
-      static_cast<utf8proc_option_t>(options | UTF8PROC_COMPOSE | UTF8PROC_STABLE)));  // NOLINT(*EnumCast*)
+  const utf8proc_ssize_t length =
+      checked(utf8proc_map(units(text), std::ssize(text), &result,
+                           static_cast<utf8proc_option_t>(options | UTF8PROC_STABLE)));  // NOLINT(*EnumCast*)
   const std::unique_ptr<void, void (*)(void*)> owner(result, std::free);
   std::string normal(reinterpret_cast<const char*>(result), length);
   // Files that were joined with cat have byte-order marks in the middle.
@@ -49,10 +45,19 @@ char kind_of(utf8proc_int32_t code) {
 
 }  // namespace
 
-std::string composed(std::string_view text) { return is_ascii(text) ? std::string(text) : mapped(text, 0); }
+bool is_ascii(std::string_view text) {
+  return std::ranges::all_of(text, [](unsigned char byte) { return byte < 0x80; });
+}
+
+std::string composed(std::string_view text) {
+  return is_ascii(text) ? std::string(text) : mapped(text, UTF8PROC_COMPOSE);
+}
+
+std::string decomposed(std::string_view text) { return mapped(text, UTF8PROC_DECOMPOSE); }
 
 std::string folded(std::string_view text) {
-  return is_ascii(text) ? to_lower(text) : mapped(text, UTF8PROC_CASEFOLD | UTF8PROC_COMPAT);
+  return is_ascii(text) ? to_lower(text)
+                        : mapped(text, UTF8PROC_COMPOSE | UTF8PROC_CASEFOLD | UTF8PROC_COMPAT);
 }
 
 std::string_view last_characters(std::string_view text, int count) {

@@ -1,6 +1,7 @@
 """The same samples in every layout give the same run."""
 
 import json
+import unicodedata
 
 import numpy as np
 import pytest
@@ -200,6 +201,18 @@ def test_lists_as_spreadsheets_save_them(top, row, encoding, same_as_folders, sa
     run = same_as_folders("set", encoding=encoding if encoding == "cp1252" else None)
     if "{name}" in row:
         assert json.loads((run.folder / "export/latest/classes.json").read_text()) == NAMES
+
+
+@pytest.mark.parametrize(("in_list", "on_disk"), [("NFD", "NFC"), ("NFC", "NFD")])
+def test_a_list_may_write_the_accents_of_paths_another_way(
+    in_list, on_disk, same_as_folders, samples, tmp_path
+):
+    for split, rows in samples.items():
+        folder = tmp_path / "set" / split
+        (folder / NAMES[1]).rename(folder / unicodedata.normalize(on_disk, NAMES[1]))
+        lines = "".join(f'"{path}",{label}\n' for path, _, label in rows)
+        put(tmp_path / f"set/{split}.csv", unicodedata.normalize(in_list, "path,label\n" + lines))
+    same_as_folders("set")
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@
 
 #include "base/names.h"
 #include "base/text.h"
+#include "base/unicode.h"
 #include "loader/formats/csv.h"
 #include "loader/formats/labels.h"
 #include "loader/formats/list_layout.h"
@@ -223,6 +224,11 @@ class RowReader {
     // A missing file is reported when it is read, where skip_bad_files applies.
     if (cell.empty() || (!layout.finder && !has_image_extension(cell)))
       throw reader.error("this row names no image file");
+    // A list and the files' names may come from systems that write an accent in different ways.
+    if (std::error_code ignored; !is_ascii(cell) && !fs::exists(layout.root / cell, ignored)) {
+      for (const std::string& spelling : {composed(cell), decomposed(cell)})
+        if (fs::exists(layout.root / spelling, ignored)) return spelling;
+    }
     return cell;
   }
 
