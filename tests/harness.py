@@ -25,7 +25,6 @@ FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 DEFAULT_VARIABLES = {
     "GTEST_COLOR": "no",
     "NCCL_SOCKET_IFNAME": "lo",
-    "OMP_WAIT_POLICY": "passive",  # A spinning thread would take a core from another test.
     "UCX_MEM_EVENTS": "no",  # UCX's memory hooks would take a third of a short run.
 }
 
