@@ -44,7 +44,11 @@ def test_the_run_goes_on_from_the_last_finished_step(launcher, rank, where, flag
     run, env = new_run(**FLAGS | flags), {"TEST_KILL": where, "TEST_KILL_RANK": rank}
     result = execute(under(launcher, run, 3, env), env=env)
     assert result.errors[0].startswith(f"error: rank {rank} on ")
-    assert f"rank {int(rank == 0)} has saved step {step}," in result.err
+    # Rank 0 starts to write the last step before it evaluates, and that write may end before the rank does.
+    savers = [f"rank {int(rank == 0)} has saved"]
+    if flags.get("train_steps") == step and where == "forward":
+        savers.append("a checkpoint already has")
+    assert any(f"{saver} step {step}," in result.err for saver in savers), result.err
     assert saved_steps(run)[-1] == step
     assert any((run.folder / "export/latest").glob("model*"))
     calm = new_run(**FLAGS | flags).train(3)
