@@ -35,8 +35,8 @@ pid_t spawn_in_own_group(std::vector<std::string> command, const std::map<int, i
   return child;
 }
 
-pid_t first_parent() {
-  static const pid_t parent = ::getppid();
+pid_t& first_parent() {
+  static pid_t parent = ::getppid();
   return parent;
 }
 

@@ -6,7 +6,7 @@ set(package_dir "${CMAKE_INSTALL_LIBDIR}/cmake/Lockstep")
 set(header_dir "${CMAKE_INSTALL_INCLUDEDIR}/lockstep")
 
 get_property(layers GLOBAL PROPERTY LOCKSTEP_LAYERS)
-list(REMOVE_ITEM layers launcher)
+list(REMOVE_ITEM layers launcher python)
 foreach(layer IN LISTS layers ITEMS messages)
   set_target_properties(lockstep_${layer} PROPERTIES EXPORT_NAME ${layer})
   target_compile_features(lockstep_${layer} PUBLIC cxx_std_20)
@@ -26,6 +26,10 @@ install(FILES "${PROJECT_BINARY_DIR}/LockstepConfig.cmake" "${PROJECT_BINARY_DIR
 set_target_properties(trainer trainrun PROPERTIES
   INSTALL_RPATH "$ORIGIN/../${CMAKE_INSTALL_LIBDIR}" INSTALL_RPATH_USE_LINK_PATH ON)
 install(TARGETS trainer trainrun COMPONENT programs)
+if(LOCKSTEP_PYTHON)
+  set_target_properties(engine PROPERTIES INSTALL_RPATH "$ORIGIN/.." INSTALL_RPATH_USE_LINK_PATH ON)
+  install(TARGETS engine COMPONENT programs LIBRARY DESTINATION lib/lockstep)
+endif()
 foreach(program trainer trainrun)
   install(FILES deploy/completion.bash RENAME ${program} COMPONENT programs
     DESTINATION "${CMAKE_INSTALL_DATADIR}/bash-completion/completions")

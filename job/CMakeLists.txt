@@ -1,2 +1,2 @@
 lockstep_layer(job USES proto BATCH 8 SET_UP
-  SOURCES events.cpp handle.cpp manifest.cpp migrations.cpp run_folder.cpp)
+  SOURCES events.cpp guard.cpp handle.cpp manifest.cpp migrations.cpp run_folder.cpp)

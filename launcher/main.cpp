@@ -2,8 +2,10 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "job/events.h"
+#include "job/guard.h"
 #include "launcher/client.h"
 #include "launcher/daemon.h"
+#include "launcher/mpirun.h"
 #include "launcher/plan.h"
 #include "launcher/supervisor.h"
 
@@ -16,6 +18,8 @@ int print(std::string_view text) {
 }
 
 int trainrun(std::vector<std::string> arguments) {
+  if (arguments.size() > 1 && arguments.front() == kGuardFlag)
+    run_under_guard({arguments.begin() + 1, arguments.end()});
   if (!arguments.empty() && is_client_command(arguments.front())) return run_client(arguments);
   const bool examining = !arguments.empty() && arguments.front() == "doctor";
   if (examining) arguments.erase(arguments.begin());

@@ -70,6 +70,8 @@ class CommandBuilder {
     reach_hosts();
     tell_ranks();
     add(options_.for_mpirun);
+    if (options_.names_python() && placement_.host_of_rank.size() > 1)
+      add({std::filesystem::read_symlink("/proc/self/exe"), std::string(kGuardFlag)});
     add({program_path(options_)});
     add({options_.command.begin() + 1, options_.command.end()});
     return std::move(command_);
@@ -159,7 +161,9 @@ Hosts in_mpiruns_order(Hosts hosts) {
 std::string program_path(const LaunchOptions& options) {
   const std::string& program = options.command.front();
   const std::string found =
-      options.names_a_trainer() && program.find('/') == std::string::npos ? find_program(program) : "";
+      (options.names_a_trainer() || options.names_python()) && program.find('/') == std::string::npos
+          ? find_program(program)
+          : "";
   return found.empty() ? program : found;
 }
 

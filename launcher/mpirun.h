@@ -8,6 +8,9 @@
 // These functions build the command line of one start, for Open MPI 4.1 or 5.
 namespace lockstep {
 
+// mpirun starts each rank of a Python script as `trainrun kGuardFlag COMMAND`; job/guard.h says why.
+constexpr std::string_view kGuardFlag = "--guard-rank";
+
 // `hostfile` is the path that will hold to_hostfile(placement.hosts). Throws bad input for another MPI.
 Command mpirun_command(const LaunchOptions& options, const Placement& placement, const std::string& hostfile);
 

@@ -152,6 +152,11 @@ bool LaunchOptions::names_a_trainer() const {
   return std::filesystem::path(command.front()).filename().string().ends_with("trainer");
 }
 
+bool LaunchOptions::names_python() const {
+  const std::string program = std::filesystem::path(command.front()).filename();
+  return program.starts_with("python") || program.ends_with(".py");
+}
+
 LaunchOptions parse_launch_options(const std::vector<std::string>& arguments) {
   LaunchOptions options;
   const auto rules = rules_for(options);

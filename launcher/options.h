@@ -44,6 +44,7 @@ struct LaunchOptions {
   bool uses_allocation() const;
   // Judges by the program's name alone. A trainer with another name identifies itself once it runs.
   bool names_a_trainer() const;
+  bool names_python() const;
 };
 
 // Follows mpirun's grammar: options take one dash or two, and the first other word starts the command.

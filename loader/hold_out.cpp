@@ -48,9 +48,7 @@ class Subset : public Dataset {
 
 }  // namespace
 
-std::unique_ptr<Dataset> hold_out(std::shared_ptr<const Dataset> whole, Split side, double fraction,
-                                  std::int64_t seed) {
-  const std::int64_t size = whole->size();
+std::vector<std::int64_t> ids_on_side(std::int64_t size, Split side, double fraction, std::int64_t seed) {
   const std::int64_t held = std::llround(fraction * static_cast<double>(size));
   if (held == 0 || held == size)
     throw bad_input("--validation_fraction {} of {} samples leaves one side empty", fraction, size);
@@ -60,6 +58,12 @@ std::unique_ptr<Dataset> hold_out(std::shared_ptr<const Dataset> whole, Split si
   for (std::int64_t id = 0; id < size; ++id) {
     if ((place(id) < held) == (side == Split::kEval)) ids.push_back(id);
   }
+  return ids;
+}
+
+std::unique_ptr<Dataset> hold_out(std::shared_ptr<const Dataset> whole, Split side, double fraction,
+                                  std::int64_t seed) {
+  std::vector<std::int64_t> ids = ids_on_side(whole->size(), side, fraction, seed);
   return subset(std::move(whole), std::move(ids));
 }
 

@@ -13,4 +13,7 @@ std::unique_ptr<Dataset> hold_out(std::shared_ptr<const Dataset> whole, Split si
 // Returns the samples of `whole` that have these ids, in the order of `ids`.
 std::unique_ptr<Dataset> subset(std::shared_ptr<const Dataset> whole, std::vector<std::int64_t> ids);
 
+// Returns the numbers of the samples that hold_out() takes from a data set of `size`, in rising order.
+std::vector<std::int64_t> ids_on_side(std::int64_t size, Split side, double fraction, std::int64_t seed);
+
 }  // namespace lockstep

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <array>
 
 #include "proto/members.h"
@@ -60,6 +61,28 @@ constexpr Feature kErasing{
     "random_erasing", "--random_erasing", "--random_erasing 0.25",
     [](const Config& c) { return c.task().augment() && c.task().random_erasing() > 0; }};
 
+constexpr Feature kEager{"engine", "--engine eager", "--engine eager",
+                         [](const Config& c) { return c.runtime().engine() == "eager"; }};
+constexpr Feature kCompile{"compile", "--compile", "--compile",
+                           [](const Config& c) { return c.runtime().compile(); }};
+constexpr Feature kCutMix{"cutmix", "--cutmix", "--cutmix 1",
+                          [](const Config& c) { return std::ranges::max(c.task().cutmix()) > 0; }};
+constexpr Feature kInitSeed{"init_seed", "--init_seed", "--init_seed 2",
+                            [](const Config& c) { return !c.trainer().init_seed().empty(); }};
+constexpr Feature kLayerDecay{"layer_decay", "--layer_decay", "--layer_decay 0.8", [](const Config& c) {
+                                return std::ranges::min(c.trainer().layer_decay()) < 1;
+                              }};
+constexpr Feature kMixup{"mixup", "--mixup", "--mixup 0.2",
+                         [](const Config& c) { return std::ranges::max(c.task().mixup()) > 0; }};
+constexpr Feature kMuon{"optimizer", "Muon", "--optimizer muon",
+                        [](const Config& c) { return c.trainer().optimizer() == "muon"; }};
+constexpr Feature kOtherMode{"mode", "this mode", "--mode eval", [](const Config& c) {
+                               return !c.trainer().mode().starts_with("train") &&
+                                      c.trainer().mode() != "predict";
+                             }};
+constexpr Feature kRecompute{"recompute", "--recompute", "--recompute auto",
+                             [](const Config& c) { return !c.runtime().recompute().empty(); }};
+
 struct Conflict {
   Feature feature;  // The error message says where `feature` was set.
   Feature other;
@@ -67,6 +90,7 @@ struct Conflict {
 };
 
 constexpr std::string_view kOnTheHost = "only the host's loader does that";
+constexpr std::string_view kMixInCollate = "it rewrites a graph's loss; mix in the collate_fn instead";
 
 constexpr auto kConflicts = std::to_array<Conflict>({
     {kSyncBatchNorm, kVirtualRanks, "their slices don't all run at once"},
@@ -83,6 +107,16 @@ constexpr auto kConflicts = std::to_array<Conflict>({
     {kDeviceData, kColorJitter, kOnTheHost},
     {kDeviceData, kErasing, kOnTheHost},
     {kDeviceData, kSkipBadFiles, kOnTheHost},
+    {kAutoBatch, kEager, "only a graph can be tried without side effects; give a number"},
+    {kCompile, kEager, "it compiles a graph; call torch.compile on the module instead"},
+    {kCutMix, kEager, kMixInCollate},
+    {kMixup, kEager, kMixInCollate},
+    {kInitSeed, kEager, "a module keeps the weights that it was made with"},
+    {kLayerDecay, kEager, "only a graph shows the order of the layers; use --param_groups"},
+    {kMuon, kEager, "only a graph shows which matrices are hidden; give those a group in --param_groups"},
+    {kOtherMode, kEager, "Python ranks only train and predict"},
+    {kRecompute, kEager, "it rewrites a graph; use torch.utils.checkpoint in the model instead"},
+    {kSyncBatchNorm, kEager, "it rewrites a graph"},
 });
 
 }  // namespace

@@ -91,6 +91,9 @@ constexpr auto kEarlyRules = std::to_array<Rule>({
     {"loss_scale", [](View c) { return c.runtime.mixed_precision_dtype() != "float16"; },
      "mixed_precision_dtype", "with --{} {}; it needs float16"},
     {"compile", [](View c) { return c.runtime.fusion() == "on"; }, "fusion"},
+    {"datadir dataset download fake_data data_source python cache_dir encoding channels_last fusion unfused "
+     "own_kernels print_graphs steps_in_flight",
+     [](View c) { return c.runtime.engine() == "eager"; }, "engine"},
 });
 
 // These rules wait until the run is open, since an imported model or a checkpoint may settle what they read.
@@ -172,6 +175,13 @@ void refuse_settings_without_effect(const Configuration& configuration, const Co
   }
   std::vector<Error> errors;
   apply_rules(kEarlyRules, configuration, is_chosen, errors);
+  // Python ranks take their samples as they come. They never group them, so that may be turned off.
+  for (const Setting& setting : all_settings()) {
+    if (configuration.values.runtime().engine() == "eager" && setting.about().data_dependent() &&
+        setting.flag() != "group_by_length" && is_chosen(setting))
+      errors.push_back(
+          bad_input("{} has no effect with --engine eager", configuration.origin(setting.key())));
+  }
   if (!errors.empty()) throw Error(errors.front());
 }
 

@@ -102,7 +102,7 @@ constexpr auto kAdvice = std::to_array<Advice>({
     // These names come from Hugging Face's Trainer.
     {"bf16 fp16", "use --mixed_precision_dtype bfloat16 or float16"},
     {"fsdp fsdp_* deepspeed", "every rank holds the whole model; --shard_update splits the optimizer"},
-    {"callbacks", "give lockstep.fit an on_event=, and see --early_stopping_patience"},
+    {"callbacks", "it is an argument of lockstep.fit, and no setting"},
     {"sampler batch_sampler",
      "samples come in a seeded order; see --shuffle, or repeat some in the data set"},
 

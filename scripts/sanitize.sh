@@ -9,6 +9,7 @@ build_sanitized() {
     env -u CFLAGS -u CXXFLAGS -u LDFLAGS cmake -S "$root" -B "$folder" -G Ninja --fresh --log-level WARNING \
       -DCMAKE_C_COMPILER="$prefix/bin/x86_64-conda-linux-gnu-gcc" -DCMAKE_CXX_COMPILER="$compiler" \
       -DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCMAKE_CXX_FLAGS="$flags" -DCMAKE_PREFIX_PATH="$prefix" \
+      -DLOCKSTEP_PYTHON=OFF \
       -DOpenMP_CXX_FLAGS=-fopenmp -DOpenMP_CXX_LIB_NAMES=omp -DOpenMP_omp_LIBRARY="$prefix/lib/libomp.so" \
       -DCMAKE_EXE_LINKER_FLAGS="-L$prefix/lib -Wl,--disable-new-dtags,-rpath,$prefix/lib"
     echo "$prefix $compiler $flags" >"$folder/environment"

@@ -43,7 +43,7 @@ lockstep_layer(worker/device USES collectives job kernels BATCH 8 SET_UP
   LIBRARIES hwloc::hwloc)
 
 lockstep_layer(worker/rank USES device BATCH 10 SET_UP
-  SOURCES activity.cpp arrival.cpp endpoint.cpp guard.cpp profiler.cpp readings.cpp requests.cpp rescue.cpp
+  SOURCES activity.cpp arrival.cpp differing.cpp endpoint.cpp profiler.cpp readings.cpp requests.cpp rescue.cpp
     resources.cpp survey.cpp warnings.cpp watchdog.cpp
   LIBRARIES nlohmann_json::nlohmann_json OpenSSL::Crypto)
 
@@ -62,7 +62,7 @@ lockstep_layer(worker/report USES rank BATCH 8 SET_UP
   LIBRARIES Crc32c::crc32c nlohmann_json::nlohmann_json)
 
 lockstep_layer(worker/parallel USES rank BATCH 9
-  SOURCES bucketed_reducer.cpp buckets.cpp frozen.cpp gradient_views.cpp gradients.cpp layout.cpp
+  SOURCES adopted.cpp bucketed_reducer.cpp buckets.cpp frozen.cpp gradient_views.cpp gradients.cpp layout.cpp
     ordered_reducer.cpp parameter_store.cpp step_sums.cpp sum_tree.cpp)
 
 lockstep_layer(worker/optim USES parallel BATCH 9
@@ -72,7 +72,7 @@ lockstep_layer(worker/optim USES parallel BATCH 9
     schedules/plateau.cpp schedules/wsd.cpp)
 
 lockstep_layer(worker/step USES compile data optim BATCH 8
-  SOURCES eager_step.cpp footprint.cpp graph_learner.cpp learner.cpp stepper.cpp
+  SOURCES device_stepper.cpp eager_step.cpp footprint.cpp graph_learner.cpp learner.cpp
   LIBRARIES nlohmann_json::nlohmann_json)
 
 lockstep_layer(worker/tasks USES models step BATCH 10 SET_UP
@@ -95,7 +95,7 @@ lockstep_layer(worker/modes USES train BATCH 7 SET_UP
   LIBRARIES nlohmann_json::nlohmann_json)
 
 lockstep_layer(worker/trainer USES modes BATCH 8 SET_UP
-  SOURCES built_ins.cpp trainer.cpp)
+  SOURCES built_ins.cpp process.cpp trainer.cpp)
 
 # What a program links to have them all.
 add_library(lockstep_worker INTERFACE)
@@ -105,11 +105,28 @@ lockstep_program(trainer trainer/main.cpp)
 target_link_libraries(trainer PRIVATE lockstep_worker)
 add_custom_target(programs DEPENDS trainer)
 
+if(LOCKSTEP_PYTHON)
+  lockstep_layer(worker/python USES trainer BATCH 8 SET_UP
+    SOURCES data_workers.cpp module_learner.cpp progress.cpp rendezvous.cpp script_rank.cpp script_task.cpp
+    LIBRARIES nlohmann_json::nlohmann_json)
+  set(python_layer python)
+
+  # The module exports its entry point alone, so that it shares no symbol with another extension.
+  Python_add_library(engine MODULE WITH_SOABI python/module.cpp)
+  set_target_properties(engine PROPERTIES OUTPUT_NAME _lockstep CXX_VISIBILITY_PRESET hidden
+    LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib/lockstep")
+  target_link_libraries(engine PRIVATE lockstep_python LibTorch::python)
+  target_link_options(engine PRIVATE "SHELL:${CMAKE_EXE_LINKER_FLAGS}" "LINKER:--exclude-libs,ALL")
+  target_compile_options(engine PRIVATE $<$<CONFIG:Release>:-O1>)
+  lockstep_warnings(engine)
+  add_dependencies(programs engine)
+endif()
+
 # Parsing these is half of most units' build time. The linter does without, so it finds a missing include.
 set(torch_headers ATen/TensorOperators.h ATen/core/List.h ATen/core/Tensor.h ATen/core/function_schema.h
   fmt/format.h fmt/ranges.h filesystem future ranges)
 lockstep_precompile(LAYERS core graph compile parallel optim step HEADERS ${torch_headers})
-lockstep_precompile(LAYERS import device rank data checkpoint report tasks train modes trainer
+lockstep_precompile(LAYERS import device rank data checkpoint report tasks train modes trainer ${python_layer}
   HEADERS ${torch_headers} google/protobuf/generated_message_reflection.h google/protobuf/map_field.h
     google/protobuf/message.h
   LIBRARIES protobuf::libprotobuf)

@@ -15,6 +15,8 @@ namespace lockstep {
 namespace {
 
 constexpr std::chrono::microseconds kBackgroundPause{500};
+// The caller finishes a smaller collective sooner than the background thread would wake.
+constexpr std::size_t kLeastBackgroundBytes = 4096;
 // A smaller buffer passes through the window's staging buffers, and is not worth a file descriptor.
 constexpr std::size_t kLeastRegionBytes = std::size_t{64} << 10;
 
@@ -87,7 +89,7 @@ class MpiCommunicator : public Communicator {
       finished_ = ticket;
       return true;
     });
-    queued_.notify_one();
+    if (collective.buffer.bytes() >= kLeastBackgroundBytes) queued_.notify_one();
   }
 
   std::shared_ptr<SharedRegion> region_of(Buffer buffer) const {

@@ -96,7 +96,11 @@ DataProcesses::DataProcesses(Options options) : options_(std::move(options)), wo
                      {far_ends.emplace_back(ends[1]).get(), worker.memory.get(), worker.stack.get()});
     free_.push_back(&worker);
   }
-  spawn(inherited);
+  if (options_.fork) {
+    supervisor_ = options_.fork(inherited);
+  } else {
+    spawn(inherited);
+  }
 }
 
 void DataProcesses::spawn(const std::vector<int>& inherited) {
@@ -119,6 +123,8 @@ void DataProcesses::spawn(const std::vector<int>& inherited) {
 }
 
 DataProcesses::~DataProcesses() { end_group(supervisor_); }
+
+void DataProcesses::kill() const { ::kill(-supervisor_, SIGKILL); }
 
 nlohmann::json DataProcesses::ask(const nlohmann::json& request, const Payload& payload) {
   std::unique_lock lock(mutex_);
@@ -186,7 +192,7 @@ nlohmann::json DataProcesses::await_reply(const Worker& worker, const Payload& p
                  contents_of(worker.stack));
   }
   const std::string end = end_of_supervisor();
-  if (WorkerStatus::of(worker.memory).pid > 0 || end.starts_with("was killed"))
+  if (options_.fork || WorkerStatus::of(worker.memory).pid > 0 || end.starts_with("was killed"))
     throw Error(ExitCode::kRankLost, fmt::format("the data process {} {}", supervisor_, end));
   throw bad_input(
       "{} {} before it had loaded {}; --python names the interpreter, which needs the lockstep package",

@@ -25,6 +25,9 @@ class DataProcesses {
     int workers;
     Seconds sample_timeout;  // the limit for fetching one sample or collating a batch
     Seconds other_timeout;   // the limit for starting and for metrics
+    // A rank that runs Python forks the supervisor itself, in place of `python` and `source`. This function
+    // gets each worker's three descriptors, and returns the pid of a new process group's leader.
+    std::function<pid_t(const std::vector<int>& descriptors)> fork;
   };
 
   // A Payload has the bytes that travel with a request and its reply, through shared memory.
@@ -43,6 +46,8 @@ class DataProcesses {
 
   // Returns the next free worker's reply, or throws if it raises, hangs or dies. Any thread may call this.
   nlohmann::json ask(const nlohmann::json& request, const Payload& payload = {});
+  // Kills the processes, so that each call of ask() throws.
+  void kill() const;
 
  private:
   struct Worker {

@@ -61,6 +61,7 @@ struct StepRecord {
   std::int64_t samples = 0;        // This counts all ranks' samples, and is 0 for a skipped step.
   std::int64_t epoch_samples = 0;  // The epoch has had this many samples so far.
   bool ends_epoch = false;
+  bool has_user_values = false;  // The user's code has logged values, so the step has a line in any case.
   struct Member {
     double lr = 0;
     double loss = 0;
@@ -68,6 +69,7 @@ struct StepRecord {
     std::vector<Metric> parts;  // A task with several models reports each one's part of the loss.
   };
   std::vector<Member> members;
+  Evaluations evaluations;  // The user's own loop has made these within the step.
 };
 
 // A LogCut says what a run's logs keep when it resumes from a checkpoint. Anything later is written again.

@@ -1,11 +1,12 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <set>
 #include <string>
 #include <vector>
 
-#include "base/array.h"
+#include "worker/core/tensors.h"
 
 namespace lockstep {
 
@@ -34,6 +35,14 @@ struct TensorSpec {
   std::vector<std::string> aliases;  // A tied tensor has further names.
   bool in_state_dict = true;
   std::vector<double> by_member;  // A frozen scalar that is a setting has these values, and no `init`.
+  // A parameter of a Python module exists already, once for each member. The store moves its values into the
+  // flat buffer, and keeps the tensor itself as the leaf, so that hooks and references to it stay valid.
+  Tensors adopted;
+};
+
+// An ExternalTensor is an entry of the state dict that its Python module keeps, such as a buffer.
+struct ExternalTensor : NamedTensor {
+  bool is_frozen;  // A frozen tensor is a parameter that has never changed.
 };
 
 // A ModelSpec is all that the engine needs to know of a model to hold, reduce and update its tensors. It says
@@ -46,6 +55,9 @@ struct ModelSpec {
   std::set<std::string> hidden_matrices;
   // Layer decay goes by these lists of parameters, the input's side first.
   std::vector<std::vector<std::string>> layers;
+  // Returns the rest of a member's state dict as it is now, since forward may replace or resize those
+  // tensors.
+  std::function<std::vector<ExternalTensor>(int member)> external;
 };
 
 }  // namespace lockstep

@@ -19,6 +19,8 @@ class Stateful {
   virtual StateDict state_dict() const = 0;
   // The tensors are on the host, and may have other shapes than the present ones.
   virtual void load_state_dict(const StateDict& state) = 0;
+  // Returns whether the ranks compare their states. Otherwise rank 0's counts.
+  virtual bool is_replicated() const { return true; }
 };
 
 // Each object's name must stay the same between the starts of a run.

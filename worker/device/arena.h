@@ -27,6 +27,8 @@ class Arena {
   std::size_t release(void* memory);
   // Gives the free pages back to the system.
   void trim();
+  // A thread that forks holds this lock meanwhile, so that the child gets the arena in a sound state.
+  std::mutex& mutex() { return mutex_; }
 
  private:
   using Gaps = std::map<std::size_t, std::size_t>;  // offset -> size

@@ -3,6 +3,7 @@
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/alignment.h>
 #include <malloc.h>
+#include <pthread.h>
 
 #include <atomic>
 #include <cstdlib>
@@ -33,7 +34,11 @@ void count_bytes(std::int64_t bytes) {
 
 // The arena is never destroyed, since LibTorch frees its last tensors at exit.
 Arena& arena() {
-  static Arena& only = *new Arena(kArenaCapacity);
+  static Arena& only = *[] {
+    const auto unlock = [] { arena().mutex().unlock(); };
+    ::pthread_atfork([] { arena().mutex().lock(); }, unlock, unlock);
+    return new Arena(kArenaCapacity);
+  }();
   return only;
 }
 

@@ -4,8 +4,8 @@
 #include "base/names.h"
 #include "base/text.h"
 #include "collectives/exchange.h"
+#include "job/guard.h"
 #include "worker/modes/modes.h"
-#include "worker/rank/guard.h"
 #include "worker/rank/resources.h"
 #include "worker/rank/watchdog.h"
 #include "worker/train/agreement.h"
@@ -72,11 +72,10 @@ Session::Session(Configuration configuration, const Registry& registry, const Wo
 
 Session::~Session() = default;
 
-ExitCode Session::run() {
+const Job& Session::open() {
   const Config& config = configuration_.values;
   Parts& parts = *parts_;
-  refuse_disagreement();
-  refuse_rank_count(config, host_.size());
+  check_settings(config);
 
   const RuntimeConfig& runtime = config.runtime();
   parts.resources = bind_rank(resource_settings(config, registry_), world_, host_);
@@ -96,24 +95,28 @@ ExitCode Session::run() {
 
   const Rank rank{activity_, device, host_, parts.device_peers ? *parts.device_peers : host_,
                   parts.resources.cores};
-  const Job& job = parts.job.emplace(
-      registry_, rank, requests_, world_.local_size(), parts.resources.description, [this] { publish(); },
-      fast_types(device, host_));
-  parts.mode = find_named(registry_.modes, "mode", config.trainer().mode()).make(configuration_, job);
-  return parts.mode->run();
+  return parts.job.emplace(
+      registry_, rank, requests_, world_.local_size(), parts.resources.description,
+      [this] { publish({configuration_.values.trainer().model_dir()}); }, fast_types(device, host_));
 }
 
-void Session::refuse_disagreement() const {
+ExitCode Session::run() {
+  const Job& job = open();
+  parts_->mode =
+      find_named(registry_.modes, "mode", configuration_.values.trainer().mode()).make(configuration_, job);
+  return parts_->mode->run();
+}
+
+void Session::check_settings(const Config& config) const {
   std::string local = fmt::format("version {}\n", version());
   for (const Setting& setting : all_settings()) {
-    if (!setting.about().per_host())
-      local += fmt::format("{} {}\n", setting.key(), setting.text(configuration_.values));
+    if (!setting.about().per_host()) local += fmt::format("{} {}\n", setting.key(), setting.text(config));
   }
   check_same_on_all_ranks(host_, local);
+  refuse_rank_count(config, host_.size());
 }
 
-void Session::publish() const {
-  const RunFolder folder{configuration_.values.trainer().model_dir()};
+void Session::publish(const RunFolder& folder) const {
   make_folder(folder.logs());
   log::copy_to(folder.trainer_log());
   parts_->endpoint->publish(folder);

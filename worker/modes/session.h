@@ -4,10 +4,11 @@
 
 #include "base/error.h"
 #include "collectives/mpi/world.h"
+#include "job/run_folder.h"
 #include "proto/layers.h"
 #include "worker/rank/activity.h"
 #include "worker/rank/requests.h"
-#include "worker/tasks/registry.h"
+#include "worker/train/job.h"
 
 namespace lockstep {
 
@@ -19,7 +20,13 @@ class Session {
           Activity& activity, Requests& requests);
   ~Session();
 
+  // Takes the device and joins the peers. Call either this or run(), which goes on to run the mode.
+  const Job& open();
   ExitCode run();
+  // Throws unless all ranks have these settings, and their number suits those. Collective.
+  void check_settings(const Config& config) const;
+  // Points the log and the ranks' addresses at the folder.
+  void publish(const RunFolder& folder) const;
   // All ranks call close() together, before MPI ends.
   void close();
   // A rank calls this before it ends the job by itself.
@@ -27,9 +34,6 @@ class Session {
 
  private:
   struct Parts;
-
-  void refuse_disagreement() const;
-  void publish() const;
 
   const Configuration configuration_;
   const Registry& registry_;

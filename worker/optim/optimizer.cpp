@@ -136,7 +136,7 @@ const at::Tensor& Optimizer::measure_gradients() {
   return member_squares_;
 }
 
-void Optimizer::step(const at::Tensor& labelled) {
+void Optimizer::check(const at::Tensor& labelled) {
   const StepSums& sums = gradients_.sums();
   const at::Tensor& squares = clips_ ? measure_gradients() : block_squares_;
   state_.begin_update();
@@ -158,6 +158,10 @@ void Optimizer::step(const at::Tensor& labelled) {
        .labelled = labelled.defined() ? labelled.const_data_ptr<bool>() : nullptr,
        .aborted = rank_.peers.abort_flag()},
       rank_.device.stream());
+}
+
+void Optimizer::step(const at::Tensor& labelled) {
+  check(labelled);
   for (std::size_t group = 0; group < passes_.size(); ++group) update(group, passes_[group].rule);
   for (const PerTensorUpdate& per_tensor_update : per_tensor_updates_) per_tensor_update();
   for (std::size_t group = 0; group < passes_.size(); ++group) {

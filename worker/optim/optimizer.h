@@ -22,6 +22,8 @@ class Optimizer {
   at::Tensor scaled(int member, const at::Tensor& loss) const;
   // A member for which `labelled` is given and false stays as it is.
   void step(const at::Tensor& labelled = {});
+  // Works out the statuses as step() does, and leaves the update to a torch.optim optimizer.
+  void check(const at::Tensor& labelled);
 
   const std::vector<ParameterGroup>& groups() const { return groups_; }
   // Returns each member's status of the last step, on the device.

@@ -1,9 +1,11 @@
 #include <ATen/ops/_foreach_copy.h>
 #include <c10/core/GradMode.h>
 #include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/function_hook.h>
 #include <torch/csrc/autograd/variable.h>
 
+#include "base/error.h"
 #include "worker/parallel/gradient_views.h"
 #include "worker/parallel/reducer.h"
 
@@ -16,6 +18,31 @@ class GradientHook : public torch::autograd::PostAccumulateGradHook {
   void operator()(const at::Tensor& parameter) override { action_(parameter.mutable_grad()); }
 
  private:
+  std::function<void(at::Tensor&)> action_;
+};
+
+// A tensor has room for one post-accumulate hook, and that of an adopted parameter is the user's. So this
+// hook goes on the parameter's accumulator node, as DistributedDataParallel's does.
+class AccumulatorHook : public torch::autograd::FunctionPostHook {
+ public:
+  // The hook stays on the parameter for as long as the result lives.
+  static std::shared_ptr<void> add(const at::Tensor& parameter, std::function<void(at::Tensor&)> action) {
+    const bool was_trained = parameter.requires_grad();  // The user may have frozen it for a while.
+    const auto node = torch::autograd::impl::grad_accumulator(parameter.requires_grad_());
+    parameter.requires_grad_(was_trained);
+    const auto key = node->add_post_hook(std::make_unique<AccumulatorHook>(parameter, std::move(action)));
+    return {nullptr, [node, key](void*) { node->del_post_hook(key); }};
+  }
+
+  AccumulatorHook(at::Tensor parameter, std::function<void(at::Tensor&)> action)
+      : parameter_(std::move(parameter)), action_(std::move(action)) {}
+  Tensors operator()(const Tensors& outputs, const Tensors& /*inputs*/) override {
+    action_(parameter_.mutable_grad());
+    return outputs;
+  }
+
+ private:
+  at::Tensor parameter_;
   std::function<void(at::Tensor&)> action_;
 };
 
@@ -49,6 +76,8 @@ class BucketedReducer : public Reducer {
   at::Tensor block_squares_;
 
   std::vector<std::size_t> pending_;  // Each bucket still waits for the gradients of so many leaves.
+  std::vector<bool> reached_;         // This backward has given the leaf a gradient.
+  std::vector<std::shared_ptr<void>> accumulator_hooks_;
   std::size_t next_bucket_ = 0;
   bool accumulating_ = false;
   bool sending_ = false;
@@ -70,9 +99,12 @@ BucketedReducer::BucketedReducer(const ParameterStore& store, const Gradients& g
   for (std::size_t b = 0, leaf = 0; b < buckets_.size(); ++b) {
     for (std::size_t slot = buckets_[b].first_slot; slot < buckets_[b].end_slot; ++slot) {
       for (const auto& [parameter, chunk] : store.leaves(slot)) {
-        torch::autograd::impl::set_post_acc_grad_hooks(
-            parameter, std::make_unique<GradientHook>(
-                           [this, b, leaf](at::Tensor& gradient) { on_gradient(b, leaf, gradient); }));
+        const auto action = [this, b, leaf](at::Tensor& gradient) { on_gradient(b, leaf, gradient); };
+        if (store.has_adopted()) {
+          accumulator_hooks_.push_back(AccumulatorHook::add(parameter, action));
+        } else {
+          torch::autograd::impl::set_post_acc_grad_hooks(parameter, std::make_unique<GradientHook>(action));
+        }
         ++leaf;
       }
     }
@@ -105,6 +137,7 @@ void BucketedReducer::begin_slice() {
 
 void BucketedReducer::backward(const at::Tensor& loss, int /*chunk*/, bool last) {
   sending_ = last && overlap_;
+  reached_.assign(views_.size(), false);
   accumulating_ = !last || sums_.flat.is_cpu();
   // The hooks must be idle afterwards, since another learner's backward may pass through these weights.
   const auto idle = c10::make_scope_exit([this] { sending_ = accumulating_ = false; });
@@ -115,6 +148,18 @@ void BucketedReducer::backward(const at::Tensor& loss, int /*chunk*/, bool last)
 // Buckets go out by index, not as they fill, so that all ranks issue them in one order.
 void BucketedReducer::on_gradient(std::size_t bucket, std::size_t leaf, at::Tensor& gradient) {
   rank_.activity.heartbeat().beat();
+  if (!accumulating_ && !sending_) return;
+  // Reentrant checkpointing gives a shared weight several gradients, so none of them shows that it is
+  // complete.
+  if (reached_[leaf]) {
+    if (bucket < next_bucket_) {
+      throw bad_input(
+          "'{}' got a second gradient after its first was sent; pass use_reentrant=False to checkpoint",
+          store_.slots()[leaf / store_.vmap_chunks()].name);
+    }
+    overlap_ = sending_ = false;
+  }
+  reached_[leaf] = true;
   // The gradient moves to the flat buffer, or else autograd would hold a second set of gradients.
   if (accumulating_) views_.accumulate(leaf, std::exchange(gradient, {}));
   if (!sending_) return;
@@ -133,11 +178,11 @@ void BucketedReducer::pack(std::size_t bucket) {
   std::size_t leaf = buckets_[bucket].first_slot * store_.vmap_chunks();
   for (std::size_t slot = buckets_[bucket].first_slot; slot < buckets_[bucket].end_slot; ++slot) {
     for (const auto& [parameter, chunk] : store_.leaves(slot)) {
-      if (at::Tensor gradient = std::exchange(parameter.mutable_grad(), {}); views_.has_begun(leaf)) {
+      if (const at::Tensor gradient = std::exchange(parameter.mutable_grad(), {}); views_.has_begun(leaf)) {
         views_.accumulate(leaf, gradient);
       } else if (gradient.defined()) {
         to.push_back(views_[leaf]);
-        from.push_back(std::move(gradient));
+        from.push_back(dense_and_real(gradient));
       } else {
         views_.mark_unused(leaf);
       }

@@ -30,9 +30,10 @@ GradientBuffers GradientViews::lend_to_kernels() {
   });
 }
 
-void GradientViews::accumulate(std::size_t leaf, const at::Tensor& gradient) {
-  if (!gradient.defined()) return;
+void GradientViews::accumulate(std::size_t leaf, const at::Tensor& given) {
+  if (!given.defined()) return;
   const c10::AutoGradMode no_grad(false);
+  const at::Tensor gradient = dense_and_real(given);
   const at::Tensor& view = leaves_[leaf].gradient;
   if (std::exchange(leaves_[leaf].begun, true)) {
     view.add_(gradient);

@@ -23,7 +23,7 @@ class GradientViews {
   // While the result lives, this thread's CPU kernels write straight to the views that hold nothing yet.
   GradientBuffers lend_to_kernels();
   // Adds one micro-batch's gradient.
-  void accumulate(std::size_t leaf, const at::Tensor& gradient);
+  void accumulate(std::size_t leaf, const at::Tensor& given);
   // Zeroes the view of a leaf that got no gradient, and marks the leaf as unused.
   void mark_unused(std::size_t leaf) const;
 

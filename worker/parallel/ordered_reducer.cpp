@@ -39,6 +39,7 @@ class OrderedReducer : public Reducer {
     at::Tensor block_squares;
   };
 
+  void take_adopted_gradients(const std::function<void(std::size_t leaf, const at::Tensor&)>& use) const;
   void add_piece(Range slices, Range piece) const;
   void exchange(Range piece) const;
 
@@ -70,7 +71,8 @@ OrderedReducer::OrderedReducer(const ParameterStore& store, const Rank& rank, co
     for (std::size_t chunk = 0; const ParameterStore::Leaf& leaf : store.leaves(slot)) {
       leaves_[chunk++].push_back(leaf.parameter);
       // The hook shows the watchdog a long backward's progress.
-      leaf.parameter.register_hook([this](const at::Tensor&) { rank_.activity.heartbeat().beat(); });
+      if (!store.has_adopted())
+        leaf.parameter.register_hook([this](const at::Tensor&) { rank_.activity.heartbeat().beat(); });
     }
   }
   for (int place = 0; place < tree_.most_held; ++place)
@@ -82,13 +84,22 @@ OrderedReducer::OrderedReducer(const ParameterStore& store, const Rank& rank, co
 // Each slice starts from the buffers of the step before, as a rank of its own would.
 void OrderedReducer::begin_slice() {
   workspaces_[parallel_index()].gradients.reset();
+  take_adopted_gradients([](std::size_t, const at::Tensor&) {});
   for (const auto kind : kChangedByForward)
     store_.slice_flats()[parallel_index()][kind].copy_(store_.flats()[kind]);
 }
 
-// Threads share the leaves, so no gradient may accumulate in them.
+void OrderedReducer::take_adopted_gradients(
+    const std::function<void(std::size_t, const at::Tensor&)>& use) const {
+  for (std::size_t leaf = 0; store_.has_adopted() && leaf < store_.slots().size() * leaves_.size(); ++leaf)
+    use(leaf, std::exchange(leaves_[leaf % leaves_.size()][leaf / leaves_.size()].mutable_grad(), {}));
+}
+
+// Threads share the leaves, so no gradient may accumulate in them. A Python module runs on one thread, and
+// its hooks and checkpoints may need a plain backward.
 void OrderedReducer::backward(const at::Tensor& loss, int chunk, bool /*last*/) {
   if (!loss.requires_grad()) return;
+  if (store_.has_adopted()) return loss.backward();
   GradientViews& views = workspaces_[parallel_index()].gradients;
   const GradientBuffers in_workspace = views.lend_to_kernels();
   const Tensors gradients = torch::autograd::grad({loss}, leaves_[chunk], {}, /*retain_graph=*/false,
@@ -98,7 +109,8 @@ void OrderedReducer::backward(const at::Tensor& loss, int chunk, bool /*last*/) 
 }
 
 void OrderedReducer::end_slice(const SliceOutcome& outcome) {
-  const Workspace& local = workspaces_[parallel_index()];
+  Workspace& local = workspaces_[parallel_index()];
+  take_adopted_gradients(std::bind_front(&GradientViews::accumulate, &local.gradients));
   for (std::size_t leaf = 0; leaf < local.gradients.size(); ++leaf) {
     if (!local.gradients.has_begun(leaf)) local.gradients.mark_unused(leaf);
   }

@@ -18,6 +18,7 @@ namespace {
 using Role = TensorSpec::Role;
 
 Shape strides_for(const TensorSpec& spec, bool channels_last) {
+  if (!spec.adopted.empty()) return AdoptedParameters::strides_of(spec.adopted.front());
   if (channels_last && spec.shape.size() == 4) return c10::get_channels_last_strides_2d(spec.shape);
   return row_major_strides(spec.shape);
 }
@@ -71,7 +72,8 @@ ParameterStore::ParameterStore(const ModelSpec& model, const Rank& rank, const S
     : prefix_(std::move(prefix)),
       members_(settings.members),
       vmapped_(settings.vmapped),
-      channels_last_(settings.channels_last) {
+      channels_last_(settings.channels_last),
+      external_(model.external) {
   classify(model, settings, rank.device.where());
   lay_out(model.backward_order, rank, settings.dtype);
   if (settings.trains && slots().empty())
@@ -81,9 +83,19 @@ ParameterStore::ParameterStore(const ModelSpec& model, const Rank& rank, const S
     for (const Kind kind : kChangedByForward) local[kind] = local[kind].clone();
   }
   release_frozen();
-  for (const Slot& slot : slots()) {
-    for (int chunk = 0; chunk < vmap_chunks(); ++chunk)
-      leaves_.push_back({slot.view_in(weights(), members_of(chunk)).requires_grad_(), members_of(chunk)});
+  make_leaves();
+}
+
+void ParameterStore::make_leaves() {
+  leaves_.resize(slots().size() * vmap_chunks());
+  for (const Entry& entry : entries_) {
+    for (int chunk = 0; entry.kind == kWeights && chunk < vmap_chunks(); ++chunk) {
+      const at::Tensor values = view(entry, flats_, members_of(chunk));
+      const Tensors& given = entry.spec.adopted;
+      if (!given.empty()) adopted_.add(entry.spec.name, given[chunk], values);
+      leaves_[(entry.slot * vmap_chunks()) + chunk] = {given.empty() ? values.requires_grad_() : given[chunk],
+                                                       members_of(chunk)};
+    }
   }
 }
 
@@ -138,7 +150,7 @@ void ParameterStore::lay_out(const std::vector<std::string>& backward_order, con
 
 void ParameterStore::initialise(int member, std::int64_t seed) {
   for (const Entry& entry : entries_) {
-    if (entry.kind != kFrozen)
+    if (entry.kind != kFrozen && entry.spec.adopted.empty())
       copy_array(first_array(entry.spec, seed, prefix_, member), view(entry, flats_, {member, 1}));
   }
 }
@@ -194,6 +206,15 @@ NamedTensors ParameterStore::shared_frozen() const {
     tensors.push_back({entry.spec.name, frozen_[entry.slot]});
     for (const std::string& alias : entry.spec.aliases) tensors.push_back({alias, frozen_[entry.slot]});
   }
+  for (const ExternalTensor& entry : external(0)) {
+    if (entry.is_frozen) tensors.push_back({entry.name, entry.tensor});
+  }
+  return tensors;
+}
+
+NamedTensors ParameterStore::state_dict(int member, const Flats& flats) const {
+  NamedTensors tensors = named(flats, member, true);
+  for (const ExternalTensor& entry : external(member)) tensors.push_back({entry.name, entry.tensor});
   return tensors;
 }
 

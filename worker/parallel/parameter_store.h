@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "worker/core/model_spec.h"
+#include "worker/parallel/adopted.h"
 #include "worker/parallel/layout.h"
 
 namespace lockstep {
@@ -64,6 +65,12 @@ class ParameterStore {
   std::int64_t length(Kind kind) const { return lengths_[kind]; }
   // Each thread of virtual ranks has the same weights and its own buffers. parallel_index() is the index.
   const std::vector<Flats>& slice_flats() const { return slice_flats_; }
+  // Only the store of a Python module has adopted parameters and external tensors.
+  AdoptedParameters& adopted() { return adopted_; }
+  bool has_adopted() const { return !adopted_.empty(); }
+  std::vector<ExternalTensor> external(int member) const {
+    return external_ ? external_(member) : std::vector<ExternalTensor>();
+  }
   // Constants are not weights, never change, and are the same for all members.
   NamedTensors constants() const;
 
@@ -86,7 +93,7 @@ class ParameterStore {
 
   // Returns PyTorch's state dict, in which tied names have the same tensor.
   NamedTensors state_dict(int member) const { return state_dict(member, flats_); }
-  NamedTensors state_dict(int member, const Flats& flats) const { return named(flats, member, true); }
+  NamedTensors state_dict(int member, const Flats& flats) const;
   // Returns the tensors that change in training and yet are not in the state dict.
   NamedTensors non_persistent(int member) const { return named(flats_, member, false); }
 
@@ -100,6 +107,7 @@ class ParameterStore {
 
   void classify(const ModelSpec& model, const StoreSettings& settings, at::Device device);
   void lay_out(const std::vector<std::string>& backward_order, const Rank& rank, at::ScalarType dtype);
+  void make_leaves();
   bool is_shared(const Entry& entry) const;
   Range members_of(int chunk) const { return vmapped_ ? Range{0, members_} : Range{chunk, 1}; }
   at::Tensor view(const Entry& entry, const Flats& flats, Range members) const;
@@ -118,6 +126,8 @@ class ParameterStore {
   std::vector<Flats> slice_flats_;
   Tensors frozen_;  // indexed by slot
   std::vector<Leaf> leaves_;
+  AdoptedParameters adopted_;
+  std::function<std::vector<ExternalTensor>(int member)> external_;
 };
 
 constexpr std::array kChangedByForward{ParameterStore::kBuffers, ParameterStore::kCounters};

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstdint>
 #include <deque>
+#include <functional>
 #include <list>
 #include <mutex>
 #include <string>
@@ -76,6 +77,11 @@ class Activity {
   void finish_step(std::int64_t step, std::int64_t samples);
   void note_operator(std::string_view name, Clock::time_point begin);
 
+  // A rank that runs Python calls this before any other thread reads its activity.
+  void read_stack_with(std::function<std::string()> read) { read_stack_ = std::move(read); }
+
+  // Returns where the training thread has stalled, or nothing if it has not or can't tell.
+  std::string stack() const { return read_stack_ ? read_stack_() : ""; }
   std::int64_t step() const { return step_; }
   bool operators_wanted() const { return operator_traces_ > 0; }
   Snapshot snapshot(std::size_t steps) const;
@@ -85,6 +91,7 @@ class Activity {
   void trace(std::string_view name, Clock::time_point begin, Clock::time_point end, bool is_operator);
 
   Heartbeat heartbeat_;
+  std::function<std::string()> read_stack_;
   std::atomic<std::int64_t> step_{0};
   std::atomic<int> operator_traces_{0};
 

@@ -25,6 +25,7 @@ RankStatus status_of(Activity& activity, int rank) {
   status.set_idle_seconds(activity.heartbeat().local_silence().count());
   status.set_stalled_seconds(activity.heartbeat().silence().count());
   status.set_waiting(activity.heartbeat().waiting());
+  status.set_stack(activity.stack());
   for (std::size_t phase = 0; phase < kPhaseNames.size(); ++phase) {
     (*status.mutable_total_seconds())[kPhaseNames[phase]] = snapshot.total[phase];
   }

@@ -1,10 +1,16 @@
 #include "worker/rank/requests.h"
 
+#include <array>
 #include <csignal>
-#include <initializer_list>
+#include <utility>
 
 namespace lockstep {
 namespace {
+
+constexpr std::array kSignals{SIGUSR1, SIGUSR2, SIGTERM, SIGINT, SIGCONT};
+
+bool has_signals = false;
+std::array<struct sigaction, kSignals.size()> replaced_actions{};
 
 // These are globals because a signal handler can reach nothing else.
 std::atomic<bool> stop_signal{false};
@@ -18,14 +24,22 @@ void on_signal(int number) {
 
 }  // namespace
 
-Requests::Requests() {
-  for (const int number : {SIGUSR1, SIGUSR2, SIGTERM, SIGINT, SIGCONT}) {
+void Requests::take_signals() {
+  if (std::exchange(has_signals, true)) return;
+  for (std::size_t i = 0; i < kSignals.size(); ++i) {
     struct sigaction action{};
     action.sa_handler = on_signal;
-    action.sa_flags = static_cast<int>(SA_RESTART | (number == SIGINT ? SA_RESETHAND : 0));
-    ::sigaction(number, &action, nullptr);
+    action.sa_flags = static_cast<int>(SA_RESTART | (kSignals[i] == SIGINT ? SA_RESETHAND : 0));
+    ::sigaction(kSignals[i], &action, &replaced_actions[i]);
   }
 }
+
+void Requests::release_signals() {
+  if (!std::exchange(has_signals, false)) return;
+  for (std::size_t i = 0; i < kSignals.size(); ++i) ::sigaction(kSignals[i], &replaced_actions[i], nullptr);
+}
+
+void Requests::forget_stop() { stop_ = stop_signal = false; }
 
 bool Requests::stop_wanted() const { return stop_ || stop_signal; }
 bool Requests::take_teardown_signal() { return teardown_signal.exchange(false); }

@@ -16,8 +16,14 @@ struct ControlFlags {
 // Collects the requests that reach this rank from any thread or by a signal. All ranks act on them together.
 class Requests {
  public:
+  Requests() { take_signals(); }
+
   // Installs handlers so that USR1, TERM and INT request a stop. A second INT ends the process at once.
-  Requests();
+  static void take_signals();
+  // Puts back the handlers that take_signals() has replaced. It is safe in the child of a fork.
+  static void release_signals();
+  // Drops a request to stop that has been served.
+  void forget_stop();
 
   void ask_to_stop() { stop_ = true; }
   void ask_to_save() { save_ = true; }

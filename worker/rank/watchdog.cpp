@@ -160,7 +160,8 @@ Watchdog::Blame Watchdog::blame(const Survey& found) const {
       !last.waiting() && last.phase() == kPhaseNames[static_cast<int>(Phase::kCheckpoint)];
   return {line(last.rank(), last,
                fmt::format("no progress for {:.0f} s in the phase '{}'{}", last.idle_seconds(), last.phase(),
-                           all_alike ? ", like every rank, so the network or a device has stalled" : "")),
+                           all_alike ? ", like every rank, so the network or a device has stalled" : "")) +
+              (last.stack().empty() ? "" : "\n" + last.stack()),
           waiting == answers.end() || disk_stalled ? std::nullopt
                                                    : std::optional(found.lower ? rank_ : waiting->rank())};
 }

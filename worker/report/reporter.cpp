@@ -89,7 +89,8 @@ std::string train_lines(const StepRecord& record, double rate) {
 }
 
 bool is_logged(const StepRecord& record, std::int64_t log_steps, std::int64_t last_step) {
-  return record.samples > 0 && (record.step % log_steps == 0 || record.step == last_step);
+  return record.samples > 0 &&
+         (record.step % log_steps == 0 || record.step == last_step || record.has_user_values);
 }
 
 Reporter::Reporter(const ReportSettings& settings, const std::optional<LogCut>& cut, RunExtent extent)
@@ -128,7 +129,8 @@ void Reporter::step_finished(const StepRecord& record) {
 void Reporter::log_step(const StepRecord& record) {
   const double rate = std::exchange(window_, {}).rate();
   const double smoothed = smoothed_rate_.emplace(std::lerp(rate, smoothed_rate_.value_or(rate), kSmoothing));
-  console_.log_step(record, smoothed, overall_.rate());
+  if (record.step % log_steps_ == 0 || record.step == extent_.last_step)
+    console_.log_step(record, smoothed, overall_.rate());
   for (std::size_t index = 0; index < record.members.size(); ++index) {
     const auto& [lr, loss, frozen, parts] = record.members[index];
     if (frozen) continue;

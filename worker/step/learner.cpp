@@ -51,6 +51,12 @@ Footprint footprint_of(const std::vector<Learner*>& learners) {
   return all;
 }
 
+std::int64_t updates_begun(const std::vector<Learner*>& learners) {
+  std::int64_t updates = 0;
+  for (Learner* learner : learners) updates += learner->optimizer.state().updates_begun();
+  return updates;
+}
+
 void explaining_memory(Device& device, const std::vector<Learner*>& learners,
                        const std::function<void()>& work) {
   try {

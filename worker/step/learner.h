@@ -62,10 +62,15 @@ class Learner {
   Optimizer optimizer;
   std::optional<MovingAverage> average;
   Footprint footprint;
+  std::shared_ptr<const TrainerConfig>
+      schedule;  // Unless it is null, this has the learner's own rate and schedule.
 };
 
 // Returns the learners' footprints added up, with the frozen weights as they are held.
 Footprint footprint_of(const std::vector<Learner*>& learners);
+
+// Returns how many updates have begun to change any of the learners.
+std::int64_t updates_begun(const std::vector<Learner*>& learners);
 
 // Runs `work`. If that runs out of the device's memory, throws an error that says what takes it.
 void explaining_memory(Device& device, const std::vector<Learner*>& learners,

@@ -65,6 +65,9 @@ struct Registry {
   std::vector<OptimizerEntry> optimizers;
   std::vector<ScheduleEntry> schedules;
   std::vector<ModeEntry> modes;
+  // Only the extension module has this. With --engine eager, its PythonTask takes the place of a task and a
+  // model.
+  std::function<std::unique_ptr<Task>(const Context&)> make_python_task;
 
   // Returns the entries as the configuration is checked against them.
   Choices choices() const;

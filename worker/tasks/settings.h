@@ -5,8 +5,8 @@
 #include "worker/data/feeder.h"
 #include "worker/data/image_pipeline.h"
 #include "worker/data/open.h"
+#include "worker/step/eager_step.h"
 #include "worker/step/graph_learner.h"
-#include "worker/step/stepper.h"
 #include "worker/tasks/context.h"
 
 // These functions derive the settings of each component below the tasks from the configuration.

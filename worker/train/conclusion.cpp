@@ -48,7 +48,7 @@ ExitCode conclude(const Run& run, const Config& config, const RunState& state, s
   });
   if (state.skipped_files() > 0)
     log::info("bad files were left out of training {}", count_of(state.skipped_files(), "time"));
-  if (state.step() < last_step) {
+  if (state.step() < last_step && out_of_patience(config.trainer(), state)) {
     log::info("stopped early: {} in a row did not improve ({}); the best weights are in {}",
               count_of(config.trainer().early_stopping_patience(), "evaluation"), state.criterion(),
               run.folder().best_export().string());

@@ -81,6 +81,12 @@ std::optional<Evaluations> evaluate_samples(const Run& run, std::int64_t samples
   Task& task = run.task();
   context.rank.activity.enter(Phase::kEvaluation);
   const TrainerConfig& config = context.config.trainer();
+  if (PythonTask* python = run.python_task()) {
+    std::optional<Evaluations> results = python->evaluate_samples(samples, is_trial);
+    if (results)
+      together(context.rank.host, [&] { record_members(config, run.monitored(), *results, state); });
+    return results;
+  }
   const auto part = shortened(task.dataset(Split::kEval), samples);
   const Dataset& dataset = part ? *part : task.dataset(Split::kEval);
   Predictor* predictor = task.predictor();
@@ -138,8 +144,10 @@ std::optional<Evaluations> evaluate(const Run& run, std::int64_t global_batch, R
 void try_user_metrics(const Run& run) {
   const Predictor* predictor = run.task().predictor();
   const Context& context = run.context();
-  if (predictor == nullptr || !predictor->has_user_metrics() || !context.mode().reads_evaluation_data())
-    return;
+  const bool has_metrics = run.python_task() != nullptr
+                               ? run.python_task()->has_user_metrics()
+                               : predictor != nullptr && predictor->has_user_metrics();
+  if (!has_metrics || !context.mode().reads_evaluation_data()) return;
   RunState unused;
   try {
     evaluate_samples(run, evaluation_rows(context) * context.slices().count, true, unused, {});

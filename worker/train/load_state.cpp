@@ -6,6 +6,7 @@
 #include "worker/checkpoint/state_file.h"
 #include "worker/checkpoint/tensor_files.h"
 #include "worker/device/host_allocator.h"
+#include "worker/rank/differing.h"
 #include "worker/train/first_weights.h"
 #include "worker/train/provenance.h"
 #include "worker/train/replicated_state.h"
@@ -98,6 +99,13 @@ void ReplicatedState::distribute(Learner& learner, const Pending& pending, bool 
   learner.store.load_frozen(context_.rank, frozen);
   learner.rebind_frozen(/*loaded=*/true);
   for (const at::Tensor& buffer : learner.flat_buffers()) context_.rank.broadcast(buffer);
+  learner.store.adopted().push();
+  for (int member = 0; member < members_; ++member) {
+    Tensors external;
+    std::ranges::transform(learner.store.external(member), std::back_inserter(external),
+                           &ExternalTensor::tensor);
+    broadcast_where_different(context_.rank, external);
+  }
   if (!has_optimizer_state) return;
 
   learner.optimizer.distribute();
@@ -117,13 +125,14 @@ void ReplicatedState::load_statefuls(const std::optional<Checkpoint>& checkpoint
   std::string bytes = first_state_file_;
   if (checkpoint) {
     const auto file = checkpoint->files.find(kStateFile);
-    bytes = broadcast_text(context_.rank.host,
-                           file == checkpoint->files.end() ? "" : std::string(file->second.view));
+    bytes = file == checkpoint->files.end() ? "" : file->second.view;
   }
+  bytes = broadcast_text(context_.rank.host, std::move(bytes));
   together(context_.rank.host, [&] { load_state_file(bytes, task_.statefuls()); });
 }
 
 void ReplicatedState::load(const std::optional<Checkpoint>& checkpoint) {
+  load_statefuls(checkpoint);  // These come first, since they may resize a Python module's buffers.
   frozen_verified_ = false;
   for (Learner* learner : learners_) {
     learner->optimizer.reset();
@@ -148,7 +157,6 @@ void ReplicatedState::load(const std::optional<Checkpoint>& checkpoint) {
   context_.rank.synchronize();
   pending = {};
   release_free_memory();
-  load_statefuls(checkpoint);
 }
 
 }  // namespace lockstep

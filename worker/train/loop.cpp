@@ -1,7 +1,5 @@
 #include "worker/train/loop.h"
 
-#include <c10/util/ScopeExit.h>
-
 #include <algorithm>
 
 #include "base/log.h"
@@ -10,6 +8,7 @@
 #include "proto/members.h"
 #include "worker/checkpoint/watch.h"
 #include "worker/optim/schedule.h"
+#include "worker/step/device_stepper.h"
 #include "worker/tasks/settings.h"
 #include "worker/train/best_export.h"
 #include "worker/train/conclusion.h"
@@ -44,6 +43,8 @@ void TrainingLoop::start() {
   start_log_ = std::make_unique<StartLog>(rank_, run_.folder(), at_.step());
   open_streams();
   rescuer_ = std::make_unique<Rescuer>(run_, plan_);
+  // A rollback needs the first weights, and the engine can't make a Python module's again.
+  if (run_.python_task() != nullptr && at_.step() == 0 && config_.recovery_max_trials() > 0) save();
   if (!evaluation_due() && !has_ended()) return;
   rescuing([this] {  // The previous start ended before it had evaluated or saved its last step.
     stopping_ = evaluation_due() && !evaluate_and_report();
@@ -51,9 +52,36 @@ void TrainingLoop::start() {
   });
 }
 
-void TrainingLoop::step() {
+const StepRecord& TrainingLoop::begin_step() {
   rescuing([this] {
-    launch_step();
+    rank_.activity.enter(Phase::kLoading);
+    profiler_.before_step(at_.step() + 1, at_.position() == 0);
+    batch_ = stepper_->take_batch();
+    const bool is_skipped = std::ranges::count(at_.skipped_steps(), at_.step() + 1) > 0;
+    record_ = {.step = at_.step() + 1,
+               .epoch = batch_.cursor.epoch,
+               .samples = is_skipped ? 0 : batch_.samples,
+               .epoch_samples = batch_.cursor.position + batch_.positions,
+               .ends_epoch = batch_.next.epoch != batch_.cursor.epoch};
+    set_rates(record_);
+    run_.saver().check_saves();
+    if (rank_.host.rank() == 0 && config_.checkpoint_seconds() > 0 &&
+        since(last_save_).count() > config_.checkpoint_seconds()) {
+      last_save_ = Clock::now();
+      run_.job().requests.ask_to_save();
+    }
+  });
+  return record_;
+}
+
+void TrainingLoop::end_step() {
+  rescuing([this] {
+    stepper_->launch(record_, run_.job().requests.take());
+    at_.set_step(record_.step);
+    at_.set_epoch(batch_.next.epoch);
+    at_.set_position(batch_.next.position);
+    at_.set_skipped_files(at_.skipped_files() + batch_.skipped_files);
+    rescuer_->note_launched(at_);
     const Outcome outcome = settle(evaluation_due() || checkpoint_due() || checksum_due());
     if (outcome.divergence) return roll_back(*outcome.divergence);
     stopping_ = outcome.flags.stop;
@@ -70,6 +98,11 @@ void TrainingLoop::step() {
   });
 }
 
+void TrainingLoop::cancel_step() {
+  stopping_ = true;
+  if (at_.step() > 0) rescuing([this] { save(); });
+}
+
 ExitCode TrainingLoop::finish() {
   rescuing([this] {
     profiler_.finish();
@@ -83,19 +116,28 @@ ExitCode TrainingLoop::finish() {
   return ExitCode::kStopped;
 }
 
-// If `work` loses a rank, a survivor saves the last finished step before the error goes on.
 void TrainingLoop::rescuing(const std::function<void()>& work) {
-  auto withdraw = c10::make_scope_exit([this] { rescuer_.reset(); });
   try {
     work();
   } catch (const Error& error) {
-    rescuer_->save_if_a_rank_is_lost(error, last_step_, [this] {
-      if (!stepper_->undo_unfinished_steps()) throw failure("{}", kHalfApplied);
-      settle(/*draining=*/true);
-    });
+    rescue(error);
     throw;
   }
-  withdraw.release();
+}
+
+void TrainingLoop::rescue(const Error& error) {
+  if (rescuer_) rescuer_->save_if_a_rank_is_lost(error, last_step_, [this] { drain(); });
+  rescuer_.reset();
+}
+
+void TrainingLoop::save_after_failure(Communicator& control) {
+  if (rescuer_) rescuer_->save_on_any_rank(control, last_step_, [this] { drain(); });
+  rescuer_.reset();
+}
+
+void TrainingLoop::drain() {
+  stepper_->undo_unfinished_steps();
+  settle(/*draining=*/true);
 }
 
 void TrainingLoop::go_to(const RunState& state) {
@@ -123,50 +165,35 @@ void TrainingLoop::open_streams() {
     if (!at_.members(member).has_diverged_step()) continue;
     for (Learner* learner : run_.task().learners()) learner->optimizer.freeze(member);
   }
-  stepper_ = std::make_unique<Stepper>(rank_, step_settings(context_), run_.task());
+  stepper_.reset();
+  if (PythonTask* python = run_.python_task()) {
+    stepper_ = python->make_stepper(plan_.order, cursor_of(at_));
+    return;
+  }
   FeederSettings feeding = training_feeder_settings(context_);
   feeding.before_failing = [this] { save_before_failing(); };
-  feeder_ = std::make_unique<Feeder>(rank_, feeding, run_.task().dataset(Split::kTrain), plan_.order,
-                                     cursor_of(at_), last_step_ - at_.step());
+  auto feeder = std::make_unique<Feeder>(rank_, feeding, run_.task().dataset(Split::kTrain), plan_.order,
+                                         cursor_of(at_), last_step_ - at_.step());
+  stepper_ = std::make_unique<DeviceStepper>(rank_, step_settings(context_), run_.task(), std::move(feeder),
+                                             /*logs_memory=*/!std::exchange(measured_, true));
 }
 
-void TrainingLoop::launch_step() {
-  rank_.activity.enter(Phase::kLoading);
-  profiler_.before_step(at_.step() + 1, at_.position() == 0);
-  const std::int64_t skipped_before = feeder_->skipped();
-  std::vector<DeviceBatch> slices = feeder_->next_slices();
-  at_.set_skipped_files(at_.skipped_files() + feeder_->skipped() - skipped_before);
-  const Cursor cursor = slices.front().cursor;
-  const Cursor next = slices.front().next;
-  StepRecord record{.step = at_.step() + 1,
-                    .epoch = cursor.epoch,
-                    .samples = slices.front().global_size,
-                    .epoch_samples = cursor.position + slices.front().positions,
-                    .ends_epoch = next.epoch != cursor.epoch};
-  for (int member = 0; member < at_.members_size(); ++member)
-    record.members.push_back(
-        {learning_rate(schedule_, config_, member, at_.step(), cursor.epoch, last_step_,
-                       plan_.order.steps_per_epoch(), at_.members(member).schedule().reductions())});
-  // A step without samples changes nothing, but still carries the ranks' control flags.
-  if (std::ranges::count(at_.skipped_steps(), record.step) > 0) {
-    record.samples = 0;
-    for (DeviceBatch& slice : slices) slice = {.fields = slice.fields.rows(0, 0), .cursor = slice.cursor};
+// The record gets the first learner's rates.
+void TrainingLoop::set_rates(StepRecord& record) const {
+  for (Learner* learner : run_.task().learners()) {
+    const TrainerConfig& config = learner->schedule ? *learner->schedule : config_;
+    const ScheduleEntry& schedule =
+        learner->schedule ? find_named(context_.registry.schedules, "schedule", config.lr_scheduler_type())
+                          : schedule_;
+    for (int member = 0; member < at_.members_size(); ++member) {
+      const double rate =
+          learning_rate(schedule, config, member, at_.step(), record.epoch, last_step_,
+                        plan_.order.steps_per_epoch(), at_.members(member).schedule().reductions());
+      learner->optimizer.set_learning_rate(member, rate);
+      if (member == std::ssize(record.members)) record.members.push_back({rate});
+    }
+    if (learner->average) learner->average->set_step(record.step);
   }
-
-  run_.saver().check_saves();
-  if (rank_.host.rank() == 0 && config_.checkpoint_seconds() > 0 &&
-      since(last_save_).count() > config_.checkpoint_seconds()) {
-    last_save_ = Clock::now();
-    run_.job().requests.ask_to_save();
-  }
-  // Only a real step shows what the activations take, so the first one is measured.
-  const auto watching_memory = std::exchange(measured_, true) ? explaining_memory : logging_memory;
-  watching_memory(rank_.device, run_.task().learners(),
-                  [&] { stepper_->launch(slices, record, run_.job().requests.take()); });
-  at_.set_step(record.step);
-  at_.set_epoch(next.epoch);
-  at_.set_position(next.position);
-  rescuer_->note_launched(at_);
 }
 
 // Waits for the oldest step only if no more may be in flight, and for all of them only if the host is about
@@ -188,6 +215,7 @@ TrainingLoop::Outcome TrainingLoop::settle(bool draining) {
     }
 
     freeze_diverged(result);
+    if (result.ends_run) at_.set_stopped_before(last_step_);
     log_overflows(result);
     if (result.unlabelled && std::exchange(result.record.samples, 0) > 0 && rank_.host.rank() == 0)
       log::warn("step {}: no sample of the global batch has a label, so nothing has changed",
@@ -195,9 +223,14 @@ TrainingLoop::Outcome TrainingLoop::settle(bool draining) {
     rescuer_->note_retired(result.record, stepper_->capacity());
     rank_.activity.finish_step(result.record.step, result.record.samples * at_.members_size());
     if (claim_ && (result.record.ends_epoch || result.record.step == last_step_)) claim_->check();
-    if (reporter_) reporter_->step_finished(result.record);
+    if (reporter_) report(result.record);
   }
   return outcome;
+}
+
+void TrainingLoop::report(const StepRecord& record) {
+  reporter_->step_finished(record);
+  for (const Evaluation& evaluation : record.evaluations) reporter_->evaluated(at_, {evaluation});
 }
 
 // The device has already frozen the model at fault, and this freezes the member's other models.
@@ -294,7 +327,9 @@ void TrainingLoop::save_before_failing() {
   run_.saver().finish_saves();
 }
 
-bool TrainingLoop::has_ended() const { return at_.step() >= last_step_ || out_of_patience(config_, at_); }
+bool TrainingLoop::has_ended() const {
+  return std::max(at_.step(), at_.stopped_before()) >= last_step_ || out_of_patience(config_, at_);
+}
 
 // An interval of 0 means one epoch.
 bool TrainingLoop::ends(std::int64_t interval) const {

@@ -28,8 +28,22 @@ class TrainingLoop {
   void start();
   bool has_steps_left() const { return !stopping_ && !has_ended(); }
   // Trains on one global batch, and then evaluates, saves or rolls back if that is due.
-  void step();
+  void step() {
+    begin_step();
+    end_step();
+  }
   ExitCode finish();
+
+  // Python computes between the two halves of step(). The record has no samples if the step is to be skipped.
+  const StepRecord& begin_step();
+  void end_step();
+  // Saves and stops in place of end_step(), for a step that has changed nothing.
+  void cancel_step();
+  // If `error` means a lost rank, a survivor saves the last finished step, and the watchdog ends the process.
+  void rescue(const Error& error);
+  // After the user's code has failed on any rank, each undoes its unfinished step. One that can then saves by
+  // itself. `control` must be free of the step's collectives. Collective.
+  void save_after_failure(Communicator& control);
 
   // A run that is finished needs no call to start(), step() or finish().
   bool finished() const { return has_ended() && !evaluation_due() && !at_.rescued(); }
@@ -46,8 +60,10 @@ class TrainingLoop {
   void rescuing(const std::function<void()>& work);
   void go_to(const RunState& state);
   void open_streams();
-  void launch_step();
+  void set_rates(StepRecord& record) const;
+  void drain();
   Outcome settle(bool draining);
+  void report(const StepRecord& record);
   void freeze_diverged(const StepResult& result);
   void roll_back(const StepResult& divergence);
   bool evaluate_and_report();
@@ -81,7 +97,8 @@ class TrainingLoop {
   std::optional<FolderClaim> claim_;
   std::unique_ptr<StartLog> start_log_;
   Profiler profiler_;
-  std::unique_ptr<Feeder> feeder_;
+  BatchExtent batch_{};  // The step that has begun has this batch and this record.
+  StepRecord record_;
   std::unique_ptr<Stepper> stepper_;
   std::unique_ptr<Rescuer> rescuer_;
 };

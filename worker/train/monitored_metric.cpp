@@ -53,7 +53,8 @@ MonitoredMetric::MonitoredMetric(const TrainerConfig& config, Task& task)
   const Evaluation example = task.summarise(std::vector<double>(task.evaluation_sums(), 1));
   if (metric_.empty()) metric_ = example.main_metric.empty() ? "score" : example.main_metric;
   std::ranges::replace(metric_, '|', '/');
-  const bool has_more = task.predictor() != nullptr && task.predictor()->has_user_metrics();
+  const bool has_more =
+      example.metrics.empty() || (task.predictor() != nullptr && task.predictor()->has_user_metrics());
   if (!is_tasks_score_ && !has_more) find_named(example.metrics, "--best_checkpoint_eval_metric", metric_);
 
   higher_ = config.best_checkpoint_metric_comp() == "auto" ? higher_is_better(example.metrics, metric_)

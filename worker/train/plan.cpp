@@ -61,6 +61,27 @@ void forget_other_evaluations(RunPlan& plan) {
   }
 }
 
+// Python's micro-batches are part of the run, since a model may couple their samples. So their size follows
+// neither the rank count nor a later start's flags.
+void fix_micro_batch(Configuration& configuration, const std::optional<Manifest>& stored, bool has_global) {
+  TrainerConfig& config = *configuration.values.mutable_trainer();
+  const std::int64_t passes = config.accumulation_steps() * std::max<std::int64_t>(config.virtual_ranks(), 1);
+  const std::int64_t most = divide_up(config.global_batch_size(), has_global ? passes : 1);
+  const bool is_given = configuration.given("batch_size");
+  config.set_batch_size(is_given || !has_global ? std::min(config.batch_size(), most) : most);
+  const std::int64_t before = stored ? stored_config(*stored).trainer().batch_size() : config.batch_size();
+  if (config.batch_size() == before || change_is_allowed(configuration.values, find_setting("batch_size")) ||
+      change_is_allowed(configuration.values, find_setting("global_batch_size")))
+    return;
+  if (is_given || passes > 1) {
+    throw bad_input(
+        "{} holds another run: its micro-batches have {}, not {}; choose a new --model_dir, or pass "
+        "--allow_change batch_size",
+        config.model_dir(), count_of(before, "sample"), config.batch_size());
+  }
+  config.set_batch_size(before);
+}
+
 }  // namespace
 
 Config stored_config(const Manifest& stored) {
@@ -147,6 +168,14 @@ void resume_from(const Manifest& stored, Configuration& configuration) {
   configuration.resume.resumes = true;
   configuration.resume.same_samples = !data_may_change(configuration.values);
   const Config before = stored_config(stored);
+  const auto is_eager = [](const Config& config) { return config.runtime().engine() == "eager"; };
+  if (is_eager(before) != is_eager(configuration.values)) {
+    throw AgreedError(
+        ExitCode::kBadInput,
+        fmt::format("{} holds a run {}; go on with it in the way that it began, or choose a new --model_dir",
+                    configuration.values.trainer().model_dir(),
+                    is_eager(before) ? "of Python ranks" : "of a graph"));
+  }
   configuration.resume.mixed_precision = before.runtime().mixed_precision_dtype();
   // A default that depends on the device or the release must not change a run that is under way, nor delete
   // the checkpoints that an earlier start was told to keep.
@@ -179,6 +208,8 @@ void resolve_batches(Configuration& configuration, const std::optional<Manifest>
                          : config.lr_per_sample() * static_cast<double>(config.global_batch_size()));
   }
 
+  if (configuration.values.runtime().engine() == "eager")
+    return fix_micro_batch(configuration, stored, chosen);
   const std::int64_t slice = divide_up(config.global_batch_size(), ranks);
   const std::int64_t least_passes = chosen ? config.accumulation_steps() : 1;
   // A preset's batch_size is no reason to accumulate. What the first start needed stays the cap, so that

@@ -58,9 +58,24 @@ void ReplicatedState::verify(std::int64_t step) {
     for (const at::Tensor& buffer : learner->flat_buffers()) stream_bytes(buffer, add);
     for (const auto& [name, tensor] : frozen_verified_ ? NamedTensors() : learner->store.frozen())
       stream_bytes(tensor, add);
+    for (int member = 0; member < members_; ++member) {
+      for (const ExternalTensor& entry : learner->store.external(member)) {
+        if (!entry.is_frozen) stream_bytes(entry.tensor, add);
+      }
+    }
   }
   frozen_verified_ = true;
-  add(state_file_of(task_.statefuls()));
+  for (const auto& [name, stateful] : task_.statefuls()) {
+    if (!stateful->is_replicated()) continue;
+    if (const auto odd =
+            odd_one_out(context_.rank.host, Checksum().add(state_file_of({{name, stateful}})).hex())) {
+      throw AgreedError(
+          ExitCode::kFailed,
+          fmt::format("rank {} on {}, step {}: its state of '{}' differs from that of rank {}, but a "
+                      "checkpoint holds one for all ranks; nothing was saved since the last check",
+                      odd->rank, odd->host, step, name, odd->usual_rank));
+    }
+  }
   if (const auto odd = odd_one_out(context_.rank.host, checksum.hex())) {
     throw AgreedError(
         ExitCode::kFailed,

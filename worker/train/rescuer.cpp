@@ -1,6 +1,9 @@
 #include "worker/train/rescuer.h"
 
+#include <algorithm>
+
 #include "base/log.h"
+#include "collectives/exchange.h"
 #include "worker/rank/readings.h"
 #include "worker/report/reporter.h"
 
@@ -36,6 +39,25 @@ void Rescuer::save_if_a_rank_is_lost(const Error& error, std::int64_t last_step,
   if (error.code() == ExitCode::kRankLost &&
       (rank_.host.failed() || rank_.peers.failed() || run_.job().requests.rescue().is_asked()))
     offer_.serve([&] { return save(last_step, drain); });
+}
+
+void Rescuer::save_on_any_rank(Communicator& control, std::int64_t last_step,
+                               const std::function<void()>& drain) {
+  std::exception_ptr obstacle;
+  try {
+    rank_.activity.enter(Phase::kCheckpoint);
+    run_.saver().wait_for_write();
+    drain();
+  } catch (const std::exception&) {
+    obstacle = std::current_exception();
+  }
+  const std::vector steps = gather_values(control, obstacle || !retired_ ? -1 : retired_->step());
+  if (std::ranges::max_element(steps) - steps.begin() == control.rank()) {
+    save(last_step, [&] {
+      if (obstacle) std::rethrow_exception(obstacle);
+    });
+  }
+  any_rank(control, false);  // The first rank that exits would end the one that saves.
 }
 
 // Returns whether a checkpoint was written.

@@ -27,6 +27,9 @@ class Rescuer {
   // If `error` means a lost rank, waits for the watchdogs to choose a survivor. The chosen one calls `drain`,
   // which must retire every step that was applied, and saves.
   void save_if_a_rank_is_lost(const Error& error, std::int64_t last_step, const std::function<void()>& drain);
+  // Every rank calls `drain`. Of those for which it succeeds, the first that has got furthest saves.
+  // Collective.
+  void save_on_any_rank(Communicator& control, std::int64_t last_step, const std::function<void()>& drain);
 
  private:
   bool save(std::int64_t last_step, const std::function<void()>& drain);

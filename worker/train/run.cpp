@@ -67,6 +67,14 @@ Configuration completed(Configuration configuration, const std::optional<Model>&
   return configuration;
 }
 
+std::unique_ptr<Task> make_task(const Context& context) {
+  if (context.config.runtime().engine() != "eager")
+    return find_named(context.registry.tasks, "task", context.config.task().kind()).make(context);
+  if (!context.registry.make_python_task)
+    throw bad_input("--engine eager needs Python; use lockstep.fit or lockstep.Job");
+  return context.registry.make_python_task(context);
+}
+
 // Only the user can know that a target of several numbers does not say where something is.
 void check_unasked_augmentation(const Configuration& configuration, const ReadOptions& read_options) {
   const std::array names{"augment", "crop_padding", "flip", "random_resized_crop", "trivial_augment"};
@@ -86,7 +94,7 @@ Run::Run(Configuration configuration, const Job& job)
       configuration_(completed(std::move(configuration), imported_, job)),
       context_{configuration_.values, job.registry, job.rank, imported_ ? &*imported_ : nullptr,
                &configuration_.resume},
-      task_(find_named(job.registry.tasks, "task", context_.config.task().kind()).make(context_)),
+      task_(make_task(context_)),
       monitored_(context_.config.trainer(), *task_),
       state_(context_, *task_),
       saver_(context_, *task_, state_) {

@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "proto/layers.h"
+#include "worker/step/python_task.h"
 #include "worker/train/job.h"
 #include "worker/train/monitored_metric.h"
 #include "worker/train/saver.h"
@@ -21,6 +22,8 @@ class Run {
   const Context& context() const { return context_; }
   RunFolder folder() const { return {context_.config.trainer().model_dir()}; }
   Task& task() const { return *task_; }
+  // Returns null unless the user's Python runs the model.
+  PythonTask* python_task() const { return dynamic_cast<PythonTask*>(task_.get()); }
   const MonitoredMetric& monitored() const { return monitored_; }
   ReplicatedState& state() { return state_; }
   Saver& saver() { return saver_; }

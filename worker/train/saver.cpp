@@ -108,6 +108,10 @@ void Saver::save(Manifest manifest) {
   const TrainerConfig& config = context_.config.trainer();
   const CheckpointWriter::Settings settings{
       {config.model_dir()}, config.max_to_keep(), config.checkpoint_buffer_mb() * (1 << 20)};
+  if (learners_.front()->store.has_adopted()) {  // A Python module may have replaced its buffers.
+    wait_for_write();
+    writer_.reset();
+  }
   start_write(writer_ ? *writer_ : writer_.emplace(context_.rank, settings, contents()), std::move(manifest));
 }
 
@@ -120,11 +124,9 @@ void Saver::amend_save(const Manifest& manifest) {
 bool Saver::save_alone(Manifest manifest) {
   const TrainerConfig& config = context_.config.trainer();
   if (!claim_ || !claim_->holds()) throw failure("{} does not have the run folder", host_name());
-  if (writer_) writer_->wait();
+  wait_for_write();
   writer_.reset();
   if (checkpoints_in(config.model_dir()).contains(manifest.state().step())) return false;
-  if (!task_.statefuls().empty())
-    throw failure("the step that was cut short may have changed the task's state");
   for (Learner* learner : learners_) learner->optimizer.state().go_alone();
   CheckpointWriter writer(
       context_.rank, {{config.model_dir()}, config.max_to_keep(), 0, context_.rank.host.rank()}, contents());
@@ -150,9 +152,11 @@ void Saver::check_saves() {
 
 void Saver::finish_saves() {
   context_.rank.activity.enter(Phase::kCheckpoint);
-  on_first_rank(context_.rank.host, [&] {
-    if (writer_) writer_->wait();
-  });
+  on_first_rank(context_.rank.host, [&] { wait_for_write(); });
+}
+
+void Saver::wait_for_write() {
+  if (writer_) writer_->wait();
 }
 
 }  // namespace lockstep

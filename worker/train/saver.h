@@ -25,6 +25,8 @@ class Saver {
   void amend_save(const Manifest& manifest);
   // Throws on rank 0 if a write has failed. This is not collective.
   void check_saves();
+  // Returns when this rank's write has ended. This is not collective.
+  void wait_for_write();
   // Returns when the last checkpoint is on disk.
   void finish_saves();
   // One survivor of a lost rank calls this to write the checkpoint, and waits for it. Returns false if the

@@ -82,7 +82,7 @@ void refuse_folder_for_new_run(const RunFolder& folder, const Config& config) {
 
 // These problems would otherwise show only in the middle of training, or at its first evaluation.
 void refuse_what_would_fail_later(const Run& run, const RunPlan& plan, bool resumes) {
-  refuse_single_value_batch_norm(run, plan);
+  if (run.python_task() == nullptr) refuse_single_value_batch_norm(run, plan);
   refuse_unrepeatable_code(run);
   if (!resumes && run.task().may_lack_labels()) {
     refuse_unlabelled(run, Split::kTrain);
@@ -99,14 +99,19 @@ void log_plan(const Run& run) {
             run.task().dataset(Split::kTrain).size(), count_of(context.rank.host.size(), "rank"),
             context.rank.peers.name(), learner.gradients.buckets().sharded() ? ", each updating a slice" : "",
             run.job().resources);
-  log::info("global batch {} in {} per {}; {} at a rate of {:g}{}; run folder {}",
-            trainer.global_batch_size(), count_of(trainer.accumulation_steps(), "accumulation step"),
-            context.virtual_ranks() > 0 ? "virtual rank" : "rank", trainer.optimizer(),
-            fmt::join(trainer.lr(), ", "),
-            std::ranges::max(trainer.momentum()) > 0 && trainer.optimizer() == "sgd"
-                ? fmt::format(" and momentum {:g}", fmt::join(trainer.momentum(), ", "))
-                : "",
-            trainer.model_dir());
+  if (run.python_task() != nullptr) {  // The script says which optimizers it has.
+    log::info("global batch {} in micro-batches of {}; run folder {}", trainer.global_batch_size(),
+              trainer.batch_size(), trainer.model_dir());
+  } else {
+    log::info("global batch {} in {} per {}; {} at a rate of {:g}{}; run folder {}",
+              trainer.global_batch_size(), count_of(trainer.accumulation_steps(), "accumulation step"),
+              context.virtual_ranks() > 0 ? "virtual rank" : "rank", trainer.optimizer(),
+              fmt::join(trainer.lr(), ", "),
+              std::ranges::max(trainer.momentum()) > 0 && trainer.optimizer() == "sgd"
+                  ? fmt::format(" and momentum {:g}", fmt::join(trainer.momentum(), ", "))
+                  : "",
+              trainer.model_dir());
+  }
   if (const Slices slices = context.slices(); slices.are_virtual) {
     log::info("{} with {} each (--slice_threads); rank 0 runs {}, {} at a time",
               count_of(slices.count, "virtual rank"), count_of(trainer.slice_threads(), "thread"),
@@ -144,6 +149,12 @@ void check_lag_of_average(const RunPlan& plan, bool resumes) {
 }  // namespace
 
 ExitCode Training::run(const Configuration& given, const Options& options) {
+  if (const auto code = open(given, options)) return *code;
+  for (loop_->start(); loop_->has_steps_left();) loop_->step();
+  return loop_->finish();
+}
+
+std::optional<ExitCode> Training::open(const Configuration& given, const Options& options) {
   Configuration configuration = given;
   Communicator& host = job_.rank.host;
   const RunFolder folder{configuration.values.trainer().model_dir()};
@@ -182,14 +193,14 @@ ExitCode Training::run(const Configuration& given, const Options& options) {
     if (has_started()) {  // A trainer that was ending has saved meanwhile.
       loop_.reset();
       run_.reset();
-      return run(given, options);
+      return open(given, options);
     }
   }
   if (stored && !options.is_part) {
     refuse_shorter_run(loop_->plan());
     if (loop_->finished()) refuse_other_batch(given, *stored, host.size());
   }
-  if (loop_->finished()) return conclude_finished_run();
+  if (loop_->finished()) return conclude_finished_run(checkpoint);
 
   if (stored) repair_best_export(*run_, state());
   run_->load(std::exchange(checkpoint, std::nullopt));
@@ -207,13 +218,13 @@ ExitCode Training::run(const Configuration& given, const Options& options) {
   log_plan(*run_);
   if (stored)
     log::info("resuming from step {}, saved by {}", plan.start.step(), count_of(stored->ranks(), "rank"));
-  for (loop_->start(); loop_->has_steps_left();) loop_->step();
-  return loop_->finish();
+  return std::nullopt;
 }
 
-ExitCode Training::conclude_finished_run() {
+ExitCode Training::conclude_finished_run(const std::optional<Checkpoint>& checkpoint) {
   repair_latest_export(*run_, state());
   repair_best_export(*run_, state());
+  if (run_->python_task() != nullptr) run_->load(checkpoint);  // The script goes on with its modules.
   log::info("{} is already finished; raise {} to go on", run_->folder().root.string(),
             out_of_patience(loop_->plan().config.trainer(), state()) ? "--early_stopping_patience"
                                                                      : "--num_epochs or --train_steps");
@@ -239,7 +250,7 @@ void Training::prepare_folder(const RunPlan& plan, bool resuming) const {
   if (!resuming) set_aside(folder.latest_export());
   if (!resuming || plan.compares_afresh || (!criterion.empty() && criterion != run_->monitored().text()))
     set_aside(folder.best_export());
-  if (!plan.config.task().data_source().empty()) {
+  if (!plan.config.task().data_source().empty() || run_->python_task() != nullptr) {
     if (!run_->configuration().resume.same_samples) fs::remove(folder.sample_digests());
     OutputFile::append_to(folder.sample_digests());  // Data processes write to this file only if it exists.
   }

@@ -16,11 +16,16 @@ class Training {
 
   // Starts or resumes the run. Call it only once. Collective.
   ExitCode run(const Configuration& given, const Options& options);
+  // Does what run() does before it starts the loop. Returns the exit code if the run is finished already.
+  std::optional<ExitCode> open(const Configuration& given, const Options& options);
+  // These two exist once open() has returned.
+  TrainingLoop& loop() const { return *loop_; }
+  const Run& opened_run() const { return *run_; }
   // Returns the state in which run() has left the run.
   const RunState& state() const { return loop_->state(); }
 
  private:
-  ExitCode conclude_finished_run();
+  ExitCode conclude_finished_run(const std::optional<Checkpoint>& checkpoint);
   void lock(const RunFolder& folder, bool is_part);
   void prepare_folder(const RunPlan& plan, bool resuming) const;
 

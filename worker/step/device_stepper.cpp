@@ -1,4 +1,4 @@
-#include "worker/step/stepper.h"
+#include "worker/step/device_stepper.h"
 
 #include <algorithm>
 #include <thread>
@@ -25,13 +25,16 @@ bool has_a_usual_form(const Dataset& dataset) {
 
 }  // namespace
 
-Stepper::Stepper(const Rank& rank, StepSettings settings, Task& task)
+DeviceStepper::DeviceStepper(const Rank& rank, StepSettings settings, Task& task,
+                             std::unique_ptr<Feeder> feeder, bool logs_memory)
     : rank_(rank),
       settings_(std::move(settings)),
       task_(task),
       learners_(task.learners()),
+      feeder_(std::move(feeder)),
+      logs_memory_(logs_memory),
       control_(flat_zeros(rank, kControlWords, learners_.front()->store.weights().scalar_type())),
-      updates_launched_(updates_begun()),
+      updates_launched_(updates_begun(learners_)),
       forms_may_differ_(rank.device.can_capture() && has_a_usual_form(task.dataset(Split::kTrain))) {
   const std::int64_t asked = settings_.steps_in_flight;
   ring_.resize(asked > 0 ? asked : rank.device.is_gpu() ? 2 : 1);
@@ -43,8 +46,27 @@ Stepper::Stepper(const Rank& rank, StepSettings settings, Task& task)
   }
 }
 
-void Stepper::launch(std::span<const DeviceBatch> slices, const StepRecord& record, ControlFlags flags) {
-  const DeviceBatch& batch = slices.front();
+BatchExtent DeviceStepper::take_batch() {
+  const std::int64_t skipped_before = feeder_->skipped();
+  slices_ = feeder_->next_slices();
+  const DeviceBatch& batch = slices_.front();
+  return {batch.cursor, batch.next, batch.positions, batch.global_size, feeder_->skipped() - skipped_before};
+}
+
+void DeviceStepper::launch(const StepRecord& record, ControlFlags flags) {
+  // A step without samples still carries the ranks' control flags.
+  for (DeviceBatch& slice : slices_) {
+    if (record.samples == 0 && slice.global_size > 0)
+      slice = {.fields = slice.fields.rows(0, 0), .cursor = slice.cursor};
+  }
+  // Only a real step shows what the activations take.
+  const auto watching_memory = std::exchange(logs_memory_, false) ? logging_memory : explaining_memory;
+  watching_memory(rank_.device, learners_, [&] { launch_slices(record, flags); });
+  slices_.clear();
+}
+
+void DeviceStepper::launch_slices(const StepRecord& record, ControlFlags flags) {
+  const DeviceBatch& batch = slices_.front();
   if (in_flight() == capacity()) throw std::logic_error("a step must be retired first");
   const bool full = batch.global_size == settings_.batches.global_batch;
   for (Learner* learner : learners_) learner->begin_step(rank_.peers, full);
@@ -59,7 +81,7 @@ void Stepper::launch(std::span<const DeviceBatch> slices, const StepRecord& reco
     if (full_steps_ == kStepsBeforeCapture || dropped) try_to_capture(batch);
     ++full_steps_;
   } else {
-    make_room();
+    make_room(/*may_outgrow_a_step=*/false);
   }
 
   send_step_values(record, flags);
@@ -67,7 +89,7 @@ void Stepper::launch(std::span<const DeviceBatch> slices, const StepRecord& reco
     rank_.activity.enter(Phase::kForward);
     graph_();
   } else {
-    run(slices);
+    run(slices_);
   }
 
   PendingStep& pending = ring_[launched_++ % capacity()];
@@ -77,25 +99,25 @@ void Stepper::launch(std::span<const DeviceBatch> slices, const StepRecord& reco
   pending.arrived->record();
   pending.record = record;
   in_flight_.push_back(&pending);
-  updates_launched_ = updates_begun();
+  updates_launched_ = updates_begun(learners_);
 }
 
-std::int64_t Stepper::updates_begun() const {
-  std::int64_t updates = 0;
-  for (Learner* learner : learners_) updates += learner->optimizer.state().updates_begun();
-  return updates;
-}
-
-std::span<const StepStatus> Stepper::PendingStep::arrived_statuses() const {
+std::span<const StepStatus> DeviceStepper::PendingStep::arrived_statuses() const {
   return {static_cast<const StepStatus*>(statuses.const_data_ptr()), statuses.nbytes() / sizeof(StepStatus)};
 }
 
-bool Stepper::PendingStep::was_aborted() const {
+bool DeviceStepper::PendingStep::was_aborted() const {
   return std::ranges::any_of(arrived_statuses(), &StepStatus::aborted);
 }
 
-bool Stepper::undo_unfinished_steps() {
-  if (updates_begun() != updates_launched_) return false;
+void DeviceStepper::undo_unfinished_steps() {
+  if (!try_to_undo()) throw failure("{}", kHalfApplied);
+  if (!task_.statefuls().empty())
+    throw failure("the step that was cut short may have changed the task's state");
+}
+
+bool DeviceStepper::try_to_undo() {
+  if (updates_begun(learners_) != updates_launched_) return false;
   for (Learner* learner : learners_) learner->gradients.roll_back_buffers();
   if (rank_.peers.abort_flag() == nullptr) return true;
   if (std::ranges::any_of(learners_, &Optimizer::exchanges_within_update, &Learner::optimizer)) return false;
@@ -112,18 +134,13 @@ bool Stepper::undo_unfinished_steps() {
 }
 
 // NCCL needs a collective to be replayed on all ranks or on none, so the ranks decide together.
-bool Stepper::fits_graph(const DeviceBatch& batch) const {
+bool DeviceStepper::fits_graph(const DeviceBatch& batch) const {
   return !forms_may_differ_ || !any_rank(rank_.host, batch.form == DeviceBatch::Form::kIrregular ||
                                                          (graph_ && batch.form != captured_form_));
 }
 
-// All that differs between full steps, apart from the batch, goes to the device here.
-void Stepper::send_step_values(const StepRecord& record, ControlFlags flags) {
-  for (Learner* learner : learners_) {
-    for (int member = 0; const StepRecord::Member& entry : record.members)
-      learner->optimizer.set_learning_rate(member++, entry.lr);
-    if (learner->average) learner->average->set_step(record.step);
-  }
+// All that differs between full steps, apart from the batch and the rates, goes to the device here.
+void DeviceStepper::send_step_values(const StepRecord& record, ControlFlags flags) {
   if (flags != sent_) {
     control_[kStopWord].fill_(flags.stop);
     control_[kSaveWord].fill_(flags.save);
@@ -133,11 +150,11 @@ void Stepper::send_step_values(const StepRecord& record, ControlFlags flags) {
   rank_.device.seed(noise_seed(settings_, step_, rank_.host.rank()));
 }
 
-void Stepper::run(std::span<const DeviceBatch> slices) {
+void DeviceStepper::run(std::span<const DeviceBatch> slices) {
   run_eagerly(rank_, settings_, task_, {step_, slices, control_});
 }
 
-void Stepper::try_to_capture(const DeviceBatch& batch) {
+void DeviceStepper::try_to_capture(const DeviceBatch& batch) {
   if (!rank_.device.can_capture() || !settings_.cuda_graphs || !is_replayable(task_)) return;
   if (settings_.virtual_ranks > 0)
     return log::info(
@@ -170,17 +187,17 @@ void Stepper::try_to_capture(const DeviceBatch& batch) {
     log::info("memory is short, so the graph is captured anew after each short batch and evaluation");
 }
 
-void Stepper::make_room(bool may_outgrow_a_step) {
+void DeviceStepper::make_room(bool may_outgrow_a_step) {
   low_memory_ = low_memory_ || (graph_ && may_outgrow_a_step);
   if (low_memory_ && graph_) drop_graph();
 }
 
-void Stepper::drop_graph() {
+void DeviceStepper::drop_graph() {
   rank_.synchronize();  // Freeing the graph's memory would wait too, but without a deadline.
   graph_ = nullptr;
 }
 
-StepResult Stepper::retire() {
+StepResult DeviceStepper::retire() {
   const PendingStep& pending = *in_flight_.front();
   // A finished step skips the wait, so that it can be retired after the communicator has failed.
   if (!pending.arrived->done()) rank_.peers.block_until([&] { return pending.arrived->done(); });

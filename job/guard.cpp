@@ -1,6 +1,7 @@
-#include "worker/rank/guard.h"
+#include "job/guard.h"
 
 #include <fcntl.h>
+#include <poll.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
@@ -16,6 +17,7 @@
 #include "base/child.h"
 #include "base/error.h"
 #include "base/files.h"
+#include "base/text.h"
 #include "proto/json.h"
 
 namespace lockstep {
@@ -23,6 +25,9 @@ namespace {
 
 constexpr Seconds kAnswerTime{1};
 constexpr Seconds kSurvivorsInterval{0.5};
+constexpr int kBriefingPollMilliseconds = 50;
+// This variable carries the pids of the guard and of mpirun, and the briefing's descriptor, across an exec.
+constexpr const char* kGuardVariable = "LOCKSTEP_GUARD";
 
 // The rank keeps this pipe open until it has written the briefing.
 Descriptor& briefing_pipe() {
@@ -37,11 +42,26 @@ void step_aside() {
   ::clearenv();
 }
 
-std::string read_to_end(const Descriptor& pipe) {
+bool has_exited(pid_t rank) {
+  siginfo_t end{};
+  return ::waitid(P_PID, rank, &end, WEXITED | WNOHANG | WNOWAIT) != 0 || end.si_pid != 0;
+}
+
+// The briefing ends with a zero byte, since a script's own children may keep the pipe open.
+std::string read_briefing(const Descriptor& pipe, pid_t rank) {
   std::string text;
   std::array<char, 4096> piece{};
-  for (ssize_t count = 0; (count = ::read(pipe.get(), piece.data(), piece.size())) > 0;)
+  while (!text.ends_with('\0')) {
+    pollfd ready{pipe.get(), POLLIN, 0};
+    if (::poll(&ready, 1, kBriefingPollMilliseconds) <= 0) {
+      if (has_exited(rank)) return {};
+      continue;
+    }
+    const ssize_t count = ::read(pipe.get(), piece.data(), piece.size());
+    if (count <= 0) return {};
     text.append(piece.data(), count);
+  }
+  text.pop_back();
   return text;
 }
 
@@ -85,7 +105,7 @@ void on_death_of_mpirun(int /*number*/) {
 [[noreturn]] void guard(pid_t rank, const Descriptor& pipe) {
   step_aside();
   unblock(SIGRTMIN);
-  const std::string briefing = read_to_end(pipe);
+  const std::string briefing = read_briefing(pipe, rank);
   // Before the briefing, the rank had nothing to save, so mpirun's death simply ended both processes.
   guarded_rank = rank;
   ::signal(SIGRTMIN, on_death_of_mpirun);
@@ -136,9 +156,32 @@ void fork_guard() {
   ::sigprocmask(SIG_SETMASK, &before, nullptr);
 }
 
+void run_under_guard(std::vector<std::string> command) {
+  fork_guard();
+  const int pipe = briefing_pipe().get();
+  ::fcntl(pipe, F_SETFD, 0);
+  ::setenv(kGuardVariable, fmt::format("{} {} {}", ::getppid(), first_parent(), pipe).c_str(), 1);
+  std::vector<char*> arguments(command.size() + 1);
+  std::ranges::transform(command, arguments.begin(), [](std::string& word) { return word.data(); });
+  ::execvp(arguments[0], arguments.data());
+  throw bad_input("cannot start {}: {}", command[0], describe_errno());
+}
+
+bool adopt_guard() {
+  pid_t guard = 0;
+  pid_t launcher = 0;
+  int pipe = -1;
+  std::istringstream(environment_value(kGuardVariable).value_or("")) >> guard >> launcher >> pipe;
+  if (guard != ::getppid()) return false;
+  ::fcntl(pipe, F_SETFD, FD_CLOEXEC);
+  briefing_pipe() = Descriptor(pipe);
+  first_parent() = launcher;
+  return true;
+}
+
 void brief_guard(const JobHandle& job, int rank) {
   if (const Descriptor pipe = std::exchange(briefing_pipe(), Descriptor()))
-    ::dprintf(pipe.get(), "%d %s %s", rank, job.token.c_str(), to_json(job.cluster).c_str());
+    ::dprintf(pipe.get(), "%d %s %s%c", rank, job.token.c_str(), to_json(job.cluster).c_str(), '\0');
 }
 
 }  // namespace lockstep

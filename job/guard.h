@@ -15,6 +15,11 @@ void stop_when_mpirun_dies();
 // nothing in a process that has started threads, since a fork would leave them behind.
 void fork_guard();
 
+// A Python rank has threads before it reaches Lockstep, so trainrun starts it through run_under_guard(). The
+// rank then calls adopt_guard(), which returns whether its parent is such a guard.
+[[noreturn]] void run_under_guard(std::vector<std::string> command);
+bool adopt_guard();
+
 // Tells the guard, if there is one, how to reach the job. Until then, the guard passes a death on at once.
 void brief_guard(const JobHandle& job, int rank);
 
