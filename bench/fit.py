@@ -64,6 +64,7 @@ def with_fit(side: str, name: str, folder: Path) -> None:
         nproc=RANKS,
         model_dir=folder / ("own" if side == "own" else "fit"),
         mode="train",
+        engine="graph",
         image_size=work.shape[0] if side == "own" else None,
         lr=LR,
         momentum=MOMENTUM,

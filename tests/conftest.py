@@ -7,13 +7,13 @@ from pathlib import Path
 import pytest
 import torch
 
-import lockstep._fit
+import lockstep._graph_call
 from harness import SMALL, Run, write_images
 
 torch.set_num_threads(1)
 IS_CUDA_BUILD = Path(shutil.which("trainer") or "trainer").with_name("capture_rules").exists()
 # The CUDA build differs in its LibTorch, so unless others are named it runs the tests that lean on that most.
-ON_BOTH_BUILDS = ["device", "extension", "first_weights", "formats", "import", "losses", "native"]
+ON_BOTH_BUILDS = ["device", "extension", "first_weights", "formats", "import", "job", "losses", "native"]
 collect_ignore = (
     [file.name for file in Path(__file__).parent.glob("test_*.py") if file.stem[5:] not in ON_BOTH_BUILDS]
     if IS_CUDA_BUILD
@@ -58,7 +58,9 @@ def with_test_trainer(monkeypatch):
 
     def choose(**variables):
         monkeypatch.setattr(
-            lockstep._fit, "program", lambda name: shutil.which("test_trainer" if name == "trainer" else name)
+            lockstep._graph_call,
+            "program",
+            lambda name: shutil.which("test_trainer" if name == "trainer" else name),
         )
         for name, value in variables.items():
             monkeypatch.setenv(name, str(value))

@@ -14,7 +14,9 @@ from harness import assert_close
 from hugging_face import FAMILIES, pad
 
 BATCH = 6
-IN_ORDER = dict(shuffle=False, global_batch_size=BATCH, lr=0.1, epochs=1, device="cpu", nproc=1)
+IN_ORDER = dict(
+    shuffle=False, global_batch_size=BATCH, lr=0.1, epochs=1, device="cpu", nproc=1, engine="graph"
+)
 
 
 @pytest.fixture(autouse=True)

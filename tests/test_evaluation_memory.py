@@ -13,7 +13,9 @@ import lockstep
 from harness import Run, assert_close, to_pixels
 
 IDS, LENGTH, BATCH = 2**14, 128, 16  # so a batch's logits take 128 MiB
-SETTINGS = dict(global_batch_size=BATCH, epochs=1, lr=0.1, device="cpu", nproc=1, memory_limit_mb=100)
+SETTINGS = dict(
+    global_batch_size=BATCH, epochs=1, lr=0.1, device="cpu", nproc=1, memory_limit_mb=100, engine="graph"
+)
 
 
 @pytest.fixture(autouse=True)
@@ -102,9 +104,8 @@ def test_an_evaluation_that_runs_out_of_memory_keeps_the_training_and_a_smaller_
 )
 def test_an_evaluation_takes_as_many_samples_at_once_as_training(flags, rows, new_run):
     run = new_run(train_steps=1, **flags)
-    numbers = to_pixels(
-        run.record(2)("eval-inputs", 0, 36)[:, -1]
-    )  # each image has its number in its last pixel
+    # each image has its number in its last pixel
+    numbers = to_pixels(run.record(2)("eval-inputs", 0, 36)[:, -1])
     assert numbers[: rows + 1].tolist() == [*range(rows), 2 * rows]
 
 
@@ -121,7 +122,14 @@ def test_predict_holds_16_bit_weights_as_they_are_and_no_gradients():
     )
     model = tf.LlamaForSequenceClassification(config).bfloat16().eval()  # 16 MiB
     ids = torch.randint(1, 2**16, [5, 6])
-    settings = dict(device="cpu", nproc=1, memory_limit_mb=24, mixed_precision_dtype="none", model_dir="run")
+    settings = dict(
+        device="cpu",
+        nproc=1,
+        memory_limit_mb=24,
+        mixed_precision_dtype="none",
+        model_dir="run",
+        engine="graph",
+    )
     outputs = lockstep.predict(model, [{"input_ids": row} for row in ids], **settings)
     assert all(parameter.requires_grad for parameter in model.parameters())
     torch.testing.assert_close(outputs, model.float()(ids).logits)

@@ -32,11 +32,12 @@ class Counted(nn.Module):
             hidden = self.layer(hidden).tanh()
             results.append(weakref.ref(hidden))
         if not torch.compiler.is_exporting():
-            PASSES.append((input_ids.shape.numel(), sum(result() is not None for result in results)))
+            note_pass((input_ids.shape.numel(), sum(result() is not None for result in results)))
         return F.cross_entropy(hidden.flatten(0, 1), labels.flatten())
 
 
 PASSES = []
+note_pass = PASSES.append  # An export refuses a forward that it sees changing a list.
 
 
 def test_an_export_checks_long_texts_mostly_when_cut_and_keeps_no_activations(capsys):
@@ -48,7 +49,7 @@ def test_an_export_checks_long_texts_mostly_when_cut_and_keeps_no_activations(ca
         }
 
     data = [torch.randint(9, [length]) for length in (2000, 1000, 1500, 1200)]
-    lockstep.fit(Counted(), data, collate_fn=collate, **IN_ORDER)
+    lockstep.fit(Counted(), data, collate_fn=collate, engine="graph", **IN_ORDER)
     tokens, alive = zip(*PASSES, strict=True)
     assert sum(tokens) < 16 * 2000
     assert alive.count(8) == 1  # only the check of the gradients needs them all
@@ -93,3 +94,34 @@ def test_a_loss_that_refuses_a_single_row_may_couple_samples():
     with zipfile.ZipFile("model.pt2") as archive:
         extras = next(name for name in archive.namelist() if name.endswith("lockstep/extras.json"))
         assert json.loads(archive.read(extras))["may_couple_samples"]
+
+
+class Dropping(nn.Module):
+    def __init__(self, way):
+        super().__init__()
+        self.layer, self.way, self.calls = nn.Linear(2, 2), way, 0
+        self.listed = [self.layer.bias]
+        if way == "hook":
+            self.layer.weight.register_hook(torch.neg)
+
+    def forward(self, x, mask):
+        self.calls += self.way == "counter"
+        output = self.layer(x if self.way == "unread" else x * mask)
+        if self.way == "activation" and output.requires_grad:
+            output.register_hook(torch.neg)
+        return output + self.listed[0] if self.way == "listed" else output
+
+
+@pytest.mark.parametrize(
+    ("way", "words"),
+    [
+        ("hook", "the gradient hook on 'layer.weight'"),
+        ("activation", "hook that forward puts on an activation"),
+        ("counter", "forward changes 'calls'"),
+        ("listed", "'layer.bias' is also read from outside its module"),
+        ("unread", "reads its input 'mask'"),
+    ],
+)
+def test_an_export_names_what_it_would_drop(way, words):
+    with pytest.raises(lockstep.ExportError, match=words):
+        lockstep.export(Dropping(way), (torch.ones(2, 2), torch.ones(2, 2)), "model.pt2")

@@ -37,8 +37,8 @@ def cross_entropy(model, batch):
     return F.cross_entropy(model(batch[0]), batch[1])
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3])
-def test_fit_equals_a_plain_loop_and_metrics_get_every_sample_in_order(ranks):
+@pytest.mark.parametrize(("ranks", "engine"), [(1, "graph"), (2, "graph"), (3, "graph"), (3, "eager")])
+def test_fit_equals_a_plain_loop_and_metrics_get_every_sample_in_order(ranks, engine):
     model, test, events = network(), Points(19), []
     expected = in_pytorch(model, Points(), cross_entropy)
 
@@ -51,7 +51,15 @@ def test_fit_equals_a_plain_loop_and_metrics_get_every_sample_in_order(ranks):
         }
 
     run = lockstep.fit(
-        model, Points(), test, metrics=weighted, on_event=events.append, nproc=ranks, batch_size=4, **IN_ORDER
+        model,
+        Points(),
+        test,
+        metrics=weighted,
+        on_event=events.append,
+        nproc=ranks,
+        batch_size=4,
+        engine=engine,
+        **IN_ORDER,
     )
     assert_close(model.state_dict(), expected.state_dict())
     wanted = weighted(expected(test.x), test.y)
@@ -130,6 +138,18 @@ def test_metrics_get_the_targets_as_the_data_set_has_them():
     assert run.metrics["hits"] == pytest.approx(run.metrics["accuracy"])
 
 
+def test_metrics_that_call_the_model_see_the_weights_that_are_evaluated():
+    model, data = network(), Points()
+
+    def metrics(outputs, _):
+        return {"gap": (model(data.x[: len(outputs)]) - outputs).abs().max()}
+
+    with pytest.raises(lockstep.ExportError, match="metrics use the model"):
+        lockstep.fit(model, data, data, metrics=metrics, engine="graph")
+    run = lockstep.fit(model, data, data, metrics=metrics, ema_decay=0.5, nproc=2, batch_size=4, **IN_ORDER)
+    assert (run.engine, run.metrics["gap"]) == ("eager", pytest.approx(0, abs=1e-12))
+
+
 def test_a_loss_and_a_collate_fn_of_the_users():
     def collate(items):
         x = torch.stack([x for x, _ in items])
@@ -171,13 +191,15 @@ def test_a_resume_traces_nothing_and_a_changed_model_is_noticed(monkeypatch):
         lockstep.fit(model, data, model_dir="run", epochs=5)
 
 
-def test_an_array_goes_by_an_own_metric_and_gives_its_best_member():
+@pytest.mark.parametrize("engine", ["graph", "eager"])
+def test_an_array_goes_by_an_own_metric_and_gives_its_best_member(engine):
     model, test = network(), Points(20)
     settings = dict(
         lr=[1e-3, 0.3, 1e30, 1e-2],
         epochs=30,
         best_checkpoint_eval_metric="size_error",
         early_stopping_patience=2,
+        engine=engine,
     )
     run = lockstep.fit(
         model,
@@ -191,6 +213,15 @@ def test_an_array_goes_by_an_own_metric_and_gives_its_best_member():
     assert "size_error" in [axes.get_title() for axes in run.plot().axes]
     execute(["trainrun", "report", run.path]).expect(0)
     assert "size_error" in (run.path / "report.html").read_text()
+
+
+def test_an_eager_run_resumes_in_a_folder_where_a_graph_has_failed():
+    with pytest.raises(lockstep.TrainingError, match="sample 11"):
+        lockstep.fit(network(), Points(fault="raise"), model_dir="run", **IN_ORDER)
+    model = network()
+    for epochs in (1, 2):
+        run = lockstep.fit(model, Points(), callbacks=[print], model_dir="run", epochs=epochs)
+    assert run.history[-1]["epoch"] == 1
 
 
 def test_a_search_gives_its_best_trial():
@@ -248,6 +279,9 @@ class Stream(IterableDataset):
         (Points(), dict(loss=nn.CrossEntropyLoss), "give an instance"),
         (Points(), dict(criterion=nn.CrossEntropyLoss()), "a loss="),
         (Points(), dict(np=2), "nproc"),
+        (Points(), dict(callbacks=1), "a callback is a function"),
+        (Points(), dict(callbacks=[print], engine="graph"), "has no Python"),
+        (Points(), dict(lr_scheduler=print), "needs a torch.optim optimizer"),
         (Points(), dict(metrics=dict), "metrics need eval_data"),
     ],
 )
@@ -294,10 +328,11 @@ def test_a_failure_is_the_trainers_first_line_and_leaves_the_model_alone(data, k
     assert_close(model.state_dict(), before, 0)
 
 
-def test_a_last_part_that_may_be_an_input_is_not_taken_for_a_label():
+@pytest.mark.parametrize("engine", ["auto", "eager"])
+def test_a_last_part_that_may_be_an_input_is_not_taken_for_a_label(engine):
     model = nn.TransformerEncoderLayer(4, 1, batch_first=True)
     with pytest.raises(lockstep.TrainingError, match="may be a target, or the model's 'src_mask'"):
-        lockstep.predict(model, TensorDataset(torch.zeros(2, 3, 4), torch.zeros(2, 3, 3)))
+        lockstep.predict(model, TensorDataset(torch.zeros(2, 3, 4), torch.zeros(2, 3, 3)), engine=engine)
 
 
 SCRIPT = """
@@ -372,11 +407,10 @@ def test_a_notebook_gets_a_bar_and_a_plot(monkeypatch):
     assert "image/png" in plotted[0].data
 
 
-@pytest.mark.parametrize("variable", ["WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"])
 @pytest.mark.parametrize("call", [lockstep.fit, lockstep.predict])
-def test_a_script_that_another_launcher_has_started_several_times_is_refused(call, variable, monkeypatch):
-    monkeypatch.setenv(variable, "8")
-    with pytest.raises(lockstep.TrainingError, match=f"{variable} is 8.*plain python, and pass nproc=8"):
+def test_a_script_that_torchrun_has_started_several_times_is_refused(call, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "8")
+    with pytest.raises(lockstep.TrainingError, match=r"WORLD_SIZE is 8.*trainrun -np 8"):
         call(network(), Points())
     assert os.listdir() == []
 

@@ -79,7 +79,9 @@ LOSSES = {
     "in place": added_in_place,
     "changed labels": of_changed_labels,
     "selected rows": lambda _, x, y: F.cross_entropy(x[(kept := y >= 0)], y[kept]),
-    "the model's own labels": lambda _, x, y: entropy(x, torch.where(x[..., 0] > 0, x.argmax(-1), -100)),
+    "the model's own labels": lambda _, x, y: entropy(
+        x, torch.where((x[..., 0] > 0) & (y >= 0), x.argmax(-1), -100)
+    ),
 }
 
 
@@ -220,7 +222,7 @@ def test_data_without_a_label_is_refused_and_one_label_at_its_end_is_enough():
     "loss_of",
     [
         lambda _, x, y: entropy(x, y, reduction="none").sum() / (y != -100).sum(),
-        lambda _, x, y: x.square().mean().sqrt(),
+        lambda _, x, y: (x - y[..., None]).square().mean().sqrt(),
         lambda _, x, y: entropy(x, y).square(),
         lambda m, x, y: entropy(x + x.flip(0) if m.training else x, y),
     ],

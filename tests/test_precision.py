@@ -16,7 +16,16 @@ from harness import Run, assert_close
 from hugging_face import FAMILIES, pad
 
 BATCH, RATE = 7, 0.1
-IN_ORDER = dict(shuffle=False, global_batch_size=BATCH, lr=RATE, epochs=1, log_steps=1, device="cpu", nproc=1)
+IN_ORDER = dict(
+    shuffle=False,
+    global_batch_size=BATCH,
+    lr=RATE,
+    epochs=1,
+    log_steps=1,
+    device="cpu",
+    nproc=1,
+    engine="graph",
+)
 USUAL = ("deberta", "llama")
 
 
@@ -200,7 +209,7 @@ def test_a_run_that_was_traced_in_float32_resumes_under_mixed_precision(monkeypa
     model, data = ReadsTypes(), [(torch.randn(4), number % 3) for number in range(BATCH)]
     settings = IN_ORDER | dict(mixed_precision_dtype="bfloat16", model_dir="run")
     with monkeypatch.context() as patch:
-        patch.setattr(lockstep._fit, "expected_autocast", lambda *_: None)
+        patch.setattr(lockstep._graph_call, "expected_autocast", lambda *_: None)
         lockstep.fit(copy.deepcopy(model), data, **settings)
     next(Path("run/fit").glob("*.pt2")).rename("run/fit/model-0123456789ab-0123456789ab.pt2")
     run = lockstep.fit(model, data, **settings | dict(epochs=2))

@@ -70,7 +70,7 @@ def test_a_folder_belongs_to_its_call_also_while_no_trainer_runs():
 
     model = network()
     model.register_forward_pre_hook(intrude)
-    fit(model)
+    fit(model, engine="graph")
     refusals[0].expect(2, "another trainer is using")
 
 
@@ -109,7 +109,9 @@ def test_a_changed_branch_that_only_evaluation_takes_is_evaluated():
         def forward(self, x):
             return self.inner(x) if self.training else self.inner(x) * self.sign
 
-    first, second = (fit(Signed(sign), eval_data=TensorDataset(X, Y)).metrics for sign in (2, -2))
+    first, second = (
+        fit(Signed(sign), eval_data=TensorDataset(X, Y), engine="graph").metrics for sign in (2, -2)
+    )
     assert first["accuracy"] + second["accuracy"] == 100 < 2 * first["accuracy"]
 
 
@@ -206,7 +208,7 @@ def test_a_refused_call_leaves_the_model_as_it_was():
     model = Counting()
     before = copy.deepcopy(model.state_dict())
     with pytest.raises((lockstep.ExportError, lockstep.TrainingError)):
-        fit(model)
+        fit(model, engine="graph")
     assert model.calls == 0
     assert_close(model.state_dict(), before, 0)
 
@@ -222,7 +224,7 @@ def test_a_module_that_calls_fit_when_it_is_imported_starts_no_job_within_the_jo
     assert "if __name__ == '__main__'" in execute([sys.executable, "-c", "import mine"], env=HELPER).err
 
 
-@pytest.mark.parametrize("name", ["callbacks", "bf16", "fsdp", "sampler"])
+@pytest.mark.parametrize("name", ["bf16", "fsdp", "sampler"])
 def test_an_argument_of_the_trainers_gets_its_counterpart_and_no_guess(name):
     with pytest.raises(lockstep.TrainingError, match="is not supported: "):
         fit(network(), **{name: 1})

@@ -18,7 +18,9 @@ from harness import DEVICE, Run, assert_close
 from hugging_face import FAMILIES, pad, text
 
 BATCH, RATE = 7, 0.1
-IN_ORDER = dict(shuffle=False, global_batch_size=BATCH, lr=RATE, epochs=1, log_steps=1, device=DEVICE)
+IN_ORDER = dict(
+    shuffle=False, global_batch_size=BATCH, lr=RATE, epochs=1, log_steps=1, device=DEVICE, engine="graph"
+)
 USUAL = ("gpt2", "mixtral", "t5")
 
 
@@ -180,17 +182,13 @@ class WithHead(nn.Module):
         return self.head(self.bert(ids)[0][:, 0])
 
 
-@pytest.mark.parametrize("frozen", [False, True])
-def test_a_backbone_from_from_pretrained_gets_its_dropout_unless_it_is_frozen(frozen):
-    backbone = tf.BertModel(tf.BertConfig(**FAMILIES["bert"].config, hidden_dropout_prob=0.9)).eval()
-    model = WithHead(backbone.requires_grad_(not frozen))
+@pytest.mark.parametrize(("engine", "trains"), [("graph", False), ("graph", True), ("eager", False)])
+def test_a_backbone_that_is_left_in_evaluation_mode_stays_in_it(engine, trains):
+    backbone = tf.BertModel(tf.BertConfig(**FAMILIES["bert"].config, hidden_dropout_prob=0.9)).train(trains)
     data = [(torch.randint(4, 40, [6]), number % 2) for number in range(BATCH)]
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        run = lockstep.fit(model, data, data, **IN_ORDER | dict(lr=1e-12))
-    assert (losses_of(run)[0] == pytest.approx(run.metrics["loss"], abs=1e-4)) == frozen
-    assert any("'bert' is in evaluation mode" in str(warning.message) for warning in caught) != frozen
-    assert not backbone.training
+    run = lockstep.fit(WithHead(backbone), data, data, **IN_ORDER | dict(lr=1e-12, engine=engine))
+    assert (losses_of(run)[0] != pytest.approx(run.metrics["loss"], abs=1e-4)) == trains
+    assert backbone.training == trains
 
 
 def test_layer_drop_and_spec_augment_are_refused_with_the_remedy():

@@ -19,7 +19,7 @@ from hugging_face import IDS, pad
 from lockstep._grouping import balance_lengths
 
 BATCH, RATE = 12, 0.2
-IN_ORDER = dict(shuffle=False, global_batch_size=BATCH, lr=RATE, epochs=1, device=DEVICE)
+IN_ORDER = dict(shuffle=False, global_batch_size=BATCH, lr=RATE, epochs=1, device=DEVICE, engine="graph")
 
 
 @pytest.fixture(autouse=True)
@@ -106,7 +106,14 @@ def test_one_odd_length_among_even_ones_and_a_resume_with_dropout():
     data = tagged([5] * 31 + [300] + [5] * 40)
     model, unbroken = Tagger(0.3), Tagger(0.3)
     unbroken.load_state_dict(model.state_dict())
-    settings = dict(collate_fn=pad, nproc=2, global_batch_size=BATCH, batch_size=4, validation_fraction=0.1)
+    settings = dict(
+        collate_fn=pad,
+        nproc=2,
+        global_batch_size=BATCH,
+        batch_size=4,
+        validation_fraction=0.1,
+        engine="graph",
+    )
     lockstep.fit(unbroken, data, train_steps=12, device="cpu", **settings)
     for steps in (3, 12):
         lockstep.fit(
@@ -115,7 +122,8 @@ def test_one_odd_length_among_even_ones_and_a_resume_with_dropout():
     assert_close(model.state_dict(), unbroken.state_dict(), 0)
 
 
-def test_metrics_and_predictions_come_as_lists_and_predictions_are_not_padded():
+@pytest.mark.parametrize("engine", ["graph", "eager"])
+def test_metrics_and_predictions_come_as_lists_and_predictions_are_not_padded(engine):
     model, test = Tagger(), tagged([3, 9, 1, 4, 4, 7, 2])
 
     def metrics(outputs, targets):
@@ -127,14 +135,21 @@ def test_metrics_and_predictions_come_as_lists_and_predictions_are_not_padded():
         }
 
     run = lockstep.fit(
-        model, tagged(range(2, 14)), test, collate_fn=pad, metrics=metrics, nproc=2, batch_size=2, **IN_ORDER
+        model,
+        tagged(range(2, 14)),
+        test,
+        collate_fn=pad,
+        metrics=metrics,
+        nproc=2,
+        batch_size=2,
+        **IN_ORDER | dict(engine=engine),
     )
     expected = [model(item["input_ids"][None])[0].detach() for item in test]
     assert run.metrics["weighted"] == pytest.approx(
         sum(n * x.sum().item() for n, x in enumerate(expected)), abs=1e-8
     )
     assert run.metrics["loss"] == pytest.approx(tagging_loss(model, test).item(), abs=1e-8)
-    outputs = lockstep.predict(model, test, collate_fn=pad, nproc=3)
+    outputs = lockstep.predict(model, test, collate_fn=pad, nproc=3, engine=engine)
     torch.testing.assert_close(outputs, expected, rtol=0, atol=1e-8)
 
 
@@ -210,10 +225,10 @@ def test_a_length_of_one_that_takes_another_branch_and_a_loop_over_the_length_ar
     with pytest.raises(
         lockstep.ExportError, match="dimension 1 of 'input_ids' varies, but the export fixes it"
     ):
-        lockstep.predict(Chunked(), data, collate_fn=pad)
+        lockstep.predict(Chunked(), data, collate_fn=pad, engine="graph")
     data[2] = {"input_ids": [5]}
     with pytest.raises(lockstep.TrainingError, match="branches on a size"):
-        lockstep.predict(Branching(), data, collate_fn=pad, device="cpu")
+        lockstep.predict(Branching(), data, collate_fn=pad, device="cpu", engine="graph")
 
 
 def test_samples_of_no_length_may_fill_a_micro_batch():
@@ -310,7 +325,9 @@ def test_sounds_that_are_mostly_cut_to_one_length_may_still_be_shorter(collate_f
         optimizer.zero_grad()
         nn.functional.cross_entropy(expected(sounds), labels).backward()
         optimizer.step()
-    settings = dict(shuffle=False, global_batch_size=rows, lr=0.1, epochs=1, nproc=1, device="cpu")
+    settings = dict(
+        shuffle=False, global_batch_size=rows, lr=0.1, epochs=1, nproc=1, device="cpu", engine="graph"
+    )
     lockstep.fit(model, data, collate_fn=collate_fn, model_dir=tmp_path / "run", **settings)
     assert_close(model.state_dict(), expected.state_dict())
 
@@ -318,7 +335,9 @@ def test_sounds_that_are_mostly_cut_to_one_length_may_still_be_shorter(collate_f
 def test_a_batch_of_another_shape_between_replays_trains_as_without_them(with_test_trainer, tmp_path):
     """On two ranks, only the second has shorter sounds in the sixth step, and only in one micro-batch."""
     data = [(torch.randn(7 if number in (46, 47) else 12).double(), number % 2) for number in range(192)]
-    settings = dict(shuffle=False, global_batch_size=8, batch_size=2, epochs=1, nproc=2, device="cpu")
+    settings = dict(
+        shuffle=False, global_batch_size=8, batch_size=2, epochs=1, nproc=2, device="cpu", engine="graph"
+    )
     model = Listener().double()
     eager = lockstep.fit(
         copy.deepcopy(model), data, collate_fn=pad_sounds, model_dir=tmp_path / "eager", **settings

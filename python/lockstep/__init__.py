@@ -4,15 +4,38 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from lockstep._errors import ExportError, TrainingError
     from lockstep._export import export
     from lockstep._fit import fit, predict
-    from lockstep._job import TrainingError
+    from lockstep._rank.collectives import all_gather
+    from lockstep._rank.job import Job
+    from lockstep._rank.learner import Learner
+    from lockstep._rank.step import Step
     from lockstep._run import Run
-    from lockstep._trainable import ExportError
 
-__all__ = ["ExportError", "Run", "TrainingError", "export", "fit", "predict"]
+__all__ = [
+    "ExportError",
+    "Job",
+    "Learner",
+    "Run",
+    "Step",
+    "TrainingError",
+    "all_gather",
+    "export",
+    "fit",
+    "predict",
+]
 _MODULES = dict(
-    ExportError="_trainable", Run="_run", TrainingError="_job", export="_export", fit="_fit", predict="_fit"
+    ExportError="_errors",
+    Job="_rank.job",
+    Learner="_rank.learner",
+    Run="_run",
+    Step="_rank.step",
+    TrainingError="_errors",
+    all_gather="_rank.collectives",
+    export="_export",
+    fit="_fit",
+    predict="_fit",
 )
 
 

@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
-from lockstep._trainable import ExportError
+from lockstep._errors import ExportError
 
 TORCH, OURS = (f"{Path(file).parent}/" for file in (torch.__file__, __file__))
 

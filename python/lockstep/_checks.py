@@ -11,8 +11,9 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
+from lockstep._errors import ExportError
 from lockstep._shapes import Examples
-from lockstep._trainable import ExportError, Tensors, Trainable, in_mode, leaving_no_trace, with_rows
+from lockstep._trainable import Tensors, Trainable, in_mode, leaving_no_trace, with_rows
 
 BATCH_SIZES = (1, 2, 5)
 RANDOM_TRIALS = 50

@@ -5,7 +5,6 @@ import copy
 import functools
 import json
 import os
-import pickle
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -17,15 +16,16 @@ import yaml
 from torch import nn
 
 from lockstep._checks import shortened
-from lockstep._export_cache import digest_of
-from lockstep._export_spec import Batch, ExportSpec, batch_of, parameters_of
+from lockstep._conventions import parameters_of
+from lockstep._errors import TrainingError
+from lockstep._export_spec import Batch, ExportSpec, batch_of
+from lockstep._fingerprints import digest_of
 from lockstep._folders import DATA_FILE, SOURCE_FILE
-from lockstep._job import TrainingError, ask_trainer, flags_of
+from lockstep._launch import ask_trainer, flags_of
+from lockstep._recipe import store as store_privately
 from lockstep._samples import (
     LABEL_KEYS,
     Collate,
-    DataError,
-    check_dataset,
     collated,
     first_full_item,
     is_empty,
@@ -112,28 +112,9 @@ def size_of(tensors: tuple[torch.Tensor, ...]) -> int:
     return sum(tensor.numel() for tensor in tensors)
 
 
-def is_path(data: Any) -> bool:
-    return isinstance(data, str | os.PathLike)
-
-
 def store(source: Source, folder: Path) -> Source:
     """Saves the source and returns a copy as the data processes load it, so fetches spare the user's data."""
-    import cloudpickle
-
-    (folder / DATA_FILE).unlink(missing_ok=True)  # An earlier copy may have the file mapped.
-    try:
-        # Unlike pickle, torch.save writes a tensor once for all its views, and the file can be mapped.
-        with open(folder / DATA_FILE, "wb", opener=functools.partial(os.open, mode=0o600)) as file:
-            torch.save(vars(source), file, cloudpickle, pickle.HIGHEST_PROTOCOL)
-    except (pickle.PicklingError, TypeError) as error:
-        raise DataError(
-            f"the data can't be sent to other processes: {error}. "
-            "Open files and connections in __getitem__, not in __init__"
-        ) from error
-    except RuntimeError as error:  # PyTorch's writer hides why a write has failed.
-        if not isinstance(error.__context__, OSError):
-            raise
-        raise DataError(f"cannot write the data into {folder.parent}: {error.__context__.strerror}") from None
+    store_privately(vars(source), folder / DATA_FILE)
     search_path = [os.path.abspath(entry) for entry in sys.path]
     (folder / SOURCE_FILE).write_text(
         SOURCE_TEXT.format(search_path=search_path, dtype=torch.get_default_dtype()), "utf-8"
@@ -219,12 +200,6 @@ def collated_data(source: Source, model: nn.Module, first: list[Any], probed: li
 
 def python_data(source: Source, model: nn.Module, folder: Path, one_by_one: bool) -> Data:
     """Stores and probes the data. Sizes can vary within a split only with a collate_fn or `one_by_one`."""
-    given = {"training": source.train, "evaluation": source.eval}
-    for role, data in given.items():
-        if is_path(data):
-            raise DataError("give both splits as data sets, or both as paths")
-        if data is not None:
-            check_dataset(data, role)
     source.take_digests()
     stored = store(source, folder)
     role, data = ("training", stored.train) if stored.train is not None else ("evaluation", stored.eval)
@@ -277,8 +252,6 @@ def needs_fewer_keys(source: Source, model: nn.Module, items: list[Any]) -> bool
 
 
 def path_settings(model: nn.Module, data: Any, eval_data: Any) -> dict[str, Any]:
-    if eval_data is not None and not is_path(eval_data):
-        raise DataError("give both splits as data sets, or both as paths")
     first = next((part for part in model.modules() if list(part.parameters(recurse=False))), None)
     in_colour = isinstance(first, nn.Conv2d | nn.Conv3d) and first.in_channels == 3
     return {

@@ -16,7 +16,10 @@ from torch.export import ExportedProgram
 
 from lockstep._branches import AssertingChecks, asserting_sizes, naming_branches
 from lockstep._checks import check_batch_range, check_gradients, check_graph, differs_at_size_one, shortened
+from lockstep._conventions import Loss, unwrapped
 from lockstep._devices import preferring_the_cpu
+from lockstep._dropped import refuse_changed_state, refuse_hooks, refuse_lost_tensors
+from lockstep._errors import ExportError
 from lockstep._lora import scalings
 from lockstep._loss_checks import couples_samples, kind_of_loss
 from lockstep._padding import ignores_right_padding
@@ -31,25 +34,15 @@ from lockstep._precision import (
 )
 from lockstep._shapes import Examples, FixedSizeError, as_declared
 from lockstep._stand_ins import OpaqueCtc, SpelledOutSoftLabels, restore_ctc, symbolic_lengths
-from lockstep._trainable import (
-    ExportError,
-    Loss,
-    Tensors,
-    Trainable,
-    in_mode,
-    leaving_no_trace,
-    tensors_in,
-    with_rows,
-)
+from lockstep._trainable import Tensors, Trainable, in_mode, leaving_no_trace, with_rows
 from lockstep._transformers import (
     NARROW_VALUES,
     as_reference,
     checkpoint_names,
-    host_randomness,
-    left_in_evaluation_mode,
     pretrained_parts,
     traceable_experts,
 )
+from lockstep._trees import tensors_in
 
 FORMAT = 1
 TRACED_ROWS = 2  # torch.export takes a size of 1 for a constant.
@@ -78,7 +71,9 @@ def export(
     `loss(output, target)` returns a mean, or (sum, count). Without `example_target`, a target is a class
     number for a cross-entropy or NLL loss, and otherwise like the model's first output.
 
-    Raises ExportError, and leaves `path` alone, if the result differs from the model at batch size 1, 2 or 5.
+    Raises ExportError, and leaves `path` alone, if the result differs from the model at batch size 1, 2 or 5,
+    or would drop a gradient hook, a change that forward makes to Python state, a use of a parameter, or an
+    input.
     """
     model = unwrapped(model)
     if isinstance(example_args, Mapping):
@@ -91,19 +86,13 @@ def export(
     def write() -> None:
         with as_reference(model):
             batch = example_tensors(module, example_args, example_target)
+            refuse_hooks(module)
+            refuse_changed_state(module, batch)
             examples = as_declared(batch, dynamic_shapes or {}, module.places_by_argument())
             examples.short = shortened(module, examples)
             write_archive(module, examples, Path(path))
 
     preferring_the_cpu(module, write)
-
-
-def unwrapped(model: nn.Module) -> nn.Module:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"expected an nn.Module, not {type(model).__name__}")
-    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
-        model = model.module
-    return getattr(model, "_orig_mod", model)  # torch.compile keeps the model in _orig_mod.
 
 
 def write_archive(
@@ -113,16 +102,18 @@ def write_archive(
     trains: bool = True,
     autocast: torch.dtype | None = None,
     report: Callable[[str], None] = lambda _: None,
+    is_new: bool = True,
 ) -> None:
     """Exports, checks and saves the graphs. Without `trains`, the evaluation graph stands for both. The
-    graphs suit the mixed-precision type `autocast` best, and `report` is told of each stage."""
+    graphs suit the mixed-precision type `autocast` best, and `report` is told of each stage. Unless the graph
+    `is_new`, a stored run has trained on it already, and must get it again whatever it drops."""
     found, programs = {}, []
     if trains:
         report("checking the model's loss")
         found = check_training(module, examples)
     for training in (True, False) if trains else (False,):
         report(f"exporting and checking the {'training' if training else 'evaluation'} graph")
-        programs.append(trace(module, examples, training, autocast))
+        programs.append(trace(module, examples, training, autocast, is_new))
     extras = {
         "format": FORMAT,
         "wrapper": "model.",
@@ -137,18 +128,6 @@ def write_archive(
 
 def check_training(module: Trainable, examples: Examples) -> dict[str, Any]:
     """Refuses or warns of what would not train as it is meant. Returns what the trainer has to know."""
-    if remedies := host_randomness(module):
-        raise ExportError(
-            "the model skips layers or masks its input by random numbers that Python reads, and an export "
-            f"can't; pass {', '.join(remedies)} to from_pretrained"
-        )
-    if module.model.training and not hasattr(module.model, "peft_config"):
-        for name in left_in_evaluation_mode(module.model):
-            warnings.warn(
-                f"'{name}' is in evaluation mode, as from_pretrained leaves it, and will train with its "
-                "dropout. Call model.train() to say so, or set the dropout to 0",
-                stacklevel=4,
-            )
     if any(getattr(part, "gradient_checkpointing", False) is True for part in module.modules()):
         warnings.warn(
             "gradient checkpointing has no effect on an export; the trainer's is recompute='auto'",
@@ -263,7 +242,7 @@ def faithful_program(
 
 
 def trace(
-    module: Trainable, examples: Examples, training: bool, autocast: torch.dtype | None
+    module: Trainable, examples: Examples, training: bool, autocast: torch.dtype | None, is_new: bool
 ) -> ExportedProgram:
     with in_mode(module, training):
         mode = "training" if training else "evaluation"
@@ -272,6 +251,8 @@ def trace(
         if differs_at_size_one(module, program, examples):
             program = faithful_program(module, examples, mode, autocast, least_size=1)
         check_batch_range(program)
+        if training and is_new:
+            refuse_lost_tensors(module, program)
         if training:
             check_gradients(module, program, examples)
     # The examples would be pickled, and both they and the paths in stack traces may be private.

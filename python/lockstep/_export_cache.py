@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,19 +15,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from lockstep._export import FORMAT, write_archive
 from lockstep._export_spec import ExportSpec
+from lockstep._fingerprints import digest_of
 from lockstep._precision import NARROW_TYPES, type_name
 from lockstep._trainable import in_mode, leaving_no_trace
 
 # This marks a stored run's archive with no type in its name. It was traced in float32, without spare axes.
 FIRST_TRACING = "first"
-
-
-def digest_of(tensors: Iterable[Any]) -> str:
-    digest = hashlib.sha256()
-    for tensor in tensors:
-        if isinstance(tensor, torch.Tensor):  # A state dict may have other entries.
-            digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
-    return digest.hexdigest()
 
 
 class CallLog(TorchFunctionMode):
@@ -116,7 +109,7 @@ def archive_in(
     if not resumes:
         for stale in folder.glob("model-*.pt2"):
             stale.unlink()
-    options = (path, trains, NARROW_TYPES.get(tracing), show_stage)
+    options = (path, trains, NARROW_TYPES.get(tracing), show_stage, not resumes)
     if examples.spare:
         with contextlib.suppress(Exception):  # What fails without those axes too is raised again below.
             write_archive(spec.module, examples, *options)

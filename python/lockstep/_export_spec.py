@@ -1,21 +1,29 @@
 """Derives the export spec, a module and the trainer's task, from a model, a loss and a first batch."""
 
 import contextlib
-import inspect
-import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 
-from lockstep._samples import IGNORED, LABEL_KEYS, Columns, DataError, label_key, tensor_of
+from lockstep._conventions import (
+    TARGET_NAMES,
+    Loss,
+    cross_entropy_for,
+    is_one_class_each,
+    keys_taken_by,
+    parameters_of,
+    refuse_input_as_target,
+    refusing_broadcasts,
+)
+from lockstep._errors import DataError, UnusableDataError
+from lockstep._samples import LABEL_KEYS, Columns, label_key, tensor_of
 from lockstep._shapes import Examples
-from lockstep._trainable import Loss, Tensors, Trainable, in_mode, leaving_no_trace, tensors_in
-from lockstep._transformers import signature_holder, switches
-
-TARGET_NAMES = (*LABEL_KEYS, "target", "targets", "y")
+from lockstep._trainable import Tensors, Trainable, in_mode, leaving_no_trace
+from lockstep._transformers import switches
+from lockstep._trees import tensors_in
 
 
 @dataclass
@@ -27,6 +35,7 @@ class Batch:
     target: torch.Tensor | None = None
     by_name: bool = False  # If true, the model may take the target as `labels`.
     constants: dict[str, Any] = field(default_factory=dict)  # further arguments, the same in every batch
+    left_out: list[str] = field(default_factory=list)  # Forward could take the tensors of these keys too.
 
     def tensors(self) -> Tensors:
         return (*self.args, *self.kwargs.values(), *tensors_in(self.target))
@@ -38,17 +47,6 @@ class ExportSpec:
     examples: Examples
     task: str
     inputs_of: Callable[[Batch], Tensors]  # maps any batch to the module's inputs
-
-
-def parameters_of(model: nn.Module) -> tuple[list[str], int, bool]:
-    """Returns the names that forward takes, how many of them it requires, and whether it has **kwargs."""
-    every = inspect.signature(signature_holder(model).forward).parameters.values()
-    named = [p for p in every if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    return (
-        [p.name for p in named],
-        sum(p.default is p.empty for p in named),
-        any(p.kind == p.VAR_KEYWORD for p in every),
-    )
 
 
 def batch_of(columns: Columns, model: nn.Module) -> Batch:
@@ -68,6 +66,8 @@ def batch_of(columns: Columns, model: nn.Module) -> Batch:
     flags = {key: columns[key] for key in keys if isinstance(columns[key], bool | str | None)}
     batch.constants = switches(model, names) | flags
     batch.kwargs = {key: tensor_of(columns[key], key) for key in keys if key not in flags}
+    taken = keys_taken_by(model)
+    batch.left_out = [key for key in others if keys and key not in keys and (taken is None or key in taken)]
     batch.args = [] if keys else [tensor_of(columns[others[0]], others[0])]
     return batch
 
@@ -82,42 +82,6 @@ def as_the_model_takes_it(batch: Batch, model: nn.Module) -> Batch:
     kwargs = {name: converted(tensor) for name, tensor in batch.kwargs.items()}
     target = None if batch.target is None else converted(batch.target)
     return Batch([converted(tensor) for tensor in batch.args], kwargs, target, batch.by_name, batch.constants)
-
-
-def is_distribution(target: torch.Tensor) -> bool:
-    """Returns whether `target` holds probabilities over its second dimension, within 16-bit rounding."""
-    return target.is_floating_point() and bool(target.min() >= 0 and (target.sum(1) - 1).abs().max() < 0.02)
-
-
-def cross_entropy_for(logits: torch.Tensor, target: torch.Tensor) -> Loss:
-    """Returns a cross-entropy of the first output, whose classes may come last, as a language model's do."""
-    classes_last = logits.dim() > 2 and logits.shape[:-1] == target.shape
-    if classes_last and logits.shape[2:] == target.shape[1:]:
-        raise DataError("the classes could be the second or the last dimension of the output; give a loss")
-    if target.shape == logits.shape and not is_distribution(target):
-        raise DataError(
-            "the targets have the output's shape, and are no class probabilities; give a loss, such as "
-            "nn.BCEWithLogitsLoss() for several labels a sample or nn.MSELoss() for regression"
-        )
-
-    def cross_entropy(output: Any, labels: torch.Tensor) -> torch.Tensor:
-        scores = next(tensors_in(output))
-        if classes_last:
-            scores, labels = scores.flatten(0, -2), labels.flatten()
-        return nn.functional.cross_entropy(scores, labels if labels.is_floating_point() else labels.long())
-
-    return cross_entropy
-
-
-@contextlib.contextmanager
-def refusing_broadcasts() -> Iterator[None]:
-    """Raises where PyTorch only warns that a loss broadcasts, as with the shapes [N, 1] and [N]."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "Using a target size")
-        try:
-            yield
-        except UserWarning as warning:
-            raise DataError(f"the loss would broadcast. {warning}") from None
 
 
 def attempt(
@@ -136,12 +100,6 @@ def attempt(
             module(*examples)  # Lazy modules draw their weights from the user's generator.
         with leaving_no_trace(module), refusing_broadcasts():
             return ExportSpec(module, Examples(examples), "custom", inputs_of), module(*examples)
-
-
-def is_one_class_each(prediction: torch.Tensor, target: torch.Tensor) -> bool:
-    if prediction.dim() != 2 or prediction.shape[1] < 2 or target.dim() != 1 or target.is_floating_point():
-        return False
-    return bool((((target >= 0) & (target < prediction.shape[1])) | (target == IGNORED)).all())
 
 
 def with_its_task(spec: ExportSpec, outputs: Tensors, target: torch.Tensor | None) -> ExportSpec:
@@ -179,7 +137,7 @@ def export_spec_of(
         raise DataError(f"loss is the class {loss.__name__}; give an instance, {loss.__name__}()")
     if loss is not None:
         if target is None:
-            raise DataError(
+            raise UnusableDataError(
                 "a loss needs a target: an item's last part after the model's inputs, or its 'labels'"
             )
         return with_its_task(*attempt(model, batch, loss), target)
@@ -190,7 +148,7 @@ def export_spec_of(
             spec, outputs, batch.args[-1] if target is None and len(batch.args) > 1 else target
         )
     if target is None:
-        raise DataError(
+        raise UnusableDataError(
             "the samples have no target, and the model returns no loss of its own; give them 'labels', or "
             "pass a collate_fn that does"
         )
@@ -203,18 +161,7 @@ def export_spec_of(
 
 
 def prediction_spec(model: nn.Module, batch: Batch) -> ExportSpec:
-    names = parameters_of(model)[0]
-    optional = names[len(batch.args) :] if names else ["*args"]
-    if (
-        optional
-        and optional[0] not in TARGET_NAMES
-        and not batch.by_name
-        and batch.target is not None
-        and batch.target.dim() > 1
-    ):
-        raise DataError(
-            f"an item's last part may be a target, or the model's '{optional[0]}'; "
-            "make each item a dict by name"
-        )
+    if not batch.by_name:
+        refuse_input_as_target(model, len(batch.args), batch.target)
     batch.constants.pop("return_loss", None)
     return attempt(model, as_the_model_takes_it(batch, model), None)[0]

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from lockstep._samples import IGNORED, DataError
+from lockstep._errors import DataError
+from lockstep._samples import IGNORED
 
 Message = dict[str, Any]
 

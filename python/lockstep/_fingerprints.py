@@ -19,6 +19,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from lockstep._trees import flat_bytes
+
 PLAIN = (bool, int, float, complex, str, bytes, np.generic, os.PathLike, types.NoneType)
 # A generator's state changes as it is used, and says nothing about the data.
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
@@ -267,6 +269,15 @@ class SampleDigest(StagedDataDigest):
     def add_once(self, value: Any) -> None:
         if not isinstance(value, type):
             super().add_once(value)
+
+
+def digest_of(tensors: Iterable[Any]) -> str:
+    digest = hashlib.sha256()
+    for tensor in tensors:
+        # A state dict may have other entries.
+        if isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided:
+            digest.update(flat_bytes(tensor.cpu()).numpy())
+    return digest.hexdigest()
 
 
 def sample_digest(fields: list[Any]) -> int:

@@ -1,50 +1,49 @@
-"""Implements lockstep.fit and lockstep.predict, which export, run the trainer and bring back the result."""
+"""Implements lockstep.fit and lockstep.predict, which start the ranks and bring back the result."""
 
 import contextlib
 import hashlib
 import itertools
+import json
 import os
-import re
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import nn
 
-from lockstep._data import Data, image_settings_of, is_path, path_settings, python_data, stored_data
+from lockstep._call import NoGraphError, PathLike, checked_settings, launcher_options, run_on_some_engine
+from lockstep._conventions import Loss, unwrapped
 from lockstep._devices import on_the_cpu, preferring_the_cpu, release_memory
-from lockstep._export import unwrapped
-from lockstep._export_cache import archive_in, digest_of, graph_key
-from lockstep._export_spec import ExportSpec, export_spec_of, prediction_spec
-from lockstep._folders import DATA_FILE, SOURCE_FILE, first_free, has_run, owning, scratch_in
-from lockstep._groups import with_patterns
-from lockstep._identity import CHANGING_FILE, Identity, weights_digest
-from lockstep._job import (
-    BAD_INPUT,
-    TrainingError,
-    ask_trainer,
+from lockstep._eager_call import EagerCall, give_shapes_to_lazy_modules, name_of
+from lockstep._errors import BAD_INPUT, TrainingError, UnusableDataError
+from lockstep._fingerprints import digest_of
+from lockstep._folders import first_free, has_run, owning, scratch_in
+from lockstep._hand_back import hand_back, keeping_modes, stored_states
+from lockstep._identity import CHANGING_FILE, IDENTITY_FILE, Identity, weights_digest
+from lockstep._launch import (
     flags_of,
+    launched_as,
     program,
     refuse_other_launchers,
     refuse_unused_gpus,
     run_job,
 )
-from lockstep._lora import set_alpha, with_unit_alpha
 from lockstep._metrics import Metrics
-from lockstep._precision import expected_autocast
-from lockstep._run import Line, Run
-from lockstep._samples import Collate, DataError, Samples
-from lockstep._trainable import Loss, keeping_state
-from lockstep._transformers import as_reference
+from lockstep._recipe import Recipe
+from lockstep._run import PREDICTIONS_FILE, Line, Run
+from lockstep._samples import Collate, Samples, is_path
+from lockstep._state_codec import Decoder
 from lockstep._worker import Source
 
-PathLike = str | os.PathLike[str]
-LAUNCHER_SETTINGS = ("max_restarts", "min_np", "backoff", "grace")
+if TYPE_CHECKING:
+    from lockstep._graph_call import GraphCall
+
+    Call = GraphCall | EagerCall
+
 UNFINISHED_FILE = "fit/interrupted"  # This file exists from a call's start until it has returned the weights.
-ARGUMENTS = ("model", "datadir", "dataroot", "data_source", "python")
 
 
 class Launch(NamedTuple):
@@ -53,130 +52,86 @@ class Launch(NamedTuple):
     new_files: set[Path]  # These files were made for a resume, and are deleted if the trainer refuses it.
 
 
-class Call:
-    """A Call holds what fit and predict share. Its files go into the subfolder fit/ of the run folder."""
-
-    def __init__(
-        self,
-        model: nn.Module,
-        source: Source,
-        nproc: int | None,
-        hostfile: PathLike | None,
-        settings: dict[str, Any],
-    ) -> None:
-        self.model, self.source, settings = unwrapped(model), source, dict(settings)
-        refuse_other_launchers()
-        refuse_unused_gpus(settings)
-        if taken := [name for name in ARGUMENTS if name in settings]:
-            raise TrainingError(f"{taken[0]} is no setting here, since the model and the data are arguments")
-        self.launch = [] if nproc is None else ["-np", str(nproc)]
-        self.launch += ["--oversubscribe"] if hostfile is None else ["--hostfile", os.path.abspath(hostfile)]
-        self.launch += ["--allow-run-as-root"] * (os.geteuid() == 0)  # Containers and notebooks run as root.
-        for name in LAUNCHER_SETTINGS:
-            if (value := settings.pop(name, None)) is not None:
-                self.launch += ["--" + name.replace("_", "-"), str(value)]
-
-        allowed = settings.pop("allow_change", None) or []
-        self.allowed_changes = set(allowed.split(",") if isinstance(allowed, str) else allowed)
-        # Only fit compares the weights.
-        settings["allow_change"] = sorted(self.allowed_changes - {"weights"}) or None
-
-        self.predicts = source.train is None
-        splits = (source.eval, None) if self.predicts else (source.train, source.eval)
-        self.from_files = is_path(splits[0])
-        if self.from_files and (source.collate_fn or source.metrics):
-            raise TrainingError("collate_fn and metrics need a Dataset, and not a path")
-        in_float64 = any(p.dtype == torch.float64 for p in self.model.parameters())
-        defaults = {"experiment": "plain", "model": "model.pt2", "dtype": "float64" if in_float64 else None}
-        if self.from_files:
-            defaults |= path_settings(self.model, *splits)
-        else:
-            defaults |= {"data_source": f"{SOURCE_FILE}:load", "python": sys.executable}
-        if settings.get("compile"):
-            defaults |= {"python": sys.executable}
-        self.settings = defaults | {name: value for name, value in settings.items() if value is not None}
-        if not isinstance(self.settings.get("optimizer", ""), str):
-            raise TrainingError(
-                "optimizer takes a name, such as 'adamw', with lr and the rest as settings of their own"
-            )
-        if "param_groups" in self.settings:
-            self.settings["param_groups"] = with_patterns(self.settings["param_groups"], self.model)
-
-    def take_data(self, scratch: Path) -> Data:
-        if self.from_files:
-            return stored_data(self.settings, scratch, self.predicts)
-        ask_trainer("--print_config", *flags_of(self.settings))  # This refuses a wrong setting at once.
-        sizes = (self.settings.get("batch_size"), self.settings.get("global_batch_size"))
-        return python_data(self.source, self.model, scratch, one_by_one=1 in sizes)
-
-    def command(self, spec: ExportSpec, digests: tuple[str, str], scratch: Path, folder: Path) -> list[str]:
-        fit_folder = folder / "fit"
-        resumes = has_run(folder)
-        autocast = expected_autocast(self.model, self.settings)
-        archive = archive_in(fit_folder, spec, *digests, autocast, resumes=resumes, trains=not self.predicts)
-        settings = {"task": spec.task} | self.settings | {"model": archive, "model_dir": folder}
-        launch = list(self.launch)
-        if not self.from_files:
-            for name in (DATA_FILE, SOURCE_FILE):
-                (scratch / name).replace(fit_folder / name)
-            settings["data_source"] = f"{fit_folder / SOURCE_FILE}:load"
-            home = Path(__file__).parents[1]
-            search_path = [str(home)] * (home.name != "site-packages") + os.environ.get(
-                "PYTHONPATH", ""
-            ).split(os.pathsep)
-            launch += ["-x", "PYTHONPATH=" + os.pathsep.join(dict.fromkeys(filter(None, search_path)))]
-        return [program("trainrun"), *launch, program("trainer"), *flags_of(settings)]
-
-    def refuse_another_run(self, folder: Path, identity: Identity) -> None:
-        """Raises if `folder` holds another run, whose weights, frozen or not, would replace the model's."""
-        from_a_file = "init_checkpoint" in self.settings
-        record = folder / "fit/frozen.txt"
-        base = digest_of(p for p in self.model.parameters() if not p.requires_grad)
-        if not has_run(folder):
-            identity.store_in(folder)
-            record.write_text(base)
-        elif not from_a_file and record.exists() and record.read_text() != base:
-            raise TrainingError(f"{folder} has other frozen weights than this model; give another model_dir")
-        else:
-            identity.resume(
-                folder, self.model, self.allowed_changes | ({"weights"} if from_a_file else set())
-            )
-
-    def digests(self, spec: ExportSpec) -> tuple[str, str]:
-        """Returns the digests of the graph and of the weights."""
-        return graph_key(spec), digest_of(self.model.state_dict().values())
+def may_be_the_graphs(error: Exception) -> bool:
+    """Returns false for a wrong call, and for an exception in the user's data, which Python would meet
+    too."""
+    return type(error) not in (TrainingError, UnusableDataError)
 
 
 @contextlib.contextmanager
-def as_training_errors() -> Iterator[None]:
+def unless_chosen(call: "Call", is_cause: Callable[[Exception], bool] = may_be_the_graphs) -> Iterator[None]:
+    """Turns the failure of a graph that nobody has asked for into a reason to run Python."""
     try:
         yield
-    except DataError as error:
-        raise TrainingError(str(error)) from None
+    except Exception as error:
+        if getattr(call, "is_chosen", True) or not is_cause(error):
+            raise
+        raise NoGraphError from error
 
 
-def load_back(model: nn.Module, weights: dict[str, torch.Tensor]) -> None:
-    """Loads the weights. A model that trains 16-bit weights becomes all float32 first, since rounding would
-    lose much of an update, and a model of two types would not run."""
-    if any(p.requires_grad and p.element_size() == 2 for p in model.parameters()):
-        model.float()
-    model.load_state_dict(weights)
+def refuses_the_archive(error: Exception) -> bool:
+    return (
+        isinstance(error, TrainingError)
+        and error.exit_code == BAD_INPUT
+        and ".pt2" in str(error).partition("\n")[0]
+    )
 
 
-def unnamed_folders(
-    runs: Path, call: Call, spec: ExportSpec, digests: tuple[str, str], identity: Identity
-) -> Iterator[Path]:
+def refuse_another_run(
+    folder: Path, model: nn.Module, identity: Identity, allowed: set[str], from_a_file: bool
+) -> None:
+    """Raises if `folder` holds another run, whose weights, frozen or not, would replace the model's."""
+    record = folder / "fit/frozen.txt"
+    base = frozen_digest(model)
+    if not has_run(folder):
+        identity.store_in(folder)
+        record.write_text(base)
+    elif not from_a_file and record.exists() and base not in record.read_text().split():
+        raise TrainingError(f"{folder} has other frozen weights than this model; give another model_dir")
+    else:
+        identity.resume(folder, model, allowed | ({"weights"} if from_a_file else set()))
+
+
+def frozen_digest(model: nn.Module) -> str:
+    return digest_of(p for p in model.parameters() if not p.requires_grad)
+
+
+def unnamed_folders(runs: Path, call: "Call", identity: Identity) -> Iterator[Path]:
     """Yields the run folders in which this very call was interrupted, and new ones."""
-    train = call.source.train
-    data = (digest_of(spec.examples.batch), len(train) if isinstance(train, Sized) else 0)
-    mark = hashlib.sha256(repr((digests, data, flags_of(call.settings))).encode()).hexdigest()[:6]
-    name = re.sub(r"\W", "", type(call.model).__name__).lower()
-    for folder in (runs / f"{name}-{mark}-{number}" for number in itertools.count(1)):
+    model, train = call.recipe.model, call.recipe.source.train
+    facts = (
+        call.mark(),
+        digest_of(model.state_dict().values()),
+        len(train) if isinstance(train, Sized) else 0,
+    )
+    mark = hashlib.sha256(repr((facts, flags_of(call.settings))).encode()).hexdigest()[:6]
+    for folder in (runs / f"{name_of(model).lower()}-{mark}-{number}" for number in itertools.count(1)):
         if not folder.exists() or (
             (folder / UNFINISHED_FILE).exists()
             and not identity.data_change_since(Identity.stored_in(folder) or identity)
         ):
             yield folder
+
+
+def with_mode(settings: dict[str, Any], source: Source, has_evaluation: bool) -> dict[str, Any]:
+    if has_evaluation or settings.get("validation_fraction"):
+        return settings
+    if source.metrics is not None:
+        raise TrainingError("metrics need eval_data, or a validation_fraction")
+    return {"mode": "train"} | settings
+
+
+def refuse_beside_a_launcher(
+    source: Source, nproc: int | None, hostfile: PathLike | None, ranks: int
+) -> None:
+    if hostfile is not None or nproc not in (None, ranks):
+        raise TrainingError(
+            f"a launcher has started {ranks} ranks, which this call joins; leave out nproc and hostfile"
+        )
+    if is_path(source.train) or is_path(source.eval):
+        raise TrainingError(
+            "under a launcher, the data must be a Dataset; for a path, run the script with plain python"
+        )
 
 
 def fit(
@@ -187,6 +142,9 @@ def fit(
     loss: Loss | None = None,
     metrics: Metrics | None = None,
     collate_fn: Collate | None = None,
+    callbacks: Sequence[Callable[..., object]] = (),
+    optimizer: str | Callable[..., torch.optim.Optimizer] | None = None,
+    lr_scheduler: Callable[..., Any] | None = None,
     on_event: Callable[[Line], object] | None = None,
     nproc: int | None = None,
     hostfile: PathLike | None = None,
@@ -196,11 +154,14 @@ def fit(
 
     The data is any map-style Dataset, or a path for the trainer's own readers. An item, or what
     `collate_fn` makes of a micro-batch's items, is `(*inputs, target)`, or a mapping by forward's argument
-    names with `labels`.
+    names with `labels`. Under trainrun, mpirun or srun, every rank makes this call, and it joins their job.
 
     `loss(output, target)` gives a mean or (sum, count). Without it, the model's own loss is used, or else
     cross-entropy.
     `metrics(outputs, targets)` gets the whole evaluation set, and gives a dict of numbers.
+    `callbacks` are each called as `f(step, model)` on every rank after each update, with the live model.
+    `optimizer` is a name, or a function from the parameters to a torch.optim optimizer.
+    `lr_scheduler` is a function from that optimizer to a scheduler, which steps after each update.
     `on_event(line)` is called here with each new line of metrics.jsonl.
     `settings` are the trainer's, as in `lr=1e-3, epochs=3`. The same call with the same `model_dir` resumes.
     With early stopping, `model` gets the best weights. One whose trained weights had 16 bits becomes float32.
@@ -209,60 +170,110 @@ def fit(
     """
     if train_data is None:
         raise TrainingError("there is no training data")
-    named = settings.pop("model_dir", None)
-    place = Path(named or "runs").absolute()
+    refuse_other_launchers()
     splits: tuple[Any, Any] = (train_data, eval_data)
-    model = unwrapped(model)
-    with_its_loss = nn.ModuleList([model, *([loss] if isinstance(loss, nn.Module) else [])])
+    source, is_named = Source(*splits, collate_fn, metrics), optimizer is None or isinstance(optimizer, str)
+    recipe = Recipe(
+        unwrapped(model),
+        source,
+        loss,
+        list(callbacks) if isinstance(callbacks, Iterable) else [callbacks] * (callbacks is not None),
+        None if isinstance(optimizer, str) else optimizer,
+        lr_scheduler,
+    )
+    recipe.check()
+    settings = checked_settings(
+        recipe, {"save_frozen": False} | settings | {"optimizer": optimizer if is_named else None}
+    )
+    allowed = settings.pop("allow_change", [])
+    allowed = set(allowed.split(",") if isinstance(allowed, str) else allowed)
+    settings["allow_change"] = sorted(allowed - {"weights"}) or None  # Only fit compares the weights.
+
+    if (launch := launched_as()) is not None:
+        from lockstep._rank.joined import fit_in_this_job
+
+        refuse_beside_a_launcher(source, nproc, hostfile, launch[1])
+        give_shapes_to_lazy_modules(recipe)
+        return fit_in_this_job(
+            recipe,
+            with_mode(settings, source, eval_data is not None) | {"model": name_of(recipe.model)},
+            on_event,
+            "weights" in allowed,
+        )
+
+    refuse_unused_gpus(settings)
+    options, named = launcher_options(nproc, hostfile, settings), settings.pop("model_dir", None)
+    folder = Path(named).absolute() if named else None
+    if not is_path(train_data):
+        settings = with_mode(settings, source, eval_data is not None)
+    return run_on_some_engine(
+        recipe, settings, folder, lambda call: fit_with(call, folder, options, allowed, on_event)
+    )
+
+
+def fit_with(
+    call: "Call",
+    named: Path | None,
+    options: list[str],
+    allowed: set[str],
+    on_event: Callable[[Line], object] | None,
+) -> Run:
+    recipe, place = call.recipe, named or Path("runs").absolute()
+    model, modules = recipe.model, nn.ModuleList(recipe.parts().values())
 
     def prepare() -> tuple[Path, Launch, Identity]:
         held.close()  # This releases the folder that a first attempt has taken.
         token = held.enter_context(owning(place)) if named else ""
-        with (
-            as_training_errors(),
-            scratch_in(place) as scratch,
-            keeping_state(model),
-            as_reference(model),
-            contextlib.ExitStack() as while_exporting,
-        ):
-            call = Call(model, Source(*splits, collate_fn, metrics), nproc, hostfile, settings)
-            call.settings.setdefault("save_frozen", False)
-            if "lora_alpha" in call.settings:
-                while_exporting.enter_context(with_unit_alpha(model))
-            data = call.take_data(scratch)
-            if not data.has_evaluation and not settings.get("validation_fraction"):
-                if metrics is not None:
-                    raise TrainingError("metrics need eval_data, or a validation_fraction")
-                call.settings.setdefault("mode", "train")
-            with keeping_state(model):
-                spec = export_spec_of(model, data.first_batch, loss, settings.get("task"), call.from_files)
-            identity = Identity([weights_digest(model)], data.digest, data.collator_digest)
-            data.add_shapes_to(spec)
-            digests, folder = call.digests(spec), place
+        with scratch_in(place) as scratch, contextlib.ExitStack() as preparing:
+            with unless_chosen(call):
+                preparing.enter_context(call.preparing(scratch))
+            call.settings = with_mode(call.settings, recipe.source, call.has_evaluation)
+            identity, folder = Identity([weights_digest(model)], *call.data_digests), place
             if not named:
-                folder, token = first_free(unnamed_folders(place, call, spec, digests, identity), held)
+                folder, token = first_free(unnamed_folders(place, call, identity), held)
             before = {*folder.glob("fit/*.pt2"), *folder.glob(CHANGING_FILE)}
-            call.refuse_another_run(folder, identity)
-            command = call.command(spec, digests, scratch, folder)
+            held.enter_context(forgetting_unless_run(folder))
+            refuse_another_run(folder, model, identity, allowed, "init_checkpoint" in call.settings)
+            with unless_chosen(call):
+                command = [program("trainrun"), *options, *call.command(scratch, folder)]
             new_files = {*folder.glob("fit/*.pt2"), *folder.glob(CHANGING_FILE)} - before
             return folder, Launch(command, token, new_files if has_run(folder) else set()), identity
 
     with contextlib.ExitStack() as held:
-        folder, launch, identity = preferring_the_cpu(with_its_loss, prepare)
-        with on_the_cpu(model):
+        folder, launch, identity = preferring_the_cpu(modules, prepare)
+        with on_the_cpu(modules), keeping_modes(recipe):
             release_memory()
-            run = train(folder, launch, on_event)
-            load_back(model, run.weights(run.export))
+            with unless_chosen(call, lambda error: refuses_the_archive(error) and not has_run(folder)):
+                train(folder, launch, on_event)
+            run = Run(folder, launch.command, call.engine)
+            hand_back(
+                recipe, run, stored_states(run) if call.engine == "eager" else {}, run.tensors(run.export)
+            )
         identity.weights = list(dict.fromkeys([*identity.weights, weights_digest(model)]))
         identity.store_in(folder)
+        if call.engine == "eager":  # Python may have changed frozen weights, such as a momentum teacher's.
+            with (folder / "fit/frozen.txt").open("a") as record:
+                record.write(f" {frozen_digest(model)}")
         (folder / CHANGING_FILE).unlink(missing_ok=True)
         (folder / UNFINISHED_FILE).unlink()
-    if (alpha := run.lora_alpha) is not None:
-        set_alpha(model, alpha)
     return run
 
 
-def train(folder: Path, launch: Launch, on_event: Callable[[Line], object] | None) -> Run:
+@contextlib.contextmanager
+def forgetting_unless_run(folder: Path) -> Iterator[None]:
+    """Removes the records of a call that is refused before its run has started, so that it leaves no
+    folder."""
+    try:
+        yield
+    except Exception:
+        if not has_run(folder) and not (folder / "starts").exists():
+            for pattern in ("fit/*.pt2", "fit/frozen.txt", IDENTITY_FILE, UNFINISHED_FILE):
+                for path in folder.glob(pattern):
+                    path.unlink()
+        raise
+
+
+def train(folder: Path, launch: Launch, on_event: Callable[[Line], object] | None) -> None:
     unfinished, starts = folder / UNFINISHED_FILE, set(folder.glob("starts/*"))
     added = launch.new_files | (set() if unfinished.exists() or not has_run(folder) else {unfinished})
     unfinished.touch()
@@ -276,7 +287,6 @@ def train(folder: Path, launch: Launch, on_event: Callable[[Line], object] | Non
             for path in added:
                 path.unlink()
         raise
-    return Run(folder, launch.command)
 
 
 def predict(
@@ -287,53 +297,59 @@ def predict(
     nproc: int | None = None,
     hostfile: PathLike | None = None,
     **settings: Any,
-) -> torch.Tensor | list[torch.Tensor]:
+) -> torch.Tensor | list[Any]:
     """Returns the model's first output for every sample, in order and in evaluation mode.
 
-    The result is one tensor, or a list where the outputs' sizes vary. The data needs no labels.
+    The result is one tensor, or a list where the outputs' sizes vary or each is a mapping, as a detector's
+    is. The data needs no labels.
 
     With a `model_dir`, the files stay in its subfolder predict/, and images are read as that run read them.
     """
-    from safetensors.torch import load
-
-    named = settings.pop("model_dir", None)
+    refuse_other_launchers()
     given: Any = data
+    recipe = Recipe(unwrapped(model), Source(None, given, collate_fn))
+    settings = checked_settings(recipe, settings | {"mode": "predict"})
+    if (launch := launched_as()) is not None:
+        from lockstep._rank.joined import predict_in_this_job
+
+        refuse_beside_a_launcher(recipe.source, nproc, hostfile, launch[1])
+        give_shapes_to_lazy_modules(recipe)
+        return predict_in_this_job(recipe, settings | {"model": name_of(recipe.model)})
+
+    refuse_unused_gpus(settings)
+    options, named = launcher_options(nproc, hostfile, settings), settings.pop("model_dir", None)
     # Other hosts can't see this host's temporary folder.
     across_hosts = hostfile is not None or "SLURM_JOB_ID" in os.environ
-    place = named or ("runs" if across_hosts else tempfile.gettempdir())
+    place = Path(named or ("runs" if across_hosts else tempfile.gettempdir())).absolute()
     if named and is_path(data):
+        from lockstep._data import image_settings_of
+
         settings = image_settings_of(Path(named)) | settings
-    with as_training_errors(), scratch_in(Path(place).absolute()) as scratch, contextlib.ExitStack() as held:
-        folder = Path(named, "predict").absolute() if named else scratch / "run"
+    return run_on_some_engine(
+        recipe, settings, None, lambda call: predict_with(call, place, bool(named), options)
+    )
+
+
+def predict_with(call: "Call", place: Path, is_named: bool, options: list[str]) -> Any:
+    from safetensors import safe_open
+
+    with scratch_in(place) as scratch, contextlib.ExitStack() as held:
+        folder = place / "predict" if is_named else scratch / "run"
         token = held.enter_context(owning(folder))
-        call = Call(model, Source(None, given, collate_fn), nproc, hostfile, settings | {"mode": "predict"})
 
         def prepare() -> list[str]:
-            with frozen(call.model), keeping_state(call.model), as_reference(call.model):
-                taken = call.take_data(scratch)
-                spec = prediction_spec(call.model, taken.first_batch)
-                taken.add_shapes_to(spec)
-                return call.command(spec, call.digests(spec), scratch, folder)
+            with unless_chosen(call), call.preparing(scratch):
+                return [program("trainrun"), *options, *call.command(scratch, folder)]
 
-        command = preferring_the_cpu(call.model, prepare)
-        with on_the_cpu(call.model):
+        command = preferring_the_cpu(call.recipe.model, prepare)
+        with on_the_cpu(call.recipe.model), unless_chosen(call, refuses_the_archive):
             release_memory()
             run_job(command, token)
-        stored = load((folder / "predictions.safetensors").read_bytes())
+        with safe_open(folder / PREDICTIONS_FILE, "pt") as file:
+            stored, metadata = {name: file.get_tensor(name).clone() for name in file.keys()}, file.metadata()  # noqa: SIM118
+    if call.engine == "eager":
+        return Decoder(stored, torch.device("cpu")).decode(json.loads(metadata["outputs"]))
     if "shapes" not in stored:
         return stored["predictions"]
     pieces = stored["predictions"].split(stored["shapes"].prod(1).tolist())
     return [piece.view(shape) for piece, shape in zip(pieces, stored["shapes"].tolist(), strict=True)]
-
-
-@contextlib.contextmanager
-def frozen(model: nn.Module) -> Iterator[None]:
-    """Freezes all weights for a while, so that the trainer keeps their stored type and makes no gradients."""
-    trained = [p for p in model.parameters() if p.requires_grad]
-    try:
-        for parameter in trained:
-            parameter.requires_grad = False
-        yield
-    finally:
-        for parameter in trained:
-            parameter.requires_grad = True

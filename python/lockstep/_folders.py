@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from lockstep._job import TrainingError
+from lockstep._errors import TrainingError
 
 DATA_FILE, SOURCE_FILE = "data.pt", "lockstep_source.py"
 OWNER_FILE = ".owner"  # The name must match job/run_folder.h.

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from lockstep._job import TrainingError
+from lockstep._errors import TrainingError
 
 
 def patterns_of(match: Any, names: Mapping[int, str]) -> list[str]:

@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from lockstep._export_cache import digest_of
-from lockstep._job import TrainingError
+from lockstep._errors import TrainingError
+from lockstep._fingerprints import digest_of
 from lockstep._run import Run
 from lockstep._transformers import NARROW_VALUES
 
@@ -65,7 +65,7 @@ class Identity:
         draft.replace(folder / IDENTITY_FILE)
 
     def data_change_since(self, earlier: "Identity") -> str | None:
-        if self.data != earlier.data:
+        if earlier.data and self.data != earlier.data:  # A call under a launcher records no data here.
             return "the training data has changed"
         if self.collator and earlier.collator and self.collator != earlier.collator:
             return "the collate_fn makes other batches"

@@ -11,9 +11,10 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from lockstep._checks import TOLERANCE, python_random_state, varied_rows
+from lockstep._errors import ExportError
 from lockstep._samples import IGNORED
 from lockstep._shapes import Examples
-from lockstep._trainable import ExportError, Tensors, Trainable, in_mode, leaving_no_trace, with_rows
+from lockstep._trainable import Tensors, Trainable, in_mode, leaving_no_trace, with_rows
 
 LossKind = Literal["none", "mean", "ratio", "sum"]
 

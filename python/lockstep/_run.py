@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 Line = dict[str, Any]
 NO_CURVES = ("event", "step", "epoch", "member", "time", "rate", "count", "correct")
 SEAL_KEY = "lockstep.crc32"
+PREDICTIONS_FILE = "predictions.safetensors"
+LOSS_PREFIX = "lockstep_loss."  # Files have this before the names of the loss's own tensors.
 
 
 def passes_checksum(path: Path, digits: str) -> bool:
@@ -37,6 +39,7 @@ class Run:
 
     path: the run folder.
     command: the trainrun command line that it ran.
+    engine: "graph" if the model ran as an exported graph, and "eager" if it ran as Python.
     history: the lines of metrics.jsonl; in a search, those of the best trial's last array.
     member: the best member of an array; otherwise None.
     export: which weights the model has got: "best" with early stopping, and otherwise "latest".
@@ -44,8 +47,8 @@ class Run:
     lora_alpha: the alpha that those weights were trained with, if the setting was given.
     """
 
-    def __init__(self, path: Path, command: list[str]) -> None:
-        self.path, self.command = path, command
+    def __init__(self, path: Path, command: list[str], engine: str = "graph") -> None:
+        self.path, self.command, self.engine = path, command, engine
         result = json.loads((path / "result.json").read_text())
         self._trained: Path = path / result["folder"]
         self.history = lines_in(self._trained / "metrics.jsonl")
@@ -63,6 +66,12 @@ class Run:
 
     def weights(self, export: str = "latest") -> dict[str, torch.Tensor]:
         """Returns the state dict at the end of the run, or with "best", at the best evaluation."""
+        return {
+            name: tensor for name, tensor in self.tensors(export).items() if not name.startswith(LOSS_PREFIX)
+        }
+
+    def tensors(self, export: str) -> dict[str, torch.Tensor]:
+        """Returns all that the export holds, which may include the weights of the loss."""
         from safetensors import safe_open
         from safetensors.torch import load_file
 
@@ -72,7 +81,7 @@ class Run:
             frozen, seal = map(file.metadata().get, ("lockstep.frozen", SEAL_KEY))
         if seal and not passes_checksum(path, seal):
             raise ValueError(f"{path} fails its checksum; the call that trained it rebuilds it")
-        return load_file(path) | (load_file(self._trained / Path(frozen).name) if frozen else {})
+        return (load_file(self._trained / Path(frozen).name) if frozen else {}) | load_file(path)
 
     def plot(self) -> "Figure":
         """Plots each metric in training and evaluation, with a curve for each member. It needs matplotlib."""

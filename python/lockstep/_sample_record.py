@@ -17,8 +17,9 @@ import numpy as np
 import torch
 from torch.utils.data import TensorDataset
 
+from lockstep._errors import DataError
 from lockstep._fingerprints import sample_digest
-from lockstep._samples import DataError, Samples, keeping_generators, seed_generators
+from lockstep._samples import Samples, keeping_generators, seed_generators
 
 RECORD_FILE = ".samples"  # The name must match job/run_folder.h.
 PARTS = 4  # Each part has a digest, so that a label is still checked beside an input that never repeats.

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import os
 import random
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,6 +11,8 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset
+
+from lockstep._errors import DataError, UnusableDataError
 
 Collate = Callable[[list[Any]], Any]
 Columns = Mapping[str, Any] | Sequence[Any]
@@ -24,8 +27,8 @@ class Samples(Protocol):
     def __getitem__(self, index: int, /) -> Any: ...
 
 
-class DataError(ValueError):
-    """The data can't be trained on. The message says all, so there is no traceback."""
+def is_path(data: Any) -> bool:
+    return isinstance(data, str | os.PathLike)
 
 
 def check_dataset(data: Any, role: str) -> None:
@@ -52,15 +55,27 @@ def seed_generators(*key: int) -> None:
     torch.default_generator.manual_seed(for_torch)
 
 
+def generator_states() -> tuple[Any, ...]:
+    # It is not in a forked process.
+    on_gpu = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+    return random.getstate(), np.random.get_state(), torch.get_rng_state(), on_gpu
+
+
+def restore_generators(states: tuple[Any, ...]) -> None:
+    random.setstate(states[0])
+    np.random.set_state(states[1])
+    torch.set_rng_state(states[2])
+    if states[3] is not None:
+        torch.cuda.set_rng_state(states[3])
+
+
 @contextlib.contextmanager
 def keeping_generators() -> Iterator[None]:
-    python, numpy = random.getstate(), np.random.get_state()
+    states = generator_states()
     try:
-        with torch.random.fork_rng([]):
-            yield
+        yield
     finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+        restore_generators(states)
 
 
 def probed_ids(size: int, probes: int = PROBES) -> list[int]:
@@ -121,7 +136,7 @@ def collated(items: list[Any], collate_fn: Collate | None) -> Columns:
 def tensor_of(column: Any, name: str) -> torch.Tensor:
     first = column[0] if isinstance(column, list | tuple) else column
     if isinstance(first, torch.Tensor) and not first.is_cpu:
-        raise DataError(
+        raise UnusableDataError(
             f"'{name}' is on {first.device}, where each data process would take memory. Leave it on the CPU, "
             "as for a DataLoader's workers: each rank copies its batches to its own device"
         )

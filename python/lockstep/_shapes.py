@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch.export import Dim, ExportedProgram
 
-from lockstep._trainable import ExportError, Tensors
+from lockstep._errors import ExportError
+from lockstep._trainable import Tensors
 
 Axis = tuple[int, int]  # (input index, dimension), never the batch dimension
 

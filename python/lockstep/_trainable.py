@@ -8,26 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from lockstep._transformers import left_in_evaluation_mode
+from lockstep._conventions import Loss
+from lockstep._errors import ExportError
+from lockstep._state import PythonState
+from lockstep._transformers import in_training_mode
+from lockstep._trees import tensors_in
 
 Tensors = tuple[torch.Tensor, ...]
-Loss = Callable[..., torch.Tensor | tuple[torch.Tensor, Any]]
-
-
-class ExportError(ValueError):
-    """The trainer would not train the model as PyTorch does."""
-
-
-def tensors_in(result: Any) -> Iterator[torch.Tensor]:
-    if isinstance(result, torch.Tensor):
-        yield result
-    elif isinstance(result, Mapping):
-        yield from tensors_in(list(result.values()))
-    elif isinstance(result, list | tuple):
-        for item in result:
-            yield from tensors_in(item)
-    elif hasattr(result, "__dataclass_fields__"):
-        yield from tensors_in(vars(result))
 
 
 def positional_names(model: nn.Module, count: int) -> list[str]:
@@ -108,10 +95,8 @@ class Trainable(nn.Module):
 def in_mode(module: Trainable, training: bool) -> Iterator[None]:
     """Sets the mode for a while. A model already in training mode keeps its layers that are in eval mode."""
     before = {part: part.training for part in module.modules()}
-    if not (training and module.model.training):
+    if not (training and in_training_mode(module.model)):
         module.train(training)
-    for part in left_in_evaluation_mode(module).values() if training else ():
-        part.train()
     try:
         with torch.enable_grad():
             yield
@@ -139,22 +124,17 @@ def leaving_no_trace(module: nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def keeping_state(model: nn.Module) -> Iterator[None]:
-    """Undoes what trial passes do to counters, to reassigned buffers, and to max_norm's weights."""
-    parts = [part for part in model.modules() if not isinstance(part, nn.modules.lazy.LazyModuleMixin)]
-    kinds = bool | int | float | torch.Tensor | None
-    values = [
-        {name: value for name, value in vars(part).items() if isinstance(value, kinds)} for part in parts
-    ]
-    buffers = [dict(part._buffers) for part in parts]
+    """Undoes what trial passes do to the Python state, and to max_norm's weights."""
+    state = PythonState({"model": model}, unwatched=set(map(id, model.parameters())))
     tables = [
-        (part.weight, part.weight.detach().clone()) for part in parts if getattr(part, "max_norm", None)
+        (part.weight, part.weight.detach().clone())
+        for part in model.modules()
+        if getattr(part, "max_norm", None)
     ]
     try:
         yield
     finally:
-        for part, part_values, part_buffers in zip(parts, values, buffers, strict=True):
-            vars(part).update(part_values)
-            part._buffers.update(part_buffers)
+        state.restore(state.first, thorough=True)
         for weight, before in tables:
             weight.detach().copy_(before)
 

@@ -45,6 +45,12 @@ def signature_holder(model: nn.Module) -> Any:
     )
 
 
+def in_training_mode(model: nn.Module) -> bool:
+    """Returns whether the user has left the model itself in training mode. A peft model is in that of its
+    base."""
+    return bool(model.training and signature_holder(model).training)
+
+
 def is_causal_library_model(model: nn.Module) -> bool:
     """Returns whether the model is a Transformers class, perhaps under peft, with only causal attention."""
     attentions = [part.is_causal for part in model.modules() if hasattr(part, "is_causal")]

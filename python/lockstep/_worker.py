@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from lockstep._errors import DataError, cause_of
 from lockstep._fields import Message, checked, class_numbers, free_sizes, sent_type
 from lockstep._fingerprints import data_digest, function_digest
 from lockstep._grouping import micro_batches
@@ -22,7 +23,6 @@ from lockstep._sample_record import SampleRecord, is_opaque, remembers_draws
 from lockstep._samples import (
     Collate,
     Columns,
-    DataError,
     Samples,
     arranged,
     collated,
@@ -62,8 +62,10 @@ class Source:
 def error_message(place: str, error: BaseException) -> Message:
     if isinstance(error, DataError):
         return {"error": f"{place}: {error}"}
-    cause = traceback.format_exception_only(error)[0].partition("\n")[0]
-    return {"error": f"{place} raised {cause}", "traceback": "".join(traceback.format_exception(error))}
+    return {
+        "error": f"{place} raised {cause_of(error)}",
+        "traceback": "".join(traceback.format_exception(error)),
+    }
 
 
 def seed_key(request: Message) -> tuple[int, ...]:

@@ -15,7 +15,9 @@ from harness import execute
 from hugging_face import FAMILIES, pad
 
 BATCH = 8
-IN_ORDER = dict(shuffle=False, global_batch_size=BATCH, lr=0.1, epochs=1, log_steps=1, device="cuda")
+IN_ORDER = dict(
+    shuffle=False, global_batch_size=BATCH, lr=0.1, epochs=1, log_steps=1, device="cuda", engine="graph"
+)
 
 
 @pytest.fixture(autouse=True)
@@ -108,7 +110,8 @@ parameters = list(model.parameters())
 data, held = [torch.randint(2**16, [length]) for length in range(2, 34)], []
 run = lockstep.fit(
     model, data, collate_fn=collate, loss=nn.CrossEntropyLoss(torch.ones(2)), global_batch_size=8,
-    epochs=1, nproc=1, device="cuda", on_event=lambda _: held.append(torch.cuda.memory_reserved()),
+    epochs=1, nproc=1, engine="graph", device="cuda",
+    on_event=lambda _: held.append(torch.cuda.memory_reserved()),
 )
 assert set(held) == {0}, held
 assert all(now is before and now.is_cuda for now, before in zip(model.parameters(), parameters))

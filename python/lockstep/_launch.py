@@ -16,25 +16,22 @@ from typing import Any
 
 import torch
 
+from lockstep._errors import TrainingError
 from lockstep._events import CALLER_VARIABLE, Event, EventReader
 from lockstep._orphans import die_with
 
-BAD_INPUT = 2
 POLL_SECONDS = 0.1
-# In these variables, torchrun, Accelerate, Open MPI, MPICH and srun give the number of processes.
-PROCESS_COUNTS = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+# Open MPI, MPICH and srun give a process its rank and the number of ranks in these variables.
+LAUNCHERS = (
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+)
 DATA_PROCESS_VARIABLE = "LOCKSTEP_DATA_PROCESS"
 LAST_LINES_SHOWN = 12
+LAUNCHER_SETTINGS = ("max_restarts", "min_np", "backoff", "grace")
 
 OnLine = Callable[[dict[str, Any]], object]
-
-
-class TrainingError(RuntimeError):
-    """The message is the trainer's first line about a failure, with the traceback if it was in Python."""
-
-    def __init__(self, message: str, exit_code: int = BAD_INPUT) -> None:
-        super().__init__(message)
-        self.exit_code = exit_code
 
 
 def program(name: str) -> str:
@@ -58,6 +55,12 @@ def flags_of(settings: Mapping[str, Any]) -> list[str]:
     return [f"--{name}={text(value)}" for name, value in settings.items() if value is not None]
 
 
+def torch_switches() -> dict[str, Any]:
+    """Returns the settings that stand for PyTorch's own switches, which the engine would otherwise reset."""
+    is_reduced = torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return {"deterministic": torch.are_deterministic_algorithms_enabled() or None, "tf32": is_reduced or None}
+
+
 def failure(events: Sequence[Event], exit_code: int) -> TrainingError:
     """Returns the first error, which caused the others, or the last output if a killed process sent none."""
     errors = [event.text for event in events if event.kind == "ERROR"]
@@ -76,19 +79,29 @@ def ask_trainer(*flags: str) -> str:
     return done.stdout.decode(errors="replace")
 
 
+def launched_as() -> tuple[int, int] | None:
+    """Returns this process's rank and the number of ranks, if trainrun, mpirun or srun has started it."""
+    for rank, size in LAUNCHERS:
+        count = int(os.environ.get(size) or 0)
+        # A lone task of Slurm's may well be a shell or a notebook.
+        if count > (size == "SLURM_STEP_NUM_TASKS"):
+            return int(os.environ.get(rank) or 0), count
+    return None
+
+
 def refuse_other_launchers() -> None:
-    """Raises under another launcher or in a data process, where each process would start a whole job."""
+    """Raises under torchrun, or where the call would start jobs within jobs."""
     if DATA_PROCESS_VARIABLE in os.environ:
         raise TrainingError(
-            "a module that the data comes from calls Lockstep when it is imported, which would start jobs "
-            "within jobs; put that call under if __name__ == '__main__':"
+            "a module that the data or the model comes from calls Lockstep when it is imported, which "
+            "would start jobs within jobs; put that call under if __name__ == '__main__':"
         )
-    for name in PROCESS_COUNTS:
-        if (count := os.environ.get(name, "")).isdecimal() and int(count) > 1:
-            raise TrainingError(
-                f"this is one of {count} processes that a launcher has started ({name} is {count}), but "
-                f"Lockstep starts its own ranks. Run the script with plain python, and pass nproc={count}"
-            )
+    if (count := os.environ.get("WORLD_SIZE", "")).isdecimal() and int(count) > 1 and launched_as() is None:
+        raise TrainingError(
+            f"this is one of {count} processes that torchrun or Accelerate has started (WORLD_SIZE is "
+            f"{count}), but Lockstep's ranks find each other through MPI. Start the script with trainrun "
+            f"-np {count} python"
+        )
 
 
 def refuse_unused_gpus(settings: Mapping[str, Any]) -> None:

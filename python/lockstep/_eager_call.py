@@ -1,0 +1,88 @@
+"""Makes the command with which Python ranks run a call's model as it is written."""
+
+import contextlib
+import os
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from lockstep._collator import Collator
+from lockstep._folders import DATA_FILE
+from lockstep._launch import flags_of, torch_switches
+from lockstep._recipe import Recipe, store_recipe
+from lockstep._samples import keeping_generators
+from lockstep._state import PythonState
+from lockstep._supervised import Supervised
+from lockstep._trees import moved
+
+
+def give_shapes_to_lazy_modules(recipe: Recipe) -> None:
+    """Calls a lazy model here, so that it draws its weights from the user's generator as it would in
+    PyTorch."""
+    model, source = recipe.model, recipe.source
+    data = source.eval if source.train is None else source.train
+    if data is None or not any(map(nn.parameter.is_lazy, model.parameters())):
+        return
+    with keeping_generators():
+        batch = Collator.of(model, source.collate_fn)([data[0], data[1 % len(data)]])
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        with torch.no_grad():
+            Supervised(model.eval(), None).predict(moved(batch, next(model.parameters()).device))
+    finally:
+        for module, mode in modes:
+            module.training = mode
+
+
+class EagerCall:
+    engine = "eager"
+
+    def __init__(self, recipe: Recipe, settings: Mapping[str, Any]) -> None:
+        self.recipe, self.has_evaluation = recipe, recipe.source.eval is not None
+        self.settings = (
+            torch_switches() | dict(settings) | {"engine": "eager", "model": name_of(recipe.model)}
+        )
+
+    @contextlib.contextmanager
+    def preparing(self, scratch: Path) -> Iterator[None]:
+        give_shapes_to_lazy_modules(self.recipe)
+        self.recipe.source.take_digests()
+        # The ranks compare what collate_fn makes, so it needs no digest here.
+        self.data_digests = (self.recipe.source.training_digest, "")
+        yield
+
+    def mark(self) -> Any:
+        """Returns what tells this call from others, apart from its weights and its data's digests."""
+        return PythonState(self.recipe.roots(None), watches=False).description()
+
+    def command(self, scratch: Path, folder: Path) -> list[str]:
+        """Returns trainrun's last options, and the program with its flags."""
+        path = folder / "fit" / DATA_FILE
+        for archive in folder.glob("fit/*.pt2"):  # A graph that failed before its first checkpoint left this.
+            archive.unlink()
+        store_recipe(self.recipe, path)
+        search_path = dict.fromkeys([*map(os.path.abspath, sys.path), str(Path(__file__).parents[1])])
+        # Without a fixed hash seed, each rank would go through a set in another order.
+        variables = {
+            "PYTHONPATH": os.pathsep.join(search_path),
+            "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0"),
+        }
+        options = [word for name, value in variables.items() for word in ("-x", f"{name}={value}")]
+        return [
+            *options,
+            sys.executable,
+            "-u",
+            "-m",
+            "lockstep._rank",
+            str(path),
+            *flags_of(self.settings | {"model_dir": folder}),
+        ]
+
+
+def name_of(model: nn.Module) -> str:
+    return re.sub(r"\W", "", type(model).__name__)

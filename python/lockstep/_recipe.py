@@ -1,0 +1,209 @@
+"""Has what one call of fit or predict is to run as Python, and sends that to the ranks that it starts."""
+
+import argparse
+import copyreg
+import dataclasses
+import functools
+import os
+import pickle
+import sys
+import types
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+import cloudpickle
+import torch
+from torch import nn
+
+from lockstep._conventions import Loss
+from lockstep._errors import DataError, TrainingError
+from lockstep._namespaces import PLAIN, items_of
+from lockstep._origins import is_library_module, is_users_code
+from lockstep._run import LOSS_PREFIX
+from lockstep._worker import Source
+
+TENSOR_HOOKS = {
+    "_backward_hooks": "register_hook",
+    "_post_accumulate_grad_hooks": "register_post_accumulate_grad_hook",
+}
+
+Assignment = tuple[Any, str, Any]  # An assignment gives an object's attribute a value.
+
+
+@dataclasses.dataclass
+class Recipe:
+    """One pickle holds it all, so that a callback, a loss or the metrics that name the model get the
+    rank's."""
+
+    model: nn.Module
+    source: Source
+    loss: Loss | None = None
+    callbacks: Sequence[Callable[..., object]] = ()
+    optimizer: Callable[..., torch.optim.Optimizer] | None = None
+    lr_scheduler: Callable[..., Any] | None = None
+
+    def check(self) -> None:
+        refuse_lone_scheduler(self.optimizer, self.lr_scheduler)
+        for name, value in (("optimizer", self.optimizer), ("lr_scheduler", self.lr_scheduler)):
+            if value is not None and not callable(value):
+                raise TrainingError(
+                    f"{name} takes a function that makes one, and not this {type(value).__name__}, since "
+                    "each rank needs its own: optimizer=lambda weights: torch.optim.AdamW(weights), "
+                    "lr_scheduler=lambda optimizer: ..."
+                )
+        if odd := [callback for callback in self.callbacks if not callable(callback)]:
+            raise TrainingError(
+                f"a callback is a function of (step, model), and not a {type(odd[0]).__name__}"
+            )
+
+    def parts(self) -> dict[str, nn.Module]:
+        """Returns the modules that are trained, by the prefix of their tensors' names."""
+        loss = self.loss.func if isinstance(self.loss, functools.partial) else self.loss
+        owner = getattr(loss, "__self__", loss)
+        return {"": self.model} | ({LOSS_PREFIX: owner} if isinstance(owner, nn.Module) else {})
+
+    def roots(self, member: int | None) -> dict[str, Any]:
+        """Returns the objects whose Python state belongs to the model. `member` is None outside an array."""
+        suffix = "" if member is None else f"[{member}]"
+        return {f"model{suffix}": self.model, f"loss{suffix}": self.parts().get(LOSS_PREFIX, self.loss)}
+
+    def callback_roots(self, member: int | None) -> dict[str, Any]:
+        return {"callbacks" + ("" if member is None else f"[{member}]"): tuple(self.callbacks)}
+
+
+def refuse_lone_scheduler(optimizer: Any, scheduler: Any) -> None:
+    if scheduler is not None and (optimizer is None or isinstance(optimizer, str)):
+        raise TrainingError(
+            "lr_scheduler needs a torch.optim optimizer, as in optimizer=lambda weights: "
+            "torch.optim.AdamW(weights); Lockstep's own optimizers take lr_scheduler_type"
+        )
+
+
+def hooks_of(tensor: torch.Tensor) -> dict[str, list[Any]]:
+    """Returns the tensor's gradient hooks, by the method that registers them."""
+    return {
+        method: list(hooks.values())
+        for name, method in TENSOR_HOOKS.items()
+        if (hooks := getattr(tensor, name))
+    }
+
+
+def register_hooks(tensor: torch.Tensor, hooks: dict[str, list[Any]]) -> None:
+    was_trained = tensor.requires_grad
+    for method, functions in hooks.items():
+        for function in functions:
+            getattr(tensor.requires_grad_(), method)(function)
+    tensor.requires_grad_(was_trained)
+
+
+class Pickler(cloudpickle.Pickler):
+    """Also keeps a tensor's hooks, which PyTorch drops, and takes parametrized modules, which it refuses."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor) and value.is_leaf and (hooks := hooks_of(value)):
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "backward hook")
+                return (*value.__reduce_ex__(pickle.HIGHEST_PROTOCOL), hooks, None, None, register_hooks)
+        if isinstance(value, nn.Module) and nn.utils.parametrize.is_parametrized(value):
+            return copyreg.__newobj__, (type(value),), vars(value)  # type: ignore[attr-defined]
+        return super().reducer_override(value)
+
+
+def patches_under(model: nn.Module) -> Iterator[Assignment]:
+    """Yields the user's functions that have replaced a library's in the model's classes or their modules."""
+    classes = {base for part in model.modules() for base in type(part).__mro__ if not is_users_code(base)}
+    homes = {sys.modules.get(base.__module__) for base in classes} - {None}
+    for owner in (*classes, *homes, torch, nn.functional):
+        for name, value in list(vars(owner).items()):
+            if isinstance(value, types.FunctionType | type) and is_users_code(value):
+                yield owner, name, value
+
+
+def global_hooks() -> Iterator[Assignment]:
+    home = nn.modules.module
+    return (
+        (home, name, value) for name, value in vars(home).items() if name.startswith("_global_") and value
+    )
+
+
+def is_setting(value: Any) -> bool:
+    if isinstance(value, argparse.Namespace | types.SimpleNamespace):
+        value = vars(value)
+    if type(value) in (dict, list, tuple):
+        items = [item for _, item in items_of(value)]
+        return len(items) == len(value) and all(isinstance(item, PLAIN) for item in (*items, *value))
+    return isinstance(value, PLAIN)
+
+
+def module_settings() -> dict[str, dict[str, Any]]:
+    """Returns the plain values in the user's modules and their classes, which the script may have
+    assigned."""
+    settings = {}
+    for name, module in list(sys.modules.items()):
+        if name != "__main__" and getattr(module, "__file__", None) and not is_library_module(name):
+            classes = {
+                f"{k}.": v for k, v in vars(module).items() if isinstance(v, type) and v.__module__ == name
+            }
+            settings[name] = {
+                prefix + key: value
+                for prefix, owner in ({"": module} | classes).items()
+                for key, value in vars(owner).items()
+                if not key.startswith("_") and is_setting(value)
+            }
+    return settings
+
+
+def assign_module_settings(settings: dict[str, dict[str, Any]]) -> None:
+    for name in settings.keys() & sys.modules.keys():
+        for path, value in settings[name].items():
+            *outer, key = path.split(".")
+            owner = getattr(sys.modules[name], outer[0], None) if outer else sys.modules[name]
+            if owner is not None:
+                setattr(owner, key, value)
+
+
+def write(contents: Any, file: IO[bytes]) -> None:
+    # Unlike pickle, torch.save writes a tensor once for all its views, and the file can be mapped.
+    pickling = types.SimpleNamespace(Pickler=Pickler, __name__=__name__)
+    try:
+        torch.save(contents, file, pickling, pickle.HIGHEST_PROTOCOL)
+    except (pickle.PicklingError, TypeError) as error:
+        raise DataError(
+            f"the data or the model can't be sent to other processes: {error}. Open files and connections in "
+            "__getitem__, not in __init__; or start the script with trainrun, which pickles nothing"
+        ) from error
+
+
+def store(contents: Any, path: Path) -> None:
+    """Writes a file that only its owner can read."""
+    path.unlink(missing_ok=True)  # An earlier copy may have the file mapped.
+    try:
+        with open(path, "wb", opener=functools.partial(os.open, mode=0o600)) as file:
+            write(contents, file)
+    except RuntimeError as error:  # PyTorch's writer hides why a write has failed.
+        if not isinstance(error.__context__, OSError):
+            raise
+        raise DataError(
+            f"cannot write the data into {path.parent.parent}: {error.__context__.strerror}"
+        ) from None
+
+
+def store_recipe(recipe: Recipe, path: Path) -> None:
+    """Also stores what the script has changed in this process that a pickle of the objects would leave
+    behind."""
+    assignments = [*patches_under(recipe.model), *global_hooks()]
+    store((recipe, assignments, module_settings(), torch.get_default_dtype()), path)
+
+
+def load_recipe(path: Path, device: torch.device) -> Recipe:
+    def place(storage: Any, location: str) -> Any:
+        return storage if location == "cpu" else storage.to(device=device)
+
+    recipe, assignments, settings, dtype = torch.load(path, place, weights_only=False, mmap=True)
+    torch.set_default_dtype(dtype)
+    assign_module_settings(settings)
+    for owner, name, value in assignments:
+        setattr(owner, name, value)
+    return recipe
