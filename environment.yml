@@ -46,6 +46,7 @@ dependencies:
       - alembic==1.*
       - cloudpickle==3.*
       - datasets==5.*
+      - diffusers==0.*
       - ipykernel==7.*
       - matplotlib==3.*
       - mlflow-skinny==3.*
@@ -54,5 +55,6 @@ dependencies:
       - scikit-learn==1.*
       - tensorboard==2.22.*
       - timm==1.0.*
+      - torch-geometric==2.*
       - tqdm==4.*
       - transformers==5.*
