@@ -14,7 +14,7 @@ build:
   script:
     - cmake -S . -B build -G Ninja -DCMAKE_BUILD_TYPE=Release -DCMAKE_CXX_FLAGS_RELEASE="-O2 -DNDEBUG"
       -DCMAKE_PREFIX_PATH="$PREFIX" -DCMAKE_INSTALL_LIBDIR=lib -DLibTorch_ROOT="$PREFIX" -DLOCKSTEP_TESTS=OFF
-      -DLOCKSTEP_CUDA=${{ "ON" if device == "cuda" else "OFF" }}
+      -DPython_EXECUTABLE="$PYTHON" -DLOCKSTEP_CUDA=${{ "ON" if device == "cuda" else "OFF" }}
     - cmake --build build --parallel "$CPU_COUNT"
     - cmake --install build --prefix "$PREFIX" --component programs
 
@@ -29,10 +29,13 @@ requirements:
   # As in environment.yml. Each library adds itself to what the package needs.
   host:
     - if: device == "cuda"
-      then: [libtorch 2.10.* cuda129_mkl*, libprotobuf, cuda-cudart-dev, nccl] # LibTorch decides their versions
+      then: [pytorch 2.10.* cuda129_mkl*, libprotobuf, cuda-cudart-dev, nccl] # LibTorch decides their versions
       else:
-        - libtorch 2.13.* cpu_mkl*
+        - pytorch 2.13.* cpu_mkl*
         - libprotobuf 7.35.*
+    - python 3.12.*
+    - libtorch
+    - pybind11
     - openmpi 5.0.*
     - cli11 2.7.*
     - cpp-httplib 0.43.*
@@ -58,6 +61,9 @@ requirements:
     - zlib 1.3.*
   run:
     - libtorch * ${{ device }}*mkl*
+  # The trainer needs no Python. The engine is for those who add this one and its PyTorch.
+  ignore_run_exports:
+    from_package: [python, pytorch, pybind11]
 
 tests:
   - script:

@@ -56,6 +56,9 @@ def test_the_installed_programs_can_move_and_need_no_build_folder(tmp_path):
         assert str(ROOT) not in execute(["ldd", moved / "bin" / program]).expect(0, "libc.so").out
         assert (moved / "share/bash-completion/completions" / program).exists()
     trains_the_demo(moved / "bin/trainer", shutil.which("mpirun"), tmp_path)
+    variables = {"PATH": f"{moved}/bin:{sys.prefix}/bin:{os.defpath}", "PYTHONPATH": ROOT / "python"}
+    command = [sys.executable, ROOT / "tests/beside_others.py", "last"]
+    execute(command, env=variables, cwd=tmp_path).expect(0, moved / "lib/lockstep")
 
 
 def test_the_helper_installs_from_a_git_url(tmp_path):
@@ -92,13 +95,20 @@ def test_the_conda_package_installs(kind, device, tmp_path, unless):
     trains_the_demo(tmp_path / "env/bin/trainer", tmp_path / "env/bin/mpirun", tmp_path)
 
 
-class VirtualEnvironment:
-    """Made by the system's Python, and used with no compiler, MPI, conda or ssh on PATH."""
+OTHERS = [
+    "pillow",
+    "pyarrow",
+    "torchvision",
+]  # Each brings its own copy of libraries that the engine has too.
 
-    def __init__(self, folder):
+
+class VirtualEnvironment:
+    """Made by `python` or the system's, and used with no compiler, MPI, conda or ssh on PATH."""
+
+    def __init__(self, folder, python=None):
         self.folder, self.bin = folder, folder / "venv/bin"
         others = [place for place in os.get_exec_path() if not place.startswith(sys.prefix)]
-        python = shutil.which("python3", path=os.pathsep.join(others))
+        python = python or shutil.which("python3", path=os.pathsep.join(others))
         execute([python, "-m", "venv", folder / "venv"], env={"PYTHONPATH": ""}).expect(0)
         (folder / "tools").mkdir()
         for tool in Path("/usr/bin").iterdir():
@@ -110,7 +120,9 @@ class VirtualEnvironment:
         execute([self.bin / "pip", "install", *packages], 3000, env=variables).expect(0)
 
     def run(self, program, *arguments):
-        bare = ["env", "-i", f"PATH={self.folder}/tools", f"HOME={self.folder}"]
+        # A Python from conda would otherwise bring a newer C++ run time than users have.
+        preload = "LD_PRELOAD=/usr/lib/x86_64-linux-gnu/libstdc++.so.6" * (program == "python")
+        bare = ["env", "-i", f"PATH={self.folder}/tools", f"HOME={self.folder}", *filter(None, [preload])]
         return execute([*bare, self.bin / program, *arguments], cwd=self.folder)
 
     def does_the_main_job(self):
@@ -123,6 +135,8 @@ class VirtualEnvironment:
             0, "2 ranks"
         )
         trains_the_demo(self.bin / "trainer", self.bin / "mpirun", self.folder)
+        for order in ("first", "last"):
+            self.run("python", ROOT / "tests/beside_others.py", order).expect(0, "2 ranks", "1 rank")
         return seconds
 
 
@@ -130,8 +144,8 @@ class VirtualEnvironment:
 @pytest.mark.timeout(3600)
 def test_the_wheel_installs(tmp_path):
     execute([ROOT / "run", "package", "wheel"], 3000).expect(0)
-    environment = VirtualEnvironment(tmp_path)
-    environment.install(*(ROOT / "build/package").glob("lockstep-*.whl"))
+    environment = VirtualEnvironment(tmp_path, sys.executable)
+    environment.install(*(ROOT / "build/package").glob("lockstep-*-cp*.whl"), *OTHERS)
     print(f"fit took {environment.does_the_main_job():.0f} s")
     licences = {path.read_text() for path in tmp_path.glob("venv/lib/*/*/lockstep_programs/licences/*/SPDX")}
     assert len(licences) > 5
@@ -151,7 +165,7 @@ def test_the_wheel_installs(tmp_path):
 @pytest.mark.timeout(3600)
 def test_pip_builds_the_repository_for_the_installed_pytorch(tmp_path):
     environment = VirtualEnvironment(tmp_path)
-    environment.install("torch")
+    environment.install("torch", *OTHERS)
     version = ("python", "-c", "import torch; print(torch.__version__)")
     before = environment.run(*version).expect(0).out
     environment.install(f"git+{repository_of('.', tmp_path / 'origin')}")

@@ -20,13 +20,14 @@ ON_ANY_DEVICE = [
     "tests/test_tasks.py::test_ranks_and_array_members_train_alike",
     "tests/test_device.py",
     "tests/test_compile.py",
+    "tests/test_job.py::test_a_loss_over_the_whole_batch_and_torch_distributed",
     "tests/test_native.py::test_collectives_contract",
 ]
 # Each part is an expression for pytest's -k.
 TESTS = {
     "first": "already_on_the_gpu or test_mnist or rules_of_capture or test_graph_matches_eager "
     "or models_graph or test_each_update",
-    "collectives": "collectives_contract",
+    "collectives": "collectives_contract or torch_distributed",
     "agreement": "test_device and (matches_the_cpu or gpus_that) or test_mnist",
     "graphs": "test_device and (eager or replay) or rules_of_capture or capture_that_fails or rollback",
     "resume": "test_resume or virtual_ranks",

@@ -14,7 +14,7 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
-from scripts.libraries import needed_libraries, output_of, relocate
+from scripts.libraries import isolate, needed_libraries, output_of, private_name, relocate
 
 ROOT = Path(__file__).resolve().parents[2]
 LIMIT_MIB = 40
@@ -76,12 +76,20 @@ def copy_packages(environment: Path, bundle: Path) -> None:
 
 
 def make_self_contained(environment: Path, bundle: Path) -> None:
+    engines = binaries_in(bundle / "lib/lockstep")
     for library in needed_libraries(environment, binaries_in(bundle), FROM_THE_WHEEL):
         copy(library, bundle / "lib" / library.name)
     for binary in binaries_in(bundle):
         top = os.path.relpath(bundle, binary.parent)
-        folders = SEARCH_PATH if binary.name in PROGRAMS else SEARCH_PATH[:1]
+        folders = SEARCH_PATH if binary.name in PROGRAMS or binary in engines else SEARCH_PATH[:1]
         relocate(environment, binary, [f"{top}/{folder}" for folder in folders])
+    # The public names stay too, for CMake.
+    libraries = [
+        bundle / "lib" / path.name for path in needed_libraries(environment, engines, FROM_THE_WHEEL)
+    ]
+    isolate(environment, libraries, binaries_in(bundle))
+    for library in libraries:
+        library.with_name(private_name(library.name)).symlink_to(library.name)
 
 
 def copy_source(bundle: Path) -> None:
@@ -101,6 +109,7 @@ def main() -> None:
         bundle = Path(scratch) / "lockstep-bundle"
         for program in PROGRAMS:
             copy(build / "bin" / program, bundle / "bin" / program)
+        shutil.copytree(build / "lib/lockstep", bundle / "lib/lockstep")
         copy_packages(environment, bundle)
         make_self_contained(environment, bundle)
         copy_source(bundle)

@@ -17,8 +17,8 @@ shift || true
 check='./gpu-check --device cpu --only first collectives'
 (($# > 0)) || set -- bash -c "$check && ./rebuild && $check"
 
-# The CUDA environment plays the host: it lends PyTorch and the build tools, but no library's headers.
-mkdir -p "$folder"/{host,tools,ccache} "$cache/ccache"
+# The CUDA environment plays the host: it lends Python, PyTorch and the build tools, but no other headers.
+mkdir -p "$folder"/{host,tools,ccache,headers} "$cache/ccache"
 ln -s "$folder"/host/bin/{ccache,cmake,ninja,python3} "$folder/tools"
 compiler=$folder/host/bin/x86_64-conda-linux-gnu
 variables=(HOME="$folder" PATH="$folder/tools:/usr/sbin:/usr/bin:/sbin:/bin" PYTHON="$python"
@@ -34,6 +34,8 @@ unshare "${namespaces[@]}" env -i "${variables[@]}" bash -ec '
   ip link set lo up
   mount --bind "$1" ../host
   mount --bind "$2/ccache" ../ccache
+  cp -r ../host/include/python3.* ../headers
   for hidden in ../host/include ../host/lib/cmake "$2" "$3"; do mount -t tmpfs none "$hidden"; done
+  cp -r ../headers/* ../host/include
   shift 3
   exec "$@"' - "$prefix" "$cache" "$root" "$@"

@@ -11,7 +11,7 @@ from packaging.requirements import Requirement
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))  # hatchling loads this file by its path
 from scripts.wheel.programs import ROOT, build_programs
-from scripts.wheel.toolchain import default_torch_version, find_torch
+from scripts.wheel.toolchain import PYTHON, default_torch_version, find_torch
 
 
 class Metadata(MetadataHookInterface):
@@ -40,4 +40,5 @@ class Programs(BuildHookInterface):
         for path in (staged / "lockstep_programs").iterdir():
             build_data["force_include"][str(path)] = f"lockstep_programs/{path.name}"
         build_data["shared_data"][str(staged / "share")] = "share"
-        build_data |= {"pure_python": False, "tag": "py3-none-manylinux_2_28_x86_64"}
+        python = "cp" + PYTHON.replace(".", "")
+        build_data |= {"pure_python": False, "tag": f"{python}-{python}-manylinux_2_28_x86_64"}

@@ -1,4 +1,4 @@
-"""Builds the programs, and lays them out with their libraries as the wheel holds them.
+"""Builds the programs and the engine, and lays them out with their libraries as the wheel holds them.
 
 LOCKSTEP_TOOLCHAIN may name a conda environment to build with, and CMAKE_ARGS adds options.
 """
@@ -11,8 +11,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from scripts.libraries import needed_libraries, relocate
-from scripts.wheel.toolchain import Torch, install_toolchain
+from scripts.libraries import isolate, needed_libraries, private_name, relocate
+from scripts.wheel.toolchain import PYTHON, Torch, install_toolchain
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = ROOT / "build/wheel"
@@ -28,6 +28,7 @@ def compile_programs(toolchain: Path, torch: Torch, with_cuda: bool) -> None:
         "CMAKE_PREFIX_PATH": toolchain,
         "CMAKE_EXE_LINKER_FLAGS": f"-Wl,--as-needed,--disable-new-dtags,-rpath,{toolchain}/lib",
         "LibTorch_ROOT": torch.folder,
+        "Python_EXECUTABLE": toolchain / f"bin/python{PYTHON}",
         "LOCKSTEP_TESTS": "OFF",
         "LOCKSTEP_CUDA": "ON" if with_cuda else "OFF",
     }
@@ -77,11 +78,17 @@ def build_programs(torch: Torch) -> Path:
     for build in ("cpu", "cuda") if torch.cuda else ("cpu",):
         compile_programs(toolchain, torch, with_cuda=build == "cuda")
         programs.append(copy(BUILD / "bin/trainer", package / build / "trainer"))
+        (engine,) = BUILD.glob(f"lib/lockstep/_lockstep.cpython-{PYTHON.replace('.', '')}-*.so")
+        programs.append(copy(engine, package / build / engine.name))
     # Apart, since trainrun prefers a trainer that lies beside it.
     programs.append(copy(BUILD / "bin/trainrun", package / "launcher/trainrun"))
     libraries = needed_libraries(toolchain, programs, FROM_OTHER_WHEELS)
-    for binary in programs + [copy(library, package / "lib" / library.name) for library in libraries]:
+    copies = [copy(library, package / "lib" / library.name) for library in libraries]
+    for binary in programs + copies:
         relocate(toolchain, binary, ["../lib"])
+    isolate(toolchain, copies, programs + copies)
+    for library in copies:
+        library.rename(library.with_name(private_name(library.name)))
 
     copy_licences(toolchain, libraries, package / "licences")
     built_for = {"torch": torch.version, "cuda": torch.cuda and torch.cuda.partition(".")[0]}

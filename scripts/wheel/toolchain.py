@@ -14,6 +14,8 @@ import yaml
 
 ENVIRONMENT = Path(__file__).resolve().parents[2] / "environment-cuda.yml"
 FIRST_FOR_TESTS = "gtest"  # The wheel is built with the packages before this one.
+# The engine is built against this version's headers from conda-forge, since a system's Python often has none.
+PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 OLDEST_TORCH = (2, 11)
 LOCATE_TORCH = "import importlib.util as u; print(u.find_spec('torch').origin)"
 
@@ -65,7 +67,7 @@ def find_torch() -> Torch | None:
 def package_specs(torch: Torch) -> list[str]:
     """The CUDA compiler has PyTorch's own minor version, which the host's driver is known to serve."""
     listed = yaml.safe_load(ENVIRONMENT.read_text())["dependencies"]
-    specs = []
+    specs = [f"python {PYTHON}.*"]
     for entry in itertools.takewhile(lambda entry: not entry.startswith(FIRST_FOR_TESTS), listed):
         name, version, build = (entry + "=").split("=")[:3]
         if name.startswith("cuda-"):

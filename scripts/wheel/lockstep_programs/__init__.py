@@ -3,6 +3,7 @@
 It lies beside the package `lockstep`, whose import takes seconds.
 """
 
+import ctypes
 import json
 import os
 import runpy
@@ -59,6 +60,13 @@ def become(program: Path) -> NoReturn:
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     os.execv(program, [program.name, *sys.argv[1:]])
+
+
+def prepare_engine() -> Path:
+    """Loads Open MPI into this process, which has imported torch, and returns the folder of its engine."""
+    for folder in mpi_libraries():
+        ctypes.CDLL(str(folder / "libmpi.so.40"))
+    return HERE / fitting_build(folder_of("torch"))
 
 
 def trainer() -> NoReturn:
