@@ -77,3 +77,17 @@ def test_mlflow(tmp_path):
     assert len(stored) == 5
     assert stored[-1] == pytest.approx(accuracy)
     assert accuracy > 85
+
+
+def test_gan(tmp_path):
+    command = ["trainrun", "-np", 2, "--oversubscribe", sys.executable, ROOT / "examples/gan.py"]
+    output = execute(command, 400, env=VARIABLES, cwd=tmp_path).expect(0).out
+    assert float(output.partition("from the ring")[2].split()[0]) < 0.3  # An untrained generator is 1.8 away.
+
+
+def test_detection(tmp_path):
+    assert result_of("detection", tmp_path) > 0.7
+
+
+def test_sampling(tmp_path):
+    assert result_of("sampling", tmp_path) > 0.9
