@@ -11,6 +11,7 @@ from bench import (
     chaos,
     compare,
     costs,
+    eager,
     families,
     fashion,
     finetune,
@@ -42,13 +43,13 @@ def main() -> None:
     parser.add_argument(
         "names",
         nargs="*",
-        help="workloads (default: all of the device's); or families, race, fit_race, arrays, all_reduce, "
-        "link, overhead, import, scale, accuracy, fashion, loader, fit, hugging_face, finetune, language, "
-        "shapes, recovery, goodput, chaos, virtual_ranks, soak, memory",
+        help="workloads (default: all of the device's); or families, eager, race, fit_race, arrays, "
+        "all_reduce, link, overhead, import, scale, accuracy, fashion, loader, fit, hugging_face, finetune, "
+        "language, shapes, recovery, goodput, chaos, virtual_ranks, soak, memory",
     )
     parser.add_argument("--members", type=int, nargs="+", default=arrays.MEMBERS, help="for arrays")
     parser.add_argument(
-        "--families", nargs="+", choices=[*families.NAMES, *race.ON_GPUS], help="for families and race"
+        "--families", nargs="+", choices=[*eager.MODELS, *race.ON_GPUS], help="for families, eager and race"
     )
     parser.add_argument("--device", choices=list(WORKLOADS), help="default: cuda where there is a GPU")
     parser.add_argument("--ranks", type=int, help="default: 2 on the CPU, or one per GPU")
@@ -72,6 +73,7 @@ def main() -> None:
 
     others: dict[str, Callable[[], None]] = {
         "families": lambda: families.report(args.repeats, args.families or [*families.NAMES]),
+        "eager": lambda: eager.report(args.repeats, args.families or [*eager.MODELS]),
         "race": run_race,
         "fit_race": run_fit_race,
         "arrays": lambda: arrays.report(device, ranks, args.repeats, args.members),
