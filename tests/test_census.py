@@ -34,7 +34,7 @@ def test_python_state_survives_a_resume(tmp_path):
 
 
 def test_a_script_gets_its_state_back_and_a_graph_only_for_stock_modules(tmp_path):
-    expected = dict(counter_in_a_closure="eager", loss_with_weights="eager", class_weights="graph")
+    expected = dict(counter_in_a_closure="eager", loss_with_weights="eager", stock_layers="graph")
     assert engines_of(tmp_path, 0, [], expected) == expected
 
 

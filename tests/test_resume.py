@@ -33,7 +33,7 @@ def test_a_tasks_state_is_saved_and_comes_back_on_every_rank(new_run):
     with safe_open(run.checkpoints()[-1] / "state.safetensors", "pt") as file:
         assert json.loads(file.metadata()["state.memory"]) == {"steps": 9}
         assert file.get_tensor("memory/positions").tolist() == [0, 16, 32, 48, 64, 80, 96, 0, 16]
-    run.attempt(2, {"TEST_DRIFT_RANK": 1}).expect(1, "step 10", "drifted")
+    run.attempt(2, {"TEST_DRIFT_RANK": 1}).expect(1, "step 10", "'memory' differs")
     run.attempt(task="classification", allow_change="task").expect(2, "has the state of [memory]")
 
 

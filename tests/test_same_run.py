@@ -4,6 +4,7 @@ import collections
 import copy
 import logging
 import os
+import queue
 import subprocess
 import sys
 from pathlib import Path
@@ -59,19 +60,19 @@ def test_the_runs_own_result_or_an_allowed_change_resumes():
 
 
 def test_a_folder_belongs_to_its_call_also_while_no_trainer_runs():
-    refusals = []
+    refusals = queue.SimpleQueue()  # An export refuses a forward that it sees changing a list.
 
     def intrude(module, _):
-        if refusals or torch.compiler.is_exporting():
+        if not refusals.empty() or torch.compiler.is_exporting():
             return
-        refusals.append(execute(["trainer", "--model_dir", "run", "--train_steps", 1]))
+        refusals.put(execute(["trainer", "--model_dir", "run", "--train_steps", 1]))
         with pytest.raises(lockstep.TrainingError, match="another trainer is using"):
             fit(network())
 
     model = network()
     model.register_forward_pre_hook(intrude)
     fit(model, engine="graph")
-    refusals[0].expect(2, "another trainer is using")
+    refusals.get_nowait().expect(2, "another trainer is using")
 
 
 def test_other_evaluation_data_or_metrics_are_evaluated_and_the_old_best_is_kept():

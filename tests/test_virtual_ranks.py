@@ -108,6 +108,7 @@ def fit_twice(make_model, data, folder, **settings):
             data,
             nproc=ranks,
             num_threads=threads,
+            engine="graph",
             virtual_ranks=3,
             epochs=2,
             global_batch_size=13,

@@ -11,7 +11,7 @@ from lockstep._errors import ExportError
 from lockstep._recipe import global_hooks, hooks_of
 from lockstep._snapshots import has_values
 from lockstep._state import PythonState
-from lockstep._trainable import Tensors, Trainable, in_mode, leaving_no_trace, with_rows
+from lockstep._trainable import Tensors, Trainable, in_mode, keeping_state, leaving_no_trace, with_rows
 from lockstep._transformers import host_randomness
 
 REMEDY = "lockstep.fit and lockstep.Job run such a model as it is"
@@ -49,7 +49,7 @@ def refuse_changed_state(module: Trainable, batch: Tensors) -> None:
             f"can't; pass {', '.join(remedies)} to from_pretrained"
         )
     roots = {"model": module.model, "loss": module.lockstep_loss}
-    with in_mode(module, training=True), leaving_no_trace(module), torch.enable_grad():
+    with keeping_state(module), in_mode(module, training=True), leaving_no_trace(module), torch.enable_grad():
         state = PythonState(roots)
         buffers = {id(buffer): buffer._version for buffer in module.buffers()}
         statistics = {

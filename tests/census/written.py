@@ -41,6 +41,11 @@ def labelled_texts():
 
 
 @case
+def stock_layers():
+    return Case(mlp(), points())
+
+
+@case
 def hook_on_a_weight():
     model = mlp()
     model[0].weight.register_hook(lambda gradient: gradient * (torch.arange(8) < 3)[:, None])

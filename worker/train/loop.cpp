@@ -223,12 +223,13 @@ TrainingLoop::Outcome TrainingLoop::settle(bool draining) {
     rescuer_->note_retired(result.record, stepper_->capacity());
     rank_.activity.finish_step(result.record.step, result.record.samples * at_.members_size());
     if (claim_ && (result.record.ends_epoch || result.record.step == last_step_)) claim_->check();
-    if (reporter_) report(result.record);
+    report(result.record);
   }
   return outcome;
 }
 
 void TrainingLoop::report(const StepRecord& record) {
+  if (!reporter_) return;
   reporter_->step_finished(record);
   for (const Evaluation& evaluation : record.evaluations) reporter_->evaluated(at_, {evaluation});
 }
