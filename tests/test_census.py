@@ -35,6 +35,7 @@ def test_python_state_survives_a_resume(tmp_path):
 
 def test_a_script_gets_its_state_back_and_a_graph_only_for_stock_modules(tmp_path):
     expected = dict(counter_in_a_closure="eager", loss_with_weights="eager", stock_layers="graph")
+    expected |= dict(transformers_detr="eager", transformers_llava="eager")  # Their exports fail.
     assert engines_of(tmp_path, 0, [], expected) == expected
 
 
@@ -42,7 +43,7 @@ def test_a_script_gets_its_state_back_and_a_graph_only_for_stock_modules(tmp_pat
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize(
     ("ranks", "options"),
-    [(3, ["--resume", "--batch-size", 3]), (0, []), (0, ["--nproc", 2, "--batch-size", 4])],
+    [(3, ["--resume", "--batch-size", 2]), (0, []), (0, ["--nproc", 2, "--batch-size", 4])],
     ids=["resumed", "script", "script on two ranks"],
 )
 def test_every_job(ranks, options, tmp_path):

@@ -18,7 +18,7 @@ from lockstep._call import NoGraphError, PathLike, checked_settings, launcher_op
 from lockstep._conventions import Loss, unwrapped
 from lockstep._devices import on_the_cpu, preferring_the_cpu, release_memory
 from lockstep._eager_call import EagerCall, give_shapes_to_lazy_modules, name_of
-from lockstep._errors import BAD_INPUT, TrainingError, UnusableDataError
+from lockstep._errors import BAD_INPUT, DataError, TrainingError, UnusableDataError
 from lockstep._fingerprints import digest_of
 from lockstep._folders import first_free, has_run, owning, scratch_in
 from lockstep._hand_back import hand_back, keeping_modes, stored_states
@@ -55,7 +55,8 @@ class Launch(NamedTuple):
 def may_be_the_graphs(error: Exception) -> bool:
     """Returns false for a wrong call, and for an exception in the user's data, which Python would meet
     too."""
-    return type(error) not in (TrainingError, UnusableDataError)
+    cause = error.__cause__ if isinstance(error.__cause__, DataError) else error
+    return type(cause) not in (TrainingError, UnusableDataError)
 
 
 @contextlib.contextmanager

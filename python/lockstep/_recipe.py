@@ -1,11 +1,13 @@
 """Has what one call of fit or predict is to run as Python, and sends that to the ranks that it starts."""
 
 import argparse
+import contextvars
 import copyreg
 import dataclasses
 import functools
 import os
 import pickle
+import pkgutil
 import sys
 import types
 import warnings
@@ -19,9 +21,10 @@ from torch import nn
 
 from lockstep._conventions import Loss
 from lockstep._errors import DataError, TrainingError
-from lockstep._namespaces import PLAIN, items_of
+from lockstep._namespaces import PLAIN, items_of, reach_of
 from lockstep._origins import is_library_module, is_users_code
 from lockstep._run import LOSS_PREFIX
+from lockstep._transformers import register_outputs
 from lockstep._worker import Source
 
 TENSOR_HOOKS = {
@@ -108,7 +111,19 @@ class Pickler(cloudpickle.Pickler):
                 return (*value.__reduce_ex__(pickle.HIGHEST_PROTOCOL), hooks, None, None, register_hooks)
         if isinstance(value, nn.Module) and nn.utils.parametrize.is_parametrized(value):
             return copyreg.__newobj__, (type(value),), vars(value)  # type: ignore[attr-defined]
+        if name := name_of_context(value):
+            return pkgutil.resolve_name, (name,)
         return super().reducer_override(value)
+
+
+def name_of_context(value: Any) -> str | None:
+    """Returns the name of a module's global that wraps a ContextVar, as the one that Transformers' hooks
+    write to does. The rank must use its own, and no copy."""
+    home = sys.modules.get(type(value).__module__)
+    fields = vars(value).values() if home and type(value).__dictoffset__ else ()
+    if not any(type(field) is contextvars.ContextVar for field in fields) or home is None:
+        return None
+    return next((f"{home.__name__}:{name}" for name, one in vars(home).items() if one is value), None)
 
 
 def patches_under(model: nn.Module) -> Iterator[Assignment]:
@@ -206,4 +221,7 @@ def load_recipe(path: Path, device: torch.device) -> Recipe:
     assign_module_settings(settings)
     for owner, name, value in assignments:
         setattr(owner, name, value)
+    reach = reach_of(recipe.roots(None) | recipe.callback_roots(None))
+    for module in (value for value in reach.objects.values() if isinstance(value, nn.Module)):
+        register_outputs(module)
     return recipe

@@ -64,6 +64,15 @@ def switches(model: nn.Module, arguments: list[str]) -> dict[str, bool]:
     return {name: value for name, value in wanted.items() if name in arguments}
 
 
+def register_outputs(model: nn.Module) -> None:
+    """Does for an unpickled model what Transformers' constructor does, without which forward would give no
+    hidden states, attentions or router logits."""
+    capturing = sys.modules.get("transformers.utils.output_capturing")
+    if capturing is not None and hasattr(model, "_can_record_outputs"):
+        registry = capturing._CAN_RECORD_REGISTRY  # Earlier versions have a plain dict, keyed by the class.
+        registry[str(type(model)) if type(registry) is dict else model] = model._can_record_outputs
+
+
 def host_randomness(model: nn.Module) -> list[str]:
     """Returns the settings that would turn off the random choices that the model makes in Python."""
     remedies = []
