@@ -6,8 +6,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
-from harness import Run, assert_identical, execute
+from bench.throughput import torchrun
+from harness import Run, assert_close, assert_identical, execute
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
@@ -60,6 +62,26 @@ train = test = [dict(input_ids=ids, labels=ids) for ids in torch.randint(20, (8,
 def test_the_page_on_virtual_ranks(tmp_path):
     follow(ROOT / "docs/virtual-ranks.md", tmp_path)
     assert_identical(Run(tmp_path / "runs/one"), Run(tmp_path / "runs/two"))
+
+
+def test_the_page_on_your_own_loop(tmp_path):
+    output = follow(ROOT / "docs/own-loop.md", tmp_path)
+    assert float(re.search(r"1 {'accuracy': ([\d.]+)", output)[1]) > 0.9
+
+
+@pytest.mark.parametrize("number", [0, 1], ids=["DDP", "Accelerate"])
+def test_a_ported_script_ends_with_its_originals_weights(number, tmp_path):
+    text = re.findall(r"^```diff\n(.*?)^```", (ROOT / "docs/migrating.md").read_text(), re.M | re.S)[number]
+    weights = []
+    for other, launcher in (("+", torchrun(2)), ("-", ["trainrun", "-np", 2, sys.executable])):
+        lines = [line[1:] for line in text.splitlines() if not line.startswith(other)]
+        # Gloo's threads sometimes abort an orderly exit.
+        ending = ["torch.distributed.barrier()", "import os", "os._exit(0)"] * (other == "+")
+        (tmp_path / "train.py").write_text("\n".join(lines + ending))
+        execute([*launcher, "train.py"], env=VARIABLES | {"GLOO_SOCKET_IFNAME": "lo"}, cwd=tmp_path).expect(0)
+        weights.append(torch.load(tmp_path / "weights.pt"))
+        (tmp_path / "weights.pt").unlink()
+    assert_close(*weights)
 
 
 def test_the_recipes(tmp_path):
