@@ -1,6 +1,7 @@
 """lockstep.fit and lockstep.predict, beside plain PyTorch."""
 
 import copy
+import importlib
 import json
 import os
 import signal
@@ -222,6 +223,14 @@ def test_an_eager_run_resumes_in_a_folder_where_a_graph_has_failed():
     for epochs in (1, 2):
         run = lockstep.fit(model, Points(), callbacks=[print], model_dir="run", epochs=epochs)
     assert run.history[-1]["epoch"] == 1
+
+
+def test_a_module_of_the_users_may_have_an_enum(monkeypatch):
+    Path("kinds.py").write_text("import enum\nclass Kind(enum.IntEnum):\n    CAT = 0\n")
+    monkeypatch.syspath_prepend(Path.cwd())
+    model, kind = network(), importlib.import_module("kinds").Kind.CAT
+    run = lockstep.fit(model, Points(), callbacks=[lambda step, _: step.log(kind=int(kind))], epochs=1)
+    assert run.history[-1]["kind"] == 0
 
 
 def test_a_search_gives_its_best_trial():

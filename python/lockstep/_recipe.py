@@ -4,6 +4,7 @@ import argparse
 import contextvars
 import copyreg
 import dataclasses
+import enum
 import functools
 import os
 import pickle
@@ -175,7 +176,7 @@ def assign_module_settings(settings: dict[str, dict[str, Any]]) -> None:
         for path, value in settings[name].items():
             *outer, key = path.split(".")
             owner = getattr(sys.modules[name], outer[0], None) if outer else sys.modules[name]
-            if owner is not None:
+            if owner is not None and not isinstance(owner, enum.EnumMeta):  # An enum's members are fixed.
                 setattr(owner, key, value)
 
 
