@@ -225,10 +225,12 @@ def test_an_eager_run_resumes_in_a_folder_where_a_graph_has_failed():
     assert run.history[-1]["epoch"] == 1
 
 
-def test_a_module_of_the_users_may_have_an_enum(monkeypatch):
-    Path("kinds.py").write_text("import enum\nclass Kind(enum.IntEnum):\n    CAT = 0\n")
+def test_a_module_of_the_users_may_have_an_enum_even_if_the_ranks_cannot_import_it(monkeypatch):
+    for name in ("kinds", "gone"):
+        Path(f"{name}.py").write_text("import enum\nclass Kind(enum.IntEnum):\n    CAT = 0\n")
     monkeypatch.syspath_prepend(Path.cwd())
     model, kind = network(), importlib.import_module("kinds").Kind.CAT
+    Path(importlib.import_module("gone").__file__).unlink()
     run = lockstep.fit(model, Points(), callbacks=[lambda step, _: step.log(kind=int(kind))], epochs=1)
     assert run.history[-1]["kind"] == 0
 

@@ -153,27 +153,31 @@ def is_setting(value: Any) -> bool:
     return isinstance(value, PLAIN)
 
 
-def module_settings() -> dict[str, dict[str, Any]]:
-    """Returns the plain values in the user's modules and their classes, which the script may have
-    assigned."""
+def module_settings() -> dict[str, bytes]:
+    """Returns the plain values in the user's modules and their classes, which the script may have assigned.
+
+    Each module has a pickle of its own, since reading one imports the classes of its values, and a rank may
+    be unable to import a module that it does not need.
+    """
     settings = {}
     for name, module in list(sys.modules.items()):
         if name != "__main__" and getattr(module, "__file__", None) and not is_library_module(name):
             classes = {
                 f"{k}.": v for k, v in vars(module).items() if isinstance(v, type) and v.__module__ == name
             }
-            settings[name] = {
+            values = {
                 prefix + key: value
                 for prefix, owner in ({"": module} | classes).items()
                 for key, value in vars(owner).items()
                 if not key.startswith("_") and is_setting(value)
             }
+            settings[name] = cloudpickle.dumps(values)
     return settings
 
 
-def assign_module_settings(settings: dict[str, dict[str, Any]]) -> None:
+def assign_module_settings(settings: dict[str, bytes]) -> None:
     for name in settings.keys() & sys.modules.keys():
-        for path, value in settings[name].items():
+        for path, value in pickle.loads(settings[name]).items():
             *outer, key = path.split(".")
             owner = getattr(sys.modules[name], outer[0], None) if outer else sys.modules[name]
             if owner is not None and not isinstance(owner, enum.EnumMeta):  # An enum's members are fixed.
