@@ -235,6 +235,13 @@ def test_a_module_of_the_users_may_have_an_enum_even_if_the_ranks_cannot_import_
     assert run.history[-1]["kind"] == 0
 
 
+def test_a_module_that_a_loss_function_only_names_is_not_left_untrained_in_silence():
+    head = nn.LazyLinear(3).double()
+    head(network()(Points().x))
+    with pytest.raises(lockstep.TrainingError, match=r"loss\.head\.\w+ gets a gradient"):
+        lockstep.fit(network(), Points(), loss=lambda output, _: head(output).square().mean(), epochs=1)
+
+
 def test_a_search_gives_its_best_trial():
     Path("space.yaml").write_text("lr: [1e-6, 0.5]")
     model, test = network(), Points(20)

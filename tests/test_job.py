@@ -152,17 +152,11 @@ for way in ("loss", "all_gather", "batches"):
 
 teacher, plain = torch.nn.BatchNorm1d(4).to(job.device), torch.nn.BatchNorm1d(4)
 job = lockstep.Job(model_dir="teacher", **settings)
-learner, forgotten = job.learner(model), copy.deepcopy(model)
+learner = job.learner(model)
 job.keep(teacher=teacher)
 
-def carrying(batch):
-    global carried
-    carried = teacher(batch).detach()
-    return (model(carried) - forgotten(carried).detach()).mean()
-
 for step in job.steps(x):
-    step.update(learner, carrying)
-    forgotten.bias.data += 1
+    step.update(learner, lambda batch: model(teacher(batch).detach()).mean())
     plain(x[:5]), plain(x[5:])
 torch.testing.assert_close(teacher.cpu().state_dict(), plain.state_dict(), rtol=0, atol=1e-8)
 
@@ -176,8 +170,7 @@ assert (total.item(), names) == (6, ["rank 0", "rank 1", "rank 2"])
 def test_a_loss_over_the_whole_batch_and_torch_distributed(tmp_path):
     """The third rank has no micro-batch."""
     command = mpirun(3, [sys.executable, "-c", COUPLED, DEVICE], gpu=DEVICE == "cuda")
-    warnings = "forward changes forward.carried", "forward.forgotten.bias changes, but no checkpoint has it"
-    execute(command, env=VARIABLES, cwd=tmp_path).expect(0, *warnings)
+    execute(command, env=VARIABLES, cwd=tmp_path).expect(0)
 
 
 WRONG_CALLS = """
@@ -237,6 +230,74 @@ assert rows == [2, 2]
 
 def test_wrong_calls_are_refused_and_a_repeated_forward_counts_once(tmp_path):
     execute([sys.executable, "-c", WRONG_CALLS], env=VARIABLES, cwd=tmp_path).expect(0)
+
+
+UNKEPT = """
+import copy, sys, torch, lockstep
+from torch import nn
+
+def train(steps, update):
+    torch.manual_seed(0)
+    model = nn.Linear(2, 1).double()
+    teacher = nn.Sequential(copy.deepcopy(model), nn.BatchNorm1d(1).double()).requires_grad_(False)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    scheduler, total = torch.optim.lr_scheduler.StepLR(optimizer, 3, 0.5), 0
+
+    def forward(batch):
+        nonlocal total
+        loss = (model(batch) - teacher(batch)).square().mean()
+        total += loss.detach()
+        return loss
+
+    for step in steps(model, optimizer):
+        update(step, forward, optimizer)
+        teacher[0].weight.data.lerp_(model.weight.data, 0.3)
+        scheduler.step()
+    return nn.ModuleList([model, teacher]).state_dict()
+
+def plain_update(batch, forward, optimizer):
+    optimizer.zero_grad()
+    sum(forward(part) / 2 for part in batch.split(3)).backward()
+    optimizer.step()
+
+def steps_of_job(model, optimizer):
+    global learner
+    job = lockstep.Job(
+        model_dir="run", global_batch_size=6, batch_size=3, train_steps=last, shuffle=False, device="cpu"
+    )
+    learner = job.learner(model, optimizer=optimizer)
+    return job.steps(data)
+
+last, data = int(sys.argv[1]), torch.arange(96).double().sin().view(48, 2)
+ours = train(steps_of_job, lambda step, forward, _: step.update(learner, forward))
+torch.testing.assert_close(ours, train(lambda *_: data.split(6)[:last], plain_update), rtol=0, atol=1e-8)
+"""
+
+
+def test_a_teacher_and_a_scheduler_that_the_job_was_not_given_resume_too(tmp_path):
+    for ranks, last in ((2, 4), (3, 8)):
+        command = ["trainrun", "-np", ranks, "--oversubscribe", sys.executable, "-c", UNKEPT, last]
+        execute(command, env=VARIABLES, cwd=tmp_path).expect(0)
+
+
+CARRIED = """
+import torch, lockstep
+
+def forward(batch):
+    global hidden
+    hidden = cell(batch, hidden.detach())
+    return hidden.square().mean()
+
+job, cell = lockstep.Job(global_batch_size=4, batch_size=2, device="cpu"), torch.nn.GRUCell(2, 2)
+learner, hidden = job.learner(cell), torch.zeros(2, 2)
+for step in job.steps(torch.ones(8, 2)):
+    step.update(learner, forward)
+"""
+
+
+def test_a_variable_that_forward_carries_between_ranks_is_refused(tmp_path):
+    command = ["trainrun", "-np", 2, "--oversubscribe", sys.executable, "-c", CARRIED]
+    execute(command, env=VARIABLES, cwd=tmp_path).expect(2, "leaves in forward.hidden", "job.keep()")
 
 
 JOINED = """

@@ -6,8 +6,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-import torch
-
+from lockstep._conventions import has_float64
 from lockstep._eager_call import EagerCall
 from lockstep._errors import DataError, TrainingError
 from lockstep._folders import has_run
@@ -57,8 +56,9 @@ def checked_settings(recipe: Recipe, given: Mapping[str, Any]) -> dict[str, Any]
         raise DataError(
             f"loss is the class {recipe.loss.__name__}; give an instance, {recipe.loss.__name__}()"
         )
-    is_wide = any(p.dtype in (torch.float64, torch.complex128) for p in recipe.model.parameters())
-    settings = {"experiment": "plain", "dtype": "float64" if is_wide else None} | dict(given)
+    settings = {"experiment": "plain", "dtype": "float64" if has_float64(recipe.model) else None} | dict(
+        given
+    )
     if "param_groups" in settings:
         settings["param_groups"] = with_patterns(settings["param_groups"], recipe.model)
     return {name: value for name, value in settings.items() if value is not None}

@@ -44,12 +44,23 @@ class Unstacked(list[Any]):
 
 
 @dataclasses.dataclass
+class OnlyKeys:
+    """Wraps a collate_fn so that it gets only the keys that the model takes, as in Transformers' Trainer."""
+
+    collate_fn: Collate
+    keys: set[str]
+
+    def __call__(self, items: list[Any]) -> Any:
+        return self.collate_fn([{key: item[key] for key in item if key in self.keys} for item in items])
+
+
+@dataclasses.dataclass
 class Collator:
     """Makes fit's batches. As in Transformers' Trainer, a collate_fn that can't take the columns which the
     model doesn't, such as a text, gets the samples without them."""
 
     collate_fn: Collate | None
-    keys: set[str] | None
+    keys: set[str]
     dtype: torch.dtype
 
     def __call__(self, items: list[Any]) -> Any:
@@ -60,12 +71,10 @@ class Collator:
         try:
             return self.collate_fn(copies)
         except Exception:
-            if self.keys is None or not isinstance(items[0], Mapping) or items[0].keys() <= self.keys:
+            if not isinstance(items[0], Mapping) or items[0].keys() <= self.keys:
                 raise
             with contextlib.suppress(Exception):
-                return self.collate_fn(
-                    [{key: item[key] for key in item if key in self.keys} for item in items]
-                )
+                return OnlyKeys(self.collate_fn, self.keys)(items)
             raise
 
     @staticmethod

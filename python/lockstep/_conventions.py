@@ -18,6 +18,11 @@ from lockstep._trees import tensors_in
 
 Loss = Callable[..., torch.Tensor | tuple[torch.Tensor, Any]]
 TARGET_NAMES = (*LABEL_KEYS, "target", "targets", "y")
+LOSS_WITHOUT_TARGET = "a loss needs a target: an item's last part after the model's inputs, or its 'labels'"
+NO_TARGET_OR_LOSS = (
+    "the samples have no target, and the model returns no loss of its own; give them 'labels', or pass a "
+    "collate_fn that does"
+)
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -25,12 +30,32 @@ def unwrapped(model: nn.Module) -> nn.Module:
         raise TypeError(f"expected an nn.Module, not {type(model).__name__}")
     if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
         model = model.module
+    for weight in model.parameters():
+        if type(weight) is torch.Tensor:  # torch.jit.load makes its parameters plain tensors.
+            weight.__class__ = nn.Parameter
     return getattr(model, "_orig_mod", model)  # torch.compile keeps the model in _orig_mod.
+
+
+def signature_of(model: nn.Module) -> inspect.Signature:
+    """A scripted module that was loaded from a file has only a schema."""
+    forward = signature_holder(model).forward
+    if not isinstance(forward, torch.ScriptMethod):
+        return inspect.signature(forward)
+    return inspect.Signature(
+        [
+            inspect.Parameter(
+                argument.name,
+                inspect.Parameter.POSITIONAL_OR_KEYWORD,
+                default=argument.default_value if argument.has_default_value() else inspect.Parameter.empty,
+            )
+            for argument in forward.schema.arguments[1:]
+        ]
+    )
 
 
 def parameters_of(model: nn.Module) -> tuple[list[str], int, bool]:
     """Returns the names that forward takes, how many of them it requires, and whether it has **kwargs."""
-    every = inspect.signature(signature_holder(model).forward).parameters.values()
+    every = signature_of(model).parameters.values()
     named = [p for p in every if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     return (
         [p.name for p in named],
@@ -114,6 +139,11 @@ def scalars_in(output: Any) -> list[torch.Tensor]:
 def is_stock_loss(loss: Any) -> bool:
     home = loss.__module__ if isinstance(loss, types.FunctionType) else type(loss).__module__
     return home in ("torch.nn.functional", "torch.nn.modules.loss")
+
+
+def has_float64(*modules: nn.Module) -> bool:
+    wide = (torch.float64, torch.complex128)
+    return any(weight.dtype in wide for module in modules for weight in module.parameters())
 
 
 def named_tensors(parts: Mapping[str, nn.Module]) -> dict[str, torch.Tensor]:

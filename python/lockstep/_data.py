@@ -16,6 +16,7 @@ import yaml
 from torch import nn
 
 from lockstep._checks import shortened
+from lockstep._collator import OnlyKeys
 from lockstep._conventions import parameters_of
 from lockstep._errors import TrainingError
 from lockstep._export_spec import Batch, ExportSpec, batch_of
@@ -95,17 +96,6 @@ class Data:
                 )
                 for number, row in enumerate(examples.rows)
             ]
-
-
-@dataclass
-class OnlyKeys:
-    """Wraps a collate_fn so that it gets only the keys that the model takes, as in Transformers' Trainer."""
-
-    collate_fn: Collate
-    keys: set[str]
-
-    def __call__(self, items: list[Any]) -> Any:
-        return self.collate_fn([{key: item[key] for key in item if key in self.keys} for item in items])
 
 
 def size_of(tensors: tuple[torch.Tensor, ...]) -> int:

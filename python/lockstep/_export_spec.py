@@ -9,6 +9,8 @@ import torch
 from torch import nn
 
 from lockstep._conventions import (
+    LOSS_WITHOUT_TARGET,
+    NO_TARGET_OR_LOSS,
     TARGET_NAMES,
     Loss,
     cross_entropy_for,
@@ -137,9 +139,7 @@ def export_spec_of(
         raise DataError(f"loss is the class {loss.__name__}; give an instance, {loss.__name__}()")
     if loss is not None:
         if target is None:
-            raise UnusableDataError(
-                "a loss needs a target: an item's last part after the model's inputs, or its 'labels'"
-            )
+            raise UnusableDataError(LOSS_WITHOUT_TARGET)
         return with_its_task(*attempt(model, batch, loss), target)
 
     spec, outputs = without_a_loss(model, batch)
@@ -148,10 +148,7 @@ def export_spec_of(
             spec, outputs, batch.args[-1] if target is None and len(batch.args) > 1 else target
         )
     if target is None:
-        raise UnusableDataError(
-            "the samples have no target, and the model returns no loss of its own; give them 'labels', or "
-            "pass a collate_fn that does"
-        )
+        raise UnusableDataError(NO_TARGET_OR_LOSS)
     if task == "regression" or (outputs[0].dim() <= 2 and (from_files or target.numel() == len(target))):
         spec.task = "classification"
         return spec

@@ -6,6 +6,7 @@ import copyreg
 import dataclasses
 import enum
 import functools
+import io
 import os
 import pickle
 import pkgutil
@@ -20,12 +21,13 @@ import cloudpickle
 import torch
 from torch import nn
 
-from lockstep._conventions import Loss
+from lockstep._conventions import Loss, unwrapped
 from lockstep._errors import DataError, TrainingError
-from lockstep._namespaces import PLAIN, items_of, reach_of
+from lockstep._namespaces import CONTAINERS, PLAIN, Reach, items_of, reach_of
 from lockstep._origins import is_library_module, is_users_code
 from lockstep._run import LOSS_PREFIX
 from lockstep._transformers import register_outputs
+from lockstep._trees import tensors_in
 from lockstep._worker import Source
 
 TENSOR_HOOKS = {
@@ -62,19 +64,70 @@ class Recipe:
                 f"a callback is a function of (step, model), and not a {type(odd[0]).__name__}"
             )
 
-    def parts(self) -> dict[str, nn.Module]:
-        """Returns the modules that are trained, by the prefix of their tensors' names."""
+    def loss_module(self) -> nn.Module | None:
         loss = self.loss.func if isinstance(self.loss, functools.partial) else self.loss
         owner = getattr(loss, "__self__", loss)
-        return {"": self.model} | ({LOSS_PREFIX: owner} if isinstance(owner, nn.Module) else {})
+        return owner if isinstance(owner, nn.Module) else None
+
+    def reach_of_loss(self) -> Reach:
+        """The namespaces are those that the loss reaches and the model does not."""
+        return reach_of({"loss": self.loss}, reach_of({"model": self.model}))
+
+    @functools.cached_property
+    def loose_weights(self) -> nn.ParameterDict:
+        """These are the parameters that a loss function names and no module has, such as a temperature."""
+        objects = self.reach_of_loss().objects if self.loss is not None else {}
+        owned = {
+            id(p) for one in objects.values() if isinstance(one, nn.Module) for p in one.parameters(False)
+        }
+        return nn.ParameterDict(
+            (path.replace(".", "_"), value)
+            for path, value in objects.items()
+            if path.startswith("loss") and isinstance(value, nn.Parameter) and id(value) not in owned
+        )
+
+    def parts(self) -> dict[str, nn.Module]:
+        """Returns the modules that are trained, by the prefix of their tensors' names."""
+        if (of_loss := self.loss_module()) is None and not self.loose_weights:
+            return {"": self.model}
+        return {"": self.model, LOSS_PREFIX: self.loose_weights if of_loss is None else of_loss}
+
+    def refuse_stray_weights(self, loss: Any) -> None:
+        """Raises if the value of a loss function has gradients for a module that the function only names.
+        That may be a head to train, or a fixed network that compares images."""
+        if self.loss is None:
+            return
+        trained = {id(weight) for part in self.parts().values() for weight in part.parameters()}
+        leaves = {id(leaf) for tensor in tensors_in(loss) for leaf in leaves_of(tensor)} - trained
+        for namespace in self.reach_of_loss().namespaces if leaves else ():
+            for key, value in namespace.entries.items():
+                items = [item for _, item in items_of(value)] if isinstance(value, CONTAINERS) else [value]
+                if not leaves.isdisjoint(map(id, items)):
+                    raise DataError(
+                        f"{namespace.path}.{key} gets a gradient, but it is not clear that it is to be "
+                        "trained. If it is, make the loss an nn.Module that holds it; if not, call "
+                        "requires_grad_(False) on it"
+                    )
 
     def roots(self, member: int | None) -> dict[str, Any]:
         """Returns the objects whose Python state belongs to the model. `member` is None outside an array."""
         suffix = "" if member is None else f"[{member}]"
-        return {f"model{suffix}": self.model, f"loss{suffix}": self.parts().get(LOSS_PREFIX, self.loss)}
+        module = self.loss_module()
+        return {f"model{suffix}": self.model, f"loss{suffix}": self.loss if module is None else module}
 
     def callback_roots(self, member: int | None) -> dict[str, Any]:
         return {"callbacks" + ("" if member is None else f"[{member}]"): tuple(self.callbacks)}
+
+
+def leaves_of(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """Yields the tensors to which a backward pass from this one would give a gradient."""
+    pending, seen = [tensor.grad_fn], set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += (earlier for earlier, _ in node.next_functions)
+            if hasattr(node, "variable"):
+                yield node.variable
 
 
 def refuse_lone_scheduler(optimizer: Any, scheduler: Any) -> None:
@@ -102,8 +155,13 @@ def register_hooks(tensor: torch.Tensor, hooks: dict[str, list[Any]]) -> None:
     tensor.requires_grad_(was_trained)
 
 
+def load_scripted(archive: bytes) -> nn.Module:
+    return unwrapped(torch.jit.load(io.BytesIO(archive)))
+
+
 class Pickler(cloudpickle.Pickler):
-    """Also keeps a tensor's hooks, which PyTorch drops, and takes parametrized modules, which it refuses."""
+    """Also keeps a tensor's hooks, which PyTorch drops, and takes the parametrized and scripted modules that
+    it refuses."""
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor) and value.is_leaf and (hooks := hooks_of(value)):
@@ -112,6 +170,8 @@ class Pickler(cloudpickle.Pickler):
                 return (*value.__reduce_ex__(pickle.HIGHEST_PROTOCOL), hooks, None, None, register_hooks)
         if isinstance(value, nn.Module) and nn.utils.parametrize.is_parametrized(value):
             return copyreg.__newobj__, (type(value),), vars(value)  # type: ignore[attr-defined]
+        if isinstance(value, torch.jit.ScriptModule):
+            return load_scripted, (value.save_to_buffer(),)
         if name := name_of_context(value):
             return pkgutil.resolve_name, (name,)
         return super().reducer_override(value)

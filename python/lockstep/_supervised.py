@@ -1,7 +1,6 @@
 """Calls a model on a batch as fit does, and finds or computes its loss."""
 
 import contextlib
-import inspect
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -12,6 +11,8 @@ from torch import nn
 
 from lockstep._collator import Collator, Unstacked
 from lockstep._conventions import (
+    LOSS_WITHOUT_TARGET,
+    NO_TARGET_OR_LOSS,
     TARGET_NAMES,
     Loss,
     cross_entropy_for,
@@ -21,12 +22,13 @@ from lockstep._conventions import (
     refuse_input_as_target,
     refusing_broadcasts,
     scalars_in,
+    signature_of,
 )
 from lockstep._errors import DataError
 from lockstep._fields import class_numbers
 from lockstep._metrics import LINE_KEYS, RESERVED_KEYS
 from lockstep._samples import LABEL_KEYS, tensor_of
-from lockstep._transformers import signature_holder, switches
+from lockstep._transformers import switches
 from lockstep._trees import children_of, map_tensors, tensors_in
 
 WHOLE_BATCH_NAMES = ("batch", "sample", "example")  # An only argument of such a name takes a mapping whole.
@@ -94,11 +96,9 @@ class Supervised:
         smoothing: float = 0,
         converts: bool = False,
     ) -> None:
-        if isinstance(loss, type):
-            raise DataError(f"loss is the class {loss.__name__}; give an instance, {loss.__name__}()")
         self.model, self.loss, self.task, self.smoothing = model, loss, task, smoothing
         self.names, self.needed, self.takes_any = parameters_of(model)
-        self.parameters = inspect.signature(signature_holder(model).forward).parameters
+        self.parameters = signature_of(model).parameters
         self.keys, self.switches = keys_taken_by(model), switches(model, self.names)
         self.dtype = Collator.of(model, None).dtype
         self.is_detector = is_detector(model)
@@ -296,9 +296,7 @@ class Supervised:
     def users_loss(self, output: Any, target: Any) -> Any:
         assert self.loss is not None
         if target is None and not scalars_in(output):
-            raise DataError(
-                "a loss needs a target: an item's last part after the model's inputs, or its 'labels'"
-            )
+            raise DataError(LOSS_WITHOUT_TARGET)
         if is_stock_loss(self.loss) and isinstance(output, torch.Tensor) and isinstance(target, torch.Tensor):
             # PyTorch's losses would raise for a float64 target, but only in backward.
             target = target.to(self.dtype) if target.dtype == torch.float64 else target
@@ -306,10 +304,7 @@ class Supervised:
 
     def default_loss(self, prediction: torch.Tensor, target: Any) -> torch.Tensor:
         if not isinstance(target, torch.Tensor):
-            raise DataError(
-                "the samples have no target, and the model returns no loss of its own; give them 'labels', "
-                "or pass a collate_fn that does"
-            )
+            raise DataError(NO_TARGET_OR_LOSS)
         smoothing = self.smoothing * self.model.training
         if self.task == "regression":
             return F.mse_loss(prediction, target.reshape(prediction.shape).to(prediction.dtype))

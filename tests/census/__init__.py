@@ -5,7 +5,7 @@ launcher all share its ranks, which is quick. Under plain python each call pickl
 engine.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,6 +38,7 @@ class Case:
     # This returns Python state, which must come back as the plain loop leaves it.
     state: Callable = lambda: None
     sees_whole_batch: bool = False  # The plain loop makes no micro-batches, since their cut must not matter.
+    other_weights: Sequence = ()  # The plain loop trains these too.
     tolerance: float = 1e-8
 
 

@@ -31,6 +31,7 @@ def modules_of(job):
 
 def train_plainly(job, batch_size):
     weights = [weight for weight in modules_of(job).parameters() if weight.requires_grad]
+    weights += job.other_weights
     optimizer = job.arguments.get("optimizer", lambda weights: torch.optim.SGD(weights, RATE))(weights)
     scheduler = job.arguments.get("lr_scheduler", lambda _: None)(optimizer)
     collate = job.arguments.get("collate_fn", default_collate)

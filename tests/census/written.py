@@ -196,6 +196,28 @@ def loss_with_weights():
 
 
 @case
+def loss_function_with_a_temperature():
+    temperature = nn.Parameter(torch.tensor(0.5))
+
+    def loss(output, target):
+        return F.cross_entropy(output / temperature, target)
+
+    return Case(
+        mlp(),
+        points(),
+        lambda model, batch: loss(model(batch[0]), batch[1]),
+        dict(loss=loss),
+        state=lambda: temperature.detach(),
+        other_weights=[temperature],
+    )
+
+
+@case
+def scripted():
+    return Case(torch.jit.script(mlp()), points())
+
+
+@case
 def teacher_in_evaluation_mode():
     def forward(self, x):
         return F.mse_loss(self.net(x), self.teacher(x))

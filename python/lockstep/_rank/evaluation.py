@@ -10,7 +10,7 @@ from torch import nn
 from lockstep._rank.loader import Loader, MicroBatch, deal
 from lockstep._rank.process import Process
 from lockstep._rank.replica import Replica
-from lockstep._samples import keeping_generators, seed_generators
+from lockstep._samples import keeping_generators
 
 
 @contextlib.contextmanager
@@ -55,9 +55,7 @@ def evaluate(
             for (batch,) in loader.load((0, [batch]) for batch in batches):
                 if is_stopped():
                     break
-                seed_generators(batch.number)
-                if process.device.type == "cuda":
-                    torch.cuda.manual_seed(torch.initial_seed())
+                process.seed(batch.number)
                 results.append(compute(batch))
         report = (
             len(results) < len(batches),

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from lockstep._collator import Collator
-from lockstep._conventions import is_stock_loss, scalars_in
+from lockstep._conventions import has_float64, is_stock_loss, scalars_in
 from lockstep._engine import engine
 from lockstep._errors import AgreedError, DataError, raised_in
 from lockstep._lora import set_alpha
@@ -23,7 +23,7 @@ from lockstep._rank.losses import LabelCounter, MeanWatcher, Sums, added, sums_o
 from lockstep._rank.process import Process, packed, unpacked
 from lockstep._rank.replica import Description, Replica, SavedState
 from lockstep._rank.scores import concatenated, line_of, measures, on_the_host
-from lockstep._rank.settings import refuse_beside_torch_optimizer, texts_of, word_of
+from lockstep._rank.settings import evaluation_batch_size, refuse_beside_torch_optimizer, texts_of, word_of
 from lockstep._rank.step import Step
 from lockstep._rank.torch_optimizer import TorchOptimizer
 from lockstep._rank.training import Training
@@ -48,8 +48,7 @@ def prepare(recipe: Recipe, member: int, process: Process, settings: Any) -> Non
 
 def converts(recipe: Recipe, settings: Any) -> bool:
     """Returns whether the `dtype` setting asks for another type than the model has."""
-    is_wide = any(p.dtype in (torch.float64, torch.complex128) for p in recipe.model.parameters())
-    return is_wide != (word_of(settings, "dtype") == "float64")
+    return has_float64(recipe.model) != (word_of(settings, "dtype") == "float64")
 
 
 def modules_in_evaluation_mode(model: nn.Module, prefix: str = "") -> Iterator[str]:
@@ -210,7 +209,9 @@ class Fit(Training):
             state.restore(state.first, thorough=True)
             restore_generators(generators)
 
-        return supervised.choose_way(batch, undo, self.warn if member == 0 else lambda _: None)
+        result = supervised.choose_way(batch, undo, self.warn if member == 0 else lambda _: None)
+        self.recipes[member].refuse_stray_weights(result.terms.get("loss"))
+        return result
 
     def outputs(self, member: int, batch: Any) -> tuple[Any, Any]:
         supervised = self.calls[member]
@@ -251,7 +252,9 @@ class Fit(Training):
         if is_stock_loss(loss := self.recipes[0].loss) and getattr(loss, "reduction", "mean") != "sum":
             return False
         found = step._survey(
-            self.learners, [functools.partial(examine, member) for member in range(self.members)]
+            self.learners,
+            step._batches,
+            [functools.partial(examine, member) for member in range(self.members)],
         )[0]
         if all(adds_up or has_scalars for adds_up, has_scalars in found):
             return False
@@ -303,7 +306,7 @@ class Fit(Training):
         settings, ids = self.engine.run_settings(), self.eval_ids
         if 0 < samples < len(ids):
             ids = ids[engine().held_out_ids(len(ids), True, samples / len(ids), 0)]
-        size = int(settings.text("eval_batch_size")) or int(settings.text("batch_size"))
+        size = evaluation_batch_size(settings)
         learner, start = self.learners[0], self.replica.now()
         with learner.averaged():
             local = evaluate(

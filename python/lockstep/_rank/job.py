@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.utils.data import default_collate
 
-from lockstep._conventions import unwrapped
+from lockstep._conventions import has_float64, unwrapped
 from lockstep._engine import engine
 from lockstep._errors import AgreedError, TrainingError
 from lockstep._fingerprints import data_digest
@@ -22,12 +22,12 @@ from lockstep._rank.kept import Kept
 from lockstep._rank.learner import Learner, apply_freeze, broadcastable
 from lockstep._rank.loader import Loader, MicroBatch
 from lockstep._rank.losses import LabelCounter, Sums, added, means_of, sums_of, terms_of
-from lockstep._rank.outside import Outside
 from lockstep._rank.process import Process, report_exceptions
 from lockstep._rank.replica import Replica
+from lockstep._rank.script_state import CarriedState, ScriptObjects
 from lockstep._rank.settings import (
     autocast_for,
-    dtype_for,
+    evaluation_batch_size,
     parse,
     refuse_beside_torch_optimizer,
     texts_of,
@@ -159,16 +159,28 @@ class Job:
             self._process, self._settings, data, collate_fn or default_collate, split, collate_fn is None
         )
 
-    def _replica(self) -> Replica:
-        """A kept module's buffers and attributes follow the same rules as a learner's. Its weights are
-        Kept's."""
+    def _modules(self) -> list[nn.Module]:
+        return [module for learner in self._learners for module in learner.modules()]
+
+    def _script_objects(self) -> ScriptObjects:
+        optimizers = [optimizer for learner in self._learners for optimizer in learner.optimizers]
+        given = [
+            *self._modules(),
+            *(kept.holder for kept in self._kept.values()),
+            *(part for optimizer in optimizers for part in (optimizer.optimizer, optimizer.scheduler)),
+        ]
+        return ScriptObjects(self._process, given)
+
+    def _replica(self, networks: Mapping[str, nn.Module]) -> Replica:
+        """The script's other `networks` follow the same rules as a learner's module. So does a kept one,
+        except that its weights are Kept's."""
         roots = {learner.name: learner.modules()[0] for learner in self._learners}
         kept = {name: one.holder for name, one in self._kept.items() if isinstance(one.holder, nn.Module)}
         weights = [weight for learner in self._learners for weight in learner.weights]
         others = [weight for module in kept.values() for weight in module.parameters()]
-        return Replica(
-            self._process, roots | {f"kept {name}": m for name, m in kept.items()}, weights, others
-        )
+        roots |= {f"kept {name}": module for name, module in kept.items()}
+        roots |= {f"the script's {path}": module for path, module in networks.items()}
+        return Replica(self._process, roots, weights, others)
 
     def steps(self, data: Samples, collate_fn: Collate | None = None) -> Steps:
         """Loads the run's last checkpoint, if it has one, and returns the steps that are left of all its
@@ -181,22 +193,23 @@ class Job:
             raise AgreedError("steps() needs a learner; call job.learner(module) first")
         # A single learner's settings are the run's, so that params.yaml has them.
         own = self._learners[learners[0]] if len(learners) == 1 else {}
-        dtype = self._given.get("dtype") or dtype_for(
-            module for learner in learners for module in learner.modules()
-        )
+        dtype = self._given.get("dtype") or ("float64" if has_float64(*self._modules()) else None)
         settings = self._parse(
             own | {"dtype": dtype, "model": "+".join(learner.name for learner in learners)}
         )
         if all(learner.has_torch_optimizer for learner in learners):
             refuse_beside_torch_optimizer(self._settings)
-        self._process.meet("job.steps()")
+        others = self._script_objects()
+        replica = self._replica(others.networks)
         training = ScriptTraining(
-            self._process, settings, learners, self._replica(), self._loader(data, collate_fn, "train")
+            self._process, settings, learners, replica, self._loader(data, collate_fn, "train")
         )
-        training.kept = list(self._kept.values())
-        training.states |= {f"kept {name}": kept for name, kept in self._kept.items()}
-        holders = [kept.holder for kept in training.kept]
-        training.outside = Outside(training.replica.state.reach, holders, training.warn)
+        kept = {f"kept {name}": one for name, one in self._kept.items()}
+        kept["optimizers"] = Kept("an optimizer", others.optimizers, self.device, must_agree=False)
+        training.kept = list(kept.values())
+        training.states |= kept
+        training.states["norms"] = Kept("BatchNorm", others.batch_norms, self.device, must_agree=False)
+        training.carried = CarriedState(self._process, replica.state.reach, training.warn)
         self._training = training
         training.open()
         return Steps(training)
@@ -211,18 +224,19 @@ class Job:
         """
         training, loader = self._training, self._loader(data, collate_fn, "eval")
         is_open = training is not None and training.is_open
-        replica = training.replica if training is not None and is_open else self._replica()
+        replica = training.replica if training is not None and is_open else self._replica({})
+        autocast = autocast_for(self._process, self._settings)
 
         def compute(batch: MicroBatch) -> Sums:
-            with autocast_for(self._process, self._settings), LabelCounter() as counter:
+            with autocast(), LabelCounter() as counter:
                 result = measure(batch.data)
             return sums_of(terms_of(result, batch.rows, counter))
 
-        modules = [module for learner in self._learners for module in learner.modules()]
-        size = int(self._settings.text("eval_batch_size")) or int(
-            (training.settings if training else self._settings).text("batch_size")
+        ids, size = (
+            torch.arange(len(data)),
+            evaluation_batch_size(training.settings if training else self._settings),
         )
-        local = evaluate(self._process, replica, modules, loader, torch.arange(len(data)), size, compute)
+        local = evaluate(self._process, replica, self._modules(), loader, ids, size, compute)
         scores = means_of(
             added(sums for of_rank in self._process.meet("job.evaluate()", local) for sums in of_rank)
         )

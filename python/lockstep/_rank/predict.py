@@ -13,7 +13,7 @@ from lockstep._rank.loader import Loader, MicroBatch
 from lockstep._rank.process import Process, packed, unpacked
 from lockstep._rank.replica import Replica
 from lockstep._rank.scores import concatenated, on_the_host
-from lockstep._rank.settings import autocast_for
+from lockstep._rank.settings import autocast_for, evaluation_batch_size
 from lockstep._recipe import Recipe
 from lockstep._supervised import Supervised
 from lockstep._trees import tensors_in
@@ -35,8 +35,10 @@ def predict(process: Process, settings: Any, recipe: Recipe) -> Any:
         source.collate_fn is None,
     )
 
+    autocast = autocast_for(process, settings)
+
     def compute(batch: MicroBatch) -> bytearray:
-        with autocast_for(process, settings), as_one_process():
+        with autocast(), as_one_process():
             predictions = predictions_in(supervised.predict(batch.data))
         first = predictions if is_list_of_samples(predictions) else next(tensors_in(predictions), None)
         if first is None or len(first) != batch.rows:
@@ -55,7 +57,7 @@ def predict(process: Process, settings: Any, recipe: Recipe) -> Any:
             [unpacked(part) for of_rank in process.meet("the predictions", local) for part in of_rank]
         )
 
-    size = int(settings.text("eval_batch_size")) or int(settings.text("batch_size"))
+    size = evaluation_batch_size(settings)
     outputs = run(size, every := torch.arange(len(loader.data)))
     # Outputs whose sizes vary have the padding of their micro-batch, unless each sample runs alone.
     is_padded = isinstance(outputs, list) and isinstance(outputs[0], torch.Tensor)

@@ -17,6 +17,7 @@ import torch
 from lockstep._engine import engine
 from lockstep._errors import AgreedError, TrainingError, describe
 from lockstep._launch import launched_as, refuse_other_launchers
+from lockstep._samples import seed_generators
 from lockstep._trees import pieces_of, tree_from
 
 STACK_SIGNAL = signal.SIGRTMIN + 1
@@ -74,6 +75,11 @@ class Process:
             else process.threads or process.engine.cores
         )
         return process
+
+    def seed(self, *key: int) -> None:
+        seed_generators(*key)
+        if self.device.type == "cuda":
+            torch.cuda.manual_seed(torch.initial_seed())
 
     def meet(self, call: str, value: Any = None) -> list[Any]:
         """Waits until every rank is at `call`, and returns their values. If one is not, the job ends."""

@@ -1,12 +1,12 @@
 """Turns keyword arguments into the engine's settings for Python ranks."""
 
 import contextlib
-from collections.abc import Iterable, Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 import yaml
-from torch import nn
 
 from lockstep._engine import engine
 from lockstep._errors import AgreedError, TrainingError
@@ -42,14 +42,8 @@ def word_of(settings: Any, name: str) -> str:
     return texts_of(settings, name)[0]
 
 
-def dtype_for(modules: Iterable[nn.Module]) -> str | None:
-    is_wide = any(
-        p.dtype in (torch.float64, torch.complex128)
-        for m in modules
-        for p in m.parameters()
-        if p.requires_grad
-    )
-    return "float64" if is_wide else None
+def evaluation_batch_size(settings: Any) -> int:
+    return int(settings.text("eval_batch_size")) or int(settings.text("batch_size"))
 
 
 def refuse_beside_torch_optimizer(settings: Any) -> None:
@@ -62,8 +56,8 @@ def refuse_beside_torch_optimizer(settings: Any) -> None:
             )
 
 
-def autocast_for(process: Process, settings: Any) -> contextlib.AbstractContextManager[Any]:
-    if (name := settings.text("mixed_precision_dtype").strip('"')) == "none":
-        return contextlib.nullcontext()
+def autocast_for(process: Process, settings: Any) -> Callable[[], contextlib.AbstractContextManager[Any]]:
+    if (name := word_of(settings, "mixed_precision_dtype")) == "none":
+        return contextlib.nullcontext
     # A cached cast of a weight would outlive the update, which leaves the weight's version alone.
-    return torch.autocast(process.device.type, getattr(torch, name), cache_enabled=False)
+    return functools.partial(torch.autocast, process.device.type, getattr(torch, name), cache_enabled=False)

@@ -1,7 +1,6 @@
 """Has the Step that a loop of the user's, or a callback of fit, works with."""
 
-import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,7 +11,8 @@ from lockstep._rank.learner import Learner
 from lockstep._rank.loader import MicroBatch
 from lockstep._rank.losses import is_number, number_of
 from lockstep._rank.update import Function, Update
-from lockstep._trees import map_tensors, rows_in
+from lockstep._samples import keeping_generators
+from lockstep._trees import flat_bytes, map_tensors, rows_in, tensors_in
 
 if TYPE_CHECKING:
     from lockstep._rank.training import Training
@@ -97,10 +97,27 @@ class Step:
             raise TrainingError("update() takes what job.learner() has returned, or a list of those")
         own = self._batches if batches is None else self._in_place_of_batches(list(batches))
         training, losses = self._training, None if loss is None else [loss]
-        is_shared = training.process.size > 1 and self._samples > training.batch_size
-        with training.outside.watching(forward, is_shared) if training.outside else contextlib.nullcontext():
-            (values,) = self._update(list(dict.fromkeys(learners)), own, [forward], losses)
+        learners, state = (
+            list(dict.fromkeys(learners)),
+            training.carried and training.carried.before_update(forward),
+        )
+        (values,) = self._update(learners, own, [forward], losses)
+        if training.carried and state:
+            is_shared = training.process.size > 1 and self._samples > training.batch_size
+            with keeping_generators():
+                training.carried.check(state, lambda: self._losses_of(learners, own, forward), is_shared)
         return values
+
+    def _losses_of(self, learners: Sequence[Learner], batches: list[MicroBatch], forward: Function) -> bytes:
+        """Returns the bits of what forward gives to train on, for all micro-batches."""
+
+        def loss_of(batch: Any) -> Any:
+            result = forward(batch)
+            return result.get("loss", result) if isinstance(result, Mapping) else result
+
+        return b"".join(
+            flat_bytes(t).cpu().numpy() for t in tensors_in(self._survey(learners, batches, [loss_of]))
+        )
 
     def _in_place_of_batches(self, batches: list[Any]) -> list[MicroBatch]:
         slices = self._training.local_slices
@@ -118,9 +135,11 @@ class Step:
             raise TrainingError("update() can't be called from within a forward")
         return Update(self._training, learners, batches, (self.number, self._seedings + 1))
 
-    def _survey(self, learners: Sequence[Learner], functions: Sequence[Function]) -> list[list[Any]]:
+    def _survey(
+        self, learners: Sequence[Learner], batches: list[MicroBatch], functions: Sequence[Function]
+    ) -> list[list[Any]]:
         """Returns what the functions give for copies of all micro-batches, and leaves no trace."""
-        copies = [batch._replace(data=map_tensors(torch.clone, batch.data)) for batch in self._batches]
+        copies = [batch._replace(data=map_tensors(torch.clone, batch.data)) for batch in batches]
         return self._begin_update(learners, copies).survey(functions)
 
     def _update(

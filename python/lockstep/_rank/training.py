@@ -2,7 +2,6 @@
 worker/python/script.h."""
 
 import contextlib
-import functools
 import itertools
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -16,12 +15,11 @@ from lockstep._namespaces import reach_of
 from lockstep._rank.kept import Copy, Kept
 from lockstep._rank.learner import Frozen, Learner
 from lockstep._rank.loader import Loader, MicroBatch, deal
-from lockstep._rank.outside import Outside
 from lockstep._rank.process import Process, report_and_exit
 from lockstep._rank.replica import Changes, Moment, Replica
+from lockstep._rank.script_state import CarriedState
 from lockstep._rank.settings import autocast_for, word_of
 from lockstep._rank.step import Step
-from lockstep._samples import seed_generators
 from lockstep._state import Slot
 
 
@@ -60,14 +58,14 @@ class Training:
         self.seed_value = int(settings.text("seed"))
         self.slices = int(settings.text("virtual_ranks")) or process.size
         self.local_slices = range(*engine().share_of(self.slices, process.size, process.rank))
-        self.autocast = functools.partial(autocast_for, process, settings)
+        self.autocast = autocast_for(process, settings)
 
         # Updates learn these facts about the script as they go. The sets hold the updates' names.
         self.updates, self.has_collectives = 0, False
         self.takes_turns, self.counts_first, self.explained = set[str](), set[str](), set[str]()
         self.rates: dict[int, float] = {}  # A torch.optim optimizer's last rate is kept by member.
 
-        self.outside: Outside | None = None
+        self.carried: CarriedState | None = None
         self.step: Step | None = None
         self.batches: Iterator[list[MicroBatch]] = iter(())
         self.boundary: Boundary | None = None
@@ -77,9 +75,7 @@ class Training:
         self.last_step = self.steps_taken = 0
 
     def seed(self, *key: int) -> None:
-        seed_generators(self.seed_value, *key)
-        if self.process.device.type == "cuda":
-            torch.cuda.manual_seed(torch.initial_seed())
+        self.process.seed(self.seed_value, *key)
 
     def take_turns_for(self, update: str, slots: Collection[Slot], is_lasting: bool) -> None:
         self.takes_turns.add(update)
