@@ -16,7 +16,7 @@ import torch
 from lockstep._fields import Message
 from lockstep._launch import DATA_PROCESS_VARIABLE
 from lockstep._orphans import die_with
-from lockstep._worker import Source, Worker, error_message
+from lockstep._worker import WORKER_STATUS, Source, Worker, error_message
 
 
 def send(socket: int, message: Message) -> None:
@@ -65,6 +65,7 @@ def supervise(
         if (pid := os.fork()) == 0:
             try:
                 die_with(supervisor, signal.SIGKILL)
+                os.pwrite(memory, bytes(WORKER_STATUS.size), 0)
                 work(kind(source, memory), socket, stack)
             finally:
                 os._exit(0)

@@ -73,9 +73,9 @@ def seed_key(request: Message) -> tuple[int, ...]:
 
 
 class Worker:
-    def __init__(self, source: Source, memory: int) -> None:
+    def __init__(self, source: Source, memory: int = -1) -> None:
+        """`memory` is the descriptor of what a data process shares with its rank."""
         self.source, self.memory = source, memory
-        os.pwrite(memory, bytes(WORKER_STATUS.size), 0)
         self.status = mmap.mmap(memory, WORKER_STATUS.size)
         self.pid, self.fetches, self.sample = os.getpid(), 0, IDLE
         self.full_items: dict[str, Any] = {}
@@ -115,6 +115,9 @@ class Worker:
         data = getattr(self.source, split)
         record = self.record_for(request) if request.get("record") else None
         notes = record is not None and record.is_open()
+        if not is_opaque(data):  # Only the collate_fn can draw, and it goes on from the last sample's seed.
+            seed_generators(*seed_key(request), ids[-1])
+            return [data[index] for index in ids]
         for index in ids:
             self.move_to(index, split)
             seed_generators(*seed_key(request), index)

@@ -81,7 +81,7 @@ class Loader:
     def __init__(
         self, process: Process, settings: Any, data: Samples, collate: Collate, split: str, stacks_rows: bool
     ) -> None:
-        """`stacks_rows` says that `collate` would only stack the rows of a TensorDataset."""
+        """`stacks_rows` says that `collate` does nothing but stack the samples."""
         self.process, self.settings, self.data = process, settings, data
         self.source = Source(data, None, collate) if split == "train" else Source(None, data, collate)
         seed = int(settings.text("seed")) if split == "train" else None
@@ -95,6 +95,9 @@ class Loader:
         self.depth = int(settings.text("prefetch_batches"))
         asked = int(settings.text("num_workers"))
         self.count = asked if asked >= 0 else min(process.engine.cores, MOST_UNASKED_WORKERS)
+        # Stacking samples that are in memory takes less of a core than handing them over from another process.
+        if asked < 0 and stacks_rows and not is_opaque(data) and process.device.type == "cpu":
+            self.count = 0
         self.is_indexed = stacks_rows and type(data) is TensorDataset
 
     def start_workers(self, count: int) -> Any:
@@ -143,8 +146,7 @@ class Loader:
         return MicroBatch(*batch[:3], [tensor[batch.data] for tensor in self.data.tensors])
 
     def load_here(self, groups: Iterable[tuple[int, list[MicroBatch]]]) -> Iterator[list[MicroBatch]]:
-        with open(os.memfd_create("lockstep-status"), "r+b") as status:
-            worker = TreeWorker(self.source, status.fileno())
+        worker = TreeWorker(self.source)
         for epoch, group in groups:
             request = self.request | {"epoch": epoch}
             try:
