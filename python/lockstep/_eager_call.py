@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from lockstep._collator import Collator
+from lockstep._devices import release_memory
 from lockstep._folders import DATA_FILE
 from lockstep._launch import flags_of, torch_switches
 from lockstep._recipe import Recipe, store_recipe
@@ -55,6 +56,10 @@ class EagerCall:
         # The ranks compare what collate_fn makes, so it needs no digest here.
         self.data_digests = (self.recipe.source.training_digest, "")
         yield
+
+    def release_memory(self) -> None:
+        if torch.cuda.is_initialized():  # Otherwise there is too little to be worth a collection.
+            release_memory()
 
     def mark(self) -> Any:
         """Returns what tells this call from others, apart from its weights and its data's digests."""

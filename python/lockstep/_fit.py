@@ -16,7 +16,7 @@ from torch import nn
 
 from lockstep._call import NoGraphError, PathLike, checked_settings, launcher_options, run_on_some_engine
 from lockstep._conventions import Loss, unwrapped
-from lockstep._devices import on_the_cpu, preferring_the_cpu, release_memory
+from lockstep._devices import on_the_cpu, preferring_the_cpu
 from lockstep._eager_call import EagerCall, give_shapes_to_lazy_modules, name_of
 from lockstep._errors import BAD_INPUT, DataError, TrainingError, UnusableDataError
 from lockstep._fingerprints import digest_of
@@ -243,7 +243,7 @@ def fit_with(
     with contextlib.ExitStack() as held:
         folder, launch, identity = preferring_the_cpu(modules, prepare)
         with on_the_cpu(modules), keeping_modes(recipe):
-            release_memory()
+            call.release_memory()
             with unless_chosen(call, lambda error: refuses_the_archive(error) and not has_run(folder)):
                 train(folder, launch, on_event)
             run = Run(folder, launch.command, call.engine)
@@ -344,7 +344,7 @@ def predict_with(call: "Call", place: Path, is_named: bool, options: list[str]) 
 
         command = preferring_the_cpu(call.recipe.model, prepare)
         with on_the_cpu(call.recipe.model), unless_chosen(call, refuses_the_archive):
-            release_memory()
+            call.release_memory()
             run_job(command, token)
         with safe_open(folder / PREDICTIONS_FILE, "pt") as file:
             stored, metadata = {name: file.get_tensor(name).clone() for name in file.keys()}, file.metadata()  # noqa: SIM118

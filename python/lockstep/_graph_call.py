@@ -13,6 +13,7 @@ from torch import nn
 
 from lockstep._conventions import scalars_in
 from lockstep._data import Data, path_settings, python_data, stored_data
+from lockstep._devices import release_memory
 from lockstep._dropped import REMEDY, refuse_changed_state, refuse_hooks
 from lockstep._errors import ExportError
 from lockstep._export import COUPLED
@@ -33,6 +34,7 @@ from lockstep._trust import metrics_use_the_model
 
 class GraphCall:
     engine = "graph"
+    release_memory = staticmethod(release_memory)
 
     def __init__(self, recipe: Recipe, settings: Mapping[str, Any], is_chosen: bool) -> None:
         """Unless a graph `is_chosen` by the user, anything that it could only warn of raises ExportError."""

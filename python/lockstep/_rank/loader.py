@@ -95,7 +95,7 @@ class Loader:
         self.depth = int(settings.text("prefetch_batches"))
         asked = int(settings.text("num_workers"))
         self.count = asked if asked >= 0 else min(process.engine.cores, MOST_UNASKED_WORKERS)
-        # Stacking samples that are in memory takes less of a core than handing them over from another process.
+        # Stacking samples that are in memory costs less than taking them from another process.
         if asked < 0 and stacks_rows and not is_opaque(data) and process.device.type == "cpu":
             self.count = 0
         self.is_indexed = stacks_rows and type(data) is TensorDataset

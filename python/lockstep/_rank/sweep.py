@@ -66,9 +66,12 @@ class Sweep:
             batch = batch._replace(data=map_tensors(torch.clone, original))
         return self.visit(batch, member, is_last)
 
-    def take_turns(self) -> bool:
-        """Has each rank compute after the one before, from its state. Returns False if the user's code makes
-        a collective call, which all ranks must then reach together."""
+    def take_turns(self, is_needed: bool) -> bool:
+        """Has each rank compute after the one before, from its state, and returns whether all have.
+
+        The rest are left to compute together if the user's code makes a collective call. They also are if the
+        first rank changes nothing, unless an earlier sweep has shown that taking turns `is_needed`.
+        """
         for rank in self.update.working:
             message = None
             if rank == self.process.rank:
@@ -79,7 +82,7 @@ class Sweep:
             messages = self.process.meet_unless_needed(
                 f"the turn of rank {rank} in {self.update.name}", message
             )
-            if messages is None:
+            if messages is None or not (is_needed := is_needed or messages[rank] is not None):
                 return False
             if rank != self.process.rank and messages[rank] is not None:
                 self.replica.unpack(messages[rank])

@@ -260,11 +260,11 @@ class Update:
         changes some unexpectedly, the sweep is undone and repeated in turns. Collective.
         """
         start, training = self.replica.now(), self.training
-        is_shared = len(self.working) > 1
-        in_turns = is_shared and (self.is_thorough or self.name in training.takes_turns)
+        needs_turns = self.name in training.takes_turns
+        tries_turns = len(self.working) > 1 and (self.is_thorough or needs_turns)
         self.sweeps += 1
         local = Sweep(self, visit, learns)
-        in_turns = local.take_turns() if in_turns else False
+        in_turns = tries_turns and local.take_turns(needs_turns)
         reports = local.finish(overlaps=not self.is_thorough)
 
         self.changed = frozenset().union(*(report.changes.slots for report in reports))
