@@ -242,6 +242,20 @@ def test_a_module_that_a_loss_function_only_names_is_not_left_untrained_in_silen
         lockstep.fit(network(), Points(), loss=lambda output, _: head(output).square().mean(), epochs=1)
 
 
+def test_copies_of_the_weights_that_a_loss_compares_with_are_not_trained():
+    model = network()
+    anchors = [nn.Parameter(weight.detach() + 1) for weight in model.parameters()]
+
+    def loss(output, _):
+        return sum(
+            (weight - anchor).square().sum()
+            for weight, anchor in zip(model.parameters(), anchors, strict=True)
+        )
+
+    with pytest.raises(lockstep.TrainingError, match=r"loss\.anchors gets a gradient"):
+        lockstep.fit(model, Points(), loss=loss, epochs=1)
+
+
 def test_a_search_gives_its_best_trial():
     Path("space.yaml").write_text("lr: [1e-6, 0.5]")
     model, test = network(), Points(20)

@@ -297,7 +297,7 @@ for step in job.steps(torch.ones(8, 2)):
 
 def test_a_variable_that_forward_carries_between_ranks_is_refused(tmp_path):
     command = ["trainrun", "-np", 2, "--oversubscribe", sys.executable, "-c", CARRIED]
-    execute(command, env=VARIABLES, cwd=tmp_path).expect(2, "leaves in forward.hidden", "job.keep()")
+    execute(command, env=VARIABLES, cwd=tmp_path).expect(2, "depends on forward.hidden", "job.keep()")
 
 
 JOINED = """

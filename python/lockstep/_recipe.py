@@ -76,14 +76,14 @@ class Recipe:
     @functools.cached_property
     def loose_weights(self) -> nn.ParameterDict:
         """These are the parameters that a loss function names and no module has, such as a temperature."""
-        objects = self.reach_of_loss().objects if self.loss is not None else {}
-        owned = {
-            id(p) for one in objects.values() if isinstance(one, nn.Module) for p in one.parameters(False)
-        }
+        reach = self.reach_of_loss() if self.loss is not None else Reach()
+        modules = [value for value in reach.objects.values() if isinstance(value, nn.Module)]
+        owned = {id(weight) for module in modules for weight in module.parameters(recurse=False)}
         return nn.ParameterDict(
-            (path.replace(".", "_"), value)
-            for path, value in objects.items()
-            if path.startswith("loss") and isinstance(value, nn.Parameter) and id(value) not in owned
+            (f"{namespace.path}.{key}".replace(".", "_"), value)
+            for namespace in reach.namespaces
+            for key, value in namespace.entries.items()
+            if isinstance(value, nn.Parameter) and id(value) not in owned
         )
 
     def parts(self) -> dict[str, nn.Module]:

@@ -171,6 +171,8 @@ class Fit(Training):
             else f"{word_of(settings, 'optimizer')} at a rate of {', '.join(texts_of(settings, 'lr'))}"
         )
         engine().info(f"the optimizer is {rule}")
+        if loose := [name for name, weight in self.recipes[0].loose_weights.items() if weight.requires_grad]:
+            engine().info(f"the loss function's parameters are trained too: {', '.join(loose)}")
         trained = set(map(id, self.learners[0].weights))
         for path, value in self.replica.state.reach.objects.items():
             if isinstance(value, nn.Parameter) and value.requires_grad and id(value) not in trained:

@@ -23,7 +23,7 @@ from lockstep._rank.learner import Learner, apply_freeze, broadcastable
 from lockstep._rank.loader import Loader, MicroBatch
 from lockstep._rank.losses import LabelCounter, Sums, added, means_of, sums_of, terms_of
 from lockstep._rank.process import Process, report_exceptions
-from lockstep._rank.replica import Replica
+from lockstep._rank.replica import Replica, SavedState
 from lockstep._rank.script_state import CarriedState, ScriptObjects
 from lockstep._rank.settings import (
     autocast_for,
@@ -36,6 +36,7 @@ from lockstep._rank.torch_optimizer import TorchOptimizer
 from lockstep._rank.training import Steps, Training
 from lockstep._recipe import refuse_lone_scheduler
 from lockstep._samples import Collate, Samples, check_dataset
+from lockstep._state import PythonState
 
 # These settings act on what fit does around its step, which a loop of one's own does itself.
 ONLY_FOR_FIT = (
@@ -171,16 +172,19 @@ class Job:
         ]
         return ScriptObjects(self._process, given)
 
-    def _replica(self, networks: Mapping[str, nn.Module]) -> Replica:
-        """The script's other `networks` follow the same rules as a learner's module. So does a kept one,
-        except that its weights are Kept's."""
+    def _replica(self, batch_norms: Mapping[str, nn.Module]) -> Replica:
+        """The buffers and attributes of a kept module, and of the script's other `batch_norms`, follow the
+        same rules as a learner's. Their weights are saved with their state dicts."""
         roots = {learner.name: learner.modules()[0] for learner in self._learners}
-        kept = {name: one.holder for name, one in self._kept.items() if isinstance(one.holder, nn.Module)}
+        others = {
+            f"kept {name}": one.holder
+            for name, one in self._kept.items()
+            if isinstance(one.holder, nn.Module)
+        }
+        others |= {f"the script's {path}": layer for path, layer in batch_norms.items()}
         weights = [weight for learner in self._learners for weight in learner.weights]
-        others = [weight for module in kept.values() for weight in module.parameters()]
-        roots |= {f"kept {name}": module for name, module in kept.items()}
-        roots |= {f"the script's {path}": module for path, module in networks.items()}
-        return Replica(self._process, roots, weights, others)
+        unwatched = [weight for module in others.values() for weight in module.parameters()]
+        return Replica(self._process, roots | others, weights, unwatched)
 
     def steps(self, data: Samples, collate_fn: Collate | None = None) -> Steps:
         """Loads the run's last checkpoint, if it has one, and returns the steps that are left of all its
@@ -200,7 +204,7 @@ class Job:
         if all(learner.has_torch_optimizer for learner in learners):
             refuse_beside_torch_optimizer(self._settings)
         others = self._script_objects()
-        replica = self._replica(others.networks)
+        replica = self._replica(others.batch_norms)
         training = ScriptTraining(
             self._process, settings, learners, replica, self._loader(data, collate_fn, "train")
         )
@@ -209,6 +213,8 @@ class Job:
         training.kept = list(kept.values())
         training.states |= kept
         training.states["norms"] = Kept("BatchNorm", others.batch_norms, self.device, must_agree=False)
+        networks = PythonState(others.networks, replica.state.unwatched, replica.state.reach)
+        training.states["networks"] = SavedState(self._process, networks)
         training.carried = CarriedState(self._process, replica.state.reach, training.warn)
         self._training = training
         training.open()
@@ -232,10 +238,8 @@ class Job:
                 result = measure(batch.data)
             return sums_of(terms_of(result, batch.rows, counter))
 
-        ids, size = (
-            torch.arange(len(data)),
-            evaluation_batch_size(training.settings if training else self._settings),
-        )
+        size = evaluation_batch_size(training.settings if training else self._settings)
+        ids = torch.arange(len(data))
         local = evaluate(self._process, replica, self._modules(), loader, ids, size, compute)
         scores = means_of(
             added(sums for of_rank in self._process.meet("job.evaluate()", local) for sums in of_rank)

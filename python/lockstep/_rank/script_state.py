@@ -1,7 +1,8 @@
 """Finds the state that a loop of the user's has outside its learners."""
 
+import contextlib
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -16,6 +17,9 @@ from lockstep._rank.statistics import keeps_moving_average
 from lockstep._state import PythonState
 
 WATCHED_UPDATES = 4
+REMEDY = (
+    "each rank has for itself; make it an attribute of a learner, or of a module that you give to job.keep()"
+)
 
 
 def variables_of_callers() -> dict[str, Any]:
@@ -26,38 +30,6 @@ def variables_of_callers() -> dict[str, Any]:
         if not is_library_module(frame.f_globals.get("__name__", "__main__")):
             variables = {**frame.f_globals, **frame.f_locals, **variables}
     return {name: value for name, value in variables.items() if not name.startswith("_")}
-
-
-def is_network_on(device: torch.device, value: Any) -> bool:
-    """A module without weights, such as a metric, may be meant to differ between the ranks."""
-    return isinstance(value, nn.Module) and {weight.device for weight in value.parameters()} == {device}
-
-
-class ScriptObjects:
-    """Holds the script's networks, optimizers and schedulers that the job has not been given, such as a
-    moving average of a learner. Each is known by the variable that leads to it."""
-
-    def __init__(self, process: Process, given: Collection[Any]) -> None:
-        """Only what every rank has counts. Collective."""
-        known = reach_of({str(place): value for place, value in enumerate(given)})
-        found = {
-            path: value
-            for path, value in reach_of(variables_of_callers(), known).objects.items()
-            if id(value) not in known.paths
-            and (
-                is_network_on(process.device, value) or isinstance(value, torch.optim.Optimizer | LRScheduler)
-            )
-        }
-        shared = sorted(set.intersection(*process.meet("job.steps()", set(found))))
-        self.networks = {path: found[path] for path in shared if isinstance(found[path], nn.Module)}
-        self.optimizers = StateDicts((path, found[path]) for path in shared if path not in self.networks)
-        # A replica keeps BatchNorm's statistics the same on all ranks, but leaves it to others to save them.
-        self.batch_norms = StateDicts(
-            (name, layer)
-            for path, network in self.networks.items()
-            for name, layer in network.named_modules(prefix=path)
-            if keeps_moving_average(layer) and id(layer) not in known.paths
-        )
 
 
 class StateDicts(dict[str, Any]):
@@ -71,45 +43,82 @@ class StateDicts(dict[str, Any]):
             self[name].load_state_dict(states[name])
 
 
+class ScriptObjects:
+    """Holds the script's networks, optimizers and schedulers that the job has not been given, such as a
+    moving average of a learner. Each is known by the variable that leads to it."""
+
+    def __init__(self, process: Process, given: Collection[Any]) -> None:
+        """Collective."""
+        known = reach_of({str(place): value for place, value in enumerate(given)})
+        objects = reach_of(variables_of_callers(), known).objects
+        found = {path: value for path, value in objects.items() if id(value) not in known.paths}
+        modules = {path: value for path, value in found.items() if isinstance(value, nn.Module)}
+        self.networks = {path: module for path, module in modules.items() if list(module.parameters())}
+        self.optimizers = StateDicts(
+            (path, value)
+            for path, value in found.items()
+            if isinstance(value, torch.optim.Optimizer | LRScheduler)
+        )
+        norms = {
+            path
+            for path, module in modules.items()
+            if keeps_moving_average(module) and module.running_mean.device == process.device
+        }
+        # The ranks merge the statistics of the BatchNorm layers that all of them have.
+        shared = sorted(set.intersection(*process.meet("job.steps()", norms)))
+        self.batch_norms = StateDicts((path, modules[path]) for path in shared)
+
+
 class CarriedState:
     """Checks that the first updates' forward functions carry nothing from one call to the next that the job
-    does not hold. The ranks would each have their own, and a resume would lose it."""
+    does not hold, since each rank would have its own."""
 
     def __init__(self, process: Process, known: Reach, warn: Callable[[str], None]) -> None:
         self.process, self.known, self.warn = process, known, warn
         self.updates, self.checked = 0, set[str]()
+        self.writers: dict[str, Any] = {}  # This has the code of the forward that has changed each variable.
 
-    def before_update(self, forward: Any) -> PythonState | None:
-        """Returns what check() needs, unless enough updates have been checked."""
+    @contextlib.contextmanager
+    def watching(self, forward: Any, losses: Callable[[], bytes | None]) -> Iterator[None]:
+        """Surrounds an update whose micro-batches lie on several ranks. `losses` runs forward on them again,
+        and gives None if that raises. Collective."""
         self.updates += 1
-        return (
-            PythonState({"forward": forward}, known=self.known) if self.updates <= WATCHED_UPDATES else None
+        if self.updates > WATCHED_UPDATES:
+            yield
+            return
+        state, code = PythonState({"forward": forward}, known=self.known), getattr(forward, "__code__", None)
+        for key in {key for space in state.namespaces for key in space.entries} & self.writers.keys():
+            if self.writers[key] is not code:
+                self.warn(f"two forward functions share {key}, which one changes and {REMEDY}")
+                del self.writers[key]
+        yield
+        changes = state.take_changes(thorough=True)
+        names, have_iterators = zip(
+            *self.process.meet(
+                "a check of forward", (set(map(state.name_of, changes)), any(state.iterators()))
+            ),
+            strict=True,
         )
+        if new := set[str]().union(*names) - self.checked:
+            self.checked |= new
+            self.writers |= {key: code for _, key in changes}
+            # Another call of forward would use up an iterator's items.
+            if not any(have_iterators) and losses_follow(state, losses):
+                raise AgreedError(
+                    f"the loss depends on {' or '.join(sorted(new))}, which forward changes and {REMEDY}"
+                )
 
-    def check(self, state: PythonState, losses: Callable[[], object], is_shared: bool) -> None:
-        """`losses` runs forward on all micro-batches, which lie on several ranks if the update `is_shared`.
 
-        A change is harmless, as a running total for the log is, if the losses are the same with and without
-        it. Collective.
-        """
-        changed = set(map(state.name_of, state.take_changes(thorough=True)))
-        names = set[str]().union(*self.process.meet("a check of forward", changed)) - self.checked
-        if not names:
-            return
-        self.checked |= names
-        after = state.snapshots
-
-        def losses_from(snapshots: Any) -> object:
-            state.restore(snapshots, thorough=True)
-            return losses()
-
-        first = losses_from(state.first)
-        is_carried = losses_from(after) != first and losses_from(state.first) == first
-        state.restore(after, thorough=True)
-        if not is_carried:
-            return
-        cause = f"the loss depends on what forward leaves in {' or '.join(sorted(names))}"
-        remedy = "make it an attribute of a learner, or of a module that you give to job.keep()"
-        if is_shared:
-            raise AgreedError(f"{cause}, of which each rank has its own; {remedy}")
-        self.warn(f"{cause}, which no checkpoint has; {remedy}")
+def losses_follow(state: PythonState, losses: Callable[[], bytes | None]) -> bool:
+    """Returns whether the losses differ with and without the state's changes. They don't for a running total
+    that is only logged."""
+    changed, results = state.snapshots, []
+    for snapshots in (
+        state.first,
+        changed,
+        state.first,
+    ):  # The third pass shows whether the bits repeat at all.
+        state.restore(snapshots, thorough=True)
+        results.append(losses())
+    state.restore(changed, thorough=True)
+    return None not in results and results[0] == results[2] != results[1]

@@ -1,5 +1,7 @@
 """Has the Step that a loop of the user's, or a callback of fit, works with."""
 
+import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -96,28 +98,33 @@ class Step:
         ):
             raise TrainingError("update() takes what job.learner() has returned, or a list of those")
         own = self._batches if batches is None else self._in_place_of_batches(list(batches))
-        training, losses = self._training, None if loss is None else [loss]
-        learners, state = (
-            list(dict.fromkeys(learners)),
-            training.carried and training.carried.before_update(forward),
-        )
-        (values,) = self._update(learners, own, [forward], losses)
-        if training.carried and state:
-            is_shared = training.process.size > 1 and self._samples > training.batch_size
-            with keeping_generators():
-                training.carried.check(state, lambda: self._losses_of(learners, own, forward), is_shared)
+        learners, training = list(dict.fromkeys(learners)), self._training
+        with contextlib.ExitStack() as checks:
+            if (
+                training.carried is not None
+                and training.process.size > 1
+                and self._samples > training.batch_size
+            ):
+                losses = functools.partial(self._losses_of, learners, own, forward)
+                checks.enter_context(training.carried.watching(forward, losses))
+            (values,) = self._update(learners, own, [forward], None if loss is None else [loss])
         return values
 
-    def _losses_of(self, learners: Sequence[Learner], batches: list[MicroBatch], forward: Function) -> bytes:
-        """Returns the bits of what forward gives to train on, for all micro-batches."""
+    def _losses_of(
+        self, learners: Sequence[Learner], batches: list[MicroBatch], forward: Function
+    ) -> bytes | None:
+        """Returns the bits of what forward gives to train on for all micro-batches, or None if it raises."""
 
         def loss_of(batch: Any) -> Any:
-            result = forward(batch)
-            return result.get("loss", result) if isinstance(result, Mapping) else result
+            with contextlib.suppress(Exception):
+                result = forward(batch)
+                return result.get("loss", result) if isinstance(result, Mapping) else result
 
-        return b"".join(
-            flat_bytes(t).cpu().numpy() for t in tensors_in(self._survey(learners, batches, [loss_of]))
-        )
+        with keeping_generators():
+            (results,) = self._survey(learners, batches, [loss_of])
+        if any(result is None for result in results):
+            return None
+        return b"".join(flat_bytes(tensor).cpu().numpy() for tensor in tensors_in(results))
 
     def _in_place_of_batches(self, batches: list[Any]) -> list[MicroBatch]:
         slices = self._training.local_slices

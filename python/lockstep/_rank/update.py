@@ -81,7 +81,6 @@ class Update:
         self.members = range(len(learners[0].members))
         self.name = f"step.update({', '.join(learner.name for learner in learners)})"
         self.is_thorough = training.updates < THOROUGH_UPDATES
-        training.updates += 1
 
         changes = self.replica.changes_outside_updates(self.is_thorough)
         arrivals = self.process.meet(
@@ -112,6 +111,7 @@ class Update:
         self, forwards: Sequence[Function], losses: Sequence[Function] | None = None
     ) -> list[dict[str, float]]:
         """Updates the learners, and returns each member's values for the global batch."""
+        self.training.updates += 1
         values, statuses = self.sum_and_check(forwards, losses)
         for learner, of_learner in zip(self.learners, statuses, strict=True):
             for member, optimizer in enumerate(learner.optimizers):
