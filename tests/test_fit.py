@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from plain_loop import IN_ORDER, in_pytorch
 from torch import nn
+from torch.nn.utils import prune
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import lockstep
@@ -254,6 +255,16 @@ def test_copies_of_the_weights_that_a_loss_compares_with_are_not_trained():
 
     with pytest.raises(lockstep.TrainingError, match=r"loss\.anchors gets a gradient"):
         lockstep.fit(model, Points(), loss=loss, epochs=1)
+
+
+def test_a_callback_may_not_rename_a_parameter():
+    def halve(step, model):
+        prune.l1_unstructured(
+            next(part for part in model.modules() if isinstance(part, nn.Linear)), "weight", 0.5
+        )
+
+    with pytest.raises(lockstep.TrainingError, match=r"weight has been renamed .* prune\.identity"):
+        lockstep.fit(network(), Points(), callbacks=[halve], epochs=1)
 
 
 def test_a_search_gives_its_best_trial():

@@ -241,11 +241,12 @@ def train(steps, update):
     model = nn.Linear(2, 1).double()
     teacher = nn.Sequential(copy.deepcopy(model), nn.BatchNorm1d(1).double()).requires_grad_(False)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    target = copy.deepcopy(model)
     scheduler, total = torch.optim.lr_scheduler.StepLR(optimizer, 3, 0.5), 0
 
     def forward(batch):
         nonlocal total
-        loss = (model(batch) - teacher(batch)).square().mean()
+        loss = (model(batch) - teacher(batch) - target(batch).detach()).square().mean()
         total += loss.detach()
         return loss
 
@@ -253,6 +254,8 @@ def train(steps, update):
         update(step, forward, optimizer)
         teacher[0].weight.data.lerp_(model.weight.data, 0.3)
         scheduler.step()
+        if scheduler.last_epoch % 3 == 0:
+            target = copy.deepcopy(model)
     return nn.ModuleList([model, teacher]).state_dict()
 
 def plain_update(batch, forward, optimizer):

@@ -5,7 +5,7 @@ import inspect
 import sys
 import types
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -25,14 +25,21 @@ NO_TARGET_OR_LOSS = (
 )
 
 
+def as_parameters(weights: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """Makes each plain tensor a Parameter in place, since an optimizer or a loss may already refer to it."""
+    weights = list(weights)
+    for weight in weights:
+        if type(weight) is torch.Tensor and weight.is_leaf:
+            weight.__class__ = nn.Parameter
+    return weights
+
+
 def unwrapped(model: nn.Module) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected an nn.Module, not {type(model).__name__}")
     if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
         model = model.module
-    for weight in model.parameters():
-        if type(weight) is torch.Tensor:  # torch.jit.load makes its parameters plain tensors.
-            weight.__class__ = nn.Parameter
+    as_parameters(model.parameters())  # torch.jit.load makes them plain tensors.
     return getattr(model, "_orig_mod", model)  # torch.compile keeps the model in _orig_mod.
 
 

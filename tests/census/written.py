@@ -213,6 +213,31 @@ def loss_function_with_a_temperature():
 
 
 @case
+def distribution_among_the_outputs():
+    def forward(self, x):
+        return self.net(x), torch.distributions.Normal(self.encoder(x), 1)
+
+    def loss(output, target):
+        return F.cross_entropy(output[0], target) - output[1].log_prob(torch.ones(())).mean()
+
+    model = with_forward(forward, encoder=nn.Linear(4, 2))
+    return Case(model, points(), lambda model, batch: loss(model(batch[0]), batch[1]), dict(loss=loss))
+
+
+@case
+def heads_in_the_first_dimension():
+    def forward(self, x):
+        return torch.stack([self.net(x), self.net(-x)])
+
+    def loss(output, target):
+        return sum(F.cross_entropy(head, target) for head in output)
+
+    return Case(
+        with_forward(forward), points(), lambda model, batch: loss(model(batch[0]), batch[1]), dict(loss=loss)
+    )
+
+
+@case
 def scripted():
     return Case(torch.jit.script(mlp()), points())
 

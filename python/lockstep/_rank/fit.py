@@ -10,7 +10,7 @@ from torch import nn
 from lockstep._collator import Collator
 from lockstep._conventions import has_float64, is_stock_loss, scalars_in
 from lockstep._engine import engine
-from lockstep._errors import AgreedError, DataError, raised_in
+from lockstep._errors import AgreedError, DataError, cause_of, raised_in
 from lockstep._lora import set_alpha
 from lockstep._metrics import call_metrics
 from lockstep._predictions import predictions_in
@@ -271,6 +271,13 @@ class Fit(Training):
             self.couples_samples = False
             self.warn(f"loss= is computed for each micro-batch, since it can read {name}, which forward sets")
         return name is not None
+
+    def give_up_whole_batch(self, error: Exception) -> None:
+        self.couples_samples = False
+        self.warn(
+            "loss= is computed for each micro-batch, since it can't take their outputs joined along the first "
+            f"dimension: {cause_of(error)}"
+        )
 
     def measure(self, member: int, batch: MicroBatch) -> tuple[Sums, Any]:
         """Returns the micro-batch's sums, and what the user's metrics need of it."""

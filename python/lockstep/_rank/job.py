@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.utils.data import default_collate
 
-from lockstep._conventions import has_float64, unwrapped
+from lockstep._conventions import as_parameters, has_float64, unwrapped
 from lockstep._engine import engine
 from lockstep._errors import AgreedError, TrainingError
 from lockstep._fingerprints import data_digest
@@ -111,7 +111,7 @@ class Job:
         """
         self._check_is_early("learner()")
         if not isinstance(module, nn.Module):
-            module = nn.ParameterList([module] if isinstance(module, nn.Parameter) else module)
+            module = nn.ParameterList(as_parameters([module] if isinstance(module, torch.Tensor) else module))
         module = unwrapped(module).to(self.device)
         if others := sorted(settings.keys() - {"freeze", *engine().learner_flags()}):
             self._parse({others[0]: settings[others[0]]})  # This names the nearest setting to a misspelt one.
@@ -215,6 +215,7 @@ class Job:
         training.states["norms"] = Kept("BatchNorm", others.batch_norms, self.device, must_agree=False)
         networks = PythonState(others.networks, replica.state.unwatched, replica.state.reach)
         training.states["networks"] = SavedState(self._process, networks)
+        training.states["replaced"] = Kept("a network", others.replacements, self.device, must_agree=False)
         training.carried = CarriedState(self._process, replica.state.reach, training.warn)
         self._training = training
         training.open()

@@ -14,7 +14,9 @@ from torch.overrides import TorchFunctionMode
 
 from lockstep._errors import DataError
 from lockstep._metrics import check_names
-from lockstep._trees import tensors_in
+from lockstep._namespaces import PLAIN
+from lockstep._predictions import is_list_of_samples
+from lockstep._trees import children_of, tensors_in, with_children
 
 DATA_PROPERTY = torch.Tensor.data
 Sums = dict[str, tuple[float, float]]  # Each value has its sum and its count.
@@ -172,17 +174,33 @@ def means_of(totals: Sums) -> dict[str, float]:
     return {name: value / count if count else math.nan for name, (value, count) in totals.items()}
 
 
-def joined(*parts: Any) -> Any:
-    """Joins the micro-batches' values at one place of their outputs."""
-    if not isinstance(parts[0], torch.Tensor):
-        return parts[0]
-    if parts[0].dim() == 0 or len({part.shape[1:] for part in parts}) > 1:
-        shapes = ", ".join(str(list(part.shape)) for part in parts)
-        raise DataError(
-            f"with loss=, forward must give a row for each sample, but the micro-batches have {shapes}"
-        )
-    whole = torch.cat(parts)
-    return whole.requires_grad_(whole.is_floating_point() or whole.is_complex())
+def has_an_item_per_sample(value: Any) -> bool:
+    """Tells a list of the samples' own tensors from one of several outputs, which all have the same rows."""
+    if not isinstance(value, list):
+        return False
+    return is_list_of_samples(value) or len({tensor.shape[:1] for tensor in tensors_in(value)}) > 1
+
+
+def joined(parts: Sequence[Any]) -> Any:
+    """Joins the micro-batches' outputs, and raises if any of them would get lost."""
+    first = parts[0]
+    if isinstance(first, torch.Tensor):
+        if first.dim() > 0 and len({part.shape[1:] for part in parts}) == 1:
+            whole = torch.cat(list(parts))
+            return whole.requires_grad_(whole.is_floating_point() or whole.is_complex())
+        found = "the shapes " + ", ".join(str(list(part.shape)) for part in parts)
+    elif isinstance(first, PLAIN) and all(part == first for part in parts):
+        return first
+    elif (children := children_of(first)) is None or any(map(has_an_item_per_sample, parts)):
+        found = f"a {type(first).__name__} each"
+    elif all((children_of(part) or {}).keys() == children.keys() for part in parts):
+        columns = {key: joined([(children_of(part) or {})[key] for part in parts]) for key in children}
+        return with_children(first, columns)
+    else:
+        found = f"a {type(first).__name__} of another length each"
+    raise DataError(
+        f"with loss=, forward must give a row for each sample, but the micro-batches have {found}"
+    )
 
 
 class WholeLoss:

@@ -113,8 +113,19 @@ class Replica(SavedState):
             else [w._version for w in self.weights]
         )
 
+    def refuse_renamed_weights(self, changes: Collection[Slot]) -> None:
+        for index, key in changes:
+            namespace = self.state.namespaces[index]
+            if namespace.kind == "parameters" and key not in namespace.entries:
+                raise TrainingError(
+                    f"the parameter {self.state.name_of((index, key))} has been renamed or removed in training, "
+                    "which no checkpoint could repeat. Do that before training; to prune later, begin with "
+                    "prune.identity()"
+                )
+
     def take_changes(self, thorough: bool = False, weights_before: list[Any] | None = None) -> set[Slot]:
         changes = self.state.take_changes(thorough)
+        self.refuse_renamed_weights(changes)
         if weights_before is not None and weights_before != (marks := self.mark_weights(thorough)):
             written = [
                 w for w, one, other in zip(self.weights, weights_before, marks, strict=True) if one != other

@@ -1,7 +1,9 @@
 """Finds the state that a loop of the user's has outside its learners."""
 
 import contextlib
-import inspect
+import functools
+import traceback
+from collections import ChainMap
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
@@ -22,14 +24,21 @@ REMEDY = (
 )
 
 
-def variables_of_callers() -> dict[str, Any]:
-    """Returns the variables that the user's functions on the stack can see."""
-    variables: dict[str, Any] = {}
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if not is_library_module(frame.f_globals.get("__name__", "__main__")):
-            variables = {**frame.f_globals, **frame.f_locals, **variables}
-    return {name: value for name, value in variables.items() if not name.startswith("_")}
+class Variables:
+    """Shows the variables that the user's functions on the stack can see, as they are at any later time."""
+
+    def __init__(self) -> None:
+        frames = (frame for frame, _ in traceback.walk_stack(None))
+        self.frames = [
+            one for one in frames if not is_library_module(one.f_globals.get("__name__", "__main__"))
+        ]
+
+    def objects_beyond(self, known: Reach) -> dict[str, Any]:
+        """Returns what the variables lead to, by path."""
+        scopes = (scope for frame in self.frames for scope in (frame.f_locals, frame.f_globals))
+        roots = {name: value for name, value in ChainMap(*scopes).items() if not name.startswith("_")}
+        objects = reach_of(roots, known).objects
+        return {path: value for path, value in objects.items() if id(value) not in known.paths}
 
 
 class StateDicts(dict[str, Any]):
@@ -43,6 +52,23 @@ class StateDicts(dict[str, Any]):
             self[name].load_state_dict(states[name])
 
 
+class Replacements(StateDicts):
+    """Saves the networks that the script has put in the place of its first ones, as with
+    `target = copy.deepcopy(model)`. A resume loads them into those first ones."""
+
+    def __init__(self, networks: Mapping[str, nn.Module], find: Callable[[], Mapping[str, Any]]) -> None:
+        super().__init__(networks)
+        self.find = find
+
+    def state_dict(self) -> dict[str, Any]:
+        now = self.find() if self else {}
+        return {
+            path: now[path].state_dict()
+            for path, first in self.items()
+            if type(now.get(path)) is type(first) and now[path] is not first
+        }
+
+
 class ScriptObjects:
     """Holds the script's networks, optimizers and schedulers that the job has not been given, such as a
     moving average of a learner. Each is known by the variable that leads to it."""
@@ -50,10 +76,11 @@ class ScriptObjects:
     def __init__(self, process: Process, given: Collection[Any]) -> None:
         """Collective."""
         known = reach_of({str(place): value for place, value in enumerate(given)})
-        objects = reach_of(variables_of_callers(), known).objects
-        found = {path: value for path, value in objects.items() if id(value) not in known.paths}
+        find = functools.partial(Variables().objects_beyond, known)
+        found = find()
         modules = {path: value for path, value in found.items() if isinstance(value, nn.Module)}
         self.networks = {path: module for path, module in modules.items() if list(module.parameters())}
+        self.replacements = Replacements(self.networks, find)
         self.optimizers = StateDicts(
             (path, value)
             for path, value in found.items()

@@ -57,11 +57,16 @@ class TorchOptimizer:
             "settings": self.first_settings,
             "optimizer": self.optimizer.state_dict(),
             "scheduler": scheduler,
+            # An optimizer of the user's may count its steps in an attribute, which its state dict leaves out.
+            "numbers": {
+                name: value for name, value in vars(self.optimizer).items() if type(value) in (int, float)
+            },
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state["settings"] == self.first_settings:
             self.optimizer.load_state_dict(state["optimizer"])
+            vars(self.optimizer).update(state["numbers"])
             if self.scheduler:
                 self.scheduler.load_state_dict(state["scheduler"])
             return

@@ -106,6 +106,10 @@ class Training:
             )
         return False
 
+    def give_up_whole_batch(self, error: Exception) -> None:
+        """Raises `error`, which a loss over the whole global batch has met, unless micro-batches will do."""
+        raise error
+
     def warn(self, text: str) -> None:
         if self.process.rank == 0:
             engine().warn(text)

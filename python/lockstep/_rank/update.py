@@ -26,7 +26,7 @@ from lockstep._rank.process import packed, unpacked
 from lockstep._rank.replica import Changes, Moment
 from lockstep._rank.sweep import Sweep, Visit
 from lockstep._state import Slot
-from lockstep._trees import map_leaves, map_tensors, moved
+from lockstep._trees import map_tensors, moved
 
 if TYPE_CHECKING:
     from lockstep._rank.training import Training
@@ -224,25 +224,29 @@ class Update:
             for member in self.members
         ]
 
+    def whole_loss(self, member: int, loss: Function, parts: Sequence[Any]) -> WholeLoss:
+        trained = [weights[member] for learner in self.learners for _, weights in learner.trained]
+        self.training.seed(*self.key, self.count)
+        with self.training.autocast():
+            outputs = joined(parts)
+            terms = terms_of(loss(outputs), self.rows)
+        return WholeLoss(terms, outputs, parts, trained)
+
     def sum_whole_batch(
         self, forwards: Sequence[Function], losses: Sequence[Function]
     ) -> tuple[list[tuple[int, list[Outcome]]], int | None]:
         """Every rank computes the loss from all outputs. Each micro-batch then runs again, from the same
         seed, and takes its rows of the loss's gradient."""
-        trained = [
-            [weights[member] for learner in self.learners for _, weights in learner.trained]
-            for member in self.members
-        ]
         parts = self.survey(forwards)
         if self.changed and self.training.loss_reads_any(self.changed, losses):
             return self.sum_means(list(map(chained, forwards, losses)))
-        wholes = []
-        for member in self.members:
-            self.training.seed(*self.key, self.count)
-            with self.training.autocast():
-                outputs = map_leaves(joined, *parts[member])
-                terms = terms_of(losses[member](outputs), self.rows)
-            wholes.append(WholeLoss(terms, outputs, parts[member], trained[member]))
+        start = self.replica.now()
+        try:
+            wholes = [self.whole_loss(member, losses[member], parts[member]) for member in self.members]
+        except Exception as error:  # Every rank has the same outputs, and so the same error.
+            self.training.give_up_whole_batch(error)
+            self.undo(start)
+            return self.sum_means(list(map(chained, forwards, losses)))
         self.replica.take_changes()
 
         def visit(batch: MicroBatch, member: int, is_last: bool) -> Outcome:
