@@ -275,8 +275,8 @@ class Fit(Training):
     def give_up_whole_batch(self, error: Exception) -> None:
         self.couples_samples = False
         self.warn(
-            "loss= is computed for each micro-batch, since it can't take their outputs joined along the first "
-            f"dimension: {cause_of(error)}"
+            "loss= is computed for each micro-batch, since it can't take their outputs joined along the "
+            f"first dimension: {cause_of(error)}"
         )
 
     def measure(self, member: int, batch: MicroBatch) -> tuple[Sums, Any]:

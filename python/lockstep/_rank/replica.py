@@ -118,9 +118,9 @@ class Replica(SavedState):
             namespace = self.state.namespaces[index]
             if namespace.kind == "parameters" and key not in namespace.entries:
                 raise TrainingError(
-                    f"the parameter {self.state.name_of((index, key))} has been renamed or removed in training, "
-                    "which no checkpoint could repeat. Do that before training; to prune later, begin with "
-                    "prune.identity()"
+                    f"the parameter {self.state.name_of((index, key))} has been renamed or removed in "
+                    "training, which no checkpoint could repeat. Do that before training; to prune later, "
+                    "begin with prune.identity()"
                 )
 
     def take_changes(self, thorough: bool = False, weights_before: list[Any] | None = None) -> set[Slot]:
