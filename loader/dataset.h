@@ -96,8 +96,8 @@ class Dataset {
   // Batching says how to read a data set that is best asked for several samples at once.
   struct Batching {
     int threads;
-    bool whole_micro_batches;  // A sample's fields depend on its micro-batch, as with a collate_fn.
-    int balancing_ranks = 1;   // In read_ragged(), this many ranks each read the samples of them all.
+    bool whole_micro_batches;  // A micro-batch is never read in parts, as a collate_fn needs.
+    int balancing_ranks = 1;   // In read_ragged(), this many ranks share their samples out by length.
   };
   virtual std::optional<Batching> batching() const { return std::nullopt; }
   // Replaces read() if there is a batching(). It fills consecutive rows, starting at each of `places`.

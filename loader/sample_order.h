@@ -15,6 +15,9 @@ Range share_of(std::int64_t total, std::int64_t pieces, std::int64_t index);
 
 constexpr std::int64_t divide_up(std::int64_t a, std::int64_t b) { return (a + b - 1) / b; }
 
+// This stands for the size of a stream, and for a run's last step until that is known.
+constexpr std::int64_t kUnknownCount = std::int64_t{1} << 52;
+
 // A Cursor is the position at which a global batch begins.
 struct Cursor {
   std::int64_t epoch = 0;
@@ -30,6 +33,8 @@ struct SampleOrder {
   bool drop_last = false;
   std::int64_t most_steps = 0;  // steps per epoch; 0 for no limit
 
+  // A stream's batches have no ids, and only its reader knows where an epoch ends.
+  bool is_stream() const { return samples == kUnknownCount; }
   std::int64_t id_at(std::int64_t epoch, std::int64_t position) const;
   std::int64_t batch_size(Cursor cursor) const;
   Cursor next(Cursor cursor) const;

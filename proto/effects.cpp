@@ -94,6 +94,8 @@ constexpr auto kEarlyRules = std::to_array<Rule>({
     {"datadir dataset download fake_data data_source python cache_dir encoding channels_last fusion unfused "
      "own_kernels print_graphs steps_in_flight",
      [](View c) { return c.runtime.engine() == "eager"; }, "engine"},
+    {"streams shuffle_buffer train_tokens", [](View c) { return c.runtime.engine() != "eager"; }, "engine",
+     "here; it is for lockstep.fit and lockstep.Job"},
 });
 
 // These rules wait until the run is open, since an imported model or a checkpoint may settle what they read.

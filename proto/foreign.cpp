@@ -103,8 +103,7 @@ constexpr auto kAdvice = std::to_array<Advice>({
     {"bf16 fp16", "use --mixed_precision_dtype bfloat16 or float16"},
     {"fsdp fsdp_* deepspeed", "every rank holds the whole model; --shard_update splits the optimizer"},
     {"callbacks", "it is an argument of lockstep.fit, and no setting"},
-    {"sampler batch_sampler",
-     "samples come in a seeded order; see --shuffle, or repeat some in the data set"},
+    {"sampler batch_sampler", "lockstep.fit takes sampler=, or a DataLoader that has one"},
 
     // These names concern data.
     {"train_data validation_data input_path", "use --datadir, --global_batch_size and --validation_fraction"},

@@ -16,7 +16,7 @@ from small_fit import Flaky, X, Y, contents, fit, network
 import lockstep
 from harness import assert_close
 from lockstep._fingerprints import data_digest, function_digest
-from lockstep._sample_record import digests_of
+from lockstep._loading.record import digests_of
 from on_disk import noise_png, put_arrays, put_images, put_shard, shard_members
 
 pytestmark = pytest.mark.usefixtures("in_a_new_folder")

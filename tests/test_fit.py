@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from plain_loop import IN_ORDER, in_pytorch
 from torch import nn
 from torch.nn.utils import prune
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
 import lockstep
 from harness import Job, assert_close, execute, wait_for
@@ -301,17 +301,11 @@ def test_a_path_goes_to_the_trainers_own_readers(tmp_path):
     assert lockstep.predict(model, tmp_path / "new", image_size=6).argmax(1).tolist() == [0, 1, 2, 0, 1]
 
 
-class Stream(IterableDataset):
-    def __iter__(self):
-        return iter(Points())
-
-
 @pytest.mark.parametrize(
     ("data", "keywords", "words"),
     [
         (Points(), dict(epohcs=3), "did you mean --epochs"),
-        (Stream(), {}, "IterableDataset .* give it __len__ and __getitem__"),
-        (DataLoader(Points()), {}, r"pass its \.dataset"),
+        (7, {}, "is no data set"),
         ([], {}, "is empty"),
         (Points().x, {}, "no target"),
         (Points(fault="raise", at=0), {}, "sample 0 of the training data raised KeyError"),

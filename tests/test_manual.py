@@ -64,6 +64,10 @@ def test_the_page_on_virtual_ranks(tmp_path):
     assert_identical(Run(tmp_path / "runs/one"), Run(tmp_path / "runs/two"))
 
 
+def test_the_page_on_data(tmp_path):
+    assert "the Mixture is read as 8 streams" in follow(ROOT / "docs/python-data.md", tmp_path)
+
+
 def test_the_page_on_your_own_loop(tmp_path):
     output = follow(ROOT / "docs/own-loop.md", tmp_path)
     assert float(re.search(r"1 {'accuracy': ([\d.]+)", output)[1]) > 0.9

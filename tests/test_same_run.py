@@ -187,7 +187,11 @@ def test_the_data_is_private_while_it_trains_and_gone_afterwards():
     Path("run/.lockstep-killed").mkdir(parents=True)
     Path("run/.lockstep-killed/.in-use").touch()
     modes = set()
-    fit(network(), on_event=lambda _: modes.add(Path("run/fit/data.pt").stat().st_mode & 0o777))
+    fit(
+        network(),
+        engine="eager",
+        on_event=lambda _: modes.add(Path("run/fit/data.pt").stat().st_mode & 0o777),
+    )
     assert modes == {0o600}
     assert not any(X[3].numpy().tobytes() in content for content in contents("run").values())
     assert not list(Path("run").rglob(".lockstep-*"))
@@ -217,15 +221,13 @@ def test_a_refused_call_leaves_the_model_as_it_was():
 def test_a_module_that_calls_fit_when_it_is_imported_starts_no_job_within_the_job():
     Path("mine.py").write_text(
         "import torch, lockstep\n"
-        "class Samples:\n"
-        "    def __len__(self): return 4\n"
-        "    def __getitem__(self, index): return torch.ones(2), 0\n"
-        "lockstep.fit(torch.nn.Linear(2, 2), Samples(), epochs=1)\n"
+        "class Model(torch.nn.Linear): pass\n"
+        "lockstep.fit(Model(2, 2), [(torch.ones(2), 0)], epochs=1, engine='eager')\n"
     )
     assert "if __name__ == '__main__'" in execute([sys.executable, "-c", "import mine"], env=HELPER).err
 
 
-@pytest.mark.parametrize("name", ["bf16", "fsdp", "sampler"])
+@pytest.mark.parametrize("name", ["bf16", "fsdp", "batch_sampler"])
 def test_an_argument_of_the_trainers_gets_its_counterpart_and_no_guess(name):
     with pytest.raises(lockstep.TrainingError, match="is not supported: "):
         fit(network(), **{name: 1})

@@ -1,11 +1,14 @@
 """Micro-batches that have shapes of their own, and samples that are grouped by length."""
 
+import collections
 import copy
 import json
 import os
 import random
+import statistics
 from pathlib import Path
 
+import datasets
 import numpy as np
 import pytest
 import torch
@@ -16,7 +19,7 @@ import lockstep
 import zoo
 from harness import DEVICE, Run, assert_close
 from hugging_face import IDS, pad
-from lockstep._grouping import balance_lengths
+from lockstep._loading.grouping import balance_lengths
 
 BATCH, RATE = 12, 0.2
 IN_ORDER = dict(shuffle=False, global_batch_size=BATCH, lr=RATE, epochs=1, device=DEVICE, engine="graph")
@@ -241,13 +244,36 @@ def test_samples_of_no_length_may_fill_a_micro_batch():
 
 
 def test_ranks_that_find_other_lengths_for_a_sample_do_not_train_on_it_twice():
-    class ByRank(list):
-        def __getitem__(self, index):
-            other = os.environ.get("OMPI_COMM_WORLD_RANK") == "1" and index == 2
-            return tagged([900])[0] if other else super().__getitem__(index)
+    class ByRank(dict):
+        def values(self):
+            return [[0] * (900 if os.environ.get("OMPI_COMM_WORLD_RANK") == "1" else 2)]
 
+    data = tagged([2, 3, 4] * 40)
+    data[2] = ByRank(data[2])
     with pytest.raises(lockstep.TrainingError, match="different lengths for one sample"):
-        lockstep.fit(Tagger(), ByRank(tagged([2, 3, 4] * 40)), collate_fn=pad, nproc=2, **IN_ORDER)
+        lockstep.fit(Tagger(), data, collate_fn=pad, nproc=2, **IN_ORDER)
+
+
+def test_no_sample_is_fetched_on_two_ranks(tmp_path):
+    def noting(rows):
+        with open(tmp_path / "fetches", "a") as log:
+            print(*rows["number"], file=log)
+        return {name: rows[name] for name in ("input_ids", "labels")}
+
+    rows = [
+        {name: torch.as_tensor(ids).tolist() for name, ids in item.items()}
+        for item in tagged([2, 30, 4, 90] * 50)
+    ]
+    data = (
+        datasets.Dataset.from_list(rows).add_column("number", list(range(len(rows)))).with_transform(noting)
+    )
+
+    def collate(items):
+        return pad([{name: torch.tensor(ids) for name, ids in item.items()} for item in items])
+
+    lockstep.fit(Tagger(), data, collate_fn=collate, nproc=2, **IN_ORDER | dict(epochs=1))
+    counts = collections.Counter((tmp_path / "fetches").read_text().split())
+    assert statistics.median(counts.values()) == 1  # The few samples that were probed have more.
 
 
 def test_the_longest_sample_may_fill_a_mask_that_the_model_slices():

@@ -144,7 +144,9 @@ nlohmann::json DataProcesses::exchange(Worker& worker, const nlohmann::json& req
                                        const Payload& payload) const {
   if (worker.loss) std::rethrow_exception(worker.loss);
   off_t offset = sizeof(WorkerStatus);
-  transfer_all(::pwrite, worker.memory, std::span(payload.given), offset);
+  if (payload.given)
+    payload.given(
+        [&](std::string_view piece) { transfer_all(::pwrite, worker.memory, std::span(piece), offset); });
   // A failed send is ignored, because await_reply() reports why the worker is gone.
   const std::string line = dump_json(request) + "\n";
   TEMP_FAILURE_RETRY(::send(worker.socket.get(), line.data(), line.size(), MSG_NOSIGNAL));

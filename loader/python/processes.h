@@ -30,9 +30,11 @@ class DataProcesses {
     std::function<pid_t(const std::vector<int>& descriptors)> fork;
   };
 
+  // A Writer passes bytes to its argument, a piece at a time.
+  using Writer = std::function<void(const std::function<void(std::string_view)>&)>;
   // A Payload has the bytes that travel with a request and its reply, through shared memory.
   struct Payload {
-    std::string_view given;
+    Writer given;
     // `wanted` takes the reply, and returns the places that the reply's bytes are copied to.
     std::function<std::vector<std::span<std::byte>>(const nlohmann::json& reply)> wanted;
     std::function<void()> while_waiting;

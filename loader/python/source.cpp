@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 
+#include "base/input_file.h"
 #include "base/json.h"
 #include "base/log.h"
 #include "base/text.h"
@@ -11,7 +13,7 @@
 namespace lockstep {
 namespace {
 
-// Each rank in a length-balancing group fetches all the group's samples, so a group has only a host's size.
+// Each rank in a length-balancing group deals all the group's samples, so a group has only a host's size.
 constexpr int kBalancingRanks = 8;
 constexpr std::int64_t kFieldAlignment = 64;
 
@@ -34,11 +36,14 @@ class PythonSource::Samples : public Dataset {
         fingerprint_(described.at("fingerprint")),
         contents_(described.at("contents")),
         tokens_(described.at("tokens")),
+        knows_lengths_(described.at("knows_lengths")),
+        is_quick_(described.at("is_quick")),
         looks_even_(described.at("looks_even")) {
     request_["fields"] = described.at("fields");
-    request_["record"] = described.at("record");
+    request_.update(described.at("traits"));
     std::ranges::transform(described.at("fields"), std::back_inserter(fields_), field_from);
     typical_ = batch_from(described.at("first")).fields;
+    if (const std::string table = described.at("table"); !table.empty()) table_ = InputFile(table).map();
   }
 
   std::int64_t size() const override { return size_; }
@@ -48,10 +53,15 @@ class PythonSource::Samples : public Dataset {
   std::string fingerprint() const override { return fingerprint_; }
   void add_contents(Checksum& checksum) const override { checksum.add(contents_); }
   std::optional<Batching> batching() const override {
-    return Batching{source_->workers_, source_->collates_, tokens_ ? kBalancingRanks : 1};
+    if (table_) return std::nullopt;
+    return Batching{source_->workers_, source_->collates_ || is_quick_,
+                    tokens_ && knows_lengths_ ? kBalancingRanks : 1};
   }
   void read(SampleKey key, std::span<std::byte* const> places) const override {
-    read_rows({&key, 1}, places);
+    if (!table_) return read_rows({&key, 1}, places);
+    const char* column = table_->view.data();
+    for (std::size_t f = 0; f < fields_.size(); column += size_ * fields_[f++].bytes())
+      std::memcpy(places[f], column + (key.id * fields_[f].bytes()), fields_[f].bytes());
   }
 
   void read_rows(std::span<const SampleKey> keys, std::span<std::byte* const> places) const override {
@@ -127,9 +137,13 @@ class PythonSource::Samples : public Dataset {
   std::string fingerprint_;
   std::string contents_;
   bool tokens_;
+  bool knows_lengths_;  // A rank can tell the lengths of the others' samples without fetching them.
+  bool is_quick_;       // A request for a few samples would cost more than fetching them.
   bool looks_even_;
   std::vector<Field> fields_;
   std::vector<Field> typical_;
+  // A data process has written small data in columns into this, a field after another, to be read without it.
+  std::optional<SharedBytes> table_;
 };
 
 PythonSource::PythonSource(const DataProcesses::Options& options, BatchSpec spec)
@@ -164,10 +178,9 @@ PythonSource::Opened PythonSource::open(Split source, Split use) {
 }
 
 std::vector<std::pair<std::string, double>> PythonSource::metrics(
-    std::string_view results, const std::function<void()>& while_waiting) {
-  const nlohmann::json reply =
-      processes_.ask({{"do", "metrics"}, {"bytes", results.size()}, {"original_target", original_target_}},
-                     {.given = results, .while_waiting = while_waiting});
+    const DataProcesses::Writer& results, const std::function<void()>& while_waiting) {
+  const nlohmann::json reply = processes_.ask({{"do", "metrics"}, {"original_target", original_target_}},
+                                              {.given = results, .while_waiting = while_waiting});
   std::vector<std::pair<std::string, double>> values;
   // The values come as text, since JSON has no NaN.
   for (const auto& pair : reply.at("values"))

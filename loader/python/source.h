@@ -43,8 +43,9 @@ class PythonSource : public std::enable_shared_from_this<PythonSource> {
   Opened open(Split source, Split use);
 
   bool has_metrics() const { return has_metrics_; }
-  // Calls the user's metrics on `results`, a safetensors file of `outputs.N` and of any `targets.N`.
-  std::vector<std::pair<std::string, double>> metrics(std::string_view results,
+  // Calls the user's metrics on `results`, which writes a safetensors file of `outputs.N` and of any
+  // `targets.N`.
+  std::vector<std::pair<std::string, double>> metrics(const DataProcesses::Writer& results,
                                                       const std::function<void()>& while_waiting);
 
  private:

@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from lockstep._errors import ExportError, TrainingError
     from lockstep._export import export
     from lockstep._fit import fit, predict
+    from lockstep._loading.mixture import mix
     from lockstep._rank.collectives import all_gather
     from lockstep._rank.job import Job
     from lockstep._rank.learner import Learner
@@ -23,6 +24,7 @@ __all__ = [
     "all_gather",
     "export",
     "fit",
+    "mix",
     "predict",
 ]
 _MODULES = dict(
@@ -35,6 +37,7 @@ _MODULES = dict(
     all_gather="_rank.collectives",
     export="_export",
     fit="_fit",
+    mix="_loading.mixture",
     predict="_fit",
 )
 

@@ -13,7 +13,7 @@ from lockstep._folders import has_run
 from lockstep._groups import with_patterns
 from lockstep._launch import LAUNCHER_SETTINGS, ask_trainer, flags_of
 from lockstep._recipe import Recipe
-from lockstep._samples import check_dataset, is_path
+from lockstep._samples import is_path
 from lockstep._trust import doubts_about, needs_python
 
 if TYPE_CHECKING:
@@ -35,23 +35,20 @@ def launcher_options(nproc: int | None, hostfile: PathLike | None, settings: dic
     return options
 
 
+def is_on_this_host(hostfile: PathLike | None) -> bool:
+    return hostfile is None and (
+        "SLURM_JOB_ID" not in os.environ
+        or (os.environ.get("SLURM_JOB_NUM_NODES") == "1" and os.environ.get("SLURMD_NODENAME") is not None)
+    )
+
+
 def checked_settings(recipe: Recipe, given: Mapping[str, Any]) -> dict[str, Any]:
     """Refuses a call that neither engine could run, and adds the settings that follow from the model."""
     source = recipe.source
     if taken := [name for name in ARGUMENTS if name in given]:
         raise TrainingError(f"{taken[0]} is no setting here, since the model and the data are arguments")
-    splits = {
-        role: data
-        for role, data in (("training", source.train), ("evaluation", source.eval))
-        if data is not None
-    }
-    if len(set(map(is_path, splits.values()))) > 1:
-        raise DataError("give both splits as data sets, or both as paths")
-    for role, data in splits.items():
-        if not is_path(data):
-            check_dataset(data, role)
-        elif source.collate_fn or source.metrics:
-            raise TrainingError("collate_fn and metrics need a Dataset, and not a path")
+    if source.metrics and is_path(source.train):
+        raise TrainingError("metrics need a Dataset, and not a path")
     if isinstance(recipe.loss, type):
         raise DataError(
             f"loss is the class {recipe.loss.__name__}; give an instance, {recipe.loss.__name__}()"
@@ -98,21 +95,26 @@ def run_on_some_engine(
     recipe: Recipe,
     settings: Mapping[str, Any],
     folder: Path | None,
+    is_local: bool,
     run: Callable[["GraphCall | EagerCall"], Result],
 ) -> Result:
     """Calls `run` with a graph if that is sure to be right or can't be done without, and otherwise with
-    Python."""
+    Python. A job that `is_local` has all its ranks on this host."""
 
     def as_graph(is_chosen: bool) -> Result:
         from lockstep._graph_call import GraphCall  # The exporter takes a second to import.
 
-        return run(GraphCall(recipe, settings, is_chosen))
+        return run(GraphCall(recipe, settings, is_local, is_chosen))
 
     def eagerly(reason: str) -> Result:
         show(f"the model runs eagerly, since {reason}")
-        return run(EagerCall(recipe, settings))
+        return run(EagerCall(recipe, settings, is_local))
 
-    asked, began, python = settings.get("engine", "auto"), engine_of_run(folder), needs_python(recipe)
+    asked, began, python = (
+        settings.get("engine", "auto"),
+        engine_of_run(folder),
+        needs_python(recipe, settings),
+    )
     if asked not in ("auto", "graph", "eager"):
         raise TrainingError(f"engine is auto, graph or eager, and not {asked!r}")
     if began is not None and asked not in ("auto", began):

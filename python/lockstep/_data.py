@@ -18,25 +18,26 @@ from torch import nn
 from lockstep._checks import shortened
 from lockstep._collator import OnlyKeys
 from lockstep._conventions import parameters_of
-from lockstep._errors import TrainingError
+from lockstep._errors import DataError, TrainingError
 from lockstep._export_spec import Batch, ExportSpec, batch_of
 from lockstep._fingerprints import digest_of
 from lockstep._folders import DATA_FILE, SOURCE_FILE
 from lockstep._launch import ask_trainer, flags_of
-from lockstep._recipe import store as store_privately
+from lockstep._loading.forks import in_a_copy
+from lockstep._loading.source import Source
+from lockstep._loading.worker import error_message, with_expected_samples
+from lockstep._pickling import store as store_privately
 from lockstep._samples import (
     LABEL_KEYS,
     Collate,
     collated,
     first_full_item,
     is_empty,
-    keeping_generators,
     probed_ids,
     seed_generators,
     shorter_items,
 )
 from lockstep._shapes import axes_of, differing_axes
-from lockstep._worker import Source, error_message
 
 IMAGE_SETTINGS = ("image_size", "resize_size", "channels", "mean", "stddev", "exif_orientation")
 RECOLLATIONS = 8  # Collating this often shows whether a collate_fn draws random numbers.
@@ -45,13 +46,12 @@ SOURCE_TEXT = '''"""The data of a lockstep.fit call, for --data_source."""
 import sys
 from pathlib import Path
 
-import torch
+from lockstep import _pickling
 
 
 def load():
     sys.path[:0] = {search_path!r}
-    torch.set_default_dtype({dtype})
-    return torch.load(Path(__file__).with_name("data.pt"), "cpu", weights_only=False, mmap=True)
+    return _pickling.load(Path(__file__).with_name("data.pt"))
 '''
 
 
@@ -65,6 +65,7 @@ class Data:
     collates_by_chance: bool = False
     shorter: list[Batch] = field(default_factory=list)  # one sample, and each cut of it that gets padded
     one_by_one: bool = False
+    takes_fewer_keys: bool = False  # The collate_fn works only without the keys that the model does not take.
     digest: str = ""  # the training data's digest; empty if the trainer's readers open the data
     collator_digest: str = ""
 
@@ -102,14 +103,11 @@ def size_of(tensors: tuple[torch.Tensor, ...]) -> int:
     return sum(tensor.numel() for tensor in tensors)
 
 
-def store(source: Source, folder: Path) -> Source:
-    """Saves the source and returns a copy as the data processes load it, so fetches spare the user's data."""
-    store_privately(vars(source), folder / DATA_FILE)
+def store(source: Source, folder: Path) -> None:
+    """Saves the source for the data processes of other hosts."""
+    store_privately(with_expected_samples(source), folder / DATA_FILE, nn.Module())
     search_path = [os.path.abspath(entry) for entry in sys.path]
-    (folder / SOURCE_FILE).write_text(
-        SOURCE_TEXT.format(search_path=search_path, dtype=torch.get_default_dtype()), "utf-8"
-    )
-    return Source(**torch.load(folder / DATA_FILE, "cpu", weights_only=False, mmap=True))
+    (folder / SOURCE_FILE).write_text(SOURCE_TEXT.format(search_path=search_path), "utf-8")
 
 
 def probed_items(source: Source) -> list[Any]:
@@ -119,7 +117,7 @@ def probed_items(source: Source) -> list[Any]:
         for index in probed_ids(len(data)) if data is not None else ():
             seed_generators(index)
             with contextlib.suppress(Exception):
-                items.append(data[index])  # type: ignore[index]
+                items.append(data[index])
     return [item for item in items if not is_empty(item)] or items
 
 
@@ -129,7 +127,7 @@ def splits_differ_in_size(source: Source, model: nn.Module) -> bool:
     for data in (source.train, source.eval):
         with contextlib.suppress(Exception):
             seed_generators(0)
-            batch = batch_of(collated([data[0]], None), model)  # type: ignore[index]
+            batch = batch_of(collated([data[0]], None), model)
             shapes.add(tuple(tensor.shape for tensor in batch.tensors()))
     return len(shapes) > 1
 
@@ -137,7 +135,10 @@ def splits_differ_in_size(source: Source, model: nn.Module) -> bool:
 def batch_from(source: Source, model: nn.Module, items: list[Any], seed: int = 0) -> Batch:
     seed_generators(seed)
     copies = copy.deepcopy(items)  # A collate_fn may change its items.
-    return batch_of(collated(copies, source.collate_fn), model)
+    batch = batch_of(collated(copies, source.collate_fn), model)
+    if source.collate_fn is not None and any(tensor.shape[:1] != (len(items),) for tensor in batch.tensors()):
+        raise DataError("a graph needs a row for each sample in every tensor that the collate_fn makes")
+    return batch
 
 
 def padded_cuts(source: Source, model: nn.Module, item: Any) -> list[Batch]:
@@ -188,38 +189,46 @@ def collated_data(source: Source, model: nn.Module, first: list[Any], probed: li
     )
 
 
-def python_data(source: Source, model: nn.Module, folder: Path, one_by_one: bool) -> Data:
-    """Stores and probes the data. Sizes can vary within a split only with a collate_fn or `one_by_one`."""
+def python_data(source: Source, model: nn.Module, one_by_one: bool) -> Data:
+    """Probes the data. Sizes can vary within a split only with a collate_fn or `one_by_one`."""
     source.take_digests()
-    stored = store(source, folder)
-    role, data = ("training", stored.train) if stored.train is not None else ("evaluation", stored.eval)
+    data = in_a_copy(lambda: probe(source, model, one_by_one))
+    if data.takes_fewer_keys and source.collate_fn is not None:
+        source.collate_fn = OnlyKeys(source.collate_fn, keys_of(model))
+    return data
+
+
+def probe(source: Source, model: nn.Module, one_by_one: bool) -> Data:
+    role, data = ("training", source.train) if source.train is not None else ("evaluation", source.eval)
     assert data is not None
     place, items = "", []
-    with keeping_generators():
-        try:
-            for index in (0, 1 % len(data)):
-                place = f"sample {index} of the {role} data"
-                seed_generators(index)
-                items.append(data[index])
-            place = f"collating samples of the {role} data"
-            may_vary = source.collate_fn or one_by_one or splits_differ_in_size(stored, model)
-            probed = probed_items(stored) if may_vary else []
-            if source.collate_fn and any(map(is_empty, items)):
-                items = [first_full_item(data)] * 2
-            if source.collate_fn and needs_fewer_keys(stored, model, [*items, *probed]):
-                source.collate_fn = OnlyKeys(source.collate_fn, keys_of(model))
-                stored = store(source, folder)
-            taken = collated_data(stored, model, items[:1] * 2 if one_by_one else items, probed)
-            shorter = padded_cuts(stored, model, items[0]) if source.collate_fn else []
-            return replace(
-                taken,
-                shorter=shorter,
-                one_by_one=one_by_one,
-                digest=source.training_digest,
-                collator_digest=collator_digest(stored, model),
-            )
-        except Exception as error:
-            raise TrainingError("\n".join(error_message(place, error).values())) from error
+    try:
+        for index in (0, 1 % len(data)):
+            place = f"sample {index} of the {role} data"
+            seed_generators(index)
+            items.append(data[index])
+        place = f"collating samples of the {role} data"
+        may_vary = source.collate_fn or one_by_one or splits_differ_in_size(source, model)
+        probed = probed_items(source) if may_vary else []
+        if source.collate_fn and any(map(is_empty, items)):
+            items = [first_full_item(data)] * 2
+        takes_fewer_keys = bool(source.collate_fn) and needs_fewer_keys(source, model, [*items, *probed])
+        if source.collate_fn and takes_fewer_keys:
+            source.collate_fn = OnlyKeys(source.collate_fn, keys_of(model))
+        taken = collated_data(source, model, items[:1] * 2 if one_by_one else items, probed)
+        shorter = padded_cuts(source, model, items[0]) if source.collate_fn else []
+        return replace(
+            taken,
+            shorter=shorter,
+            one_by_one=one_by_one,
+            takes_fewer_keys=takes_fewer_keys,
+            digest=source.training_digest,
+            collator_digest=collator_digest(source, model),
+        )
+    except Exception as error:
+        # A collate_fn may fail only for a probe's odd batches, so Python ranks are worth a try.
+        kind = DataError if place.startswith("collating") and source.collate_fn else TrainingError
+        raise kind("\n".join(error_message(place, error).values())) from error
 
 
 def keys_of(model: nn.Module) -> set[str]:

@@ -8,7 +8,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.export import ExportedProgram
 
 from lockstep._errors import ExportError
-from lockstep._recipe import global_hooks, hooks_of
+from lockstep._pickling import global_hooks, hooks_of
 from lockstep._snapshots import has_values
 from lockstep._state import PythonState
 from lockstep._trainable import Tensors, Trainable, in_mode, keeping_state, leaving_no_trace, with_rows

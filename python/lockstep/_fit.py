@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import itertools
 import json
-import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
@@ -14,7 +13,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import nn
 
-from lockstep._call import NoGraphError, PathLike, checked_settings, launcher_options, run_on_some_engine
+from lockstep._call import (
+    NoGraphError,
+    PathLike,
+    checked_settings,
+    is_on_this_host,
+    launcher_options,
+    run_on_some_engine,
+)
 from lockstep._conventions import Loss, unwrapped
 from lockstep._devices import on_the_cpu, preferring_the_cpu
 from lockstep._eager_call import EagerCall, give_shapes_to_lazy_modules, name_of
@@ -31,12 +37,13 @@ from lockstep._launch import (
     refuse_unused_gpus,
     run_job,
 )
+from lockstep._loading.loaders import source_of
+from lockstep._loading.source import Source
 from lockstep._metrics import Metrics
 from lockstep._recipe import Recipe
 from lockstep._run import PREDICTIONS_FILE, Line, Run
-from lockstep._samples import Collate, Samples, is_path
+from lockstep._samples import Collate, Samples, is_path, is_stream
 from lockstep._state_codec import Decoder
-from lockstep._worker import Source
 
 if TYPE_CHECKING:
     from lockstep._graph_call import GraphCall
@@ -103,7 +110,7 @@ def unnamed_folders(runs: Path, call: "Call", identity: Identity) -> Iterator[Pa
     facts = (
         call.mark(),
         digest_of(model.state_dict().values()),
-        len(train) if isinstance(train, Sized) else 0,
+        len(train) if isinstance(train, Sized) and not is_stream(train) else 0,
     )
     mark = hashlib.sha256(repr((facts, flags_of(call.settings))).encode()).hexdigest()[:6]
     for folder in (runs / f"{name_of(model).lower()}-{mark}-{number}" for number in itertools.count(1)):
@@ -137,12 +144,14 @@ def refuse_beside_a_launcher(
 
 def fit(
     model: nn.Module,
-    train_data: Samples | PathLike,
-    eval_data: Samples | PathLike | None = None,
+    train_data: Samples | Iterable[Any] | PathLike,
+    eval_data: Samples | Iterable[Any] | PathLike | None = None,
     *,
     loss: Loss | None = None,
     metrics: Metrics | None = None,
+    preprocess_logits_for_metrics: Callable[[Any, Any], Any] | None = None,
     collate_fn: Collate | None = None,
+    sampler: Iterable[Any] | None = None,
     callbacks: Sequence[Callable[..., object]] = (),
     optimizer: str | Callable[..., torch.optim.Optimizer] | None = None,
     lr_scheduler: Callable[..., Any] | None = None,
@@ -153,13 +162,16 @@ def fit(
 ) -> Run:
     """Trains `model` on `nproc` ranks, and loads the trained weights back into it.
 
-    The data is any map-style Dataset, or a path for the trainer's own readers. An item, or what
+    The data is a Dataset, a stream, a DataLoader, or a path for the trainer's own readers. An item, or what
     `collate_fn` makes of a micro-batch's items, is `(*inputs, target)`, or a mapping by forward's argument
     names with `labels`. Under trainrun, mpirun or srun, every rank makes this call, and it joins their job.
 
     `loss(output, target)` gives a mean or (sum, count). Without it, the model's own loss is used, or else
     cross-entropy.
     `metrics(outputs, targets)` gets the whole evaluation set, and gives a dict of numbers.
+    `preprocess_logits_for_metrics(outputs, targets)` first turns each micro-batch's outputs into smaller
+    ones.
+    `sampler` is a torch Sampler, or a weight for each sample.
     `callbacks` are each called as `f(step, model)` on every rank after each update, with the live model.
     `optimizer` is a name, or a function from the parameters to a torch.optim optimizer.
     `lr_scheduler` is a function from that optimizer to a scheduler, which steps after each update.
@@ -172,8 +184,8 @@ def fit(
     if train_data is None:
         raise TrainingError("there is no training data")
     refuse_other_launchers()
-    splits: tuple[Any, Any] = (train_data, eval_data)
-    source, is_named = Source(*splits, collate_fn, metrics), optimizer is None or isinstance(optimizer, str)
+    source, settings = source_of(train_data, eval_data, collate_fn, sampler, settings)
+    source.metrics, is_named = metrics, optimizer is None or isinstance(optimizer, str)
     recipe = Recipe(
         unwrapped(model),
         source,
@@ -181,6 +193,7 @@ def fit(
         list(callbacks) if isinstance(callbacks, Iterable) else [callbacks] * (callbacks is not None),
         None if isinstance(optimizer, str) else optimizer,
         lr_scheduler,
+        preprocess_logits_for_metrics,
     )
     recipe.check()
     settings = checked_settings(
@@ -208,7 +221,11 @@ def fit(
     if not is_path(train_data):
         settings = with_mode(settings, source, eval_data is not None)
     return run_on_some_engine(
-        recipe, settings, folder, lambda call: fit_with(call, folder, options, allowed, on_event)
+        recipe,
+        settings,
+        folder,
+        is_on_this_host(hostfile),
+        lambda call: fit_with(call, folder, options, allowed, on_event),
     )
 
 
@@ -236,7 +253,7 @@ def fit_with(
             held.enter_context(forgetting_unless_run(folder))
             refuse_another_run(folder, model, identity, allowed, "init_checkpoint" in call.settings)
             with unless_chosen(call):
-                command = [program("trainrun"), *options, *call.command(scratch, folder)]
+                command = [program("trainrun"), *options, *call.command(folder)]
             new_files = {*folder.glob("fit/*.pt2"), *folder.glob(CHANGING_FILE)} - before
             return folder, Launch(command, token, new_files if has_run(folder) else set()), identity
 
@@ -244,7 +261,10 @@ def fit_with(
         folder, launch, identity = preferring_the_cpu(modules, prepare)
         with on_the_cpu(modules), keeping_modes(recipe):
             call.release_memory()
-            with unless_chosen(call, lambda error: refuses_the_archive(error) and not has_run(folder)):
+            with (
+                unless_chosen(call, lambda error: refuses_the_archive(error) and not has_run(folder)),
+                call.serving(),
+            ):
                 train(folder, launch, on_event)
             run = Run(folder, launch.command, call.engine)
             hand_back(
@@ -292,7 +312,7 @@ def train(folder: Path, launch: Launch, on_event: Callable[[Line], object] | Non
 
 def predict(
     model: nn.Module,
-    data: Samples | PathLike,
+    data: Samples | Iterable[Any] | PathLike,
     *,
     collate_fn: Collate | None = None,
     nproc: int | None = None,
@@ -307,8 +327,8 @@ def predict(
     With a `model_dir`, the files stay in its subfolder predict/, and images are read as that run read them.
     """
     refuse_other_launchers()
-    given: Any = data
-    recipe = Recipe(unwrapped(model), Source(None, given, collate_fn))
+    source, settings = source_of(None, data, collate_fn, None, settings)
+    recipe = Recipe(unwrapped(model), source)
     settings = checked_settings(recipe, settings | {"mode": "predict"})
     if (launch := launched_as()) is not None:
         from lockstep._rank.joined import predict_in_this_job
@@ -319,15 +339,14 @@ def predict(
 
     refuse_unused_gpus(settings)
     options, named = launcher_options(nproc, hostfile, settings), settings.pop("model_dir", None)
-    # Other hosts can't see this host's temporary folder.
-    across_hosts = hostfile is not None or "SLURM_JOB_ID" in os.environ
-    place = Path(named or ("runs" if across_hosts else tempfile.gettempdir())).absolute()
+    is_local = is_on_this_host(hostfile)  # Other hosts can't see this host's temporary folder.
+    place = Path(named or (tempfile.gettempdir() if is_local else "runs")).absolute()
     if named and is_path(data):
         from lockstep._data import image_settings_of
 
         settings = image_settings_of(Path(named)) | settings
     return run_on_some_engine(
-        recipe, settings, None, lambda call: predict_with(call, place, bool(named), options)
+        recipe, settings, None, is_local, lambda call: predict_with(call, place, bool(named), options)
     )
 
 
@@ -340,12 +359,13 @@ def predict_with(call: "Call", place: Path, is_named: bool, options: list[str]) 
 
         def prepare() -> list[str]:
             with unless_chosen(call), call.preparing(scratch):
-                return [program("trainrun"), *options, *call.command(scratch, folder)]
+                return [program("trainrun"), *options, *call.command(folder)]
 
         command = preferring_the_cpu(call.recipe.model, prepare)
         with on_the_cpu(call.recipe.model), unless_chosen(call, refuses_the_archive):
             call.release_memory()
-            run_job(command, token)
+            with call.serving():
+                run_job(command, token)
         with safe_open(folder / PREDICTIONS_FILE, "pt") as file:
             stored, metadata = {name: file.get_tensor(name).clone() for name in file.keys()}, file.metadata()  # noqa: SIM118
     if call.engine == "eager":

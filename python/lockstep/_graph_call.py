@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 
 from lockstep._conventions import scalars_in
-from lockstep._data import Data, path_settings, python_data, stored_data
+from lockstep._data import Data, path_settings, python_data, store, stored_data
 from lockstep._devices import release_memory
 from lockstep._dropped import REMEDY, refuse_changed_state, refuse_hooks
 from lockstep._errors import ExportError
@@ -20,13 +20,16 @@ from lockstep._export import COUPLED
 from lockstep._export_cache import archive_in, graph_key
 from lockstep._export_spec import ExportSpec, export_spec_of, prediction_spec
 from lockstep._fingerprints import digest_of
-from lockstep._folders import DATA_FILE, SOURCE_FILE, has_run
+from lockstep._folders import SOURCE_FILE, has_run
 from lockstep._launch import ask_trainer, flags_of, program
+from lockstep._loading.graph_worker import GraphWorker
+from lockstep._loading.server import new_address, serving
 from lockstep._lora import with_unit_alpha
 from lockstep._precision import expected_autocast
 from lockstep._predictions import predictions_in
 from lockstep._recipe import Recipe
 from lockstep._samples import is_path
+from lockstep._serve import SERVER_VARIABLE
 from lockstep._trainable import in_mode, keeping_state, leaving_no_trace, with_rows
 from lockstep._transformers import as_reference, left_in_evaluation_mode
 from lockstep._trust import metrics_use_the_model
@@ -36,12 +39,13 @@ class GraphCall:
     engine = "graph"
     release_memory = staticmethod(release_memory)
 
-    def __init__(self, recipe: Recipe, settings: Mapping[str, Any], is_chosen: bool) -> None:
+    def __init__(self, recipe: Recipe, settings: Mapping[str, Any], is_local: bool, is_chosen: bool) -> None:
         """Unless a graph `is_chosen` by the user, anything that it could only warn of raises ExportError."""
         self.recipe, self.model, self.source, self.is_chosen = recipe, recipe.model, recipe.source, is_chosen
         self.predicts = self.source.train is None
         splits = (self.source.eval, None) if self.predicts else (self.source.train, self.source.eval)
         self.from_files = is_path(splits[0])
+        self.address = new_address() if is_local and not self.from_files else None
         defaults: dict[str, Any] = {"model": "model.pt2"}
         if self.from_files:
             defaults |= path_settings(self.model, *splits)
@@ -80,7 +84,7 @@ class GraphCall:
             return stored_data(self.settings, scratch, self.predicts)
         ask_trainer("--print_config", *flags_of(self.settings))  # This refuses a wrong setting at once.
         sizes = (self.settings.get("batch_size"), self.settings.get("global_batch_size"))
-        return python_data(self.source, self.model, scratch, one_by_one=1 in sizes)
+        return python_data(self.source, self.model, one_by_one=1 in sizes)
 
     def export_spec(self) -> ExportSpec:
         if self.predicts:
@@ -147,22 +151,26 @@ class GraphCall:
                 fit_folder, self.spec, key, weights, autocast, resumes=resumes, trains=not self.predicts
             )
 
-    def command(self, scratch: Path, folder: Path) -> list[str]:
+    def command(self, folder: Path) -> list[str]:
         """Returns trainrun's last options, and the program with its flags."""
         settings = (
             {"task": self.spec.task} | self.settings | {"model": self.archive(folder), "model_dir": folder}
         )
         if self.from_files:
             return [program("trainer"), *flags_of(settings)]
-        for name in (DATA_FILE, SOURCE_FILE):
-            (scratch / name).replace(folder / "fit" / name)
+        if self.address is None:
+            store(self.source, folder / "fit")
         settings["data_source"] = f"{folder / 'fit' / SOURCE_FILE}:load"
         home = Path(__file__).parents[1]
         search_path = [str(home)] * (home.name != "site-packages") + os.environ.get("PYTHONPATH", "").split(
             os.pathsep
         )
         variable = "PYTHONPATH=" + os.pathsep.join(dict.fromkeys(filter(None, search_path)))
-        return ["-x", variable, program("trainer"), *flags_of(settings)]
+        server = f"{SERVER_VARIABLE}={self.address or ''}"
+        return ["-x", variable, "-x", server, program("trainer"), *flags_of(settings)]
+
+    def serving(self) -> contextlib.AbstractContextManager[None]:
+        return serving(self.address, self.source, GraphWorker) if self.address else contextlib.nullcontext()
 
 
 @contextlib.contextmanager

@@ -136,7 +136,7 @@ class Console:
                 warnings.filterwarnings("ignore", "IProgress not found")  # tqdm's text bar will do.
                 from tqdm.auto import tqdm
             self.bar = tqdm(total=last, initial=step, unit="step")
-        self.bar.total = last
+        self.bar.total = last or None  # A run on a stream may not know its last step.
         self.bar.set_postfix_str(loss, refresh=False)
         self.bar.update(step - self.bar.n)
 

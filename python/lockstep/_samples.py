@@ -5,7 +5,7 @@ import hashlib
 import os
 import random
 import struct
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any, Protocol
 
 import numpy as np
@@ -31,15 +31,20 @@ def is_path(data: Any) -> bool:
     return isinstance(data, str | os.PathLike)
 
 
+def is_stream(data: Any) -> bool:
+    if isinstance(data, DataLoader | Set):
+        return False
+    return isinstance(data, IterableDataset) or (
+        isinstance(data, Iterable) and not hasattr(data, "__getitem__") and not is_path(data)
+    )
+
+
 def check_dataset(data: Any, role: str) -> None:
     name = f"the {role} data, a {type(data).__name__},"
-    if isinstance(data, DataLoader):
-        raise DataError(f"{name} batches and shuffles by itself; pass its .dataset, and its collate_fn")
-    if isinstance(data, IterableDataset) or not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
-        raise DataError(
-            f"{name} is not map-style. Ranks share samples out, and a resume goes on, by an index that "
-            "an IterableDataset lacks; give it __len__ and __getitem__, or pass list(data)"
-        )
+    if is_stream(data):
+        return
+    if not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
+        raise DataError(f"{name} is no data set; give it __len__ and __getitem__, or __iter__")
     if isinstance(data, Mapping) and 0 not in data:
         raise DataError(f"{name} has the keys {list(data)[:4]}; pass one split, or a list of samples")
     if len(data) == 0:

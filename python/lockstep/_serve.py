@@ -1,68 +1,60 @@
-"""Calls the function of a --data_source, and serves its data to a trainer.
+"""Gives a trainer its data processes: python -m lockstep._serve SOURCE RANK_PID FIRST_DESCRIPTOR WORKERS
 
-loader/python/processes.cpp starts it with SOURCE, the rank's pid, the first descriptor and the number of
-workers.
+loader/python/processes.cpp starts it. Under fit, the processes are forked from the user's script, and this
+one only holds the connection to that. So it imports nothing large until it knows that it must.
 """
 
-# ruff: noqa: E402
 import gc
-
-gc.disable()  # The imports leave no garbage, and looking for some would take a third of their time.
-
-import importlib
-import importlib.util
+import os
+import signal
+import socket
+import struct
 import sys
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
 
-from lockstep._data_processes import supervise
-from lockstep._errors import DataError
-from lockstep._samples import check_dataset, seed_generators
-from lockstep._worker import Source, Worker
+from lockstep._errors import TrainingError
+from lockstep._orphans import die_with, outlast_stop_signals
 
-
-def call(source: str) -> Any:
-    place, _, function = source.rpartition(":")
-    if not place.endswith(".py"):
-        module = importlib.import_module(place)
-    elif (
-        Path(place).is_file()
-        and (spec := importlib.util.spec_from_file_location("lockstep_data_source", place))
-        and spec.loader
-    ):
-        sys.path.insert(0, str(Path(place).absolute().parent))  # Python does the same for a script.
-        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
-    else:
-        raise DataError(f"{place} does not exist on this host")
-    if not callable(getattr(module, function, None)):
-        raise DataError(f"{place} has no function '{function}'")
-    return getattr(module, function)()
+SERVER_VARIABLE = "LOCKSTEP_DATA_SERVER"
+DESCRIPTORS_PER_WORKER = 3
+NUMBER = struct.Struct("i")
 
 
-def load(name: str) -> Source:
-    sys.argv = [name.rpartition(":")[0]]
-    seed_generators()  # This makes a random_split() the same on every rank and in every start.
-    parts = call(name)
-    if isinstance(parts, tuple) and len(parts) == 2:
-        parts = {"train": parts[0], "eval": parts[1]}
-    if not isinstance(parts, Mapping) or not parts or not set(parts) <= set(vars(Source())):
-        given = f"the keys {list(parts)}" if isinstance(parts, Mapping) else f"a {type(parts).__name__}"
-        raise DataError(
-            f"expected (train, eval), or a dict of train, eval, collate_fn and metrics, not {given}"
-        )
-    source = Source(**parts)
-    for role, data in (("training", source.train), ("evaluation", source.eval)):
-        if data is not None:
-            check_dataset(data, role)
-    return source
+def connect(address: str, descriptors: Sequence[int]) -> tuple[socket.socket, int]:
+    """Has lockstep/_loading/server.py serve the descriptors. Returns the connection, and the pid of a process
+    group that lives until that closes."""
+    connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    try:
+        connection.connect(f"\0{address}")
+        connection.send(NUMBER.pack(len(descriptors) // DESCRIPTORS_PER_WORKER))
+        for first in range(0, len(descriptors), DESCRIPTORS_PER_WORKER):
+            socket.send_fds(connection, [b"w"], descriptors[first : first + DESCRIPTORS_PER_WORKER])
+        return connection, NUMBER.unpack(connection.recv(NUMBER.size))[0]
+    except (OSError, struct.error) as error:
+        raise TrainingError(
+            f"cannot get the data from the script that called fit: {error}. Ranks on other hosts need "
+            "hostfile="
+        ) from None
 
 
 def main(name: str, rank: int, first: int, workers: int) -> None:
-    gc.freeze()  # Later collections skip what the imports made, so forked workers keep sharing its pages.
+    die_with(rank, signal.SIGKILL)
+    descriptors = range(first, first + DESCRIPTORS_PER_WORKER * workers)
+    if address := os.environ.get(SERVER_VARIABLE):
+        outlast_stop_signals()
+        connection, _ = connect(address, descriptors)
+        os.closerange(descriptors.start, descriptors.stop)
+        connection.recv(1)
+        return
+
+    gc.disable()  # The imports leave no garbage, and looking for some would take a third of their time.
+    from lockstep._loading.data_source import load
+    from lockstep._loading.graph_worker import GraphWorker
+    from lockstep._loading.processes import supervise
+
+    gc.freeze()
     gc.enable()
-    supervise(name, lambda: load(name), Worker, rank, range(first, first + 3 * workers))
+    supervise(name, lambda: load(name), GraphWorker, descriptors)
 
 
 if __name__ == "__main__":

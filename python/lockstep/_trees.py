@@ -1,12 +1,15 @@
 """Handles batches and outputs, which are any tree of tuples, lists, mappings, tensors and other values."""
 
+import contextlib
 import copy
+import functools
 import io
 import pickle
 import struct
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
+import cloudpickle
 import torch
 
 from lockstep._origins import find_class, is_users_code
@@ -90,6 +93,23 @@ def flat_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8)  # One element may have any stride.
 
 
+@functools.cache
+def definition_of(kind: type) -> bytes:
+    with contextlib.suppress(Exception):  # A process that has the class needs no definition.
+        return cloudpickle.dumps(kind)
+    return b""
+
+
+def class_from(module: str, name: str, address: int, definition: bytes) -> type:
+    """A rank lacks a class of the script's that only the data uses."""
+    try:
+        return find_class(module, name, address)
+    except LookupError:
+        if not definition:
+            raise
+        return pickle.loads(definition)
+
+
 class TreePickler(pickle.Pickler):
     """Pickles a tree for a process that runs the same script. A tensor's bytes stay out of the pickle."""
 
@@ -98,7 +118,7 @@ class TreePickler(pickle.Pickler):
             memory = pickle.PickleBuffer(flat_bytes(value.cpu()).numpy())
             return tensor_over, (memory, value.dtype, tuple(value.shape))
         if isinstance(value, type) and (is_users_code(value) or "<locals>" in value.__qualname__):
-            return find_class, (value.__module__, value.__qualname__, id(value))
+            return class_from, (value.__module__, value.__qualname__, id(value), definition_of(value))
         return NotImplemented
 
 

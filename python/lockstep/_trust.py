@@ -3,7 +3,7 @@
 import contextlib
 import io
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import cloudpickle
@@ -12,19 +12,30 @@ import torch
 from torch import nn
 
 from lockstep._conventions import is_stock_loss
+from lockstep._loading.fetcher import reads_batches
+from lockstep._loading.sampling import CollateWhole, Sampled, epoch_followers
 from lockstep._namespaces import reach_of
 from lockstep._origins import is_users_code, module_name_of
-from lockstep._recipe import Recipe, global_hooks, hooks_of, patches_under
+from lockstep._pickling import global_hooks, hooks_of, patches_under
+from lockstep._recipe import Recipe
+from lockstep._samples import is_stream
 
 # The tests hold these libraries' models to plain PyTorch, and an export checks each model again.
 TRUSTED_LIBRARIES = ("torch", "torchvision", "timm", "transformers", "peft")
 
 
-def needs_python(recipe: Recipe) -> str | None:
+def needs_python(recipe: Recipe, settings: Mapping[str, Any]) -> str | None:
     """Returns the argument that no graph can run, if there is one."""
-    if recipe.callbacks:
-        return "callbacks= run in the ranks"
-    return "the optimizer is torch.optim's" if recipe.optimizer is not None else None
+    needs = {
+        "callbacks= run in the ranks": recipe.callbacks,
+        "the optimizer is torch.optim's": recipe.optimizer is not None,
+        "the data is a stream": is_stream(recipe.source.train),
+        "the DataLoader's batches are its own": isinstance(recipe.source.collate_fn, CollateWhole),
+        "train_tokens counts labels in the ranks": settings.get("train_tokens"),
+        "evaluation has a collate_fn of its own": recipe.source.eval_collate_fn is not None,
+        "preprocess_logits_for_metrics runs in the ranks": recipe.preprocess is not None,
+    }
+    return next((need for need, holds in needs.items() if holds), None)
 
 
 def metrics_use_the_model(recipe: Recipe) -> bool:
@@ -85,6 +96,11 @@ def doubts_about(recipe: Recipe) -> Iterator[str]:
     """Yields the reasons why a graph might differ. Only code that is known to be a pure function has none."""
     if recipe.loss is not None and not isinstance(recipe.loss, nn.Module) and not is_stock_loss(recipe.loss):
         yield "the loss is a function of your own"
+    for data in (one.data if isinstance(one, Sampled) else one for one in recipe.source.splits().values()):
+        if epoch_followers(data):
+            yield "the data's set_epoch() may change its shapes"
+        if is_users_code(type(data)) and reads_batches(data):
+            yield "the data's __getitems__ may make batches of any form"
     if metrics_use_the_model(recipe):
         yield "metrics use the model"
     for prefix, root in zip(("model", "loss"), recipe.parts().values(), strict=False):

@@ -194,6 +194,7 @@ void bind_data(py::module_& module) {
         const Cursor next = order.next({epoch, position});
         return std::pair(next.epoch, next.position);
       });
+  module.attr("UNKNOWN_COUNT") = kUnknownCount;
   module.def("share_of", [](std::int64_t total, std::int64_t pieces, std::int64_t index) {
     const Range share = share_of(total, pieces, index);
     return std::pair(share.begin, share.begin + share.size);
@@ -212,7 +213,11 @@ void bind_data(py::module_& module) {
         options.fork = std::move(fork);
         return std::make_unique<DataWorkers>(options, rank.job().rank.activity.heartbeat());
       }))
-      .def("submit", &DataWorkers::submit);
+      .def("submit", &DataWorkers::submit)
+      .def(
+          "has_reply",
+          [](const DataWorkers& self, double seconds) { return self.has_reply(Seconds(seconds)); },
+          Unlocked());
 }
 
 // Returns an object that calls `callback` when it is dropped, with the type of the exception that is
@@ -297,20 +302,24 @@ void bind_run(RankClass& rank) {
       .def("order", [](const ScriptRank& self) { return self.loop().plan().order; })
       .def("start", in_step([](ScriptRank& self) { self.loop().start(); }))
       .def("has_steps_left", [](const ScriptRank& self) { return self.loop().has_steps_left(); })
+      .def("note_stream_batch", [](const ScriptRank& self, std::int64_t samples,
+                                   bool ends_epoch) { self.task().note_batch({samples, ends_epoch}); })
       .def("begin_step", in_step([](ScriptRank& self) {
              const std::int64_t samples = self.loop().begin_step().samples;
              const RunState& at = self.loop().state();
              return std::array{at.step(), at.epoch(), at.position(), samples};
            }))
       .def("end_step", in_step([](ScriptRank& self, const std::vector<NamedValues>& by_member,
-                                  const std::vector<NamedValues>& evaluations, bool has_user_values) {
+                                  const std::vector<NamedValues>& evaluations, bool has_user_values,
+                                  std::int64_t tokens) {
              self.task().note_values({by_member, evaluations, has_user_values});
-             self.loop().end_step();
+             self.loop().end_step(tokens);
            }))
       .def("cancel_step", in_step([](ScriptRank& self) { self.loop().cancel_step(); }))
       .def("finish", in_step([](ScriptRank& self) { return static_cast<int>(self.loop().finish()); }))
       .def("last_step", [](const ScriptRank& self) { return self.loop().last_step(); })
       .def("steps_taken", [](const ScriptRank& self) { return self.loop().state().step(); })
+      .def("tokens_taken", [](const ScriptRank& self) { return self.loop().state().tokens(); })
       .def("save_unfinished_run", guarded([](ScriptRank& self) { self.save_unfinished_run(); }))
       .def("close_run", &ScriptRank::close_run, Unlocked());
 }

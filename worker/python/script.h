@@ -38,8 +38,8 @@ struct ScriptState : Stateful {
   bool is_replicated() const override { return must_agree; }
 };
 
-// A Script is what the engine needs of the Python that runs the model. python/lockstep/_training.py fills it
-// in.
+// A Script is what the engine needs of the Python that runs the model. python/lockstep/_rank/training.py
+// fills it in.
 struct Script {
   struct Data {
     std::int64_t size;

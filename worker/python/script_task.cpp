@@ -67,9 +67,15 @@ class ScriptTask::Steps : public Stepper {
       : task_(task), order_(order), next_(start), updates_launched_(updates_begun(task.learners())) {}
 
   BatchExtent take_batch() override {
-    const Cursor cursor = std::exchange(next_, order_.next(next_));
     task_.account_ = {.faults = std::vector<Fault>(member_count(task_.context_.config))};
-    return {cursor, next_, order_.batch_size(cursor), order_.batch_size(cursor)};
+    const Cursor cursor = next_;
+    if (!order_.is_stream()) {
+      next_ = order_.next(cursor);
+      return {cursor, next_, order_.batch_size(cursor), order_.batch_size(cursor)};
+    }
+    const auto [samples, ends_epoch] = task_.stream_batch_;
+    next_ = ends_epoch ? Cursor{cursor.epoch + 1, 0} : Cursor{cursor.epoch, cursor.position + samples};
+    return {cursor, next_, samples, samples};
   }
 
   void launch(const StepRecord& record, ControlFlags flags) override {

@@ -12,6 +12,12 @@ struct StepValues {
   bool has_user_values = false;
 };
 
+// Python has read a StreamBatch from its streams, for the step that is about to begin.
+struct StreamBatch {
+  std::int64_t samples = 0;
+  bool ends_epoch = false;
+};
+
 // This task joins a Python script to the training loop. The script computes each update's gradients through
 // the learners' reducers, and the task keeps the account of the step.
 class ScriptTask : public PythonTask {
@@ -40,6 +46,7 @@ class ScriptTask : public PythonTask {
   std::vector<std::vector<StepStatus>> update(const std::vector<int>& indices,
                                               const std::vector<std::vector<double>>& losses,
                                               const std::vector<double>& factors);
+  void note_batch(StreamBatch batch) { stream_batch_ = batch; }
   void note_values(StepValues values) { account_.values = std::move(values); }
 
  private:
@@ -59,6 +66,7 @@ class ScriptTask : public PythonTask {
   Script script_;
   std::vector<std::unique_ptr<Dataset>> datasets_;
   std::vector<std::unique_ptr<ModuleLearner>> learners_;
+  StreamBatch stream_batch_;
   Account account_;
 };
 

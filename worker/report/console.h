@@ -6,23 +6,22 @@
 namespace lockstep {
 
 struct RunExtent {
-  std::int64_t last_step = 0;
-  std::int64_t samples_per_epoch = 0;
+  std::int64_t last_step = 0;          // This may be kUnknownCount.
+  std::int64_t samples_per_epoch = 0;  // A stream has 0.
 };
 
 // Prints the training log and, on a terminal, a progress bar under it.
 class Console {
  public:
-  explicit Console(RunExtent extent);
+  Console();
   Console(const Console&) = delete;
   Console& operator=(const Console&) = delete;
   ~Console();
 
-  void log_step(const StepRecord& record, double smoothed_rate, double overall_rate) const;
-  void show_progress(const StepRecord& record, Seconds step_time);
+  static void log_step(const StepRecord& record, RunExtent extent, double smoothed_rate, double overall_rate);
+  void show_progress(const StepRecord& record, RunExtent extent, Seconds step_time);
 
  private:
-  RunExtent extent_;
   bool terminal_;
   std::int64_t steps_ = 0;
   Seconds time_{0};

@@ -97,8 +97,7 @@ Reporter::Reporter(const ReportSettings& settings, const std::optional<LogCut>& 
     : folder_(settings.folder),
       log_steps_(settings.log_steps),
       extent_(extent),
-      metrics_(open_metrics(folder_, cut)),
-      console_(extent) {
+      metrics_(open_metrics(folder_, cut)) {
   const fs::path board = folder_.tensorboard();
   for (int member = 0; member < settings.members; ++member)
     tensorboards_.emplace_back(settings.members == 1 ? board : board / fmt::format("member-{}", member), cut);
@@ -123,14 +122,14 @@ void Reporter::step_finished(const StepRecord& record) {
 
   if (is_logged(record, log_steps_, extent_.last_step)) log_step(record);
   if (record.ends_epoch || record.step == extent_.last_step) log_epoch(record.epoch);
-  console_.show_progress(record, took);
+  console_.show_progress(record, extent_, took);
 }
 
 void Reporter::log_step(const StepRecord& record) {
   const double rate = std::exchange(window_, {}).rate();
   const double smoothed = smoothed_rate_.emplace(std::lerp(rate, smoothed_rate_.value_or(rate), kSmoothing));
   if (record.step % log_steps_ == 0 || record.step == extent_.last_step)
-    console_.log_step(record, smoothed, overall_.rate());
+    Console::log_step(record, extent_, smoothed, overall_.rate());
   for (std::size_t index = 0; index < record.members.size(); ++index) {
     const auto& [lr, loss, frozen, parts] = record.members[index];
     if (frozen) continue;

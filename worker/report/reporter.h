@@ -28,6 +28,7 @@ class Reporter {
   // With `cut`, the files first lose what was logged after it, so that each step appears once.
   Reporter(const ReportSettings& settings, const std::optional<LogCut>& cut, RunExtent extent);
 
+  void set_last_step(std::int64_t step) { extent_.last_step = step; }
   void step_finished(const StepRecord& record);
   // Logs the evaluations, except those of members that have diverged.
   void evaluated(const RunState& state, const Evaluations& evaluations);

@@ -18,9 +18,10 @@ class Predictor {
   virtual bool has_user_metrics() const = 0;
   // Works like Task::evaluate(), and adds to `kept` each member's predictions, followed by any targets.
   virtual at::Tensor evaluate_keeping(const Batch& batch, Tensors& kept) = 0;
-  // Returns the user's metrics for one member. `results` is a safetensors file of the whole split, with
-  // `outputs.N` and `targets.N` in one piece each unless their sizes vary.
-  virtual std::vector<Metric> user_metrics(std::string_view results) = 0;
+  // Returns the user's metrics for one member. `write` gives a safetensors file of the whole split, whose
+  // batches are `outputs.N` and `targets.N`.
+  using ResultWriter = std::function<void(const ByteSink&)>;
+  virtual std::vector<Metric> user_metrics(const ResultWriter& write) = 0;
 };
 
 }  // namespace lockstep

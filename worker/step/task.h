@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "loader/dataset.h"
+#include "loader/sample_order.h"
 #include "worker/core/assets.h"
 #include "worker/core/batch.h"
 #include "worker/core/metrics.h"
@@ -27,6 +28,7 @@ struct LossTerm {
 using LossTerms = std::vector<LossTerm>;
 
 inline std::string fingerprint_of(const Dataset& dataset) {
+  if (dataset.size() == kUnknownCount) return "a stream";
   return std::to_string(dataset.size()) + " samples with checksum " + dataset.fingerprint();
 }
 

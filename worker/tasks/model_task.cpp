@@ -209,10 +209,10 @@ at::Tensor ModelTask::evaluate_keeping(const Batch& batch, Tensors& kept) {
   return sums;
 }
 
-std::vector<Metric> ModelTask::user_metrics(std::string_view results) {
+std::vector<Metric> ModelTask::user_metrics(const ResultWriter& write) {
   std::vector<Metric> metrics;
   for (const auto& [name, value] :
-       input_.python()->metrics(results, [this] { context().rank.activity.heartbeat().beat(); }))
+       input_.python()->metrics(write, [this] { context().rank.activity.heartbeat().beat(); }))
     metrics.push_back({name, value});
   return metrics;
 }

@@ -50,7 +50,7 @@ class ModelTask : public OneModelTask, protected Predictor {
   at::Tensor probabilities(const at::Tensor& /*predictions*/) const override { return {}; }
   bool has_user_metrics() const override;
   at::Tensor evaluate_keeping(const Batch& batch, Tensors& kept) override;
-  std::vector<Metric> user_metrics(std::string_view results) override;
+  std::vector<Metric> user_metrics(const ResultWriter& write) override;
   at::Tensor prediction_in(const Tensors& results) const;
   bool returns_loss() const { return signature() != nullptr && signature()->returns_loss; }
 

@@ -74,13 +74,16 @@ const StepRecord& TrainingLoop::begin_step() {
   return record_;
 }
 
-void TrainingLoop::end_step() {
-  rescuing([this] {
+void TrainingLoop::end_step(std::int64_t tokens) {
+  rescuing([&] {
     stepper_->launch(record_, run_.job().requests.take());
     at_.set_step(record_.step);
     at_.set_epoch(batch_.next.epoch);
     at_.set_position(batch_.next.position);
     at_.set_skipped_files(at_.skipped_files() + batch_.skipped_files);
+    at_.set_tokens(at_.tokens() + tokens);
+    last_step_ = lockstep::last_step(config_, plan_.order, at_);
+    if (reporter_) reporter_->set_last_step(last_step_);
     rescuer_->note_launched(at_);
     const Outcome outcome = settle(evaluation_due() || checkpoint_due() || checksum_due());
     if (outcome.divergence) return roll_back(*outcome.divergence);
@@ -158,7 +161,7 @@ void TrainingLoop::open_streams() {
     const LogCut cut{at_.step(), at_.epoch() + (at_.step() >= last_step_ ? 1 : 0), !evaluation_due(),
                      at_.last_metrics()};
     reporter_.emplace(ReportSettings{run_.folder(), plan_.members, config_.log_steps()}, cut,
-                      RunExtent{last_step_, plan_.order.samples_per_epoch()});
+                      RunExtent{last_step_, plan_.order.is_stream() ? 0 : plan_.order.samples_per_epoch()});
   });
   at_.clear_last_metrics();
   for (int member = 0; member < at_.members_size(); ++member) {

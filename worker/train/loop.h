@@ -36,7 +36,7 @@ class TrainingLoop {
 
   // Python computes between the two halves of step(). The record has no samples if the step is to be skipped.
   const StepRecord& begin_step();
-  void end_step();
+  void end_step(std::int64_t tokens = 0);
   // Saves and stops in place of end_step(), for a step that has changed nothing.
   void cancel_step();
   // If `error` means a lost rank, a survivor saves the last finished step, and the watchdog ends the process.

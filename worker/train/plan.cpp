@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "base/checksum.h"
 #include "base/error.h"
@@ -43,6 +44,27 @@ void refuse_other_data(const RunPlan& plan, const Manifest& stored) {
                        stored.data_fingerprint()));
   if (!stored.data_contents().empty() && plan.data_contents != stored.data_contents() && !has_moved())
     refuse("the training data has changed, in its values or in the size or time of a file");
+}
+
+// The steps that are left are taken to have as many tokens each as those so far.
+std::int64_t step_at_last_token(std::int64_t budget, const RunState& state) {
+  if (state.tokens() >= budget) return state.step();
+  if (state.tokens() == 0) return kUnknownCount;
+  const double each = static_cast<double>(state.tokens()) / static_cast<double>(state.step());
+  return state.step() + std::llround(std::ceil(static_cast<double>(budget - state.tokens()) / each));
+}
+
+void refuse_what_needs_a_size(const TrainerConfig& config, const Registry& registry) {
+  if (config.iters_per_epoch() > 0 || config.warmup_epochs() > 0) {
+    throw bad_input("--{} needs the size of the data, which a stream lacks; count in steps",
+                    config.iters_per_epoch() > 0 ? "iters_per_epoch" : "warmup_epochs");
+  }
+  if (follows_run_length(config, registry) &&
+      std::max({config.train_steps(), config.train_tokens(), config.decay_steps()}) == 0) {
+    throw bad_input(
+        "the rate's schedule needs the length of the run, which a stream's epochs don't tell; give "
+        "--train_steps, --train_tokens or --decay_steps");
+  }
 }
 
 // Scores of other data or metrics can't be compared with new ones, so the last step is evaluated again.
@@ -136,6 +158,7 @@ RunPlan plan_run(const Context& context, const Task& task, const std::string& da
   }
   forget_other_evaluations(plan);
   TrainerConfig& trainer = *plan.config.mutable_trainer();
+  if (plan.order.is_stream()) refuse_what_needs_a_size(trainer, context.registry);
   if (follows_run_length(trainer, context.registry) && trainer.decay_steps() == 0)
     trainer.set_decay_steps(schedule_epochs * plan.order.steps_per_epoch());
   if (stored) {
@@ -253,6 +276,7 @@ void refuse_shorter_run(const RunPlan& plan) {
   const TrainerConfig& config = plan.config.trainer();
   const Cursor at = cursor_of(plan.start);
   const bool in_steps = config.train_steps() > 0;
+  if (!in_steps && config.train_tokens() > 0) return;
   const Setting& length = find_setting(in_steps ? "train_steps" : "num_epochs");
   const std::int64_t begun = in_steps ? plan.start.step() : at.epoch + (at.position > 0 ? 1 : 0);
   if (begun <= (in_steps ? config.train_steps() : config.num_epochs()) ||
@@ -284,8 +308,13 @@ void refuse_other_batch(const Configuration& given, const Manifest& stored, int 
 }
 
 std::int64_t last_step(const TrainerConfig& config, const SampleOrder& order, const RunState& state) {
+  if (config.train_tokens() > 0) {
+    const std::int64_t step = step_at_last_token(config.train_tokens(), state);
+    return config.train_steps() > 0 ? std::min(step, config.train_steps()) : step;
+  }
   if (config.train_steps() > 0) return config.train_steps();
   if (state.epoch() >= config.num_epochs()) return state.step();
+  if (order.is_stream()) return kUnknownCount;
   return state.step() + order.steps_left(cursor_of(state)) +
          ((config.num_epochs() - state.epoch() - 1) * order.steps_per_epoch());
 }

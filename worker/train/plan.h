@@ -74,6 +74,7 @@ SampleOrder training_order(const Config& config, const Dataset& dataset);
 
 inline Cursor cursor_of(const RunState& state) { return {state.epoch(), state.position()}; }
 
+// The result is an estimate under train_tokens, and kUnknownCount until a stream's last epoch has ended.
 std::int64_t last_step(const TrainerConfig& config, const SampleOrder& order, const RunState& state);
 
 }  // namespace lockstep

@@ -88,17 +88,17 @@ void refuse_what_would_fail_later(const Run& run, const RunPlan& plan, bool resu
     refuse_unlabelled(run, Split::kTrain);
     if (run.context().mode().reads_evaluation_data()) refuse_unlabelled(run, Split::kEval);
   }
-  if (!resumes || plan.compares_afresh) try_user_metrics(run);
 }
 
 void log_plan(const Run& run) {
   const Context& context = run.context();
   const TrainerConfig& trainer = context.config.trainer();
   const Learner& learner = *run.task().learners().front();
-  log::info("{} on {} samples; {} over {}{}; rank 0 has {}", context.config.task().model(),
-            run.task().dataset(Split::kTrain).size(), count_of(context.rank.host.size(), "rank"),
-            context.rank.peers.name(), learner.gradients.buckets().sharded() ? ", each updating a slice" : "",
-            run.job().resources);
+  const std::int64_t samples = run.task().dataset(Split::kTrain).size();
+  log::info("{} on {}; {} over {}{}; rank 0 has {}", context.config.task().model(),
+            samples == kUnknownCount ? "a stream" : fmt::format("{} samples", samples),
+            count_of(context.rank.host.size(), "rank"), context.rank.peers.name(),
+            learner.gradients.buckets().sharded() ? ", each updating a slice" : "", run.job().resources);
   if (run.python_task() != nullptr) {  // The script says which optimizers it has.
     log::info("global batch {} in micro-batches of {}; run folder {}", trainer.global_batch_size(),
               trainer.batch_size(), trainer.model_dir());
@@ -210,9 +210,11 @@ std::optional<ExitCode> Training::open(const Configuration& given, const Options
   }
   const RunPlan& plan = loop_->plan();
   refuse_what_would_fail_later(*run_, plan, stored.has_value());
+  // The metrics may look into the run folder, but their failure must leave its exports as they are.
+  if (!options.is_part) on_first_rank(host, job_.publish);
+  if (!stored || plan.compares_afresh) try_user_metrics(*run_);
   on_first_rank(host, [&] {
     prepare_folder(plan, stored.has_value());
-    if (!options.is_part) job_.publish();
     warn_of_other_bits(plan.config, platform, stored);
   });
   log_plan(*run_);

@@ -1,6 +1,5 @@
 #include "worker/train/user_metrics.h"
 
-#include <ATen/ops/cat.h>
 #include <ATen/ops/zeros.h>
 #include <fmt/ranges.h>
 
@@ -8,16 +7,12 @@
 
 #include "base/text.h"
 #include "collectives/exchange.h"
+#include "worker/checkpoint/tensor_files.h"
 
 namespace lockstep {
 namespace {
 
-// Adds the batches as NAME.0, NAME.1 and so on, or as one tensor if their samples' shapes agree.
-void add_batches(NamedTensors& results, std::string_view name, Tensors batches) {
-  const auto differ = [](const at::Tensor& a, const at::Tensor& b) {
-    return a.sizes().slice(1) != b.sizes().slice(1);
-  };
-  if (std::ranges::adjacent_find(batches, differ) == batches.end()) batches = {at::cat(batches)};
+void add_batches(NamedTensors& results, std::string_view name, const Tensors& batches) {
   for (std::size_t i = 0; i < batches.size(); ++i)
     results.push_back({fmt::format("{}.{}", name, i), batches[i]});
 }
@@ -38,8 +33,8 @@ std::vector<Metric> UserMetrics::of_member(std::size_t member, std::size_t membe
     NamedTensors results;
     add_batches(results, "outputs", std::exchange(batches_[member], {}));
     if (batches_.size() > members) add_batches(results, "targets", batches_.back());
-    if (is_trial_) results.push_back({"untrained", at::zeros({1})});
-    metrics = predictor_.user_metrics(serialised(results));
+    if (is_trial_) add_batches(results, "untrained", {at::zeros({1})});
+    metrics = predictor_.user_metrics([&](const ByteSink& sink) { write_tensors(results, sink); });
     std::ranges::transform(metrics, std::back_inserter(names), &Metric::name);
   });
   names = split(broadcast_text(host_, fmt::format("{}", fmt::join(names, "\n"))), "\n");

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from lockstep._collator import Collator
 from lockstep._conventions import has_float64, is_stock_loss, scalars_in
 from lockstep._engine import engine
 from lockstep._errors import AgreedError, DataError, cause_of, raised_in
@@ -58,9 +57,11 @@ def modules_in_evaluation_mode(model: nn.Module, prefix: str = "") -> Iterator[s
         )
 
 
-def metrics_of(recipe: Recipe, parts: list[bytearray], is_trial: bool) -> dict[str, float]:
+def metrics_of(recipe: Recipe, parts: list[Any], is_trial: bool) -> dict[str, float]:
+    """Empties `parts`, so that the metrics have the memory of one copy."""
     assert recipe.source.metrics is not None
-    outputs, targets = concatenated([unpacked(part) for part in parts])
+    outputs, targets = concatenated(list(map(unpacked, parts)))
+    parts.clear()
     return call_metrics(recipe.source.metrics, outputs, targets, is_trial)
 
 
@@ -101,7 +102,7 @@ class Fit(Training):
             settings,
             [learner],
             replica,
-            self.loader_of(process, settings, self.source.train, "train"),
+            Loader(process, settings, recipes[0].collating_source(), "train", trains=True),
         )
 
         roots = {
@@ -126,25 +127,20 @@ class Fit(Training):
         self.couples_samples: bool | None = None if recipes[0].loss is not None else False
         self.needs_gradients = False  # The model computes gradients within its forward, in evaluation too.
 
-    def loader_of(self, process: Process, settings: Any, data: Any, split: str) -> Loader:
-        collator = Collator.of(self.recipes[0].model, self.source.collate_fn)
-        return Loader(process, settings, data, collator, split, stacks_rows=self.source.collate_fn is None)
-
     def split_data(self, settings: Any) -> None:
         self.eval_loader: Loader | None = None
         if word_of(settings, "mode") == "train":
             return
         fraction, seed = float(settings.text("validation_fraction")), int(settings.text("split_seed"))
-        data = self.source.train if fraction else self.source.eval
-        if data is None:
+        source = self.loader.source
+        if not fraction and source.eval is None:
             raise DataError("there is no evaluation data; pass eval_data, or a validation_fraction")
-        self.eval_loader, self.eval_ids = (
-            self.loader_of(self.process, settings, data, "eval"),
-            torch.arange(len(data)),
-        )
+        self.eval_loader = Loader(self.process, settings, source, "train" if fraction else "eval")
+        self.eval_ids = torch.arange(len(self.eval_loader))
         if fraction:
             self.sample_ids, self.eval_ids = (
-                torch.tensor(engine().held_out_ids(len(data), held, fraction, seed)) for held in (False, True)
+                torch.tensor(engine().held_out_ids(len(self.loader), held, fraction, seed))
+                for held in (False, True)
             )
 
     def describe_data(self, same_samples: bool) -> list[Any]:
@@ -295,6 +291,8 @@ class Fit(Training):
             return sums, None
         if (predictions := predictions_in(result.output)) is None:
             raise DataError("metrics need the model's outputs, but it returns only its loss")
+        if (preprocess := self.recipes[member].preprocess) is not None:
+            predictions = preprocess(predictions, result.target)
         return sums, packed(on_the_host((predictions, result.target)))
 
     def measure_members(self, batch: MicroBatch) -> list[tuple[Sums, Any]]:
@@ -330,18 +328,16 @@ class Fit(Training):
             )
             if local is None:
                 return None
-            results = [
-                result
-                for of_rank in self.process.meet("the scores of an evaluation", local)
-                for result in of_rank
-            ]
+            sums = self.process.meet(
+                "the scores of an evaluation", [[one for one, _ in batch] for batch in local]
+            )
             lines = [
-                line_of(added(result[member][0] for result in results), len(ids))
+                line_of(added(batch[member] for of_rank in sums for batch in of_rank), len(ids))
                 for member in range(self.members)
             ]
-            values = self.users_metrics(
-                [[result[member][1] for result in results] for member in range(self.members)], is_trial
-            )
+            kept = [[batch[member][1] for batch in local] for member in range(self.members)]
+            del local
+            values = self.users_metrics(kept, is_trial)
         if is_trial:
             self.replica.go_back_to(start)
         scores = [
@@ -373,6 +369,7 @@ class Fit(Training):
         """Calls the metrics on rank 0, where they see the weights that are being evaluated. Collective."""
         if not self.has_metrics:
             return [{} for _ in kept]
+        kept = [self.process.gather("the outputs for the metrics", parts) for parts in kept]
         outcome: Any = None
         if self.process.rank == 0:
             start = self.replica.now()

@@ -13,9 +13,12 @@ from torch.utils.data import default_collate
 
 from lockstep._conventions import as_parameters, has_float64, unwrapped
 from lockstep._engine import engine
-from lockstep._errors import AgreedError, TrainingError
+from lockstep._errors import AgreedError, DataError, TrainingError
 from lockstep._fingerprints import data_digest
 from lockstep._groups import with_patterns
+from lockstep._loading.loaders import source_of
+from lockstep._loading.sampling import Sampled
+from lockstep._loading.source import Source
 from lockstep._rank.collectives import offer_collectives
 from lockstep._rank.evaluation import evaluate
 from lockstep._rank.kept import Kept
@@ -32,10 +35,11 @@ from lockstep._rank.settings import (
     refuse_beside_torch_optimizer,
     texts_of,
 )
+from lockstep._rank.step import Step
 from lockstep._rank.torch_optimizer import TorchOptimizer
 from lockstep._rank.training import Steps, Training
 from lockstep._recipe import refuse_lone_scheduler
-from lockstep._samples import Collate, Samples, check_dataset
+from lockstep._samples import Collate, Samples
 from lockstep._state import PythonState
 
 # These settings act on what fit does around its step, which a loop of one's own does itself.
@@ -47,9 +51,26 @@ ONLY_FOR_FIT = (
 
 
 class ScriptTraining(Training):
+    epoch, sampler_digest = -1, ""
+
+    def begin_step(self) -> Step:
+        step, data = super().begin_step(), self.loader.source.train
+        if isinstance(data, Sampled) and step.epoch != self.epoch:
+            before, self.sampler_digest, self.epoch = (
+                self.sampler_digest,
+                data.digest_of_sampler(),
+                step.epoch,
+            )
+            if before not in ("", self.sampler_digest):
+                raise DataError(
+                    "the loop has changed the sampler, but the epochs' orders come from the sampler as it "
+                    "was given. Compute the change in its set_epoch(), or weight the loss instead"
+                )
+        return step
+
     def describe_data(self, same_samples: bool) -> list[Any]:
         # A script may stage its files anew at each start.
-        digest = functools.partial(data_digest, self.loader.data, staged=True)
+        digest = functools.partial(data_digest, self.loader.source.train, staged=True)
         return [self.describe_split(self.loader, None, digest, same_samples)]
 
 
@@ -154,11 +175,9 @@ class Job:
         self._check_is_early("keep()")
         self._kept |= {name: Kept(name, holder, self.device) for name, holder in objects.items()}
 
-    def _loader(self, data: Samples, collate_fn: Collate | None, split: str) -> Loader:
-        check_dataset(data, "training" if split == "train" else "evaluation")
-        return Loader(
-            self._process, self._settings, data, collate_fn or default_collate, split, collate_fn is None
-        )
+    def _loader(self, source: Source, settings: Any, split: str) -> Loader:
+        collating = source.collated_by(lambda collate: collate or default_collate)
+        return Loader(self._process, settings, collating, split, trains=split == "train")
 
     def _modules(self) -> list[nn.Module]:
         return [module for learner in self._learners for module in learner.modules()]
@@ -186,11 +205,18 @@ class Job:
         unwatched = [weight for module in others.values() for weight in module.parameters()]
         return Replica(self._process, roots | others, weights, unwatched)
 
-    def steps(self, data: Samples, collate_fn: Collate | None = None) -> Steps:
+    def steps(
+        self,
+        data: Samples | Iterable[Any],
+        collate_fn: Collate | None = None,
+        sampler: Iterable[Any] | None = None,
+    ) -> Steps:
         """Loads the run's last checkpoint, if it has one, and returns the steps that are left of all its
         epochs.
 
-        Saves, stops and resizes happen between two iterations. After a stop, the script exits with code 75.
+        `data` is a Dataset, a stream or a DataLoader, and `sampler` a torch Sampler or a weight for each
+        sample. Saves, stops and resizes happen between two iterations. After a stop, the script exits with
+        code 75.
         """
         self._check_is_early("a second call of steps()")
         if not (learners := list(self._learners)):
@@ -198,15 +224,16 @@ class Job:
         # A single learner's settings are the run's, so that params.yaml has them.
         own = self._learners[learners[0]] if len(learners) == 1 else {}
         dtype = self._given.get("dtype") or ("float64" if has_float64(*self._modules()) else None)
+        source, given = source_of(data, None, collate_fn, sampler, self._given)
         settings = self._parse(
-            own | {"dtype": dtype, "model": "+".join(learner.name for learner in learners)}
+            given | own | {"dtype": dtype, "model": "+".join(learner.name for learner in learners)}
         )
         if all(learner.has_torch_optimizer for learner in learners):
             refuse_beside_torch_optimizer(self._settings)
         others = self._script_objects()
         replica = self._replica(others.batch_norms)
         training = ScriptTraining(
-            self._process, settings, learners, replica, self._loader(data, collate_fn, "train")
+            self._process, settings, learners, replica, self._loader(source, settings, "train")
         )
         kept = {f"kept {name}": one for name, one in self._kept.items()}
         kept["optimizers"] = Kept("an optimizer", others.optimizers, self.device, must_agree=False)
@@ -222,14 +249,15 @@ class Job:
         return Steps(training)
 
     def evaluate(
-        self, data: Samples, measure: Callable[[Any], Any], collate_fn: Collate | None = None
+        self, data: Samples | Iterable[Any], measure: Callable[[Any], Any], collate_fn: Collate | None = None
     ) -> dict[str, float]:
         """Returns the values of `measure(batch)` over the whole data set, on every rank, and logs them.
 
         `measure` gives a dict of means or (sum, count)s. The learners' modules are in evaluation mode
         meanwhile, and no gradients are computed.
         """
-        training, loader = self._training, self._loader(data, collate_fn, "eval")
+        source, given = source_of(None, data, collate_fn, None, self._given)
+        training, loader = self._training, self._loader(source, self._settings, "eval")
         is_open = training is not None and training.is_open
         replica = training.replica if training is not None and is_open else self._replica({})
         autocast = autocast_for(self._process, self._settings)
@@ -239,8 +267,10 @@ class Job:
                 result = measure(batch.data)
             return sums_of(terms_of(result, batch.rows, counter))
 
-        size = evaluation_batch_size(training.settings if training else self._settings)
-        ids = torch.arange(len(data))
+        size = given.get("eval_batch_size") or evaluation_batch_size(
+            training.settings if training else self._settings
+        )
+        ids = torch.arange(len(loader))
         local = evaluate(self._process, replica, self._modules(), loader, ids, size, compute)
         scores = means_of(
             added(sums for of_rank in self._process.meet("job.evaluate()", local) for sums in of_rank)

@@ -2,6 +2,7 @@
 objects."""
 
 import contextlib
+import dataclasses
 import hashlib
 import io
 import itertools
@@ -17,13 +18,15 @@ from lockstep._errors import AgreedError, TrainingError
 from lockstep._hand_back import hand_back, keeping_modes, stored_states
 from lockstep._identity import Identity, weights_digest
 from lockstep._launch import flags_of
+from lockstep._loading.source import Source
+from lockstep._pickling import write
 from lockstep._rank.collectives import offer_collectives
 from lockstep._rank.fit import Fit
 from lockstep._rank.learner import broadcastable
 from lockstep._rank.predict import predict
 from lockstep._rank.process import Process, packed, report_exceptions, unpacked
 from lockstep._rank.settings import parse
-from lockstep._recipe import Recipe, write
+from lockstep._recipe import Recipe
 from lockstep._run import Line, Run
 from lockstep._state import PythonState
 
@@ -36,9 +39,13 @@ def join(settings: dict[str, Any]) -> Process:
 
 
 def copy_of(recipe: Recipe) -> Recipe:
-    write(recipe, file := io.BytesIO())
+    """The members of an array share the data."""
+    without_data = dataclasses.replace(recipe, source=Source(metrics=recipe.source.metrics))
+    write(without_data, file := io.BytesIO(), recipe.model)
     file.seek(0)
-    return torch.load(file, weights_only=False)
+    copy: Recipe = torch.load(file, weights_only=False)
+    copy.source = dataclasses.replace(recipe.source, metrics=copy.source.metrics)
+    return copy
 
 
 def unnamed_folder(recipe: Recipe, settings: dict[str, Any]) -> Path:

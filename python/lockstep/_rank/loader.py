@@ -1,26 +1,26 @@
-"""Loads a rank's micro-batches ahead, in data processes that it forks."""
+"""Loads a rank's micro-batches ahead, in data processes."""
 
 import collections
-import gc
 import json
 import os
-import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import TensorDataset
 
-from lockstep._data_processes import supervise
 from lockstep._engine import engine
 from lockstep._errors import raised_in
 from lockstep._fields import Message
 from lockstep._fingerprints import sample_digest
+from lockstep._loading.columns import Table, rows_of, table_of
+from lockstep._loading.forks import in_child
+from lockstep._loading.processes import supervise
+from lockstep._loading.source import Served, Source, only_stacks
+from lockstep._loading.tree_worker import TreeWorker
 from lockstep._rank.process import Process
-from lockstep._sample_record import is_opaque, remembers_draws
-from lockstep._samples import Collate, Samples, keeping_generators, probed_ids
-from lockstep._trees import moved, pieces_of, tree_from
-from lockstep._worker import COLLATING, WORKER_STATUS, Source, Worker
+from lockstep._samples import keeping_generators, probed_ids
+from lockstep._serve import connect
+from lockstep._trees import moved, tree_from
 
 MOST_UNASKED_WORKERS = 8
 
@@ -32,59 +32,22 @@ class MicroBatch(NamedTuple):
     data: Any  # Until the micro-batch is loaded, this has its samples' ids.
 
 
-class TreeWorker(Worker):
-    """Collates any tree, whereas a Worker makes the tensors of a graph's inputs."""
-
-    def batch_of(self, request: Message, ids: list[int]) -> Any:
-        items = self.fetch(request, ids)
-        self.batch = ids
-        self.move_to(COLLATING)
-        assert self.source.collate_fn is not None
-        return self.source.collate_fn(items)
-
-    def reply_with(self, tree: Any) -> Message:
-        os.lseek(self.memory, WORKER_STATUS.size, os.SEEK_SET)
-        with open(self.memory, "wb", closefd=False) as memory:
-            return {"bytes": sum(map(memory.write, pieces_of(tree)))}
-
-    def read_tree(self, request: Message) -> Message:
-        return self.reply_with(self.batch_of(request, request["ids"]))
-
-    def probe(self, request: Message, index: int) -> tuple[int, int]:
-        """Returns the digests of a sample and of its batch. One that raises is left for its rank to
-        report."""
-        try:
-            return sample_digest(self.fetch(request, [index])), sample_digest(
-                [self.batch_of(request, [index] * 2)]
-            )
-        except Exception:
-            return 0, 0
-
-    def survey(self, request: Message) -> Message:
-        """Probes a few samples, and checks those that an earlier start has recorded."""
-        data = getattr(self.source, request["split"])
-        records = bool(request["run_folder"]) and is_opaque(data) and not remembers_draws(data)
-        if records:
-            self.check_record(self.record_for(request))
-        first, second = (
-            list(zip(*(self.probe(request, index) for index in probed_ids(len(data))), strict=True))
-            for _ in range(2)
-        )
-        digests = [
-            f"{sample_digest(list(one)):08x}" if one == other else ""
-            for one, other in zip(first, second, strict=True)
-        ]
-        return self.reply_with((records, *digests))
+Groups = Iterable[tuple[int, list[MicroBatch]]]  # Each group of micro-batches comes with its epoch.
 
 
 class Loader:
     def __init__(
-        self, process: Process, settings: Any, data: Samples, collate: Collate, split: str, stacks_rows: bool
+        self, process: Process, settings: Any, source: Source, split: str, trains: bool = False
     ) -> None:
-        """`stacks_rows` says that `collate` does nothing but stack the samples."""
-        self.process, self.settings, self.data = process, settings, data
-        self.source = Source(data, None, collate) if split == "train" else Source(None, data, collate)
-        seed = int(settings.text("seed")) if split == "train" else None
+        """The source must have collate functions."""
+        self.process, self.settings, self.source = process, settings, source
+        data, collate = getattr(source, split), source.collate_for(split)
+        assert collate is not None
+        self.about = data if isinstance(data, Served) else Served.of(source, split)
+        self.table = data if isinstance(data, Table) else None
+        if self.table is None and only_stacks(collate):
+            self.table = table_of(data, collate)
+        seed = int(settings.text("seed")) if trains else None
         self.request: Message = {
             "split": split,
             "seed": seed,
@@ -95,57 +58,71 @@ class Loader:
         self.depth = int(settings.text("prefetch_batches"))
         asked = int(settings.text("num_workers"))
         self.count = asked if asked >= 0 else min(process.engine.cores, MOST_UNASKED_WORKERS)
-        # Stacking samples that are in memory costs less than taking them from another process.
-        if asked < 0 and stacks_rows and not is_opaque(data) and process.device.type == "cpu":
-            self.count = 0
-        self.is_indexed = stacks_rows and type(data) is TensorDataset
+
+    def __len__(self) -> int:
+        return self.about.size or engine().UNKNOWN_COUNT
 
     def start_workers(self, count: int) -> Any:
+        connections = []  # The engine holds on to `fork`, and so to these, for as long as the workers live.
+
         def fork(descriptors: list[int]) -> int:
-            rank = os.getpid()
-            with warnings.catch_warnings():  # A DataLoader forks likewise.
-                warnings.filterwarnings("ignore", "This process .* is multi-threaded")
-                pid = os.fork()
-            if pid > 0:
-                os.setpgid(pid, pid)
+            if self.about.address:
+                connection, pid = connect(self.about.address, descriptors)
+                connections.append(connection)
                 return pid
-            try:
+
+            def serve() -> None:
                 os.setpgid(0, 0)
-                gc.freeze()  # A collection would copy every page that has an object.
-                supervise("the data", lambda: self.source, TreeWorker, rank, descriptors)
-            finally:
-                os._exit(1)
+                supervise("the data", lambda: self.source, TreeWorker, descriptors)
+
+            os.setpgid(pid := in_child(serve), pid)
+            return pid
 
         return engine().DataWorkers(self.process.engine, self.settings, count, fork)
 
-    def survey(self, run_folder: str = "", same_samples: bool = False) -> tuple[str, str]:
-        """Returns the digests of a few samples and of their batches; each is empty if it does not repeat. The
-        process that fetches them ends, so the data set keeps no trace of that."""
-        self.request |= {"run_folder": run_folder, "same_samples": same_samples}
+    def take(self, workers: Any) -> Any:
+        return tree_from(self.process.engine.take(workers).numpy())
+
+    def ask(self, request: Message) -> Any:
+        """Returns the reply of a data process that ends afterwards, so that the data set keeps no trace."""
         workers = self.start_workers(1)
-        workers.submit(json.dumps(self.request | {"do": "survey", "seed": None}))
-        self.request["record"], samples, batches = tree_from(self.process.engine.take(workers).numpy())
-        return samples, batches
+        workers.submit(json.dumps(self.request | request))
+        return self.take(workers)
 
-    def load(self, groups: Iterable[tuple[int, list[MicroBatch]]]) -> Iterator[list[MicroBatch]]:
-        """Takes groups of micro-batches with their epoch, and yields each group once it is loaded."""
+    def survey(self, run_folder: str = "", same_samples: bool = False) -> tuple[Message, int, int]:
+        """Returns the data's traits, and the digests of a few samples and of their batches, or 0 for one that
+        does not repeat."""
+        if self.table is not None:
+            batches = (rows_of(self.table.columns, torch.tensor([one] * 2)) for one in probed_ids(len(self)))
+            digest = sample_digest([sample_digest([batch]) for batch in batches])
+            return {"repeats": True, "augments": False}, digest, digest
+        self.request |= {"run_folder": run_folder, "same_samples": same_samples}
+        traits, samples, batches = self.ask({"do": "survey"})
+        self.request |= traits
+        return traits, samples, batches
+
+    def load(self, groups: Groups) -> Iterator[list[MicroBatch]]:
+        """Yields each group once it is loaded."""
         loaded: Iterator[list[MicroBatch]]
-        if self.is_indexed:
-            loaded = ([self.indexed(batch) for batch in group] for _, group in groups)
+        if (table := self.table) is not None:
+            loaded = (
+                [MicroBatch(*one[:3], rows_of(table.columns, one.data)) for one in group]
+                for _, group in groups
+            )
         else:
-            loaded = self.load_ahead(groups) if self.count > 0 else self.load_here(groups)
+            if "way" not in self.request:
+                self.request |= self.ask({"do": "traits"})
+            loaded = (
+                self.load_ahead(groups) if self.count > 0 or self.about.address else self.load_here(groups)
+            )
+        return map(self.on_the_device, loaded)
+
+    def on_the_device(self, group: list[MicroBatch]) -> list[MicroBatch]:
         if self.process.device.type == "cpu":
-            return loaded
-        return (
-            [batch._replace(data=moved(batch.data, self.process.device)) for batch in group]
-            for group in loaded
-        )
+            return group
+        return [batch._replace(data=moved(batch.data, self.process.device)) for batch in group]
 
-    def indexed(self, batch: MicroBatch) -> MicroBatch:
-        assert isinstance(self.data, TensorDataset)
-        return MicroBatch(*batch[:3], [tensor[batch.data] for tensor in self.data.tensors])
-
-    def load_here(self, groups: Iterable[tuple[int, list[MicroBatch]]]) -> Iterator[list[MicroBatch]]:
+    def load_here(self, groups: Groups) -> Iterator[list[MicroBatch]]:
         worker = TreeWorker(self.source)
         for epoch, group in groups:
             request = self.request | {"epoch": epoch}
@@ -158,12 +135,11 @@ class Loader:
                 raise raised_in(worker.place_in(request), error) from error
             yield loaded
 
-    def load_ahead(self, groups: Iterable[tuple[int, list[MicroBatch]]]) -> Iterator[list[MicroBatch]]:
-        workers, pending = self.start_workers(self.count), collections.deque[list[MicroBatch]]()
+    def load_ahead(self, groups: Groups) -> Iterator[list[MicroBatch]]:
+        workers, pending = self.start_workers(max(1, self.count)), collections.deque[list[MicroBatch]]()
 
         def take() -> list[MicroBatch]:
-            reply = self.process.engine.take
-            return [batch._replace(data=tree_from(reply(workers).numpy())) for batch in pending.popleft()]
+            return [batch._replace(data=self.take(workers)) for batch in pending.popleft()]
 
         for epoch, group in groups:
             for batch in group:

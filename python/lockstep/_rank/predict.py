@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 
-from lockstep._collator import Collator
 from lockstep._errors import STOPPED, DataError
 from lockstep._predictions import is_list_of_samples, predictions_in
 from lockstep._rank.collectives import as_one_process
@@ -23,18 +22,9 @@ PROBED_SAMPLES = 16
 
 def predict(process: Process, settings: Any, recipe: Recipe) -> Any:
     """Returns the model's first output for every sample, on every rank. Collective."""
-    model, source = recipe.model.to(process.device), recipe.source
-    assert source.eval is not None
+    model = recipe.model.to(process.device)
     supervised, replica = Supervised(model, None), Replica(process, recipe.roots(None), [])
-    loader = Loader(
-        process,
-        settings,
-        source.eval,
-        Collator.of(model, source.collate_fn),
-        "eval",
-        source.collate_fn is None,
-    )
-
+    loader = Loader(process, settings, recipe.collating_source(), "eval")
     autocast = autocast_for(process, settings)
 
     def compute(batch: MicroBatch) -> bytearray:
@@ -58,10 +48,10 @@ def predict(process: Process, settings: Any, recipe: Recipe) -> Any:
         )
 
     size = evaluation_batch_size(settings)
-    outputs = run(size, every := torch.arange(len(loader.data)))
+    outputs = run(size, every := torch.arange(len(loader)))
     # Outputs whose sizes vary have the padding of their micro-batch, unless each sample runs alone.
     is_padded = isinstance(outputs, list) and isinstance(outputs[0], torch.Tensor)
-    if size > 1 and isinstance(outputs, torch.Tensor) and source.collate_fn is not None:
+    if size > 1 and isinstance(outputs, torch.Tensor) and loader.about.collates:
         alone = run(1, every[:: -(-len(every) // PROBED_SAMPLES)])
         is_padded = isinstance(alone, list) or alone.shape[1:] != outputs.shape[1:]
     return run(1, every) if size > 1 and is_padded else outputs

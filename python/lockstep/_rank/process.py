@@ -1,7 +1,7 @@
 """Makes this process a rank of the job, and ends it in a way that leaves no other rank waiting."""
 
 import atexit
-import contextlib
+import ctypes
 import faulthandler
 import os
 import pickle
@@ -17,6 +17,7 @@ import torch
 from lockstep._engine import engine
 from lockstep._errors import AgreedError, TrainingError, describe
 from lockstep._launch import launched_as, refuse_other_launchers
+from lockstep._loading.forks import flush
 from lockstep._samples import seed_generators
 from lockstep._trees import pieces_of, tree_from
 
@@ -27,12 +28,6 @@ PROCESS_SETTINGS = (
     "device", "num_threads", "rebind", "memory_limit_mb", "all_reduce_alg", "collective_timeout",
     "io_timeout", "network_interface", "base_port", "deterministic", "tf32", "cudnn_autotune",
 )  # fmt: skip
-
-
-def flush() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(Exception):
-            stream.flush()
 
 
 class Process:
@@ -118,6 +113,20 @@ class Process:
                 self.stand_ins[name](pickle.loads(text))
             else:
                 kind = self.engine.Kind.CALL  # The next meeting reports that the calls differ.
+
+    def gather(self, call: str, parts: list[Any]) -> list[Any]:
+        """Moves all ranks' parts to rank 0, where they follow each other by rank. They travel one at a time,
+        so that no rank holds more than a few copies of one."""
+        by_rank = [list[Any]() for _ in range(self.size)]
+        by_rank[0] = parts[:] if self.rank == 0 else []
+        del parts[: len(by_rank[0])]
+        parts.reverse()
+        while any(arrivals := self.meet(call, [parts.pop()] if parts else [])):
+            for of_rank, arrived in zip(by_rank, arrivals, strict=True):
+                of_rank += arrived * (self.rank == 0)
+        ctypes.CDLL(None).malloc_trim(0)  # The heap would keep what this rank has sent.
+        self.meet(call)
+        return [part for of_rank in by_rank for part in of_rank]
 
     def leave(self) -> None:
         if os.getpid() != self.pid:

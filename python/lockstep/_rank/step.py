@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from lockstep._errors import DataError, TrainingError
+from lockstep._errors import AgreedError, DataError, TrainingError
 from lockstep._metrics import LINE_KEYS, check_names
 from lockstep._rank.learner import Learner
 from lockstep._rank.loader import MicroBatch
@@ -65,7 +65,7 @@ class Step:
         self._losses = [dict[str, float]() for _ in members]  # keyed by the names of an update's learners
         self._logged = [dict[str, float]() for _ in members]
         self._evaluations = list[dict[str, float]]()
-        self._seedings = 0
+        self._seedings = self._tokens = 0
         self._has_update = self._has_user_values = self._stops = self._is_updating = False
         training.seed(number, 0, BETWEEN_UPDATES)
 
@@ -163,11 +163,24 @@ class Step:
         finally:
             self._is_updating = False
         self._has_update = True
+        if self._training.counts_tokens and not self._tokens:  # Later updates see the same tokens again.
+            self._count_tokens(update.labels)
         for member, values in enumerate(self._values):
             self._losses[member]["_".join(learner.name for learner in learners)] = values["loss"]
             self._note(member, {name: value for name, value in values.items() if name != "loss"})
         self._training.seed(self.number, self._seedings, BETWEEN_UPDATES)
         return self._values
+
+    def _count_tokens(self, labels: float | None) -> None:
+        taken = self._training.engine.tokens_taken()
+        if labels is None and taken == 0:
+            raise AgreedError(
+                "train_tokens counts the labels of a cross-entropy or of (sum, count), but the loss has "
+                "neither"
+            )
+        self._tokens = round(labels or 0)
+        for logged in self._logged:
+            logged["tokens"] = taken + self._tokens
 
     def _note(self, member: int, values: dict[str, float]) -> None:
         if taken := [name for name in LINE_KEYS if name in values]:

@@ -11,6 +11,7 @@ import torch
 
 from lockstep._engine import engine
 from lockstep._errors import FAILED, AgreedError, TrainingError
+from lockstep._loading.worker import warning_about
 from lockstep._namespaces import reach_of
 from lockstep._rank.kept import Copy, Kept
 from lockstep._rank.learner import Frozen, Learner
@@ -18,8 +19,9 @@ from lockstep._rank.loader import Loader, MicroBatch, deal
 from lockstep._rank.process import Process, report_and_exit
 from lockstep._rank.replica import Changes, Moment, Replica
 from lockstep._rank.script_state import CarriedState
-from lockstep._rank.settings import autocast_for, word_of
+from lockstep._rank.settings import autocast_for, texts_of, word_of
 from lockstep._rank.step import Step
+from lockstep._rank.streams import Streams
 from lockstep._state import Slot
 
 
@@ -52,6 +54,9 @@ class Training:
             for member, optimizer in enumerate(learner.optimizers):
                 name = f"{learner.prefix}optimizer {member}"
                 self.states[name] = Kept(name, optimizer, process.device, must_agree=False)
+        self.streams = Streams(loader) if loader.about.size is None else None
+        self.states |= {"streams": self.streams} if self.streams else {}
+        self.counts_tokens = settings.text("train_tokens") != "0"
         # Unless this is None, the run trains on these samples alone.
         self.sample_ids: torch.Tensor | None = None
 
@@ -128,6 +133,8 @@ class Training:
             return self.close(code)
         self.explain_idle_ranks()
         with self.closing_on_agreed_errors():
+            if self.streams:
+                self.streams.open(self.settings, self.slices)
             self.engine.start()
 
     def explain_idle_ranks(self) -> None:
@@ -152,6 +159,8 @@ class Training:
         done."""
         self.is_open, self.step, self.batches = False, None, iter(())
         self.process.close_open_run = None
+        if self.streams:
+            self.streams.feeds.clear()
         self.engine.close_run()
         if code != 0 and not self.is_breaking:
             raise SystemExit(code)
@@ -177,6 +186,17 @@ class Training:
             yield epoch, deal(ids, self.batch_size, self.slices, self.local_slices)
             epoch, position = order.next(epoch, position)
 
+    def begin_step(self) -> Step:
+        """The engine says which samples a step has, except that it must be told of a stream's."""
+        self.engine.enter("loading")
+        batches = self.streams.take() if self.streams else None
+        number, epoch, position, samples = self.engine.begin_step()
+        self.step_began, self.replica.is_checked = time.perf_counter(), False
+        if batches is None and (batches := next(self.batches, None)) is None:
+            self.batches = self.loader.load(self.planned_batches(self.last_step - number, epoch, position))
+            batches = next(self.batches)
+        return Step(self, number, epoch, batches, samples)
+
     def next_step(self) -> Step | None:
         """Ends the step that has begun, and begins the next. Returns None when the run has ended."""
         if not self.is_open:
@@ -186,15 +206,8 @@ class Training:
                 self.end_step(self.step)
             while self.engine.has_steps_left():
                 self.finish_loading()  # A rollback may have loaded a checkpoint.
-                number, epoch, position, samples = self.engine.begin_step()
-                self.step_began, self.replica.is_checked = time.perf_counter(), False
-                if (batches := next(self.batches, None)) is None:
-                    self.batches = self.loader.load(
-                        self.planned_batches(self.last_step - number, epoch, position)
-                    )
-                    batches = next(self.batches)
-                self.step = Step(self, number, epoch, batches, samples)
-                if samples > 0:
+                self.step = self.begin_step()
+                if self.step._samples > 0:
                     self.engine.enter("forward")
                     return self.step
                 self.end_step(self.step)  # This batch has made the run diverge before.
@@ -208,10 +221,11 @@ class Training:
     def end_step(self, step: Step) -> None:
         self.changes = self.replica.changes_outside_updates()
         self.boundary, self.stops, self.step = self.boundary_here(), step._stops, None
-        self.engine.end_step(
-            step._lines(), [list(line.items()) for line in step._evaluations], step._has_user_values
-        )
-        self.steps_taken = self.engine.steps_taken()
+        if self.streams:
+            self.streams.finish_step()
+        evaluations = [list(line.items()) for line in step._evaluations]
+        self.engine.end_step(step._lines(), evaluations, step._has_user_values, step._tokens)
+        self.last_step, self.steps_taken = self.engine.last_step(), self.engine.steps_taken()
 
     def agree_on_next_step(self, stop: bool, save: bool) -> tuple[bool, bool, bool]:
         call = "a break out of the loop" if self.is_breaking else "the end of the step"
@@ -287,16 +301,17 @@ class Training:
     ) -> Any:
         """`digest` covers all that the data set holds. `same_samples` is None for data that is not
         recorded."""
+        contents = digest() if self.process.rank == 0 else ""
+        if self.streams and loader is self.loader:
+            self.streams.may_change = "data" in texts_of(self.settings, "allow_change")
+            return engine().Data(len(loader), "", contents)
         folder = "" if same_samples is None else word_of(self.settings, "model_dir")
-        samples, batches = loader.survey(folder, bool(same_samples))
-        if not samples:
-            self.warn(
-                f"a sample of the {type(loader.data).__name__} differs each time, though Python's, NumPy's "
-                "and torch's global generators are seeded for it. The run will not repeat, unless its own "
-                "generator is seeded from those"
-            )
-        size = len(loader.data if ids is None else ids)
-        return engine().Data(size, samples, digest() + batches if self.process.rank == 0 else "")
+        traits, samples, batches = loader.survey(folder, bool(same_samples))
+        if warning := warning_about(loader.about.name, traits, ids is not None and same_samples is None):
+            self.warn(warning)
+        return engine().Data(
+            len(loader if ids is None else ids), f"{samples:08x}", f"{contents}{batches:08x}"
+        )
 
 
 class Steps:
@@ -306,6 +321,8 @@ class Steps:
         self.training = training
 
     def __len__(self) -> int:
+        if self.training.is_open and self.training.last_step == engine().UNKNOWN_COUNT:
+            raise TypeError("the number of steps is not known yet; give train_steps")
         return self.training.last_step - self.training.steps_taken if self.training.is_open else 0
 
     def __next__(self) -> Step:

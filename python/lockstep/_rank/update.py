@@ -44,6 +44,7 @@ class Outcome(NamedTuple):
     rows: int
     # These count the labels of cross-entropies that are only part of the loss.
     inner_counts: list[float] | None
+    labels: float | None = None  # This is None if the loss counts no labels.
 
 
 def chained(forward: Function, loss: Function) -> Function:
@@ -91,6 +92,7 @@ class Update:
         self.count, self.rows, first = sum(counts), sum(rows), sum(counts[: self.process.rank])
         self.batches = [batch._replace(number=first + place) for place, batch in enumerate(batches)]
         self.working = [rank for rank, count in enumerate(counts) if count > 0]
+        self.labels: float | None = None  # The loss has counted so many labels in the global batch.
         self.collectives, self.sweeps = self.process.collectives, 0
         self.changed = frozenset[Slot]()  # The last sweep has changed these, on any rank.
         # A model may write to its inputs, which a second sweep or another member needs as they were.
@@ -148,6 +150,8 @@ class Update:
         for learner in self.learners:
             learner.refuse_thawed()
 
+        labels = [outcomes[0].labels for _, outcomes in results if outcomes[0].labels is not None]
+        self.labels = sum(labels) if labels else None
         by_slice = [[list[Sums]() for _ in self.members] for _ in range(self.training.slices)]
         for index, outcomes in results:
             for of_member, outcome in zip(by_slice[index], outcomes, strict=True):
@@ -182,14 +186,12 @@ class Update:
         passes if its labels are uneven.
         """
         divisor = None if self.count == 1 else self.rows
+        is_counted = self.count > 1 or self.training.counts_labels or self.training.counts_tokens
         expected: list[list[float]] = [[] for _ in self.members]
 
         def visit(batch: MicroBatch, member: int, is_last: bool) -> Outcome:
             counter = LabelCounter(expected[member], batch.rows)
-            with (
-                self.training.autocast(),
-                counter if self.count > 1 or self.training.counts_labels else contextlib.nullcontext(),
-            ):
+            with self.training.autocast(), counter if is_counted else contextlib.nullcontext():
                 result = forwards[member](batch.data)
             self.replica.state.exposed |= counter.exposed
             terms = terms_of(result, batch.rows, counter)
@@ -197,7 +199,9 @@ class Update:
             if learns:
                 self.backward(loss.share(divisor or loss.count or 1), member, is_last)
             is_inner = not loss.is_sum and counter.count_of(loss.value) is None
-            return Outcome(sums_of(terms), batch.rows, counter.inner_counts(batch.rows) if is_inner else None)
+            inner_counts = counter.inner_counts(batch.rows) if is_inner else None
+            labels = next((call.count for call in counter.calls), None) if is_inner else loss.count
+            return Outcome(sums_of(terms), batch.rows, inner_counts, labels)
 
         start, learns = self.replica.now(), self.name not in self.training.counts_first
         results = self.sweep(visit, learns)

@@ -1,136 +1,55 @@
-"""Answers, in a data process, the requests that loader/python/source.cpp sends."""
+"""Answers, in a data process, the requests that loader/python/source.cpp sends for a graph."""
 
 import contextlib
 import copy
+import fcntl
+import functools
 import hashlib
 import json
-import mmap
+import math
 import os
-import struct
-import traceback
+import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from lockstep._errors import DataError, cause_of
+from lockstep._errors import DataError
 from lockstep._fields import Message, checked, class_numbers, free_sizes, sent_type
-from lockstep._fingerprints import data_digest, function_digest
-from lockstep._grouping import micro_batches
-from lockstep._metrics import Metrics, compute_metrics
-from lockstep._sample_record import SampleRecord, is_opaque, remembers_draws
+from lockstep._loading.columns import MOST_SHARED_BYTES, lengths_of
+from lockstep._loading.fetcher import COLLATING, follows_epoch, is_opaque
+from lockstep._loading.grouping import length_of, micro_batches
+from lockstep._loading.source import PARTS
+from lockstep._loading.worker import WORKER_STATUS, Worker, warning_about
+from lockstep._metrics import compute_metrics, take_results
 from lockstep._samples import (
-    Collate,
     Columns,
-    Samples,
     arranged,
     collated,
     first_full_item,
     is_empty,
     probed_ids,
-    seed_generators,
     tensor_of,
 )
+from lockstep._trees import flat_bytes
 
-WORKER_STATUS = struct.Struct("4q")  # The layout must match loader/python/processes.cpp.
-IDLE, COLLATING = -1, -2
 EVALUATION_PROBES = 128
+BYTES_AT_ONCE = 4 << 20
+QUICK_SECONDS = 5e-4  # A sample that takes less is not worth sharing a micro-batch out among processes.
 
 
-@dataclass
-class Source:
-    train: Samples | None = None
-    eval: Samples | None = None
-    collate_fn: Collate | None = None
-    metrics: Metrics | None = None
-    training_digest: str = ""  # covers all that `train` holds
-    evaluation_digest: str = ""  # covers all that `eval` holds, and `metrics`
-
-    def take_digests(self, staged: bool = False) -> None:
-        """Computes the digests. It must run before any fetch, which may leave traces in a data set.
-
-        A data_source's function may stage its files at each start. Its collate_fn is known by its code, while
-        fit compares the batches that a collate_fn makes.
-        """
-        if self.train is not None and not self.training_digest:
-            collator = function_digest(self.collate_fn) if staged else ""
-            self.training_digest = data_digest(self.train, staged) + collator
-            self.evaluation_digest = data_digest(self.eval, staged) + function_digest(self.metrics)
-
-
-def error_message(place: str, error: BaseException) -> Message:
-    if isinstance(error, DataError):
-        return {"error": f"{place}: {error}"}
-    return {
-        "error": f"{place} raised {cause_of(error)}",
-        "traceback": "".join(traceback.format_exception(error)),
-    }
-
-
-def seed_key(request: Message) -> tuple[int, ...]:
-    return () if request["seed"] is None else (request["seed"], request["epoch"])
-
-
-class Worker:
-    def __init__(self, source: Source, memory: int = -1) -> None:
-        """`memory` is the descriptor of what a data process shares with its rank."""
-        self.source, self.memory = source, memory
-        self.status = mmap.mmap(memory, WORKER_STATUS.size)
-        self.pid, self.fetches, self.sample = os.getpid(), 0, IDLE
-        self.full_items: dict[str, Any] = {}
-        self.record: SampleRecord | None = None
-        self.batch: Sequence[int] = [0]  # the ids of the last batch that was collated
-        self.move_to(IDLE)
-
-    def move_to(self, sample: int, split: str = "") -> None:
-        self.sample, self.fetches = sample, self.fetches + 1
-        WORKER_STATUS.pack_into(self.status, 0, self.pid, self.fetches, sample, split == "eval")
-
-    def answer(self, request: Message) -> Message:
-        try:
-            return getattr(self, request["do"])(request)
-        except BaseException as error:  # This also catches a sys.exit() in __getitem__.
-            return error_message(self.place_in(request), error)
-        finally:
-            self.move_to(IDLE)
-
-    def place_in(self, request: Message) -> str:
-        if "split" not in request:
-            return "the metrics function"
-        data = "the training data" if request["split"] == "train" else "the evaluation data"
-        if self.sample >= 0:
-            return f"sample {self.sample} of {data}"
-        ids = self.batch
-        return f"the batch of samples {', '.join(map(str, ids[:16]))}{', ...' * (len(ids) > 16)} of {data}"
-
-    def record_for(self, request: Message) -> SampleRecord:
-        if self.record is None:
-            assert self.source.train is not None
-            self.record = SampleRecord(request["run_folder"], self.source.train, request["same_samples"])
-        return self.record
-
-    def fetch(self, request: Message, ids: Sequence[int]) -> list[Any]:
-        split, items = request["split"], []
-        data = getattr(self.source, split)
-        record = self.record_for(request) if request.get("record") else None
-        notes = record is not None and record.is_open()
-        if not is_opaque(data):  # Only the collate_fn can draw, and it goes on from the last sample's seed.
-            seed_generators(*seed_key(request), ids[-1])
-            return [data[index] for index in ids]
-        for index in ids:
-            self.move_to(index, split)
-            seed_generators(*seed_key(request), index)
-            items.append(data[index])
-            if record and notes:
-                record.note(index, items[-1], request["seed"], request["epoch"])
-        return items
+class GraphWorker(Worker):
+    @functools.cached_property
+    def full_items(self) -> dict[str, Any]:
+        return {}
 
     def collate(self, request: Message, ids: Sequence[int], items: list[Any] | None = None) -> Columns:
         if items is None:
+            if (columns := self.read_columns(request, ids)) is not None:
+                return [columns] if isinstance(columns, torch.Tensor) else columns
             items = self.fetch(request, ids)  # Collating continues from the last sample's generators.
         else:
-            seed_generators(*seed_key(request), ids[-1], COLLATING)
+            self.begin(request).seed(ids[-1], COLLATING)
         self.batch = ids
         self.move_to(COLLATING)
         if self.source.collate_fn is None or not all(map(is_empty, items)):
@@ -159,7 +78,7 @@ class Worker:
         return tensors, target is not None
 
     def parts(self, _: Message) -> Message:
-        return {name: part is not None for name, part in vars(self.source).items()}
+        return {name: getattr(self.source, name) is not None for name in PARTS}
 
     def digest(self, request: Message, ids: Sequence[int]) -> bytes:
         """Returns the digest of a batch, or b"" if a sample raises, which the rank that reads it reports."""
@@ -188,19 +107,39 @@ class Worker:
         ids = probed_ids(len(data), EVALUATION_PROBES) if is_probed else []
         return self.source.evaluation_digest + "".join(self.digest(request, [index]).hex() for index in ids)
 
-    def check_record(self, record: SampleRecord) -> None:
-        for index, entry in record.entries_to_check():
-            self.move_to(index, "train")
-            record.refuse_change(index, entry)
+    def share_columns(self, request: Message, size: int) -> str:
+        """Writes small data that lies in columns into memory that the host's ranks share, unless another
+        rank's process has. Returns the path of that, or "" if the data must be read through requests."""
+        fields, descriptor = request["fields"], self.source.tables[request["split"]]
+        widths = [math.prod(field["shape"]) * getattr(torch, field["dtype"]).itemsize for field in fields]
+        is_even = not any(-1 in field["shape"] for field in fields)
+        if (
+            self.reader is None
+            or follows_epoch(getattr(self.source, request["split"]))
+            or not (is_even and 0 < size * sum(widths) <= MOST_SHARED_BYTES)
+        ):
+            return ""
+        with open(f"/proc/self/fd/{descriptor}", "r+b") as table:
+            fcntl.flock(table, fcntl.LOCK_EX)
+            rows = max(1, BYTES_AT_ONCE // sum(widths))
+            try:
+                for first in range(0, size, rows) if table.seek(0, os.SEEK_END) < size * sum(widths) else ():
+                    ids = range(first, min(first + rows, size))
+                    for place, (_, tensor) in enumerate(self.tensors(request, ids)[0]):
+                        table.seek(size * sum(widths[:place]) + first * widths[place])
+                        table.write(flat_bytes(checked(tensor, fields[place], len(ids))).numpy())
+            except DataError:  # The rank that reads the sample reports it.
+                return ""
+        return f"/proc/{os.getppid()}/fd/{descriptor}"
 
-    def describe(self, request: Message) -> Message:
-        evaluates, request = request["seed"] is None, request | {"seed": None}
+    def describe(self, asked: Message) -> Message:
+        """Stored runs hold the fingerprint, so its samples are fetched with no epoch and no traits."""
+        evaluates = asked["seed"] is None
+        request: Message = {**asked, "seed": None}
+        self.refuse_other_samples(request["split"])
         if request["takes_digests"]:
             self.source.take_digests(staged=True)
         data = getattr(self.source, request["split"])
-        records = (
-            bool(request["run_folder"]) and not evaluates and is_opaque(data) and not remembers_draws(data)
-        )
         tensors, has_target = self.tensors(request, [0, 0])
         fields = [
             {
@@ -235,23 +174,23 @@ class Worker:
         if isinstance(batch, Mapping):
             described["origin"] = f"a {type(data).__name__} with the keys {', '.join(batch)}"
 
-        ids = probed_ids(len(data))
+        ids, began = probed_ids(len(data)), time.process_time()
         digests = [self.digest(request, [index, index]) for index in ids]
+        described["is_quick"] = time.process_time() - began < 2 * len(ids) * QUICK_SECONDS
         if digests != [self.digest(request, [index, index]) for index in ids]:
             digests = []
-            described["warning"] = (
-                f"a sample of the {type(data).__name__} differs each time, though Python's, NumPy's and "
-                "torch's global generators are seeded for it. The run will not repeat, unless its own "
-                "generator is seeded from those"
-            )
-        # Length balancing needs samples that every rank can fetch cheaply, and finds equally long.
+        # Length balancing counts tokens, and takes a sample to be as long each time.
         described["tokens"] = bool(digests) and all(
             field["dtype"] == "int64" or (field["dtype"] == "uint8" and len(field["shape"]) < 2)
             for field in fields
         )
-        if records:
-            self.check_record(self.record_for(request))
-        described |= {"record": records, "contents": self.contents(request, evaluates, repeats=bool(digests))}
+        described["table"] = self.share_columns(request | {"fields": fields}, len(data))
+        described["knows_lengths"] = lengths_of(data, [0]) is not None
+        described["contents"] = self.contents(request, evaluates, repeats=bool(digests))
+        self.serves = None
+        described["traits"] = traits = self.probe(asked, takes_any_batch=False)
+        if warning := warning_about(type(data).__name__, traits, evaluates and request["split"] == "train"):
+            described["warning"] = warning
         return described | {"fingerprint": hashlib.sha256(b"".join(digests)).hexdigest()[:16]}
 
     def send(self, request: Message, ids: Sequence[int], items: list[Any] | None = None) -> list[torch.Size]:
@@ -271,23 +210,27 @@ class Worker:
     def read_ragged(self, request: Message) -> Message:
         os.lseek(self.memory, WORKER_STATUS.size, os.SEEK_SET)
         ids = request["ids"]
-        items = self.fetch(request, ids)
+        if len(request["slices"]) == 1:
+            items = dict(enumerate(self.fetch(request, ids)))
+            groups = micro_batches(
+                request, list(map(length_of, items.values())) if request["launch_overhead"] else []
+            )
+        else:  # The rank deals its neighbours' samples too, but fetches only those that fall to it.
+            groups = micro_batches(request, lengths_of(getattr(self.source, request["split"]), ids) or [])
+            own = [row for rows in groups for row in rows]
+            items = dict(zip(own, self.fetch(request, [ids[row] for row in own]) if own else [], strict=True))
         return {
             "micro_batches": [
                 {
                     "rows": rows,
                     "shapes": self.send(request, [ids[row] for row in rows], [items[row] for row in rows]),
                 }
-                for rows in micro_batches(request, items)
+                for rows in groups
             ]
         }
 
     def metrics(self, request: Message) -> Message:
-        from safetensors.torch import load
-
         assert self.source.metrics is not None
-        with mmap.mmap(self.memory, WORKER_STATUS.size + request["bytes"]) as shared:
-            results = load(shared[WORKER_STATUS.size :])
-        os.ftruncate(self.memory, WORKER_STATUS.size)
+        results = take_results(self.memory, WORKER_STATUS.size)
         values = compute_metrics(self.source.metrics, results, request["original_target"])
         return {"values": [[name, repr(value)] for name, value in values.items()]}

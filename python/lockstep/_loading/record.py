@@ -5,21 +5,20 @@ A data set that reads a database or builds its own paths shows its samples only 
 
 import contextlib
 import os
-import random
 import struct
 import time
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from torch.utils.data import TensorDataset
 
 from lockstep._errors import DataError
+from lockstep._fields import Message
 from lockstep._fingerprints import sample_digest
-from lockstep._samples import Samples, keeping_generators, seed_generators
+from lockstep._loading.fetcher import Fetcher
+from lockstep._samples import keeping_generators
 
 RECORD_FILE = ".samples"  # The name must match job/run_folder.h.
 PARTS = 4  # Each part has a digest, so that a label is still checked beside an input that never repeats.
@@ -27,6 +26,10 @@ ENTRY = struct.Struct(f"<qII{PARTS}I")
 MOST_ENTRIES = 1 << 20  # A larger data set has one entry for every few samples.
 FEWEST_CHECKS, SECONDS_OF_CHECKS = 64, 1  # These bound the checks at the start of a resume.
 MOST_REFETCHES, SECONDS_OF_REFETCHES = 1000, 10
+
+# An entry's epoch has this bit if the sample was fetched after set_epoch(), or with the data set's own
+# generators seeded. Such a sample can't be compared with one that was not.
+PREPARED = 1 << 31
 
 
 class Entry(NamedTuple):
@@ -39,23 +42,6 @@ class Entry(NamedTuple):
     def unpacked(stored: bytes) -> "Entry":
         seed, epoch, start, *digests = ENTRY.unpack(stored.ljust(ENTRY.size, b"\0"))
         return Entry(seed, epoch, start, digests)
-
-
-def is_opaque(data: Samples) -> bool:
-    """Returns whether the samples may depend on more than the data set's contents, which are hashed whole."""
-    return type(data) not in (list, tuple, TensorDataset)
-
-
-def remembers_draws(data: Samples) -> bool:
-    """Returns whether the data set caches random transforms, so that a sample depends on its first fetch."""
-
-    def draws_after_fetch() -> tuple[float, ...]:
-        seed_generators()
-        with contextlib.suppress(Exception):  # The rank that reads the sample reports the error.
-            data[len(data) * 3 // 7]  # The user may already have fetched the first or the last sample.
-        return random.random(), np.random.random(), torch.rand(()).item()
-
-    return draws_after_fetch() != draws_after_fetch()
 
 
 def digests_of(sample: Any) -> list[int]:
@@ -71,20 +57,37 @@ def differing(first: list[int], second: list[int]) -> set[int]:
     return {part for part in range(PARTS) if first[part] != second[part]}
 
 
+def last_epoch_in(folder: str) -> int:
+    path = Path(folder, RECORD_FILE)
+    stored = path.read_bytes() if path.exists() else b""
+    entries = ENTRY.iter_unpack(stored[: len(stored) // ENTRY.size * ENTRY.size])
+    return max((entry[1] & ~PREPARED for entry in entries), default=0)
+
+
 class SampleRecord:
     """Keeps the digests in one file for all data processes. Entries are independent, and need no lock."""
 
-    def __init__(self, folder: str, data: Samples, must_match: bool) -> None:
-        self.path, self.data, self.must_match = Path(folder, RECORD_FILE), data, must_match
-        self.stride = -(-len(data) // MOST_ENTRIES)
-        self.noted = bytearray(MOST_ENTRIES)
-        self.random_parts: set[int] = set()  # These parts draw from the data set's own generator.
+    def __init__(self, request: Message, size: int, fetcher: Fetcher, follows_epoch: bool) -> None:
+        """The samples of data that `follows_epoch` can be compared only within the fetcher's epoch."""
+        self.path, self.must_match = Path(request["run_folder"], RECORD_FILE), request["same_samples"]
+        self.size, self.fetcher, self.follows_epoch = size, fetcher, follows_epoch
+        self.mark = PREPARED * (follows_epoch or request["has_generators"])
+        self.stride = -(-size // MOST_ENTRIES)
+        self.random_parts: set[int] = set()  # These parts draw random numbers that no seed reaches.
         self.descriptor: int | None = None
         self.start = 0
 
+    def is_comparable(self, entry: Entry) -> bool:
+        if not (self.must_match and entry.start) or entry.epoch & PREPARED != self.mark:
+            return False
+        return not self.follows_epoch or (entry.seed, entry.epoch - self.mark) == self.fetcher.key
+
     def refetched(self, index: int, entry: Entry) -> list[int]:
-        seed_generators(entry.seed, entry.epoch, index)
-        return digests_of(self.data[index])
+        key, self.fetcher.key = self.fetcher.key, (entry.seed, entry.epoch - self.mark)
+        try:
+            return digests_of(self.fetcher.one(index))
+        finally:
+            self.fetcher.key = key
 
     def refuse_change(self, index: int, entry: Entry) -> None:
         """Raises if the sample has changed, except in random parts, which differ between refetches."""
@@ -101,14 +104,14 @@ class SampleRecord:
             "allow_change='data'"
         )
 
-    def entries_to_check(self) -> Iterator[tuple[int, Entry]]:
-        """Gives entries with their indices in a random order, for as long as a start can spare."""
+    def check_some(self) -> None:
+        """Checks entries in a random order, for as long as a start can spare."""
         stored = self.path.read_bytes() if self.must_match and self.path.exists() else b""
         deadline, checks = time.monotonic() + SECONDS_OF_CHECKS, 0
         for slot in map(int, np.random.default_rng().permutation(len(stored) // ENTRY.size)):
             entry = Entry.unpacked(stored[slot * ENTRY.size : (slot + 1) * ENTRY.size])
-            if entry.start and slot * self.stride < len(self.data):
-                yield slot * self.stride, entry
+            if self.is_comparable(entry) and slot * self.stride < self.size:
+                self.refuse_change(slot * self.stride, entry)
                 checks += 1
                 if checks >= FEWEST_CHECKS and time.monotonic() > deadline:
                     return
@@ -120,18 +123,20 @@ class SampleRecord:
             self.start = zlib.crc32(self.path.with_name(".lock").read_bytes()) or 1  # .lock holds the token.
         return self.descriptor is not None
 
-    def note(self, index: int, sample: Any, seed: int, epoch: int) -> None:
+    def note(self, index: int, sample: Any) -> None:
         """Checks and records a sample, once in each start."""
         slot, rest = divmod(index, self.stride)
-        if rest or self.noted[slot]:
+        if rest:
             return
         assert self.descriptor is not None
-        self.noted[slot] = True
         entry = Entry.unpacked(os.pread(self.descriptor, ENTRY.size, slot * ENTRY.size))
         if entry.start == self.start:
             return
         digests = digests_of(sample)
-        if self.must_match and entry.start and differing(digests, entry.digests) - self.random_parts:
+        if self.is_comparable(entry) and differing(digests, entry.digests) - self.random_parts:
             self.refuse_change(index, entry)
+        seed, epoch = self.fetcher.key
         with contextlib.suppress(OSError):  # The next checkpoint reports a full disk.
-            os.pwrite(self.descriptor, ENTRY.pack(seed, epoch, self.start, *digests), slot * ENTRY.size)
+            os.pwrite(
+                self.descriptor, ENTRY.pack(seed, epoch + self.mark, self.start, *digests), slot * ENTRY.size
+            )

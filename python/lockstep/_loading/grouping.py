@@ -80,11 +80,11 @@ def balance_lengths(
     return best
 
 
-def micro_batches(request: Mapping[str, Any], items: list[Any]) -> list[list[int]]:
-    """Returns this rank's micro-batches as indices into `items`, which are one or more ranks' slices."""
+def micro_batches(request: Mapping[str, Any], lengths: Sequence[int]) -> list[list[int]]:
+    """Returns this rank's micro-batches as indices into the request's samples, which are one or more ranks'
+    slices. With no `lengths`, they stay in order."""
     slices, local = request["slices"], request["local"]
     rows = range(sum(slices[:local]), sum(slices[: local + 1]))
-    lengths = [length_of(item) for item in items] if request["launch_overhead"] else []
     if len(set(lengths)) < 2:
         return in_runs(rows, request["micro_batches"])
     if not request["tokens"]:  # Only token counts say what a further pass would cost.

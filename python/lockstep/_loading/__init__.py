@@ -1,0 +1,1 @@
+"""Reads a Python data set in data processes, for graphs and for Python ranks."""
