@@ -13,7 +13,7 @@ from bench.idx import read_split
 from harness import FASHION_MNIST, execute
 
 ROOT = Path(__file__).parent.parent
-VARIABLES = {"PYTHONPATH": ROOT / "python", "MLFLOW_DISABLE_TELEMETRY": "true"}
+VARIABLES = {"PYTHONPATH": ROOT / "python", "HF_HUB_OFFLINE": 1, "MLFLOW_DISABLE_TELEMETRY": "true"}
 
 
 def result_of(name, folder, *arguments):
@@ -91,3 +91,7 @@ def test_detection(tmp_path):
 
 def test_sampling(tmp_path):
     assert result_of("sampling", tmp_path) > 0.9
+
+
+def test_pretraining(tmp_path):
+    assert result_of("pretraining", tmp_path) < 1
