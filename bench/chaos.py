@@ -94,7 +94,7 @@ def set_ranks(folder: Path, ranks: int) -> None:
     folder.with_suffix(".new").replace(folder.with_suffix(".hosts"))
 
 
-def trainrun(folder: Path, steps: int) -> Launch:
+def trainrun(folder: Path, steps: int, on_streams: bool) -> Launch:
     launcher = [
         "trainrun",
         "--hostfile",
@@ -105,7 +105,10 @@ def trainrun(folder: Path, steps: int) -> Launch:
         0,
     ]
     flags = ["--model", folder.with_name("model.pt2"), "--model_dir", folder, "--train_steps", steps]
-    return Launch([*map(str, [*launcher, *TRAINER, *flags])], folder.with_suffix(".log"))
+    script = [sys.executable, "-m", "bench.chaos_stream", folder, steps, VIRTUAL_RANKS]
+    return Launch(
+        [*map(str, [*launcher, *(script if on_streams else [*TRAINER, *flags])])], folder.with_suffix(".log")
+    )
 
 
 def ranks_of(folder: Path) -> int:
@@ -150,7 +153,7 @@ class Chaos:
         if ranks_of(self.folder) != self.ranks:  # it had started again before the hostfile changed
             self.await_start()
 
-    def balance_lengths(self, fault: Fault, launcher: int) -> None:
+    def deal(self, fault: Fault, launcher: int) -> None:
         target, number = fault
         self.rank_counts[self.ranks] += 1
         time.sleep(self.chance.uniform(0, 0.1))
@@ -179,7 +182,7 @@ class Chaos:
         self.await_start()
         while self.plan:
             before, fault = log.stat().st_size, self.plan.pop()
-            self.balance_lengths(fault, launcher.pid)
+            self.deal(fault, launcher.pid)
             if not loses_a_rank(fault):
                 return
             self.choose_ranks()
@@ -187,10 +190,10 @@ class Chaos:
             self.count_steps_lost(log.read_bytes()[before:].decode())
         launcher.terminate()
 
-    def run(self) -> None:
+    def run(self, on_streams: bool) -> None:
         while self.plan:
             self.choose_ranks()
-            with trainrun(self.folder, 10**9) as launcher:
+            with trainrun(self.folder, 10**9, on_streams) as launcher:
                 self.run_until_it_ends(launcher)
             if launcher.returncode not in (75, -signal.SIGKILL):
                 log = self.folder.with_suffix(".log").read_text()
@@ -198,25 +201,27 @@ class Chaos:
 
 
 def outcome(folder: Path, steps: int) -> object:
+    """The streams' positions are left out, since a reader takes its snapshots when it has the time."""
     files = sorted((folder / "checkpoints" / f"step-{steps:08}").glob("*.safetensors"))
+    files = [path for path in files if path.stem != "state"]
     lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
     curves = [line | {"time": 0, "rate": 0} for line in lines]
     return [path.read_bytes() for path in (*files, folder / "export/latest/model.safetensors")], curves
 
 
-def survive(scratch: Path, faults: int, seed: int) -> Chaos:
+def survive(scratch: Path, faults: int, seed: int, on_streams: bool = False) -> Chaos:
     subprocess.run([sys.executable, "-c", EXPORT, scratch / "model.pt2"], check=True, timeout=600)
     chance = random.Random(seed)
     plan = (FAULTS * faults)[:faults]
     chance.shuffle(plan)
     disturbed, calm = scratch / "disturbed", scratch / "calm"
     chaos = Chaos(disturbed, plan, chance)
-    chaos.run()
+    chaos.run(on_streams)
 
     steps = len(logged(disturbed / "metrics.jsonl")) + 10
     set_ranks(calm, 1)
     for folder in (disturbed, calm):
-        with trainrun(folder, steps) as launcher:
+        with trainrun(folder, steps, on_streams) as launcher:
             launcher.wait(PATIENCE + steps / 10)
         if launcher.returncode != 0:
             raise AssertionError(folder.with_suffix(".log").read_text()[-2000:])
@@ -226,12 +231,18 @@ def survive(scratch: Path, faults: int, seed: int) -> Chaos:
 
 
 def report(faults: int, seed: int) -> None:
+    report_on("an image set", faults, seed, on_streams=False)
+    report_on("streams", -(-faults // 10), seed, on_streams=True)  # Python ranks take longer to start.
+
+
+def report_on(data: str, faults: int, seed: int, on_streams: bool) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        chaos = survive(Path(scratch), faults, seed)
+        chaos = survive(Path(scratch), faults, seed, on_streams)
         steps = len(logged(Path(scratch) / "calm/metrics.jsonl"))
     dealt = Counter(f"{number.name} to the {target}" for target, number in (FAULTS * faults)[:faults])
     print(
-        f"\nchaos, seed {seed}: " + ", ".join(f"{count} x {fault}" for fault, count in sorted(dealt.items()))
+        f"\nchaos on {data}, seed {seed}: "
+        + ", ".join(f"{count} x {fault}" for fault, count in sorted(dealt.items()))
     )
     print("faults by the number of ranks:", dict(sorted(chaos.rank_counts.items())))
     print("lost ranks by the steps that they cost:", dict(sorted(chaos.steps_lost.items())))

@@ -120,9 +120,11 @@ def test_a_small_shared_memory_is_enough(new_run, unless):
     )
 
 
-def test_chaos(tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1] / "python"))
-    dealt = chaos.survive(tmp_path, faults=len(chaos.FAULTS), seed=1)
+@pytest.mark.parametrize("on_streams", [False, pytest.param(True, marks=pytest.mark.large)])
+def test_chaos(on_streams, tmp_path, monkeypatch):
+    root = Path(__file__).parents[1]
+    monkeypatch.setenv("PYTHONPATH", f"{root}:{root / 'python'}")
+    dealt = chaos.survive(tmp_path, faults=len(chaos.FAULTS), seed=1, on_streams=on_streams)
     assert (dealt.rank_counts.total(), dealt.steps_lost.total()) == (len(chaos.FAULTS), 3)
 
 
