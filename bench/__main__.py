@@ -11,6 +11,7 @@ from bench import (
     chaos,
     compare,
     costs,
+    data_memory,
     eager,
     families,
     fashion,
@@ -26,6 +27,7 @@ from bench import (
     race,
     recovery,
     shapes,
+    small_samples,
     soak,
 )
 from bench.workloads import WORKLOADS
@@ -45,7 +47,7 @@ def main() -> None:
         nargs="*",
         help="workloads (default: all of the device's); or families, eager, race, fit_race, arrays, "
         "all_reduce, link, overhead, import, scale, accuracy, fashion, loader, fit, hugging_face, finetune, "
-        "language, shapes, recovery, goodput, chaos, virtual_ranks, soak, memory",
+        "language, shapes, small_samples, recovery, goodput, chaos, virtual_ranks, soak, memory, data_memory",
     )
     parser.add_argument("--members", type=int, nargs="+", default=arrays.MEMBERS, help="for arrays")
     parser.add_argument(
@@ -86,11 +88,13 @@ def main() -> None:
         "finetune": lambda: finetune.report(args.repeats),
         "fit": lambda: fit.report(args.repeats),
         "hugging_face": lambda: hugging_face.report(args.repeats),
+        "data_memory": lambda: data_memory.report(args.repeats),
         "accuracy": costs.report_accuracy,
         "fashion": lambda: fashion.report(args.repeats),
         "language": lambda: language.report(args.repeats),
         "memory": lambda: memory.report(args.repeats),
         "shapes": shapes.report,
+        "small_samples": lambda: small_samples.report(args.repeats),
         "soak": lambda: soak.report(args.minutes),
         "recovery": lambda: recovery.report(args.repeats),
         "goodput": lambda: goodput.report(args.repeats),

@@ -52,12 +52,12 @@ def work_of(name: str) -> tuple[Any, list[dict[str, Any]], int]:
 
 
 class Recorder:
-    """Writes when a rank's steps have ended, and its memory: its own peak, and what its children hold
-    alone."""
+    """Writes when a rank's steps have ended, and its memory: its own peak, and what its data processes
+    hold alone."""
 
     def __init__(self, name: str, folder: Path) -> None:
         self.warmup, self.last = steps_of(name)
-        self.folder = folder
+        self.folder, self.caller = folder, os.getpid()
 
     def __call__(self, step: Any, model: Any = None) -> None:
         self.after(step.number + 1)
@@ -66,12 +66,11 @@ class Recorder:
         import psutil
 
         if steps in (1, self.warmup, self.last):
-            now, children = (
-                time.time(),
-                psutil.Process().children(recursive=True) if steps == self.last else [],
-            )
-            memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-            memory += sum(child.memory_full_info().uss for child in children)
+            now, memory = time.time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+            if steps == self.last:  # fit forks them from its caller, whose other child is the launcher.
+                caller = psutil.Process(self.caller)
+                forks = [one for one in caller.children(recursive=True) if one.cmdline() == caller.cmdline()]
+                memory += sum(one.memory_full_info().uss for one in forks) // RANKS
             (self.folder / f"{steps}-{os.getpid()}.json").write_text(json.dumps([now, memory]))
 
 
